@@ -1,0 +1,19 @@
+"""Sliding windows over N-dimensional arrays, on CPU and GPU."""
+
+from numcol.backend import available_backends, use_backend
+from numcol.columns import col2im, im2col
+from numcol.errors import BackendError
+from numcol.window import Window, euclid_gcd, output_size
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "Window",
+    "available_backends",
+    "col2im",
+    "euclid_gcd",
+    "im2col",
+    "output_size",
+    "use_backend",
+]

@@ -1,0 +1,93 @@
+"""One view of every library's arrays, and what numcol asks of a library."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+HOST = -1  # any other device is a CUDA ordinal
+
+
+class Array:
+    """Strided memory, with the object that keeps it alive. Strides are in bytes."""
+
+    __slots__ = ("address", "device", "dtype", "library", "owner", "shape", "strides")
+
+    def __init__(
+        self,
+        owner: Any,
+        library: "Library",
+        address: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: np.dtype,
+        device: int,
+    ) -> None:
+        self.owner = owner
+        self.library = library
+        self.address = address
+        self.shape = shape
+        self.strides = strides
+        self.dtype = dtype
+        self.device = device
+
+    @property
+    def where(self) -> str:
+        return "cpu" if self.device == HOST else f"cuda:{self.device}"
+
+    def bounds(self) -> tuple[int, int]:
+        """The address of its first byte, and the one past its last. The array must not be empty."""
+        low = high = self.address
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low, high + self.dtype.itemsize
+
+    def overlaps(self, other: "Array") -> bool:
+        (low, high), (other_low, other_high) = self.bounds(), other.bounds()
+        return low < other_high and other_low < high
+
+    def numpy(self) -> np.ndarray:
+        """The same memory as a NumPy array, which must not be read unless it is on the host."""
+        interface = {
+            "version": 3,
+            "data": (self.address, False),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.dtype.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(self.dtype)
+
+
+class Library:
+    """How to read, make and return one library's arrays. `name` is the argument's, for errors."""
+
+    simulated = False  # whether its arrays stand for GPU arrays in the CUDA simulator
+    waits = False  # whether it expects work on its arrays to be over when a call returns
+
+    def view(self, value: Any, name: str) -> Array:
+        raise NotImplementedError
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
+        """A new contiguous array on the device of `like`."""
+        raise NotImplementedError
+
+    def check_writable(self, array: Array, name: str) -> None:
+        """Raises unless the array may be written."""
+
+    def default_dtype(self, dtype: np.dtype) -> np.dtype:
+        """The library's counterpart of a dtype that the user did not choose."""
+        return dtype
+
+    def stream(self, array: Array) -> int:
+        """The CUDA stream on which work on a GPU array belongs."""
+        raise NotImplementedError
+
+    def export(self, array: Array) -> Any:
+        """What the user gets for a new array, once the work that fills it is queued."""
+        return array.owner
+
+    def mark_written(self, array: Array) -> None:
+        """Tells the library that an existing array has changed."""

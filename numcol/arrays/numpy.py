@@ -1,0 +1,47 @@
+"""NumPy's arrays, and whatever NumPy can make one of."""
+
+import ctypes
+import sys
+from typing import Any
+
+import numpy as np
+
+from numcol.arrays.base import HOST, Array, Library
+
+_first_byte = ctypes.c_char.from_buffer
+
+
+def address_of(array: np.ndarray) -> int:
+    if array.flags.carray and array.dtype.isbuiltin == 1 and array.dtype.kind in "fiu" and array.size:
+        return ctypes.addressof(_first_byte(array))  # a third of the time of `array.ctypes`
+    return int(array.ctypes.data)
+
+
+def _converted(value: Any, name: str) -> np.ndarray:
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(value, masked.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost: pass {name}.filled(value)")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be an array; NumPy cannot make one of it: {error}") from None
+
+
+class NumPy(Library):
+    def view(self, value: Any, name: str) -> Array:
+        if type(value) is not np.ndarray:
+            if name == "out" and not isinstance(value, np.ndarray):
+                raise TypeError(f"out must be an array; got {type(value).__name__}")
+            value = _converted(value, name)
+        return Array(value, self, address_of(value), value.shape, value.strides, value.dtype, HOST)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
+        value = np.empty(shape, dtype)
+        return Array(value, self, address_of(value), shape, value.strides, dtype, HOST)
+
+    def check_writable(self, array: Array, name: str) -> None:
+        if not array.owner.flags.writeable:
+            raise ValueError(f"{name} must be writable; got a read-only array")
+
+
+NUMPY = NumPy()

@@ -1,0 +1,250 @@
+"""col2im's arithmetic as LLVM code, on vectors of any length, for the CPU and the GPU alike.
+
+Elements are loaded and stored as integers of their width ("bits"); in between they are numbers.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from llvmlite import ir
+
+from numcol import dtypes, host
+from numcol.dtypes import FLOAT32, FLOAT64, Reduction
+from numcol.primitives import I16, Value, assembly, constant, element_type, like, on_gpu, pack, resize, unpack
+
+F32, F64 = ir.FloatType(), ir.DoubleType()
+
+
+def bits_type(dtype: np.dtype) -> Any:
+    return ir.IntType(8 * dtype.itemsize)
+
+
+def number_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype that `decode` yields."""
+    return FLOAT32 if dtype in dtypes.SMALL_FLOATS else dtype
+
+
+def number_type(dtype: np.dtype) -> Any:
+    return F64 if dtype == FLOAT64 else F32 if dtypes.is_float(dtype) else bits_type(dtype)
+
+
+class _Format(NamedTuple):
+    """A small float's encoding. Codes are magnitudes, but for `nan`, which some formats keep at minus zero."""
+
+    sign: int
+    mantissa_bits: int
+    bias: int
+    largest: int
+    infinity: int | None
+    nan: int
+
+
+def _format(dtype: np.dtype) -> _Format:
+    info = ml_dtypes.finfo(dtype)
+    special = np.array([info.max, np.inf, np.nan], np.float32).astype(dtype)
+    largest, infinity, nan = special.view(f"u{dtype.itemsize}").tolist()
+    infinite = math.isinf(float(special[1]))
+    return _Format(
+        1 << info.bits - 1, info.nmant, 1 - info.minexp, largest, infinity if infinite else None, nan
+    )
+
+
+def _is(builder: Any, value: Value, comparison: str, number: int) -> Value:
+    return builder.icmp_unsigned(comparison, value, constant(value.type, number))
+
+
+def _apply(operation: Any, value: Value, number: float) -> Value:
+    return operation(value, constant(value.type, number))
+
+
+def _decode_small(builder: Any, bits: Value, form: _Format) -> Value:
+    code = resize(builder, bits, 32)
+    magnitude = _apply(builder.and_, code, form.sign - 1)
+    shifted = _apply(builder.shl, magnitude, 23 - form.mantissa_bits)
+    normal = _apply(builder.add, shifted, 127 - form.bias << 23)
+    tiny = _apply(
+        builder.fmul, builder.sitofp(magnitude, like(code, F32)), 2.0 ** (1 - form.bias - form.mantissa_bits)
+    )
+    wide = builder.select(
+        _is(builder, magnitude, "<", 1 << form.mantissa_bits), builder.bitcast(tiny, code.type), normal
+    )
+    if form.infinity is not None:
+        wide = builder.select(
+            _is(builder, magnitude, ">", form.largest), _apply(builder.or_, shifted, 0x7F800000), wide
+        )
+    else:
+        is_nan = _is(builder, code if form.nan == form.sign else magnitude, "==", form.nan)
+        wide = builder.select(is_nan, constant(code.type, 0x7FC00000), wide)
+    sign = _apply(builder.shl, _apply(builder.and_, code, form.sign), 32 - form.sign.bit_length())
+    return builder.bitcast(builder.or_(wide, sign), like(code, F32))
+
+
+def _encode_small(builder: Any, value: Value, form: _Format) -> Value:
+    """Rounds a float32 or a float64 once, to nearest even."""
+    width, mantissa_bits, bias = (64, 52, 1023) if element_type(value) == F64 else (32, 23, 127)
+    code = builder.bitcast(value, like(value, ir.IntType(width)))
+    magnitude = _apply(builder.and_, code, (1 << width - 1) - 1)
+    dropped = mantissa_bits - form.mantissa_bits
+    odd = _apply(builder.and_, _apply(builder.lshr, magnitude, dropped), 1)
+    rebased = _apply(builder.add, magnitude, (1 << dropped - 1) - 1 - (bias - form.bias << mantissa_bits))
+    normal = _apply(builder.lshr, builder.add(rebased, odd), dropped)
+    # Adding a power of two whose last place is the format's smallest step lets the hardware round.
+    anchor = 1 - form.bias + dropped
+    anchored = _apply(builder.fadd, builder.bitcast(magnitude, value.type), 2.0**anchor)
+    tiny = _apply(builder.sub, builder.bitcast(anchored, code.type), anchor + bias << mantissa_bits)
+    small = builder.select(_is(builder, magnitude, "<", 1 - form.bias + bias << mantissa_bits), tiny, normal)
+    overflow = form.nan if form.infinity is None else form.infinity
+    small = builder.select(_is(builder, small, ">", form.largest), constant(code.type, overflow), small)
+    small = builder.select(builder.fcmp_unordered("uno", value, value), constant(code.type, form.nan), small)
+    sign = _apply(builder.and_, _apply(builder.lshr, code, width - form.sign.bit_length()), form.sign)
+    signed = builder.or_(small, sign)
+    if form.nan == form.sign:
+        signed = builder.select(_is(builder, small, "==", 0), small, signed)
+    return resize(builder, signed, form.sign.bit_length())
+
+
+def _each_lane(builder: Any, text: str, constraints: str, result: Any, vector: Value) -> Value:
+    lanes = unpack(builder, vector)
+    return pack(builder, [assembly(builder, text, constraints, result, lane, pure=True) for lane in lanes])
+
+
+def decode(builder: Any, bits: Value, dtype: np.dtype) -> Value:
+    """The numbers that bits of a dtype stand for."""
+    if dtype.kind == "b":
+        return builder.zext(_is(builder, bits, "!=", 0), bits.type)
+    if dtype not in dtypes.SMALL_FLOATS:
+        return builder.bitcast(bits, like(bits, number_type(dtype)))
+    if dtype == ml_dtypes.bfloat16:
+        return builder.bitcast(_apply(builder.shl, resize(builder, bits, 32), 16), like(bits, F32))
+    if dtype == np.float16 and on_gpu(builder):
+        return _each_lane(builder, "cvt.f32.f16 $0, $1;", "=f,h", F32, bits)
+    if dtype == np.float16 and host.CONVERTS_HALF:
+        return builder.fpext(builder.bitcast(bits, like(bits, ir.HalfType())), like(bits, F32))
+    return _decode_small(builder, bits, _format(dtype))
+
+
+def convert(builder: Any, value: Value, source: np.dtype, target: np.dtype) -> Value:
+    """From one number dtype to another that is a float, or an integer at least as wide."""
+    kind = like(value, number_type(target))
+    if not dtypes.is_float(target):
+        return resize(builder, value, 8 * target.itemsize, source.kind == "i")
+    if not dtypes.is_float(source):
+        return (builder.sitofp if source.kind == "i" else builder.uitofp)(value, kind)
+    return (
+        value if source == target else (builder.fpext if target == FLOAT64 else builder.fptrunc)(value, kind)
+    )
+
+
+def _encode_float(builder: Any, value: Value, source: np.dtype, dtype: np.dtype) -> Value:
+    bits = like(value, bits_type(dtype))
+    if dtype not in dtypes.SMALL_FLOATS:
+        return builder.bitcast(convert(builder, value, source, dtype), bits)
+    if dtype == np.float16 and source == FLOAT32 and on_gpu(builder):
+        return _each_lane(builder, "cvt.rn.f16.f32 $0, $1;", "=h,f", I16, value)
+    if dtype == np.float16 and source == FLOAT32 and host.CONVERTS_HALF:
+        return builder.bitcast(builder.fptrunc(value, like(value, ir.HalfType())), bits)
+    return _encode_small(builder, value, _format(dtype))
+
+
+def _round_to_integer(builder: Any, value: Value, dtype: np.dtype) -> Value:
+    """To nearest even, saturating. NaN becomes zero."""
+    bits = like(value, bits_type(dtype))
+    low, high = dtypes.integer_range(dtype)
+
+    def compare(left: Value, comparison: str, number: float) -> Value:
+        return builder.fcmp_ordered(comparison, left, constant(value.type, float(number)))
+
+    whole = 2.0**52 if element_type(value) == F64 else 2.0**23  # from here on, every float is an integer
+    anchor = builder.select(compare(value, "<", 0), constant(value.type, -whole), constant(value.type, whole))
+    fractional = builder.and_(compare(value, ">", -whole), compare(value, "<", whole))
+    rounded = builder.select(fractional, builder.fsub(builder.fadd(value, anchor), anchor), value)
+    above, below = compare(rounded, ">=", high + 1), compare(rounded, "<", low)
+    inside = builder.and_(compare(rounded, ">=", low), builder.not_(above))
+    safe = builder.select(inside, rounded, constant(value.type, 0.0))
+    if dtype.itemsize < 4:
+        result = builder.trunc(builder.fptosi(safe, like(value, ir.IntType(32))), bits)
+    else:
+        result = (builder.fptosi if low else builder.fptoui)(safe, bits)
+    return builder.select(above, constant(bits, high), builder.select(below, constant(bits, low), result))
+
+
+def _saturate(builder: Any, value: Value, signed: bool, dtype: np.dtype) -> Value:
+    width = element_type(value).width
+    low, high = dtypes.integer_range(dtype)
+    compare = builder.icmp_signed if signed else builder.icmp_unsigned
+    if high < (1 << width - signed) - 1:
+        value = builder.select(
+            compare(">", value, constant(value.type, high)), constant(value.type, high), value
+        )
+    if signed and low > -(1 << width - 1):
+        value = builder.select(
+            compare("<", value, constant(value.type, low)), constant(value.type, low), value
+        )
+    return resize(builder, value, 8 * dtype.itemsize, signed)
+
+
+def _encode_sum(builder: Any, value: Value, source: np.dtype, old: Value | None, dtype: np.dtype) -> Value:
+    """The bits of `value`, plus those in `old` if there are any, rounded once to `dtype`."""
+    if dtypes.is_integer(source) and dtypes.is_integer(dtype):
+        signed = source.kind == "i"
+        if old is not None:
+            width = 128 if 8 in (source.itemsize, dtype.itemsize) else 64
+            old = resize(builder, decode(builder, old, dtype), width, dtype.kind == "i")
+            value, signed = builder.add(resize(builder, value, width, signed), old), True
+        return _saturate(builder, value, signed, dtype)
+    narrow = source == FLOAT32 and dtype != FLOAT64 and (old is None or dtypes.is_float(dtype))
+    working = FLOAT32 if narrow else FLOAT64
+    value = convert(builder, value, source, working)
+    if old is not None:
+        value = builder.fadd(
+            value, convert(builder, decode(builder, old, dtype), number_dtype(dtype), working)
+        )
+    if dtypes.is_float(dtype):
+        return _encode_float(builder, value, working, dtype)
+    return _round_to_integer(builder, value, dtype)
+
+
+def identity(reduction: Reduction, lanes: int) -> Value:
+    return constant(ir.VectorType(number_type(reduction.accumulator), lanes), reduction.identity)
+
+
+def tap_value(builder: Any, bits: Value, reduction: Reduction) -> Value:
+    """Entries of the columns, as accumulators."""
+    if reduction.imaginary:
+        return like(bits, number_type(reduction.accumulator))(None)
+    source = reduction.source
+    return convert(builder, decode(builder, bits, source), number_dtype(source), reduction.accumulator)
+
+
+def combine(builder: Any, total: Value, value: Value, reduction: Reduction) -> Value:
+    floats = dtypes.is_float(reduction.accumulator)
+    if reduction.reduce in ("sum", "mean"):
+        return (builder.fadd if floats else builder.add)(total, value)
+    comparison = ">" if reduction.reduce == "max" else "<"
+    if floats:  # a NaN wins and stays, as in NumPy
+        wins = builder.or_(
+            builder.fcmp_ordered(comparison, value, total), builder.fcmp_unordered("uno", value, value)
+        )
+    else:
+        wins = (builder.icmp_signed if reduction.accumulator.kind == "i" else builder.icmp_unsigned)(
+            comparison, value, total
+        )
+    return builder.select(wins, value, total)
+
+
+def finish(
+    builder: Any, total: Value, count: Value | None, old: Value | None, fill: Value, reduction: Reduction
+) -> Value:
+    """The result's bits. `count` reduced the weights as `total` did the taps; `old` and `fill` are bits."""
+    accumulator, result = reduction.accumulator, reduction.result
+    if reduction.reduce == "mean":
+        total = builder.fdiv(total, count)
+    bits = _encode_sum(builder, total, accumulator, old, result)
+    if count is None:
+        return bits
+    if old is not None:
+        fill = _encode_sum(builder, decode(builder, fill, result), number_dtype(result), old, result)
+    equal = builder.fcmp_ordered if dtypes.is_float(accumulator) else builder.icmp_unsigned
+    return builder.select(equal("==", count, identity(reduction, count.type.count)), fill, bits)

@@ -1,0 +1,225 @@
+"""im2col and col2im: the public functions."""
+
+from typing import Any
+
+import numpy as np
+
+from numcol import arrays, dispatch, dtypes, operations, transfer
+from numcol import weights as tapers
+from numcol.errors import check_choice
+from numcol.layout import check_pattern
+from numcol.window import Padding, Sizes, Window, as_window, integers
+
+_MOST_AXES = 9  # six spatial ones, with N, G and C
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a value may key a cache as it is: 3.0 and True may not, since they would pass for 3 and 1."""
+    kind = type(value)
+    return kind is int or kind is str or (kind is tuple and all(map(_is_plain, value)))
+
+
+def _window_key(*arguments: Any) -> operations.WindowKey:
+    kernel_size, stride, padding, dilation = arguments
+    if type(kernel_size) is type(stride) is type(padding) is type(dilation) is int or _is_plain(arguments):
+        return kernel_size, stride, padding, dilation
+    return as_window(*arguments)
+
+
+def _check_options(layout: Any, order: Any, pad_mode: Any, flip: Any) -> None:
+    if layout is not None and type(layout) is not str:
+        check_pattern("layout", layout)
+    if order is not None and type(order) is not str:
+        check_pattern("order", order)
+    if type(pad_mode) is not str:
+        check_choice("pad_mode", pad_mode, operations.PAD_MODES)
+    if type(flip) is not bool:
+        _check_flag("flip", flip)
+
+
+def _check_flag(name: str, value: Any) -> None:
+    if not (isinstance(value, int | np.bool_ | np.integer) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+
+
+def im2col(
+    image: Any,
+    kernel_size: Sizes | Window,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    layout: str | None = None,
+    order: str | None = None,
+    pad_mode: str = "constant",
+    pad_value: Any = 0,
+    flip: bool = False,
+    out: Any = None,
+    backend: str | None = None,
+) -> Any:
+    """Cuts an image into sliding windows.
+
+    Parameters
+    ----------
+    image : array
+        NumPy (or what ``numpy.asarray`` takes), PyTorch, CuPy, JAX or a Numba device array, of any numeric
+        dtype, with 1 to 6 spatial axes.
+    kernel_size : int, sequence of int or Window
+        Taps along each spatial axis.
+    stride, padding, dilation
+        As for `Window`.
+    layout : str, optional
+        One capital letter for each axis: ``N`` batch, ``G`` group, ``C`` channel, any other spatial.
+        By default the image is all spatial, or ``NC...`` if it has two axes more than the window.
+    order : str, optional
+        The axes of the result, from ``N``, ``G``, ``C``, ``K`` (taps) and ``L`` (windows). Parentheses merge
+        axes; ``*K`` and ``*L`` keep one for each spatial axis. By default ``"N G (C K) L"``, or
+        ``"N G L (K C)"`` where the layout ends in ``C``, less the letters that the layout lacks.
+    pad_mode : {"constant", "edge", "reflect", "symmetric", "wrap"}
+        As for ``numpy.pad``.
+    pad_value : number
+        The padding under ``"constant"``.
+    flip : bool
+        Reverses the taps along every axis.
+    out : array, optional
+        Receives the result. It has the image's dtype and device; it may be strided, and overlap the image.
+    backend : {"auto", "cpu", "cuda", "simulator"}, optional
+        By default that of `use_backend`, then ``NUMCOL_BACKEND``, then the one where the data is.
+
+    Returns
+    -------
+    array
+        `out`, or a new array of the image's kind, dtype and device. An (N, C, H, W) image gives
+        (N, C * kh * kw, windows).
+
+    Examples
+    --------
+    >>> im2col([1, 2, 3], 3, padding=1, pad_mode="edge", order="L K").tolist()
+    [[1, 1, 2], [1, 2, 3], [2, 3, 3]]
+    >>> im2col(np.zeros((8, 3, 32, 32)), 4, stride=4).shape
+    (8, 48, 64)
+    """
+    source = arrays.read(image, "image")
+    _check_options(layout, order, pad_mode, flip)
+    pad = b""
+    if type(pad_value) is not int or pad_value:
+        dtypes.check_movable("image", source.dtype)
+        pad = dtypes.scalar_bytes("pad_value", pad_value, source.dtype)
+    window = _window_key(kernel_size, stride, padding, dilation)
+    operation = operations.im2col_operation(
+        source.shape, source.dtype, window, layout, order, pad_mode, pad, flip
+    )
+    return dispatch.run(operation, source, out, None if out is None else arrays.view(out, "out"), backend)
+
+
+def col2im(
+    cols: Any,
+    image_shape: Sizes,
+    kernel_size: Sizes | Window,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    layout: str | None = None,
+    order: str | None = None,
+    pad_mode: str = "constant",
+    flip: bool = False,
+    reduce: str = "sum",
+    weights: Any = None,
+    fill_value: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    accumulate: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Puts sliding windows back into an image.
+
+    The result is the same from run to run, and for any number of threads.
+
+    Parameters
+    ----------
+    cols : array
+        Columns, shaped as `im2col` returns them for the same arguments.
+    image_shape : sequence of int
+        The image's whole shape, with its batch and channel axes.
+    kernel_size, stride, padding, dilation, layout, order, pad_mode, flip, backend
+        As for `im2col`. Under a `pad_mode` other than ``"constant"``, a padded tap goes back to the pixel
+        that it came from.
+    reduce : {"sum", "mean", "max", "min"}
+        How the taps on a pixel combine. ``"sum"`` is the adjoint of `im2col`; the others invert it.
+    weights : array or {"hann", "gaussian"}, optional
+        One real number for each tap, in the window's shape and in the order of the taps in `cols`. It scales
+        the taps under ``"sum"``, and makes ``"mean"`` a weighted mean.
+    fill_value : number
+        For a pixel that no window covers, or whose weights sum to zero. Under ``"sum"`` those get 0.
+    dtype : dtype, optional
+        By default that of `out`, else what NumPy's reduction gives. Floats under 32 bits accumulate in
+        float32 and round once. A cast to integers rounds to nearest and saturates.
+    out : array, optional
+        Receives the result. It may be strided, and overlap `cols`.
+    accumulate : bool
+        Adds the result to `out`.
+
+    Returns
+    -------
+    array
+        `out`, or a new array of shape `image_shape`, of the kind of `cols` and on its device.
+
+    Examples
+    --------
+    >>> image = np.arange(1, 10).reshape(3, 3)
+    >>> cols = im2col(image, 2)
+    >>> col2im(cols, image.shape, 2).tolist()
+    [[1, 4, 3], [8, 20, 12], [7, 16, 9]]
+    >>> np.array_equal(col2im(cols, image.shape, 2, reduce="mean"), image)
+    True
+    """
+    source = arrays.read(cols, "cols")
+    target = None if out is None else arrays.view(out, "out")
+    _check_options(layout, order, pad_mode, flip)
+    if type(reduce) is not str:
+        check_choice("reduce", reduce, dtypes.REDUCTIONS)
+    if accumulate is not False:
+        _check_flag("accumulate", accumulate)
+        if accumulate and target is None:
+            raise ValueError("accumulate=True adds to out, so it needs one; got out=None")
+
+    weighted = weights is not None
+    if dtype is not None:
+        result = dtypes.as_dtype(dtype)
+    elif target is not None:
+        result = dtypes.native(target.dtype)
+    else:
+        result = source.library.default_dtype(dtypes.default_result(source.dtype, reduce, weighted))
+    fill = b""
+    if (type(fill_value) is not int or fill_value) and reduce != "sum":
+        dtypes.check_summable("the result", result)
+        fill = dtypes.scalar_bytes("fill_value", fill_value, result)
+
+    operation = operations.col2im_operation(
+        source.shape, _image_shape(image_shape), _window_key(kernel_size, stride, padding, dilation),
+        layout, order, pad_mode, flip, (source.dtype, result, reduce, weighted, bool(accumulate)), fill,
+    )  # fmt: skip
+    return dispatch.run(
+        operation, source, out, target, backend, _weights(weights, operation) if weighted else None
+    )
+
+
+def _image_shape(shape: Any) -> tuple[int, ...]:
+    if type(shape) is tuple and shape:
+        for size in shape:
+            if type(size) is not int or size < 0:
+                break
+        else:
+            return shape
+    sizes = integers("image_shape", shape, 0, _MOST_AXES)
+    return sizes if isinstance(sizes, tuple) else (sizes,)
+
+
+def _weights(weights: Any, operation: operations.Col2im) -> transfer.Constant:
+    shape, dtype = operation.geometry.kernel_shape, operation.reduction.accumulator
+    if isinstance(weights, str):
+        values = tapers.taper(weights, shape, dtype)
+    else:
+        values = tapers.checked_weights(transfer.to_numpy(arrays.read(weights, "weights")), shape, dtype)
+    return transfer.constant(values, operation.weight_repeats)

@@ -1,0 +1,27 @@
+"""The CPU backend: tiles where a plan can be cut into them, and the general kernels for the rest."""
+
+import numba
+
+from numcol import host
+from numcol.cpu import general
+from numcol.dtypes import Reduction
+from numcol.errors import BackendError
+from numcol.plan import Kernel, Plan
+
+
+class Cpu:
+    on_host = True
+
+    def describe(self) -> str:
+        if numba.config.DISABLE_JIT:
+            raise BackendError('backend "cpu" needs Numba\'s compiler: unset NUMBA_DISABLE_JIT')
+        return f"{host.NAME}, {host.VECTOR_NAME}, {numba.config.NUMBA_NUM_THREADS} threads"
+
+    def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
+        return general.im2col(plan, pad)
+
+    def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
+        return general.col2im(plan, reduction, fill)
+
+
+BACKEND = Cpu()

@@ -1,0 +1,64 @@
+"""Compiles CPU kernels, through the disk cache."""
+
+import contextlib
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+from numba.core import config, serialize
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
+
+from numcol import cache
+
+if hasattr(os, "register_at_fork"):  # a child forked while another thread compiles would wait for ever
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+class _DiskCache(NullCache):
+    """What a Numba dispatcher asks of a cache, answered by ours."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def _key(self, context: Any) -> str:
+        settings = config.OPT, config.BOUNDSCHECK, config.ENABLE_AVX
+        return repr(("cpu", self.name, context.codegen().magic_tuple(), settings))
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)  # all that loading needs; refreshing the context takes half a second
+        payload = cache.read(self._key(context))
+        if payload is not None:
+            with contextlib.suppress(Exception):  # whatever is wrong with an entry, compiling mends it
+                return CompileResult._rebuild(context, *pickle.loads(payload))
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if not result.library.has_dynamic_globals:
+            cache.write(self._key(result.target_context), serialize.dumps(result._reduce()))
+
+
+class Compiled(NamedTuple):
+    call: Callable[..., None]  # from Python; it releases the GIL
+    address: int  # of the same code as a C function
+    keep_alive: Any
+
+
+def compile_function(function: Callable[..., None], parallel: bool = False) -> Compiled:
+    """Every argument is a 64-bit integer. `function.__qualname__` must tell it from all others."""
+    dispatcher = numba.njit(nogil=True, error_model="numpy", parallel=parallel)(function)
+    dispatcher._cache = _DiskCache(f"{function.__module__}.{function.__qualname__}")
+    arguments = (numba.int64,) * function.__code__.co_argcount
+    call = dispatcher.compile(numba.void(*arguments))
+    result = dispatcher.overloads[arguments]
+    return Compiled(
+        call, result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name), dispatcher
+    )

@@ -1,0 +1,145 @@
+"""Runs a kernel on Numba's threads where that pays and is safe, and on the caller's otherwise.
+
+A kernel is a function of (table, source, target, weights, scratch, thread, threads) that does one thread's
+share. One `parallel=True` loop calls any of them by address, so each is compiled once, not twice.
+"""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+
+from numcol.cpu.compiler import Compiled, compile_function
+from numcol.plan import Kernel
+from numcol.primitives import I64, Value, primitive, typed
+
+# A thread must have this much to move before waking it pays.
+_BYTES_PER_THREAD = 192 << 10
+_PAGE = 4096
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+
+
+def _started_by_fork() -> bool:
+    """Covers a child that imports numcol only after the fork."""
+    with contextlib.suppress(OSError, IndexError, ValueError), open("/proc/self/stat", "rb") as status:
+        forked = int(status.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC
+        if forked or multiprocessing.parent_process() is None:
+            return bool(forked)
+    method = getattr(multiprocessing.current_process(), "_start_method", None)
+    return (
+        multiprocessing.parent_process() is not None
+        and (method or multiprocessing.get_start_method()) == "fork"
+    )
+
+
+# OpenMP kills or hangs a forked child that uses threads after its parent did.
+_forked = _started_by_fork()
+_starting = threading.Lock()
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def _emit_call(builder: Any, address: Value, *arguments: Value) -> None:
+    kind = ir.FunctionType(I64.as_pointer(), [I64] * len(arguments))
+    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+
+@primitive(typed(numba.none, *[numba.int64] * 8), _emit_call)
+def _call(address: int, *arguments: int) -> None:
+    raise NotImplementedError("only compiled code can call by address")
+
+
+def _share_out(
+    kernel: int,
+    table: int,
+    source: int,
+    target: int,
+    weights: int,
+    scratch: int,
+    scratch_step: int,
+    threads: int,
+) -> None:
+    for thread in numba.prange(threads):
+        _call(
+            kernel,
+            table,
+            source,
+            target,
+            weights,
+            scratch + numba.int64(thread) * scratch_step,
+            thread,
+            threads,
+        )
+
+
+@functools.cache
+def _pool() -> tuple[Compiled, Any]:
+    """The parallel loop, and what to hold while it runs."""
+
+    # Starting the pool sets OpenMP's thread count for the thread that does it, and PyTorch reads the same.
+    def start() -> None:
+        try:
+            started.set_result(numba.get_num_threads())
+        except Exception as error:
+            started.set_exception(error)
+
+    started: Future[int] = Future()
+    try:
+        threading.Thread(target=start).start()
+    except RuntimeError:  # no new thread can start while the interpreter exits
+        start()
+    started.result()
+    # Numba's own pool, the workqueue, aborts the process when two threads enter it.
+    guard = threading.Lock() if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
+    return compile_function(_share_out, parallel=True), guard
+
+
+class _Scratch(threading.local):
+    """Memory for tiles, kept by each calling thread so that its pages stay mapped and warm."""
+
+    size = 0
+    address = 0
+
+    def grow(self, size: int) -> None:
+        self.memory = np.empty(size + _PAGE, np.uint8)
+        self.size, self.address = size, -(-self.memory.ctypes.data // _PAGE) * _PAGE
+
+
+_scratch = _Scratch()
+
+
+def launcher(kernel: Compiled, table: np.ndarray, scratch_bytes: int, tasks: int, moved_bytes: int) -> Kernel:
+    """Binds a kernel to its table. `tasks` is the number of pieces into which its work can be split."""
+    most = min(tasks, moved_bytes // _BYTES_PER_THREAD)
+    address, call, step = table.ctypes.data, kernel.call, -(-scratch_bytes // _PAGE) * _PAGE
+    if not _forked:
+        with _starting:  # even for a small call, so that a larger image finds everything compiled
+            share_out, guard = _pool()
+
+    def launch(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
+        threads = 1 if most < 2 or _forked else min(most, numba.get_num_threads())
+        if _scratch.size < threads * step:
+            _scratch.grow(threads * step)
+        if threads == 1:
+            call(address, source, target, weights, _scratch.address, 0, 1)
+        else:
+            with guard:
+                share_out.call(
+                    kernel.address, address, source, target, weights, _scratch.address, step, threads
+                )
+
+    return launch

@@ -1,0 +1,1 @@
+"""The GPU backend and its simulator. Importing it imports nothing of CUDA."""

@@ -1,0 +1,134 @@
+"""Runs an operation: finds it a target, brings the arrays to the backend, and calls the kernel."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from numcol import arrays, backend, dtypes, transfer
+from numcol.arrays import HOST, NUMPY, Array
+from numcol.backend import Backend
+from numcol.cuda import driver
+from numcol.operations import Operation
+
+_MOST_KERNELS = 32  # for one operation; each set of strides has its own
+
+
+def run(
+    operation: Operation,
+    source: Array,
+    out: Any,
+    target: Array | None,
+    backend_name: object,
+    weights: transfer.Constant | None = None,
+) -> Any:
+    """`target` is the view of `out`, if there is one."""
+    chosen = backend.select(backend_name, source)
+    if target is None:
+        target = arrays.allocate(operation.shape, operation.dtype, source)
+    else:
+        _check_out(operation, source, target)
+
+    if 0 not in target.shape:
+        if chosen.on_host != (source.device == HOST) or not target.dtype.isnative:
+            _run_on_copies(operation, chosen, source, target, weights)
+        elif source.device != HOST:
+            _run_on_gpu(operation, chosen, source, target, weights, fresh=out is None)
+        else:
+            if out is not None and target.overlaps(source):
+                source = NUMPY.view(source.numpy().copy(), "source")
+            _launch(operation, chosen, source, target, weights, 0)
+
+    if out is None:
+        return target.library.export(target)
+    target.library.mark_written(target)
+    return out
+
+
+def _check_out(operation: Operation, source: Array, out: Array) -> None:
+    if out.shape != operation.shape:
+        raise ValueError(f"out must have shape {operation.shape}; got {out.shape}")
+    if dtypes.native(out.dtype) != operation.dtype:
+        raise TypeError(f"out must have dtype {operation.dtype}; got {out.dtype}")
+    if out.device != source.device:
+        raise ValueError(f"out must be on {source.where}, like the input; got an array on {out.where}")
+    out.library.check_writable(out, "out")
+    if _repeats_memory(out.shape, out.strides, out.dtype.itemsize):
+        raise ValueError(
+            f"out must have memory of its own for every element; got shape {out.shape} with strides {out.strides}"
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _repeats_memory(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    """True for broadcast and sliding views. False proves that no two elements meet."""
+    covered = itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, shape, strict=True)):
+        if size > 1 and stride < covered:
+            return 0 not in shape
+        covered += (size - 1) * stride
+    return False
+
+
+def _launch(
+    operation: Operation,
+    chosen: Backend,
+    source: Array,
+    target: Array,
+    weights: transfer.Constant | None,
+    stream: int,
+) -> None:
+    addresses = source.address | target.address | 16
+    key = chosen, source.strides, target.strides, addresses & -addresses, source.device
+    kernel = operation.kernels.get(key)
+    if kernel is None:
+        if len(operation.kernels) >= _MOST_KERNELS:
+            operation.kernels.clear()
+        kernel = operation.kernels[key] = operation.build(*key)
+    kernel(source.address, target.address, weights.address(source.device, stream) if weights else 0, stream)
+
+
+def _run_on_gpu(
+    operation: Operation,
+    chosen: Backend,
+    source: Array,
+    target: Array,
+    weights: transfer.Constant | None,
+    fresh: bool,
+) -> None:
+    stream = source.library.stream(source)
+    theirs = stream if fresh else target.library.stream(target)
+    if theirs != stream:
+        driver.wait_for(source.device, stream, theirs)
+    if transfer.is_aligned(source) and (
+        fresh or (transfer.is_aligned(target) and not target.overlaps(source))
+    ):
+        _launch(operation, chosen, source, target, weights, stream)
+    else:
+        _run_on_copies(operation, chosen, source, target, weights)
+    if theirs != stream:
+        driver.wait_for(source.device, theirs, stream)
+    if source.library.waits and not fresh:
+        driver.synchronize(source.device, stream)
+
+
+def _run_on_copies(
+    operation: Operation, chosen: Backend, source: Array, target: Array, weights: transfer.Constant | None
+) -> None:
+    """For arrays that the backend cannot use where they are. It returns when the work is done."""
+    if chosen.on_host:
+        inputs = NUMPY.view(transfer.to_numpy(source), "source")
+        start = transfer.to_numpy(target).astype(operation.dtype) if operation.accumulate else None
+        result = NUMPY.view(np.empty(target.shape, operation.dtype) if start is None else start, "result")
+        _launch(operation, chosen, inputs, result, weights, 0)
+        transfer.copy(result, target)
+        return
+    device = driver.current_device() if source.device == HOST else source.device
+    inputs, result = (
+        transfer.empty(array.shape, dtypes.native(array.dtype), device) for array in (source, target)
+    )
+    transfer.copy(source, inputs)
+    if operation.accumulate:
+        transfer.copy(target, result)
+    _launch(operation, chosen, inputs, result, weights, driver.PER_THREAD_STREAM)
+    transfer.copy(result, target)

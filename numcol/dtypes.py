@@ -1,0 +1,138 @@
+"""Which dtypes each operation takes, and in which it sums and answers."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+FLOAT32, FLOAT64, INT64, UINT64 = map(np.dtype, (np.float32, np.float64, np.int64, np.uint64))
+REDUCTIONS = ("sum", "mean", "max", "min")
+
+# The floats under 32 bits that kernels can decode and round to.
+SMALL_FLOATS = frozenset(
+    np.dtype(getattr(ml_dtypes, name, name))
+    for name in (
+        "float16", "bfloat16", "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn",
+        "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
+    )
+)  # fmt: skip
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in SMALL_FLOATS or dtype in (FLOAT32, FLOAT64)
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    """Bool counts: it holds 0 or 1."""
+    return dtype.kind in "biu" and dtype.type.__module__ == "numpy"
+
+
+def is_complex(dtype: np.dtype) -> bool:
+    return dtype in (np.complex64, np.complex128)
+
+
+def real_part(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"f{dtype.itemsize // 2}") if is_complex(dtype) else dtype
+
+
+def integer_range(dtype: np.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def check_movable(name: str, dtype: np.dtype) -> None:
+    numeric = dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+    if not numeric or dtype.itemsize not in (1, 2, 4, 8, 16):
+        raise TypeError(f"{name} must hold numbers of at most 16 bytes; got dtype {dtype}")
+
+
+def check_summable(name: str, dtype: np.dtype) -> None:
+    if not (is_integer(dtype) or is_float(dtype) or is_complex(dtype)):
+        raise TypeError(
+            f"{name} must be bool, integer, float8, bfloat16, float16, float32, float64, complex64 or "
+            f"complex128; got dtype {dtype}"
+        )
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def as_dtype(value: Any) -> np.dtype:
+    """The `dtype` argument: whatever NumPy takes, or a PyTorch dtype."""
+    try:
+        name = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
+        return native(np.dtype(name))
+    except (TypeError, ValueError):
+        raise TypeError(f"dtype must name a data type; got {value!r}") from None
+
+
+def scalar_bytes(name: str, value: Any, dtype: np.dtype) -> bytes:
+    """A number as an element of `dtype`. Floats round; any other loss is an error."""
+    if isinstance(value, np.generic) and value.dtype == dtype:
+        return value.tobytes()
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(number, numbers.Complex):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    if "complex" not in dtype.name and number.imag == 0:
+        number = number.real
+    try:
+        with np.errstate(all="ignore"):
+            element = np.array(number, dtype)
+            stored = element.item()
+            if "int" in dtype.name or dtype.kind == "b":
+                fits = stored == number
+            else:
+                given, kept = np.complex128(number), np.complex128(stored)
+                fits = number == 0 or (np.isnan(given), np.isinf(given)) == (np.isnan(kept), np.isinf(kept))
+    except (OverflowError, TypeError, ValueError):
+        fits = False
+    if not fits:
+        raise ValueError(f"{name} must be a value that {dtype} can hold; got {value!r}")
+    return element.tobytes()
+
+
+def default_result(cols: np.dtype, reduce: str, weighted: bool) -> np.dtype:
+    """What NumPy's reduction of the same name gives."""
+    if cols.kind not in "biu" or reduce in ("max", "min"):
+        return cols
+    return FLOAT64 if reduce == "mean" or weighted else UINT64 if cols.kind == "u" else INT64
+
+
+class Reduction(NamedTuple):
+    """The arithmetic of a col2im, on real numbers: a kernel is compiled for one of these."""
+
+    source: np.dtype
+    result: np.dtype
+    reduce: str
+    weighted: bool
+    accumulate: bool
+    imaginary: bool = False  # the imaginary part of real columns: every entry reads as zero
+
+    @property
+    def accumulator(self) -> np.dtype:
+        source, result = self.source, self.result
+        if is_float(source):
+            return FLOAT64 if FLOAT64 in (source, result) else FLOAT32
+        if self.reduce in ("max", "min"):
+            return np.dtype(np.uint8) if source.kind == "b" else source
+        if self.reduce == "sum" and not self.weighted and (is_integer(result) or source.itemsize < 8):
+            return UINT64 if source.kind == "u" else INT64
+        return FLOAT32 if source.itemsize == 1 and is_float(result) and result != FLOAT64 else FLOAT64
+
+    @property
+    def counted(self) -> bool:
+        """Whether each pixel also reduces its weights, or ones: to divide by, or to tell it is uncovered."""
+        return self.reduce != "sum"
+
+    @property
+    def identity(self) -> float:
+        """The accumulator's value before the first tap."""
+        if self.reduce in ("sum", "mean"):
+            return 0
+        low, high = (-np.inf, np.inf) if is_float(self.accumulator) else integer_range(self.accumulator)
+        return low if self.reduce == "max" else high
+
+    def __repr__(self) -> str:
+        flags = [name for name in ("weighted", "accumulate", "imaginary") if getattr(self, name)]
+        return "_".join([self.source.name, self.reduce, self.result.name, *flags])

@@ -1,0 +1,15 @@
+"""The package's own exception, and the check that every named option shares."""
+
+from collections.abc import Collection
+
+
+class BackendError(RuntimeError):
+    """A backend that was asked for cannot run here. The message says why, and what to install."""
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    """Returns `value`, which must be one of `choices`."""
+    if isinstance(value, str) and value in choices:
+        return value
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")

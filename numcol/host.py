@@ -1,0 +1,28 @@
+"""What the CPU that Numba compiles for can do."""
+
+import platform
+
+from llvmlite import binding
+from numba import config
+
+
+def _features() -> frozenset[str]:
+    features = config.CPU_FEATURES
+    if features is None:
+        try:
+            features = binding.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot tell on every system
+            features = ""
+    present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    if not config.ENABLE_AVX:
+        present -= {"avx", "avx2", "avx512f", "avx512bw", "f16c"}
+    return frozenset(present)
+
+
+FEATURES = _features()
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+VECTOR_BYTES = 64 if "avx512bw" in FEATURES else 32 if "avx2" in FEATURES else 16
+# Without these, LLVM converts float16 by calling a runtime library that Numba does not link.
+CONVERTS_HALF = "f16c" in FEATURES or platform.machine().lower() in ("aarch64", "arm64")
+NAME = config.CPU_NAME or binding.get_host_cpu_name()
+VECTOR_NAME = {64: "AVX-512", 32: "AVX2", 16: "SSE" if IS_X86 else "128-bit vectors"}[VECTOR_BYTES]

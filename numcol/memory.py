@@ -1,0 +1,110 @@
+"""Loads and stores by address. The Python twins check every access against the arrays of the call."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from numcol import tables
+from numcol.primitives import I64, Value, on_gpu, pack, primitive, resize, typed
+
+Unit = Any  # an element's bits: `bytes` in Python
+_GLOBAL_MEMORY = 1
+
+# Set by the simulator for one launch: (first byte, end) of each array.
+readable: list[tuple[int, int]] = []
+writable: list[tuple[int, int]] = []
+
+
+def _check(address: int, size: int, ranges: list[tuple[int, int]]) -> None:
+    for low, high in ranges:
+        if low <= address <= high - size:
+            return
+    raise IndexError(f"a kernel touched {size} bytes at {address:#x}, outside its arrays")
+
+
+def peek(address: int, size: int) -> bytes:
+    _check(address, size, readable)
+    return ctypes.string_at(address, size)
+
+
+def poke(address: int, data: bytes) -> None:
+    _check(address, len(data), writable)
+    ctypes.memmove(address, data, len(data))
+
+
+class Opaque(types.Type):
+    """A Numba type for an LLVM value that only primitives look into."""
+
+    def __init__(self, kind: Any) -> None:
+        self.kind = kind
+        super().__init__(f"numcol({kind})")
+
+
+register_model(Opaque)(lambda manager, opaque: models.PrimitiveModel(manager, opaque, opaque.kind))
+
+
+def unit_type(size: int) -> Any:
+    return ir.VectorType(I64, 2) if size == 16 else ir.IntType(8 * size)
+
+
+def size_of(kind: Any) -> int:
+    if isinstance(kind, ir.VectorType):
+        return int(kind.count * size_of(kind.element))
+    return 8 if kind == ir.DoubleType() else 4 if kind == ir.FloatType() else int(kind.width // 8)
+
+
+def _pointer(builder: Any, address: Value, kind: Any) -> tuple[Value, int]:
+    """A pointer, and its alignment: the GPU's arrays are aligned, and the CPU's need not be."""
+    if on_gpu(builder):
+        return builder.inttoptr(address, kind.as_pointer(_GLOBAL_MEMORY)), size_of(kind)
+    return builder.inttoptr(address, kind.as_pointer()), 1
+
+
+def emit_load(builder: Any, address: Value, kind: Any) -> Value:
+    pointer, alignment = _pointer(builder, address, kind)
+    return builder.load(pointer, align=alignment)
+
+
+def emit_store(builder: Any, address: Value, value: Value) -> Value:
+    pointer, alignment = _pointer(builder, address, value.type)
+    return builder.store(value, pointer, align=alignment)
+
+
+class Units(NamedTuple):
+    """The primitives that move elements of one size."""
+
+    load: Callable[[int], Unit]
+    store: Callable[[int, Unit], None]
+    from_table: Callable[[tables.Table, int], Unit]
+
+
+@functools.cache
+def units(size: int) -> Units:
+    kind = unit_type(size)
+    unit = Opaque(kind)
+
+    @primitive(typed(unit, types.int64), lambda builder, address: emit_load(builder, address, kind))
+    def load(address: int) -> Unit:
+        return peek(address, size)
+
+    @primitive(typed(types.none, types.int64, unit), emit_store)
+    def store(address: int, value: Unit) -> None:
+        poke(address, value)
+
+    def emit_from_table(builder: Any, table: Value, at: Value) -> Value:
+        if size < 16:
+            return resize(builder, tables.emit_word(builder, table, at), 8 * size)
+        return pack(
+            builder, [tables.emit_word(builder, table, builder.add(at, I64(half))) for half in (0, 1)]
+        )
+
+    @primitive(typed(unit, types.int64, types.int64), emit_from_table)
+    def from_table(table: tables.Table, at: int) -> Unit:
+        return b"".join(half.to_bytes(8, "little", signed=True) for half in table[at : at + 2])[:size]
+
+    return Units(load, store, from_table)

@@ -1,0 +1,129 @@
+"""A plan: all that a backend learns of a call. Layout, order and flip have become steps in bytes."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from numcol import indexmath
+
+# Called with the addresses of the source, the target and the weights, and with a stream.
+Kernel = Callable[[int, int, int, int], None]
+
+
+class Axis(NamedTuple):
+    """One axis of the image. A *plain* axis (batch, group, channel) has a one-tap window on every pixel."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    windows: int
+    pixel_step: int  # in the image
+    tap_step: int  # in the columns
+    window_step: int  # in the columns
+    tap_weight_step: int = 0
+    window_weight_step: int = 0
+
+    @property
+    def reach(self) -> int:
+        return indexmath.reach(self.windows, self.kernel, self.stride, self.dilation)
+
+    @property
+    def padded(self) -> bool:
+        """Whether any tap falls outside the image."""
+        return self.before > 0 or self.reach > self.size
+
+
+def plain_axis(size: int, pixel_step: int, cols_step: int, weight_step: int = 0) -> Axis:
+    return Axis(size, 1, 1, 1, 0, size, pixel_step, 0, cols_step, 0, weight_step)
+
+
+class Plan(NamedTuple):
+    plain: tuple[Axis, ...]  # outermost in the image first
+    spatial: tuple[Axis, ...]
+    border: int
+    pixel_bytes: int
+    cols_bytes: int
+    cols_start: int = 0  # where tap 0 lies: flipped taps step backwards
+    weights_start: int = 0
+    part_weight_step: int = 0  # between the neighbours that `widen` has joined
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.plain + self.spatial
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    @property
+    def entries(self) -> int:
+        """The number of elements in the columns."""
+        return math.prod(axis.windows * axis.kernel for axis in self.axes)
+
+
+def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    strides = [itemsize] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def coalesce(plain: Iterable[Axis]) -> tuple[Axis, ...]:
+    """Drops the plain axes of one pixel, and merges those that continue each other in every array."""
+    merged: list[Axis] = []
+    for axis in sorted((axis for axis in plain if axis.size != 1), key=lambda axis: -abs(axis.pixel_step)):
+        steps = axis.pixel_step, axis.window_step, axis.window_weight_step
+        if merged and merged[-1] == plain_axis(merged[-1].size, *(step * axis.size for step in steps)):
+            axis = plain_axis(merged.pop().size * axis.size, *steps)
+        merged.append(axis)
+    return tuple(merged)
+
+
+def copy_plan(shape: Iterable[int], source: Iterable[int], target: Iterable[int], itemsize: int) -> Plan:
+    """The im2col that copies an array from one set of strides to another."""
+    return Plan(coalesce(map(plain_axis, shape, source, target)), (), indexmath.CONSTANT, itemsize, itemsize)
+
+
+def merge_channels(plan: Plan) -> Plan:
+    """Makes one axis of the last spatial axis and the channels, where both arrays interleave them."""
+    if not plan.plain or not plan.spatial:
+        return plan
+    channels, axis = plan.plain[-1], plan.spatial[-1]
+    count = channels.size
+    steps = channels.pixel_step, channels.window_step, channels.window_weight_step
+    interleaved = (axis.pixel_step, axis.tap_step, axis.tap_weight_step) == tuple(s * count for s in steps)
+    if not interleaved or axis.dilation != 1 or (axis.padded and plan.border != indexmath.CONSTANT):
+        return plan
+    merged = Axis(
+        axis.size * count, axis.kernel * count, axis.stride * count, 1, axis.before * count, axis.windows,
+        steps[0], steps[1], axis.window_step, steps[2],
+    )  # fmt: skip
+    return plan._replace(plain=plan.plain[:-1], spatial=(*plan.spatial[:-1], merged))
+
+
+def widen(plan: Plan, factor: int) -> Plan | None:
+    """The plan whose elements are `factor` neighbours, if those always travel together. Ignores alignment."""
+    sizes = plan.pixel_bytes, plan.cols_bytes
+    wider = plan._replace(pixel_bytes=sizes[0] * factor, cols_bytes=sizes[1] * factor)
+    if plan.plain:
+        axis = plan.plain[-1]
+        if (axis.pixel_step, axis.window_step) == sizes and axis.size % factor == 0:
+            steps = wider.pixel_bytes, wider.cols_bytes, axis.window_weight_step * factor
+            plain = coalesce([*plan.plain[:-1], plain_axis(axis.size // factor, *steps)])
+            return wider._replace(plain=plain, part_weight_step=axis.window_weight_step)
+    merged = merge_channels(plan)
+    if not plan.spatial or (merged.spatial[-1].padded and plan.border != indexmath.CONSTANT):
+        return None
+    axis = merged.spatial[-1]
+    lengths = axis.size, axis.kernel, axis.stride, axis.before
+    if (axis.pixel_step, axis.tap_step) != sizes or axis.dilation != 1 or math.gcd(*lengths) % factor:
+        return None
+    size, kernel, stride, before = (length // factor for length in lengths)
+    joined = Axis(
+        size, kernel, stride, 1, before, axis.windows,
+        wider.pixel_bytes, wider.cols_bytes, axis.window_step, axis.tap_weight_step * factor,
+    )  # fmt: skip
+    spatial = (*merged.spatial[:-1], joined)
+    return wider._replace(plain=merged.plain, spatial=spatial, part_weight_step=axis.tap_weight_step)

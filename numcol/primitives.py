@@ -1,0 +1,135 @@
+"""Operations below Python's level, each with two bodies: plain Python, and LLVM for the CPU and the GPU."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba.extending import lower_builtin, register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Value = Any  # an LLVM value
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+
+
+def declare(function: Any, typer: Callable[..., Any]) -> None:
+    """Types calls of `function`. `typer` maps argument types, literals first, to (result, *parameters)."""
+
+    class Template(AbstractTemplate):
+        key = function
+        prefer_literal = True
+
+        def generic(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            found = None if keywords else typer(*args)
+            return found and signature(*found)
+
+    infer_global(function, types.Function(Template))
+
+
+def primitive(typer: Callable[..., Any], emit: Callable[..., Value]) -> Callable[[Function], Function]:
+    """Has Numba compile the decorated function, the Python twin, as `emit(builder, *arguments)`.
+
+    The code lands in the caller, so it adds no symbol that two cached kernels could disagree on.
+    """
+
+    def register(twin: Function) -> Function:
+        def lower(context: Any, builder: Any, sig: Any, args: list[Value]) -> Value:
+            result = emit(builder, *args)
+            return context.get_dummy_value() if sig.return_type == types.none else result
+
+        declare(twin, typer)
+        lower_builtin(twin, types.VarArg(types.Any))(lower)
+        return twin
+
+    return register
+
+
+def typed(result: Any, *parameters: Any) -> Callable[..., Any]:
+    """The typer of a primitive with one signature."""
+    return lambda *args: (result, *parameters)
+
+
+def rename(function: Function, *constants: object) -> Function:
+    """Puts a closure's constants into its symbol. Numba leaves them out, and so two variants that were
+    compiled by different processes and then loaded by one would be linked to the same code."""
+    function.__qualname__ += "_" + "_".join(map(repr, constants))
+    return function
+
+
+def specialised(*constants: object) -> Callable[[Function], Function]:
+    """Marks a helper that closes over `constants`, for use in Python and in kernels."""
+    return lambda function: register_jitable(rename(function, *constants))
+
+
+def on_gpu(builder: Any) -> bool:
+    return bool(builder.module.triple.startswith("nvptx"))
+
+
+def call(builder: Any, name: str, result: Any, *args: Value) -> Value:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def assembly(
+    builder: Any, text: str, constraints: str, result: Any, *args: Value, pure: bool = False
+) -> Value:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.asm(kind, text, constraints, args, side_effect=not pure)
+
+
+def like(value: Value, element: Any) -> Any:
+    """The type with `value`'s number of lanes, of another element."""
+    return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
+
+
+def element_type(value: Value) -> Any:
+    return value.type.element if isinstance(value.type, ir.VectorType) else value.type
+
+
+def constant(kind: Any, number: float) -> Value:
+    """`number` in every lane of a scalar or vector type."""
+    return kind([number] * kind.count) if isinstance(kind, ir.VectorType) else kind(number)
+
+
+def resize(builder: Any, value: Value, bits: int, signed: bool = False) -> Value:
+    """Truncates or extends the lanes of an integer."""
+    now = element_type(value).width
+    change = builder.trunc if bits < now else builder.sext if signed else builder.zext
+    return value if bits == now else change(value, like(value, ir.IntType(bits)))
+
+
+def shuffle(builder: Any, first: Value, second: Value, lanes: Iterable[int]) -> Value:
+    order = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(order))(order))
+
+
+def pack(builder: Any, scalars: list[Value]) -> Value:
+    vector = ir.VectorType(scalars[0].type, len(scalars))(ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        vector = builder.insert_element(vector, scalar, I32(lane))
+    return vector
+
+
+def unpack(builder: Any, vector: Value) -> list[Value]:
+    return [builder.extract_element(vector, I32(lane)) for lane in range(vector.type.count)]
+
+
+def splat(builder: Any, scalar: Value, lanes: int) -> Value:
+    single = pack(builder, [scalar])
+    return shuffle(builder, single, single, [0] * lanes)
+
+
+def _emit_multiply_high(builder: Any, a: Value, b: Value) -> Value:
+    if on_gpu(builder) and a.type == I32:
+        return call(builder, "llvm.nvvm.mulhi.ui", I32, a, b)
+    product = builder.mul(resize(builder, a, 64), resize(builder, b, 64))
+    return resize(builder, builder.lshr(product, I64(32)), a.type.width)
+
+
+@primitive(lambda a, b: (types.unliteral(a),) * 3, _emit_multiply_high)
+def multiply_high(a: int, b: int) -> int:
+    """The upper half of the product of two unsigned 32-bit numbers."""
+    return a * b >> 32

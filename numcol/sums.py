@@ -1,0 +1,173 @@
+"""The running reductions of the pixels that a thread owns, as primitives.
+
+A thread owns `pixels` of them, a fixed step apart, each of `parts` neighbouring elements. Bit i of a mask
+says whether pixel i takes part.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from numcol import casts, dtypes, memory
+from numcol.dtypes import Reduction
+from numcol.memory import Opaque, emit_load, emit_store, unit_type
+from numcol.primitives import I16, I32, I64, Value, assembly, constant, pack, primitive, resize, splat, typed
+
+Totals = Any  # in Python, an array of (total or count, pixel, part)
+Results = Any  # in Python, a list with the bytes of each pixel
+
+
+class Sums(NamedTuple):
+    start: Callable[[], Totals]
+    # (totals, address of the first pixel's tap, step, mask, address of its weight, step between parts)
+    add: Callable[[Totals, int, int, int, int, int], Totals]
+    # (totals, address of the first pixel, step, mask, bits of the fill value)
+    finish: Callable[[Totals, int, int, int, int], Results]
+    # (results, address of the first pixel, step, mask)
+    store: Callable[[Results, int, int, int], None]
+    results_type: Any
+
+
+def _load_if(builder: Any, address: Value, size: int, wanted: Value) -> Value:
+    """A predicated GPU load that yields zeros when it is skipped: no branch holds up the next one."""
+    letter, register = {1: ("h", I16), 2: ("h", I16), 4: ("r", I32)}.get(size, ("l", I64))
+    count = 2 if size == 16 else 1
+    zeroing = " ".join(f"mov.b{register.width} ${i}, 0;" for i in range(count))
+    load = "v2.u64 {$0, $1}" if size == 16 else f"u{8 * size} $0"
+    text = f"{{.reg .pred p; setp.ne.u32 p, ${count + 1}, 0; {zeroing} @p ld.global.{load}, [${count}];}}"
+    result = ir.LiteralStructType([I64, I64]) if size == 16 else register
+    value = assembly(builder, text, f"={letter}," * count + "l,r", result, address, wanted, pure=True)
+    if size == 16:
+        return pack(builder, [builder.extract_value(value, half) for half in (0, 1)])
+    return resize(builder, value, 8 * size)
+
+
+def _rounded(value: Any, old: Any, reduction: Reduction) -> np.ndarray:
+    """The twin of the rounding in `casts`: `value` plus `old`, which may be None, as the result's dtype."""
+    dtype = reduction.result
+    if dtypes.is_integer(value.dtype) and dtypes.is_integer(dtype):
+        exact = value.astype(object) + (0 if old is None else old.astype(object))
+        return np.clip(exact, *dtypes.integer_range(dtype)).astype(dtype)
+    narrow = casts.number_dtype(value.dtype) == np.float32 and dtype != np.float64 and dtypes.is_float(dtype)
+    value = value.astype(np.float32 if narrow else np.float64)
+    if old is not None:
+        value = value + old.astype(value.dtype)
+    if dtypes.is_integer(dtype):
+        whole = np.array([int(number) for number in np.nan_to_num(np.rint(value))], object)
+        return np.clip(whole, *dtypes.integer_range(dtype)).astype(dtype)
+    if dtype in dtypes.SMALL_FLOATS and value.dtype == np.float64:
+        # ml_dtypes rounds to float32 first; a last bit that records any loss makes that harmless.
+        single = value.astype(np.float32)
+        towards_zero = np.where(abs(single) > abs(value), np.nextafter(single, np.float32(0)), single)
+        value = (towards_zero.view(np.uint32) | (towards_zero != value)).view(np.float32)
+    return np.asarray(value.astype(dtype))
+
+
+@functools.cache
+def sums(reduction: Reduction, pixels: int = 1, parts: int = 1, mask_type: Any = types.int32) -> Sums:
+    accumulator, source, result = reduction.accumulator, reduction.source, reduction.result
+    number = ir.VectorType(casts.number_type(accumulator), parts)
+    totals_type = Opaque(ir.ArrayType(number, 2 * pixels))
+    results_type = Opaque(ir.ArrayType(unit_type(parts * result.itemsize), pixels))
+    place = types.int64, types.int64, mask_type
+
+    def each_pixel(builder: Any, address: Value, step: Value, mask: Value) -> Any:
+        for pixel in range(pixels):
+            yield pixel, address, builder.and_(mask, I32(1 << pixel))
+            address = builder.add(address, step)
+
+    def load(builder: Any, address: Value, dtype: np.dtype, wanted: Value) -> Value:
+        size = parts * dtype.itemsize
+        unit = (
+            _load_if(builder, address, size, wanted)
+            if pixels > 1
+            else emit_load(builder, address, unit_type(size))
+        )
+        return builder.bitcast(unit, ir.VectorType(casts.bits_type(dtype), parts))
+
+    def emit_add(
+        builder: Any, totals: Value, tap: Value, step: Value, mask: Value, weight: Value, part: Value
+    ) -> Value:
+        share = constant(number, 1)
+        if reduction.weighted:
+            addresses = [builder.add(weight, builder.mul(part, I64(index))) for index in range(parts)]
+            share = pack(builder, [emit_load(builder, address, number.element) for address in addresses])
+        for pixel, address, wanted in each_pixel(builder, tap, step, mask):
+            value = casts.tap_value(builder, load(builder, address, source, wanted), reduction)
+            value = builder.fmul(value, share) if reduction.weighted else value
+            for index, addend in [(pixel, value), (pixels + pixel, share)][: 1 + reduction.counted]:
+                before = builder.extract_value(totals, index)
+                after = casts.combine(builder, before, addend, reduction)
+                if index != pixel or reduction.identity != 0:  # a skipped load adds zero by itself
+                    after = builder.select(builder.icmp_unsigned("!=", wanted, I32(0)), after, before)
+                totals = builder.insert_value(totals, after, index)
+        return totals
+
+    def emit_finish(
+        builder: Any, totals: Value, first: Value, step: Value, mask: Value, fill: Value
+    ) -> Value:
+        results = results_type.kind(ir.Undefined)
+        fill = splat(builder, resize(builder, fill, 8 * result.itemsize), parts)
+        for pixel, address, wanted in each_pixel(builder, first, step, mask):
+            count = builder.extract_value(totals, pixels + pixel) if reduction.counted else None
+            old = load(builder, address, result, wanted) if reduction.accumulate else None
+            bits = casts.finish(builder, builder.extract_value(totals, pixel), count, old, fill, reduction)
+            results = builder.insert_value(results, builder.bitcast(bits, results_type.kind.element), pixel)
+        return results
+
+    def emit_results(builder: Any, results: Value, first: Value, step: Value, mask: Value) -> None:
+        for pixel, address, wanted in each_pixel(builder, first, step, mask):
+            with builder.if_then(builder.icmp_unsigned("!=", wanted, I32(0))):
+                emit_store(builder, address, builder.extract_value(results, pixel))
+
+    def chosen(first: int, step: int, mask: int) -> list[tuple[int, int]]:
+        return [(pixel, first + pixel * step) for pixel in range(pixels) if mask >> pixel & 1]
+
+    def peek(address: int, dtype: np.dtype, count: int = parts) -> np.ndarray:
+        return np.frombuffer(memory.peek(address, count * dtype.itemsize), dtype)
+
+    combine = {"max": np.maximum, "min": np.minimum}.get(reduction.reduce, np.add)
+
+    @primitive(
+        typed(totals_type), lambda builder: totals_type.kind([casts.identity(reduction, parts)] * 2 * pixels)
+    )
+    def start() -> Totals:
+        return np.full((2, pixels, parts), reduction.identity, accumulator)
+
+    @primitive(typed(totals_type, totals_type, *place, types.int64, types.int64), emit_add)
+    def add(totals: Totals, tap: int, step: int, mask: int, weight: int, part_step: int) -> Totals:
+        taps, share = chosen(tap, step, mask), accumulator.type(1)
+        if reduction.weighted:
+            share = np.concatenate([peek(weight + part * part_step, accumulator, 1) for part in range(parts)])
+        with np.errstate(all="ignore"):
+            for pixel, address in taps:
+                value = np.zeros(parts) if reduction.imaginary else peek(address, source)
+                totals[0, pixel] = combine(totals[0, pixel], value.astype(accumulator) * share)
+                totals[1, pixel] = combine(totals[1, pixel], share)
+        return totals
+
+    @primitive(typed(results_type, totals_type, *place, types.int64), emit_finish)
+    def finish(totals: Totals, first: int, step: int, mask: int, fill_bits: int) -> Results:
+        results = [bytes(parts * result.itemsize)] * pixels
+        fill = np.frombuffer(fill_bits.to_bytes(8, "little", signed=True), result, 1).repeat(parts)
+        with np.errstate(all="ignore"):
+            for pixel, address in chosen(first, step, mask):
+                total, count = totals[:, pixel]
+                old = peek(address, result) if reduction.accumulate else None
+                value = _rounded(total / count if reduction.reduce == "mean" else total, old, reduction)
+                if reduction.counted:
+                    uncovered = count == reduction.identity
+                    value[uncovered] = (fill if old is None else _rounded(fill, old, reduction))[uncovered]
+                results[pixel] = value.tobytes()
+        return results
+
+    @primitive(typed(types.none, results_type, *place), emit_results)
+    def store(results: Results, first: int, step: int, mask: int) -> None:
+        for pixel, address in chosen(first, step, mask):
+            memory.poke(address, results[pixel])
+
+    return Sums(start, add, finish, store, results_type)

@@ -1,0 +1,98 @@
+"""A kernel's parameters: records of integers, laid flat in a table of 64-bit words.
+
+A CPU kernel gets the table's address. A GPU kernel gets the table itself, by value, so a launch needs no
+upload and can be captured in a graph. In Python it is a list.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, get_type_hints
+
+from llvmlite import ir
+from numba import types
+from numba.core.datamodel import default_manager
+
+from numcol.primitives import I32, I64, Value, on_gpu, primitive, typed
+
+Table = Any
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
+# Every table starts with the addresses of the arrays, which a GPU launch fills in.
+SOURCE, TARGET, WEIGHTS, FIRST_RECORD = range(4)
+GPU_SYMBOL = "numcol_table"
+_CONSTANT_MEMORY = 4
+
+
+def flatten(record: Any) -> Iterator[int]:
+    if isinstance(record, int):
+        yield record
+    else:
+        for field in record:
+            yield from flatten(field)
+
+
+def element_words(element: bytes) -> tuple[int, int]:
+    """An array element of up to 16 bytes, as two words."""
+    padded = element.ljust(16, b"\0")
+    return int.from_bytes(padded[:8], "little", signed=True), int.from_bytes(
+        padded[8:], "little", signed=True
+    )
+
+
+def words_in(kind: Any) -> int:
+    return sum(map(words_in, get_type_hints(kind).values())) if hasattr(kind, "_fields") else 1
+
+
+def emit_word(builder: Any, table: Value, at: Value, kind: Any = I64) -> Value:
+    """Loads a word, or its low half."""
+    if on_gpu(builder):
+        # NVVM cannot index a parameter, so it sees constant memory; the toolchain then renames the space.
+        words = builder.module.globals.get(GPU_SYMBOL)
+        if words is None:
+            words = ir.GlobalVariable(builder.module, ir.ArrayType(I64, 512), GPU_SYMBOL, _CONSTANT_MEMORY)
+            words.global_constant, words.align = True, 8
+        address = builder.gep(words, [I32(0), at], inbounds=True)
+        return builder.load(builder.bitcast(address, kind.as_pointer(_CONSTANT_MEMORY)))
+    return builder.load(builder.inttoptr(builder.add(table, builder.mul(at, I64(8))), kind.as_pointer()))
+
+
+@primitive(typed(types.int64, types.int64, types.int64), emit_word)
+def word(table: Table, at: int) -> int:
+    return int(table[at])
+
+
+def reader(record: type[Record], integer: Any = types.int64) -> Callable[[Table, int], Record]:
+    """The primitive that reads one kind of record. Fields annotated `int` get the Numba type `integer`,
+    and any other scalar 64 bits. Fields that a kernel does not use cost nothing."""
+
+    def numba_type(kind: Any) -> Any:
+        if hasattr(kind, "_fields"):
+            return types.BaseTuple.from_types([*map(numba_type, get_type_hints(kind).values())], kind)
+        return integer if kind is int else types.int64
+
+    def emit(builder: Any, table: Value, at: Value) -> Value:
+        offsets = iter(range(words_in(record)))
+
+        def build(kind: Any) -> Value:
+            lowered = default_manager.lookup(kind).get_value_type()
+            if not isinstance(kind, types.BaseTuple):
+                return emit_word(builder, table, builder.add(at, I64(next(offsets))), lowered)
+            value = lowered(ir.Undefined)
+            for index, field in enumerate(kind):
+                value = builder.insert_value(value, build(field), index)
+            return value
+
+        return build(numba_type(record))
+
+    def shape(kind: Any) -> Any:
+        return (kind, [*map(shape, get_type_hints(kind).values())]) if hasattr(kind, "_fields") else None
+
+    def rebuild(form: Any, words: Iterator[int]) -> Any:
+        return next(words) if form is None else form[0](*[rebuild(field, words) for field in form[1]])
+
+    form, count = shape(record), words_in(record)
+
+    @primitive(typed(numba_type(record), types.int64, types.int64), emit)
+    def read(table: Table, at: int) -> Any:
+        return rebuild(form, iter(table[at : at + count]))
+
+    return read

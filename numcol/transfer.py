@@ -1,0 +1,115 @@
+"""Copies between arrays of any strides, on the host or on a GPU. Each is over when it returns."""
+
+import functools
+import math
+
+import numpy as np
+
+from numcol import backend, dtypes
+from numcol.arrays import HOST, NUMPY, Array, Library
+from numcol.cuda import driver, memory
+from numcol.plan import contiguous_strides, copy_plan
+
+
+class _OwnMemory(Library):
+    def stream(self, array: Array) -> int:
+        return driver.PER_THREAD_STREAM
+
+
+_OWN = _OwnMemory()
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype, device: int) -> Array:
+    """A contiguous GPU array for numcol's own use."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        block = memory.DeviceBlock(size, device)
+    except MemoryError:
+        raise MemoryError(f"cuda:{device} has no room for {dtype} of shape {shape}, {size:,} bytes") from None
+    return Array(block, _OWN, block.address, shape, contiguous_strides(shape, dtype.itemsize), dtype, device)
+
+
+def is_aligned(array: Array) -> bool:
+    """Whether a GPU can load its elements whole."""
+    bits = array.address
+    for stride in array.strides:
+        bits |= stride
+    return bits % array.dtype.itemsize == 0
+
+
+def _copy_on_gpu(source: Array, target: Array) -> None:
+    itemsize = source.dtype.itemsize
+    unit = itemsize if is_aligned(source) and is_aligned(target) else 1
+    plan = copy_plan(
+        (*source.shape, itemsize // unit), (*source.strides, unit), (*target.strides, unit), unit
+    )
+    kernel = backend.load("cuda").im2col(plan, bytes(unit), unit, source.device)
+    driver.synchronize(source.device, source.library.stream(source))
+    stream = target.library.stream(target)
+    kernel(source.address, target.address, 0, stream)
+    driver.synchronize(target.device, stream)
+
+
+def _is_contiguous(array: Array) -> bool:
+    return array.numpy().flags.c_contiguous and array.dtype.isnative
+
+
+def copy(source: Array, target: Array) -> None:
+    """The two have the same shape, and the same dtype but for byte order."""
+    if 0 in source.shape:
+        return
+    if source.device == target.device == HOST:
+        np.copyto(target.numpy(), source.numpy())
+    elif source.device == target.device:
+        _copy_on_gpu(source, target)
+    elif not (_is_contiguous(source) and _is_contiguous(target)):
+        loose = target if _is_contiguous(source) else source
+        shape, dtype = loose.shape, dtypes.native(loose.dtype)
+        packed = (
+            NUMPY.empty(shape, dtype, loose) if loose.device == HOST else empty(shape, dtype, loose.device)
+        )
+        copy(source, packed)
+        copy(packed, target)
+    else:
+        size = math.prod(source.shape) * source.dtype.itemsize
+        gpu, move = (target, memory.upload) if source.device == HOST else (source, memory.download)
+        move(source.address, target.address, size, gpu.device, gpu.library.stream(gpu))
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    """An array's values on the host: the array itself if it is there."""
+    if array.device == HOST:
+        return array.numpy()
+    host = NUMPY.empty(array.shape, array.dtype, array)
+    copy(array, host)
+    return np.asarray(host.owner)
+
+
+class Constant:
+    """A small host array, with a copy on each GPU that has used it."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._copies = {HOST: NUMPY.view(values, "values")}
+
+    def address(self, device: int, stream: int) -> int:
+        if device not in self._copies:
+            host = self._copies[HOST]
+            there = empty(host.shape, host.dtype, device)
+            copy(host, there)
+            self._copies.setdefault(device, there)
+        if device != HOST and driver.is_capturing(stream):
+            _in_graphs.add(self)
+        return self._copies[device].address
+
+
+_in_graphs: set[Constant] = set()  # a CUDA graph may be replayed at any time, so these stay for good
+
+
+def constant(values: np.ndarray, repeats: int) -> Constant:
+    """The values, flat, each `repeats` times over. Recent ones are kept, so that a loop uploads them once."""
+    return _constant(values.tobytes(), values.dtype, repeats)
+
+
+@functools.lru_cache(maxsize=16)
+def _constant(data: bytes, dtype: np.dtype, repeats: int) -> Constant:
+    return Constant(np.frombuffer(data, dtype).repeat(repeats))
