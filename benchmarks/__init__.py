@@ -1,0 +1,1 @@
+"""Benchmarks. Run ``python -m benchmarks.columns`` from the root of the checkout."""

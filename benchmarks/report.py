@@ -1,0 +1,44 @@
+"""Plain lines as they come, and the targets and failures at the end."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def say(line: str = "") -> None:
+    print(line.rstrip(), flush=True)
+
+
+def cell(value: float | None, width: int, digits: int = 2) -> str:
+    """Always starts with a space, so that a figure too wide for its column stays apart."""
+    return f" {'-':>{width - 1}}" if value is None else f" {value:{width - 1}.{digits}f}"
+
+
+class Report:
+    def __init__(self) -> None:
+        self.targets: list[tuple[str, str, bool]] = []
+        self.failures: list[str] = []
+
+    @contextlib.contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """An error fails the run without ending it."""
+        try:
+            yield
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            self.failures.append(what)
+            where = f"{Path(frame.filename).name}:{frame.lineno}"
+            say(f"FAILED {what}: {type(error).__name__} at {where}: {str(error).strip()[:600]}")
+
+    def target(self, goal: str, measured: str, met: bool) -> None:
+        self.targets.append((goal, measured, met))
+
+    def summarise(self) -> None:
+        say("\nTargets, over what was measured")
+        width = max((len(goal) for goal, _, _ in self.targets), default=0)
+        for goal, measured, met in self.targets:
+            say(f"{'met' if met else 'MISSED':7}{goal:{width}}  {measured}")
+        if self.failures:
+            shown = "; ".join(self.failures[:10])
+            say(f"\n{len(self.failures)} FAILED, and are left out of the figures: {shown}")

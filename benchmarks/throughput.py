@@ -1,0 +1,130 @@
+"""The main section: every case beside the floor and the peers."""
+
+import statistics
+from typing import NamedTuple
+
+from benchmarks.cases import OPERATIONS, Case
+from benchmarks.devices import Device
+from benchmarks.report import Report, cell, say
+from benchmarks.workload import Workload
+
+
+class Comparison(NamedTuple):
+    """The time of `top` over that of `bottom`, with the limits on its geometric mean and its worst case."""
+
+    top: str
+    bottom: str
+    mean_limit: float | None = None
+    case_limit: float | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.top}/{self.bottom}"
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.bottom == "floor"
+
+    def ratio(self, times: dict[str, float]) -> float | None:
+        return times[self.top] / times[self.bottom] if self.top in times else None
+
+    def holds(self, value: float, limit: float | None) -> bool:
+        return limit is None or (value <= limit if self.lower_is_better else value >= limit)
+
+    @property
+    def goal(self) -> str:
+        limits = {"mean": self.mean_limit, "each": self.case_limit}
+        sign = "<=" if self.lower_is_better else ">="
+        return ", ".join(f"{what} {sign} {limit}" for what, limit in limits.items() if limit)
+
+
+_COMPARISONS = {
+    "cpu": [
+        Comparison("out", "floor", 1.5, 3),
+        Comparison("PyTorch", "fresh", 7, 3),
+        Comparison("NumPy", "fresh", None, 1),
+    ],
+    "cuda": [
+        Comparison("out", "floor", 1.2, 1.5),
+        Comparison("PyTorch", "out", 6, 1),
+        Comparison("CuPy", "out"),
+    ],
+}
+_TIMES = {"cpu": ("floor", "out", "fresh"), "cuda": ("floor", "out")}
+
+
+class Result(NamedTuple):
+    case: Case
+    dtype: str
+    operation: str
+    times: dict[str, float]
+
+
+def _measure(work: Workload, with_peers: bool) -> dict[str, float]:
+    ours = {"out": work.into_out()}
+    if "fresh" in _TIMES[work.device.name]:
+        ours["fresh"] = work.fresh()
+    peers = work.peers() if with_peers else {}
+    copies = work.device.copies(work.source.nbytes + work.out.nbytes)
+    times = work.device.time(copies | ours, peers)
+    return times | {"floor": min(times[name] for name in copies)}
+
+
+def _cells(device: Device, times: dict[str, float]) -> str:
+    cells = [cell(times[name] * 1e6, 7, 0) for name in _TIMES[device.name]]
+    for comparison in _COMPARISONS[device.name]:
+        cells.append(cell(comparison.ratio(times), 7, 2 if comparison.lower_is_better else 1))
+    return "".join(cells)
+
+
+def _mean_and_worst(comparison: Comparison, results: list[Result]) -> tuple[float, float, str] | None:
+    ratios = [
+        (ratio, f"{result.case.label} {result.dtype}")
+        for result in results
+        if (ratio := comparison.ratio(result.times)) is not None
+    ]
+    if not ratios:
+        return None
+    worst = (max if comparison.lower_is_better else min)(ratios)
+    return statistics.geometric_mean(ratio for ratio, _ in ratios), *worst
+
+
+def _summarise(device: Device, results: list[Result], dtypes: list[str], report: Report) -> None:
+    say(f"\n{device.name}: geometric mean, and worst case")
+    for comparison in _COMPARISONS[device.name]:
+        for operation in OPERATIONS:
+            for dtype in dtypes if len(dtypes) == 1 else [*dtypes, "all"]:
+                chosen = [r for r in results if r.operation == operation and dtype in (r.dtype, "all")]
+                if (figures := _mean_and_worst(comparison, chosen)) is None:
+                    continue
+                mean, worst, where = figures
+                say(f"{comparison.name:14}{operation} {dtype:8}{cell(mean, 7)}{cell(worst, 7)}  {where}")
+                if comparison.goal and (dtype in ("float32", "all") or len(dtypes) == 1):
+                    report.target(
+                        f"{device.name} {operation} {dtype} {comparison.name}: {comparison.goal}",
+                        f"mean {mean:.2f}, worst {worst:.2f}",
+                        comparison.holds(mean, comparison.mean_limit)
+                        and comparison.holds(worst, comparison.case_limit),
+                    )
+
+
+def run(device: Device, cases: list[Case], dtypes: list[str], with_peers: bool, report: Report) -> None:
+    comparisons = _COMPARISONS[device.name]
+    titles = [*_TIMES[device.name], "/floor", "torch", device.array_peer]
+    heading = "".join(f"{title:>7}" for title in titles)
+    say(f"\n{device.name}: microseconds, then the ratios {', '.join(each.name for each in comparisons)}")
+    say(f"{'':16}" + " |".join(f"{operation:^{len(heading)}}" for operation in OPERATIONS))
+    results = []
+    for dtype in dtypes:
+        say(f"{dtype:16}{heading} |{heading}")
+        for case in cases:
+            halves = []
+            for operation in OPERATIONS[:1] if dtype == "uint8" else OPERATIONS:
+                halves.append(f"{'failed':>{len(heading)}}")
+                with report.attempt(f"{device.name} {operation} {case.label} {dtype}"):
+                    device.release()
+                    times = _measure(Workload(device, case, operation, dtype), with_peers)
+                    results.append(Result(case, dtype, operation, times))
+                    halves[-1] = _cells(device, times)
+            say(f"{case.label:16}" + " |".join(halves))
+    _summarise(device, results, dtypes, report)
