@@ -1,0 +1,86 @@
+"""Which backends a test runs on, and the environment that every test starts from."""
+
+import functools
+import os
+import shutil
+import tempfile
+import zlib
+
+import numba
+import numpy as np
+import pytest
+
+import numcol
+
+pytest.register_assert_rewrite("tests.cases")
+
+SIMULATING = bool(numba.config.ENABLE_CUDASIM)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="also run the tests on arrays past 2**31 elements")
+
+
+def pytest_configure(config):
+    os.environ.pop("NUMCOL_BACKEND", None)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
+    if not os.environ.get("NUMCOL_CACHE_DIR"):  # workers and subprocesses inherit it, and share the kernels
+        directory = os.environ["NUMCOL_CACHE_DIR"] = tempfile.mkdtemp(prefix="numcol-tests-")
+        config.add_cleanup(functools.partial(shutil.rmtree, directory, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("huge") and not config.getoption("--huge"):
+            item.add_marker(pytest.mark.skip(reason="needs --huge"))
+
+
+@functools.cache
+def _why_no_gpu():
+    if SIMULATING:
+        return "NUMBA_ENABLE_CUDASIM is set"
+    try:
+        numcol.im2col([1], 1, backend="cuda")
+    except numcol.BackendError as error:
+        return str(error)
+    return None
+
+
+def _need_gpu():
+    if reason := _why_no_gpu():
+        stop = pytest.fail if os.environ.get("NUMCOL_REQUIRE_GPU") == "1" else pytest.skip
+        stop(f"needs a GPU: {reason}")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """For tests that need a real GPU. Without one they skip, or fail under NUMCOL_REQUIRE_GPU=1."""
+    _need_gpu()
+
+
+@pytest.fixture(params=["cpu", "cuda"] if SIMULATING else ["cpu", "simulator", "cuda"])
+def backend(request):
+    """Each backend's name. Under NUMBA_ENABLE_CUDASIM=1 the simulator runs once, as "cuda"."""
+    if request.param == "cuda" and not SIMULATING:
+        _need_gpu()
+    return request.param
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def compiled_backend(request):
+    """The CPU and a real GPU: for sizes that the simulator would take minutes over."""
+    if request.param == "cuda":
+        _need_gpu()
+    return request.param
+
+
+@pytest.fixture
+def simulated(backend):
+    """Whether `backend` is the simulator, which manages a few thousand elements a second."""
+    return backend == "simulator" or (backend == "cuda" and SIMULATING)
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name and parameters, so each backend meets other cases, the same in every run."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
