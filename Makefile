@@ -1,0 +1,48 @@
+# Each target installs what it needs into $(VENV), once, and again when the packaging files change.
+#
+#   make demo [IMAGE=photo.jpg]    cut a photograph into patches and put it back
+#   make test                      the tests, then the GPU's under Numba's simulator
+#   make lint                      ruff and mypy
+#   make bench [ARGS=--help]       the benchmarks
+
+PYTHON ?= python3
+VENV ?= .venv
+IMAGE =
+ARGS =
+
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
+PACKAGING := setup.cfg pyproject.toml
+
+# 12 or 13, the newest CUDA that the driver runs; empty without one.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9][0-9]*\).*/\1/p' \
+	| awk '$$1 >= 12 { print ($$1 > 13 ? 13 : $$1); exit }')
+GPU_EXTRA := $(if $(CUDA),+cu$(CUDA))
+COMMA := ,
+
+.PHONY: demo test lint bench
+.NOTPARALLEL:  # two installs must not share the environment
+
+demo: $(VENV)/.installed-demo$(GPU_EXTRA)
+	$(BIN)/python -m numcol demo $(if $(IMAGE),"$(IMAGE)")
+
+test: $(VENV)/.installed-test
+	$(PYTEST)
+	NUMBA_ENABLE_CUDASIM=1 $(PYTEST) -k cuda
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy numcol
+
+# Those two variables can slow NumPy down, which would flatter numcol.
+bench: $(VENV)/.installed-bench$(GPU_EXTRA) $(if $(CUDA),$(VENV)/.installed-cupy$(CUDA))
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.columns $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp's name lists the extras, joined by plus signs.
+$(VENV)/.installed-%: $(PACKAGING) | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet -e ".[$(subst +,$(COMMA),$*)]"
+	touch $@
