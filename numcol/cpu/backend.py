@@ -3,10 +3,14 @@
 import numba
 
 from numcol import host
-from numcol.cpu import general
+from numcol.cpu import col2im, general, im2col
 from numcol.dtypes import Reduction
 from numcol.errors import BackendError
 from numcol.plan import Kernel, Plan
+from numcol.tiling import first_suitable
+
+IM2COL_PATHS = [im2col.tiled, general.im2col]
+COL2IM_PATHS = [col2im.disjoint, col2im.tiled, general.col2im]
 
 
 class Cpu:
@@ -18,10 +22,10 @@ class Cpu:
         return f"{host.NAME}, {host.VECTOR_NAME}, {numba.config.NUMBA_NUM_THREADS} threads"
 
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        return general.im2col(plan, pad)
+        return first_suitable(IM2COL_PATHS, plan, pad)
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
-        return general.col2im(plan, reduction, fill)
+        return first_suitable(COL2IM_PATHS, plan, reduction, fill)
 
 
 BACKEND = Cpu()

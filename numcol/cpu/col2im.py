@@ -1,0 +1,296 @@
+"""col2im in tiles. A tile owns a box of pixels: it adds runs of the columns to accumulators, then rounds them.
+
+No two tiles share a pixel, and the tiles depend on the plan alone, so any number of threads gives the same bits.
+"""
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from numcol import indexmath, tables
+from numcol.cpu import moves, staging, threads, tile_kernel
+from numcol.cpu.moves import AxisTiles, Loop, Program
+from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
+from numcol.dtypes import Reduction
+from numcol.indexmath import ceil_div, span, steps_within
+from numcol.plan import Axis, Kernel, Plan
+from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
+
+# A thread's scratch memory is a small share of the result, but fills at most half a second-level cache.
+_SCRATCH_SHARE, _LEAST_SCRATCH, _MOST_SCRATCH = 48, 48 << 10, 256 << 10
+_SCRATCH_LIMIT = 8 << 20  # only very wide padding gets here
+_LEAST_TILES = 64
+_LEAST_TILE_BYTES = 64 << 10
+_MOST_BORDER_TILES = 512
+_SPARE_MARGIN = 8  # padding up to this wide gets accumulators that are thrown away, which keeps runs whole
+
+
+class _Kind(NamedTuple):
+    """A tile along one axis. Its accumulators cover the pixels, and the padding that shows them."""
+
+    pixels: int
+    first: int  # the accumulator of its first pixel
+    extent: int
+    patches: tuple[Patch, ...]
+    folds: tuple[Segment, ...]  # from accumulators of the padding to those of the pixels
+
+
+def _patches(axis: Axis, low: int, high: int, at: int) -> Iterator[Patch]:
+    """The taps at places low to high - 1, as few patches that follow the columns' order."""
+    taps, windows = (axis.kernel, axis.dilation), (axis.windows, axis.stride)
+    taps_outside = abs(axis.tap_step) > abs(axis.window_step)
+    (outer, jump), (inner, step) = (taps, windows) if taps_outside else (windows, taps)
+
+    def within(index: int) -> tuple[int, int]:
+        return steps_within(index * jump, step, low, high, inner)
+
+    index, end = steps_within(0, jump, low - (inner - 1) * step, high, outer)
+    while index < end:
+        first, stop = here = within(index)
+        alike = bisect.bisect(range(index, end), False, key=lambda other: within(other) != here)  # noqa: B023
+        if first < stop:
+            counts = (
+                (index, alike, first, stop - first) if taps_outside else (first, stop - first, index, alike)
+            )
+            yield Patch(*counts, at + indexmath.place(counts[2], counts[0], axis.stride, axis.dilation) - low)
+        index += alike
+
+
+def _showing(segment: Segment, low: int, high: int) -> Segment:
+    """The part of a segment that shows pixels low to high - 1."""
+    if segment.slope == 0:
+        return segment._replace(length=segment.length * (low <= segment.pixel < high))
+    start, low, high = (
+        (segment.pixel, low, high) if segment.slope > 0 else (-segment.pixel, 1 - high, 1 - low)
+    )
+    first, stop = steps_within(start, 1, low, high, segment.length)
+    return Segment(
+        segment.position + first, stop - first, segment.pixel + first * segment.slope, segment.slope
+    )
+
+
+def _kind(axis: Axis, low: int, high: int, padding: Sequence[Segment], margin: int) -> tuple[_Kind, int]:
+    """The tile of pixels low to high - 1, and the window from which its patches count."""
+    parts = [part for segment in padding if (part := _showing(segment, low, high)).length]
+    ranges = [(part.position, part.position + part.length) for part in parts]
+    after = axis.reach - axis.before - axis.size
+    ranges.append((
+        -axis.before if low == 0 and axis.before <= margin else low,
+        high + after if high == axis.size and 0 < after <= margin else high,
+    ))  # fmt: skip
+    spans: list[list[int]] = []
+    for start, stop in sorted(ranges):
+        if spans and spans[-1][1] >= start:
+            spans[-1][1] = max(spans[-1][1], stop)
+        else:
+            spans.append([start, stop])
+
+    def accumulator(position: int) -> int:
+        return sum(min(stop, position) - start for start, stop in spans if start < position)
+
+    patches = [
+        patch
+        for start, stop in spans
+        for patch in _patches(axis, start + axis.before, stop + axis.before, accumulator(start))
+    ]
+    base = min((patch.window for patch in patches), default=0)
+    folds = [
+        part._replace(position=accumulator(part.position), pixel=accumulator(part.pixel)) for part in parts
+    ]
+    relative = tuple(patch._replace(window=patch.window - base) for patch in patches)
+    return _Kind(high - low, accumulator(low), accumulator(spans[-1][1]), relative, tuple(folds)), base
+
+
+def _axis_tiles(axis: Axis, extent: int, border: int, margin: int) -> AxisTiles:
+    # Tiles start where windows do, or at fixed steps from there, so that those in the middle are alike.
+    if extent >= axis.size:
+        low = np.zeros(1, np.int64)
+    else:
+        period = max(1, extent // axis.stride) * axis.stride
+        periods = np.arange(-(axis.before % axis.stride), axis.size, period)
+        low = np.add.outer(periods, np.arange(0, min(period, axis.size + axis.stride), extent)).ravel()
+        low = np.concatenate([[0], low[(low > 0) & (low < axis.size)]])
+    high = np.append(low[1:], axis.size)
+
+    stop = axis.reach - axis.before
+    padding = staging.segments(-axis.before, 0, axis.size, border) + staging.segments(
+        axis.size, stop, axis.size, border
+    )
+    shown = max(axis.before, stop - axis.size, 0) + 1 if padding else 0
+    usual = low >= max(span(axis.kernel, axis.dilation) - 1 - axis.before, shown, axis.before > 0)
+    usual &= high <= min(axis.windows * axis.stride - axis.before, axis.size - max(shown, 1))
+    keys = np.where(usual, (low + axis.before) % axis.stride, -1 - np.arange(len(low)))
+    _, examples, example_of = np.unique(keys, return_index=True, return_inverse=True)
+    if len(examples) > _MOST_BORDER_TILES:
+        raise Unsuitable
+
+    kinds: dict[_Kind, int] = {}
+    found = [_kind(axis, int(low[i]), int(high[i]), padding, 0 if padding else margin) for i in examples]
+    kind = np.array([kinds.setdefault(tile, len(kinds)) for tile, _ in found])[example_of]
+    window = (
+        np.array([base for _, base in found])[example_of] + (low - low[examples][example_of]) // axis.stride
+    )
+    offsets = window * axis.window_step, low * axis.pixel_step, window * axis.window_weight_step
+    return AxisTiles(list(kinds), kind, np.stack(offsets, 1))
+
+
+def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[int]:
+    axes = plan.axes
+    digits, order = staging.cols_digits(axes), staging.image_order(axes)
+    moved = plan.entries * plan.cols_bytes + plan.pixels * plan.pixel_bytes
+    share = plan.pixels * max(moved // _LEAST_TILES, _LEAST_TILE_BYTES) // moved
+    margins = [min(axis.reach - axis.size, 2 * _SPARE_MARGIN) if axis.padded else 0 for axis in axes]
+
+    def fits(extents: Extents) -> bool:
+        staged = math.prod(
+            ceil_div(extent + max(margin, 0) * (extent > margin), count) * count
+            for extent, margin, count in zip(extents, margins, phases, strict=True)
+        )
+        return staged <= most_pixels and math.prod(extents) <= max(share, 1)
+
+    def cost(extents: Extents) -> float:
+        """Per byte read: the breaks in both streams, and the windows that the tile's edges cut."""
+        counts, cut = [], 0.0
+        for digit in digits:
+            axis, extent = axes[digit.axis], extents[digit.axis]
+            whole, step = (axis.kernel, axis.dilation) if digit.is_tap else (axis.windows, axis.stride)
+            counts.append((digit.step, whole if extent == axis.size else min(whole, ceil_div(extent, step))))
+            if digit.is_tap and extent < axis.size and abs(axis.tap_step) < abs(axis.window_step):
+                overlap = max(0, span(axis.kernel, axis.dilation) - axis.stride)
+                cut += min(1, overlap / extent) * 256 / (digit.step * axis.kernel)
+        read = contiguous_bytes(plan.cols_bytes, counts)
+        written = contiguous_bytes(plan.pixel_bytes, [(abs(axes[i].pixel_step), extents[i]) for i in order])
+        return 512 / read + cut + plan.pixels / max(plan.entries, 1) * 256 / written
+
+    return shrink([axis.size for axis in axes], fits, cost)
+
+
+class _Writer:
+    """Writes the program of each kind of tile, and keeps count of the scratch memory that they need."""
+
+    def __init__(self, plan: Plan, reduction: Reduction) -> None:
+        self.axes, self.reduction, self.size = plan.axes, reduction, reduction.accumulator.itemsize
+        self.arrangement = staging.arrangement_for_runs(plan.axes)
+        self.plain = Arrangement(staging.image_order(plan.axes))
+        self.scratch = 0
+
+    def __call__(self, kinds: Sequence[_Kind]) -> Program:
+        program, reduction = Program(), self.reduction
+        extents = staging.rounded_extents([kind.extent for kind in kinds], self.arrangement)
+        counts = totals = staging.in_scratch(0, extents, self.size, self.plain)
+        if reduction.counted:
+            totals = staging.in_scratch(counts.end, extents, self.size, self.plain)
+            self._gather(program, kinds, extents, counts, totals.end, counting=True)
+            program.end_setup()
+        self._gather(program, kinds, extents, totals, totals.end, counting=False)
+
+        corner = [kind.first for kind in kinds]
+        loops = [
+            Loop(kind.pixels, axis.pixel_step, step, step * reduction.counted)
+            for kind, axis, step in zip(kinds, self.axes, totals.steps, strict=True)
+        ]
+        places = (moves.TARGET, 0), totals.place(corner), counts.place(corner)
+        program.sweep(
+            moves.FINISH, places, loops, (reduction.result.itemsize, self.size, self.size * reduction.counted)
+        )
+        return program
+
+    def _gather(
+        self,
+        program: Program,
+        kinds: Sequence[_Kind],
+        extents: list[int],
+        tile: Staged,
+        spare: int,
+        counting: bool,
+    ) -> None:
+        """Reduces the taps, or their weights if `counting`, into `tile`."""
+        size, weighted = self.size, self.reduction.weighted
+        phased = staging.in_scratch(spare, extents, size, self.arrangement) if self.arrangement else tile
+        self.scratch = max(self.scratch, phased.end, spare)
+        staging.fill(program, phased, moves.IDENTITY, size)
+        for (at, cols, weights), loops in staging.boxes(self.axes, [kind.patches for kind in kinds], phased):
+            places = [
+                (moves.SCRATCH, at),
+                (moves.SOURCE, cols),
+                (moves.WEIGHTS, weights) if weighted else moves.ONE,
+            ]
+            if counting:
+                program.sweep(
+                    moves.MERGE, places, [loop._replace(source=0) for loop in loops], (size, 0, size)
+                )
+            else:
+                program.sweep(
+                    moves.REDUCE, places, loops, (size, self.reduction.source.itemsize, size * weighted)
+                )
+        if phased is not tile:
+            loops = staging.rearranging_loops(extents, tile, phased)
+            if not staging.transposed(program, tile.place(), phased.place(), loops, size):
+                staging.fill(program, tile, moves.IDENTITY, size)
+                self._merge(program, tile.place(), phased.place(), loops)
+        for index, kind in enumerate(kinds):
+            for fold in kind.folds:
+                step = tile.steps[index]
+                loops = [Loop(extent, each, each) for extent, each in zip(extents, tile.steps, strict=True)]
+                loops[index] = Loop(fold.length, fold.slope * step, step)
+                ends = ((moves.SCRATCH, tile.origin + at * step) for at in (fold.pixel, fold.position))
+                self._merge(program, *ends, loops)
+
+    def _merge(self, program: Program, target: moves.Place, source: moves.Place, loops: list[Loop]) -> None:
+        loops = [Loop(loop.times, loop.target, 0, loop.source) for loop in loops]
+        program.sweep(moves.MERGE, [target, source, source], loops, (self.size, 0, self.size))
+
+
+def tiled(plan: Plan, reduction: Reduction, fill: bytes) -> Kernel:
+    writer = _Writer(plan, reduction)
+    scratch = min(max(plan.pixels * plan.pixel_bytes // _SCRATCH_SHARE, _LEAST_SCRATCH), _MOST_SCRATCH)
+    copies = 1 + reduction.counted + (writer.arrangement is not None)
+    phases = staging.rounded_extents([1] * len(plan.axes), writer.arrangement)
+    extents = _tile_extents(plan, scratch // (copies * writer.size), phases)
+    tiles = [
+        _axis_tiles(axis, extent, plan.border, _SPARE_MARGIN)
+        for axis, extent in zip(plan.axes, extents, strict=True)
+    ]
+    constants = [
+        tables.element_words(np.array(n, reduction.accumulator).tobytes())[0] for n in (reduction.identity, 1)
+    ]
+    origin = plan.cols_start, 0, plan.weights_start
+    table = moves.assemble(
+        tiles, writer, (*tables.element_words(fill), *constants), origin, reduction.counted
+    )
+    if writer.scratch > _SCRATCH_LIMIT:
+        raise Unsuitable
+    return _launcher(plan, tile_kernel.reducing(reduction), table, writer.scratch)
+
+
+def disjoint(plan: Plan, reduction: Reduction, fill: bytes) -> Kernel:
+    """Where no pixel gets two taps and no dtype changes, every reduction is a copy."""
+    overlapping = any(axis.stride < span(axis.kernel, axis.dilation) for axis in plan.spatial)
+    folded = plan.border != indexmath.CONSTANT and any(axis.padded for axis in plan.spatial)
+    computed = reduction.weighted or reduction.accumulate or reduction.imaginary
+    if overlapping or folded or computed or reduction.source != reduction.result:
+        raise Unsuitable
+    axes, itemsize = plan.axes, plan.pixel_bytes
+    image = Staged(moves.TARGET, 0, [axis.pixel_step for axis in axes])
+
+    def write(kinds: Sequence[_Kind]) -> Program:
+        program = Program()
+        if any(sum(patch.taps * patch.windows for patch in kind.patches) < kind.pixels for kind in kinds):
+            loops = [Loop(kind.pixels, axis.pixel_step) for kind, axis in zip(kinds, axes, strict=True)]
+            program.sweep(moves.FILL, [image.place(), moves.ELEMENT], loops, (itemsize,))
+        for (at, cols, _), loops in staging.boxes(axes, [kind.patches for kind in kinds], image):
+            staging.copy(program, (moves.TARGET, at), (moves.SOURCE, cols), loops, itemsize)
+        return program
+
+    extents = _tile_extents(plan, _MOST_SCRATCH // itemsize, [1] * len(axes))
+    tiles = [_axis_tiles(axis, extent, plan.border, 0) for axis, extent in zip(axes, extents, strict=True)]
+    table = moves.assemble(tiles, write, (*tables.element_words(fill), 0, 0), (plan.cols_start, 0, 0))
+    return _launcher(plan, tile_kernel.copying(itemsize), table, 0)
+
+
+def _launcher(plan: Plan, kernel: tile_kernel.Compiled, table: np.ndarray, scratch: int) -> Kernel:
+    moved = plan.entries * plan.cols_bytes + plan.pixels * plan.pixel_bytes
+    return threads.launcher(kernel, table, scratch, moves.tile_count(table), moved)

@@ -1,0 +1,75 @@
+"""Loops in LLVM code, for the microkernels. They are meant as written: LLVM neither unrolls nor vectorises them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from numcol.primitives import I64, Value
+
+
+def _keep_as_written(builder: Any, branch: Any) -> None:
+    module = builder.module
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.disable_nonforced")])
+    node = ir.MDValue(module, [], name=str(len(module.metadata)))
+    node.operands = (node, hint)  # a loop's node must start with itself
+    branch.set_metadata("llvm.loop", _Reference(node))
+
+
+class _Reference(ir.MDValue):
+    """Stands for a node that contains itself, which llvmlite could not hash."""
+
+    def __init__(self, node: Any) -> None:
+        self.type, self.get_reference = node.type, node.get_reference
+
+
+@contextlib.contextmanager
+def repeat(
+    builder: Any, times: Value, starts: Sequence[Value], steps: Sequence[Value]
+) -> Iterator[list[Value]]:
+    """Runs the block `times` times, at least once, and yields `starts` as they advance by `steps`."""
+    entry, body, done = (
+        builder.block,
+        builder.append_basic_block("repeat"),
+        builder.append_basic_block("done"),
+    )
+    builder.branch(body)
+    builder.position_at_end(body)
+    left, *values = phis = [builder.phi(I64) for _ in range(len(starts) + 1)]
+    yield values
+    following = [builder.add(phi, step) for phi, step in zip(phis, [I64(-1), *steps], strict=True)]
+    for phi, first, after in zip(phis, [times, *starts], following, strict=True):
+        phi.add_incoming(first, entry)
+        phi.add_incoming(after, builder.block)
+    _keep_as_written(builder, builder.cbranch(builder.icmp_signed(">", left, I64(1)), body, done))
+    builder.position_at_end(done)
+
+
+@contextlib.contextmanager
+def nest(builder: Any, loops: Sequence[Sequence[Value]], addresses: Sequence[Value]) -> Iterator[list[Value]]:
+    """Runs the block inside `loops`, each (times, *steps), innermost first, and yields the addresses."""
+    with contextlib.ExitStack() as stack:
+        current = list(addresses)
+        for times, *steps in reversed(loops):
+            current = stack.enter_context(repeat(builder, times, current, steps[: len(current)]))
+        yield current
+
+
+@contextlib.contextmanager
+def first_match(builder: Any) -> Iterator[Any]:
+    """An if/elif chain. It yields `case(condition)`, a context manager; `case(None)` is the else."""
+    end = builder.append_basic_block("matched")
+
+    @contextlib.contextmanager
+    def case(condition: Value | None) -> Iterator[None]:
+        then, otherwise = builder.append_basic_block("case"), builder.append_basic_block("otherwise")
+        builder.cbranch(ir.IntType(1)(1) if condition is None else condition, then, otherwise)
+        builder.position_at_end(then)
+        yield
+        builder.branch(end)
+        builder.position_at_end(otherwise)
+
+    yield case
+    builder.branch(end)
+    builder.position_at_end(end)
