@@ -21,6 +21,7 @@ class Backend(Protocol):
     """Turns plans into kernels. `alignment` divides the addresses that the kernel will be called with."""
 
     on_host: bool
+    needs_alignment: bool  # of each element to its own size
 
     def describe(self) -> str:
         """What it runs on. Raises BackendError if it cannot run here."""

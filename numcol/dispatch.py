@@ -34,6 +34,8 @@ def run(
             _run_on_copies(operation, chosen, source, target, weights)
         elif source.device != HOST:
             _run_on_gpu(operation, chosen, source, target, weights, fresh=out is None)
+        elif chosen.needs_alignment and not (transfer.is_aligned(source) and transfer.is_aligned(target)):
+            _run_on_copies(operation, chosen, source, target, weights)
         else:
             if out is not None and target.overlaps(source):
                 source = NUMPY.view(source.numpy().copy(), "source")
@@ -118,6 +120,8 @@ def _run_on_copies(
     """For arrays that the backend cannot use where they are. It returns when the work is done."""
     if chosen.on_host:
         inputs = NUMPY.view(transfer.to_numpy(source), "source")
+        if chosen.needs_alignment and not transfer.is_aligned(inputs):
+            inputs = NUMPY.view(inputs.owner.copy(), "source")
         start = transfer.to_numpy(target).astype(operation.dtype) if operation.accumulate else None
         result = NUMPY.view(np.empty(target.shape, operation.dtype) if start is None else start, "result")
         _launch(operation, chosen, inputs, result, weights, 0)

@@ -126,6 +126,11 @@ class Reduction(NamedTuple):
         return self.reduce != "sum"
 
     @property
+    def only_copies(self) -> bool:
+        """Whether a pixel with a single tap is that tap, bit for bit."""
+        return self.source == self.result and not (self.weighted or self.accumulate or self.imaginary)
+
+    @property
     def identity(self) -> float:
         """The accumulator's value before the first tap."""
         if self.reduce in ("sum", "mean"):

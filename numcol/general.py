@@ -15,7 +15,7 @@ from numcol.indexmath import Lattice, next_place, next_showing, place, reach, so
 from numcol.plan import Axis, Plan
 from numcol.primitives import specialised
 from numcol.sums import sums
-from numcol.tables import Table, word
+from numcol.tables import FIRST_RECORD, Table, word
 
 MOST_AXES = 10
 STATE_WORDS = 4 * MOST_AXES  # for each axis: pixel, position, tap, window
@@ -35,7 +35,7 @@ class Record(NamedTuple):
 
 
 read_header, _read_record = tables.reader(Header), tables.reader(Record)
-_ELEMENT = tables.FIRST_RECORD + tables.words_in(Header)  # the pad value or the fill value
+_ELEMENT = FIRST_RECORD + tables.words_in(Header)  # the pad value or the fill value
 _AXES, _RECORD_WORDS = _ELEMENT + 2, tables.words_in(Record)
 TABLE_WORDS = _AXES + MOST_AXES * _RECORD_WORDS
 
@@ -44,7 +44,7 @@ def table(plan: Plan, elements: int, element: bytes) -> list[int]:
     axes = sorted(plan.axes, key=lambda axis: abs(axis.pixel_step))
     header = Header(elements, len(axes), plan.border, plan.cols_start, plan.weights_start)
     records = [Record(axis, indexmath.lattice(axis.stride, axis.dilation)) for axis in axes]
-    return list(tables.flatten([[0] * tables.FIRST_RECORD, header, tables.element_words(element), records]))
+    return list(tables.flatten([[0] * FIRST_RECORD, header, tables.element_words(element), records]))
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def copy_entry(itemsize: int) -> Callable[[Table, int, int, int], None]:
 
     @specialised(itemsize)
     def copy(table: Table, image: int, cols: int, entry: int) -> None:
-        header = read_header(table, tables.FIRST_RECORD)
+        header = read_header(table, FIRST_RECORD)
         inside = True
         for index in range(header.axes):
             axis = _read_record(table, _AXES + index * _RECORD_WORDS).axis
@@ -108,7 +108,7 @@ def gather_pixel(reduction: Reduction) -> Callable[[Table, int, int, int, int, A
     @specialised(reduction)
     def gather(table: Table, cols: int, image: int, weights: int, pixel: int, state: Any) -> None:
         """Counts through every combination of the axes' taps, like an odometer."""
-        header = read_header(table, tables.FIRST_RECORD)
+        header = read_header(table, FIRST_RECORD)
         more = True
         for index in range(header.axes):
             record = _read_record(table, _AXES + index * _RECORD_WORDS)

@@ -21,6 +21,8 @@ writable: list[tuple[int, int]] = []
 
 
 def _check(address: int, size: int, ranges: list[tuple[int, int]]) -> None:
+    if address % size:
+        raise IndexError(f"a kernel touched {size} bytes at {address:#x}, which is not aligned")
     for low, high in ranges:
         if low <= address <= high - size:
             return

@@ -34,6 +34,12 @@ class Axis(NamedTuple):
         """Whether any tap falls outside the image."""
         return self.before > 0 or self.reach > self.size
 
+    def as_stored(self) -> tuple[int, int]:
+        """(dilation, before) for taps counted as they lie in memory: flipped ones start at the far end."""
+        if self.tap_step >= 0:
+            return self.dilation, self.before
+        return -self.dilation, self.before - (self.kernel - 1) * self.dilation
+
 
 def plain_axis(size: int, pixel_step: int, cols_step: int, weight_step: int = 0) -> Axis:
     return Axis(size, 1, 1, 1, 0, size, pixel_step, 0, cols_step, 0, weight_step)
@@ -84,6 +90,18 @@ def coalesce(plain: Iterable[Axis]) -> tuple[Axis, ...]:
 def copy_plan(shape: Iterable[int], source: Iterable[int], target: Iterable[int], itemsize: int) -> Plan:
     """The im2col that copies an array from one set of strides to another."""
     return Plan(coalesce(map(plain_axis, shape, source, target)), (), indexmath.CONSTANT, itemsize, itemsize)
+
+
+def is_aligned(plan: Plan, alignment: int) -> bool:
+    """Whether every element lies on a multiple of its size, given addresses that are multiples of `alignment`."""
+    image = [axis.pixel_step for axis in plan.axes if axis.size > 1]
+    cols = [axis.window_step for axis in plan.axes if axis.windows > 1]
+    cols += [axis.tap_step for axis in plan.axes if axis.kernel > 1]
+    return (
+        math.gcd(alignment, *image) % plan.pixel_bytes
+        == math.gcd(alignment, plan.cols_start, *cols) % plan.cols_bytes
+        == 0
+    )
 
 
 def merge_channels(plan: Plan) -> Plan:

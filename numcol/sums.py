@@ -15,7 +15,7 @@ from numba import types
 from numcol import casts, dtypes, memory
 from numcol.dtypes import Reduction
 from numcol.memory import Opaque, emit_load, emit_store, unit_type
-from numcol.primitives import I16, I32, I64, Value, assembly, constant, pack, primitive, resize, splat, typed
+from numcol.primitives import I32, I64, Value, assembly, constant, pack, primitive, resize, splat, typed
 
 Totals = Any  # in Python, an array of (total or count, pixel, part)
 Results = Any  # in Python, a list with the bytes of each pixel
@@ -34,7 +34,7 @@ class Sums(NamedTuple):
 
 def _load_if(builder: Any, address: Value, size: int, wanted: Value) -> Value:
     """A predicated GPU load that yields zeros when it is skipped: no branch holds up the next one."""
-    letter, register = {1: ("h", I16), 2: ("h", I16), 4: ("r", I32)}.get(size, ("l", I64))
+    letter, register = ("r", I32) if size <= 4 else ("l", I64)
     count = 2 if size == 16 else 1
     zeroing = " ".join(f"mov.b{register.width} ${i}, 0;" for i in range(count))
     load = "v2.u64 {$0, $1}" if size == 16 else f"u{8 * size} $0"

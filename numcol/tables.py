@@ -4,8 +4,9 @@ A CPU kernel gets the table's address. A GPU kernel gets the table itself, by va
 upload and can be captured in a graph. In Python it is a list.
 """
 
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, get_type_hints
 
 from llvmlite import ir
 from numba import types
@@ -14,6 +15,7 @@ from numba.core.datamodel import default_manager
 from numcol.primitives import I32, I64, Value, on_gpu, primitive, typed
 
 Table = Any
+Long: TypeAlias = Annotated[int, "64 bits wide in every kernel"]
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 # Every table starts with the addresses of the arrays, which a GPU launch fills in.
@@ -24,20 +26,25 @@ _CONSTANT_MEMORY = 4
 
 def flatten(record: Any) -> Iterator[int]:
     if isinstance(record, int):
-        yield record
+        yield int(record)
     else:
         for field in record:
             yield from flatten(field)
 
 
-def element_words(element: bytes) -> tuple[int, int]:
-    """An array element of up to 16 bytes, as two words."""
+class Element(NamedTuple):
+    """An array element of up to 16 bytes."""
+
+    low: Long
+    high: Long
+
+
+def element_words(element: bytes) -> Element:
     padded = element.ljust(16, b"\0")
-    return int.from_bytes(padded[:8], "little", signed=True), int.from_bytes(
-        padded[8:], "little", signed=True
-    )
+    return Element(*(int.from_bytes(half, "little", signed=True) for half in (padded[:8], padded[8:])))
 
 
+@functools.cache
 def words_in(kind: Any) -> int:
     return sum(map(words_in, get_type_hints(kind).values())) if hasattr(kind, "_fields") else 1
 
@@ -62,11 +69,13 @@ def word(table: Table, at: int) -> int:
 
 def reader(record: type[Record], integer: Any = types.int64) -> Callable[[Table, int], Record]:
     """The primitive that reads one kind of record. Fields annotated `int` get the Numba type `integer`,
-    and any other scalar 64 bits. Fields that a kernel does not use cost nothing."""
+    and `Long` ones 64 bits. Fields that a kernel does not use cost nothing."""
 
     def numba_type(kind: Any) -> Any:
         if hasattr(kind, "_fields"):
-            return types.BaseTuple.from_types([*map(numba_type, get_type_hints(kind).values())], kind)
+            return types.BaseTuple.from_types(
+                [*map(numba_type, get_type_hints(kind, include_extras=True).values())], kind
+            )
         return integer if kind is int else types.int64
 
     def emit(builder: Any, table: Value, at: Value) -> Value:

@@ -15,6 +15,7 @@ COL2IM_PATHS = [col2im.disjoint, col2im.tiled, general.col2im]
 
 class Cpu:
     on_host = True
+    needs_alignment = False
 
     def describe(self) -> str:
         if numba.config.DISABLE_JIT:

@@ -270,8 +270,7 @@ def disjoint(plan: Plan, reduction: Reduction, fill: bytes) -> Kernel:
     """Where no pixel gets two taps and no dtype changes, every reduction is a copy."""
     overlapping = any(axis.stride < span(axis.kernel, axis.dilation) for axis in plan.spatial)
     folded = plan.border != indexmath.CONSTANT and any(axis.padded for axis in plan.spatial)
-    computed = reduction.weighted or reduction.accumulate or reduction.imaginary
-    if overlapping or folded or computed or reduction.source != reduction.result:
+    if overlapping or folded or not reduction.only_copies:
         raise Unsuitable
     axes, itemsize = plan.axes, plan.pixel_bytes
     image = Staged(moves.TARGET, 0, [axis.pixel_step for axis in axes])

@@ -1,0 +1,104 @@
+"""The GPU backend. It launches through the driver, which takes a fifth of the time of a `cuda.jit` call."""
+
+import ctypes
+import functools
+import importlib.metadata
+import struct
+from typing import Any
+
+from numba.core.compiler_lock import global_compiler_lock
+
+from numcol import cache
+from numcol.cuda import driver, paths
+from numcol.cuda.driver import check
+from numcol.cuda.launch import Launch, Limits, Variant
+from numcol.dtypes import Reduction
+from numcol.errors import BackendError
+from numcol.plan import Kernel, Plan
+from numcol.tiling import first_suitable
+
+_pack_addresses = struct.Struct("<3Q").pack
+
+
+@functools.cache
+def _toolchain_versions() -> str:
+    try:
+        from cuda import pathfinder
+
+        version = importlib.metadata.version("numba-cuda")
+        pathfinder.load_nvidia_dynamic_lib("nvvm")
+    except (ImportError, RuntimeError):
+        raise BackendError(
+            f'backend "cuda" needs numba-cuda and NVIDIA\'s compiler: {driver.INSTALL}'
+        ) from None
+    return f"numba-cuda {version}"
+
+
+def machine_code(variant: Variant, capability: tuple[int, int]) -> bytes:
+    key = repr(("cuda", variant, capability, _toolchain_versions()))
+    code = cache.read(key)
+    if code is None:
+        from numcol.cuda import toolchain
+
+        with global_compiler_lock:
+            code = toolchain.assemble(
+                toolchain.to_ptx(variant.build(), capability, variant.table_words), capability
+            )
+        cache.write(key, code)
+    return code
+
+
+@functools.cache
+def _function(variant: Variant, device: int) -> Any:
+    code = machine_code(variant, driver.device(device).capability)
+    with driver.using(device) as cuda:
+        return check(cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(code)), b"kernel"))
+
+
+def limits(multiprocessors: int) -> Limits:
+    # Six blocks' tiles fit in the shared memory of a multiprocessor, so some always write while others read.
+    return Limits(threads=512, warp=32, shared_bytes=26 << 10, multiprocessors=multiprocessors)
+
+
+def bind(launch: Launch, device: int) -> Kernel:
+    function, gpu = _function(launch.variant, device), driver.device(device)
+    threads, shared, context = launch.threads, launch.shared_bytes, gpu.context
+    with driver.using(device) as cuda:
+        resident = check(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared))
+    blocks, words = launch.blocks(resident * gpu.multiprocessors), launch.table()
+    records = struct.pack(f"<{len(words)}q", *words)
+    current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernel
+
+    def kernel(source: int, target: int, weights: int, stream: int) -> None:
+        if int(current_context()[1] or 0) != context:
+            with driver.using(device):
+                return kernel(source, target, weights, stream)
+        table = ctypes.c_char_p(_pack_addresses(source, target, weights) + records)
+        check(
+            launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, ctypes.addressof(table), 0)
+        )
+        return None
+
+    return kernel
+
+
+class Cuda:
+    on_host = False
+    needs_alignment = True
+
+    def describe(self) -> str:
+        gpu = driver.device(driver.current_device())
+        return (
+            f"{gpu.name}, compute capability {gpu.capability[0]}.{gpu.capability[1]}, {_toolchain_versions()}"
+        )
+
+    def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
+        room = limits(driver.device(device).multiprocessors)
+        return bind(first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, room), device)
+
+    def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
+        room = limits(driver.device(device).multiprocessors)
+        return bind(first_suitable(paths.COL2IM_PATHS, plan, reduction, fill, alignment, room), device)
+
+
+BACKEND = Cuda()

@@ -1,0 +1,25 @@
+"""The general col2im on the GPU: a thread owns a pixel."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from numcol import general
+from numcol.cuda.toolchain import cuda
+from numcol.dtypes import Reduction
+from numcol.general import STATE_WORDS, read_header
+from numcol.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
+
+
+@functools.cache
+def build(reduction: Reduction) -> Any:
+    gather = general.gather_pixel(reduction)
+
+    @cuda.jit
+    def kernel(table: Table) -> None:
+        state = cuda.local.array(STATE_WORDS, np.int64)
+        for pixel in range(cuda.grid(1), read_header(table, FIRST_RECORD).elements, cuda.gridsize(1)):
+            gather(table, word(table, SOURCE), word(table, TARGET), word(table, WEIGHTS), pixel, state)
+
+    return kernel

@@ -1,0 +1,50 @@
+"""What a planner hands to the GPU or to the simulator: a kernel by name, its grid and its table."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from numcol import tables
+from numcol.indexmath import ceil_div
+
+INDEX_LIMIT = 2**30  # the fast kernels index with 32 bits, and add a few indices together
+
+
+class Limits(NamedTuple):
+    """What tiles are sized for."""
+
+    threads: int  # in a block, at most
+    warp: int
+    shared_bytes: int  # for a block's pixels
+    multiprocessors: int
+
+
+class Variant(NamedTuple):
+    """One compiled kernel."""
+
+    module: str  # in `kernels`
+    constants: tuple[Any, ...]  # the arguments of its `build`
+    table_words: int
+
+    def build(self) -> Any:
+        return importlib.import_module(f"numcol.cuda.kernels.{self.module}").build(*self.constants)
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    tiles: int  # blocks stride over them, so a grid of any size is right
+    threads: int
+    shared_bytes: int
+    records: Iterable[Any]
+    waves: int = 1  # of blocks that fill the GPU: one spreads a block's set-up furthest, more balance better
+
+    def table(self) -> list[int]:
+        """The words after the addresses."""
+        words = list(tables.flatten(self.records))
+        room = self.variant.table_words - tables.FIRST_RECORD
+        assert len(words) <= room
+        return words + [0] * (room - len(words))
+
+    def blocks(self, resident: int) -> int:
+        """A grid in which every block gets as many tiles."""
+        return ceil_div(self.tiles, ceil_div(self.tiles, resident * self.waves))

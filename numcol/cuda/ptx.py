@@ -1,0 +1,210 @@
+"""What GPU kernels need below Python: shared memory and small register arrays. Each has a Python twin."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+
+from numcol import memory
+from numcol.cuda.int32 import Int32
+from numcol.memory import Opaque, emit_load, emit_store, size_of, unit_type
+from numcol.primitives import I8, I32, I64, Value, pack, primitive, shuffle, typed, unpack
+
+_SHARED_MEMORY = 3
+
+# The simulator's shared memory: it runs one block at a time.
+shared = bytearray()
+
+
+def _peek(at: int, size: int) -> bytes:
+    assert 0 <= at <= len(shared) - size and at % size == 0, f"bad read of shared memory at {at}"
+    return bytes(shared[at : at + size])
+
+
+def _poke(at: int, data: bytes) -> None:
+    assert 0 <= at <= len(shared) - len(data) and at % len(data) == 0, f"bad write of shared memory at {at}"
+    shared[at : at + len(data)] = data
+
+
+def _shared_pointer(builder: Any, at: Value, kind: Any) -> Value:
+    block = builder.module.globals.get("numcol_shared")
+    if block is None:
+        block = ir.GlobalVariable(builder.module, ir.ArrayType(I8, 0), "numcol_shared", _SHARED_MEMORY)
+        block.align = 16
+    return builder.bitcast(builder.gep(block, [I32(0), at]), kind.as_pointer(_SHARED_MEMORY))
+
+
+def _emit_load_shared(builder: Any, at: Value, kind: Any) -> Value:
+    return builder.load(_shared_pointer(builder, at, kind), align=size_of(kind))
+
+
+def _emit_store_shared(builder: Any, at: Value, value: Value) -> None:
+    builder.store(value, _shared_pointer(builder, at, value.type), align=size_of(value.type))
+
+
+@primitive(typed(types.int64, Int32), lambda builder, at: _emit_load_shared(builder, at, I64))
+def load_shared_word(at: int) -> int:
+    return int.from_bytes(_peek(at, 8), "little", signed=True)
+
+
+@primitive(typed(types.none, Int32, types.int64), _emit_store_shared)
+def store_shared_word(at: int, word: int) -> None:
+    _poke(at, word.to_bytes(8, "little", signed=True))
+
+
+class Registers(NamedTuple):
+    """A short queue of Int32s. A loop can fill it without the run-time index that would send it to memory."""
+
+    empty: Callable[[], Any]
+    push: Callable[[Any, int], Any]
+    get: Callable[[Any, int], int]  # the index must be a constant
+    kind: Any
+
+
+@functools.cache
+def registers(count: int) -> Registers:
+    kind = Opaque(ir.VectorType(I32, count))
+
+    @primitive(typed(kind), lambda builder: kind.kind(None))
+    def empty() -> Any:
+        return (0,) * count
+
+    @primitive(
+        typed(kind, kind, Int32),
+        lambda builder, queue, last: pack(builder, [*unpack(builder, queue)[1:], last]),
+    )
+    def push(queue: Any, last: int) -> Any:
+        return (*queue[1:], last)
+
+    @primitive(typed(Int32, kind, Int32), lambda builder, queue, index: builder.extract_element(queue, index))
+    def get(queue: Any, index: int) -> int:
+        return int(queue[index])
+
+    return Registers(empty, push, get, kind)
+
+
+@functools.cache
+def mask_within(count: int) -> Callable[[int, int, int], int]:
+    """The primitive whose result has bit i set if 0 <= start + i * step < stop, for `count` bits."""
+
+    def emit(builder: Any, start: Value, step: Value, stop: Value) -> Value:
+        mask = I32(0)
+        for bit in range(count):
+            inside = builder.icmp_unsigned("<", builder.add(start, builder.mul(step, I32(bit))), stop)
+            mask = builder.or_(mask, builder.select(inside, I32(1 << bit), I32(0)))
+        return mask
+
+    @primitive(typed(Int32, Int32, Int32, Int32), emit)
+    def within(start: int, step: int, stop: int) -> int:
+        return sum(1 << bit for bit in range(count) if 0 <= start + bit * step < stop)
+
+    return within
+
+
+class Groups(NamedTuple):
+    """Neighbouring elements: one access in global memory, and an access each in shared memory."""
+
+    load: Callable[[int], Any]
+    repeat: Callable[[memory.Unit], Any]
+    scatter: Callable[[int, Any, Any], None]  # (base, offsets, group) to shared memory
+    gather: Callable[[int, Any, int], Any]  # (base, 2 * count - 1 offsets, how far before the middle one)
+    store: Callable[[int, Any], None]
+    store_some: Callable[[int, Any, int], None]  # (address, group, mask)
+
+
+@functools.cache
+def groups(itemsize: int, count: int) -> Groups:
+    element = unit_type(itemsize)
+    whole = element if count == 1 else ir.VectorType(element, count)
+    group = Opaque(whole)
+
+    def elements(builder: Any, value: Value) -> list[Value]:
+        return [value] if count == 1 else unpack(builder, value)
+
+    def joined(builder: Any, values: list[Value]) -> Value:
+        return values[0] if count == 1 else pack(builder, values)
+
+    def pieces(data: bytes) -> list[bytes]:
+        return [data[index * itemsize :][:itemsize] for index in range(count)]
+
+    @primitive(typed(group, types.int64), lambda builder, address: emit_load(builder, address, whole))
+    def load(address: int) -> bytes:
+        return memory.peek(address, itemsize * count)
+
+    @primitive(typed(group, Opaque(element)), lambda builder, unit: joined(builder, [unit] * count))
+    def repeat(unit: bytes) -> bytes:
+        return unit * count
+
+    def emit_scatter(builder: Any, base: Value, offsets: Value, value: Value) -> None:
+        for offset, item in zip(unpack(builder, offsets), elements(builder, value), strict=True):
+            _emit_store_shared(builder, builder.add(base, offset), item)
+
+    @primitive(typed(types.none, Int32, registers(count).kind, group), emit_scatter)
+    def scatter(base: int, offsets: Any, value: bytes) -> None:
+        for offset, item in zip(offsets, pieces(value), strict=True):
+            _poke(base + offset, item)
+
+    def emit_gather(builder: Any, base: Value, offsets: Value, shift: Value) -> Value:
+        for bit in reversed(range(count.bit_length() - 1)):  # a barrel shifter
+            kept = offsets.type.count - (1 << bit)
+            early, late = (
+                shuffle(builder, offsets, offsets, range(start, start + kept)) for start in (0, 1 << bit)
+            )
+            offsets = builder.select(
+                builder.icmp_unsigned("!=", builder.and_(shift, I32(1 << bit)), I32(0)), early, late
+            )
+        places = [builder.add(base, offset) for offset in unpack(builder, offsets)]
+        return joined(builder, [_emit_load_shared(builder, at, element) for at in places])
+
+    @primitive(typed(group, Int32, registers(2 * count - 1).kind, Int32), emit_gather)
+    def gather(base: int, offsets: Any, shift: int) -> bytes:
+        return b"".join(_peek(base + offset, itemsize) for offset in offsets[count - 1 - shift :][:count])
+
+    @primitive(typed(types.none, types.int64, group), emit_store)
+    def store(address: int, value: bytes) -> None:
+        memory.poke(address, value)
+
+    def emit_store_some(builder: Any, address: Value, value: Value, mask: Value) -> None:
+        for index, item in enumerate(elements(builder, value)):
+            with builder.if_then(builder.icmp_unsigned("!=", builder.and_(mask, I32(1 << index)), I32(0))):
+                emit_store(builder, builder.add(address, I64(index * itemsize)), item)
+
+    @primitive(typed(types.none, types.int64, group, Int32), emit_store_some)
+    def store_some(address: int, value: bytes, mask: int) -> None:
+        for index, item in enumerate(pieces(value)):
+            if mask >> index & 1:
+                memory.poke(address + index * itemsize, item)
+
+    return Groups(load, repeat, scatter, gather, store, store_some)
+
+
+@functools.cache
+def exchange(results: Any) -> tuple[Callable[[int, int, Any], None], Callable[[int, int], Any]]:
+    """The primitives that put a thread's results into shared memory, a step apart, and take another's."""
+    count, unit = results.kind.count, results.kind.element
+
+    def places(builder: Any, at: Value, step: Value) -> list[Value]:
+        return [builder.add(at, builder.mul(step, I32(index))) for index in range(count)]
+
+    def emit_put(builder: Any, at: Value, step: Value, values: Value) -> None:
+        for index, place in enumerate(places(builder, at, step)):
+            _emit_store_shared(builder, place, builder.extract_value(values, index))
+
+    def emit_take(builder: Any, at: Value, step: Value) -> Value:
+        values = results.kind(ir.Undefined)
+        for index, place in enumerate(places(builder, at, step)):
+            values = builder.insert_value(values, _emit_load_shared(builder, place, unit), index)
+        return values
+
+    @primitive(typed(types.none, Int32, Int32, results), emit_put)
+    def put(at: int, step: int, values: Any) -> None:
+        for index, value in enumerate(values):
+            _poke(at + index * step, value)
+
+    @primitive(typed(results, Int32, Int32), emit_take)
+    def take(at: int, step: int) -> Any:
+        return [_peek(at + index * step, size_of(unit)) for index in range(count)]
+
+    return put, take

@@ -1,0 +1,92 @@
+"""The simulator backend: the GPU's planners and kernel source, run in Python on host memory.
+
+Every access is checked against the bounds of its array and for alignment.
+"""
+
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from numcol import memory
+from numcol.cuda import paths, ptx
+from numcol.cuda.launch import Launch, Limits
+from numcol.dtypes import Reduction
+from numcol.errors import BackendError
+from numcol.plan import Kernel, Plan
+from numcol.tiling import first_suitable
+
+# Each simulated thread is a Python thread, so blocks are small; and small tiles give small tests several.
+LIMITS = Limits(threads=16, warp=4, shared_bytes=1024, multiprocessors=1)
+_RESIDENT_BLOCKS = 2
+
+_one_launch = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_one_launch.acquire, after_in_parent=_one_launch.release, after_in_child=_one_launch.release
+    )
+
+Range = tuple[int, int]
+
+
+def _toolchain() -> Any:
+    try:
+        from numcol.cuda import toolchain
+    except ImportError as error:
+        raise BackendError(f'backend "simulator" needs numba.cuda ({error}): install numba-cuda') from error
+    return toolchain
+
+
+def _range(start: int, itemsize: int, digits: Iterable[tuple[int, int]]) -> Range:
+    ends = [(count - 1) * step for count, step in digits]
+    return start + sum(min(end, 0) for end in ends), start + sum(max(end, 0) for end in ends) + itemsize
+
+
+def _ranges(plan: Plan, weight_bytes: int = 0) -> tuple[Range, Range, Range]:
+    """Of the image, the columns and the weights, from their addresses."""
+    counts = [count for axis in plan.axes for count in (axis.windows, axis.kernel)]
+    cols = [step for axis in plan.axes for step in (axis.window_step, axis.tap_step)]
+    weights = [step for axis in plan.axes for step in (axis.window_weight_step, axis.tap_weight_step)]
+    return (
+        _range(0, plan.pixel_bytes, [(axis.size, axis.pixel_step) for axis in plan.axes]),
+        _range(plan.cols_start, plan.cols_bytes, zip(counts, cols, strict=True)),
+        _range(plan.weights_start, weight_bytes, zip(counts, weights, strict=True)),
+    )
+
+
+def _bind(launch: Launch, *ranges: Range) -> Kernel:
+    compiled, words = launch.variant.build(), launch.table()
+    blocks = launch._replace(waves=1).blocks(_RESIDENT_BLOCKS)
+
+    def kernel(source: int, target: int, weights: int, stream: int) -> None:
+        addresses = [source, target, weights]
+        with _one_launch:
+            memory.readable[:] = [
+                (at + low, at + high) for at, (low, high) in zip(addresses, ranges, strict=True)
+            ]
+            memory.writable[:] = memory.readable[1:2]
+            ptx.shared[:] = b"\xa5" * launch.shared_bytes
+            _toolchain().simulate(compiled, blocks, launch.threads, addresses + words)
+
+    return kernel
+
+
+class Simulator:
+    on_host = True
+    needs_alignment = True
+
+    def describe(self) -> str:
+        _toolchain()
+        return "the GPU kernels' source, run by Numba's CUDA simulator"
+
+    def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
+        return _bind(first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, LIMITS), *_ranges(plan))
+
+    def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
+        image, cols, weights = _ranges(plan, reduction.accumulator.itemsize)
+        return _bind(
+            first_suitable(paths.COL2IM_PATHS, plan, reduction, fill, alignment, LIMITS), cols, image, weights
+        )
+
+
+BACKEND = Simulator()

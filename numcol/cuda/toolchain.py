@@ -1,0 +1,103 @@
+"""The only importer of numba.cuda: compiling, assembling, simulating, and Numba's device arrays."""
+
+import contextlib
+import re
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numba
+import numpy as np
+from numba import cuda
+from numba.core.compiler_lock import global_compiler_lock
+
+from numcol.errors import BackendError
+from numcol.tables import GPU_SYMBOL
+
+Capability = tuple[int, int]
+
+
+@contextlib.contextmanager
+def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    saved = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if saved is None else setattr(owner, name, saved)
+
+
+def to_ptx(kernel: Any, capability: Capability, table_words: int) -> str:
+    """The PTX of a `@cuda.jit` kernel, with its one parameter turned into the table itself."""
+    target = types.SimpleNamespace(compute_capability=capability)
+    with (
+        global_compiler_lock,
+        # numba-cuda names this at its first compile; NumPy 2.5 removed it.
+        _patched(np, "row_stack", getattr(np, "row_stack", lambda arrays: np.vstack(arrays))),
+        # It compiles helpers for the current device, which may be another, or none.
+        _patched(cuda.dispatcher, "get_current_device", lambda: target),
+        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+    ):
+        ptx, _ = cuda.compile_ptx(
+            kernel.py_func, numba.void(numba.int64), device=False, abi="numba", cc=capability,
+            launch_bounds=kernel.targetoptions.get("launch_bounds"),
+        )  # fmt: skip
+    ptx, declared = re.subn(rf"^\.extern \.const .*\b{GPU_SYMBOL}\b.*$", "", ptx, flags=re.MULTILINE)
+    ptx, entries = re.subn(
+        r"\.entry \S+\(\s*\.param [^)]*\)",
+        f".entry kernel(.param .align 8 .b8 {GPU_SYMBOL}[{8 * table_words}])",
+        ptx,
+    )
+    ptx = ptx.replace("ld.const.", "ld.param.")
+    if (declared, entries) != (1, 1) or ".const" in ptx or ".func" in ptx:
+        raise BackendError(
+            'backend "cuda" cannot use the PTX of this version of numba-cuda: its form has changed'
+        )
+    return str(ptx)
+
+
+def assemble(ptx: str, capability: Capability) -> bytes:
+    """Machine code. The driver could make it too, but not from PTX that is newer than itself."""
+    from cuda.core import Program, ProgramOptions
+
+    options = ProgramOptions(arch=f"sm_{capability[0]}{capability[1]}")
+    return bytes(Program(ptx, "ptx", options).compile("cubin").code)
+
+
+def simulate(kernel: Any, blocks: int, threads: int, table: list[int]) -> None:
+    """Runs a kernel's Python source in Numba's simulator. Only one may run at a time."""
+    from numba.cuda.simulator.kernel import FakeCUDAKernel
+
+    # The simulator replaces `cuda` among the function's globals, which a compile in another thread would see.
+    source = kernel.py_func
+    private = types.FunctionType(
+        source.__code__, dict(source.__globals__), source.__name__, None, source.__closure__
+    )
+    FakeCUDAKernel(private, device=False)[blocks, threads](table)
+
+
+def jit(function: Any, threads: int, blocks: int) -> Any:
+    """`cuda.jit`, for blocks of at most `threads`, of which a multiprocessor must hold `blocks`."""
+    real = getattr(cuda, "implementation", "") == "NVIDIA" and not numba.config.ENABLE_CUDASIM
+    return cuda.jit(function, launch_bounds=(threads, blocks)) if real else cuda.jit(function)
+
+
+def is_device_array(value: Any) -> bool:
+    return bool(getattr(value, "__cuda_ndarray__", False))
+
+
+def device_array(shape: tuple[int, ...], dtype: np.dtype, device: int, stream: Any) -> Any:
+    """`stream` is Numba's own object, or a handle."""
+    with cuda.gpus[device]:
+        if isinstance(stream, int) and stream:
+            stream = cuda.external_stream(stream)
+        try:
+            return cuda.device_array(shape, dtype, stream=stream)
+        except Exception as error:
+            if "OUT_OF_MEMORY" in str(error):
+                raise MemoryError from error
+            raise
+
+
+__all__ = ["assemble", "cuda", "device_array", "is_device_array", "jit", "simulate", "to_ptx"]
