@@ -8,13 +8,14 @@ import numpy as np
 
 from numcol.arrays.base import HOST, Array, Library
 
-_first_byte = ctypes.c_char.from_buffer
+# In NumPy's binary interface, the pointer to the data follows the object's header.
+_DATA_FIELD = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
 
 
 def address_of(array: np.ndarray) -> int:
-    if array.flags.carray and array.dtype.isbuiltin == 1 and array.dtype.kind in "fiu" and array.size:
-        return ctypes.addressof(_first_byte(array))  # a third of the time of `array.ctypes`
-    return int(array.ctypes.data)
+    """A tenth of the time of `array.ctypes.data`."""
+    return _word_at(id(array) + _DATA_FIELD).value
 
 
 def _converted(value: Any, name: str) -> np.ndarray:
