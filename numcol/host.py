@@ -1,6 +1,8 @@
 """What the CPU that Numba compiles for can do."""
 
+import contextlib
 import platform
+from pathlib import Path
 
 from llvmlite import binding
 from numba import config
@@ -19,6 +21,16 @@ def _features() -> frozenset[str]:
     return frozenset(present)
 
 
+def _last_cache_bytes() -> int:
+    """The size of the last-level cache where Linux tells it, or else that of a typical one."""
+    with contextlib.suppress(OSError, ValueError):
+        sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return max(int(size.read_text().strip().removesuffix("K")) for size in sizes) << 10
+    return 32 << 20
+
+
+LINE = 64  # bytes in a cache line
+CACHE_BYTES = _last_cache_bytes()
 FEATURES = _features()
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 VECTOR_BYTES = 64 if "avx512bw" in FEATURES else 32 if "avx2" in FEATURES else 16

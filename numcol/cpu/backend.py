@@ -3,14 +3,14 @@
 import numba
 
 from numcol import host
-from numcol.cpu import col2im, general, im2col
+from numcol.cpu import col2im, gather, general, im2col
 from numcol.dtypes import Reduction
 from numcol.errors import BackendError
 from numcol.plan import Kernel, Plan
 from numcol.tiling import first_suitable
 
 IM2COL_PATHS = [im2col.tiled, general.im2col]
-COL2IM_PATHS = [col2im.disjoint, col2im.tiled, general.col2im]
+COL2IM_PATHS = [col2im.disjoint, gather.gathered, col2im.tiled, general.col2im]
 
 
 class Cpu:
@@ -23,10 +23,10 @@ class Cpu:
         return f"{host.NAME}, {host.VECTOR_NAME}, {numba.config.NUMBA_NUM_THREADS} threads"
 
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        return first_suitable(IM2COL_PATHS, plan, pad)
+        return first_suitable(IM2COL_PATHS, plan, pad, alignment)
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
-        return first_suitable(COL2IM_PATHS, plan, reduction, fill)
+        return first_suitable(COL2IM_PATHS, plan, reduction, fill, alignment)
 
 
 BACKEND = Cpu()

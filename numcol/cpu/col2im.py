@@ -1,9 +1,7 @@
-"""col2im in tiles. A tile owns a box of pixels: it adds runs of the columns to accumulators, then rounds them.
-
-No two tiles share a pixel, and the tiles depend on the plan alone, so any number of threads gives the same bits.
-"""
+"""col2im by scattering: a tile adds runs of the columns to its pixels' accumulators, then rounds them."""
 
 import bisect
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol import indexmath, tables
-from numcol.cpu import moves, staging, threads, tile_kernel
-from numcol.cpu.moves import AxisTiles, Loop, Program
+from numcol.cpu import moves, pixel_tiles, staging, streaming, threads, tile_kernel
+from numcol.cpu.moves import Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
 from numcol.dtypes import Reduction
 from numcol.indexmath import ceil_div, span, steps_within
@@ -22,9 +20,6 @@ from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
 # A thread's scratch memory is a small share of the result, but fills at most half a second-level cache.
 _SCRATCH_SHARE, _LEAST_SCRATCH, _MOST_SCRATCH = 48, 48 << 10, 256 << 10
 _SCRATCH_LIMIT = 8 << 20  # only very wide padding gets here
-_LEAST_TILES = 64
-_LEAST_TILE_BYTES = 64 << 10
-_MOST_BORDER_TILES = 512
 _SPARE_MARGIN = 8  # padding up to this wide gets accumulators that are thrown away, which keeps runs whole
 
 
@@ -50,32 +45,22 @@ def _patches(axis: Axis, low: int, high: int, at: int) -> Iterator[Patch]:
     index, end = steps_within(0, jump, low - (inner - 1) * step, high, outer)
     while index < end:
         first, stop = here = within(index)
-        alike = bisect.bisect(range(index, end), False, key=lambda other: within(other) != here)  # noqa: B023
+        alike = bisect.bisect(range(index, end), False, key=lambda other: within(other) != here)
         if first < stop:
-            counts = (
-                (index, alike, first, stop - first) if taps_outside else (first, stop - first, index, alike)
+            outside, inside = (index, alike), (first, stop - first)
+            (tap, tap_count), (window, window_count) = (
+                (outside, inside) if taps_outside else (inside, outside)
             )
-            yield Patch(*counts, at + indexmath.place(counts[2], counts[0], axis.stride, axis.dilation) - low)
+            place = indexmath.place(window, tap, axis.stride, axis.dilation)
+            yield Patch(tap, tap_count, window, window_count, at + place - low)
         index += alike
-
-
-def _showing(segment: Segment, low: int, high: int) -> Segment:
-    """The part of a segment that shows pixels low to high - 1."""
-    if segment.slope == 0:
-        return segment._replace(length=segment.length * (low <= segment.pixel < high))
-    start, low, high = (
-        (segment.pixel, low, high) if segment.slope > 0 else (-segment.pixel, 1 - high, 1 - low)
-    )
-    first, stop = steps_within(start, 1, low, high, segment.length)
-    return Segment(
-        segment.position + first, stop - first, segment.pixel + first * segment.slope, segment.slope
-    )
 
 
 def _kind(axis: Axis, low: int, high: int, padding: Sequence[Segment], margin: int) -> tuple[_Kind, int]:
     """The tile of pixels low to high - 1, and the window from which its patches count."""
-    parts = [part for segment in padding if (part := _showing(segment, low, high)).length]
+    parts = [part for segment in padding if (part := pixel_tiles.showing(segment, low, high)).length]
     ranges = [(part.position, part.position + part.length) for part in parts]
+    margin = 0 if padding else margin
     after = axis.reach - axis.before - axis.size
     ranges.append((
         -axis.before if low == 0 and axis.before <= margin else low,
@@ -104,44 +89,11 @@ def _kind(axis: Axis, low: int, high: int, padding: Sequence[Segment], margin: i
     return _Kind(high - low, accumulator(low), accumulator(spans[-1][1]), relative, tuple(folds)), base
 
 
-def _axis_tiles(axis: Axis, extent: int, border: int, margin: int) -> AxisTiles:
-    # Tiles start where windows do, or at fixed steps from there, so that those in the middle are alike.
-    if extent >= axis.size:
-        low = np.zeros(1, np.int64)
-    else:
-        period = max(1, extent // axis.stride) * axis.stride
-        periods = np.arange(-(axis.before % axis.stride), axis.size, period)
-        low = np.add.outer(periods, np.arange(0, min(period, axis.size + axis.stride), extent)).ravel()
-        low = np.concatenate([[0], low[(low > 0) & (low < axis.size)]])
-    high = np.append(low[1:], axis.size)
-
-    stop = axis.reach - axis.before
-    padding = staging.segments(-axis.before, 0, axis.size, border) + staging.segments(
-        axis.size, stop, axis.size, border
-    )
-    shown = max(axis.before, stop - axis.size, 0) + 1 if padding else 0
-    usual = low >= max(span(axis.kernel, axis.dilation) - 1 - axis.before, shown, axis.before > 0)
-    usual &= high <= min(axis.windows * axis.stride - axis.before, axis.size - max(shown, 1))
-    keys = np.where(usual, (low + axis.before) % axis.stride, -1 - np.arange(len(low)))
-    _, examples, example_of = np.unique(keys, return_index=True, return_inverse=True)
-    if len(examples) > _MOST_BORDER_TILES:
-        raise Unsuitable
-
-    kinds: dict[_Kind, int] = {}
-    found = [_kind(axis, int(low[i]), int(high[i]), padding, 0 if padding else margin) for i in examples]
-    kind = np.array([kinds.setdefault(tile, len(kinds)) for tile, _ in found])[example_of]
-    window = (
-        np.array([base for _, base in found])[example_of] + (low - low[examples][example_of]) // axis.stride
-    )
-    offsets = window * axis.window_step, low * axis.pixel_step, window * axis.window_weight_step
-    return AxisTiles(list(kinds), kind, np.stack(offsets, 1))
-
-
 def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[int]:
     axes = plan.axes
     digits, order = staging.cols_digits(axes), staging.image_order(axes)
-    moved = plan.entries * plan.cols_bytes + plan.pixels * plan.pixel_bytes
-    share = plan.pixels * max(moved // _LEAST_TILES, _LEAST_TILE_BYTES) // moved
+    moved = pixel_tiles.moved_bytes(plan)
+    share = plan.pixels * threads.tile_bytes(moved) // moved
     margins = [min(axis.reach - axis.size, 2 * _SPARE_MARGIN) if axis.padded else 0 for axis in axes]
 
     def fits(extents: Extents) -> bool:
@@ -177,8 +129,8 @@ class _Writer:
         self.plain = Arrangement(staging.image_order(plan.axes))
         self.scratch = 0
 
-    def __call__(self, kinds: Sequence[_Kind]) -> Program:
-        program, reduction = Program(), self.reduction
+    def __call__(self, program: Program, kinds: Sequence[_Kind]) -> None:
+        reduction = self.reduction
         extents = staging.rounded_extents([kind.extent for kind in kinds], self.arrangement)
         counts = totals = staging.in_scratch(0, extents, self.size, self.plain)
         if reduction.counted:
@@ -196,7 +148,6 @@ class _Writer:
         program.sweep(
             moves.FINISH, places, loops, (reduction.result.itemsize, self.size, self.size * reduction.counted)
         )
-        return program
 
     def _gather(
         self,
@@ -236,22 +187,24 @@ class _Writer:
                 step = tile.steps[index]
                 loops = [Loop(extent, each, each) for extent, each in zip(extents, tile.steps, strict=True)]
                 loops[index] = Loop(fold.length, fold.slope * step, step)
-                ends = ((moves.SCRATCH, tile.origin + at * step) for at in (fold.pixel, fold.position))
-                self._merge(program, *ends, loops)
+                pixels, padding = (
+                    (moves.SCRATCH, tile.origin + at * step) for at in (fold.pixel, fold.position)
+                )
+                self._merge(program, pixels, padding, loops)
 
     def _merge(self, program: Program, target: moves.Place, source: moves.Place, loops: list[Loop]) -> None:
         loops = [Loop(loop.times, loop.target, 0, loop.source) for loop in loops]
         program.sweep(moves.MERGE, [target, source, source], loops, (self.size, 0, self.size))
 
 
-def tiled(plan: Plan, reduction: Reduction, fill: bytes) -> Kernel:
+def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
     writer = _Writer(plan, reduction)
     scratch = min(max(plan.pixels * plan.pixel_bytes // _SCRATCH_SHARE, _LEAST_SCRATCH), _MOST_SCRATCH)
     copies = 1 + reduction.counted + (writer.arrangement is not None)
     phases = staging.rounded_extents([1] * len(plan.axes), writer.arrangement)
     extents = _tile_extents(plan, scratch // (copies * writer.size), phases)
     tiles = [
-        _axis_tiles(axis, extent, plan.border, _SPARE_MARGIN)
+        pixel_tiles.axis_tiles(axis, extent, plan.border, functools.partial(_kind, margin=_SPARE_MARGIN))
         for axis, extent in zip(plan.axes, extents, strict=True)
     ]
     constants = [
@@ -259,14 +212,14 @@ def tiled(plan: Plan, reduction: Reduction, fill: bytes) -> Kernel:
     ]
     origin = plan.cols_start, 0, plan.weights_start
     table = moves.assemble(
-        tiles, writer, (*tables.element_words(fill), *constants), origin, reduction.counted
+        tiles, writer, (*tables.element_words(fill), *constants), origin, costly_setup=reduction.counted
     )
     if writer.scratch > _SCRATCH_LIMIT:
         raise Unsuitable
-    return _launcher(plan, tile_kernel.reducing(reduction), table, writer.scratch)
+    return pixel_tiles.launcher(plan, tile_kernel.reducing(reduction), table, writer.scratch)
 
 
-def disjoint(plan: Plan, reduction: Reduction, fill: bytes) -> Kernel:
+def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
     """Where no pixel gets two taps and no dtype changes, every reduction is a copy."""
     overlapping = any(axis.stride < span(axis.kernel, axis.dilation) for axis in plan.spatial)
     folded = plan.border != indexmath.CONSTANT and any(axis.padded for axis in plan.spatial)
@@ -275,21 +228,23 @@ def disjoint(plan: Plan, reduction: Reduction, fill: bytes) -> Kernel:
     axes, itemsize = plan.axes, plan.pixel_bytes
     image = Staged(moves.TARGET, 0, [axis.pixel_step for axis in axes])
 
-    def write(kinds: Sequence[_Kind]) -> Program:
-        program = Program()
+    def write(program: Program, kinds: Sequence[_Kind]) -> None:
         if any(sum(patch.taps * patch.windows for patch in kind.patches) < kind.pixels for kind in kinds):
             loops = [Loop(kind.pixels, axis.pixel_step) for kind, axis in zip(kinds, axes, strict=True)]
             program.sweep(moves.FILL, [image.place(), moves.ELEMENT], loops, (itemsize,))
         for (at, cols, _), loops in staging.boxes(axes, [kind.patches for kind in kinds], image):
             staging.copy(program, (moves.TARGET, at), (moves.SOURCE, cols), loops, itemsize)
-        return program
 
     extents = _tile_extents(plan, _MOST_SCRATCH // itemsize, [1] * len(axes))
-    tiles = [_axis_tiles(axis, extent, plan.border, 0) for axis, extent in zip(axes, extents, strict=True)]
-    table = moves.assemble(tiles, write, (*tables.element_words(fill), 0, 0), (plan.cols_start, 0, 0))
-    return _launcher(plan, tile_kernel.copying(itemsize), table, 0)
-
-
-def _launcher(plan: Plan, kernel: tile_kernel.Compiled, table: np.ndarray, scratch: int) -> Kernel:
-    moved = plan.entries * plan.cols_bytes + plan.pixels * plan.pixel_bytes
-    return threads.launcher(kernel, table, scratch, moves.tile_count(table), moved)
+    tiles = [
+        pixel_tiles.axis_tiles(axis, extent, plan.border, functools.partial(_kind, margin=0))
+        for axis, extent in zip(axes, extents, strict=True)
+    ]
+    table = moves.assemble(
+        tiles,
+        write,
+        (*tables.element_words(fill), 0, 0),
+        (plan.cols_start, 0, 0),
+        streaming.unit(pixel_tiles.moved_bytes(plan), alignment),
+    )
+    return pixel_tiles.launcher(plan, tile_kernel.copying(itemsize), table, 0)

@@ -53,12 +53,12 @@ def _col2im(reduction: Reduction) -> Compiled:
     return compile_function(rename(kernel, reduction))
 
 
-def im2col(plan: Plan, pad: bytes) -> Kernel:
+def im2col(plan: Plan, pad: bytes, alignment: int) -> Kernel:
     table = np.array(general.table(plan, plan.entries, pad), np.int64)
     return threads.launcher(_im2col(plan.pixel_bytes), table, 0, plan.entries, plan.entries * _COST)
 
 
-def col2im(plan: Plan, reduction: Reduction, fill: bytes) -> Kernel:
+def col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
     table = np.array(general.table(plan, plan.pixels, fill), np.int64)
     work = (plan.entries + plan.pixels) * _COST
     return threads.launcher(_col2im(reduction), table, 8 * STATE_WORDS, plan.pixels, work)

@@ -1,24 +1,31 @@
-"""im2col in tiles. A tile owns a box of the columns: it stages the pixels that they show, then copies runs."""
+"""im2col in tiles. A tile owns a box of the columns: it stages the pixels that they show, then copies runs.
+
+Short rows are joined: where a window starts on every
+pixel, a tap is the whole plane, shifted, with a mask over the pixels that wrapped round from the next row.
+"""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from numcol import indexmath, tables
-from numcol.cpu import moves, staging, threads, tile_kernel
+from numcol import host, indexmath, tables
+from numcol.cpu import moves, staging, streaming, threads, tile_kernel
 from numcol.cpu.moves import AxisTiles, Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
-from numcol.indexmath import reach
+from numcol.indexmath import ceil_div, reach
 from numcol.plan import Axis, Kernel, Plan, plain_axis
 from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
 
-_STAGED_BYTES = 64 << 10  # two copies of a tile stay well inside the second-level cache
-_LEAST_TILES = 64  # so that any number of threads gets even shares
-_LEAST_TILE_BYTES = 64 << 10
+# A tile's pixels fill at most half a second-level cache, and in scratch memory a small share of the result.
+_SCRATCH_SHARE, _LEAST_SCRATCH, _MOST_SCRATCH = 384, 48 << 10, 256 << 10
+_SMALL_TILE = 24 << 10  # stays in the first-level cache
+_SMALL_TILE_GAIN = 1.15
 _MOST_BORDER_TILES = 512
+_LONG_ROW = 128  # bytes from which a row is worth a run of its own
+_MOST_MASKS = 16
 
 
 class _Kind(NamedTuple):
@@ -30,36 +37,65 @@ class _Kind(NamedTuple):
     inside: bool
 
 
+def _thinned(axis: Axis, border: int) -> tuple[Axis, int]:
+    """The axis without the pixels that lie between all taps, and the offset of the first that stays."""
+    every = math.gcd(axis.stride * (axis.windows > 1), axis.dilation * (axis.kernel > 1))
+    first = -axis.before % max(every, 1)
+    if every < 2 or first >= axis.size or (axis.padded and border != indexmath.CONSTANT):
+        return axis, 0
+    thin = axis._replace(
+        size=ceil_div(axis.size - first, every),
+        stride=ceil_div(axis.stride, every),
+        dilation=ceil_div(axis.dilation, every),
+        before=ceil_div(axis.before, every),
+        pixel_step=axis.pixel_step * every,
+    )
+    return thin, first * axis.pixel_step
+
+
 def _tile_extents(axes: Sequence[Axis], itemsize: int, arrangement: Arrangement | None) -> list[int]:
     """The windows and the taps of a tile, for each axis in turn."""
     digits, order = staging.cols_digits(axes), staging.image_order(axes)
     full = [count for axis in axes for count in (axis.windows, axis.kernel)]
-    most = max(math.prod(full) * itemsize // _LEAST_TILES, _LEAST_TILE_BYTES)
+    total = math.prod(full) * itemsize
 
     def pixels(extents: Extents) -> list[int]:
-        return [reach(*extents[2 * i : 2 * i + 2], axis.stride, axis.dilation) for i, axis in enumerate(axes)]
+        return [reach(extents[2 * i], extents[2 * i + 1], a.stride, a.dilation) for i, a in enumerate(axes)]
 
-    def fits(extents: Extents) -> bool:
-        staged = math.prod(staging.rounded_extents(pixels(extents), arrangement))
-        return math.prod(extents) * itemsize <= most and staged * itemsize <= _STAGED_BYTES
+    def staged(extents: Extents) -> int:
+        return math.prod(staging.rounded_extents(pixels(extents), arrangement)) * itemsize
 
     def cost(extents: Extents) -> float:
-        """Per byte written: the pixels read, and the breaks in both streams."""
+        """Per byte written: the byte itself, the pixels read, and the breaks in both streams."""
         box, entries = pixels(extents), math.prod(extents)
         written = contiguous_bytes(itemsize, [(d.step, extents[2 * d.axis + d.is_tap]) for d in digits])
         read = contiguous_bytes(itemsize, [(abs(axes[i].pixel_step), box[i]) for i in order])
-        return math.prod(box) / entries * (0.5 + 128 / read) + 512 / written
+        return 1 + math.prod(box) / entries * (0.5 + 128 / read) + 512 / written
 
-    return shrink(full, fits, cost)
+    def within(extents: Extents, room: int) -> list[int]:
+        def excess(extents: Extents) -> float:
+            return max(staged(extents) / room, math.prod(extents) * itemsize / threads.tile_bytes(total))
+
+        # The excess rules out cuts that are cheap only because they gain no room.
+        return shrink(extents, lambda tile: excess(tile) <= 1, lambda tile: cost(tile) * excess(tile))
+
+    if arrangement is None and not any(axis.padded for axis in axes):
+        return within(full, _MOST_SCRATCH)
+    large = within(full, min(max(total // _SCRATCH_SHARE, _LEAST_SCRATCH), _MOST_SCRATCH))
+    small = within(large, max(_SMALL_TILE, staged([1] * len(full))))
+    return small if cost(small) < cost(large) * _SMALL_TILE_GAIN else large
 
 
 def _axis_tiles(axis: Axis, windows: int, taps: int, phases: int, border: int) -> AxisTiles:
     window, tap = (starts.ravel() for starts in np.mgrid[: axis.windows : windows, : axis.kernel : taps])
-    counts = np.minimum(windows, axis.windows - window), np.minimum(taps, axis.kernel - tap)
+    window_counts, tap_counts = (
+        np.minimum(windows, axis.windows - window),
+        np.minimum(taps, axis.kernel - tap),
+    )
     low = indexmath.place(window, tap, axis.stride, axis.dilation) - axis.before
-    extent = indexmath.ceil_div(reach(*counts, axis.stride, axis.dilation), phases) * phases
+    extent = ceil_div(reach(window_counts, tap_counts, axis.stride, axis.dilation), phases) * phases
     inside = (low >= 0) & (low + extent <= axis.size)
-    usual = inside & (counts[0] == windows) & (counts[1] == taps)
+    usual = inside & (window_counts == windows) & (tap_counts == taps)
     unusual = np.flatnonzero(~usual).tolist()
     if len(unusual) > _MOST_BORDER_TILES:
         raise Unsuitable
@@ -72,65 +108,189 @@ def _axis_tiles(axis: Axis, windows: int, taps: int, phases: int, border: int) -
             segment._replace(position=segment.position - start, pixel=segment.pixel - base)
             for segment in staging.segments(start, start + int(extent[index]), axis.size, border)
         )
-        found = _Kind(int(counts[0][index]), int(counts[1][index]), shown, bool(inside[index]))
+        found = _Kind(int(window_counts[index]), int(tap_counts[index]), shown, bool(inside[index]))
         kind[index] = kinds.setdefault(found, len(kinds))
     cols = window * axis.window_step + tap * axis.tap_step
     return AxisTiles(list(kinds), kind, np.stack([pixel * axis.pixel_step, cols, 0 * cols], 1))
 
 
+class _Part(NamedTuple):
+    """Along one axis, pixels that a box brings into the tile."""
+
+    position: int
+    source: int
+    loops: list[Loop]
+
+
+def _parts(segment: Segment, tile: Staged, index: int, step: int) -> Iterator[_Part]:
+    """A segment is one box, unless the tile has phases: then its whole rounds are one, between two ends."""
+    phases, step, source = tile.phases(index), segment.slope * step, segment.pixel * step
+    head = min(-segment.position % phases, segment.length) if phases > 2 else 0  # any two phases make a loop
+    rounds, tail = divmod(segment.length - head, phases)
+    for skipped, count, times in (0, head, 1), (head, phases, rounds), (segment.length - tail, tail, 1):
+        at = segment.position + skipped
+        across = Loop(count, tile.offset(index, at + 1) - tile.offset(index, at), step)
+        if count and times:
+            yield _Part(at, source + skipped * step, [across, Loop(times, tile.steps[index], phases * step)])
+
+
 class _Writer:
     """Writes the program of each kind of tile, and keeps count of the scratch memory that they need."""
 
-    def __init__(self, plan: Plan, axes: Sequence[Axis], arrangement: Arrangement | None) -> None:
-        self.plan, self.axes, self.arrangement = plan, axes, arrangement
+    def __init__(self, plan: Plan, axes: Sequence[Axis], arrangement: Arrangement | None, pad: bytes) -> None:
+        self.axes, self.arrangement = axes, arrangement
+        self.constant, self.pads_zeros = plan.border == indexmath.CONSTANT, not any(pad)
+        self.plain = Arrangement(staging.image_order(axes))
         self.itemsize, self.scratch = plan.pixel_bytes, 0
 
-    def __call__(self, kinds: Sequence[_Kind]) -> Program:
-        program, axes = Program(), self.axes
+    def __call__(self, program: Program, kinds: Sequence[_Kind]) -> None:
+        axes = self.axes
         spans = [reach(k.windows, k.taps, a.stride, a.dilation) for k, a in zip(kinds, axes, strict=True)]
-        extents = staging.rounded_extents(spans, self.arrangement)
-        tile = Staged(moves.SOURCE, 0, [axis.pixel_step for axis in axes])
-        if not all(kind.inside for kind in kinds):
-            tile = self._padded(program, kinds, extents)
-        if self.arrangement:
-            phased = staging.in_scratch(tile.end, extents, self.itemsize, self.arrangement)
-            loops = staging.rearranging_loops(extents, phased, tile)
-            staging.copy(program, phased.place(), tile.place(), loops, self.itemsize)
-            tile = phased
-        self.scratch = max(self.scratch, tile.end)
-        for box in staging.boxes(axes, [[Patch(0, kind.taps, 0, kind.windows, 0)] for kind in kinds], tile):
-            loops = [Loop(loop.times, loop.source, loop.target) for loop in box.loops]
-            staging.copy(
-                program, (moves.TARGET, box.offsets[1]), (tile.buffer, box.offsets[0]), loops, self.itemsize
-            )
-        return program
+        patches = [[Patch(0, kind.taps, 0, kind.windows, 0)] for kind in kinds]
+        if self._joins_rows(program, kinds):
+            return self._copy_planes(program, kinds, spans, patches)
+        tile = self._tile(program, kinds, staging.rounded_extents(spans, self.arrangement))
+        for (at, cols, _), loops in staging.boxes(axes, patches, tile):
+            loops = [Loop(loop.times, loop.source, loop.target) for loop in loops]
+            staging.copy(program, (moves.TARGET, cols), (tile.buffer, at), loops, self.itemsize)
 
-    def _padded(self, program: Program, kinds: Sequence[_Kind], extents: Sequence[int]) -> Staged:
-        tile = staging.in_scratch(0, extents, self.itemsize, Arrangement(staging.image_order(self.axes)))
-        if self.plan.border == indexmath.CONSTANT:
-            staging.fill(program, tile, moves.ELEMENT, self.itemsize)
+    def _tile(self, program: Program, kinds: Sequence[_Kind], extents: Sequence[int]) -> Staged:
+        """The pixels, padded and arranged."""
+        arrangement = self.arrangement
+        if arrangement is None:
+            if all(kind.inside for kind in kinds):
+                return Staged(moves.SOURCE, 0, [axis.pixel_step for axis in self.axes])
+            return self._stage(program, kinds, extents, self.plain)
+        rounds = extents[arrangement.order[0]] // arrangement.phases
+        if (
+            arrangement.phases == 1
+            or rounds * self.itemsize > 2 * host.LINE
+            or all(kind.inside for kind in kinds)
+        ):
+            return self._stage(program, kinds, extents, arrangement)
+        # Short rows are padded first, so that the whole tile splits into phases as one run.
+        padded = self._stage(program, kinds, extents, self.plain)
+        tile = self._reserve(padded.end, extents, arrangement)
+        loops = staging.rearranging_loops(extents, tile, padded)
+        staging.copy(program, tile.place(), padded.place(), loops, self.itemsize)
+        return tile
+
+    def _reserve(self, start: int, extents: Sequence[int], arrangement: Arrangement) -> Staged:
+        tile = staging.in_scratch(start, extents, self.itemsize, arrangement)
+        self.scratch = max(self.scratch, tile.end + start)  # shifted planes need as much room after as before
+        return tile
+
+    def _stage(
+        self,
+        program: Program,
+        kinds: Sequence[_Kind],
+        extents: Sequence[int],
+        arrangement: Arrangement,
+        start: int = 0,
+    ) -> Staged:
+        tile = self._reserve(start, extents, arrangement)
+        if self.constant:
+            self._pad(program, kinds, extents, tile)
             program.end_setup()
-        for parts in itertools.product(*(kind.shown for kind in kinds)):
-            steps = list(zip(parts, tile.steps, (axis.pixel_step for axis in self.axes), strict=True))
-            source = moves.SOURCE, sum(part.pixel * step for part, _, step in steps)
-            loops = [Loop(part.length, staged, part.slope * step) for part, staged, step in steps]
+        per_axis = [
+            [part for segment in kind.shown for part in _parts(segment, tile, index, axis.pixel_step)]
+            for index, (kind, axis) in enumerate(zip(kinds, self.axes, strict=True))
+        ]
+        for parts in itertools.product(*per_axis):
+            source = moves.SOURCE, sum(part.source for part in parts)
+            loops = [loop for part in parts for loop in part.loops]
             staging.copy(program, tile.place(part.position for part in parts), source, loops, self.itemsize)
         return tile
 
+    def _pad(self, program: Program, kinds: Sequence[_Kind], extents: Sequence[int], tile: Staged) -> None:
+        """Fills the slabs of padding round the pixels, or the whole tile if they come in short runs."""
+        padded = [index for index, kind in enumerate(kinds) if not kind.inside]
+        if any(not kinds[i].shown or tile.steps[i] < host.LINE or tile.phase_count > 1 for i in padded):
+            return staging.fill(program, tile, moves.ELEMENT, self.itemsize)
+        for index in padded:
+            (shown,) = kinds[index].shown
+            for low, high in (0, shown.position), (shown.position + shown.length, extents[index]):
+                counts = [high - low if other == index else extent for other, extent in enumerate(extents)]
+                target = moves.SCRATCH, tile.origin + tile.offset(index, low)
+                if low < high:
+                    program.sweep(
+                        moves.FILL, [target, moves.ELEMENT], map(Loop, counts, tile.steps), [self.itemsize]
+                    )
 
-def tiled(plan: Plan, pad: bytes) -> Kernel:
-    axes, itemsize = plan.axes or (plain_axis(1, 0, 0),), plan.pixel_bytes
+    def _joins_rows(self, program: Program, kinds: Sequence[_Kind]) -> bool:
+        if self.arrangement or not (self.constant and self.pads_zeros) or len(kinds) < 2:
+            return False
+        inner, outer = self.plain.order[:2]
+        row, rows, length = self.axes[inner], self.axes[outer], self.axes[inner].size * self.itemsize
+        whole = (kinds[inner].windows, kinds[inner].taps) == (
+            row.size,
+            row.kernel,
+        ) and row.windows == row.size
+        continues = (row.stride, rows.stride, row.window_step, rows.window_step) == (
+            1,
+            1,
+            self.itemsize,
+            length,
+        )
+        small = length <= _LONG_ROW and row.reach < 3 * row.size and 1 < row.kernel <= _MOST_MASKS
+        return whole and continues and small and not streaming.suits(length, program.stream_unit)
+
+    def _copy_planes(
+        self,
+        program: Program,
+        kinds: Sequence[_Kind],
+        spans: Sequence[int],
+        patches: Sequence[Sequence[Patch]],
+    ) -> None:
+        """The tile's rows have no padding, and the masks stand in the place of weights."""
+        axes, kinds, spans, itemsize = list(self.axes), list(kinds), list(spans), self.itemsize
+        inner, outer = self.plain.order[:2]
+        row = axes[inner]
+        kinds[inner], spans[inner] = (
+            kinds[inner]._replace(shown=(Segment(0, row.size, 0, 1),), inside=True),
+            row.size,
+        )
+        margin = ceil_div((row.reach - row.size) * itemsize, host.LINE) * host.LINE
+        tile = self._stage(program, kinds, spans, self.plain, margin)
+
+        window, tap = np.arange(row.size), np.arange(row.kernel)[:, None]
+        position = np.asarray(indexmath.place(window, tap, row.stride, row.dilation)) - row.before
+        kept = ((position >= 0) & (position < row.size)).repeat(itemsize, 1)
+        masks = np.tile(-kept.astype(np.int8), kinds[outer].windows)
+        axes[inner] = row._replace(tap_weight_step=masks.shape[1], window_weight_step=itemsize)
+        axes[outer] = axes[outer]._replace(window_weight_step=row.size * itemsize)
+        (((at, cols, _), loops),) = staging.boxes(axes, patches, tile)
+        places = (
+            (moves.TARGET, cols),
+            (moves.SCRATCH, at - row.before * itemsize),
+            (moves.TABLE, program.data.add(masks)),
+        )
+        loops = [Loop(loop.times, loop.source, loop.target, loop.extra) for loop in loops]
+        program.sweep(moves.COPY_MASKED, places, [Loop(itemsize, 1, 1, 1), *loops], (1, 1, 1))
+
+
+def tiled(plan: Plan, pad: bytes, alignment: int) -> Kernel:
+    itemsize, moved = plan.pixel_bytes, (plan.entries + plan.pixels) * plan.pixel_bytes
+    # Neighbouring pixels stay, since vectors split them into phases faster than a loop picks them out.
+    thinned = [
+        (axis, 0) if abs(axis.pixel_step) == itemsize else _thinned(axis, plan.border)
+        for axis in plan.axes or (plain_axis(1, 0, 0),)
+    ]
+    axes = [axis for axis, _ in thinned]
     arrangement = staging.arrangement_for_runs(axes)
-    if plan.entries < 1.5 * math.prod(axis.reach for axis in axes):
+    if plan.entries < 1.5 * math.prod(axis.reach for axis in axes) and not any(axis.padded for axis in axes):
         arrangement = None  # with so little overlap, rearranging a pixel first would not pay for itself
     extents = _tile_extents(axes, itemsize, arrangement)
     phases = staging.rounded_extents([1] * len(axes), arrangement)
     tiles = [
-        _axis_tiles(axis, *extents[2 * i : 2 * i + 2], phases[i], plan.border) for i, axis in enumerate(axes)
+        _axis_tiles(axis, extents[2 * i], extents[2 * i + 1], phases[i], plan.border)
+        for i, axis in enumerate(axes)
     ]
-    writer = _Writer(plan, axes, arrangement)
-    table = moves.assemble(tiles, writer, (*tables.element_words(pad), 0, 0), (0, plan.cols_start, 0))
-    moved = (plan.entries + plan.pixels) * itemsize
+    writer = _Writer(plan, axes, arrangement, pad)
+    origin = sum(offset for _, offset in thinned), plan.cols_start, 0
+    table = moves.assemble(
+        tiles, writer, (*tables.element_words(pad), 0, 0), origin, streaming.unit(moved, alignment)
+    )
     return threads.launcher(
         tile_kernel.copying(itemsize), table, writer.scratch, moves.tile_count(table), moved
     )

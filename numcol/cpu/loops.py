@@ -1,7 +1,7 @@
-"""Loops in LLVM code, for the microkernels. They are meant as written: LLVM neither unrolls nor vectorises them."""
+"""Loops in LLVM code, for the microkernels. LLVM neither unrolls nor vectorises them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -44,6 +44,40 @@ def repeat(
         phi.add_incoming(after, builder.block)
     _keep_as_written(builder, builder.cbranch(builder.icmp_signed(">", left, I64(1)), body, done))
     builder.position_at_end(done)
+
+
+def fold(
+    builder: Any,
+    start: Value,
+    stop: Value,
+    step: int,
+    values: Sequence[Value],
+    body: Callable[..., list[Value]],
+) -> list[Value]:
+    """`values = body(at, *values)` for each `at` from `start` up to `stop`, which may be `start`."""
+    entry, loop, done = builder.block, builder.append_basic_block("fold"), builder.append_basic_block("done")
+    builder.cbranch(builder.icmp_signed("!=", start, stop), loop, done)
+    builder.position_at_end(loop)
+    phis = [builder.phi(value.type) for value in (start, *values)]
+    following = [builder.add(phis[0], I64(step)), *body(*phis)]
+    last = builder.block
+    _keep_as_written(builder, builder.cbranch(builder.icmp_signed("!=", following[0], stop), loop, done))
+    builder.position_at_end(done)
+    results = [builder.phi(phi.type) for phi in phis]
+    for phi, result, first, after in zip(phis, results, [start, *values], following, strict=True):
+        for merged in phi, result:
+            merged.add_incoming(first, entry)
+            merged.add_incoming(after, last)
+    return results[1:]
+
+
+@contextlib.contextmanager
+def in_blocks(builder: Any, length: Value, size: int) -> Iterator[Value]:
+    """Yields where each block starts. The last one moves back to end with the others, at `length`."""
+    last = builder.sub(length, I64(size))
+    times = builder.udiv(builder.add(length, I64(size - 1)), I64(size))
+    with repeat(builder, times, [I64(0)], [I64(size)]) as (at,):
+        yield builder.select(builder.icmp_signed("<", at, last), at, last)
 
 
 @contextlib.contextmanager

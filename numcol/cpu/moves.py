@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol import tables
+from numcol.host import LINE
+from numcol.indexmath import ceil_div
 from numcol.tiling import Unsuitable
 
 # Where a move's operands lie.
@@ -19,10 +21,14 @@ SOURCE, TARGET, WEIGHTS, SCRATCH, TABLE = range(5)
 Place = tuple[int, int]  # a buffer, and an offset in bytes
 
 # What it does. `extra` is a third operand; a SPLAT action reads one element of it for each run.
-COPY, STREAM, FILL, PREFETCH, REDUCE, REDUCE_SPLAT, MERGE, MERGE_SPLAT, FINISH, FIRST_TRANSPOSE = range(10)
+COPY, COPY_MASKED, STREAM, FILL, REDUCE, REDUCE_SPLAT, MERGE, MERGE_SPLAT, FINISH = range(9)
+GATHER, GATHER_MASKED, GATHER_PAIRS, FIRST_TRANSPOSE = range(9, 13)
 _SPLAT_TWIN = {REDUCE: REDUCE_SPLAT, MERGE: MERGE_SPLAT}
 
 INNER_LOOPS = 3  # those that a microkernel runs by itself
+FIXED_LOOPS = INNER_LOOPS + 1  # those that every move has; further ones cost a division for each turn
+_LOOKAHEAD = 2048  # bytes of work between a prefetch and its use: about memory's latency times its rate
+_LONGEST_LOOKAHEAD = 16 << 10  # what is fetched earlier leaves the first-level cache unused
 _MOST_PROGRAMS = 1024
 _MOST_WORDS = 1 << 19
 
@@ -47,6 +53,9 @@ class Move(NamedTuple):
     source: int
     extra_buffer: int
     extra: int
+    target_ahead: int  # how far from each access to prefetch
+    source_ahead: int
+    taps: int  # where a gather's list lies in the table
     outer_loops: int
     outer_times: int
 
@@ -72,14 +81,14 @@ class Header(NamedTuple):
 
 
 MOVE_WORDS, LOOP_WORDS, TILE_WORDS = (len(record._fields) for record in (Move, Loop, Tile))
-_FIRST_MOVE = tables.FIRST_RECORD + len(Header._fields)
+_FIRST_DATUM = tables.FIRST_RECORD + len(Header._fields)
 ELEMENT, IDENTITY, ONE = (
     (TABLE, 8 * (tables.FIRST_RECORD + Header._fields.index(name))) for name in ("element", "identity", "one")
 )
 
 
 def coalesced(loops: Iterable[Loop], by_source: bool) -> list[Loop]:
-    """Innermost first in the source or the target, without idle loops, and merged where one continues another."""
+    """Innermost first in the source or the target, less idle loops, merged where one continues another."""
     merged: list[Loop] = []
     side = 2 if by_source else 1
     for loop in sorted((loop for loop in loops if loop.times > 1), key=lambda loop: abs(loop[side])):
@@ -89,21 +98,76 @@ def coalesced(loops: Iterable[Loop], by_source: bool) -> list[Loop]:
     return merged
 
 
-class Program:
+def _lookahead(loops: Iterable[tuple[int, int]], work: int) -> int:
+    """How far an operand moves in the time of a prefetch, given its (times, step) in the order of the loops.
+
+    The innermost turn handles `work` bytes. Where the operand comes in short pieces, the distance follows a
+    loop that leaps the gaps between them, if most of the prefetches then land inside that loop.
+    """
+    distance, covered = 0, 0
+    for times, step in loops:
+        if work > _LONGEST_LOOKAHEAD:
+            break
+        turns = ceil_div(_LOOKAHEAD, work)
+        continues = 0 < covered <= step <= covered * 9 // 8
+        if step and not continues and (distance == 0 or times >= 4 * turns):
+            distance = turns * step
+        covered, work = times * step, times * work
+    return distance
+
+
+class Data:
+    """Masks and lists that the programs of one table share."""
+
     def __init__(self) -> None:
+        self.content = bytearray()
+        self._offsets: dict[bytes, int] = {}
+
+    def add(self, values: np.ndarray) -> int:
+        """Their offset in the table, in bytes."""
+        content = values.tobytes()
+        if content not in self._offsets:
+            self.content += bytes(-(8 * _FIRST_DATUM + len(self.content)) % LINE)
+            self._offsets[content] = 8 * _FIRST_DATUM + len(self.content)
+            self.content += content + bytes(-len(content) % 8)
+            if len(self.content) > 8 * _MOST_WORDS:
+                raise Unsuitable
+        return self._offsets[content]
+
+
+class Program:
+    def __init__(self, data: Data, stream_unit: int) -> None:
+        self.data, self.stream_unit = data, stream_unit
         self.words: list[int] = []
         self.start = 0
 
     def end_setup(self) -> None:
         self.start = len(self.words)
 
-    def append(self, action: int, run: int, places: Sequence[Place], loops: Sequence[Loop]) -> None:
-        """A move exactly as given. `places` are the target's, the source's and the extra operand's."""
-        loops = [*loops, *[Loop(1, 0)] * (INNER_LOOPS - len(loops))]
-        outer = loops[INNER_LOOPS:]
+    def append(
+        self,
+        action: int,
+        run: int,
+        places: Sequence[Place],
+        loops: Sequence[Loop],
+        sizes: Sequence[int] = (0, 0),
+        work: int = 0,
+        taps: int = 0,
+    ) -> None:
+        """A move exactly as given. `places` are the target's, the source's and the extra operand's.
+
+        For prefetching, `sizes` are the operands' steps along a run, and `work` is the bytes for each step.
+        """
+        ahead = [0, 0]
+        for side, ((buffer, _), size) in enumerate(zip(places[:2], sizes, strict=False)):
+            if buffer in (SOURCE, TARGET) and size:
+                course = [(run, size), *((loop.times, loop[1 + side]) for loop in loops)]
+                ahead[side] = _lookahead(course, work or size)
+        loops = [*loops, *[Loop(1, 0)] * (FIXED_LOOPS - len(loops))]
+        outer = loops[FIXED_LOOPS:]
         operands = [*itertools.chain(*places), *[TABLE, 0] * (3 - len(places))]
-        self.words += [action, run, *operands, len(outer), math.prod(loop.times for loop in outer)]
-        self.words += itertools.chain(*loops)
+        self.words += [action, run, *operands, *ahead, taps]
+        self.words += [len(outer), math.prod(loop.times for loop in outer), *itertools.chain(*loops)]
         if len(self.words) > _MOST_WORDS:
             raise Unsuitable
 
@@ -114,14 +178,14 @@ class Program:
 
         `sizes` are the operands' element sizes, with 0 for one that the action does not step through.
         """
-        nest = coalesced(loops, by_source=len(places) > 1 and places[1][0] == SOURCE and action != COPY)
+        nest = coalesced(loops, by_source=len(places) > 1 and places[1][0] == SOURCE and action == REDUCE)
         steps = (*sizes, 0, 0)[:3]
         for loop in nest:
             splat = action in _SPLAT_TWIN and steps[2] and loop[1:] == (*steps[:2], 0)
             if splat or loop[1:] == steps:
                 nest.remove(loop)
-                return self.append(_SPLAT_TWIN[action] if splat else action, loop.times, places, nest)
-        return self.append(action, 1, places, nest)
+                return self.append(_SPLAT_TWIN[action] if splat else action, loop.times, places, nest, sizes)
+        return self.append(action, 1, places, nest, sizes)
 
 
 class AxisTiles(NamedTuple):
@@ -134,18 +198,22 @@ class AxisTiles(NamedTuple):
 
 def assemble(
     axes: Sequence[AxisTiles],
-    write: Callable[[Sequence[Any]], Program],
+    write: Callable[[Program, Sequence[Any]], None],
     constants: Sequence[int],
     origin: Sequence[int],
+    stream_unit: int = 1,
     costly_setup: bool = False,
 ) -> np.ndarray:
-    """The table for all tiles: one program for each combination of kinds, and the tiles in the target's order."""
+    """The table: a program for each combination of kinds, then the tiles in the target's order."""
     if math.prod(len(axis.kinds) for axis in axes) > _MOST_PROGRAMS:
         raise Unsuitable
+    if stream_unit > 1:
+        stream_unit = math.gcd(stream_unit, origin[1], *(np.gcd.reduce(axis.offsets[:, 1]) for axis in axes))
     words: list[int] = []
-    programs = []
+    programs, data = [], Data()
     for kinds in itertools.product(*(axis.kinds for axis in axes)):
-        program, at = write(kinds), _FIRST_MOVE + len(words)
+        program, at = Program(data, stream_unit), len(words)
+        write(program, kinds)
         words += program.words
         programs.append((at, at + program.start, at + len(program.words)))
         if len(words) > _MOST_WORDS:
@@ -158,9 +226,19 @@ def assemble(
     order = np.argsort(offsets[:, 1], kind="stable")
     if costly_setup:  # like tiles go together, but only nearby ones, so that threads keep to their own pages
         order = order[np.lexsort((kind[order], np.arange(len(order)) * 16 // len(order)))]
-    tiles = np.hstack([np.array(programs, np.int64)[kind], offsets])[order]
-    header = [0] * tables.FIRST_RECORD + [len(tiles), _FIRST_MOVE + len(words), *constants]
-    return np.concatenate([np.array(header + words, np.int64), tiles.ravel()])
+    first_move = _FIRST_DATUM + len(data.content) // 8
+    tiles = np.hstack([np.array(programs, np.int64)[kind] + first_move, offsets])[order]
+    header = [0] * tables.FIRST_RECORD + [len(tiles), first_move + len(words), *constants]
+    parts = header, np.frombuffer(data.content, np.int64), words, tiles.ravel()
+    return _on_a_line(np.concatenate([np.asarray(part, np.int64) for part in parts]))
+
+
+def _on_a_line(words: np.ndarray) -> np.ndarray:
+    """A copy that starts a cache line, so that the masks in it do."""
+    room = np.empty(len(words) + LINE // 8, np.int64)
+    aligned = room[-room.ctypes.data % LINE // 8 :][: len(words)]
+    aligned[:] = words
+    return aligned
 
 
 def tile_count(table: np.ndarray) -> int:

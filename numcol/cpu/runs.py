@@ -12,11 +12,16 @@ from llvmlite import ir
 
 from numcol import casts, host
 from numcol.cpu.loops import first_match, nest, repeat
+from numcol.cpu.moves import ELEMENT
 from numcol.dtypes import Reduction
+from numcol.host import LINE
 from numcol.memory import emit_load, emit_store
 from numcol.primitives import I8, I32, I64, Value, call, splat
 
-LINE = 64
+# From here on, a copy spends a few more stores on its ends so that none in between splits a cache line.
+_LONG_RUN = 8 * LINE
+_LEAST_FETCHED = 16  # narrower vectors would spend more on prefetching than on moving
+STREAMED_WORD, STREAMED_VECTOR = 4, 16  # the narrowest store that bypasses the cache, and the usual one
 
 
 class Box(NamedTuple):
@@ -25,6 +30,9 @@ class Box(NamedTuple):
     run: Value
     loops: list[list[Value]]
     addresses: list[Value]  # target, source, extra
+    ahead: list[Value]  # how far on to prefetch the target and the source
+    table: Value
+    taps: Value
 
 
 # (lanes, *addresses) to the vector that goes to the target
@@ -35,8 +43,33 @@ def _powers_of_two(most: int) -> list[int]:
     return [1 << power for power in range(most.bit_length())]
 
 
-def _sweep(builder: Any, box: Box, sizes: Sequence[int], compute: Compute, widest: int, tuned: bool) -> None:
-    """Picks the vector width once for the whole box. A `tuned` action has code for every short length."""
+def prefetch(builder: Any, box: Box, side: int, address: Value, length: int = 1) -> None:
+    """Asks for what the target (side 0) or the source (1) will need later. It is a hint, never an access."""
+    for offset in range(0, length, LINE):
+        line = builder.inttoptr(
+            builder.add(builder.add(address, box.ahead[side]), I64(offset)), I8.as_pointer()
+        )
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(1 - side), I32(3), I32(1))
+
+
+def _sweep(
+    builder: Any,
+    box: Box,
+    sizes: Sequence[int],
+    compute: Compute,
+    widest: int,
+    tuned: bool,
+    fetched: Sequence[int] = (),
+) -> None:
+    """Picks the vector width once for the whole box. A `tuned` action has code for every short length.
+
+    The operands in `fetched` are prefetched.
+    """
+
+    def fetch(addresses: list[Value], elements: int) -> None:
+        for side in fetched:
+            if elements * sizes[side] >= _LEAST_FETCHED:
+                prefetch(builder, box, side, addresses[side], elements * sizes[side])
 
     def shifted(addresses: list[Value], elements: Value) -> list[Value]:
         return [
@@ -49,36 +82,74 @@ def _sweep(builder: Any, box: Box, sizes: Sequence[int], compute: Compute, wides
         with nest(builder, box.loops, box.addresses[: len(sizes)]) as first:
             last = first if vectors == 1 else shifted(first, before_last)
             tail = compute(lanes, *last)
-            if vectors == 2:
-                emit_store(builder, first[0], compute(lanes, *first))
-            elif vectors is None:
+            if vectors is None:
                 times = builder.udiv(builder.sub(box.run, I64(1)), I64(lanes))
                 with repeat(builder, times, first, [I64(lanes * size) for size in sizes]) as here:
+                    fetch(here, lanes)
+                    emit_store(builder, here[0], compute(lanes, *here))
+                fetch(shifted(last, I64(lanes - 1)), lanes)
+            else:
+                fetch(first, lanes * vectors)
+                for index in range(vectors - 1):
+                    here = shifted(first, I64(index * lanes))
                     emit_store(builder, here[0], compute(lanes, *here))
             emit_store(builder, last[0], tail)
 
-    with first_match(builder) as case:
-        with case(builder.icmp_signed("==", box.run, I64(1))):
-            cover(1, 1)
+    # (the shortest run, lanes, vectors or None for a loop), longest first
+    shapes: list[tuple[int, int, int | None]] = []
+    if tuned:
+        shapes += [(4 * widest + 1, max(widest, LINE // sizes[0]), None)]
+        shapes += [((vectors - 1) * widest + 1, widest, vectors) for vectors in (4, 3)]
         for lanes in reversed(_powers_of_two(widest)):
-            if lanes == widest or (not tuned and lanes in (1, 4)):
-                with case(builder.icmp_signed(">", box.run, I64(2 * lanes if tuned else lanes))):
-                    cover(lanes, None)
-            if tuned:
-                with case(builder.icmp_signed(">", box.run, I64(lanes))):
-                    cover(lanes, 2)
-            if tuned and lanes > 1:
-                with case(builder.icmp_signed("==", box.run, I64(lanes))):
-                    cover(lanes, 1)
+            shapes += [(lanes + 1, lanes, 2), (lanes, lanes, 1)]
+    else:
+        shapes += [(lanes + 1, lanes, None) for lanes in sorted({widest, min(widest, 4), 1}, reverse=True)]
+        shapes += [(1, 1, 1)]
+    with first_match(builder) as case:
+        for index, (shortest, lanes, vectors) in enumerate(shapes):
+            if all(shortest < longer for longer, _, _ in shapes[:index]):
+                with case(builder.icmp_signed(">=", box.run, I64(shortest))):
+                    cover(lanes, vectors)
+
+
+def _copy_bytes(builder: Any, box: Box, operands: int, compute: Compute) -> None:
+    def move(addresses: list[Value], offset: Value) -> None:
+        here = [builder.add(address, offset) for address in addresses]
+        emit_store(builder, here[0], compute(LINE, *here))
+
+    with first_match(builder) as case:
+        with case(builder.icmp_signed(">=", box.run, I64(_LONG_RUN))):
+            last = builder.sub(box.run, I64(LINE))
+            with nest(builder, box.loops, box.addresses[:operands]) as first:
+                move(first, I64(0))
+                head = builder.and_(builder.neg(first[0]), I64(LINE - 1))
+                with repeat(
+                    builder, builder.udiv(builder.sub(box.run, head), I64(LINE)), [head], [I64(LINE)]
+                ) as (at,):
+                    for side in (0, 1):
+                        prefetch(builder, box, side, builder.add(first[side], at))
+                    move(first, at)
+                move(first, last)
+        with case(None):
+            _sweep(builder, box, [1] * operands, compute, host.VECTOR_BYTES, tuned=True, fetched=[0])
+
+
+def _bytes(builder: Any, address: Value, count: int) -> Value:
+    return emit_load(builder, address, ir.VectorType(I64, count // 8) if count > 8 else ir.IntType(8 * count))
 
 
 def copy(builder: Any, box: Box) -> None:
     """The run counts bytes."""
+    _copy_bytes(builder, box, 2, lambda count, target, source: _bytes(builder, source, count))
 
-    def compute(lanes: int, target: Value, source: Value) -> Value:
-        return emit_load(builder, source, ir.VectorType(I8, lanes) if lanes > 8 else ir.IntType(8 * lanes))
 
-    _sweep(builder, box, (1, 1), compute, host.VECTOR_BYTES, tuned=True)
+def copy_masked(builder: Any, box: Box) -> None:
+    """Copies the bytes that are set in `extra`, and zeroes the others. The run counts bytes."""
+
+    def compute(count: int, target: Value, source: Value, mask: Value) -> Value:
+        return builder.and_(_bytes(builder, source, count), _bytes(builder, mask, count))
+
+    _copy_bytes(builder, box, 3, compute)
 
 
 def fill(builder: Any, box: Box, itemsize: int) -> None:
@@ -94,49 +165,40 @@ def fill(builder: Any, box: Box, itemsize: int) -> None:
 
 
 def stream(builder: Any, box: Box) -> None:
-    """Copies runs of at least two cache lines past the cache, which spares reading the target first."""
-    vector = ir.VectorType(I64, host.VECTOR_BYTES // 8)
+    """Copies past the cache, which spares reading the target first. The run counts bytes, in whole words.
+
+    The processor joins these stores into whole lines as long as no ordinary store comes between them, so even
+    the ends of a run are streamed, a word at a time.
+    """
     hint = builder.module.add_metadata([I32(1)])
 
-    def copy_part(target: Value, source: Value, length: Value) -> None:
-        ends = [builder.inttoptr(address, I8.as_pointer()) for address in (target, source)]
-        call(builder, "memcpy", I8.as_pointer(), *ends, length)
+    def part(start: Value, stop: Value, size: int, times: int = 1) -> Value:
+        """Copies as many groups of `times` pieces as fit, and returns where they end."""
+        groups = builder.udiv(builder.sub(stop, start), I64(size * times))
+        with (
+            builder.if_then(builder.icmp_signed(">", groups, I64(0))),
+            repeat(builder, groups, [start], [I64(size * times)]) as (group,),
+        ):
+            if times > 1:
+                prefetch(builder, box, 1, builder.add(source, group))
+            for index in range(times):
+                at = builder.add(group, I64(index * size))
+                value = _bytes(builder, builder.add(source, at), size)
+                store = emit_store(builder, builder.add(target, at), value)
+                store.align = size
+                store.set_metadata("nontemporal", hint)
+        return builder.add(start, builder.mul(groups, I64(size * times)))
 
     with nest(builder, box.loops, box.addresses[:2]) as (target, source):
-        head = builder.and_(builder.neg(target), I64(LINE - 1))
-        lines = builder.udiv(builder.sub(box.run, head), I64(LINE))
-        with repeat(
-            builder, lines, [builder.add(target, head), builder.add(source, head)], [I64(LINE)] * 2
-        ) as line:
-            for offset in range(0, LINE, host.VECTOR_BYTES):
-                to, at = (builder.add(address, I64(offset)) for address in line)
-                store = emit_store(builder, to, emit_load(builder, at, vector))
-                store.align = host.VECTOR_BYTES
-                store.set_metadata("nontemporal", hint)
-        done = builder.add(head, builder.mul(lines, I64(LINE)))
-        copy_part(target, source, head)
-        copy_part(builder.add(target, done), builder.add(source, done), builder.sub(box.run, done))
+        done = part(I64(0), builder.and_(builder.neg(target), I64(STREAMED_VECTOR - 1)), STREAMED_WORD)
+        done = part(done, box.run, STREAMED_VECTOR, LINE // STREAMED_VECTOR)
+        part(part(done, box.run, STREAMED_VECTOR), box.run, STREAMED_WORD)
 
 
 def fence(builder: Any) -> None:
     """Makes streamed stores visible to other threads."""
     if host.IS_X86:
         call(builder, "llvm.x86.sse.sfence", ir.VoidType())
-
-
-def prefetch(builder: Any, box: Box) -> None:
-    """Asks for the target's runs, of so many bytes, in the second-level cache."""
-    lines = builder.udiv(builder.add(box.run, I64(LINE - 1)), I64(LINE))
-    with nest(builder, [[lines, I64(LINE)], *box.loops], box.addresses[:1]) as (line,):
-        call(
-            builder,
-            "llvm.prefetch.p0",
-            ir.VoidType(),
-            builder.inttoptr(line, I8.as_pointer()),
-            I32(0),
-            I32(2),
-            I32(1),
-        )
 
 
 def _numbers(builder: Any, address: Value, reduction: Reduction, lanes: int, one: bool = False) -> Value:
@@ -163,7 +225,7 @@ def reduce(builder: Any, box: Box, reduction: Reduction, one_weight: bool) -> No
 
     size = reduction.accumulator.itemsize
     sizes = [size, reduction.source.itemsize, 0 if one_weight else size][: 2 + reduction.weighted]
-    _sweep(builder, box, sizes, compute, _widest(reduction), tuned=True)
+    _sweep(builder, box, sizes, compute, _widest(reduction), tuned=True, fetched=[1])
 
 
 def merge(builder: Any, box: Box, reduction: Reduction, one_value: bool) -> None:
@@ -177,8 +239,14 @@ def merge(builder: Any, box: Box, reduction: Reduction, one_value: bool) -> None
     _sweep(builder, box, (size, 0, 0 if one_value else size), compute, _widest(reduction), tuned=False)
 
 
-def finish(builder: Any, box: Box, reduction: Reduction, fill_bits: Value) -> None:
+def fill_value(builder: Any, box: Box, reduction: Reduction) -> Value:
+    """Its bits."""
+    return emit_load(builder, builder.add(box.table, I64(ELEMENT[1])), casts.bits_type(reduction.result))
+
+
+def finish(builder: Any, box: Box, reduction: Reduction) -> None:
     """Turns accumulators, with their counts in `extra`, into pixels."""
+    fill_bits = fill_value(builder, box, reduction)
 
     def compute(lanes: int, pixels: Value, totals: Value, counts: Value = None) -> Value:
         count = _numbers(builder, counts, reduction, lanes) if reduction.counted else None
@@ -191,4 +259,4 @@ def finish(builder: Any, box: Box, reduction: Reduction, fill_bits: Value) -> No
     size = reduction.accumulator.itemsize
     sizes = [reduction.result.itemsize, size, size][: 2 + reduction.counted]
     widest = min(_widest(reduction), 2 * host.VECTOR_BYTES // reduction.result.itemsize)
-    _sweep(builder, box, sizes, compute, widest, tuned=False)
+    _sweep(builder, box, sizes, compute, widest, tuned=False, fetched=[0])

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from numcol import indexmath
-from numcol.cpu import moves, transpose
+from numcol.cpu import moves, streaming, transpose
 from numcol.cpu.moves import Loop, Place, Program
 from numcol.indexmath import ceil_div, source_pixel
 from numcol.plan import Axis
@@ -125,6 +125,10 @@ class Staged(NamedTuple):
     start: int = 0
     end: int = 0
 
+    @property
+    def phase_count(self) -> int:
+        return self.arrangement.phases if self.arrangement else 1
+
     def phases(self, axis: int) -> int:
         return self.arrangement.phases if self.arrangement and self.arrangement.order[0] == axis else 1
 
@@ -166,12 +170,16 @@ def transposed(program: Program, target: Place, source: Place, loops: Iterable[L
     block = transpose.choose(across, along, itemsize)
     if block is not None:
         others = [loop for loop in nest if loop is not across and loop is not along]
-        program.append(moves.FIRST_TRANSPOSE + block, 1, [target, source], [across, along, *others])
+        others.sort(key=lambda loop: min(abs(loop.target), abs(loop.source)))  # finish lines that are begun
+        program.append(
+            moves.FIRST_TRANSPOSE + block, 1, [target, source], [across, along, *others], (itemsize, itemsize)
+        )
     return block is not None
 
 
 def copy(program: Program, target: Place, source: Place, loops: list[Loop], itemsize: int) -> None:
-    if not transposed(program, target, source, loops, itemsize):
+    arguments = program, target, source, loops, itemsize
+    if not (streaming.streamed(*arguments) or transposed(*arguments)):
         program.sweep(moves.COPY, [target, source], [Loop(itemsize, 1, 1), *loops], (1, 1))
 
 

@@ -22,6 +22,8 @@ from numcol.primitives import I64, Value, primitive, typed
 
 # A thread must have this much to move before waking it pays.
 _BYTES_PER_THREAD = 192 << 10
+_LEAST_TILES = 128  # so that any number of threads gets even shares
+_LEAST_TILE_BYTES = 64 << 10  # so that starting a tile costs next to nothing
 _PAGE = 4096
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
@@ -120,6 +122,11 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
+
+
+def tile_bytes(total: int) -> int:
+    """The most that one tile should have of so much work. It must not depend on the number of threads."""
+    return max(total // _LEAST_TILES, _LEAST_TILE_BYTES)
 
 
 def launcher(kernel: Compiled, table: np.ndarray, scratch_bytes: int, tasks: int, moved_bytes: int) -> Kernel:

@@ -9,22 +9,21 @@ from typing import Any
 
 from numba import types
 
-from numcol import casts, tables
-from numcol.cpu import moves, runs, transpose
+from numcol import tables
+from numcol.cpu import moves, runs, taps, transpose
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.cpu.loops import first_match
-from numcol.cpu.moves import INNER_LOOPS, LOOP_WORDS, MOVE_WORDS, TILE_WORDS
+from numcol.cpu.moves import FIXED_LOOPS, INNER_LOOPS, LOOP_WORDS, MOVE_WORDS, TILE_WORDS
 from numcol.cpu.runs import Box
 from numcol.dtypes import Reduction
 from numcol.primitives import I64, Value, primitive, rename, typed
 from numcol.tables import FIRST_RECORD
 
-_read_header, _read_tile, _read_move, _read_loop = map(
-    tables.reader, (moves.Header, moves.Tile, moves.Move, moves.Loop)
-)
+_read_header, _read_tile = tables.reader(moves.Header), tables.reader(moves.Tile)
+_read_move, _read_loop = tables.reader(moves.Move), tables.reader(moves.Loop)
 
-# For each action, its microkernel: (builder, box, table).
-Actions = dict[int, Callable[[Any, Box, Value], None]]
+# For each action, its microkernel, and the constants that follow (builder, box) among its arguments.
+Actions = dict[int, tuple[Callable[..., None], *tuple[Any, ...]]]
 
 
 @primitive(typed(types.none), runs.fence)
@@ -35,14 +34,14 @@ def _fence() -> None:
 def _kernel(actions: Actions, *name: object) -> Compiled:
     def emit(builder: Any, table: Value, at: Value, *addresses: Value) -> None:
         count = MOVE_WORDS + INNER_LOOPS * LOOP_WORDS
-        action, run, *words = (
-            tables.emit_word(builder, table, builder.add(at, I64(i))) for i in range(count)
-        )
-        loops = [words[start : start + LOOP_WORDS] for start in range(MOVE_WORDS - 2, count - 2, LOOP_WORDS)]
+        words = [tables.emit_word(builder, table, builder.add(at, I64(index))) for index in range(count)]
+        move = moves.Move._make(words[:MOVE_WORDS])
+        loops = [words[start : start + LOOP_WORDS] for start in range(MOVE_WORDS, count, LOOP_WORDS)]
+        box = Box(move.run, loops, list(addresses), [move.target_ahead, move.source_ahead], table, move.taps)
         with first_match(builder) as case:
-            for code, microkernel in actions.items():
-                with case(builder.icmp_signed("==", action, I64(code))):
-                    microkernel(builder, Box(run, loops, list(addresses)), table)
+            for code, (microkernel, *constants) in actions.items():
+                with case(builder.icmp_signed("==", move.action, I64(code))):
+                    microkernel(builder, box, *constants)
 
     @primitive(typed(types.none, *[types.int64] * 5), emit)
     def perform(table: int, at: int, target: int, source: int, extra: int) -> None:
@@ -60,7 +59,8 @@ def _kernel(actions: Actions, *name: object) -> Compiled:
             program = tile.setup
             while at < tile.stop:
                 move = _read_move(table, at)
-                outer = at + MOVE_WORDS + INNER_LOOPS * LOOP_WORDS
+                outer = at + MOVE_WORDS + FIXED_LOOPS * LOOP_WORDS
+                fixed = _read_loop(table, outer - LOOP_WORDS)
                 for turn in range(move.outer_times):
                     to = buffers[move.target_buffer] + move.target
                     read = buffers[move.source_buffer] + move.source
@@ -74,44 +74,45 @@ def _kernel(actions: Actions, *name: object) -> Compiled:
                             read + step * loop.source,
                             extra + step * loop.extra,
                         )
-                    perform(table, at, to, read, extra)
+                    for _ in range(fixed.times):
+                        perform(table, at, to, read, extra)
+                        to, read, extra = to + fixed.target, read + fixed.source, extra + fixed.extra
                 at = outer + move.outer_loops * LOOP_WORDS
         _fence()
 
     return compile_function(rename(kernel, *name))
 
 
-def _action(microkernel: Callable[..., None], *constants: Any) -> Callable[[Any, Box, Value], None]:
-    return lambda builder, box, table: microkernel(builder, box, *constants)
-
-
 def _rearranging(itemsize: int) -> Actions:
-    actions = {moves.FILL: _action(runs.fill, itemsize), moves.PREFETCH: _action(runs.prefetch)}
+    actions: Actions = {moves.FILL: (runs.fill, itemsize)}
     for index, block in enumerate(transpose.blocks(itemsize)):
-        actions[moves.FIRST_TRANSPOSE + index] = _action(transpose.transpose, block, itemsize)
+        actions[moves.FIRST_TRANSPOSE + index] = transpose.transpose, block, itemsize
     return actions
 
 
 @functools.cache
 def copying(itemsize: int) -> Compiled:
     """The kernel for programs that only move bits."""
-    actions = {moves.COPY: _action(runs.copy), moves.STREAM: _action(runs.stream)}
+    actions: Actions = {
+        moves.COPY: (runs.copy,),
+        moves.COPY_MASKED: (runs.copy_masked,),
+        moves.STREAM: (runs.stream,),
+    }
     return _kernel(actions | _rearranging(itemsize), itemsize)
 
 
 @functools.cache
 def reducing(reduction: Reduction) -> Compiled:
-    def finish(builder: Any, box: Box, table: Value) -> None:
-        fill = tables.emit_word(builder, table, I64(moves.ELEMENT[1] // 8), casts.bits_type(reduction.result))
-        runs.finish(builder, box, reduction, fill)
-
-    actions = {
-        moves.REDUCE: _action(runs.reduce, reduction, False),
-        moves.FINISH: finish,
-        moves.MERGE: _action(runs.merge, reduction, False),
+    actions: Actions = {
+        moves.REDUCE: (runs.reduce, reduction, False),
+        moves.GATHER: (taps.gather, reduction, False, 1),
+        moves.GATHER_MASKED: (taps.gather, reduction, True, 1),
+        moves.GATHER_PAIRS: (taps.gather, reduction, True, 2),
+        moves.FINISH: (runs.finish, reduction),
+        moves.MERGE: (runs.merge, reduction, False),
     }
     if reduction.weighted:
-        actions[moves.REDUCE_SPLAT] = _action(runs.reduce, reduction, True)
+        actions[moves.REDUCE_SPLAT] = runs.reduce, reduction, True
     if reduction.counted:
-        actions[moves.MERGE_SPLAT] = _action(runs.merge, reduction, True)
+        actions[moves.MERGE_SPLAT] = runs.merge, reduction, True
     return _kernel(actions | _rearranging(reduction.accumulator.itemsize), reduction)

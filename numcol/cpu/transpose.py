@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from numcol import host
-from numcol.cpu.loops import nest, repeat
+from numcol.cpu.loops import in_blocks, nest
 from numcol.cpu.moves import Loop
-from numcol.cpu.runs import Box
+from numcol.cpu.runs import Box, prefetch
 from numcol.memory import emit_load, emit_store
 from numcol.primitives import I64, Value, shuffle
 
@@ -64,7 +64,8 @@ def _join(builder: Any, vectors: list[Value]) -> Value:
         vectors += vectors[-1:] * (len(vectors) % 2)
         lanes = range(2 * vectors[0].type.count)
         vectors = [
-            shuffle(builder, *vectors[index : index + 2], lanes) for index in range(0, len(vectors), 2)
+            shuffle(builder, first, second, lanes)
+            for first, second in zip(vectors[::2], vectors[1::2], strict=True)
         ]
     return vectors[0]
 
@@ -75,14 +76,17 @@ def _move_block(builder: Any, block: Block, itemsize: int, target: Value, source
 
     def row(index: int) -> Value:
         address = builder.add(source, builder.mul(source_step, I64(index)))
+        prefetch(builder, box, 1, address)
         return emit_load(builder, address, ir.VectorType(element, block.across))
 
     def store_column(index: int, vector: Value, lanes: Any) -> None:
         address = builder.add(target, builder.mul(target_step, I64(index)))
+        prefetch(builder, box, 0, address, len(lanes) * itemsize)
         emit_store(builder, address, shuffle(builder, vector, vector, lanes))
 
     count = block.across * block.along
     if block.packed == "source":
+        prefetch(builder, box, 1, source, count * itemsize)
         whole = emit_load(builder, source, ir.VectorType(element, count))
         for index in range(block.across):
             store_column(index, whole, range(index, count, block.across))
@@ -103,7 +107,9 @@ def _move_block(builder: Any, block: Block, itemsize: int, target: Value, source
         ]
         for _ in range(rows.bit_length() - 1):
             vectors = [
-                shuffle(builder, *vectors[i :: rows // 2], lanes) for i in range(rows // 2) for lanes in zips
+                shuffle(builder, vectors[i], vectors[i + rows // 2], lanes)
+                for i in range(rows // 2)
+                for lanes in zips
             ]
         for index in range(width):
             vector, start = divmod(index * rows, width)
@@ -113,23 +119,18 @@ def _move_block(builder: Any, block: Block, itemsize: int, target: Value, source
 
 
 def transpose(builder: Any, box: Box, block: Block, itemsize: int) -> None:
-    def blocks_of(loop: list[Value], size: int, addresses: list[Value], body: Any) -> None:
-        times, *steps = loop
-        last = builder.sub(times, I64(size))
-        with repeat(
-            builder, builder.udiv(builder.add(times, I64(size - 1)), I64(size)), [I64(0)], [I64(size)]
-        ) as (at,):
-            at = builder.select(builder.icmp_signed("<", at, last), at, last)
-            body(
-                [
-                    builder.add(address, builder.mul(at, step))
-                    for address, step in zip(addresses, steps, strict=False)
-                ]
-            )
-
     across, along, *others = box.loops
-    with nest(builder, others, box.addresses[:2]) as corner:
-        blocks_of(
-            across, block.across, corner,
-            lambda strip: blocks_of(along, block.along, strip, lambda at: _move_block(builder, block, itemsize, *at, box)),
-        )  # fmt: skip
+
+    def advance(addresses: list[Value], loop: list[Value], times: Value) -> list[Value]:
+        return [
+            builder.add(at, builder.mul(times, step)) for at, step in zip(addresses, loop[1:3], strict=True)
+        ]
+
+    with (
+        nest(builder, others, box.addresses[:2]) as corner,
+        in_blocks(builder, across[0], block.across) as column,
+    ):
+        strip = advance(corner, across, column)
+        with in_blocks(builder, along[0], block.along) as row:
+            target, source = advance(strip, along, row)
+            _move_block(builder, block, itemsize, target, source, box)

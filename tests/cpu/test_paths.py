@@ -1,0 +1,276 @@
+"""The CPU's fast paths against its general kernels, and those against the reference.
+
+The tuning constants shrink at random, so that small arrays get many tiles, threads and streamed stores.
+"""
+
+import collections
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numba
+import numpy as np
+import pytest
+
+import numcol
+from numcol import host, operations
+from numcol.cpu import backend, col2im, gather, general, im2col, moves, streaming, threads, transpose
+from tests import cases, reference
+from tests.cases import Case, Guarded, pick
+
+ITEMS = ("uint8", "float16", "float32", "float64", "complex128")
+# Each compiles two kernels, so they are few: (dtype of the columns, options).
+REDUCTIONS = {
+    "sum": ("float32", {}),
+    "narrow": ("float16", {"accumulate": True}),
+    "mean": ("float32", {"reduce": "mean", "fill_value": 7}),
+    "weighted": ("float64", {"reduce": "mean", "weights": True, "fill_value": 7}),
+    "max": ("int8", {"reduce": "max", "fill_value": 5}),
+}
+SETTINGS = [
+    (threads, "_BYTES_PER_THREAD", [256]),
+    (threads, "_LEAST_TILE_BYTES", [512, 8 << 10, 1 << 20]),
+    (im2col, "_LEAST_SCRATCH", [256, 2048, 64 << 10]),
+    (col2im, "_LEAST_SCRATCH", [512, 4096, 64 << 10]),
+    (gather, "_LONGEST_MASK", [64, 1024]),
+    (streaming, "_LEAST_MOVED", [0, 1 << 40]),
+    (streaming, "_LEAST_RUN", [16]),
+    (streaming, "_LEAST_RAGGED_RUN", [16]),
+    (streaming, "_LEAST_PIECE", [16]),
+]
+
+
+def forget_plans():
+    operations.im2col_operation.cache_clear()
+    operations.col2im_operation.cache_clear()
+
+
+@contextlib.contextmanager
+def tuned(rng=None, *paths):
+    """Plans made inside try `paths` before the general kernels. With `rng`, their constants shrink."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "IM2COL_PATHS", "COL2IM_PATHS":
+            *fast, last = getattr(backend, name)
+            patch.setattr(backend, name, [*(path for path in fast if path in paths), last])
+        for module, name, choices in SETTINGS if rng else []:
+            patch.setattr(module, name, pick(rng, choices))
+        forget_plans()
+        try:
+            with numcol.use_backend("cpu"):
+                yield
+        finally:
+            forget_plans()
+
+
+@pytest.fixture
+def actions(monkeypatch):
+    """Counts the moves that are planned, by action."""
+    counts, append = collections.Counter(), moves.Program.append
+
+    def counting(program, action, *arguments):
+        counts[action] += 1
+        append(program, action, *arguments)
+
+    monkeypatch.setattr(moves.Program, "append", counting)
+    return counts
+
+
+def usual_case(rng):
+    """As in a network: long runs, a small window, and a stride of one or two."""
+    rank = pick(rng, [1, 2, 2, 2, 3])
+    sizes = [int(rng.integers(1, 10)) for _ in range(rank - 1)]
+    sizes.append(int(rng.integers(1, pick(rng, [12, 40, 150, 300]))))
+    channels, spatial = pick(rng, [1, 2, 3, 4, 8, 17, 37, 70] if sizes[-1] < 40 else [1, 2, 3]), "DHW"[-rank:]
+    kernel = tuple(pick(rng, [1, 2, 3, 3, 3, 4, 5]) for _ in sizes)
+    shape, layout = pick(
+        rng, [((2, channels, *sizes), f"NC{spatial}"), ((2, *sizes, channels), f"N{spatial}C")]
+    )
+    return Case(
+        shape, kernel, layout,
+        stride=pick(rng, [1, 1, 1, 2, 2, kernel]),
+        padding=pick(rng, ["same", "same", "same_lower", "full", "cover"]),
+        dilation=pick(rng, [1, 1, 1, 2]),
+        pad_mode=pick(rng, ("constant",) * 6 + cases.PAD_MODES),
+        flip=bool(rng.random() < 0.15),
+    )  # fmt: skip
+
+
+def some_cases(rng, count):
+    for index in range(count):
+        yield usual_case(rng) if index % 3 else cases.draw(rng, most=40_000, least=500)
+
+
+def fenced(values, at_end):
+    """A copy that touches a page whose reading kills the process, where the system can make one."""
+    if os.name != "posix":
+        return values
+    length = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, length + 2 * mmap.PAGESIZE), np.uint8)
+    for start in 0, length + mmap.PAGESIZE:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (length - values.nbytes if at_end else 0)
+    array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return array
+
+
+def check(rng, call, values, paths, note, accumulate=False):
+    """`call(source, out)` must give what the general kernel does, and touch nothing else."""
+    with tuned():
+        expected = call(values, None)
+        start = cases.whole_numbers(rng, expected.shape, expected.dtype)
+        if accumulate:
+            expected = call(values, start.copy())
+    strided = rng.random() < 0.1
+    source = Guarded(rng, values, True).array if strided else fenced(values, rng.random() < 0.5)
+    out = Guarded(rng, start, rng.random() < 0.1)
+    with tuned(rng, *paths):
+        call(source, out.array)
+    cases.assert_same_bits(out.array, expected, note)
+    assert out.intact(), note
+
+
+def check_im2col(rng, case, dtype):
+    pad_value = pick(rng, [0, 0, 3])
+
+    def call(image, out):
+        return numcol.im2col(image, **case.options, pad_value=pad_value, out=out)
+
+    check(rng, call, cases.random_bits(rng, case.shape, dtype), [im2col.tiled], case)
+
+
+def check_col2im(rng, case, reduction, path):
+    dtype, options = REDUCTIONS[reduction]
+    if "weights" in options:
+        options = options | {"weights": rng.integers(0, 4, case.kernel_size)}
+
+    def call(cols, out):
+        if out is None:
+            out = np.zeros(case.shape, dtype)
+        return numcol.col2im(cols, case.shape, **case.options, **options, out=out)
+
+    cols = cases.whole_numbers(rng, case.cols_shape, dtype)
+    check(rng, call, cols, [path, col2im.tiled], case, "accumulate" in options)
+
+
+@pytest.mark.parametrize("dtype", ITEMS)
+def test_im2col(rng, actions, dtype):
+    for case in some_cases(rng, 90):
+        check_im2col(rng, case, dtype)
+    assert {moves.COPY, moves.FILL} <= set(actions)
+
+
+def test_im2col_joins_short_rows_and_streams_long_ones(rng, actions):
+    for width in [*range(1, 34), 63, 64, 65, 130, 200]:
+        for dtype in "uint8", "float32":
+            check_im2col(rng, Case((3, 5, width), (3, 3), "CHW", padding=1), dtype)
+    assert {moves.COPY_MASKED, moves.STREAM} <= set(actions)
+
+
+@pytest.mark.parametrize("dtype", ITEMS[:-1])
+def test_every_block_of_a_transposition(rng, actions, dtype):
+    blocks = transpose.blocks(np.dtype(dtype).itemsize)
+    for block in blocks:
+        for more in 0, 1:
+            across = block.across + more * (block.packed != "source")
+            along = block.along + more * (block.packed != "target")
+            image = cases.random_bits(rng, (along, across), dtype)
+            out = Guarded(rng, np.zeros((across, along), dtype))
+            with tuned(None, im2col.tiled):
+                numcol.im2col(fenced(image, True), 1, layout="WC", order="(C K) L", out=out.array)
+            cases.assert_same_bits(out.array, image.T, block)
+            assert out.intact(), block
+    used = {blocks[action - moves.FIRST_TRANSPOSE] for action in actions if action >= moves.FIRST_TRANSPOSE}
+    assert {block.packed for block in used} == {"", "source", "target"}
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_col2im_scatters(rng, actions, reduction):
+    for case in some_cases(rng, 50):
+        check_col2im(rng, case, reduction, col2im.tiled)
+    assert {moves.REDUCE, moves.MERGE, moves.FINISH} <= set(actions)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_col2im_gathers(rng, actions, reduction):
+    for _ in range(90):
+        check_col2im(rng, usual_case(rng), reduction, gather.gathered)
+    for case in [
+        Case((5, 6, 70), (3, 3), "HWC", padding=1),
+        Case((5, 4, 70), (3, 3), "CHW", padding=1),
+        Case((2, 5, 256), (3, 3), "CHW", padding=1, stride=2),
+    ] * 3:
+        check_col2im(rng, case, reduction, gather.gathered)
+    assert {moves.GATHER, moves.GATHER_MASKED, moves.GATHER_PAIRS} <= set(actions)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean", "max"])
+def test_col2im_copies_disjoint_windows(rng, reduction):
+    for case in some_cases(rng, 30):
+        stride = tuple(taps + int(rng.random() < 0.3) for taps in case.kernel_size)
+        disjoint = Case(**vars(case) | {"stride": stride, "dilation": 1})
+        check_col2im(rng, disjoint, reduction, col2im.disjoint)
+
+
+def test_masks_hide_what_is_not_finite(rng):
+    case = Case((4, 7, 7), (3, 3), "CHW", padding=1)
+    cols = numcol.im2col(np.ones(case.shape, np.float32), **case.options, pad_value=math.nan, backend="cpu")
+    assert np.isfinite(numcol.col2im(cols, case.shape, **case.options, backend="cpu")).all()
+
+
+def test_broadcast_columns(rng):
+    for case in some_cases(rng, 20):
+        cols = np.broadcast_to(np.float32(1), case.cols_shape)
+        with tuned(rng, gather.gathered, col2im.tiled):
+            actual = numcol.col2im(cols, case.shape, **case.options)
+        with tuned():
+            cases.assert_same_bits(actual, numcol.col2im(cols, case.shape, **case.options), case)
+
+
+@pytest.mark.skipif(numba.config.NUMBA_NUM_THREADS < 2, reason="needs two threads")
+@pytest.mark.parametrize("path", [gather.gathered, col2im.tiled])
+def test_same_bits_for_any_number_of_threads(rng, path):
+    before = numba.get_num_threads()
+    for case in some_cases(rng, 30):
+        cols, seed, results = rng.standard_normal(case.cols_shape, np.float32), rng.integers(1 << 30), []
+        try:
+            for count in 1, 2:
+                numba.set_num_threads(count)
+                with tuned(np.random.default_rng(seed), path):
+                    results.append(numcol.col2im(cols, case.shape, **case.options))
+        finally:
+            numba.set_num_threads(before)
+        cases.assert_same_bits(*results, case)
+
+
+def test_general_kernels_agree_with_the_reference(rng):
+    assert (backend.IM2COL_PATHS[-1], backend.COL2IM_PATHS[-1]) == (general.im2col, general.col2im)
+    for index in range(80):
+        case = cases.draw(rng, most=600)
+        image, cols = (cases.whole_numbers(rng, shape) for shape in (case.shape, case.cols_shape))
+        options = case.options | REDUCTIONS["mean" if index % 2 else "sum"][1]
+        with tuned(rng):
+            cut = numcol.im2col(image, **case.options, pad_value=3)
+            joined = numcol.col2im(cols, case.shape, **options)
+        cases.assert_same_bits(cut, reference.im2col(image, **case.options, pad_value=3), case)
+        exact = reference.col2im(cols, case.shape, **options)
+        cases.assert_same_values(joined, exact.astype(np.float32), case, roundings=1)
+
+
+@pytest.mark.skipif(not host.IS_X86, reason="compiles for an x86 processor")
+@pytest.mark.parametrize("test", ["test_im2col[float32]", "test_col2im_gathers[narrow]"])
+def test_on_a_processor_with_nothing_but_sse2(test):
+    child = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::{test}"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse,+sse2"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert child.returncode == 0, child.stdout[-3000:] + child.stderr[-3000:]
