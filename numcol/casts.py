@@ -6,7 +6,6 @@ Elements are loaded and stored as integers of their width ("bits"); in between t
 import math
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from llvmlite import ir
 
@@ -23,7 +22,7 @@ def bits_type(dtype: np.dtype) -> Any:
 
 def number_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype that `decode` yields."""
-    return FLOAT32 if dtype in dtypes.SMALL_FLOATS else dtype
+    return FLOAT32 if dtypes.is_small_float(dtype) else dtype
 
 
 def number_type(dtype: np.dtype) -> Any:
@@ -31,7 +30,7 @@ def number_type(dtype: np.dtype) -> Any:
 
 
 class _Format(NamedTuple):
-    """A small float's encoding. Codes are magnitudes, but for `nan`, which some formats keep at minus zero."""
+    """A small float's codes. They are magnitudes, but for `nan`, which some formats keep at minus zero."""
 
     sign: int
     mantissa_bits: int
@@ -42,6 +41,8 @@ class _Format(NamedTuple):
 
 
 def _format(dtype: np.dtype) -> _Format:
+    import ml_dtypes
+
     info = ml_dtypes.finfo(dtype)
     special = np.array([info.max, np.inf, np.nan], np.float32).astype(dtype)
     largest, infinity, nan = special.view(f"u{dtype.itemsize}").tolist()
@@ -114,9 +115,9 @@ def decode(builder: Any, bits: Value, dtype: np.dtype) -> Value:
     """The numbers that bits of a dtype stand for."""
     if dtype.kind == "b":
         return builder.zext(_is(builder, bits, "!=", 0), bits.type)
-    if dtype not in dtypes.SMALL_FLOATS:
+    if not dtypes.is_small_float(dtype):
         return builder.bitcast(bits, like(bits, number_type(dtype)))
-    if dtype == ml_dtypes.bfloat16:
+    if dtype.name == "bfloat16":
         return builder.bitcast(_apply(builder.shl, resize(builder, bits, 32), 16), like(bits, F32))
     if dtype == np.float16 and on_gpu(builder):
         return _each_lane(builder, "cvt.f32.f16 $0, $1;", "=f,h", F32, bits)
@@ -139,7 +140,7 @@ def convert(builder: Any, value: Value, source: np.dtype, target: np.dtype) -> V
 
 def _encode_float(builder: Any, value: Value, source: np.dtype, dtype: np.dtype) -> Value:
     bits = like(value, bits_type(dtype))
-    if dtype not in dtypes.SMALL_FLOATS:
+    if not dtypes.is_small_float(dtype):
         return builder.bitcast(convert(builder, value, source, dtype), bits)
     if dtype == np.float16 and source == FLOAT32 and on_gpu(builder):
         return _each_lane(builder, "cvt.rn.f16.f32 $0, $1;", "=h,f", I16, value)

@@ -1,26 +1,36 @@
 """Which dtypes each operation takes, and in which it sums and answers."""
 
+import importlib
 import numbers
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 FLOAT32, FLOAT64, INT64, UINT64 = map(np.dtype, (np.float32, np.float64, np.int64, np.uint64))
 REDUCTIONS = ("sum", "mean", "max", "min")
 
-# The floats under 32 bits that kernels can decode and round to.
-SMALL_FLOATS = frozenset(
-    np.dtype(getattr(ml_dtypes, name, name))
-    for name in (
-        "float16", "bfloat16", "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn",
-        "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
-    )
-)  # fmt: skip
+# The floats under 32 bits that kernels can decode and round to. All but the first are ml_dtypes'.
+_SMALL_FLOATS = frozenset({
+    "float16", "bfloat16", "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn",
+    "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
+})  # fmt: skip
+
+
+def named(name: Any) -> np.dtype:
+    """`numpy.dtype`, with ml_dtypes' names too. That takes up to a second to import, so it waits."""
+    try:
+        return np.dtype(name)
+    except TypeError:
+        importlib.import_module("ml_dtypes")
+        return np.dtype(name)
+
+
+def is_small_float(dtype: np.dtype) -> bool:
+    return dtype.type.__name__ in _SMALL_FLOATS
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype in SMALL_FLOATS or dtype in (FLOAT32, FLOAT64)
+    return dtype in (FLOAT32, FLOAT64) or is_small_float(dtype)
 
 
 def is_integer(dtype: np.dtype) -> bool:
@@ -62,7 +72,7 @@ def as_dtype(value: Any) -> np.dtype:
     """The `dtype` argument: whatever NumPy takes, or a PyTorch dtype."""
     try:
         name = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
-        return native(np.dtype(name))
+        return native(named(name))
     except (TypeError, ValueError):
         raise TypeError(f"dtype must name a data type; got {value!r}") from None
 

@@ -31,12 +31,12 @@ def _check(address: int, size: int, ranges: list[tuple[int, int]]) -> None:
 
 def peek(address: int, size: int) -> bytes:
     _check(address, size, readable)
-    return ctypes.string_at(address, size)
+    return ctypes.string_at(int(address), size)
 
 
 def poke(address: int, data: bytes) -> None:
     _check(address, len(data), writable)
-    ctypes.memmove(address, data, len(data))
+    ctypes.memmove(int(address), data, len(data))
 
 
 class Opaque(types.Type):

@@ -53,11 +53,16 @@ class Plan(NamedTuple):
     cols_bytes: int
     cols_start: int = 0  # where tap 0 lies: flipped taps step backwards
     weights_start: int = 0
-    part_weight_step: int = 0  # between the neighbours that `widen` has joined
+    part_weight_step: int = 0  # between the neighbours that `widen_channels` has joined
 
     @property
     def axes(self) -> tuple[Axis, ...]:
         return self.plain + self.spatial
+
+    @property
+    def cols_low(self) -> int:
+        """Where the tap lies that is first in memory."""
+        return self.cols_start + sum((axis.kernel - 1) * min(0, axis.tap_step) for axis in self.spatial)
 
     @property
     def pixels(self) -> int:
@@ -93,7 +98,7 @@ def copy_plan(shape: Iterable[int], source: Iterable[int], target: Iterable[int]
 
 
 def is_aligned(plan: Plan, alignment: int) -> bool:
-    """Whether every element lies on a multiple of its size, given addresses that are multiples of `alignment`."""
+    """Whether every element lies on a multiple of its size, if `alignment` divides both addresses."""
     image = [axis.pixel_step for axis in plan.axes if axis.size > 1]
     cols = [axis.window_step for axis in plan.axes if axis.windows > 1]
     cols += [axis.tap_step for axis in plan.axes if axis.kernel > 1]
@@ -121,27 +126,33 @@ def merge_channels(plan: Plan) -> Plan:
     return plan._replace(plain=plan.plain[:-1], spatial=(*plan.spatial[:-1], merged))
 
 
-def widen(plan: Plan, factor: int) -> Plan | None:
-    """The plan whose elements are `factor` neighbours, if those always travel together. Ignores alignment."""
+def widen_channels(plan: Plan, factor: int) -> Plan | None:
+    """The plan whose elements are `factor` neighbouring channels, if both arrays keep those together."""
     sizes = plan.pixel_bytes, plan.cols_bytes
-    wider = plan._replace(pixel_bytes=sizes[0] * factor, cols_bytes=sizes[1] * factor)
-    if plan.plain:
-        axis = plan.plain[-1]
-        if (axis.pixel_step, axis.window_step) == sizes and axis.size % factor == 0:
-            steps = wider.pixel_bytes, wider.cols_bytes, axis.window_weight_step * factor
-            plain = coalesce([*plan.plain[:-1], plain_axis(axis.size // factor, *steps)])
-            return wider._replace(plain=plain, part_weight_step=axis.window_weight_step)
-    merged = merge_channels(plan)
-    if not plan.spatial or (merged.spatial[-1].padded and plan.border != indexmath.CONSTANT):
+    axis = plan.plain[-1] if plan.plain else None
+    if axis is None or (axis.pixel_step, axis.window_step) != sizes or axis.size % factor:
         return None
-    axis = merged.spatial[-1]
+    pixel_bytes, cols_bytes, weight_step = (step * factor for step in (*sizes, axis.window_weight_step))
+    return plan._replace(
+        plain=coalesce(
+            [*plan.plain[:-1], plain_axis(axis.size // factor, pixel_bytes, cols_bytes, weight_step)]
+        ),
+        pixel_bytes=pixel_bytes,
+        cols_bytes=cols_bytes,
+        part_weight_step=axis.window_weight_step,
+    )
+
+
+def widen_rows(plan: Plan, factor: int) -> Plan | None:
+    """The im2col whose elements are `factor` neighbours in a row, if no window or padding ever parts them."""
+    plan, size = merge_channels(plan), plan.pixel_bytes
+    axis = plan.spatial[-1] if plan.spatial else None
+    if axis is None or (axis.padded and plan.border != indexmath.CONSTANT):
+        return None
     lengths = axis.size, axis.kernel, axis.stride, axis.before
-    if (axis.pixel_step, axis.tap_step) != sizes or axis.dilation != 1 or math.gcd(*lengths) % factor:
+    if (axis.pixel_step, axis.tap_step, axis.dilation) != (size, size, 1) or math.gcd(*lengths) % factor:
         return None
-    size, kernel, stride, before = (length // factor for length in lengths)
-    joined = Axis(
-        size, kernel, stride, 1, before, axis.windows,
-        wider.pixel_bytes, wider.cols_bytes, axis.window_step, axis.tap_weight_step * factor,
-    )  # fmt: skip
-    spatial = (*merged.spatial[:-1], joined)
-    return wider._replace(plain=merged.plain, spatial=spatial, part_weight_step=axis.tap_weight_step)
+    pixels, kernel, stride, before = (length // factor for length in lengths)
+    size *= factor
+    joined = Axis(pixels, kernel, stride, 1, before, axis.windows, size, size, axis.window_step)
+    return plan._replace(spatial=(*plan.spatial[:-1], joined), pixel_bytes=size, cols_bytes=size)

@@ -1,7 +1,7 @@
 """The running reductions of the pixels that a thread owns, as primitives.
 
 A thread owns `pixels` of them, a fixed step apart, each of `parts` neighbouring elements. Bit i of a mask
-says whether pixel i takes part.
+says whether pixel i takes part. Only a GPU thread owns more than one.
 """
 
 import functools
@@ -59,7 +59,7 @@ def _rounded(value: Any, old: Any, reduction: Reduction) -> np.ndarray:
     if dtypes.is_integer(dtype):
         whole = np.array([int(number) for number in np.nan_to_num(np.rint(value))], object)
         return np.clip(whole, *dtypes.integer_range(dtype)).astype(dtype)
-    if dtype in dtypes.SMALL_FLOATS and value.dtype == np.float64:
+    if dtypes.is_small_float(dtype) and value.dtype == np.float64:
         # ml_dtypes rounds to float32 first; a last bit that records any loss makes that harmless.
         single = value.astype(np.float32)
         towards_zero = np.where(abs(single) > abs(value), np.nextafter(single, np.float32(0)), single)

@@ -5,7 +5,7 @@ upload and can be captured in a graph. In Python it is a list.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, get_type_hints
 
 from llvmlite import ir
@@ -47,6 +47,11 @@ def element_words(element: bytes) -> Element:
 @functools.cache
 def words_in(kind: Any) -> int:
     return sum(map(words_in, get_type_hints(kind).values())) if hasattr(kind, "_fields") else 1
+
+
+def words_of(records: Iterable[Any]) -> int:
+    kinds: list[Any] = [type(record) for record in records]
+    return sum(map(words_in, kinds))
 
 
 def emit_word(builder: Any, table: Value, at: Value, kind: Any = I64) -> Value:

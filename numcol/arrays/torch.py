@@ -1,19 +1,46 @@
 """PyTorch's tensors. Imported only once a tensor has been seen."""
 
+import contextlib
+import functools
 import math
+import re
 from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from numcol import dtypes
 from numcol.arrays.base import HOST, Array, Library
-from numcol.arrays.numpy import NUMPY
-from numcol.dtypes import SMALL_FLOATS
+from numcol.plan import contiguous_strides
 
-_DTYPES = [*map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16".split()), *SMALL_FLOATS]
-_TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in _DTYPES if hasattr(torch, dtype.name)}
-_FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+_HUGE_PAGES_FROM = (
+    4 << 20
+)  # bytes: NumPy asks for huge pages from here on, and those fill several times faster
+
+
+@functools.cache
+def _from_torch(theirs: Any) -> np.dtype | None:
+    """None for those that pack elements into bits, or that NumPy and ml_dtypes lack."""
+    with contextlib.suppress(TypeError):
+        dtype = dtypes.as_dtype(theirs)
+        return (
+            dtype if re.fullmatch(r"bool|u?int(8|\d\d)|b?float(8_.*|\d\d)|complex\d+", dtype.name) else None
+        )
+    return None
+
+
+@functools.cache
+def _to_torch(dtype: np.dtype) -> Any:
+    return getattr(torch, dtype.name, None)
+
+
+@functools.lru_cache(maxsize=256)
+def _byte_strides(steps: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(step * itemsize for step in steps)
+
+
+_fresh_strides = functools.lru_cache(maxsize=256)(contiguous_strides)
 
 # The public call builds a Stream object, which costs as much as the launch.
 _current_stream = getattr(
@@ -34,7 +61,7 @@ class PyTorch(Library):
                 f"{name} requires grad, and the result would not: pass {name}.detach(), or use "
                 "torch.nn.functional.unfold and fold, which can be differentiated"
             )
-        dtype = _FROM_TORCH.get(value.dtype)
+        dtype = _from_torch(value.dtype)
         if dtype is None:
             raise TypeError(f"{name} must have a dtype that NumPy or ml_dtypes has too; got {value.dtype}")
         if not (value.is_cuda or value.is_cpu):
@@ -49,26 +76,24 @@ class PyTorch(Library):
             raise TypeError(f"{name} must be a dense tensor with memory of its own: {error}") from None
         if address == value.storage_offset() * dtype.itemsize and 0 not in shape:
             raise TypeError(f"{name} must be a dense tensor with memory of its own; its storage is empty")
-        itemsize = dtype.itemsize
-        strides = tuple([step * itemsize for step in steps])
-        return Array(value, self, address, shape, strides, dtype, value.get_device())
+        return Array(
+            value, self, address, shape, _byte_strides(steps, dtype.itemsize), dtype, value.get_device()
+        )
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
-        theirs = _TO_TORCH.get(dtype)
+        theirs, device = _to_torch(dtype), like.device
         if theirs is None:
             raise TypeError(f"dtype must be one that PyTorch has; got {dtype}")
-        itemsize = dtype.itemsize
-        if like.device == HOST and math.prod(shape) * itemsize >= 4 << 20:
-            # NumPy asks for huge pages from this size on, and those fill several times faster.
-            raw = NUMPY.empty((math.prod(shape) * itemsize,), np.dtype(np.uint8), like).owner
-            value = torch.from_numpy(raw).view(theirs).view(shape).detach()
+        if device == HOST and (size := math.prod(shape) * dtype.itemsize) >= _HUGE_PAGES_FROM:
+            value = torch.from_numpy(np.empty(size, np.uint8)).view(theirs).view(shape).detach()
         else:
             try:
-                value = torch.empty(shape, dtype=theirs, device=like.owner.device)
+                value = torch.empty(*shape, dtype=theirs, device="cpu" if device == HOST else device)
             except torch.cuda.OutOfMemoryError as error:
                 raise MemoryError from error
-        strides = tuple([step * itemsize for step in value.stride()])
-        return Array(value, self, value.data_ptr(), shape, strides, dtype, like.device)
+        return Array(
+            value, self, value.data_ptr(), shape, _fresh_strides(shape, dtype.itemsize), dtype, device
+        )
 
     def stream(self, array: Array) -> int:
         return int(_current_stream(array.device))

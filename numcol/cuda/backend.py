@@ -56,7 +56,7 @@ def _function(variant: Variant, device: int) -> Any:
 
 
 def limits(multiprocessors: int) -> Limits:
-    # Six blocks' tiles fit in the shared memory of a multiprocessor, so some always write while others read.
+    # A tile, with its tables and gaps, must fit the 48 KB that every GPU grants a block.
     return Limits(threads=512, warp=32, shared_bytes=26 << 10, multiprocessors=multiprocessors)
 
 
@@ -93,6 +93,8 @@ class Cuda:
         )
 
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
+        for variant in paths.im2col_at_other_sizes(plan):
+            _function(variant, device)
         room = limits(driver.device(device).multiprocessors)
         return bind(first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, room), device)
 

@@ -1,33 +1,48 @@
 """Plans `kernels.col2im_gather`.
 
-A pixel's coordinate on a spatial axis is two digits: its *phase*, the remainder by the stride, and the
-quotient. A block owns a box of these digits, and its threads can count through the box in either array's order.
+A block owns a box of pixels, which then moves along one axis, so that a thread's index math serves many.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol import indexmath, tables
-from numcol.cuda import im2col_tiles
+from numcol.cuda import gather_box
+from numcol.cuda.gather_box import PLAIN_AXES
 from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.dtypes import Reduction
 from numcol.indexmath import Divisor, ceil_div, divisor
-from numcol.plan import Axis, Plan, coalesce, is_aligned, plain_axis, widen
-from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
+from numcol.plan import Axis, Plan, is_aligned, plain_axis, widen_channels
+from numcol.tables import Long
+from numcol.tiling import Unsuitable
 
-MOST_THREADS = 512
-PLAIN_AXES = 3
-_ELEMENTS_PER_THREAD, _MOST_PIXELS = 16, 8
-_WAVES = 4
-_LEAST_PIECE = 16  # elements; if the image's order reads the columns in shorter pieces, a block transposes
+MOST_THREADS = 256
+# What a thread sums at once: more would spill its registers, and fewer leave too few loads in flight.
+_MOST_PIXELS, _MOST_WORDS = 8, 16
+_BYTES_PER_THREAD = 256  # of the columns, to pay for its index math
+_LEAST_WAVES = 10  # blocks for each multiprocessor, for an even finish
+_MOST_MEMBERS = 16
+
+
+class Shape(NamedTuple):
+    """What is compiled in."""
+
+    reduction: Reduction
+    windows: tuple[tuple[int, int, int], ...]  # (kernel, stride, dilation) of each spatial axis
+    rotates: tuple[bool, ...]  # whether neighbouring threads visit the same window at the same time
+    border: int
+    pixels: int  # that a thread sums at once
+    parts: int  # neighbouring elements in each
+    celled: bool
 
 
 class Digit(NamedTuple):
     tile_place: Divisor
     tiles: Divisor
     tile_step: int
-    count: Divisor  # in the box
+    extent: Divisor  # of the box
     reading_place: Divisor  # in the thread's index
     writing_place: Divisor
 
@@ -42,177 +57,156 @@ class Course(NamedTuple):
     spacing: int  # between a thread's pixels, if they lie along this axis; else 0
     before: int
     windows: int
-    rotates: int  # whether neighbouring threads should visit the same window at the same time
-    pixel_step: tables.Long
-    tap_step: tables.Long
-    window_step: tables.Long
-    tap_weight_step: tables.Long
-    window_weight_step: tables.Long
+    pixel_step: Long
+    tap_step: Long
+    window_step: Long
+    repeat_step: Long  # from one of a pixel's taps to the next
+    tap_weight_step: Long
+    window_weight_step: Long
+
+
+class Member(NamedTuple):
+    """One of the pixels of a cell."""
+
+    offset: Long
+    has_taps: int
+    absent: int  # bit i: the last cell along spatial axis i lacks it
 
 
 class Header(NamedTuple):
-    fill: tables.Long
-    tiles: int
+    fill: Long
     box: int  # threads with work
+    rounds: int  # how often the box moves on
+    members: int
     transposed: int
     slot_step: int  # in shared memory, between a thread's pixels
     spacing: int
     hop: int  # windows between a thread's pixels, if they lie along the first spatial axis; else 0
-    cols_start: tables.Long
-    weights_start: tables.Long
-    part_weight_step: tables.Long
-    pixel_step: tables.Long  # between a thread's pixels
-    cols_step: tables.Long
+    pixel_step: Long  # between a thread's pixels
+    cols_step: Long
+    cols_start: Long
+    weights_start: Long
+    part_weight_step: Long
 
 
 def _packed(plan: Plan, alignment: int) -> tuple[Plan, int]:
     """Joins as many neighbouring channels as one access can move."""
     for parts in (8, 4, 2):
-        if (
-            plan.plain
-            and plan.plain[-1].size % parts == 0
-            and parts * max(plan.pixel_bytes, plan.cols_bytes) <= 16
-        ):
-            wide = widen(plan, parts)
-            if wide and wide.spatial == plan.spatial and is_aligned(wide, alignment):
-                return wide, parts
+        wide = widen_channels(plan, parts)
+        if wide and max(wide.pixel_bytes, wide.cols_bytes) <= 16 and is_aligned(wide, alignment):
+            return wide, parts
     return plan, 1
 
 
-def _unrolled_axis(axes: Sequence[Axis], pixels: int) -> int:
-    """The axis along which a thread's pixels lie: the first spatial one, or a plain one that shares its weights."""
+def _in_cells(plan: Plan, reduction: Reduction) -> tuple[Plan, list[Member]]:
+    """Where stride and dilation share a factor, taps reach one pixel in every *cell* of that many.
 
-    def usefulness(index: int) -> float:
-        axis = axes[index]
-        count = ceil_div(axis.size, axis.stride)
-        outermost = abs(axis.pixel_step) / max(abs(other.pixel_step) or 1 for other in axes)
-        return count / (ceil_div(count, pixels) * pixels) + 0.1 * outermost
-
-    return max(
-        (index for index in range(PLAIN_AXES + 1) if not axes[index].window_weight_step), key=usefulness
+    So that no thread idles, the plan then counts cells, and a thread fills the other members of its own.
+    """
+    sides = [math.gcd(axis.stride, axis.dilation) for axis in plan.spatial]
+    if not 1 < math.prod(sides) <= _MOST_MEMBERS or plan.border != indexmath.CONSTANT or reduction.accumulate:
+        return plan, []
+    members = []
+    for corner in itertools.product(*map(range, sides)):
+        along = list(zip(plan.spatial, sides, corner, strict=True))
+        offset = sum(at * axis.pixel_step for axis, _, at in along)
+        has_taps = all((at + axis.before) % side == 0 for axis, side, at in along)
+        absent = sum((at > (axis.size - 1) % side) << bit for bit, (axis, side, at) in enumerate(along))
+        members.append(Member(offset, has_taps, absent))
+    cells = tuple(
+        axis._replace(
+            size=ceil_div(axis.size, side),
+            stride=axis.stride // side,
+            dilation=axis.dilation // side,
+            before=ceil_div(axis.before, side),
+            pixel_step=axis.pixel_step * side,
+        )
+        for axis, side in zip(plan.spatial, sides, strict=True)
     )
+    return plan._replace(spatial=cells), members
 
 
-def _fill_box(counts: Extents, order: Sequence[int], threads: int) -> list[int]:
-    """A box of at most `threads` that takes whole digits in order, then an even share of the next."""
-    extents = [1] * len(counts)
-    for index in order:
-        extents[index] = ceil_div(counts[index], ceil_div(counts[index], threads))
-        threads = threads // counts[index]
-        if not threads:
-            break
-    return extents
+def _shape(plan: Plan, reduction: Reduction, parts: int, celled: bool) -> Shape:
+    single_tap = all(axis.kernel <= axis.stride for axis in plan.spatial)
+    words = parts * ceil_div(reduction.accumulator.itemsize, 4)
+    pixels = max(2, min(_MOST_PIXELS << single_tap, _MOST_WORDS // words, 64 // plan.pixel_bytes))
+    windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in plan.spatial)
+    rotates = tuple(gather_box.rotates(axis, plan.spatial[-1]) for axis in plan.spatial)
+    return Shape(reduction, windows, rotates, plan.border, pixels, parts, celled)
+
+
+def _places(order: Sequence[int], ranges: Sequence[int]) -> list[Divisor]:
+    """The place value of each digit, in a number whose digits are `order`, lowest first."""
+    places, value = [1] * len(ranges), 1
+    for digit in order:
+        places[digit], value = value, value * ranges[digit]
+    return [*map(divisor, places)]
+
+
+def _course(axis: Axis, digits: Sequence[Digit], spacing: int) -> Course:
+    steps = indexmath.lattice(axis.stride, axis.dilation)
+    repeat_step = steps.period * axis.tap_step - steps.retreat * axis.window_step
+    return Course(
+        digits[0], digits[1], axis.stride, axis.size, spacing, axis.before, axis.windows, axis.pixel_step,
+        axis.tap_step, axis.window_step, repeat_step, axis.tap_weight_step, axis.window_weight_step,
+    )  # fmt: skip
 
 
 def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
     plan, parts = _packed(plan, alignment)
-    pixels = min(
-        _MOST_PIXELS,
-        _ELEMENTS_PER_THREAD // parts,
-        128 // (parts * reduction.accumulator.itemsize) // (1 + reduction.counted),
-    )
-    pixels = max(2, min(pixels, 64 // plan.pixel_bytes))
-    axes = [*[plain_axis(1, 0, 0)] * (PLAIN_AXES - len(plan.plain)), *plan.plain, *plan.spatial]
+    plan, members = _in_cells(plan, reduction)
+    shape = _shape(plan, reduction, parts, bool(members))
+    axes = [*[plain_axis(1, 0, 0)] * (PLAIN_AXES - len(plan.plain)), *plan.axes]
+    overshoot = 2 * MOST_THREADS * shape.pixels  # strides by which the last box may pass the end
     longest = max(
-        axis.reach + axis.size * pixels + axis.stride * axis.stride + axis.dilation * axis.stride
-        for axis in axes
+        axis.reach + axis.size + axis.stride * (axis.stride + axis.dilation + overshoot) for axis in axes
     )
-    if len(plan.plain) > PLAIN_AXES or longest > INDEX_LIMIT:
+    if len(plan.plain) > PLAIN_AXES or longest > INDEX_LIMIT // 2:
         raise Unsuitable
 
-    # Digits 2i and 2i + 1 are the quotient and the phase of axis i.
-    unrolled = _unrolled_axis(axes, pixels)
+    moving = gather_box.moving_axis(axes, shape.pixels, plan.cols_bytes)
+    along, digit = axes[moving], 2 * moving
     counts = [
         count for axis in axes for count in (ceil_div(axis.size, axis.stride), min(axis.stride, axis.size))
     ]
-    counts[2 * unrolled] = ceil_div(counts[2 * unrolled], pixels)
-    in_image = [abs(step) for axis in axes for step in (axis.pixel_step * axis.stride, axis.pixel_step)]
-    in_cols = []
-    for axis in axes:
-        taps = abs(axis.tap_step) if axis.kernel > 1 else math.inf
-        overlapping = axis.stride < indexmath.span(axis.kernel, axis.dilation)
-        in_cols += [min(abs(axis.window_step), taps * axis.stride if overlapping else math.inf), taps]
-    used = [index for index, count in enumerate(counts) if count > 1]
-    writing, reading = (sorted(used, key=steps.__getitem__) for steps in (in_image, in_cols))
-
-    before_innermost = (
-        math.prod(counts[index] for index in writing[: writing.index(reading[0])]) if used else 1
-    )
-    transposed = before_innermost * _LEAST_PIECE > limits.warp * (32 // limits.warp)
-    if transposed:
-
-        def cost(extents: Extents) -> float:
-            read = contiguous_bytes(
-                plan.cols_bytes, [(int(min(in_cols[i], 2**62)), extents[i]) for i in reading]
-            )
-            written = contiguous_bytes(plan.pixel_bytes, [(in_image[i], extents[i]) for i in writing])
-            outermost = sum(in_image[i] * extents[i] for i in used) / (
-                in_image[writing[-1]] * counts[writing[-1]]
-            )
-            return plan.entries / read + plan.pixels / written + 1e-6 * plan.pixels * outermost
-
-        extents = shrink(counts, lambda extents: math.prod(extents) <= limits.threads, cost)
-    else:
-        reading, extents = writing, _fill_box(counts, writing, limits.threads // 2)
-
-    def places(order: Sequence[int], sizes: Extents) -> list[Divisor]:
-        return [
-            divisor(math.prod(sizes[i] for i in order[: order.index(index)]) if index in order else 1)
-            for index in range(len(sizes))
-        ]
-
-    grid = [ceil_div(count, extent) for count, extent in zip(counts, extents, strict=True)]
+    counts[digit] = ceil_div(counts[digit], shape.pixels)
+    extents, reading, writing = gather_box.choose(axes, counts, limits.threads // 2)
+    grid = [*map(ceil_div, counts, extents)]
+    wanted = _BYTES_PER_THREAD * plan.pixels // (shape.pixels * plan.cols_bytes * plan.entries)
+    spare = math.prod(grid) // (limits.multiprocessors * _LEAST_WAVES)
+    boxes = grid[digit]
+    grid[digit] = ceil_div(boxes, max(1, min(wanted, spare)))
+    rounds = ceil_div(boxes, grid[digit])
     if math.prod(grid) > INDEX_LIMIT:
         raise Unsuitable
-    tile_steps = [extent * (pixels if index == 2 * unrolled else 1) for index, extent in enumerate(extents)]
-    digits = [
-        *map(
-            Digit,
-            places(writing, grid),
-            map(divisor, grid),
-            tile_steps,
-            map(divisor, extents),
-            places(reading, extents),
-            places(writing, extents),
-        )
+
+    tile_steps = list(extents)
+    tile_steps[digit] *= shape.pixels * rounds
+    fields = _places(writing, grid), map(divisor, grid), tile_steps, map(divisor, extents)
+    digits = [*map(Digit, *fields, _places(reading, extents), _places(writing, extents))]
+    spacing = extents[digit] * along.stride
+    courses = [
+        _course(axis, digits[2 * i : 2 * i + 2], spacing * (i == moving)) for i, axis in enumerate(axes)
     ]
-    along, hop = axes[unrolled], extents[2 * unrolled]
-    courses = []
-    for index, axis in enumerate(axes):
-        rotates = (
-            axis.kernel > 1 and abs(axis.tap_step) < min(abs(axis.window_step), 64) and index == len(axes) - 1
-        )
-        courses.append(Course(
-            digits[2 * index], digits[2 * index + 1], axis.stride, axis.size, hop * axis.stride * (index == unrolled),
-            axis.before, axis.windows, rotates,
-            axis.pixel_step, axis.tap_step, axis.window_step, axis.tap_weight_step, axis.window_weight_step,
-        ))  # fmt: skip
 
-    box = math.prod(extents)
-    threads = ceil_div(box, limits.warp) * limits.warp
-    slot_step = (threads + threads // 32) * plan.pixel_bytes
+    threads = ceil_div(math.prod(extents), limits.warp) * limits.warp
     header = Header(
-        tables.element_words(fill).low, math.prod(grid), box, transposed, slot_step, hop * along.stride,
-        hop * (unrolled == PLAIN_AXES), plan.cols_start, plan.weights_start, plan.part_weight_step,
-        hop * along.stride * along.pixel_step, hop * along.window_step,
-    )  # fmt: skip
-    windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in plan.spatial)
-    words = tables.FIRST_RECORD + tables.words_in(Header) + len(axes) * tables.words_in(Course)
-    variant = Variant("col2im_gather", (reduction, windows, plan.border, pixels, parts), words)
+        fill=tables.element_words(fill).low,
+        box=math.prod(extents),
+        rounds=rounds,
+        members=len(members),
+        transposed=reading != writing,
+        slot_step=(threads + threads // 32) * plan.pixel_bytes,
+        spacing=spacing,
+        hop=extents[digit] * (moving == PLAIN_AXES),
+        pixel_step=spacing * along.pixel_step,
+        cols_step=extents[digit] * along.window_step,
+        cols_start=plan.cols_start,
+        weights_start=plan.weights_start,
+        part_weight_step=plan.part_weight_step,
+    )
+    records = [header, *courses, *members]
+    variant = Variant("col2im_gather", (shape,), tables.FIRST_RECORD + tables.words_of(records))
     return Launch(
-        variant, math.prod(grid), threads, slot_step * pixels * transposed, [header, courses], _WAVES
+        variant, math.prod(grid), threads, header.slot_step * shape.pixels * header.transposed, records
     )
-
-
-def launch_as_copy(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
-    """Where the windows tile the image exactly and no dtype changes, every reduction is a transposition."""
-    exact = all(
-        axis.kernel == axis.stride and axis.dilation == 1 and not axis.before and axis.reach == axis.size
-        for axis in plan.spatial
-    )
-    if not exact or not reduction.only_copies or plan.cols_start:
-        raise Unsuitable
-    digits = [plain_axis(axis.windows, axis.window_step, axis.pixel_step * axis.stride) for axis in plan.axes]
-    digits += [plain_axis(axis.kernel, axis.tap_step, axis.pixel_step) for axis in plan.spatial]
-    copy = Plan(coalesce(digits), (), indexmath.CONSTANT, plan.pixel_bytes, plan.pixel_bytes)
-    return im2col_tiles.launch(copy, fill, alignment, limits)

@@ -1,31 +1,30 @@
 """Plans `kernels.im2col_tiles`, the GPU's im2col for any layout and order.
 
-All tiles have one shape: the last along an axis moves back to overlap its neighbour. A tile is staged in
-shared memory, and written out, as rows of a *line*. Each thread keeps its place in the line, and so its
-offsets, for good; what differs between rows comes from a table in shared memory.
+All tiles have one shape: the last along an axis moves back to overlap its neighbour. A tile is read, and
+written, as rows of a *line*. Each thread keeps its place in both lines for good; whatever differs between
+rows or between tiles comes from a table in shared memory.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol import indexmath, tables
+from numcol.cuda import tile_shape
 from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
+from numcol.cuda.ptx import ROW_BYTES
+from numcol.cuda.tile_shape import Part, group_size
 from numcol.indexmath import Divisor, ceil_div, divisor
-from numcol.plan import Axis, Plan, merge_channels, plain_axis
-from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
+from numcol.plan import Plan, merge_channels, plain_axis
+from numcol.tiling import Unsuitable
 
 MOST_THREADS = 512
-ROW_BYTES = 8
-_MOST_ROWS = 1024
-_TILES_PER_MULTIPROCESSOR = 24  # enough for an even finish
-_LEAST_TILE_BYTES = 8 << 10
-_TABLE_WORDS = 500  # parameters may fill 4 KB
-
-
-def group_size(itemsize: int) -> int:
-    """Elements in one global access. More than four would crowd the banks of shared memory."""
-    return min(4, 16 // itemsize)
+GUARD_BYTES = 32  # round the pixels in shared memory: a run is read from a little before to a little after
+# What a multiprocessor's blocks must write to pay for their set-up. Beyond that, more waves balance better.
+_BYTES_PER_WAVE, _MOST_WAVES = 450 << 10, 16
+_SHORT_TABLE, _LONG_TABLE = 300, 500  # words: parameters may fill 4 KB, but a launch copies them all
+_MOST_SHARED_BYTES = 48 << 10
 
 
 class Split(NamedTuple):
@@ -48,15 +47,16 @@ class Lattice(NamedTuple):
 
 
 class Staged(NamedTuple):
-    """An axis of the staged box."""
+    """An axis of the staged box. The *shared* axis lies partly in the line and partly in the rows."""
 
-    count: Divisor
+    length: Divisor
     in_image: Lattice  # in pixels
     in_shared: Lattice  # in bytes
     before: int
     size: int
     border: int
     pixel_step: tables.Long
+    is_shared: int
     first_split: int  # its splits, as places in the table
     stop_split: int
 
@@ -64,7 +64,7 @@ class Staged(NamedTuple):
 class Digit(NamedTuple):
     """An axis of a tile's box of the columns. Its index i shows staged index `start + i * step`."""
 
-    count: Divisor
+    length: Divisor
     start: int
     step: int
     in_shared: Lattice
@@ -72,7 +72,7 @@ class Digit(NamedTuple):
 
 
 class Box(NamedTuple):
-    """Rows of a line, and how threads share them. Records from `first` to `middle` make the line."""
+    """Rows of a line. The records from `first` to `middle` make the line, and those up to `stop` the rows."""
 
     first: int
     middle: int
@@ -90,266 +90,227 @@ class Header(NamedTuple):
     first_split: int
     stop_split: int
     cols_start: tables.Long
+    row_tables: int  # the sum of where the two tables of staged rows lie; they take turns
+    shared_size: int  # of the shared axis
+    shared_border: int
+    shared_step: tables.Long
     grouped_reads: int
     aligned_writes: int
+    runs: int  # whether every group that is written lies in one piece in shared memory
     staged: Box
     written: Box
 
 
-class _Span(NamedTuple):
-    """The pixels that a tile stages along one axis: `jumps` times `phases` of them."""
-
-    unit: int  # the distance between pixels that any tap reads
-    phases: int
-    jumps: int
-    jump: int
-    lead: int = 0  # pixels before the first tap, staged for alignment's sake
+def variant(plan: Plan) -> Variant:
+    words = _SHORT_TABLE if len(plan.spatial) in (1, 2) else _LONG_TABLE
+    return Variant("im2col_tiles", (plan.pixel_bytes, plan.border != indexmath.CONSTANT), words)
 
 
-def _span(axis: Axis, windows: int, taps: int, lead: int = 0, group: int = 1) -> _Span:
-    stride = axis.stride if windows > 1 else axis.dilation if taps > 1 else 1
-    unit = stride if taps == 1 else math.gcd(stride, axis.dilation)
-    needed = lead + (taps - 1) * axis.dilation // unit + 1
-    phases = min(stride // unit, needed)
-    jumps = windows + (needed - 1) // phases
-    return _Span(unit, phases, jumps + -jumps % (group // math.gcd(group, phases)), stride, lead)
+class _Tile:
+    """Works out a tile's records. Its axes are in the image's order, innermost first."""
 
+    def __init__(self, plan: Plan, alignment: int, limits: Limits) -> None:
+        self.plan, self.itemsize, self.group = plan, plan.pixel_bytes, group_size(plan.pixel_bytes)
+        axes = plan.axes or (plain_axis(1, 0, 0),)
+        self.axes = sorted(axes, key=lambda axis: (axis.size == 1, abs(axis.pixel_step)))
+        self.full = tile_shape.full_extents(self.axes)
+        self.extents = tile_shape.tile_extents(self.axes, self.itemsize, limits)
+        self.spans = tile_shape.spans(self.axes, self.extents)
+        self.grouped = self._align_reads(alignment)
+        self.splits, self.tiles = self._deal()
 
-def _spans(axes: Sequence[Axis], extents: Extents) -> list[_Span]:
-    return [_span(axis, *extents[2 * index : 2 * index + 2]) for index, axis in enumerate(axes)]
+        self.line, self.rows = tile_shape.line_and_rows(self.axes, self.extents, self.itemsize, limits)
+        if self.spans[0].lead and self.extents[1] == 1:
+            self.rows.append(Part(1, 1))  # the lead belongs to the taps, even to a single one
+        length, rows = (math.prod(part.length for part in parts) for parts in (self.line, self.rows))
+        self.aligned = self._writes_are_aligned(length, alignment)
+        self.groups = ceil_div(length + (0 if self.aligned else self.group - 1), self.group)
+        self.threads = tile_shape.block_size(self.groups, rows, self.spans[0].phases, limits)
 
+        self.shared_axis, self.line_jumps = self._cut_staged_line()
+        steps, self.elements = tile_shape.shared_layout(self.axes, self.spans, self.extents)
+        self.lattices = [
+            Lattice(divisor(span.phases), jump * self.itemsize, step * self.itemsize)
+            for span, (jump, step) in zip(self.spans, steps, strict=True)
+        ]
 
-def _cols_digits(axes: Sequence[Axis]) -> list[tuple[int, int]]:
-    """(step, index into the extents), innermost first."""
-    steps = [step for axis in axes for step in (axis.window_step, abs(axis.tap_step))]
-    return sorted(((step, index) for index, step in enumerate(steps)), key=lambda digit: abs(digit[0]))
+    def _is_split(self, axis: int) -> bool:
+        return self.extents[2 * axis : 2 * axis + 2] != self.full[2 * axis : 2 * axis + 2]
 
+    def _align_reads(self, alignment: int) -> bool:
+        """Widens the innermost span so that it is read in aligned groups, if padding never cuts one."""
+        axis, (windows, taps), group = self.axes[0], self.extents[:2], self.group
+        dilation, before = axis.as_stored()
+        lead = (min(0, dilation) * (taps - 1) - before) % group
+        span = tile_shape.span(axis, windows, taps, lead, group)
+        digits = (windows, axis.windows, axis.stride), (taps, axis.kernel, dilation)
+        moves = [step * count for part, whole, step in digits if part < whole for count in (part, whole)]
+        steps = [other.pixel_step for other in self.axes[1:] if other.size > 1]
+        possible = (
+            axis.pixel_step == self.itemsize
+            and span.unit == 1
+            and (span.phases == span.jump or span.phases % group == span.jump % group == 0)
+            and (self.plan.border == indexmath.CONSTANT or not axis.padded)
+            and math.gcd(axis.size, *moves) % group == 0
+            and math.gcd(alignment, *steps) % (group * self.itemsize) == 0
+        )
+        if possible:
+            self.spans[0] = span
+        return possible
 
-def _line_axes(counts: Sequence[int], longest: int) -> int:
-    """How many of the innermost axes make up a line."""
-    return next((n for n in range(len(counts), 1, -1) if math.prod(counts[:n]) <= longest), 1)
+    def _deal(self) -> tuple[list[list[Split]], int]:
+        """Each axis' splits, and the number of tiles. Consecutive tiles are neighbours in the columns."""
+        splits: list[list[Split]] = [[] for _ in self.axes]
+        tiles = 1
+        for step, index in tile_shape.cols_digits(self.axes):
+            extent, whole, axis = self.extents[index], self.full[index], self.axes[index // 2]
+            if extent < whole:
+                count, move = ceil_div(whole, extent), axis.as_stored()[0] if index % 2 else axis.stride
+                splits[index // 2] += [
+                    Split(divisor(tiles), divisor(count), extent, whole - extent, move, step)
+                ]
+                tiles *= count
+        return splits, tiles
 
+    def _writes_are_aligned(self, length: int, alignment: int) -> bool:
+        steps = {index: step for step, index in tile_shape.cols_digits(self.axes)}
+        moves = [steps[part.extent] * part.scale for part in self.rows if part.length > 1]
+        for split in itertools.chain(*self.splits):
+            moves += [split.cols_step * split.extent, split.cols_step * split.last]
+        common = math.gcd(alignment, self.plan.cols_low, length * self.itemsize, *moves)
+        return common % (self.group * self.itemsize) == 0
 
-def _tile_extents(axes: Sequence[Axis], itemsize: int, limits: Limits) -> list[int]:
-    full = [count for axis in axes for count in (axis.windows, axis.kernel)]
-    digits, group = _cols_digits(axes), group_size(itemsize)
-    share = math.prod(full) * itemsize // (limits.multiprocessors * _TILES_PER_MULTIPROCESSOR)
-    most = max(share, min(_LEAST_TILE_BYTES, limits.shared_bytes))
+    def _cut_staged_line(self) -> tuple[int, int]:
+        """The shared axis, and how many of its jumps lie in the line. Its span grows to whole rows."""
+        per_thread = self.group if self.grouped else 1
+        room, shared = self.threads * per_thread, 0
+        while shared + 1 < len(self.axes):
+            # An axis wholly in the line must show the same pixels in every tile, give or take an offset.
+            axis, pixels = self.axes[shared], self.spans[shared].pixels
+            settled = not self._is_split(shared) or (axis.kernel == axis.stride == 1 and not axis.padded)
+            if not settled or pixels * self.spans[shared + 1].phases > room:
+                break
+            room, shared = room // pixels, shared + 1
+        span = self.spans[shared]
+        whole = per_thread // math.gcd(per_thread, span.phases) if shared == 0 else 1
+        most = room // (span.phases * whole) * whole
+        if not most:
+            raise Unsuitable
 
-    def fits(extents: Extents) -> bool:
-        counts = [span.phases * span.jumps for span in _spans(axes, extents)]
-        if math.prod(extents) * itemsize > most or math.prod(counts) * itemsize > limits.shared_bytes:
-            return False
-        inner = next((extents[index] for _, index in digits if extents[index] > 1), 1)
-        line = math.prod(digit.count for digit in _line_digits(digits, extents, itemsize, limits)[0])
-        rows = math.prod(counts[_line_axes(counts, limits.threads) :]), math.prod(extents) // line
-        return inner <= (limits.threads - 1) * group and max(rows) <= _MOST_ROWS
+        def usefulness(jumps: int) -> float:
+            """Little staged in vain, few threads idle, and a line not much narrower than the block."""
+            needed, width = span.jumps / (ceil_div(span.jumps, jumps) * jumps), jumps * span.phases / room
+            return needed**3 * width * int(1 / width) * math.sqrt(min(1, 4 * width))
 
-    def cost(extents: Extents) -> float:
-        """Per byte written: the pixels read, and the breaks in both streams."""
-        spans = _spans(axes, extents)
-        pieces = []
-        for span, axis in zip(spans, axes, strict=True):
-            step = abs(axis.pixel_step)
-            pieces += [
-                (
-                    step,
-                    (span.phases - 1) * span.unit + 1 if span.phases * span.unit < span.jump else span.jump,
-                )
-            ]
-            pieces += [(step * span.jump, span.jumps)]
-        staged = math.prod(span.phases * span.jumps for span in spans) / math.prod(extents)
-        written = contiguous_bytes(itemsize, [(abs(step), extents[index]) for step, index in digits])
-        return staged * (0.5 + 64 / contiguous_bytes(itemsize, pieces)) + 128 / written
+        jumps = max(range(min(most, span.jumps), 0, -whole), key=usefulness)
+        self.spans[shared] = span._replace(jumps=ceil_div(span.jumps, jumps) * jumps)
+        return shared, jumps
 
-    return shrink(full, fits, cost)
-
-
-class _Part(NamedTuple):
-    """A tile's extent, or a factor of it, as an axis of its box of the columns."""
-
-    index: int  # into the extents
-    count: int  # type: ignore[assignment]
-    scale: int = 1
-
-
-def _line_digits(
-    digits: Sequence[tuple[int, int]], extents: Extents, itemsize: int, limits: Limits
-) -> tuple[list[_Part], list[_Part]]:
-    """Splits a tile's box of the columns into a contiguous line, and rows."""
-    group = group_size(itemsize)
-    longest = (limits.threads - 1) * group
-    rows = [(step, _Part(index, extents[index])) for step, index in digits if extents[index] > 1]
-    line: list[_Part] = []
-    length = 1
-    while rows and rows[0][0] == length * itemsize:
-        step, part = rows[0]
-        count = part.count
-        if length * count > longest:
-            # Offsets add up across a cut through windows, but not through taps. Aligned lines are the best.
-            factors = (
-                [n for n in range(1, longest // length + 1) if count % n == 0] if part.index % 2 == 0 else [1]
+    def staged(self, places: Sequence[int]) -> tuple[list[Staged], list[Staged]]:
+        """The records of the line and of the rows. `places` are where the axes' splits lie in the table."""
+        line, rows = [], []
+        for index, (axis, span) in enumerate(zip(self.axes, self.spans, strict=True)):
+            dilation, before = axis.as_stored()
+            record = Staged(
+                length=divisor(span.pixels),
+                in_image=Lattice(divisor(span.phases), span.jump, span.unit),
+                in_shared=self.lattices[index],
+                before=before + span.lead + (self.extents[2 * index + 1] - 1) * max(0, -dilation),
+                size=axis.size,
+                border=self.plan.border if axis.padded else indexmath.CONSTANT,
+                pixel_step=axis.pixel_step,
+                is_shared=index == self.shared_axis,
+                first_split=places[index],
+                stop_split=places[index + 1],
             )
-            count = max(factors, key=lambda n: (length * n % group == 0, min(length * n, longest // 2), -n))
-            rows[0] = 0, _Part(part.index, part.count // count, count)
-        else:
-            rows.pop(0)
-        line += [_Part(part.index, count)] * (count > 1)
-        length *= count
-    return line, [part for _, part in rows]
+            if index > self.shared_axis:
+                rows.append(record)
+                continue
+            in_line = span.phases * self.line_jumps if record.is_shared else span.pixels
+            line.append(record._replace(length=divisor(in_line), stop_split=record.first_split))
+            if record.is_shared or self._is_split(index):  # the tile's origin travels with the rows
+                in_image, in_shared = (
+                    Lattice(divisor(1), lattice.jump * self.line_jumps, 0)
+                    for lattice in (record.in_image, record.in_shared)
+                )
+                length = divisor(span.pixels // in_line)
+                rows.append(record._replace(length=length, in_image=in_image, in_shared=in_shared, before=0))
+        return line, rows
+
+    def digit(self, part: Part) -> Digit:
+        index, is_tap = divmod(part.extent, 2)
+        axis, span, lattice = self.axes[index], self.spans[index], self.lattices[index]
+        length = divisor(part.length)
+        if not is_tap:
+            return Digit(length, 0, span.phases * part.scale, lattice, axis.window_step * part.scale)
+        step = axis.as_stored()[0] // span.unit if part.length > 1 else 0
+        return Digit(length, span.lead + (part.length - 1) * max(0, -step), step, lattice, abs(axis.tap_step))
 
 
-def _grouped_span(axes: Sequence[Axis], extents: Extents, plan: Plan, alignment: int) -> _Span | None:
-    """The innermost axis' span, if its pixels can be read in aligned groups that padding never cuts."""
-    axis, (windows, taps), group = axes[0], extents[:2], group_size(plan.pixel_bytes)
-    dilation, before = axis.as_stored()
-    plain = _span(axis, windows, taps)
-    lead = -before % group if dilation > 0 else (-before + (taps - 1) * dilation) % group
-    moves = [step for count, whole, unit in ((windows, axis.windows, axis.stride), (taps, axis.kernel, dilation))
-             if count < whole for step in (count * unit, (whole - count) * unit)]  # fmt: skip
-    steps = [other.pixel_step for other in axes[1:] if other.size > 1]
-    span = _span(axis, windows, taps, lead, group)
-    dense = span.phases == span.jump or (span.phases % group == span.jump % group == 0)
-    if (
-        axis.pixel_step != plan.pixel_bytes
-        or plain.unit != 1
-        or not dense
-        or (axis.padded and plan.border != indexmath.CONSTANT)
-        or math.gcd(axis.size, *moves) % group
-        or math.gcd(alignment, *steps) % (group * plan.pixel_bytes)
-    ):
-        return None
-    return span
+def _in_runs(line: Sequence[Digit], aligned: bool, itemsize: int) -> bool:
+    if not line:
+        return False
+    length, start, step, (phases, jump, phase_step), _ = line[0]
+    places = (divmod(start + index * step, phases.value) for index in range(length.value))
+    offsets = [jumps * jump + phase * phase_step for jumps, phase in places]
+    whole = len(line) == 1 or (aligned and length.value % group_size(itemsize) == 0)
+    return whole and all(after - before == itemsize for before, after in itertools.pairwise(offsets))
 
 
-def _shared_layout(
-    axes: Sequence[Axis], spans: Sequence[_Span], extents: Extents
-) -> tuple[list[list[int]], int]:
-    """Each axis' steps in shared memory, (jump, phase), and the elements in all.
-
-    They follow the columns, so that a line is read in order. Odd steps keep the writes off each other's banks.
-    """
-    digits = []
-    for index, (axis, span) in enumerate(zip(axes, spans, strict=True)):
-        windows = abs(axis.window_step) if extents[2 * index] > 1 else math.inf
-        taps = abs(axis.tap_step) if extents[2 * index + 1] > 1 else math.inf
-        jumps = min(windows, taps) if span.jumps > extents[2 * index] else windows
-        digits += [(taps, 0, index, 1, span.phases), (jumps, 1, index, 0, span.jumps)]
-    steps, step, previous = [[0, 0] for _ in axes], 1, None
-    for _, _, index, which, count in sorted(digit for digit in digits if digit[-1] > 1):
-        if step >= 8 and previous != (index, 1):
-            step |= 1
-        steps[index][which], step, previous = step, step * count, (index, which)
-    return steps, step
+def _length(records: Sequence[Staged | Digit]) -> int:
+    return math.prod(record.length.value for record in records)
 
 
-def _block(vectors: int, rows: int, limits: Limits) -> int:
-    """The number of threads that leaves the fewest idle while a tile is written."""
-
-    def usefulness(threads: int) -> float:
-        busy = vectors * rows / (threads * ceil_div(rows, threads // vectors))
-        return busy * min(1, 2 * threads / limits.threads) ** 0.5 - 0.02 * threads / limits.threads
-
-    least = ceil_div(vectors, limits.warp) * limits.warp
-    return max(range(least, limits.threads + 1, limits.warp), key=usefulness)
+def _box(
+    at: int, records: tuple[Sequence[Staged | Digit], ...], row_table: int, width: int, threads: int
+) -> Box:
+    line, rows = records
+    middle = at + tables.words_of(line)
+    stop = middle + tables.words_of(rows)
+    return Box(at, middle, stop, _length(line), _length(rows), row_table, divisor(width), threads // width)
 
 
 def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
     plan = merge_channels(plan)
-    itemsize, group = plan.pixel_bytes, group_size(plan.pixel_bytes)
-    axes = sorted(plan.axes, key=lambda axis: (axis.size == 1, abs(axis.pixel_step))) or [plain_axis(1, 0, 0)]
-    if max(axis.reach + axis.stride + axis.dilation + axis.size for axis in axes) > INDEX_LIMIT:
+    if any(axis.reach + 8 * axis.stride + axis.dilation + axis.size > INDEX_LIMIT // 4 for axis in plan.axes):
         raise Unsuitable
-    extents = _tile_extents(axes, itemsize, limits)
-    spans = _spans(axes, extents)
-    grouped = _grouped_span(axes, extents, plan, alignment)
-    spans[0] = grouped or spans[0]
-    shared_steps, shared_elements = _shared_layout(axes, spans, extents)
-    lattices = [
-        Lattice(divisor(span.phases), jump * itemsize, step * itemsize)
-        for span, (jump, step) in zip(spans, shared_steps, strict=True)
-    ]
+    tile = _Tile(plan, alignment, limits)
+    first = tables.FIRST_RECORD + tables.words_in(Header)
+    places = [*itertools.accumulate(map(tables.words_of, tile.splits), initial=first)]
+    staged, written = tile.staged(places), ([*map(tile.digit, tile.line)], [*map(tile.digit, tile.rows)])
 
-    # Tiles count along the columns' innermost axes first, so that blocks running together share pages.
-    digits, full = _cols_digits(axes), [count for axis in axes for count in (axis.windows, axis.kernel)]
-    places, tiles = {}, 1
-    for _, index in digits:
-        places[index], tiles = tiles, tiles * ceil_div(full[index], extents[index])
-
-    first_split = tables.FIRST_RECORD + tables.words_in(Header)
-    splits: list[Split] = []
-    staged = []
-    for number, (axis, span) in enumerate(zip(axes, spans, strict=True)):
-        dilation, before = axis.as_stored()
-        own = first_split + len(splits) * tables.words_in(Split)
-        for index, *steps in (
-            (2 * number, axis.stride, axis.window_step),
-            (2 * number + 1, dilation, abs(axis.tap_step)),
-        ):
-            extent, count = extents[index], ceil_div(full[index], extents[index])
-            if count > 1:
-                splits.append(
-                    Split(divisor(places[index]), divisor(count), extent, full[index] - extent, *steps)
-                )
-        before += span.lead + (extents[2 * number + 1] - 1) * max(0, -dilation)
-        border = plan.border if axis.padded else indexmath.CONSTANT
-        in_image = Lattice(divisor(span.phases), span.jump, span.unit)
-        staged.append(Staged(
-            divisor(span.phases * span.jumps), in_image, lattices[number], before, axis.size, border, axis.pixel_step,
-            own, first_split + len(splits) * tables.words_in(Split),
-        ))  # fmt: skip
-
-    def digit(part: _Part) -> Digit:
-        number, is_tap = divmod(part.index, 2)
-        axis, span = axes[number], spans[number]
-        if not is_tap:
-            return Digit(
-                divisor(part.count),
-                0,
-                span.phases * part.scale,
-                lattices[number],
-                axis.window_step * part.scale,
-            )
-        step = axis.as_stored()[0] // span.unit if extents[part.index] > 1 else 0
-        start = span.lead + (extents[part.index] - 1) * max(0, -step)
-        return Digit(divisor(part.count), start, step, lattices[number], abs(axis.tap_step))
-
-    line, rows = _line_digits(digits, extents, itemsize, limits)
-    if spans[0].lead and extents[1] == 1:
-        rows.append(_Part(1, 1))  # the lead belongs to the taps, even to a single one
-    length, row_count = (math.prod(part.count for part in parts) for parts in (line, rows))
-    written = [*map(digit, line + rows)]
-    cols_start = plan.cols_start + sum((axis.kernel - 1) * min(0, axis.tap_step) for axis in axes)
-    moves = [split.cols_step * count for split in splits for count in (split.extent, split.last)]
-    moves += [row.cols_step for row in written[len(line) :] if row.count.value > 1]
-    aligned = math.gcd(alignment, cols_start, length * itemsize, *moves) % (group * itemsize) == 0
-    vectors = ceil_div(length + (0 if aligned else group - 1), group)
-    threads = _block(vectors, row_count, limits)
-
-    counts = [record.count.value for record in staged]
-    middle = _line_axes(counts, limits.threads)
-    staged_length, staged_rows = math.prod(counts[:middle]), math.prod(counts[middle:])
-    reads = staged_length // (group if grouped else 1)
-    width = ceil_div(reads, ceil_div(reads, threads))
-    row_table = ceil_div(shared_elements * itemsize, 16) * 16
-    first_staged = first_split + len(splits) * tables.words_in(Split)
-    first_digit = first_staged + len(staged) * tables.words_in(Staged)
-    end = first_digit + len(written) * tables.words_in(Digit)
-    shared_bytes = row_table + (staged_rows + row_count) * ROW_BYTES
-    farthest = sum(
-        axis.size * abs(axis.pixel_step)
-        + axis.windows * abs(axis.window_step)
-        + axis.kernel * abs(axis.tap_step)
-        for axis in axes
-    )
-    if tiles > INDEX_LIMIT or shared_bytes > 48 << 10 or end > _TABLE_WORDS or farthest >= 1 << 45:
+    # Shared memory: the pixels, two tables of staged rows with one row more, and the table of written rows.
+    pixel_bytes = ceil_div(tile.elements * tile.itemsize, ROW_BYTES) * ROW_BYTES + 2 * GUARD_BYTES
+    table_bytes = (_length(staged[1]) + 1) * ROW_BYTES
+    width = _length(staged[0]) // (tile.group if tile.grouped else 1)
+    reads = _box(places[-1], staged, pixel_bytes, width, tile.threads)
+    writes = _box(reads.stop, written, pixel_bytes + 2 * table_bytes, tile.groups, tile.threads)
+    shared_bytes = writes.row_table + writes.rows * ROW_BYTES
+    if (
+        tile.tiles > INDEX_LIMIT
+        or shared_bytes > _MOST_SHARED_BYTES
+        or writes.stop > variant(plan).table_words
+    ):
         raise Unsuitable
+
+    shared_axis = staged[0][-1]
     header = Header(
-        tables.element_words(pad), tiles, first_split, first_staged, cols_start, grouped is not None, aligned,
-        Box(first_staged, first_staged + middle * tables.words_in(Staged), first_digit, staged_length, staged_rows,
-            row_table, divisor(width), threads // width),
-        Box(first_digit, first_digit + len(line) * tables.words_in(Digit), end, length, row_count,
-            row_table + staged_rows * ROW_BYTES, divisor(vectors), threads // vectors),
-    )  # fmt: skip
-    variant = Variant("im2col_tiles", (itemsize,), _TABLE_WORDS)
-    return Launch(variant, tiles, threads, shared_bytes, [header, splits, staged, written])
+        pad=tables.element_words(pad),
+        tiles=tile.tiles,
+        first_split=first,
+        stop_split=places[-1],
+        cols_start=plan.cols_low,
+        row_tables=2 * pixel_bytes + table_bytes,
+        shared_size=shared_axis.size,
+        shared_border=shared_axis.border,
+        shared_step=shared_axis.pixel_step,
+        grouped_reads=tile.grouped,
+        aligned_writes=tile.aligned,
+        runs=_in_runs(written[0], tile.aligned, tile.itemsize),
+        staged=reads,
+        written=writes,
+    )
+    wave_bytes = limits.multiprocessors * _BYTES_PER_WAVE * (1 if header.runs else 2)
+    waves = min(max(plan.entries * tile.itemsize // wave_bytes, 1), _MOST_WAVES)
+    records = [header, tile.splits, staged, written]
+    return Launch(variant(plan), tile.tiles, tile.threads, shared_bytes, records, waves)

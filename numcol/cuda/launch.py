@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from numcol import tables
-from numcol.indexmath import ceil_div
 
 INDEX_LIMIT = 2**30  # the fast kernels index with 32 bits, and add a few indices together
 
@@ -32,11 +31,11 @@ class Variant(NamedTuple):
 
 class Launch(NamedTuple):
     variant: Variant
-    tiles: int  # blocks stride over them, so a grid of any size is right
+    tiles: int
     threads: int
     shared_bytes: int
     records: Iterable[Any]
-    waves: int = 1  # of blocks that fill the GPU: one spreads a block's set-up furthest, more balance better
+    waves: int = 0  # of blocks, which then stride over the tiles; with none, each tile gets a block
 
     def table(self) -> list[int]:
         """The words after the addresses."""
@@ -46,5 +45,5 @@ class Launch(NamedTuple):
         return words + [0] * (room - len(words))
 
     def blocks(self, resident: int) -> int:
-        """A grid in which every block gets as many tiles."""
-        return ceil_div(self.tiles, ceil_div(self.tiles, resident * self.waves))
+        """The grid, for a GPU that holds `resident` blocks at once."""
+        return min(self.tiles, resident * self.waves) if self.waves else self.tiles

@@ -1,23 +1,25 @@
 """The GPU's kernels in order of preference. The simulator takes the same ones."""
 
+import math
+
 from numcol import general
 from numcol.cuda import col2im_gather, im2col_tiles, im2col_vectors
 from numcol.cuda.launch import Launch, Limits, Variant
 from numcol.dtypes import Reduction
-from numcol.indexmath import ceil_div
-from numcol.plan import Plan
+from numcol.indexmath import CONSTANT, ceil_div
+from numcol.plan import Plan, merge_channels, widen_channels
+from numcol.tables import FIRST_RECORD
 
 
 def _general(module: str, constant: object, table: list[int], elements: int, limits: Limits) -> Launch:
     threads = limits.threads // 4
     variant = Variant(module, (constant,), general.TABLE_WORDS)
-    return Launch(variant, ceil_div(elements, threads), threads, 0, table[general.FIRST_RECORD :])
+    return Launch(variant, ceil_div(elements, threads), threads, 0, table[FIRST_RECORD:], waves=4)
 
 
 def general_im2col(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
-    return _general(
-        "im2col_general", plan.pixel_bytes, general.table(plan, plan.entries, pad), plan.entries, limits
-    )
+    table = general.table(plan, plan.entries, pad)
+    return _general("im2col_general", plan.pixel_bytes, table, plan.entries, limits)
 
 
 def general_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
@@ -25,4 +27,15 @@ def general_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int
 
 
 IM2COL_PATHS = [im2col_vectors.launch, im2col_tiles.launch, general_im2col]
-COL2IM_PATHS = [col2im_gather.launch_as_copy, col2im_gather.launch, general_col2im]
+COL2IM_PATHS = [col2im_gather.launch, general_col2im]
+
+
+def im2col_at_other_sizes(plan: Plan) -> list[Variant]:
+    """The kernels that the image's width chooses between: compiled together, a new size needs none."""
+    factor = im2col_vectors.VECTOR_BYTES // plan.pixel_bytes
+    if not plan.spatial or widen_channels(plan, factor):
+        return []
+    last = merge_channels(plan._replace(border=CONSTANT)).spatial[-1]
+    if last.tap_step != plan.pixel_bytes or math.gcd(last.kernel, last.stride) % factor:
+        return []
+    return [im2col_vectors.variant(plan), im2col_tiles.variant(plan)]

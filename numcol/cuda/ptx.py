@@ -1,16 +1,19 @@
 """What GPU kernels need below Python: shared memory and small register arrays. Each has a Python twin."""
 
 import functools
+import itertools
+import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from numcol import memory
 from numcol.cuda.int32 import Int32
-from numcol.memory import Opaque, emit_load, emit_store, size_of, unit_type
-from numcol.primitives import I8, I32, I64, Value, pack, primitive, shuffle, typed, unpack
+from numcol.memory import Opaque, emit_store, size_of, unit_type
+from numcol.primitives import I8, I32, I64, Value, assembly, pack, primitive, shuffle, typed, unpack
 
 _SHARED_MEMORY = 3
 
@@ -44,14 +47,32 @@ def _emit_store_shared(builder: Any, at: Value, value: Value) -> None:
     builder.store(value, _shared_pointer(builder, at, value.type), align=size_of(value.type))
 
 
-@primitive(typed(types.int64, Int32), lambda builder, at: _emit_load_shared(builder, at, I64))
-def load_shared_word(at: int) -> int:
-    return int.from_bytes(_peek(at, 8), "little", signed=True)
+_ROW = struct.Struct("<qii")
+ROW_BYTES = _ROW.size
+_ROW_TYPE = ir.VectorType(I32, 4)
 
 
-@primitive(typed(types.none, Int32, types.int64), _emit_store_shared)
-def store_shared_word(at: int, word: int) -> None:
-    _poke(at, word.to_bytes(8, "little", signed=True))
+def _emit_load_row(builder: Any, at: Value) -> Value:
+    words = _emit_load_shared(builder, at, _ROW_TYPE)
+    fields = builder.bitcast(shuffle(builder, words, words, (0, 1)), I64), *unpack(builder, words)[2:]
+    return cgutils.make_anonymous_struct(builder, fields)
+
+
+def _emit_store_row(builder: Any, at: Value, long: Value, *shorts: Value) -> None:
+    _emit_store_shared(
+        builder, at, pack(builder, [*unpack(builder, builder.bitcast(long, ir.VectorType(I32, 2))), *shorts])
+    )
+
+
+@primitive(typed(types.Tuple([types.int64, Int32, Int32]), Int32), _emit_load_row)
+def load_row(at: int) -> tuple[int, int, int]:
+    """A 64-bit and two 32-bit integers, in one access to shared memory."""
+    return _ROW.unpack(_peek(at, ROW_BYTES))
+
+
+@primitive(typed(types.none, Int32, types.int64, Int32, Int32), _emit_store_row)
+def store_row(at: int, long: int, first: int, second: int) -> None:
+    _poke(at, _ROW.pack(long, first, second))
 
 
 class Registers(NamedTuple):
@@ -106,10 +127,13 @@ def mask_within(count: int) -> Callable[[int, int, int], int]:
 class Groups(NamedTuple):
     """Neighbouring elements: one access in global memory, and an access each in shared memory."""
 
-    load: Callable[[int], Any]
+    load: Callable[[int, bool, bool, Any], Any]  # (address, wanted, all or the first alone, otherwise)
     repeat: Callable[[memory.Unit], Any]
-    scatter: Callable[[int, Any, Any], None]  # (base, offsets, group) to shared memory
+    scatter: Callable[
+        [int, Any, Any, bool], None
+    ]  # (base or -1, offsets from the last, group, all or the first)
     gather: Callable[[int, Any, int], Any]  # (base, 2 * count - 1 offsets, how far before the middle one)
+    run: Callable[[int], Any]  # from neighbouring places in shared memory; it may read a word past them
     store: Callable[[int, Any], None]
     store_some: Callable[[int, Any, int], None]  # (address, group, mask)
 
@@ -117,33 +141,64 @@ class Groups(NamedTuple):
 @functools.cache
 def groups(itemsize: int, count: int) -> Groups:
     element = unit_type(itemsize)
-    whole = element if count == 1 else ir.VectorType(element, count)
+    lanes = element if count == 1 else ir.VectorType(element, count)
+    words = count * itemsize // 4
+    whole = ir.VectorType(I32, words)  # narrow elements stay packed in registers
     group = Opaque(whole)
 
     def elements(builder: Any, value: Value) -> list[Value]:
+        value = builder.bitcast(value, lanes)
         return [value] if count == 1 else unpack(builder, value)
 
     def joined(builder: Any, values: list[Value]) -> Value:
-        return values[0] if count == 1 else pack(builder, values)
+        return builder.bitcast(values[0] if count == 1 else pack(builder, values), whole)
 
     def pieces(data: bytes) -> list[bytes]:
         return [data[index * itemsize :][:itemsize] for index in range(count)]
 
-    @primitive(typed(group, types.int64), lambda builder, address: emit_load(builder, address, whole))
-    def load(address: int) -> bytes:
-        return memory.peek(address, itemsize * count)
+    def emit_fetch(builder: Any, address: Value, wanted: Value, grouped: Value, otherwise: Value) -> Value:
+        """Predicated, so that nothing touches the result, and so waits for it, before the kernel does."""
+        result = cgutils.alloca_once(builder, whole)
+        constraints = "=r," * words + "".join(f"{index}," for index in range(words)) + "l,r"
+        kind = I32 if words == 1 else ir.LiteralStructType([I32] * words)
+        with builder.if_else(grouped) as branches:
+            for branch, size in zip(branches, (count * itemsize, itemsize), strict=True):
+                targets = ", ".join(f"${index}" for index in range(max(1, size // 4)))
+                form = f"v{size // 4}.u32" if size > 4 else f"u{8 * size}"
+                load = f"@p ld.global.{form} {{{targets}}}, [${2 * words}];"
+                text = f"{{.reg .pred p; setp.ne.u32 p, ${2 * words + 1}, 0; {load}}}"
+                with branch:
+                    operands = *unpack(builder, otherwise), address, builder.zext(wanted, I32)
+                    loaded = assembly(builder, text, constraints, kind, *operands)
+                    builder.store(
+                        pack(
+                            builder, [loaded] if words == 1 else cgutils.unpack_tuple(builder, loaded, words)
+                        ),
+                        result,
+                    )
+        return builder.load(result)
+
+    @primitive(typed(group, types.int64, types.boolean, types.boolean, group), emit_fetch)
+    def load(address: int, wanted: bool, grouped: bool, otherwise: bytes) -> bytes:
+        return memory.peek(address, itemsize * (count if grouped else 1)) if wanted else otherwise
 
     @primitive(typed(group, Opaque(element)), lambda builder, unit: joined(builder, [unit] * count))
     def repeat(unit: bytes) -> bytes:
         return unit * count
 
-    def emit_scatter(builder: Any, base: Value, offsets: Value, value: Value) -> None:
-        for offset, item in zip(unpack(builder, offsets), elements(builder, value), strict=True):
-            _emit_store_shared(builder, builder.add(base, offset), item)
+    def emit_scatter(builder: Any, base: Value, offsets: Value, value: Value, grouped: Value) -> None:
+        first, *others = zip(reversed(unpack(builder, offsets)), elements(builder, value), strict=True)
+        with builder.if_then(builder.icmp_signed(">=", base, I32(0))):
+            _emit_store_shared(builder, builder.add(base, first[0]), first[1])
+            with builder.if_then(grouped):
+                for offset, item in others:
+                    _emit_store_shared(builder, builder.add(base, offset), item)
 
-    @primitive(typed(types.none, Int32, registers(count).kind, group), emit_scatter)
-    def scatter(base: int, offsets: Any, value: bytes) -> None:
-        for offset, item in zip(offsets, pieces(value), strict=True):
+    @primitive(typed(types.none, Int32, registers(count).kind, group, types.boolean), emit_scatter)
+    def scatter(base: int, offsets: Any, value: bytes, grouped: bool) -> None:
+        for offset, item in list(zip(reversed(offsets), pieces(value), strict=True))[
+            : 0 if base < 0 else count if grouped else 1
+        ]:
             _poke(base + offset, item)
 
     def emit_gather(builder: Any, base: Value, offsets: Value, shift: Value) -> Value:
@@ -162,6 +217,25 @@ def groups(itemsize: int, count: int) -> Groups:
     def gather(base: int, offsets: Any, shift: int) -> bytes:
         return b"".join(_peek(base + offset, itemsize) for offset in offsets[count - 1 - shift :][:count])
 
+    def emit_run(builder: Any, at: Value) -> Value:
+        if itemsize >= 4:
+            places = [builder.add(at, I32(index * itemsize)) for index in range(count)]
+            return joined(builder, [_emit_load_shared(builder, place, element) for place in places])
+        # Whole words, shifted into place, take fewer loads than the elements would.
+        first, bits = builder.and_(at, I32(-4)), builder.shl(at, I32(3))
+        places = [builder.add(first, I32(offset)) for offset in range(0, count * itemsize + 4, 4)]
+        pairs = itertools.pairwise(_emit_load_shared(builder, place, I32) for place in places)
+        shifted = [
+            assembly(builder, "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", I32, *pair, bits, pure=True)
+            for pair in pairs
+        ]
+        return pack(builder, shifted)
+
+    @primitive(typed(group, Int32), emit_run)
+    def run(at: int) -> bytes:
+        _peek((at + count * itemsize) & -4, 4)
+        return b"".join(_peek(at + index * itemsize, itemsize) for index in range(count))
+
     @primitive(typed(types.none, types.int64, group), emit_store)
     def store(address: int, value: bytes) -> None:
         memory.poke(address, value)
@@ -177,7 +251,7 @@ def groups(itemsize: int, count: int) -> Groups:
             if mask >> index & 1:
                 memory.poke(address + index * itemsize, item)
 
-    return Groups(load, repeat, scatter, gather, store, store_some)
+    return Groups(load, repeat, scatter, gather, run, store, store_some)
 
 
 @functools.cache

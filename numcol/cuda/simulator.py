@@ -56,7 +56,7 @@ def _ranges(plan: Plan, weight_bytes: int = 0) -> tuple[Range, Range, Range]:
 
 def _bind(launch: Launch, *ranges: Range) -> Kernel:
     compiled, words = launch.variant.build(), launch.table()
-    blocks = launch._replace(waves=1).blocks(_RESIDENT_BLOCKS)
+    blocks = launch.blocks(_RESIDENT_BLOCKS)
 
     def kernel(source: int, target: int, weights: int, stream: int) -> None:
         addresses = [source, target, weights]

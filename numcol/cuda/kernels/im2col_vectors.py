@@ -1,6 +1,7 @@
-"""im2col for channels-last data. A thread owns 16-byte vectors of the columns, and reads each from the image.
+"""im2col for channels-last data. A thread owns one 16-byte vector in each of four windows of a row.
 
 Neighbouring threads read and write neighbouring vectors, and the caches serve the overlap of the windows.
+The four vectors share nearly all their index math, and their loads are in flight together.
 """
 
 import functools
@@ -8,7 +9,7 @@ from typing import Any
 
 from numcol import memory, tables
 from numcol.cuda import toolchain
-from numcol.cuda.im2col_vectors import VECTOR_BYTES, VECTORS_PER_THREAD, Header, Slide
+from numcol.cuda.im2col_vectors import VECTOR_BYTES, Header, Slide
 from numcol.cuda.int32 import Int32, i32, i64
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import divide, place, source_pixel
@@ -21,43 +22,53 @@ _load, _store, _from_table = memory.units(VECTOR_BYTES)
 
 
 @functools.cache
-def build(rank: int) -> Any:
-    @specialised(rank)
-    def fetch(table: Table, vector: int) -> memory.Unit:
-        header = _read_header(table, FIRST_RECORD)
-        taps, channel = divide(min(vector, header.vectors - 1), header.channels)
-        windows = taps
-        for axis in range(rank):
-            windows, _ = divide(windows, _read_slide(table, _SLIDES + axis * _SLIDE_WORDS).taps)
+def build(rank: int, border: int) -> Any:
+    @specialised(border)
+    def fetch(table: Table, offset: int, signs: int, position: int) -> memory.Unit:
+        """`signs` is negative if another axis has already led into the padding."""
+        last = _read_slide(table, _SLIDES)
+        pixel = source_pixel(position, last.size, i32(border))
+        if signs | pixel < 0:
+            return _from_table(table, FIRST_RECORD)
+        return _load(word(table, SOURCE) + i64(offset + pixel * last.step) * VECTOR_BYTES)
+
+    def kernel(table: Table) -> None:
+        header, last = _read_header(table, FIRST_RECORD), _read_slide(table, _SLIDES)
+        thread = i32(cuda.blockIdx.x) * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x)
+        if thread >= header.threads:
+            return
+        windows, vector = divide(thread, header.window)
+        windows, first = divide(windows, last.windows)
+        entry = (windows * header.row_windows + first) * header.window.value + vector
+        taps, channel = divide(vector, header.channels)
+        taps, tap = divide(taps, last.taps)
+        position = place(first, tap, last.stride, last.dilation) - last.before
         offset, signs = channel * header.channel_step, i32(0)
-        for axis in range(rank):
+        for axis in range(1, rank):
             slide = _read_slide(table, _SLIDES + axis * _SLIDE_WORDS)
             taps, tap = divide(taps, slide.taps)
             windows, window = divide(windows, slide.windows)
-            position = place(window, tap, slide.stride, slide.dilation) - slide.before
-            pixel = source_pixel(position, slide.size, header.border)
+            pixel = source_pixel(
+                place(window, tap, slide.stride, slide.dilation) - slide.before, slide.size, i32(border)
+            )
             offset, signs = offset + pixel * slide.step, signs | pixel
         group, image = divide(windows, header.batch)
         offset += image * header.batch_step + group * header.group_step
-        if signs < 0:
-            return _from_table(table, FIRST_RECORD)
-        return _load(word(table, SOURCE) + i64(offset) * VECTOR_BYTES)
 
-    @specialised(rank)
-    def put(table: Table, vector: int, value: memory.Unit) -> None:
-        if vector < _read_header(table, FIRST_RECORD).vectors:
-            _store(word(table, TARGET) + i64(vector) * VECTOR_BYTES, value)
-
-    def kernel(table: Table) -> None:
-        threads = i32(cuda.blockDim.x)
-        first = i32(cuda.blockIdx.x) * threads * VECTORS_PER_THREAD + i32(cuda.threadIdx.x)
-        while first < _read_header(table, FIRST_RECORD).vectors:
-            a, b = fetch(table, first), fetch(table, first + threads)
-            c, d = fetch(table, first + 2 * threads), fetch(table, first + 3 * threads)
-            put(table, first, a)
-            put(table, first + threads, b)
-            put(table, first + 2 * threads, c)
-            put(table, first + 3 * threads, d)
-            first += i32(cuda.gridDim.x) * threads * VECTORS_PER_THREAD
+        apart, left = last.windows.value, header.row_windows - first
+        jump, step = apart * last.stride, i64(apart * header.window.value) * VECTOR_BYTES
+        a, b = fetch(table, offset, signs, position), fetch(table, offset, signs, position + jump)
+        c, d = (
+            fetch(table, offset, signs, position + 2 * jump),
+            fetch(table, offset, signs, position + 3 * jump),
+        )
+        cols = word(table, TARGET) + i64(entry) * VECTOR_BYTES
+        _store(cols, a)
+        if apart < left:
+            _store(cols + step, b)
+        if 2 * apart < left:
+            _store(cols + 2 * step, c)
+        if 3 * apart < left:
+            _store(cols + 3 * step, d)
 
     return toolchain.jit(kernel, threads=256, blocks=6)

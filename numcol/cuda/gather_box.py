@@ -1,0 +1,92 @@
+"""The box of pixels that a block of `kernels.col2im_gather` owns.
+
+A pixel's coordinate on axis i is two digits: 2i is its quotient by the stride, and 2i + 1 the remainder, its
+*phase*. A box has an extent in each digit, and its threads can count through it in either array's order.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from numcol.indexmath import ceil_div, span
+from numcol.plan import Axis
+
+PLAIN_AXES = 3  # every plan is brought to this many, before its spatial axes
+_LINE_BYTES = 128  # of the GPU's caches
+_MOST_ROWS = 8
+_NEVER = 2**62
+
+
+def rotates(axis: Axis, last: Axis) -> bool:
+    """Whether windows overlap, each in one piece along an axis, with several taps to a cache line."""
+    narrow = last.kernel > last.stride // last.dilation and abs(last.tap_step) < _LINE_BYTES
+    return narrow and axis.kernel > 1 and abs(axis.tap_step) < abs(last.window_step)
+
+
+def moving_axis(axes: Sequence[Axis], pixels: int, cols_bytes: int) -> int:
+    """The axis of a thread's `pixels`: the first spatial one, or a plain one that shares its weights."""
+    widest = max(abs(axis.pixel_step) for axis in axes) or 1
+
+    def usefulness(index: int) -> float:
+        axis = axes[index]
+        count, step = ceil_div(axis.size, axis.stride), abs(axis.window_step)
+        if index < PLAIN_AXES:
+            lengthens_reads = cols_bytes < step < _LINE_BYTES
+        else:
+            lengthens_reads = index == len(axes) - 1 and step < abs(axis.tap_step)
+        busy = count / (ceil_div(count, pixels) * pixels)
+        return busy + 0.3 * lengthens_reads + 0.1 * abs(axis.pixel_step) / widest
+
+    return max(
+        (index for index in range(PLAIN_AXES + 1) if not axes[index].window_weight_step), key=usefulness
+    )
+
+
+class Box(NamedTuple):
+    extents: list[int]
+    reading: list[int]  # the digits, innermost first
+    writing: list[int]
+
+
+def _grown(extents: Sequence[int], counts: Sequence[int], order: Sequence[int], threads: int) -> list[int]:
+    """Takes whole digits in order, then an even share of the next, while the box has at most `threads`."""
+    grown = list(extents)
+    for digit in order:
+        room = threads // math.prod(grown) * grown[digit]
+        grown[digit] = max(grown[digit], ceil_div(counts[digit], ceil_div(counts[digit], max(room, 1))))
+        if room < counts[digit]:
+            break
+    return grown
+
+
+def choose(axes: Sequence[Axis], counts: Sequence[int], threads: int) -> Box:
+    """`counts` are the digits' ranges."""
+    in_image = [abs(step) for axis in axes for step in (axis.pixel_step * axis.stride, axis.pixel_step)]
+    in_cols = []
+    for axis in axes:
+        taps = abs(axis.tap_step) if axis.kernel > 1 else _NEVER
+        overlapping = axis.stride < span(axis.kernel, axis.dilation)
+        in_cols += [min(abs(axis.window_step), taps * axis.stride if overlapping else _NEVER), taps]
+    used = [digit for digit, count in enumerate(counts) if count > 1]
+    writing, reading = (sorted(used, key=steps.__getitem__) for steps in (in_image, in_cols))
+    last, extents = axes[-1], [1] * len(counts)
+
+    # In the image's order, a warp would read this many pieces of the columns at once. Two cost nothing.
+    if not used or math.prod(counts[digit] for digit in writing[: writing.index(reading[0])]) <= 2:
+        reading = writing
+        channels = [digit for digit in writing if digit < 2 * PLAIN_AXES and in_image[digit] < in_image[-1]]
+        extents = _grown(extents, counts, channels, threads)
+    else:
+        # Whole sectors of the image, and pieces of the columns as long as the rest of the block allows.
+        room = max(1, math.isqrt(threads) // (2 if rotates(last, last) else 1))
+        for digit in writing:
+            extents[digit] = min(counts[digit], room)
+            room //= extents[digit]
+
+    # Where a window is one piece of the columns, the pixels that it covers should read it together.
+    for index in range(len(axes) - 2, PLAIN_AXES - 1, -1):
+        if rotates(axes[index], last):
+            rows = min(_MOST_ROWS, span(axes[index].kernel, axes[index].dilation))
+            room = min(math.prod(extents) * rows, threads // min(_MOST_ROWS, last.kernel))
+            extents = _grown(extents, counts, [digit for digit in writing if digit // 2 == index], room)
+    return Box(_grown(extents, counts, reading, threads), reading, writing)
