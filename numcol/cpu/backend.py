@@ -10,7 +10,7 @@ from numcol.plan import Kernel, Plan
 from numcol.tiling import first_suitable
 
 IM2COL_PATHS = [im2col.tiled, general.im2col]
-COL2IM_PATHS = [col2im.disjoint, gather.gathered, col2im.tiled, general.col2im]
+COL2IM_PATHS = [col2im.disjoint, gather.gathered, col2im.in_place, col2im.tiled, general.col2im]
 
 
 class Cpu:

@@ -17,9 +17,12 @@ from numcol.indexmath import ceil_div, span, steps_within
 from numcol.plan import Axis, Kernel, Plan
 from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
 
-# A thread's scratch memory is a small share of the result, but fills at most half a second-level cache.
-_SCRATCH_SHARE, _LEAST_SCRATCH, _MOST_SCRATCH = 48, 48 << 10, 256 << 10
+# A thread's scratch memory fills at most half a second-level cache, and that of sixteen threads is under 5%
+# of a large result. With less than the least, the pieces that a tile reads are too short.
+_SCRATCH_SHARE, _LEAST_SCRATCH, _MOST_SCRATCH = 336, 80 << 10, 256 << 10
+_IN_PLACE_BYTES = 128 << 10  # shares the second-level cache with the columns that pass through
 _SCRATCH_LIMIT = 8 << 20  # only very wide padding gets here
+_LEAST_SLANTED = 12  # fewer patches are cheap enough to list, and then keep the order of memory
 _SPARE_MARGIN = 8  # padding up to this wide gets accumulators that are thrown away, which keeps runs whole
 
 
@@ -33,30 +36,45 @@ class _Kind(NamedTuple):
     folds: tuple[Segment, ...]  # from accumulators of the padding to those of the pixels
 
 
-def _patches(axis: Axis, low: int, high: int, at: int) -> Iterator[Patch]:
+def _patches(axis: Axis, low: int, high: int, at: int, may_grow: bool) -> Iterator[Patch]:
     """The taps at places low to high - 1, as few patches that follow the columns' order."""
     taps, windows = (axis.kernel, axis.dilation), (axis.windows, axis.stride)
-    taps_outside = abs(axis.tap_step) > abs(axis.window_step)
+    taps_outside = staging.taps_outside(axis)
     (outer, jump), (inner, step) = (taps, windows) if taps_outside else (windows, taps)
 
     def within(index: int) -> tuple[int, int]:
-        return steps_within(index * jump, step, low, high, inner)
+        first, stop = steps_within(index * jump, step, low, high, inner)
+        return first, stop - first
+
+    def in_line(start: int, slant: int, growth: int) -> int:
+        """How many indices from `start` on have ranges that change so much from each to the next."""
+        first, count = within(start)
+        return bisect.bisect(
+            range(end - start),
+            False,
+            key=lambda i: within(start + i) != (first + i * slant, count + i * growth),
+        )
 
     index, end = steps_within(0, jump, low - (inner - 1) * step, high, outer)
     while index < end:
-        first, stop = here = within(index)
-        alike = bisect.bisect(range(index, end), False, key=lambda other: within(other) != here)
-        if first < stop:
-            outside, inside = (index, alike), (first, stop - first)
+        (first, count), following = within(index), within(index + 1)
+        slant, growth = following[0] - first, following[1] - count
+        alike = in_line(index, slant, growth) if jump % step == 0 and (may_grow or not growth) else 0
+        if alike < _LEAST_SLANTED:
+            alike, slant, growth = in_line(index, 0, 0), 0, 0
+        if count:
+            outside, inside = (index, alike), (first, count)
             (tap, tap_count), (window, window_count) = (
                 (outside, inside) if taps_outside else (inside, outside)
             )
             place = indexmath.place(window, tap, axis.stride, axis.dilation)
-            yield Patch(tap, tap_count, window, window_count, at + place - low)
+            yield Patch(tap, tap_count, window, window_count, at + place - low, slant, growth)
         index += alike
 
 
-def _kind(axis: Axis, low: int, high: int, padding: Sequence[Segment], margin: int) -> tuple[_Kind, int]:
+def _kind(
+    axis: Axis, low: int, high: int, padding: Sequence[Segment], margin: int, may_grow: bool
+) -> tuple[_Kind, int]:
     """The tile of pixels low to high - 1, and the window from which its patches count."""
     parts = [part for segment in padding if (part := pixel_tiles.showing(segment, low, high)).length]
     ranges = [(part.position, part.position + part.length) for part in parts]
@@ -79,7 +97,7 @@ def _kind(axis: Axis, low: int, high: int, padding: Sequence[Segment], margin: i
     patches = [
         patch
         for start, stop in spans
-        for patch in _patches(axis, start + axis.before, stop + axis.before, accumulator(start))
+        for patch in _patches(axis, start + axis.before, stop + axis.before, accumulator(start), may_grow)
     ]
     base = min((patch.window for patch in patches), default=0)
     folds = [
@@ -162,8 +180,11 @@ class _Writer:
         size, weighted = self.size, self.reduction.weighted
         phased = staging.in_scratch(spare, extents, size, self.arrangement) if self.arrangement else tile
         self.scratch = max(self.scratch, phased.end, spare)
+        sizes = size, self.reduction.source.itemsize, size * weighted
         staging.fill(program, phased, moves.IDENTITY, size)
-        for (at, cols, weights), loops in staging.boxes(self.axes, [kind.patches for kind in kinds], phased):
+        for (at, cols, weights), loops, growth in staging.boxes(
+            self.axes, [kind.patches for kind in kinds], phased
+        ):
             places = [
                 (moves.SCRATCH, at),
                 (moves.SOURCE, cols),
@@ -171,12 +192,10 @@ class _Writer:
             ]
             if counting:
                 program.sweep(
-                    moves.MERGE, places, [loop._replace(source=0) for loop in loops], (size, 0, size)
+                    moves.MERGE, places, [loop._replace(source=0) for loop in loops], (size, 0, size), growth
                 )
             else:
-                program.sweep(
-                    moves.REDUCE, places, loops, (size, self.reduction.source.itemsize, size * weighted)
-                )
+                program.sweep(moves.REDUCE, places, loops, sizes, growth)
         if phased is not tile:
             loops = staging.rearranging_loops(extents, tile, phased)
             if not staging.transposed(program, tile.place(), phased.place(), loops, size):
@@ -197,16 +216,35 @@ class _Writer:
         program.sweep(moves.MERGE, [target, source, source], loops, (self.size, 0, self.size))
 
 
+def _tiles(plan: Plan, extents: Extents, margin: int, may_grow: bool = True) -> list[moves.AxisTiles]:
+    longest = max(plan.axes, key=lambda axis: min(axis.kernel, axis.windows), default=None)
+    return [
+        pixel_tiles.axis_tiles(
+            axis,
+            extent,
+            plan.border,
+            functools.partial(_kind, margin=margin, may_grow=may_grow and axis is longest),
+        )
+        for axis, extent in zip(plan.axes, extents, strict=True)
+    ]
+
+
+def _folds(plan: Plan) -> bool:
+    return plan.border != indexmath.CONSTANT and any(axis.padded for axis in plan.spatial)
+
+
+def _fill_pixels(program: Program, plan: Plan, kinds: Sequence[_Kind], element: moves.Place) -> None:
+    loops = [Loop(kind.pixels, axis.pixel_step) for kind, axis in zip(kinds, plan.axes, strict=True)]
+    program.sweep(moves.FILL, [(moves.TARGET, 0), element], loops, (plan.pixel_bytes,))
+
+
 def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
+    """The accumulators lie in scratch memory, so this takes any reduction, order and padding."""
     writer = _Writer(plan, reduction)
     scratch = min(max(plan.pixels * plan.pixel_bytes // _SCRATCH_SHARE, _LEAST_SCRATCH), _MOST_SCRATCH)
     copies = 1 + reduction.counted + (writer.arrangement is not None)
     phases = staging.rounded_extents([1] * len(plan.axes), writer.arrangement)
-    extents = _tile_extents(plan, scratch // (copies * writer.size), phases)
-    tiles = [
-        pixel_tiles.axis_tiles(axis, extent, plan.border, functools.partial(_kind, margin=_SPARE_MARGIN))
-        for axis, extent in zip(plan.axes, extents, strict=True)
-    ]
+    tiles = _tiles(plan, _tile_extents(plan, scratch // (copies * writer.size), phases), _SPARE_MARGIN)
     constants = [
         tables.element_words(np.array(n, reduction.accumulator).tobytes())[0] for n in (reduction.identity, 1)
     ]
@@ -219,32 +257,45 @@ def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kern
     return pixel_tiles.launcher(plan, tile_kernel.reducing(reduction), table, writer.scratch)
 
 
+def in_place(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
+    """Where a sum needs no rounding and no rearranging, the pixels are their own accumulators."""
+    axes, size = plan.axes, plan.pixel_bytes
+    if reduction.counted or reduction.accumulate or reduction.result != reduction.accumulator:
+        raise Unsuitable
+    if _folds(plan) or staging.arrangement_for_runs(axes) or all(axis.pixel_step != size for axis in axes):
+        raise Unsuitable
+    image = Staged(moves.TARGET, 0, [axis.pixel_step for axis in axes])
+
+    def write(program: Program, kinds: Sequence[_Kind]) -> None:
+        _fill_pixels(program, plan, kinds, moves.IDENTITY)
+        for (at, cols, weights), loops, growth in staging.boxes(
+            axes, [kind.patches for kind in kinds], image
+        ):
+            places = (moves.TARGET, at), (moves.SOURCE, cols), (moves.WEIGHTS, weights)
+            program.sweep(
+                moves.REDUCE, places, loops, (size, plan.cols_bytes, size * reduction.weighted), growth
+            )
+
+    tiles = _tiles(plan, _tile_extents(plan, _IN_PLACE_BYTES // size, [1] * len(axes)), 0)
+    table = moves.assemble(tiles, write, (0, 0, 0, 0), (plan.cols_start, 0, plan.weights_start))
+    return pixel_tiles.launcher(plan, tile_kernel.reducing(reduction), table, 0)
+
+
 def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
     """Where no pixel gets two taps and no dtype changes, every reduction is a copy."""
     overlapping = any(axis.stride < span(axis.kernel, axis.dilation) for axis in plan.spatial)
-    folded = plan.border != indexmath.CONSTANT and any(axis.padded for axis in plan.spatial)
-    if overlapping or folded or not reduction.only_copies:
+    if overlapping or _folds(plan) or not reduction.only_copies:
         raise Unsuitable
     axes, itemsize = plan.axes, plan.pixel_bytes
     image = Staged(moves.TARGET, 0, [axis.pixel_step for axis in axes])
 
     def write(program: Program, kinds: Sequence[_Kind]) -> None:
         if any(sum(patch.taps * patch.windows for patch in kind.patches) < kind.pixels for kind in kinds):
-            loops = [Loop(kind.pixels, axis.pixel_step) for kind, axis in zip(kinds, axes, strict=True)]
-            program.sweep(moves.FILL, [image.place(), moves.ELEMENT], loops, (itemsize,))
-        for (at, cols, _), loops in staging.boxes(axes, [kind.patches for kind in kinds], image):
+            _fill_pixels(program, plan, kinds, moves.ELEMENT)
+        for (at, cols, _), loops, _ in staging.boxes(axes, [kind.patches for kind in kinds], image):
             staging.copy(program, (moves.TARGET, at), (moves.SOURCE, cols), loops, itemsize)
 
-    extents = _tile_extents(plan, _MOST_SCRATCH // itemsize, [1] * len(axes))
-    tiles = [
-        pixel_tiles.axis_tiles(axis, extent, plan.border, functools.partial(_kind, margin=0))
-        for axis, extent in zip(axes, extents, strict=True)
-    ]
-    table = moves.assemble(
-        tiles,
-        write,
-        (*tables.element_words(fill), 0, 0),
-        (plan.cols_start, 0, 0),
-        streaming.unit(pixel_tiles.moved_bytes(plan), alignment),
-    )
+    tiles = _tiles(plan, _tile_extents(plan, _MOST_SCRATCH // itemsize, [1] * len(axes)), 0, may_grow=False)
+    unit = streaming.unit(pixel_tiles.moved_bytes(plan), alignment)
+    table = moves.assemble(tiles, write, (*tables.element_words(fill), 0, 0), (plan.cols_start, 0, 0), unit)
     return pixel_tiles.launcher(plan, tile_kernel.copying(itemsize), table, 0)

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
+from llvmlite import binding
 from numba.core import config, serialize
 from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
@@ -46,15 +47,43 @@ class _DiskCache(NullCache):
             cache.write(self._key(result.target_context), serialize.dumps(result._reduce()))
 
 
+class _LightPipeline(Compiler):
+    """For kernels that are mostly LLVM code already, vectors and all.
+
+    Numba would optimise them three times at its highest level. Once at the lowest takes half the time, and
+    does not turn a maximum into a masked store, which is slow on AMD's processors.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        codegen = self.state.targetctx.codegen()
+        library = self.state.library = codegen.create_library("kernel")
+        library.enable_object_caching()
+
+        def set_layout(module: Any) -> None:
+            module.data_layout = str(codegen.target_data)
+
+        def optimise() -> None:
+            passes = binding.create_pass_builder(codegen._tm, binding.create_pipeline_tuning_options(1))
+            passes.getModulePassManager().run(library._final_module, passes)
+
+        library._optimize_functions, library._optimize_final_module = set_layout, optimise
+
+
 class Compiled(NamedTuple):
     call: Callable[..., None]  # from Python; it releases the GIL
     address: int  # of the same code as a C function
     keep_alive: Any
 
 
-def compile_function(function: Callable[..., None], parallel: bool = False) -> Compiled:
+def compile_function(function: Callable[..., None], parallel: bool = False, light: bool = False) -> Compiled:
     """Every argument is a 64-bit integer. `function.__qualname__` must tell it from all others."""
-    dispatcher = numba.njit(nogil=True, error_model="numpy", parallel=parallel)(function)
+    dispatcher = numba.njit(
+        nogil=True,
+        error_model="numpy",
+        parallel=parallel,
+        pipeline_class=_LightPipeline if light else Compiler,
+    )(function)
     dispatcher._cache = _DiskCache(f"{function.__module__}.{function.__qualname__}")
     arguments = (numba.int64,) * function.__code__.co_argcount
     call = dispatcher.compile(numba.void(*arguments))

@@ -6,23 +6,27 @@ one move. Along the runs, masks take the place of groups, so that a run is never
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from numcol import indexmath, tables
+from numcol import host, indexmath, tables
 from numcol.cpu import moves, pixel_tiles, staging, taps, threads, tile_kernel
 from numcol.cpu.moves import Loop, Program
 from numcol.cpu.staging import Segment
+from numcol.cpu.taps import Tap
 from numcol.dtypes import Reduction
 from numcol.indexmath import ceil_div, steps_within
 from numcol.plan import Axis, Kernel, Plan
 from numcol.tiling import Unsuitable, contiguous_bytes
 
 _MOST_TAPS = 64  # on one pixel
-_MOST_STREAMS = 25  # that the hardware follows at once
-_SHORT_ROW = 32  # pixels under which scattering spends more on its runs than on their entries
+# How many streams a core reads at once at full speed, as measured on Xeons with AVX-512 and on Zen 3.
+_MOST_STREAMS = 64 if host.VECTOR_BYTES == 64 else 18
+_SHORT_ROW = 24  # pixels; with shorter rows the groups skip about in memory, and scattering does not
+_SHORT_RUN = 256  # bytes; memory serves such pieces poorly unless they are asked for in order
 _MOST_MOVES = 256  # in one tile
 _LONGEST_MASK = 1024  # pixels, so that the masks of a row stay in the first-level cache
 _SMALL_PLANE = 256  # pixels; a plane needs a mask for every tap
@@ -46,11 +50,11 @@ class _Kind(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """Pixels a stride apart that have the same taps, and those of the first as (source, weight) offsets."""
+    """Pixels a stride apart that have the same taps, and those of the first."""
 
     pixel: int
     pixels: int
-    taps: list[tuple[int, int]]
+    taps: list[Tap]
 
 
 class _Run(NamedTuple):
@@ -86,7 +90,22 @@ def _offsets(axis: Axis, stretch: _Stretch, pixel: int) -> tuple[int, int]:
     return stretch.tap * axis.tap_step + window * axis.window_step, stretch.tap * axis.tap_weight_step
 
 
-def _groups(axis: Axis, kind: _Kind) -> Iterator[_Group]:
+def _taps(axis: Axis, stretches: Sequence[_Stretch], pixel: int, short: bool) -> list[Tap]:
+    """With `short` runs, each tap prefetches its like in the newest window: memory then sees one stream."""
+    offsets = [_offsets(axis, stretch, pixel) for stretch in stretches]
+    within = [stretch.tap * axis.tap_step for stretch in stretches]
+    newest = max((source - tap for (source, _), tap in zip(offsets, within, strict=True)), default=0)
+    return [
+        Tap(source, 0, weight, newest + tap if short and not staging.taps_outside(axis) else source)
+        for (source, weight), tap in zip(offsets, within, strict=True)
+    ]
+
+
+def _summed(first: Tap, second: Tap) -> Tap:
+    return Tap._make(map(operator.add, first, second))
+
+
+def _groups(axis: Axis, kind: _Kind, short: bool) -> Iterator[_Group]:
     stride = axis.stride
     for phase in range(min(stride, kind.pixels)):
         ends = {
@@ -98,8 +117,8 @@ def _groups(axis: Axis, kind: _Kind) -> Iterator[_Group]:
         for low, high in itertools.pairwise(
             sorted({phase, end, *(each.pixel for each in ends), *ends.values()})
         ):
-            found = [_offsets(axis, each, low) for each in ends if each.pixel <= low < ends[each]]
-            yield _Group(low, (high - low) // stride, found)
+            found = [each for each in ends if each.pixel <= low < ends[each]]
+            yield _Group(low, (high - low) // stride, _taps(axis, found, low, short))
 
 
 def _run(axis: Axis, kind: _Kind, pixel: int, length: int) -> _Run:
@@ -174,9 +193,10 @@ def _pays(plan: Plan, run_axes: Sequence[int]) -> bool:
     """Many taps on a pixel are more streams than memory serves well; scattering reads them one by one."""
     axes, inner = plan.axes, plan.axes[run_axes[0]]
     on_a_pixel = math.prod(ceil_div(a.kernel, indexmath.lattice(a.stride, a.dilation).period) for a in axes)
-    if run_axes[0] < len(plan.plain) or inner.size < _SHORT_ROW:  # neighbouring taps lie close together
+    if run_axes[0] < len(plan.plain) or len(run_axes) > 1:  # neighbouring taps lie close together
         return on_a_pixel <= _MOST_TAPS
-    return on_a_pixel * indexmath.lattice(inner.stride, inner.dilation).period <= _MOST_STREAMS
+    streams = on_a_pixel * indexmath.lattice(inner.stride, inner.dilation).period
+    return streams <= _MOST_STREAMS and (inner.stride > 1 or inner.size >= _SHORT_ROW)
 
 
 def _tile_extents(plan: Plan, run_axes: Sequence[int]) -> list[int]:
@@ -215,7 +235,10 @@ class _Writer:
 
     def __call__(self, program: Program, kinds: Sequence[_Kind]) -> None:
         axes = [self.plan.axes[index] for index in self.others]
-        groups = [list(_groups(axis, kinds[index])) for axis, index in zip(axes, self.others, strict=True)]
+        short = kinds[self.run_axes[0]].pixels * self.plan.cols_bytes <= _SHORT_RUN
+        groups = [
+            list(_groups(axis, kinds[index], short)) for axis, index in zip(axes, self.others, strict=True)
+        ]
         if math.prod(map(len, groups)) > _MOST_MOVES:
             raise Unsuitable
         for run in self._runs(kinds):
@@ -227,12 +250,10 @@ class _Writer:
             for chosen in itertools.product(*groups):
                 self._move(program, action, run, lists, list(zip(axes, chosen, strict=True)))
 
-    def _listed(
-        self, program: Program, phase: dict[tuple[int, int], np.ndarray], masked: bool
-    ) -> list[taps.Tap]:
+    def _listed(self, program: Program, phase: dict[tuple[int, int], np.ndarray], masked: bool) -> list[Tap]:
         integer = f"i{self.reduction.accumulator.itemsize}"
         return [
-            taps.Tap(source, program.data.add(-mask.astype(integer)) if masked else 0, weight)
+            Tap(source, program.data.add(-mask.astype(integer)) if masked else 0, weight, source)
             for (source, weight), mask in phase.items()
         ]
 
@@ -241,26 +262,19 @@ class _Writer:
         program: Program,
         action: int,
         run: _Run,
-        lists: list[list[taps.Tap]],
+        lists: list[list[Tap]],
         groups: Sequence[tuple[Axis, _Group]],
     ) -> None:
-        plan, offsets = self.plan, [(0, 0)]
-        for _, group in groups:
-            offsets = [
-                (source + more, weight + extra) for source, weight in offsets for more, extra in group.taps
-            ]
+        plan = self.plan
+        counts = [len(group.taps) for _, group in groups]
         if (
-            len(offsets) * max(map(len, lists)) > 2 * _MOST_TAPS - 1
-        ):  # the padding may add some; a byte counts them
+            math.prod(counts) * max(map(len, lists)) >= 2 * _MOST_TAPS
+        ):  # padding adds some; a byte counts them
             raise Unsuitable
-        phases = [
-            [
-                taps.Tap(source + tap.source, tap.mask, weight + tap.weight)
-                for source, weight in offsets
-                for tap in each
-            ]
-            for each in lists
-        ]
+        outer = [Tap(0, 0, 0, 0)]
+        for _, group in groups:
+            outer = [_summed(before, tap) for before in outer for tap in group.taps]
+        phases = [[_summed(before, tap) for before in outer for tap in each] for each in lists]
         target = run.pixel * plan.pixel_bytes + sum(group.pixel * axis.pixel_step for axis, group in groups)
         loops = [
             Loop(group.pixels, axis.stride * axis.pixel_step, axis.window_step) for axis, group in groups

@@ -25,7 +25,8 @@ _SMALL_TILE = 24 << 10  # stays in the first-level cache
 _SMALL_TILE_GAIN = 1.15
 _MOST_BORDER_TILES = 512
 _LONG_ROW = 128  # bytes from which a row is worth a run of its own
-_MOST_MASKS = 16
+_MOST_MASK_BYTES = 64 << 10
+_PHASE_BYTES = 32  # of each phase of a row, to fill the vectors that split it
 
 
 class _Kind(NamedTuple):
@@ -150,7 +151,7 @@ class _Writer:
         if self._joins_rows(program, kinds):
             return self._copy_planes(program, kinds, spans, patches)
         tile = self._tile(program, kinds, staging.rounded_extents(spans, self.arrangement))
-        for (at, cols, _), loops in staging.boxes(axes, patches, tile):
+        for (at, cols, _), loops, _ in staging.boxes(axes, patches, tile):
             loops = [Loop(loop.times, loop.source, loop.target) for loop in loops]
             staging.copy(program, (moves.TARGET, cols), (tile.buffer, at), loops, self.itemsize)
 
@@ -161,12 +162,9 @@ class _Writer:
             if all(kind.inside for kind in kinds):
                 return Staged(moves.SOURCE, 0, [axis.pixel_step for axis in self.axes])
             return self._stage(program, kinds, extents, self.plain)
-        rounds = extents[arrangement.order[0]] // arrangement.phases
-        if (
-            arrangement.phases == 1
-            or rounds * self.itemsize > 2 * host.LINE
-            or all(kind.inside for kind in kinds)
-        ):
+        longest = max((segment.length for segment in kinds[arrangement.order[0]].shown), default=0)
+        long = longest // arrangement.phases * self.itemsize >= _PHASE_BYTES
+        if arrangement.phases == 1 or long or all(kind.inside for kind in kinds):
             return self._stage(program, kinds, extents, arrangement)
         # Short rows are padded first, so that the whole tile splits into phases as one run.
         padded = self._stage(program, kinds, extents, self.plain)
@@ -177,7 +175,7 @@ class _Writer:
 
     def _reserve(self, start: int, extents: Sequence[int], arrangement: Arrangement) -> Staged:
         tile = staging.in_scratch(start, extents, self.itemsize, arrangement)
-        self.scratch = max(self.scratch, tile.end + start)  # shifted planes need as much room after as before
+        self.scratch = max(self.scratch, tile.end)
         return tile
 
     def _stage(
@@ -232,7 +230,12 @@ class _Writer:
             self.itemsize,
             length,
         )
-        small = length <= _LONG_ROW and row.reach < 3 * row.size and 1 < row.kernel <= _MOST_MASKS
+        small = (
+            length <= _LONG_ROW
+            and row.reach < 3 * row.size
+            and row.kernel > 1
+            and row.kernel * kinds[outer].windows * length <= _MOST_MASK_BYTES
+        )
         return whole and continues and small and not streaming.suits(length, program.stream_unit)
 
     def _copy_planes(
@@ -252,6 +255,7 @@ class _Writer:
         )
         margin = ceil_div((row.reach - row.size) * itemsize, host.LINE) * host.LINE
         tile = self._stage(program, kinds, spans, self.plain, margin)
+        self.scratch = max(self.scratch, tile.end + margin)
 
         window, tap = np.arange(row.size), np.arange(row.kernel)[:, None]
         position = np.asarray(indexmath.place(window, tap, row.stride, row.dilation)) - row.before
@@ -259,7 +263,7 @@ class _Writer:
         masks = np.tile(-kept.astype(np.int8), kinds[outer].windows)
         axes[inner] = row._replace(tap_weight_step=masks.shape[1], window_weight_step=itemsize)
         axes[outer] = axes[outer]._replace(window_weight_step=row.size * itemsize)
-        (((at, cols, _), loops),) = staging.boxes(axes, patches, tile)
+        (((at, cols, _), loops, _),) = staging.boxes(axes, patches, tile)
         places = (
             (moves.TARGET, cols),
             (moves.SCRATCH, at - row.before * itemsize),
@@ -289,7 +293,12 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> Kernel:
     writer = _Writer(plan, axes, arrangement, pad)
     origin = sum(offset for _, offset in thinned), plan.cols_start, 0
     table = moves.assemble(
-        tiles, writer, (*tables.element_words(pad), 0, 0), origin, streaming.unit(moved, alignment)
+        tiles,
+        writer,
+        (*tables.element_words(pad), 0, 0),
+        origin,
+        streaming.unit(moved, alignment),
+        costly_setup=max(phases) > 1,
     )
     return threads.launcher(
         tile_kernel.copying(itemsize), table, writer.scratch, moves.tile_count(table), moved

@@ -29,6 +29,8 @@ INNER_LOOPS = 3  # those that a microkernel runs by itself
 FIXED_LOOPS = INNER_LOOPS + 1  # those that every move has; further ones cost a division for each turn
 _LOOKAHEAD = 2048  # bytes of work between a prefetch and its use: about memory's latency times its rate
 _LONGEST_LOOKAHEAD = 16 << 10  # what is fetched earlier leaves the first-level cache unused
+# A few turns of so short a copy cost less than starting their loop, so a longer loop goes inside it.
+_TINY_RUN, _FEW_TURNS = 16, 5
 _MOST_PROGRAMS = 1024
 _MOST_WORDS = 1 << 19
 
@@ -56,6 +58,8 @@ class Move(NamedTuple):
     target_ahead: int  # how far from each access to prefetch
     source_ahead: int
     taps: int  # where a gather's list lies in the table
+    run_growth: int  # for each turn of the last fixed loop
+    loop_growth: int  # the same, of the first loop
     outer_loops: int
     outer_times: int
 
@@ -153,6 +157,7 @@ class Program:
         sizes: Sequence[int] = (0, 0),
         work: int = 0,
         taps: int = 0,
+        growth: tuple[int, int] = (0, 0),
     ) -> None:
         """A move exactly as given. `places` are the target's, the source's and the extra operand's.
 
@@ -166,26 +171,45 @@ class Program:
         loops = [*loops, *[Loop(1, 0)] * (FIXED_LOOPS - len(loops))]
         outer = loops[FIXED_LOOPS:]
         operands = [*itertools.chain(*places), *[TABLE, 0] * (3 - len(places))]
-        self.words += [action, run, *operands, *ahead, taps]
+        self.words += [action, run, *operands, *ahead, taps, *growth]
         self.words += [len(outer), math.prod(loop.times for loop in outer), *itertools.chain(*loops)]
         if len(self.words) > _MOST_WORDS:
             raise Unsuitable
 
     def sweep(
-        self, action: int, places: Sequence[Place], loops: Iterable[Loop], sizes: Sequence[int]
+        self,
+        action: int,
+        places: Sequence[Place],
+        loops: Iterable[Loop],
+        sizes: Sequence[int],
+        growth: int = 0,
     ) -> None:
         """A move in runs, along the loop that is contiguous in every operand if there is one.
 
-        `sizes` are the operands' element sizes, with 0 for one that the action does not step through.
+        `sizes` are the operands' element sizes, with 0 for one that the action does not step through. The
+        first loop gains `growth` turns with each turn of the second.
         """
-        nest = coalesced(loops, by_source=len(places) > 1 and places[1][0] == SOURCE and action == REDUCE)
-        steps = (*sizes, 0, 0)[:3]
-        for loop in nest:
+        loops = list(loops)
+        nest = coalesced(loops[2:] if growth else loops, by_source=action == REDUCE)
+        if growth:
+            nest.insert(0, loops[0])
+        run, along, steps = 1, None, (*sizes, 0, 0)[:3]
+        for index, loop in enumerate(nest):
             splat = action in _SPLAT_TWIN and steps[2] and loop[1:] == (*steps[:2], 0)
             if splat or loop[1:] == steps:
-                nest.remove(loop)
-                return self.append(_SPLAT_TWIN[action] if splat else action, loop.times, places, nest, sizes)
-        return self.append(action, 1, places, nest, sizes)
+                action, run, along = _SPLAT_TWIN[action] if splat else action, nest.pop(index).times, index
+                break
+        if growth:
+            nest += [Loop(1, 0)] * (INNER_LOOPS - len(nest))
+            nest.insert(INNER_LOOPS, loops[1])
+        elif (
+            action == COPY
+            and run < _TINY_RUN
+            and len(nest) > 1
+            and nest[0].times < min(nest[1].times, _FEW_TURNS)
+        ):
+            nest[:2] = nest[1], nest[0]
+        self.append(action, run, places, nest, sizes, growth=(growth, 0) if along == 0 else (0, growth))
 
 
 class AxisTiles(NamedTuple):

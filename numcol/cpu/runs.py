@@ -20,7 +20,7 @@ from numcol.primitives import I8, I32, I64, Value, call, splat
 
 # From here on, a copy spends a few more stores on its ends so that none in between splits a cache line.
 _LONG_RUN = 8 * LINE
-_LEAST_FETCHED = 16  # narrower vectors would spend more on prefetching than on moving
+LEAST_FETCHED = 16  # narrower vectors would spend more on prefetching than on moving
 STREAMED_WORD, STREAMED_VECTOR = 4, 16  # the narrowest store that bypasses the cache, and the usual one
 
 
@@ -68,7 +68,7 @@ def _sweep(
 
     def fetch(addresses: list[Value], elements: int) -> None:
         for side in fetched:
-            if elements * sizes[side] >= _LEAST_FETCHED:
+            if elements * sizes[side] >= LEAST_FETCHED:
                 prefetch(builder, box, side, addresses[side], elements * sizes[side])
 
     def shifted(addresses: list[Value], elements: Value) -> list[Value]:

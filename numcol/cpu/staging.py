@@ -50,13 +50,24 @@ def segments(low: int, high: int, size: int, border: int) -> list[Segment]:
 
 
 class Patch(NamedTuple):
-    """Some taps of some windows along one axis, and where in the tile the first of them falls."""
+    """Some taps of some windows along one axis, and where in the tile the first of them falls.
+
+    A tile's edge cuts a long window aslant. Then, for each step of the index that is outermost in the
+    columns, the other one starts `slant` further on and has `growth` more values.
+    """
 
     tap: int
     taps: int
     window: int
     windows: int
     at: int
+    slant: int = 0
+    growth: int = 0
+
+
+def taps_outside(axis: Axis) -> bool:
+    """Whether the columns keep the windows of one tap together, rather than the taps of one window."""
+    return abs(axis.tap_step) >= abs(axis.window_step)
 
 
 class Digit(NamedTuple):
@@ -198,6 +209,7 @@ class Piece(NamedTuple):
 
     offsets: tuple[int, int, int]
     loops: list[Loop]
+    growth: int = 0  # of the first loop, for each turn of the second
 
 
 def _pieces(axis: Axis, index: int, patch: Patch, staged: Staged) -> Iterator[Piece]:
@@ -207,15 +219,22 @@ def _pieces(axis: Axis, index: int, patch: Patch, staged: Staged) -> Iterator[Pi
     cols = patch.tap * taps.source + patch.window * windows.source
     weights = patch.tap * taps.extra + patch.window * windows.extra
     phases = staged.phases(index)
-    fast, slow = (
-        (taps, windows) if staged.arrangement and staged.arrangement.runs_are_taps else (windows, taps)
+    runs_are_taps = (
+        staged.arrangement.runs_are_taps if staged.arrangement and phases > 1 else not taps_outside(axis)
     )
+    fast, slow = (taps, windows) if runs_are_taps else (windows, taps)
+    if patch.slant:
+        slow = Loop(
+            slow.times, *(step + patch.slant * more for step, more in zip(slow[1:], fast[1:], strict=True))
+        )
     fast = fast._replace(target=staged.offset(index, fast.target))
 
     def piece(first: int, times: int, every: int) -> Piece:
         at = staged.offset(index, patch.at + first * slow.target)
         loop = Loop(times, staged.offset(index, every * slow.target), every * slow.source, every * slow.extra)
-        return Piece((at, cols + first * slow.source, weights + first * slow.extra), [fast, loop])
+        return Piece(
+            (at, cols + first * slow.source, weights + first * slow.extra), [fast, loop], patch.growth
+        )
 
     period = indexmath.lattice(phases, slow.target).period
     cuts = [0, *range(phases - patch.at % phases, slow.times, phases), slow.times] if phases > 1 else []
@@ -228,7 +247,7 @@ def _pieces(axis: Axis, index: int, patch: Patch, staged: Staged) -> Iterator[Pi
 
 
 def boxes(axes: Sequence[Axis], patches: Sequence[Sequence[Patch]], staged: Staged) -> Iterator[Piece]:
-    """Every combination of the axes' patches, with the columns' outermost axis changing last."""
+    """Every combination of the axes' patches, of which those of one axis at most may grow."""
     per_axis = [
         [piece for patch in patches[index] for piece in _pieces(axis, index, patch, staged)]
         for index, axis in enumerate(axes)
@@ -239,4 +258,7 @@ def boxes(axes: Sequence[Axis], patches: Sequence[Sequence[Patch]], staged: Stag
         tile, cols, weights = map(
             sum, zip((staged.origin, 0, 0), *(piece.offsets for piece in pieces), strict=True)
         )
-        yield Piece((tile, cols, weights), [loop for piece in pieces for loop in piece.loops])
+        ordered = sorted(pieces, key=lambda piece: not piece.growth)
+        yield Piece(
+            (tile, cols, weights), [loop for piece in ordered for loop in piece.loops], ordered[0].growth
+        )

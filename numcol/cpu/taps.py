@@ -25,6 +25,7 @@ class Tap(NamedTuple):
     source: int
     mask: int  # in the table
     weight: int
+    fetch: int  # what to prefetch in its stead
 
 
 _TAP_BYTES = 8 * len(Tap._fields)
@@ -72,7 +73,13 @@ def _phase(
     def add(entry: Value, total: Value, count: Value) -> list[Value]:
         tap = Tap._make(emit_load(builder, builder.add(entry, I64(i)), I64) for i in range(0, _TAP_BYTES, 8))
         address = builder.add(source, tap.source)
-        prefetch(builder, box, 1, address, lanes * reduction.source.itemsize + (not masked))
+        prefetch(
+            builder,
+            box,
+            1,
+            address if masked else builder.add(source, tap.fetch),
+            lanes * reduction.source.itemsize,
+        )
         bits = emit_load(builder, address, ir.VectorType(casts.bits_type(reduction.source), lanes))
         value = casts.tap_value(builder, bits, reduction)
         mask = emit_load(builder, builder.add(masks, tap.mask), integers) if masked else None

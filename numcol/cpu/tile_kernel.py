@@ -32,19 +32,20 @@ def _fence() -> None:
 
 
 def _kernel(actions: Actions, *name: object) -> Compiled:
-    def emit(builder: Any, table: Value, at: Value, *addresses: Value) -> None:
+    def emit(builder: Any, table: Value, at: Value, run: Value, times: Value, *addresses: Value) -> None:
         count = MOVE_WORDS + INNER_LOOPS * LOOP_WORDS
         words = [tables.emit_word(builder, table, builder.add(at, I64(index))) for index in range(count)]
         move = moves.Move._make(words[:MOVE_WORDS])
         loops = [words[start : start + LOOP_WORDS] for start in range(MOVE_WORDS, count, LOOP_WORDS)]
-        box = Box(move.run, loops, list(addresses), [move.target_ahead, move.source_ahead], table, move.taps)
+        loops[0][0] = times
+        box = Box(run, loops, list(addresses), [move.target_ahead, move.source_ahead], table, move.taps)
         with first_match(builder) as case:
             for code, (microkernel, *constants) in actions.items():
                 with case(builder.icmp_signed("==", move.action, I64(code))):
                     microkernel(builder, box, *constants)
 
-    @primitive(typed(types.none, *[types.int64] * 5), emit)
-    def perform(table: int, at: int, target: int, source: int, extra: int) -> None:
+    @primitive(typed(types.none, *[types.int64] * 7), emit)
+    def perform(table: int, at: int, run: int, times: int, target: int, source: int, extra: int) -> None:
         raise NotImplementedError("microkernels exist only as compiled code")
 
     def kernel(
@@ -74,13 +75,15 @@ def _kernel(actions: Actions, *name: object) -> Compiled:
                             read + step * loop.source,
                             extra + step * loop.extra,
                         )
+                    run, times = move.run, _read_loop(table, at + MOVE_WORDS).times
                     for _ in range(fixed.times):
-                        perform(table, at, to, read, extra)
+                        perform(table, at, run, times, to, read, extra)
+                        run, times = run + move.run_growth, times + move.loop_growth
                         to, read, extra = to + fixed.target, read + fixed.source, extra + fixed.extra
                 at = outer + move.outer_loops * LOOP_WORDS
         _fence()
 
-    return compile_function(rename(kernel, *name))
+    return compile_function(rename(kernel, *name), light=True)
 
 
 def _rearranging(itemsize: int) -> Actions:

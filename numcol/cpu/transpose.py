@@ -12,7 +12,7 @@ from llvmlite import ir
 from numcol import host
 from numcol.cpu.loops import in_blocks, nest
 from numcol.cpu.moves import Loop
-from numcol.cpu.runs import Box, prefetch
+from numcol.cpu.runs import LEAST_FETCHED, Box, prefetch
 from numcol.memory import emit_load, emit_store
 from numcol.primitives import I64, Value, shuffle
 
@@ -76,12 +76,14 @@ def _move_block(builder: Any, block: Block, itemsize: int, target: Value, source
 
     def row(index: int) -> Value:
         address = builder.add(source, builder.mul(source_step, I64(index)))
-        prefetch(builder, box, 1, address)
+        if block.across * itemsize >= LEAST_FETCHED:
+            prefetch(builder, box, 1, address)
         return emit_load(builder, address, ir.VectorType(element, block.across))
 
     def store_column(index: int, vector: Value, lanes: Any) -> None:
         address = builder.add(target, builder.mul(target_step, I64(index)))
-        prefetch(builder, box, 0, address, len(lanes) * itemsize)
+        if len(lanes) * itemsize >= LEAST_FETCHED:
+            prefetch(builder, box, 0, address, len(lanes) * itemsize)
         emit_store(builder, address, shuffle(builder, vector, vector, lanes))
 
     count = block.across * block.along

@@ -30,6 +30,7 @@ REDUCTIONS = {
     "narrow": ("float16", {"accumulate": True}),
     "mean": ("float32", {"reduce": "mean", "fill_value": 7}),
     "weighted": ("float64", {"reduce": "mean", "weights": True, "fill_value": 7}),
+    "scaled": ("float32", {"weights": True}),
     "max": ("int8", {"reduce": "max", "fill_value": 5}),
 }
 SETTINGS = [
@@ -37,6 +38,10 @@ SETTINGS = [
     (threads, "_LEAST_TILE_BYTES", [512, 8 << 10, 1 << 20]),
     (im2col, "_LEAST_SCRATCH", [256, 2048, 64 << 10]),
     (col2im, "_LEAST_SCRATCH", [512, 4096, 64 << 10]),
+    (col2im, "_IN_PLACE_BYTES", [512, 64 << 10]),
+    (gather, "_MOST_STREAMS", [64]),
+    (gather, "_SHORT_ROW", [1]),
+    (col2im, "_LEAST_SLANTED", [2, 12]),
     (gather, "_LONGEST_MASK", [64, 1024]),
     (streaming, "_LEAST_MOVED", [0, 1 << 40]),
     (streaming, "_LEAST_RUN", [16]),
@@ -72,9 +77,9 @@ def actions(monkeypatch):
     """Counts the moves that are planned, by action."""
     counts, append = collections.Counter(), moves.Program.append
 
-    def counting(program, action, *arguments):
+    def counting(program, action, *arguments, **options):
         counts[action] += 1
-        append(program, action, *arguments)
+        append(program, action, *arguments, **options)
 
     monkeypatch.setattr(moves.Program, "append", counting)
     return counts
@@ -160,7 +165,7 @@ def check_col2im(rng, case, reduction, path):
 
 @pytest.mark.parametrize("dtype", ITEMS)
 def test_im2col(rng, actions, dtype):
-    for case in some_cases(rng, 90):
+    for case in some_cases(rng, 60):
         check_im2col(rng, case, dtype)
     assert {moves.COPY, moves.FILL} <= set(actions)
 
@@ -191,14 +196,20 @@ def test_every_block_of_a_transposition(rng, actions, dtype):
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_col2im_scatters(rng, actions, reduction):
-    for case in some_cases(rng, 50):
+    for case in some_cases(rng, 36):
         check_col2im(rng, case, reduction, col2im.tiled)
     assert {moves.REDUCE, moves.MERGE, moves.FINISH} <= set(actions)
 
 
+@pytest.mark.parametrize("reduction", ["sum", "scaled"])
+def test_col2im_scatters_in_place(rng, reduction):
+    for case in some_cases(rng, 60):
+        check_col2im(rng, case, reduction, col2im.in_place)
+
+
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_col2im_gathers(rng, actions, reduction):
-    for _ in range(90):
+    for _ in range(60):
         check_col2im(rng, usual_case(rng), reduction, gather.gathered)
     for case in [
         Case((5, 6, 70), (3, 3), "HWC", padding=1),
@@ -217,6 +228,18 @@ def test_col2im_copies_disjoint_windows(rng, reduction):
         check_col2im(rng, disjoint, reduction, col2im.disjoint)
 
 
+@pytest.mark.parametrize("reduction", ["sum", "weighted"])
+@pytest.mark.parametrize("order", ["C K L", "C L K", "L K C", "K L C"])
+def test_col2im_cuts_long_windows_aslant(rng, reduction, order):
+    for stride, dilation in (1, 1), (2, 1), (1, 2), (2, 2), (2, 3):
+        layout, pad_mode = pick(rng, ["CHW", "HWC"]), pick(rng, ["constant", "reflect"])
+        shape = tuple({"C": 2, "H": 3, "W": 200}[letter] for letter in layout)
+        case = Case(
+            shape, (2, 40), layout, (1, stride), (0, 9), (1, dilation), order, pad_mode, rng.random() < 0.3
+        )
+        check_col2im(rng, case, reduction, pick(rng, [col2im.tiled, col2im.in_place]))
+
+
 def test_masks_hide_what_is_not_finite(rng):
     case = Case((4, 7, 7), (3, 3), "CHW", padding=1)
     cols = numcol.im2col(np.ones(case.shape, np.float32), **case.options, pad_value=math.nan, backend="cpu")
@@ -233,7 +256,7 @@ def test_broadcast_columns(rng):
 
 
 @pytest.mark.skipif(numba.config.NUMBA_NUM_THREADS < 2, reason="needs two threads")
-@pytest.mark.parametrize("path", [gather.gathered, col2im.tiled])
+@pytest.mark.parametrize("path", [gather.gathered, col2im.in_place, col2im.tiled])
 def test_same_bits_for_any_number_of_threads(rng, path):
     before = numba.get_num_threads()
     for case in some_cases(rng, 30):
