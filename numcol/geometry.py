@@ -55,6 +55,10 @@ class Geometry:
             self.extents["K", axis], self.extents["L", axis] = slide.kernel, slide.windows
         self.kernel_shape = tuple(slide.kernel for slide in self.slides)
         self.cols_shape = tuple(math.prod(self.extents[atom] for atom in atoms) for atoms in self.order)
+        if 0 in self.cols_shape and math.prod(filter(None, self.cols_shape)) > MAX_LENGTH // 16:
+            raise ValueError(
+                f"kernel_size and padding give columns of shape {self.cols_shape}, too large to index"
+            )
 
     def weight_repeats(self, parts: int) -> int:
         """How often each weight is stored in a row: once for every channel and part that follows a tap."""

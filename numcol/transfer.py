@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from numcol import backend, dtypes
+from numcol import dtypes
 from numcol.arrays import HOST, NUMPY, Array, Library
 from numcol.cuda import driver, memory
 from numcol.plan import contiguous_strides, copy_plan
@@ -38,12 +38,14 @@ def is_aligned(array: Array) -> bool:
 
 
 def _copy_on_gpu(source: Array, target: Array) -> None:
+    from numcol.cuda import backend as gpu  # the real one, even where "cuda" names the simulator
+
     itemsize = source.dtype.itemsize
     unit = itemsize if is_aligned(source) and is_aligned(target) else 1
     plan = copy_plan(
         (*source.shape, itemsize // unit), (*source.strides, unit), (*target.strides, unit), unit
     )
-    kernel = backend.load("cuda").im2col(plan, bytes(unit), unit, source.device)
+    kernel = gpu.BACKEND.im2col(plan, bytes(unit), unit, source.device)
     driver.synchronize(source.device, source.library.stream(source))
     stream = target.library.stream(target)
     kernel(source.address, target.address, 0, stream)
@@ -72,8 +74,8 @@ def copy(source: Array, target: Array) -> None:
         copy(packed, target)
     else:
         size = math.prod(source.shape) * source.dtype.itemsize
-        gpu, move = (target, memory.upload) if source.device == HOST else (source, memory.download)
-        move(source.address, target.address, size, gpu.device, gpu.library.stream(gpu))
+        there, move = (target, memory.upload) if source.device == HOST else (source, memory.download)
+        move(source.address, target.address, size, there.device, there.library.stream(there))
 
 
 def to_numpy(array: Array) -> np.ndarray:
@@ -97,7 +99,7 @@ class Constant:
             there = empty(host.shape, host.dtype, device)
             copy(host, there)
             self._copies.setdefault(device, there)
-        if device != HOST and driver.is_capturing(stream):
+        if device != HOST and driver.is_capturing(device, stream):
             _in_graphs.add(self)
         return self._copies[device].address
 

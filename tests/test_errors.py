@@ -197,3 +197,8 @@ def test_an_absurd_result_is_a_memory_error(backend, size):
 def test_an_absurd_image_is_a_memory_error(backend):
     with pytest.raises(MemoryError, match=rf"\({2**25}, {2**25}\).*{2**52:,} bytes"):
         col2im(np.ones((1, 1), np.float32), (2**25, 2**25), 1, stride=2**25, backend=backend)
+
+
+def test_an_empty_batch_with_absurd_padding_names_the_cause():
+    with pytest.raises(ValueError, match=r"padding.*too large"):
+        numcol.im2col(np.zeros((0, 1, 3, 3)), 3, padding=2**50)

@@ -1,9 +1,12 @@
 """The GPU backend. It launches through the driver, which takes a fifth of the time of a `cuda.jit` call."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import importlib.metadata
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 from numba.core.compiler_lock import global_compiler_lock
@@ -34,16 +37,27 @@ def _toolchain_versions() -> str:
     return f"numba-cuda {version}"
 
 
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A compile makes so many objects that collecting meanwhile takes an eighth of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def machine_code(variant: Variant, capability: tuple[int, int]) -> bytes:
     key = repr(("cuda", variant, capability, _toolchain_versions()))
     code = cache.read(key)
     if code is None:
-        from numcol.cuda import toolchain
+        with global_compiler_lock, _no_garbage_collection():
+            from numcol.cuda import toolchain
 
-        with global_compiler_lock:
-            code = toolchain.assemble(
-                toolchain.to_ptx(variant.build(), capability, variant.table_words), capability
-            )
+            ptx = toolchain.to_ptx(variant.build(), capability, variant.table_words)
+            code = toolchain.assemble(ptx, capability)
         cache.write(key, code)
     return code
 

@@ -21,7 +21,7 @@ from numcol.tiling import Unsuitable
 MOST_THREADS = 256
 # What a thread sums at once: more would spill its registers, and fewer leave too few loads in flight.
 _MOST_PIXELS, _MOST_WORDS = 8, 16
-_BYTES_PER_THREAD = 256  # of the columns, to pay for its index math
+_BYTES_PER_THREAD = 512  # of the columns, to pay for its index math
 _LEAST_WAVES = 10  # blocks for each multiprocessor, for an even finish
 _MOST_MEMBERS = 16
 

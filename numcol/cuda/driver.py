@@ -68,8 +68,8 @@ def device(ordinal: int) -> Device:
 
 def current_device() -> int:
     """The device that this thread last chose, in any library; else the first."""
-    status, handle = api().cuCtxGetDevice()
-    return 0 if status else int(handle)
+    cuda = api()
+    return int(check(cuda.cuCtxGetDevice())) if int(check(cuda.cuCtxGetCurrent()) or 0) else 0
 
 
 def device_of(address: int) -> int:
@@ -110,6 +110,6 @@ def wait_for(ordinal: int, stream: int, other: int) -> None:
             cuda.cuEventDestroy(event)
 
 
-def is_capturing(stream: int) -> bool:
-    status, capture = api().cuStreamIsCapturing(stream)
-    return not status and bool(capture)
+def is_capturing(ordinal: int, stream: int) -> bool:
+    with using(ordinal) as cuda:
+        return bool(check(cuda.cuStreamIsCapturing(stream)))

@@ -22,7 +22,8 @@ from numcol.tiling import Unsuitable
 MOST_THREADS = 512
 GUARD_BYTES = 32  # round the pixels in shared memory: a run is read from a little before to a little after
 # What a multiprocessor's blocks must write to pay for their set-up. Beyond that, more waves balance better.
-_BYTES_PER_WAVE, _MOST_WAVES = 450 << 10, 16
+_BYTES_PER_WAVE, _MOST_WAVES = 320 << 10, 16
+_SHORT_LINE_BYTES = 2048
 _SHORT_TABLE, _LONG_TABLE = 300, 500  # words: parameters may fill 4 KB, but a launch copies them all
 _MOST_SHARED_BYTES = 48 << 10
 
@@ -270,6 +271,13 @@ def _box(
     return Box(at, middle, stop, _length(line), _length(rows), row_table, divisor(width), threads // width)
 
 
+def _waves(plan: Plan, header: Header, limits: Limits) -> int:
+    if not header.aligned_writes and header.written.length * plan.cols_bytes < _SHORT_LINE_BYTES:
+        return 1  # neighbouring tiles share many sectors, so their blocks should keep in step
+    wave_bytes = limits.multiprocessors * _BYTES_PER_WAVE * (1 if header.runs else 2)
+    return min(max(plan.entries * plan.cols_bytes // wave_bytes, 1), _MOST_WAVES)
+
+
 def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
     plan = merge_channels(plan)
     if any(axis.reach + 8 * axis.stride + axis.dilation + axis.size > INDEX_LIMIT // 4 for axis in plan.axes):
@@ -310,7 +318,7 @@ def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
         staged=reads,
         written=writes,
     )
-    wave_bytes = limits.multiprocessors * _BYTES_PER_WAVE * (1 if header.runs else 2)
-    waves = min(max(plan.entries * tile.itemsize // wave_bytes, 1), _MOST_WAVES)
     records = [header, tile.splits, staged, written]
-    return Launch(variant(plan), tile.tiles, tile.threads, shared_bytes, records, waves)
+    return Launch(
+        variant(plan), tile.tiles, tile.threads, shared_bytes, records, _waves(plan, header, limits)
+    )

@@ -13,6 +13,9 @@ from numcol.tiling import Extents, contiguous_bytes, shrink
 _MOST_ROWS = 512  # their tables share a block's memory with the pixels
 _TILES_PER_MULTIPROCESSOR = 16  # enough for an even finish
 _LEAST_TILE_BYTES = 8 << 10
+_AMPLE_TILE_BYTES = (
+    96 << 10
+)  # below this a tile's fixed costs show, and half as many tiles are the better deal
 _WRITE_BREAK, _READ_BREAK = 256, 64  # what a break in each stream costs, in bytes moved
 
 
@@ -104,7 +107,7 @@ def _spans_a_line(axes: Sequence[Axis], extents: Extents, itemsize: int, limits:
 def tile_extents(axes: Sequence[Axis], itemsize: int, limits: Limits) -> list[int]:
     full, digits = full_extents(axes), cols_digits(axes)
     share = math.prod(full) * itemsize // (limits.multiprocessors * _TILES_PER_MULTIPROCESSOR)
-    most = max(share, min(_LEAST_TILE_BYTES, limits.shared_bytes))
+    most = max(share, min(2 * share, _AMPLE_TILE_BYTES), min(_LEAST_TILE_BYTES, limits.shared_bytes))
 
     def fits(extents: Extents) -> bool:
         staged = spans(axes, extents)

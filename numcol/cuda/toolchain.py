@@ -30,6 +30,8 @@ def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 def to_ptx(kernel: Any, capability: Capability, table_words: int) -> str:
     """The PTX of a `@cuda.jit` kernel, with its one parameter turned into the table itself."""
+    if numba.config.ENABLE_CUDASIM:
+        raise BackendError("arrays on a real GPU need Numba's compiler: unset NUMBA_ENABLE_CUDASIM")
     target = types.SimpleNamespace(compute_capability=capability)
     with (
         global_compiler_lock,

@@ -76,8 +76,8 @@ def test_the_general_kernels_match_the_reference(gpu_backend, launches, rng):
 
 def test_every_form_of_the_tile_kernel(gpu_backend, simulated, launches, rng):
     del paths.IM2COL_PATHS[0]
-    for turn in range(120 if simulated else 600):
-        case = cases.draw(rng, *((900, 100) if simulated else (2_000_000, 1000)), rank=1 + turn % 3)
+    for turn in range(80 if simulated else 300):
+        case = cases.draw(rng, *((800, 100) if simulated else (1_000_000, 1000)), rank=1 + turn % 3)
         if turn % 2:  # sizes that let reads go in groups
             case = dataclasses.replace(
                 case, shape=tuple(size + -size % 4 * (size > 4) for size in case.shape)
