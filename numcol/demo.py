@@ -23,7 +23,7 @@ class DemoError(Exception):
 
 
 def _missing(package: str) -> DemoError:
-    return DemoError(f'the demo needs {package}: pip install "numcol[demo]"')
+    return DemoError(f'the demo needs {package}: install numcol\'s extra, as in pip install ".[demo]"')
 
 
 def _default_photograph() -> np.ndarray:

@@ -1,5 +1,6 @@
 """im2col and col2im with their arguments checked, for one shape and dtype. Each keeps its kernels."""
 
+import contextlib
 import functools
 import math
 from typing import Any
@@ -141,16 +142,16 @@ def _completed_shape(
     spatial = [letter for letter in letters if letter not in "NGC"]
     if len(spatial) != len(sizes) or len(sizes) == len(letters) or not cols_shape:
         return None
-    known = dict(zip(spatial, sizes, strict=True), N=cols_shape[0], G=1, C=1)
-    try:
-        one_channel = Geometry(tuple(known[letter] for letter in letters), window, layout, *arguments)
-    except ValueError:
-        return None
-    entries, per_channel = math.prod(cols_shape), math.prod(one_channel.cols_shape)
-    if not per_channel or entries % per_channel:
-        return None
-    known["C"] = entries // per_channel
-    return tuple(known[letter] for letter in letters)
+    known = dict(zip(spatial, sizes, strict=True), N=cols_shape[0], G=1)
+
+    def cols_shape_for(channels: int) -> tuple[int, ...]:
+        known["C"] = channels
+        return Geometry(tuple(map(known.__getitem__, letters)), window, layout, *arguments).cols_shape
+
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        if cols_shape_for(math.prod(cols_shape) // math.prod(cols_shape_for(1))) == cols_shape:
+            return tuple(map(known.__getitem__, letters))
+    return None
 
 
 @functools.lru_cache(maxsize=256)

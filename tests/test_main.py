@@ -150,5 +150,5 @@ def test_unreadable_files_are_refused(capsys, photo, tmp_path):
 def test_a_missing_package_is_named(capsys, monkeypatch, photo):
     monkeypatch.setitem(sys.modules, "skimage.data", None)
     monkeypatch.setitem(sys.modules, "PIL", None)
-    assert 'scikit-image: pip install "numcol[demo]"' in refusal(capsys, "demo")
-    assert 'Pillow: pip install "numcol[demo]"' in refusal(capsys, "demo", photo)
+    assert 'scikit-image: install numcol\'s extra, as in pip install ".[demo]"' in refusal(capsys, "demo")
+    assert 'Pillow: install numcol\'s extra, as in pip install ".[demo]"' in refusal(capsys, "demo", photo)
