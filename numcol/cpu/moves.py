@@ -114,9 +114,10 @@ def _lookahead(loops: Iterable[tuple[int, int]], work: int) -> int:
             break
         turns = ceil_div(_LOOKAHEAD, work)
         continues = 0 < covered <= step <= covered * 9 // 8
-        if step and not continues and (distance == 0 or times >= 4 * turns):
+        leaps = step != 0 and not continues and (distance == 0 or times >= 4 * turns)
+        if leaps:
             distance = turns * step
-        covered, work = times * step, times * work
+        covered, work = times * step if leaps or continues else 0, times * work
     return distance
 
 
