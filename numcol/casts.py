@@ -224,15 +224,14 @@ def combine(builder: Any, total: Value, value: Value, reduction: Reduction) -> V
     if reduction.reduce in ("sum", "mean"):
         return (builder.fadd if floats else builder.add)(total, value)
     comparison = ">" if reduction.reduce == "max" else "<"
-    if floats:  # a NaN wins and stays, as in NumPy
-        wins = builder.or_(
-            builder.fcmp_ordered(comparison, value, total), builder.fcmp_unordered("uno", value, value)
-        )
-    else:
-        wins = (builder.icmp_signed if reduction.accumulator.kind == "i" else builder.icmp_unsigned)(
-            comparison, value, total
-        )
-    return builder.select(wins, value, total)
+    if not floats:
+        compare = builder.icmp_signed if reduction.accumulator.kind == "i" else builder.icmp_unsigned
+        return builder.select(compare(comparison, value, total), value, total)
+    # A NaN wins and stays, as in NumPy: no comparison displaces one, and all bits set make one.
+    bits = like(value, bits_type(reduction.accumulator))
+    best = builder.select(builder.fcmp_ordered(comparison, value, total), value, total)
+    poison = builder.sext(builder.fcmp_unordered("uno", value, value), bits)
+    return builder.bitcast(builder.or_(builder.bitcast(best, bits), poison), value.type)
 
 
 def finish(

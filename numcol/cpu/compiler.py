@@ -50,8 +50,7 @@ class _DiskCache(NullCache):
 class _LightPipeline(Compiler):
     """For kernels that are mostly LLVM code already, vectors and all.
 
-    Numba would optimise them three times at its highest level. Once at the lowest takes half the time, and
-    does not turn a maximum into a masked store, which is slow on AMD's processors.
+    Numba would optimise them three times at its highest level. Once at the lowest takes half the time.
     """
 
     def __init__(self, *arguments: Any) -> None:

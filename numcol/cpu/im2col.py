@@ -1,7 +1,7 @@
 """im2col in tiles. A tile owns a box of the columns: it stages the pixels that they show, then copies runs.
 
-Short rows are joined: where a window starts on every
-pixel, a tap is the whole plane, shifted, with a mask over the pixels that wrapped round from the next row.
+Short rows are joined: where a window starts on every pixel, a tap is the whole plane, shifted, with a mask
+over the pixels that wrapped round from the next row.
 """
 
 import itertools
