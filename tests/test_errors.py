@@ -201,4 +201,4 @@ def test_an_absurd_image_is_a_memory_error(backend):
 
 def test_an_empty_batch_with_absurd_padding_names_the_cause():
     with pytest.raises(ValueError, match=r"padding.*too large"):
-        numcol.im2col(np.zeros((0, 1, 3, 3)), 3, padding=2**50)
+        im2col(np.zeros((0, 1, 3, 3)), 3, padding=2**50)
