@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol import host, indexmath, tables
-from numcol.cpu import moves, staging, streaming, threads, tile_kernel
+from numcol.cpu import moves, paging, staging, streaming, threads, tile_kernel
 from numcol.cpu.moves import AxisTiles, Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
 from numcol.indexmath import ceil_div, reach
@@ -273,6 +273,16 @@ class _Writer:
         program.sweep(moves.COPY_MASKED, places, [Loop(itemsize, 1, 1, 1), *loops], (1, 1, 1))
 
 
+def _tiles_interleave(axes: Sequence[Axis], extents: Extents, itemsize: int) -> bool:
+    """Whether the columns have no gaps and a tile spans their outermost axis: threads then share pages."""
+    digits = staging.cols_digits(axes)
+    counts = [axes[digit.axis].kernel if digit.is_tap else axes[digit.axis].windows for digit in digits]
+    whole = contiguous_bytes(itemsize, zip((digit.step for digit in digits), counts, strict=True))
+    if whole != math.prod(counts) * itemsize or not digits or any(axis.window_step < 0 for axis in axes):
+        return False
+    return 2 * extents[2 * digits[-1].axis + digits[-1].is_tap] > counts[-1]
+
+
 def tiled(plan: Plan, pad: bytes, alignment: int) -> Kernel:
     itemsize, moved = plan.pixel_bytes, (plan.entries + plan.pixels) * plan.pixel_bytes
     # Neighbouring pixels stay, since vectors split them into phases faster than a loop picks them out.
@@ -300,6 +310,9 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> Kernel:
         streaming.unit(moved, alignment),
         costly_setup=max(phases) > 1,
     )
-    return threads.launcher(
-        tile_kernel.copying(itemsize), table, writer.scratch, moves.tile_count(table), moved
-    )
+    count = moves.tile_count(table)
+    kernel = threads.launcher(tile_kernel.copying(itemsize), table, writer.scratch, count, moved)
+    size = plan.entries * itemsize
+    if size >= paging.LEAST_BYTES and _tiles_interleave(axes, extents, itemsize):
+        return paging.paged_in(kernel, plan.cols_low, size, itemsize)
+    return kernel

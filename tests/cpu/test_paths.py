@@ -19,7 +19,7 @@ import pytest
 
 import numcol
 from numcol import host, operations
-from numcol.cpu import backend, col2im, gather, general, im2col, moves, streaming, threads, transpose
+from numcol.cpu import backend, col2im, gather, general, im2col, moves, paging, streaming, threads, transpose
 from tests import cases, reference
 from tests.cases import Case, Guarded, pick
 
@@ -43,6 +43,8 @@ SETTINGS = [
     (gather, "_SHORT_ROW", [1]),
     (col2im, "_LEAST_SLANTED", [2, 12]),
     (gather, "_LONGEST_MASK", [64, 1024]),
+    (paging, "LEAST_BYTES", [0, 1 << 40]),
+    (paging, "_HUGE_PAGE", [256]),
     (streaming, "_LEAST_MOVED", [0, 1 << 40]),
     (streaming, "_LEAST_RUN", [16]),
     (streaming, "_LEAST_RAGGED_RUN", [16]),
