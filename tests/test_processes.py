@@ -300,6 +300,17 @@ def test_a_new_image_size_compiles_nothing(python, tmp_path, compiled_backend):
     assert python(code, NUMCOL_CACHE_DIR=tmp_path / "cache").splitlines() == ["[0, 0, 0, 0, 0]", "0"]
 
 
+def test_padding_that_comes_with_a_new_size_compiles_nothing(python, tmp_path):
+    code = """
+        def tiles(side):
+            options = {"stride": 4, "padding": "cover", "pad_mode": "reflect"}
+            numcol.col2im(numcol.im2col(np.ones((side, side)), 4, **options), (side, side), 4, **options)
+
+        print(compiles(tiles, 8) > 0, compiles(tiles, 9))
+    """
+    assert python(code, NUMCOL_CACHE_DIR=tmp_path / "cache") == "True 0"
+
+
 def peak_bytes(function, *arguments, **options):
     tracemalloc.start()
     try:

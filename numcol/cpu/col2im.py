@@ -284,7 +284,13 @@ def in_place(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> K
 def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
     """Where no pixel gets two taps and no dtype changes, every reduction is a copy."""
     overlapping = any(axis.stride < span(axis.kernel, axis.dilation) for axis in plan.spatial)
-    if overlapping or _folds(plan) or not reduction.only_copies:
+    if overlapping or not reduction.only_copies:
+        raise Unsuitable
+    if plan.border != indexmath.CONSTANT:
+        # Whether there is padding to fold may depend on the image's size, which must never need a compile.
+        tile_kernel.copying(plan.pixel_bytes)
+        tile_kernel.reducing(reduction)
+    if _folds(plan):
         raise Unsuitable
     axes, itemsize = plan.axes, plan.pixel_bytes
     image = Staged(moves.TARGET, 0, [axis.pixel_step for axis in axes])

@@ -13,7 +13,7 @@ from numcol.plan import Axis
 
 PLAIN_AXES = 3  # every plan is brought to this many, before its spatial axes
 _LINE_BYTES = 128  # of the GPU's caches
-_MOST_ROWS = 8
+_MOST_ROWS = 8  # of a box; more would leave its rows too short
 _NEVER = 2**62
 
 

@@ -12,10 +12,8 @@ from numcol.tiling import Extents, contiguous_bytes, shrink
 
 _MOST_ROWS = 512  # their tables share a block's memory with the pixels
 _TILES_PER_MULTIPROCESSOR = 16  # enough for an even finish
-_LEAST_TILE_BYTES = 8 << 10
-_AMPLE_TILE_BYTES = (
-    96 << 10
-)  # below this a tile's fixed costs show, and half as many tiles are the better deal
+_LEAST_TILE_BYTES = 8 << 10  # or most of a block's threads would have nothing to write
+_AMPLE_TILE_BYTES = 96 << 10  # below this a tile's fixed costs show, and half as many are the better deal
 _WRITE_BREAK, _READ_BREAK = 256, 64  # what a break in each stream costs, in bytes moved
 
 
