@@ -302,6 +302,8 @@ def test_a_new_image_size_compiles_nothing(python, tmp_path, compiled_backend):
 
 def test_padding_that_comes_with_a_new_size_compiles_nothing(python, tmp_path):
     code = """
+        import numcol
+
         def tiles(side):
             options = {"stride": 4, "padding": "cover", "pad_mode": "reflect"}
             numcol.col2im(numcol.im2col(np.ones((side, side)), 4, **options), (side, side), 4, **options)
