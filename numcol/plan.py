@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from numcol import indexmath
+from numcol.indexmath import ceil_div
 
 # Called with the addresses of the source, the target and the weights, and with a stream.
 Kernel = Callable[[int, int, int, int], None]
@@ -39,6 +40,21 @@ class Axis(NamedTuple):
         if self.tap_step >= 0:
             return self.dilation, self.before
         return -self.dilation, self.before - (self.kernel - 1) * self.dilation
+
+    def thinned(self, every: int) -> "Axis":
+        """The axis of one pixel in `every`, which must divide the steps that its windows and taps take."""
+        return self._replace(
+            size=ceil_div(self.size, every),
+            stride=ceil_div(self.stride, every),
+            dilation=ceil_div(self.dilation, every),
+            before=ceil_div(self.before, every),
+            pixel_step=self.pixel_step * every,
+        )
+
+
+def image_order(axes: Sequence[Axis]) -> list[int]:
+    """Innermost first; an axis of one pixel has no say."""
+    return sorted(range(len(axes)), key=lambda index: (axes[index].size == 1, abs(axes[index].pixel_step)))
 
 
 def plain_axis(size: int, pixel_step: int, cols_step: int, weight_step: int = 0) -> Axis:

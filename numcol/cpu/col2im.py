@@ -14,7 +14,7 @@ from numcol.cpu.moves import Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
 from numcol.dtypes import Reduction
 from numcol.indexmath import ceil_div, span, steps_within
-from numcol.plan import Axis, Kernel, Plan
+from numcol.plan import Axis, Kernel, Plan, image_order
 from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
 
 # A thread's scratch memory fills at most half a second-level cache, and that of sixteen threads is under 5%
@@ -109,7 +109,7 @@ def _kind(
 
 def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[int]:
     axes = plan.axes
-    digits, order = staging.cols_digits(axes), staging.image_order(axes)
+    digits, order = staging.cols_digits(axes), image_order(axes)
     moved = pixel_tiles.moved_bytes(plan)
     share = plan.pixels * threads.tile_bytes(moved) // moved
     margins = [min(axis.reach - axis.size, 2 * _SPARE_MARGIN) if axis.padded else 0 for axis in axes]
@@ -144,7 +144,7 @@ class _Writer:
     def __init__(self, plan: Plan, reduction: Reduction) -> None:
         self.axes, self.reduction, self.size = plan.axes, reduction, reduction.accumulator.itemsize
         self.arrangement = staging.arrangement_for_runs(plan.axes)
-        self.plain = Arrangement(staging.image_order(plan.axes))
+        self.plain = Arrangement(image_order(plan.axes))
         self.scratch = 0
 
     def __call__(self, program: Program, kinds: Sequence[_Kind]) -> None:

@@ -19,7 +19,7 @@ from numcol.cpu.staging import Segment
 from numcol.cpu.taps import Tap
 from numcol.dtypes import Reduction
 from numcol.indexmath import ceil_div, steps_within
-from numcol.plan import Axis, Kernel, Plan
+from numcol.plan import Axis, Kernel, Plan, image_order
 from numcol.tiling import Unsuitable, contiguous_bytes
 
 _MOST_TAPS = 64  # on one pixel
@@ -163,7 +163,7 @@ def _reads_inside(axis: Axis) -> bool:
 def _run_axes(plan: Plan) -> list[int]:
     """The axes that a run covers, innermost first."""
     axes = plan.axes
-    inner, *others = staging.image_order(axes)
+    inner, *others = image_order(axes)
     row = axes[inner]
     if (row.pixel_step, row.window_step) != (plan.pixel_bytes, plan.cols_bytes) or row.stride > 2:
         raise Unsuitable
@@ -204,7 +204,7 @@ def _tile_extents(plan: Plan, run_axes: Sequence[int]) -> list[int]:
     moved = pixel_tiles.moved_bytes(plan)
     room = plan.pixels * min(threads.tile_bytes(moved), _TILE_BYTES) // moved
     extents = [1] * len(plan.axes)
-    for index in staging.image_order(plan.axes):
+    for index in image_order(plan.axes):
         axis = plan.axes[index]
         most = max(room, axis.stride)
         if index in run_axes:

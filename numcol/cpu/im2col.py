@@ -16,7 +16,7 @@ from numcol.cpu import moves, paging, staging, streaming, threads, tile_kernel
 from numcol.cpu.moves import AxisTiles, Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
 from numcol.indexmath import ceil_div, reach
-from numcol.plan import Axis, Kernel, Plan, plain_axis
+from numcol.plan import Axis, Kernel, Plan, image_order, plain_axis
 from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
 
 # A tile's pixels fill at most half a second-level cache, and in scratch memory a small share of the result.
@@ -44,19 +44,12 @@ def _thinned(axis: Axis, border: int) -> tuple[Axis, int]:
     first = -axis.before % max(every, 1)
     if every < 2 or first >= axis.size or (axis.padded and border != indexmath.CONSTANT):
         return axis, 0
-    thin = axis._replace(
-        size=ceil_div(axis.size - first, every),
-        stride=ceil_div(axis.stride, every),
-        dilation=ceil_div(axis.dilation, every),
-        before=ceil_div(axis.before, every),
-        pixel_step=axis.pixel_step * every,
-    )
-    return thin, first * axis.pixel_step
+    return axis._replace(size=axis.size - first).thinned(every), first * axis.pixel_step
 
 
 def _tile_extents(axes: Sequence[Axis], itemsize: int, arrangement: Arrangement | None) -> list[int]:
     """The windows and the taps of a tile, for each axis in turn."""
-    digits, order = staging.cols_digits(axes), staging.image_order(axes)
+    digits, order = staging.cols_digits(axes), image_order(axes)
     full = [count for axis in axes for count in (axis.windows, axis.kernel)]
     total = math.prod(full) * itemsize
 
@@ -141,7 +134,7 @@ class _Writer:
     def __init__(self, plan: Plan, axes: Sequence[Axis], arrangement: Arrangement | None, pad: bytes) -> None:
         self.axes, self.arrangement = axes, arrangement
         self.constant, self.pads_zeros = plan.border == indexmath.CONSTANT, not any(pad)
-        self.plain = Arrangement(staging.image_order(axes))
+        self.plain = Arrangement(image_order(axes))
         self.itemsize, self.scratch = plan.pixel_bytes, 0
 
     def __call__(self, program: Program, kinds: Sequence[_Kind]) -> None:

@@ -14,7 +14,7 @@ from numcol import indexmath
 from numcol.cpu import moves, streaming, transpose
 from numcol.cpu.moves import Loop, Place, Program
 from numcol.indexmath import ceil_div, source_pixel
-from numcol.plan import Axis
+from numcol.plan import Axis, image_order
 from numcol.tiling import Unsuitable
 
 _MOST_SEGMENTS = 32
@@ -85,11 +85,6 @@ def cols_digits(axes: Sequence[Axis]) -> list[Digit]:
         Digit(abs(axis.window_step), index, False) for index, axis in enumerate(axes) if axis.windows > 1
     ]
     return sorted(digits)
-
-
-def image_order(axes: Sequence[Axis]) -> list[int]:
-    """Innermost first; an axis of one pixel has no say."""
-    return sorted(range(len(axes)), key=lambda index: (axes[index].size == 1, abs(axes[index].pixel_step)))
 
 
 class Arrangement(NamedTuple):

@@ -113,17 +113,7 @@ def _in_cells(plan: Plan, reduction: Reduction) -> tuple[Plan, list[Member]]:
         has_taps = all((at + axis.before) % side == 0 for axis, side, at in along)
         absent = sum((at > (axis.size - 1) % side) << bit for bit, (axis, side, at) in enumerate(along))
         members.append(Member(offset, has_taps, absent))
-    cells = tuple(
-        axis._replace(
-            size=ceil_div(axis.size, side),
-            stride=axis.stride // side,
-            dilation=axis.dilation // side,
-            before=ceil_div(axis.before, side),
-            pixel_step=axis.pixel_step * side,
-        )
-        for axis, side in zip(plan.spatial, sides, strict=True)
-    )
-    return plan._replace(spatial=cells), members
+    return plan._replace(spatial=tuple(map(Axis.thinned, plan.spatial, sides))), members
 
 
 def _shape(plan: Plan, reduction: Reduction, parts: int, celled: bool) -> Shape:

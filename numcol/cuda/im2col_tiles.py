@@ -16,7 +16,7 @@ from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.cuda.ptx import ROW_BYTES
 from numcol.cuda.tile_shape import Part, group_size
 from numcol.indexmath import Divisor, ceil_div, divisor
-from numcol.plan import Plan, merge_channels, plain_axis
+from numcol.plan import Plan, image_order, merge_channels, plain_axis
 from numcol.tiling import Unsuitable
 
 MOST_THREADS = 512
@@ -113,7 +113,7 @@ class _Tile:
     def __init__(self, plan: Plan, alignment: int, limits: Limits) -> None:
         self.plan, self.itemsize, self.group = plan, plan.pixel_bytes, group_size(plan.pixel_bytes)
         axes = plan.axes or (plain_axis(1, 0, 0),)
-        self.axes = sorted(axes, key=lambda axis: (axis.size == 1, abs(axis.pixel_step)))
+        self.axes = [axes[index] for index in image_order(axes)]
         self.full = tile_shape.full_extents(self.axes)
         self.extents = tile_shape.tile_extents(self.axes, self.itemsize, limits)
         self.spans = tile_shape.spans(self.axes, self.extents)
