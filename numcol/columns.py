@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from numcol import arrays, dispatch, dtypes, operations, transfer
-from numcol import weights as tapers
-from numcol.arguments import check_flag, check_options, whole_shape, window_key
+from numcol import arrays, dtypes
 from numcol.errors import Lazy, Tracked, check_choice
+from numcol.frontend import dispatch, operations, transfer
+from numcol.frontend import weights as tapers
+from numcol.frontend.arguments import check_flag, check_options, whole_shape, window_key
 from numcol.window import Padding, Sizes, Window, as_window
 
 

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from numcol import arrays, conv_calls, transfer
+from numcol import arrays
 from numcol import epilogue as epilogues
-from numcol.arguments import whole_shape
-from numcol.conv_dispatch import PackedWeights
-from numcol.conv_operations import FORWARD, GRAD_IMAGE, GRAD_WEIGHT, TRANSPOSE
 from numcol.errors import Lazy
+from numcol.frontend import conv_calls, transfer
+from numcol.frontend.arguments import whole_shape
+from numcol.frontend.conv_dispatch import PackedWeights
+from numcol.frontend.conv_operations import FORWARD, GRAD_IMAGE, GRAD_WEIGHT, TRANSPOSE
 from numcol.window import Padding, Sizes, integers
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from numba.extending import register_jitable
 
-from numcol.primitives import multiply_high
+from numcol.jit.primitives import multiply_high
 
 CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP = range(5)
 BORDERS = {"constant": CONSTANT, "edge": EDGE, "reflect": REFLECT, "symmetric": SYMMETRIC, "wrap": WRAP}

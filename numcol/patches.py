@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from numcol import arrays, dtypes
-from numcol import weights as tapers
-from numcol.arguments import check_flag, check_options
 from numcol.blending import progress as bars
 from numcol.errors import check_choice
+from numcol.frontend import weights as tapers
+from numcol.frontend.arguments import check_flag, check_options
 from numcol.geometry import Geometry
 from numcol.window import Padding, Sizes, Window, integer, integers
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numcol import arrays, dtypes, indexmath, transfer
+from numcol import arrays, dtypes, indexmath
+from numcol.frontend import transfer
 from numcol.layout import check_pattern, parse_layout, spatial_letters
 from numcol.window import Sizes, Slide, Window, integer, integers, slides_over
 

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from numcol import arithmetic, arrays, dtypes, operations
-from numcol import weights as tapers
-from numcol.arguments import check_options, whole_shape
+from numcol import arithmetic, arrays, dtypes
 from numcol.autograd import columns, convolution
 from numcol.autograd.columns import Windows
 from numcol.autograd.convolution import Layer
 from numcol.autograd.registry import Tensor
 from numcol.conv_geometry import ConvGeometry, Options
-from numcol.conv_operations import FORWARD, GRAD_IMAGE, GRAD_WEIGHT, Typed
-from numcol.conv_operations import convolution as checked_convolution
 from numcol.errors import check_choice
+from numcol.frontend import operations
+from numcol.frontend import weights as tapers
+from numcol.frontend.arguments import check_options, whole_shape
+from numcol.frontend.conv_operations import FORWARD, GRAD_IMAGE, GRAD_WEIGHT, Typed
+from numcol.frontend.conv_operations import convolution as checked_convolution
 from numcol.geometry import Geometry
 from numcol.window import Slide, Window
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import dispatch, indexmath
+from numcol import indexmath
 from numcol.arrays import Array
 from numcol.backend import Backend
 from numcol.blending import views
+from numcol.frontend import dispatch
+from numcol.frontend.operations import Operation, Strides
 from numcol.indexmath import CONSTANT, WRAP, ceil_div
-from numcol.operations import Operation, Strides
 from numcol.plan import Axis, Kernel, Plan, coalesce, plain_axis
 from numcol.window import Slide
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from numcol import arrays, dispatch, dtypes, transfer
+from numcol import arrays, dtypes
 from numcol import backend as backends
-from numcol import weights as tapers
 from numcol.arrays import HOST, Array
 from numcol.blending import cutting, direct, views
 from numcol.blending.canvas import Canvas
@@ -16,6 +15,8 @@ from numcol.blending.cutting import Box
 from numcol.blending.outcome import outcome
 from numcol.cpu.backend import BACKEND as CPU
 from numcol.errors import Tracked
+from numcol.frontend import dispatch, transfer
+from numcol.frontend import weights as tapers
 from numcol.geometry import Geometry
 from numcol.layout import spatial_letters
 from numcol.plan import contiguous_strides

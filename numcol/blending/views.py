@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from numcol import arrays, dispatch, transfer
+from numcol import arrays
 from numcol.arrays import HOST, NUMPY, Array, Library
 from numcol.backend import Backend
-from numcol.operations import Operation, Strides
+from numcol.frontend import dispatch, transfer
+from numcol.frontend.operations import Operation, Strides
 from numcol.plan import Kernel, contiguous_strides, copy_plan
 
 _MOST_HEAP_BYTES = 64 << 20  # a larger buffer on the host is a temporary file

@@ -11,9 +11,9 @@ from numcol import columns
 from numcol.arrays import Array
 from numcol.chunked import blocks, halos, merging, shares
 from numcol.chunked.inputs import backend_in_force
+from numcol.frontend.operations import Col2im, Im2col
 from numcol.geometry import Geometry
 from numcol.layout import PLAIN_LETTERS, Atom, spatial_letters
-from numcol.operations import Col2im, Im2col
 from numcol.window import Window
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from numcol import conv_calls, dtypes, epilogue
+from numcol import dtypes, epilogue
 from numcol.arrays import Array, is_dask
 from numcol.chunked import blocks, halos, shares
 from numcol.chunked.inputs import as_dask, backend_in_force, outline
 from numcol.conv_geometry import Options
-from numcol.conv_operations import FORWARD, Convolution, convolution
+from numcol.frontend import conv_calls
+from numcol.frontend.conv_operations import FORWARD, Convolution, convolution
 
 
 def _read(value: Any, name: str) -> Any:

@@ -7,8 +7,9 @@ import dask.array as da
 import numpy as np
 
 from numcol import backend as backends
-from numcol import dtypes, transfer
+from numcol import dtypes
 from numcol.arrays import HOST, NUMPY, Array
+from numcol.frontend import transfer
 
 
 def outline(array: Any, name: str, out: Any = None) -> Array:

@@ -14,14 +14,15 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import register_jitable
 
-from numcol import casts, host, tables
+from numcol import host
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.cpu.loops import fold
 from numcol.indexmath import steps_within
-from numcol.memory import emit_load, emit_store
+from numcol.jit import casts, tables
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import I64, Value, compiled_only, rename, splat, typed
 from numcol.plan import Kernel
-from numcol.primitives import I64, Value, compiled_only, rename, splat, typed
 
 
 class Axis(NamedTuple):

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import indexmath, tables
+from numcol import indexmath
 from numcol.cpu import moves, pixel_tiles, staging, streaming, threads, tile_kernel
 from numcol.cpu.moves import Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
 from numcol.dtypes import Reduction
 from numcol.indexmath import ceil_div, span, steps_within
+from numcol.jit import tables
 from numcol.plan import Axis, Kernel, Plan, image_order
 from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
 

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import host, indexmath, tables
+from numcol import host, indexmath
 from numcol.cpu import moves, pixel_tiles, staging, taps, threads, tile_kernel
 from numcol.cpu.moves import Loop, Program
 from numcol.cpu.staging import Segment
 from numcol.cpu.taps import Tap
 from numcol.dtypes import Reduction
 from numcol.indexmath import ceil_div, steps_within
+from numcol.jit import tables
 from numcol.plan import Axis, Kernel, Plan, image_order
 from numcol.tiling import Unsuitable, contiguous_bytes
 

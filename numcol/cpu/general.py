@@ -5,13 +5,13 @@ import functools
 import numba
 import numpy as np
 
-from numcol import general, tables
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.dtypes import Reduction
-from numcol.general import STATE_WORDS, read_header
+from numcol.jit import general, tables
+from numcol.jit.general import STATE_WORDS, read_header
+from numcol.jit.primitives import I64, primitive, rename, typed
 from numcol.plan import Kernel, Plan
-from numcol.primitives import I64, primitive, rename, typed
 
 _FIRST_RECORD = tables.FIRST_RECORD
 _COST = 64  # an element takes as long here as so many bytes take on a fast path

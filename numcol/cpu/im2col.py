@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import host, indexmath, tables
+from numcol import host, indexmath
 from numcol.cpu import moves, paging, staging, streaming, threads, tile_kernel
 from numcol.cpu.moves import AxisTiles, Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
 from numcol.indexmath import ceil_div, reach
+from numcol.jit import tables
 from numcol.plan import Axis, Kernel, Plan, image_order, plain_axis
 from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
 

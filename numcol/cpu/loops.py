@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from numcol.primitives import I64, Value, hint_loop
+from numcol.jit.primitives import I64, Value, hint_loop
 
 
 def _keep_as_written(builder: Any, branch: Any) -> None:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol import tables
 from numcol.host import LINE
 from numcol.indexmath import ceil_div
+from numcol.jit import tables
 from numcol.tiling import Unsuitable
 
 # Where a move's operands lie.

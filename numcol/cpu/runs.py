@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from numcol import casts, host
+from numcol import host
 from numcol.cpu.loops import first_match, nest, repeat
 from numcol.cpu.moves import ELEMENT
 from numcol.dtypes import Reduction
 from numcol.host import LINE
-from numcol.memory import emit_load, emit_store
-from numcol.primitives import I8, I32, I64, Value, call, splat
+from numcol.jit import casts
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import I8, I32, I64, Value, call, splat
 
 # From here on, a copy spends a few more stores on its ends so that none in between splits a cache line.
 _LONG_RUN = 8 * LINE

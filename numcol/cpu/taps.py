@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from numcol import casts, dtypes, host
+from numcol import dtypes, host
 from numcol.cpu.loops import first_match, fold, in_blocks, nest
 from numcol.cpu.runs import Box, fill_value, prefetch
 from numcol.dtypes import Reduction
-from numcol.memory import emit_load, emit_store
-from numcol.primitives import I64, Value, constant, resize, shuffle, splat
+from numcol.jit import casts
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import I64, Value, constant, resize, shuffle, splat
 
 
 class Tap(NamedTuple):

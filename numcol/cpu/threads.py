@@ -17,8 +17,8 @@ import numpy as np
 from llvmlite import ir
 
 from numcol.cpu.compiler import Compiled, compile_function
+from numcol.jit.primitives import I64, Value, compiled_only
 from numcol.plan import Kernel
-from numcol.primitives import I64, Value, compiled_only
 
 # A thread must have this much to move before waking it pays.
 _BYTES_PER_THREAD = 192 << 10

@@ -9,15 +9,15 @@ from typing import Any
 
 from numba import types
 
-from numcol import tables
 from numcol.cpu import moves, runs, taps, transpose
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.cpu.loops import first_match
 from numcol.cpu.moves import FIXED_LOOPS, INNER_LOOPS, LOOP_WORDS, MOVE_WORDS, TILE_WORDS
 from numcol.cpu.runs import Box
 from numcol.dtypes import Reduction
-from numcol.primitives import I64, Value, compiled_only, primitive, rename, typed
-from numcol.tables import FIRST_RECORD
+from numcol.jit import tables
+from numcol.jit.primitives import I64, Value, compiled_only, primitive, rename, typed
+from numcol.jit.tables import FIRST_RECORD
 
 _read_header, _read_tile = tables.reader(moves.Header), tables.reader(moves.Tile)
 _read_move, _read_loop = tables.reader(moves.Move), tables.reader(moves.Loop)

@@ -13,8 +13,8 @@ from numcol import host
 from numcol.cpu.loops import in_blocks, nest
 from numcol.cpu.moves import Loop
 from numcol.cpu.runs import LEAST_FETCHED, Box, prefetch
-from numcol.memory import emit_load, emit_store
-from numcol.primitives import I64, Value, shuffle
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import I64, Value, shuffle
 
 # x86 shuffles are cheap only within 16 bytes, so a wider vector holds several blocks side by side.
 _LANE_BYTES = 16

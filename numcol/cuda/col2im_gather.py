@@ -8,14 +8,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numcol import indexmath, tables
+from numcol import indexmath
 from numcol.cuda import gather_box
 from numcol.cuda.gather_box import PLAIN_AXES
 from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.dtypes import Reduction
 from numcol.indexmath import Divisor, ceil_div, divisor
+from numcol.jit import tables
+from numcol.jit.tables import Long
 from numcol.plan import Axis, Plan, is_aligned, plain_axis, widen_channels
-from numcol.tables import Long
 from numcol.tiling import Unsuitable
 
 MOST_THREADS = 256

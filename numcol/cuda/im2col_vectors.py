@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from numcol import tables
 from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.indexmath import Divisor, ceil_div, divisor
+from numcol.jit import tables
 from numcol.plan import Plan, is_aligned, plain_axis, widen_channels, widen_rows
 from numcol.tiling import Unsuitable
 

@@ -12,7 +12,7 @@ from typing import Any
 from numba import types
 from numba.extending import lower_builtin, lower_cast, models, register_model
 
-from numcol.primitives import I32, I64, Value, assembly, declare, primitive, resize, typed
+from numcol.jit.primitives import I32, I64, Value, assembly, declare, primitive, resize, typed
 
 
 class Int32Type(types.Type):

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from numcol import tables
+from numcol.jit import tables
 
 INDEX_LIMIT = 2**30  # the fast kernels index with 32 bits, and add a few indices together
 

@@ -15,7 +15,7 @@ from numba.core.datamodel import default_manager
 from numba.extending import lower_builtin, models, register_model
 
 from numcol.cuda.int32 import Int32
-from numcol.primitives import I32, Value, declare, hint_loop, primitive, typed
+from numcol.jit.primitives import I32, Value, declare, hint_loop, primitive, typed
 
 
 class _Counter(types.SimpleIteratorType):

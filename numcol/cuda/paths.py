@@ -2,13 +2,13 @@
 
 import math
 
-from numcol import general
 from numcol.cuda import col2im_gather, im2col_tiles, im2col_vectors
 from numcol.cuda.launch import Launch, Limits, Variant
 from numcol.dtypes import Reduction
 from numcol.indexmath import CONSTANT, ceil_div
+from numcol.jit import general
+from numcol.jit.tables import FIRST_RECORD
 from numcol.plan import Plan, merge_channels, widen_channels
-from numcol.tables import FIRST_RECORD
 
 
 def _general(module: str, constant: object, table: list[int], elements: int, limits: Limits) -> Launch:

@@ -10,10 +10,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numcol import memory
 from numcol.cuda.int32 import Int32
-from numcol.memory import Opaque, emit_store, size_of, unit_type
-from numcol.primitives import I8, I32, I64, Value, assembly, pack, primitive, shuffle, typed, unpack
+from numcol.jit import memory
+from numcol.jit.memory import Opaque, emit_store, size_of, unit_type
+from numcol.jit.primitives import I8, I32, I64, Value, assembly, pack, primitive, shuffle, typed, unpack
 
 _SHARED_MEMORY = 3
 

@@ -14,14 +14,15 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numcol import casts, dtypes, memory, scalars
+from numcol import dtypes
 from numcol.arithmetic import working
 from numcol.cuda import ptx
 from numcol.cuda.conv.records import CHUNK
 from numcol.cuda.int32 import Int32
 from numcol.cuda.loops import Registers, read, registers, write
-from numcol.memory import Opaque, size_of, unit_type
-from numcol.primitives import I32, I64, Value, assembly, gpu_has, pack, primitive, resize, typed, unpack
+from numcol.jit import casts, memory, scalars
+from numcol.jit.memory import Opaque, size_of, unit_type
+from numcol.jit.primitives import I32, I64, Value, assembly, gpu_has, pack, primitive, resize, typed, unpack
 
 Units = list[bytes]
 

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from numcol import memory
 from numcol.conv_plan import FIRST_OPERAND, PACKED, RESULT, ConvPlan, Program
 from numcol.cuda import paths, ptx
 from numcol.cuda.conv import paths as conv_paths
@@ -17,6 +16,7 @@ from numcol.cuda.conv.schedule import Schedule, program
 from numcol.cuda.launch import Launch, Limits
 from numcol.dtypes import Reduction
 from numcol.errors import BackendError
+from numcol.jit import memory
 from numcol.plan import Kernel, Plan
 from numcol.tiling import first_suitable
 

@@ -10,8 +10,8 @@ from numba import types
 from numcol.cuda import ptx
 from numcol.cuda.int32 import Int32
 from numcol.cuda.loops import Registers, read
-from numcol.primitives import I16, I32, Value, assembly, compiled_only, typed
-from numcol.tables import GPU_SYMBOL
+from numcol.jit.primitives import I16, I32, Value, assembly, compiled_only, typed
+from numcol.jit.tables import GPU_SYMBOL
 
 
 def _on_barrier(text: str, operands: int) -> Callable[..., None]:

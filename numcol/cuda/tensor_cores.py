@@ -10,12 +10,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numcol.casts import F32
 from numcol.cuda import ptx
 from numcol.cuda.conv.records import LINE, Multiplying
 from numcol.cuda.int32 import Int32
 from numcol.cuda.loops import Registers, read, write
-from numcol.primitives import I32, I64, Value, assembly, compiled_only, typed
+from numcol.jit.casts import F32
+from numcol.jit.primitives import I32, I64, Value, assembly, compiled_only, typed
 
 SLICE = 32  # bytes of depth that one instruction takes
 _NAMES = {

@@ -13,8 +13,8 @@ from numba import cuda
 from numba.core.compiler_lock import global_compiler_lock
 
 from numcol.errors import BackendError
-from numcol.primitives import gpu_target
-from numcol.tables import GPU_SYMBOL
+from numcol.jit.primitives import gpu_target
+from numcol.jit.tables import GPU_SYMBOL
 
 Capability = tuple[int, int]
 

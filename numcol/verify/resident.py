@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from numcol import arrays, transfer
+from numcol import arrays
 from numcol.arrays import NUMPY, Array, Library
 from numcol.cuda import driver
+from numcol.frontend import transfer
 
 
 class Resident:

@@ -18,10 +18,11 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import conv_operations, host
+from numcol import host
 from numcol.cpu import backend, threads
 from numcol.cpu.conv import direct, finishing, general, packing, schemes, weight_gradient, winograd
 from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
+from numcol.frontend import conv_operations
 from tests.cases import PAD_MODES, Guarded, assert_same_bits, pick, random_bits
 from tests.conv import checks, problems, reference
 from tests.conv.problems import Problem, random_values

@@ -18,8 +18,9 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import host, operations
+from numcol import host
 from numcol.cpu import backend, col2im, gather, general, im2col, moves, paging, streaming, threads, transpose
+from numcol.frontend import operations
 from tests import cases, reference
 from tests.cases import Case, Guarded, pick
 

@@ -6,10 +6,11 @@ import ml_dtypes  # noqa: F401 (for the names of its dtypes)
 import numpy as np
 
 import numcol
-from numcol import backend, conv_operations
+from numcol import backend
 from numcol.conv_plan import Program
 from numcol.cuda.backend import limits
 from numcol.cuda.conv import paths
+from numcol.frontend import conv_operations
 from numcol.tiling import first_suitable
 from tests.conv.problems import Problem
 

@@ -5,11 +5,12 @@ import re
 import numpy as np
 import pytest
 
-from numcol import conv_general, epilogue, indexmath
+from numcol import epilogue, indexmath
 from numcol.arithmetic import Finish, Product
 from numcol.cuda.col2im_gather import Shape
 from numcol.cuda.launch import Variant
 from numcol.dtypes import Reduction, named
+from numcol.jit import conv_general
 from tests.conftest import SIMULATING
 from tests.cuda.conv_cases import ADA, AMPERE, BY_NAME, HOPPER, TURING
 

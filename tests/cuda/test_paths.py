@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import operations
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda import paths
 from numcol.dtypes import Reduction
+from numcol.frontend import operations
 from numcol.geometry import Geometry
 from numcol.plan import contiguous_strides
 from numcol.tiling import first_suitable

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numcol.cpu.conv.vectors import Floats
-from numcol.primitives import Value
+from numcol.jit.primitives import Value
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23

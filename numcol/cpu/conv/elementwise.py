@@ -16,8 +16,8 @@ from numcol.cpu.conv import vectors
 from numcol.cpu.conv.interpreter import routine, words_at
 from numcol.cpu.conv.scripts import Loop, Script, Strided, zeros
 from numcol.cpu.loops import first_match, fold, in_blocks, nest
-from numcol.memory import emit_load, emit_store
-from numcol.primitives import I64, Value
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import I64, Value
 
 _OWN_LOOPS = 3  # the interpreter runs the rest
 SIDE = 4  # of the narrowest vector, and of a transposed block

@@ -13,9 +13,9 @@ from numcol.cpu.loops import repeat
 from numcol.cpu.runs import fetch_line
 from numcol.host import LINE
 from numcol.indexmath import ceil_div
-from numcol.memory import emit_load, emit_store
-from numcol.primitives import I64, Value
-from numcol.tables import emit_word
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import I64, Value
+from numcol.jit.tables import emit_word
 
 # Words that the interpreter keeps before a call's cursors: the addresses of the next request, of the end of
 # the list, and of the next tile's buffers.

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.datamodel import default_manager
 
-from numcol import scalars, tiling
+from numcol import tiling
 from numcol.arithmetic import Finish, working
 from numcol.conv_plan import ConvPlan
 from numcol.cpu.compiler import Compiled, compile_function
@@ -23,8 +23,9 @@ from numcol.cpu.conv import activations, elementwise, vectors
 from numcol.cpu.conv.elementwise import SIDE, Conversion
 from numcol.cpu.conv.interpreter import words_at
 from numcol.cpu.conv.scripts import Box, Job, Run, Script, Strided, cut, dense_steps, work_of
-from numcol.primitives import Value, compiled_only, inlined, rename, typed
-from numcol.tables import word
+from numcol.jit import scalars
+from numcol.jit.primitives import Value, compiled_only, inlined, rename, typed
+from numcol.jit.tables import word
 
 _TILE_NUMBERS = 4096
 

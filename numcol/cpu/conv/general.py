@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 
-from numcol import conv_general
 from numcol.arrays.numpy import address_of
 from numcol.conv_plan import Addresses, ConvPlan, Program
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled, compile_function
-from numcol.primitives import rename
-from numcol.tables import word
+from numcol.jit import conv_general
+from numcol.jit.primitives import rename
+from numcol.jit.tables import word
 
 _COST = 16  # a product takes as long here as so many bytes take to copy
 

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from numcol import host, tables
+from numcol import host
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.cpu.conv.fetching import BASES, END, NEXT
 from numcol.cpu.threads import call_address
-from numcol.memory import emit_store
-from numcol.primitives import I64, Value, compiled_only, rename, typed
-from numcol.tables import word
+from numcol.jit import tables
+from numcol.jit.memory import emit_store
+from numcol.jit.primitives import I64, Value, compiled_only, rename, typed
+from numcol.jit.tables import word
 
 # Two more buffers, beside those whose addresses a program is called with.
 SCRATCH, TABLE = -1, -2

@@ -23,8 +23,8 @@ from numcol.cpu.conv.interpreter import TABLE, routine, words_at
 from numcol.cpu.conv.scripts import Job, Loop, Script, Strided, even_extent
 from numcol.cpu.loops import first_match, fold, repeat
 from numcol.indexmath import ceil_div
-from numcol.memory import emit_load, emit_store
-from numcol.primitives import I64, Value, shuffle, splat
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import I64, Value, shuffle, splat
 
 MOST_ROWS = 8  # each takes a general register; so many sums also hide the latency of two FMA units
 _RUN_WORDS, _BAND_WORDS = 3, 3

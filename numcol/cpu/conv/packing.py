@@ -38,9 +38,9 @@ from numcol.cpu.conv.scripts import (
 )
 from numcol.cpu.loops import fold
 from numcol.indexmath import ceil_div
-from numcol.memory import emit_load, emit_store
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import I64, Value
 from numcol.plan import contiguous_strides
-from numcol.primitives import I64, Value
 
 _FLAG = WORKSPACE  # while packing, this buffer is the flag: unlike PACKED, it does not move with the tile
 _FLAG_BYTES = host.LINE

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from numcol import casts, dtypes, host, scalars
+from numcol import dtypes, host
 from numcol.cpu.loops import first_match
-from numcol.memory import emit_load, emit_store
-from numcol.primitives import I32, I64, Value, call, constant, like, pack, shuffle, splat, unpack
+from numcol.jit import casts, scalars
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import I32, I64, Value, call, constant, like, pack, shuffle, splat, unpack
 
 
 def lanes_of(dtype: np.dtype) -> int:

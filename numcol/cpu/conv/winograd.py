@@ -25,8 +25,8 @@ from numcol.cpu.conv.vectors import Floats
 from numcol.cpu.loops import nest
 from numcol.dtypes import FLOAT32
 from numcol.indexmath import ceil_div
-from numcol.memory import emit_load, emit_store
-from numcol.primitives import Value
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import Value
 from numcol.tiling import Unsuitable, shrink
 
 _TAPS, _PATCH, _POINTS = 3, 4, 6

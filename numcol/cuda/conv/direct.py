@@ -11,8 +11,8 @@ from numcol.cuda.conv.schedule import Schedule, check_short
 from numcol.cuda.conv.tiles import total_bytes
 from numcol.cuda.launch import Launch, Limits
 from numcol.indexmath import ceil_div, divisor, reach
+from numcol.jit.scalars import Conversion
 from numcol.plan import contiguous_strides
-from numcol.scalars import Conversion
 from numcol.tiling import Unsuitable
 
 _SMALL_GROUP = 8  # channels and filters: beyond that, a matrix product wastes little enough

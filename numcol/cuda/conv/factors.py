@@ -8,8 +8,8 @@ from numcol.cuda.conv.packing import Job, Run, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import CHUNK, Digit, Matrix, Side, Source
 from numcol.cuda.conv.schedule import check_short
 from numcol.indexmath import divisor, reach
+from numcol.jit.scalars import Conversion
 from numcol.plan import contiguous_strides
-from numcol.scalars import Conversion
 
 
 class Factor(NamedTuple):

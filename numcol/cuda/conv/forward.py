@@ -14,7 +14,7 @@ from numcol.cuda.conv.tiers import Problem
 from numcol.cuda.conv.tiles import LEAST_ROOM, Loaded, total_bytes
 from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits
 from numcol.indexmath import CONSTANT, ceil_div
-from numcol.scalars import Conversion
+from numcol.jit.scalars import Conversion
 
 _FILTER_BLOCK = 32  # the copy engine interleaves so many
 _LANES = 8

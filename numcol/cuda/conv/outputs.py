@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from numcol import conv_general, tables
 from numcol.arithmetic import Finish
 from numcol.conv_plan import RESULT, WORKSPACE, ConvPlan, Pass
 from numcol.cuda.conv.records import (
@@ -21,6 +20,7 @@ from numcol.cuda.conv.records import (
 from numcol.cuda.conv.schedule import aligned, check_short
 from numcol.cuda.launch import Launch, Limits, Variant
 from numcol.indexmath import ceil_div, divisor
+from numcol.jit import conv_general, tables
 from numcol.plan import contiguous_strides
 
 _SPLITS_PER_THREAD = 16  # in collecting: two rounds of loads

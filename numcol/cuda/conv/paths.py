@@ -2,12 +2,12 @@
 
 import math
 
-from numcol import conv_general
 from numcol.conv_plan import ConvPlan
 from numcol.cuda.conv import direct, forward, gradient
 from numcol.cuda.conv.schedule import Schedule
 from numcol.cuda.launch import Launch, Limits, Variant
 from numcol.indexmath import ceil_div
+from numcol.jit import conv_general
 
 
 def general_conv(plan: ConvPlan, limits: Limits) -> Schedule:

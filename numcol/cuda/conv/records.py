@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import conv_general
 from numcol.arithmetic import Finish
 from numcol.indexmath import Divisor, ceil_div
-from numcol.scalars import Conversion
-from numcol.tables import Long, words_in
+from numcol.jit import conv_general
+from numcol.jit.scalars import Conversion
+from numcol.jit.tables import Long, words_in
 from numcol.window import MAX_RANK
 
 CHUNK = 16  # bytes in the widest access

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from numcol import conv_general
 from numcol.conv_plan import WORKSPACE_ALIGNMENT, Addresses, ConvPlan, Packing, Program
 from numcol.cuda.launch import INDEX_LIMIT, Launch
+from numcol.jit import conv_general
 from numcol.tiling import Unsuitable
 
 Bound = Callable[[Sequence[int], int], None]  # called with the words of the addresses, and a stream

@@ -11,7 +11,7 @@ from numcol.cuda.conv.records import LINE, MMA, PORTABLE, WGMMA, Multiplying, Ti
 from numcol.cuda.launch import Limits
 from numcol.dtypes import FLOAT32
 from numcol.indexmath import ceil_div
-from numcol.scalars import Conversion
+from numcol.jit.scalars import Conversion
 
 FLOAT16 = np.dtype(np.float16)
 # Elsewhere three tf32 products take longer than one in float32.

@@ -11,16 +11,17 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol import indexmath, tables
+from numcol import indexmath
 from numcol.cuda import ptx, toolchain
 from numcol.cuda.col2im_gather import MOST_THREADS, Course, Digit, Header, Member, Shape
 from numcol.cuda.gather_box import PLAIN_AXES
 from numcol.cuda.int32 import Int32, i32, i64
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import Lattice, ceil_div, divide, next_showing, reach, taps_at
-from numcol.primitives import specialised
-from numcol.sums import Totals, sums
-from numcol.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
+from numcol.jit import tables
+from numcol.jit.primitives import specialised
+from numcol.jit.sums import Totals, sums
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
 
 _read_header, _read_course = tables.reader(Header, Int32), tables.reader(Course, Int32)
 _read_member, _MEMBER_WORDS = tables.reader(Member, Int32), tables.words_in(Member)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from numcol import general
 from numcol.cuda.toolchain import cuda
 from numcol.dtypes import Reduction
-from numcol.general import STATE_WORDS, read_header
-from numcol.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
+from numcol.jit import general
+from numcol.jit.general import STATE_WORDS, read_header
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
 
 
 @functools.cache

@@ -8,7 +8,6 @@ from typing import Any
 
 from numba import types
 
-from numcol import scalars, tables
 from numcol.conv_plan import WORKSPACE
 from numcol.cuda import runs, toolchain
 from numcol.cuda.conv.records import Collector, Storing
@@ -17,7 +16,8 @@ from numcol.cuda.kernels.conv_outputs import mover, read_target, row_finder, wri
 from numcol.cuda.loops import registers, rolled, unrolled
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import ceil_div, divide
-from numcol.tables import Table, word
+from numcol.jit import scalars, tables
+from numcol.jit.tables import Table, word
 
 _read_collector = tables.reader(Collector, Int32)
 _IN_FLIGHT = 8  # loads of a thread

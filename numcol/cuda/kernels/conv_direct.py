@@ -10,7 +10,6 @@ from typing import Any
 
 from numba import types
 
-from numcol import scalars, tables
 from numcol.arithmetic import Product
 from numcol.cuda import runs, toolchain
 from numcol.cuda.conv.records import TARGET_WORDS, Direct, DirectForm, Stencil, Storing
@@ -20,8 +19,9 @@ from numcol.cuda.kernels.conv_outputs import read_target, targets_at, writer
 from numcol.cuda.loops import registers, unrolled
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import CONSTANT, divide, place, reach, source_pixel
-from numcol.primitives import inlined, is_within
-from numcol.tables import Table
+from numcol.jit import scalars, tables
+from numcol.jit.primitives import inlined, is_within
+from numcol.jit.tables import Table
 
 _read_direct, _read_stencil = tables.reader(Direct, Int32), tables.reader(Stencil, Int32)
 _STENCIL_WORDS = tables.words_in(Stencil)

@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-from numcol import conv_general
 from numcol.cuda.toolchain import cuda
-from numcol.tables import Table, word
+from numcol.jit import conv_general
+from numcol.jit.tables import Table, word
 
 
 @functools.cache

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from numba import types
 from numba.extending import register_jitable
 
-from numcol import tables
 from numcol.cuda import runs
 from numcol.cuda.conv.records import (
     CHUNK,
@@ -29,8 +28,9 @@ from numcol.cuda.conv.records import (
 from numcol.cuda.int32 import Int32, i32, i64, stepped
 from numcol.cuda.loops import registers, unrolled
 from numcol.indexmath import CONSTANT, divide, source_pixel
-from numcol.primitives import inlined, is_within
-from numcol.tables import Table, word
+from numcol.jit import tables
+from numcol.jit.primitives import inlined, is_within
+from numcol.jit.tables import Table, word
 
 read_grid, read_matrix = tables.reader(Grid, Int32), tables.reader(Matrix, Int32)
 read_side, _read_digit = tables.reader(Side, Int32), tables.reader(Digit, Int32)

@@ -10,7 +10,7 @@ from numcol.cuda.int32 import Int32, i32
 from numcol.cuda.kernels.conv_matrices import element_place
 from numcol.cuda.loops import registers, unrolled
 from numcol.cuda.tensor_cores import SLICE, load_word
-from numcol.primitives import inlined
+from numcol.jit.primitives import inlined
 
 
 @functools.cache

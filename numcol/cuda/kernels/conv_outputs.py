@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.extending import register_jitable
 
-from numcol import conv_general, memory, scalars, tables
 from numcol.arithmetic import working
 from numcol.cuda import runs
 from numcol.cuda.conv.records import (
@@ -27,8 +26,9 @@ from numcol.cuda.conv.records import (
 from numcol.cuda.int32 import Int32, i32
 from numcol.cuda.loops import pick, registers, rolled, unrolled
 from numcol.indexmath import Divisor, divide
-from numcol.primitives import inlined
-from numcol.tables import Table, word
+from numcol.jit import conv_general, memory, scalars, tables
+from numcol.jit.primitives import inlined
+from numcol.jit.tables import Table, word
 
 read_outputs, read_target = tables.reader(Outputs, Int32), tables.reader(Target)
 _read_divisor = tables.reader(Divisor, Int32)

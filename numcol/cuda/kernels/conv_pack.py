@@ -9,7 +9,6 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol import tables
 from numcol.conv_plan import FIRST_OPERAND
 from numcol.cuda import runs, toolchain
 from numcol.cuda.conv.records import CHUNK, PackDigit, Packer
@@ -18,8 +17,9 @@ from numcol.cuda.kernels.conv_matrices import address_of
 from numcol.cuda.loops import rolled, unrolled
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import Divisor, divide
-from numcol.scalars import Conversion
-from numcol.tables import Table, word
+from numcol.jit import tables
+from numcol.jit.scalars import Conversion
+from numcol.jit.tables import Table, word
 
 _read_job, _read_digit = tables.reader(Packer, Int32), tables.reader(PackDigit, Int32)
 _read_divisor = tables.reader(Divisor, Int32)

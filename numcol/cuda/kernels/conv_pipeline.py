@@ -30,8 +30,8 @@ from numcol.cuda.kernels.conv_outputs import tile_writer
 from numcol.cuda.loops import registers, rolled, unrolled
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import divide
-from numcol.primitives import inlined
-from numcol.tables import Table
+from numcol.jit.primitives import inlined
+from numcol.jit.tables import Table
 
 _PAST_THE_END = 2**30  # a channel at which the engine finds zeros
 

@@ -16,8 +16,8 @@ from numcol.cuda.kernels.conv_matrices import GRID_WORDS, MATRIX_WORDS, loader, 
 from numcol.cuda.kernels.conv_outputs import tile_writer
 from numcol.cuda.loops import rolled
 from numcol.cuda.toolchain import cuda
-from numcol.primitives import inlined
-from numcol.tables import Table
+from numcol.jit.primitives import inlined
+from numcol.jit.tables import Table
 
 
 @inlined()

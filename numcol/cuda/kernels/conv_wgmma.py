@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numcol import scalars
 from numcol.cuda import runs, tensor_cores
 from numcol.cuda.conv.records import LINE, Multiplying
 from numcol.cuda.int32 import i32
 from numcol.cuda.loops import unrolled
 from numcol.cuda.tensor_cores import statement
-from numcol.primitives import inlined
+from numcol.jit import scalars
+from numcol.jit.primitives import inlined
 
 _fence, _commit = statement("wgmma.fence.sync.aligned;"), statement("wgmma.commit_group.sync.aligned;")
 _wait_for_all = statement("wgmma.wait_group.sync.aligned 0;")

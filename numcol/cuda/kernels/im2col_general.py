@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
-from numcol import general
 from numcol.cuda.toolchain import cuda
-from numcol.general import read_header
-from numcol.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
+from numcol.jit import general
+from numcol.jit.general import read_header
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol import memory, tables
 from numcol.cuda import ptx, toolchain
 from numcol.cuda.im2col_tiles import GUARD_BYTES, MOST_THREADS, Digit, Header, Lattice, Split, Staged
 from numcol.cuda.int32 import Int32, i32, i64
@@ -20,8 +19,9 @@ from numcol.cuda.ptx import ROW_BYTES, load_row, store_row
 from numcol.cuda.tile_shape import group_size
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import ceil_div, divide, source_pixel
-from numcol.primitives import specialised
-from numcol.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
+from numcol.jit import memory, tables
+from numcol.jit.primitives import specialised
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
 
 _read_header, _read_split = tables.reader(Header, Int32), tables.reader(Split, Int32)
 _read_staged, _read_digit = tables.reader(Staged, Int32), tables.reader(Digit, Int32)

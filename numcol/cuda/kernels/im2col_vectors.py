@@ -7,14 +7,14 @@ The four vectors share nearly all their index math, and their loads are in fligh
 import functools
 from typing import Any
 
-from numcol import memory, tables
 from numcol.cuda import toolchain
 from numcol.cuda.im2col_vectors import VECTOR_BYTES, Header, Slide
 from numcol.cuda.int32 import Int32, i32, i64
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import divide, place, source_pixel
-from numcol.primitives import specialised
-from numcol.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
+from numcol.jit import memory, tables
+from numcol.jit.primitives import specialised
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
 
 _read_header, _read_slide = tables.reader(Header, Int32), tables.reader(Slide, Int32)
 _SLIDES, _SLIDE_WORDS = FIRST_RECORD + tables.words_in(Header), tables.words_in(Slide)

@@ -12,10 +12,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from numcol import casts, memory
 from numcol.dtypes import Reduction
-from numcol.memory import Opaque, emit_load, emit_store, unit_type
-from numcol.primitives import I32, I64, Value, assembly, constant, pack, primitive, resize, splat, typed
+from numcol.jit import casts, memory
+from numcol.jit.memory import Opaque, emit_load, emit_store, unit_type
+from numcol.jit.primitives import I32, I64, Value, assembly, constant, pack, primitive, resize, splat, typed
 
 Totals = Any  # in Python, an array of (total or count, pixel, part)
 Results = Any  # in Python, a list with the bytes of each pixel

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from numcol import dtypes, host
 from numcol.dtypes import FLOAT32, FLOAT64, Reduction
-from numcol.primitives import (
+from numcol.jit.primitives import (
     I16,
     I32,
     Value,

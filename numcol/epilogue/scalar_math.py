@@ -13,7 +13,7 @@ import numba
 import numpy as np
 from numba.extending import overload, register_jitable
 
-from numcol.primitives import primitive, rename, specialised
+from numcol.jit.primitives import primitive, rename, specialised
 
 _ALL_WHOLE = 2**52  # from here on, every float is an integer
 

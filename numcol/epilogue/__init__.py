@@ -15,11 +15,12 @@ import numba
 import numpy as np
 from numba.extending import overload
 
-from numcol import cache, dtypes, snapshot
-from numcol.activations import ACTIVATIONS
+from numcol import cache, dtypes
 from numcol.dtypes import FLOAT32, FLOAT64
+from numcol.epilogue import snapshot
+from numcol.epilogue.activations import ACTIVATIONS
+from numcol.epilogue.scalar_math import SUBSTITUTES
 from numcol.errors import check_choice
-from numcol.scalar_math import SUBSTITUTES
 
 _FLOAT32_RANGE = 2.0**-126, 2.0**127
 

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core.datamodel import default_manager
 
-from numcol.primitives import I32, I64, Value, on_gpu, primitive, typed
+from numcol.jit.primitives import I32, I64, Value, on_gpu, primitive, typed
 
 Table = Any
 Long: TypeAlias = Annotated[int, "64 bits wide in every kernel"]

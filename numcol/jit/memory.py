@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from numcol import tables
-from numcol.primitives import I64, Value, on_gpu, pack, primitive, resize, typed
+from numcol.jit import tables
+from numcol.jit.primitives import I64, Value, on_gpu, pack, primitive, resize, typed
 
 Unit = Any  # an element's bits: `bytes` in Python
 _GLOBAL_MEMORY = 1

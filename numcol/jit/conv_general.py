@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numba
 
-from numcol import memory, scalars, tables
 from numcol.arithmetic import Finish, Product, working
 from numcol.conv_plan import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Addresses, ConvPlan, Course, Pass, View
 from numcol.indexmath import place, source_pixel
-from numcol.primitives import inlined
-from numcol.tables import Long, Table, word
+from numcol.jit import memory, scalars, tables
+from numcol.jit.primitives import inlined
+from numcol.jit.tables import Long, Table, word
 from numcol.window import MAX_RANK
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from numcol import dtypes, indexmath
-from numcol.arguments import WindowKey
 from numcol.backend import Backend
 from numcol.dtypes import Reduction
 from numcol.errors import check_choice
+from numcol.frontend.arguments import WindowKey
 from numcol.geometry import Geometry
 from numcol.plan import Kernel
 from numcol.window import Window, as_window

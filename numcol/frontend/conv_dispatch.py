@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from numcol import arrays, backend, dispatch, dtypes, transfer
+from numcol import arrays, backend, dtypes
 from numcol.arrays import HOST, NUMPY, Array
 from numcol.backend import Backend
-from numcol.conv_operations import GRAD_WEIGHT, Convolution
 from numcol.conv_plan import PACKED, WORKSPACE, WORKSPACE_ALIGNMENT, Packing
 from numcol.cuda import driver
+from numcol.frontend import dispatch, transfer
+from numcol.frontend.conv_operations import GRAD_WEIGHT, Convolution
 
 _MOST_PROGRAMS = 32  # for one operation; each set of strides has its own
 _BYTE = np.dtype(np.uint8)

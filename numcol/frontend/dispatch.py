@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from numcol import arrays, backend, dtypes, transfer
+from numcol import arrays, backend, dtypes
 from numcol.arrays import HOST, NUMPY, Array
 from numcol.backend import Backend
 from numcol.cuda import driver
-from numcol.operations import Operation
+from numcol.frontend import transfer
+from numcol.frontend.operations import Operation
 
 _MOST_KERNELS = 32  # for one operation; each set of strides has its own
 

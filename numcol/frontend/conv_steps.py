@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from numcol import arrays, conv_dispatch, dispatch, operations, transfer
+from numcol import arrays
 from numcol.arithmetic import Finish, Product
 from numcol.arrays import HOST, Array
 from numcol.backend import Backend
 from numcol.conv_geometry import padded_out
-from numcol.conv_operations import FORWARD, Convolution, Placed, Typed
 from numcol.conv_plan import Addresses, ConvPlan, Course, Program, View
+from numcol.frontend import conv_dispatch, dispatch, operations, transfer
+from numcol.frontend.conv_operations import FORWARD, Convolution, Placed, Typed
 from numcol.indexmath import CONSTANT
 
 

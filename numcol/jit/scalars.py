@@ -12,11 +12,12 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from numcol import casts, dtypes, memory
+from numcol import dtypes
 from numcol.arithmetic import Finish, Product, working
 from numcol.dtypes import FLOAT32, FLOAT64
-from numcol.memory import Opaque, Unit, unit_type
-from numcol.primitives import I8, Value, call, inlined, pack, primitive, shuffle, typed, unpack
+from numcol.jit import casts, memory
+from numcol.jit.memory import Opaque, Unit, unit_type
+from numcol.jit.primitives import I8, Value, call, inlined, pack, primitive, shuffle, typed, unpack
 
 Number = Any
 

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from numcol import arithmetic, arrays, conv_dispatch, conv_steps, dtypes, epilogue, indexmath, transfer
-from numcol.arguments import check_flag, check_options, is_plain
+from numcol import arithmetic, arrays, dtypes, epilogue, indexmath
 from numcol.arrays import NUMPY, Array
 from numcol.backend import CHOICES
-from numcol.conv_dispatch import PackedWeights
 from numcol.conv_geometry import Options
-from numcol.conv_operations import FACTORS, FORWARD, Convolution, Typed, convolution
 from numcol.errors import Lazy, Tracked, check_choice
+from numcol.frontend import conv_dispatch, conv_steps, transfer
+from numcol.frontend.arguments import check_flag, check_options, is_plain
+from numcol.frontend.conv_dispatch import PackedWeights
+from numcol.frontend.conv_operations import FACTORS, FORWARD, Convolution, Typed, convolution
 from numcol.layout import check_pattern
 from numcol.window import Window, integer
 

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from numba.extending import register_jitable
 
-from numcol import indexmath, memory, tables
+from numcol import indexmath
 from numcol.dtypes import Reduction
 from numcol.indexmath import Lattice, next_place, next_showing, place, reach, source_pixel, taps_at
+from numcol.jit import memory, tables
+from numcol.jit.primitives import specialised
+from numcol.jit.sums import sums
+from numcol.jit.tables import FIRST_RECORD, Table, word
 from numcol.plan import Axis, Plan
-from numcol.primitives import specialised
-from numcol.sums import sums
-from numcol.tables import FIRST_RECORD, Table, word
 
 MOST_AXES = 10
 STATE_WORDS = 4 * MOST_AXES  # for each axis: pixel, position, tap, window
