@@ -1,7 +1,9 @@
 """The problems that are timed, and their shapes, worked out without numcol."""
 
+import itertools
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +20,10 @@ class Case:
     batch: int
     channels: int
     size: Shape
-    kernel: int
-    stride: int = 1
-    padding: int = 0
-    dilation: int = 1
+    kernel: int | Shape
+    stride: int | Shape = 1
+    padding: int | Shape = 0
+    dilation: int | Shape = 1
     channels_last: bool = False
     order: str | None = None
     pad_mode: str = "constant"
@@ -38,31 +40,42 @@ class Case:
 
     @property
     def layout(self) -> str:
-        spatial = "DHW"[-self.rank :]
+        spatial = "TDHW"[-self.rank :]
         return f"N{spatial}C" if self.channels_last else f"NC{spatial}"
 
+    def per_axis(self, name: str) -> Shape:
+        value = getattr(self, name)
+        return (value,) * self.rank if isinstance(value, int) else value
+
+    def _each_axis(self, *names: str) -> Iterator[Shape]:
+        return zip(*map(self.per_axis, names), strict=True)
+
     @property
-    def span(self) -> int:
-        return self.dilation * (self.kernel - 1) + 1
+    def taps(self) -> Iterator[Shape]:
+        return itertools.product(*map(range, self.per_axis("kernel")))
+
+    @property
+    def spans(self) -> Shape:
+        return tuple(dilation * (taps - 1) + 1 for taps, dilation in self._each_axis("kernel", "dilation"))
 
     @property
     def padded(self) -> Shape:
-        return tuple(size + 2 * self.padding for size in self.size)
+        return tuple(size + 2 * padding for size, padding in self._each_axis("size", "padding"))
 
     @property
     def windows(self) -> Shape:
-        return tuple((size - self.span) // self.stride + 1 for size in self.padded)
+        axes = self._each_axis("padded", "spans", "stride")
+        return tuple((size - span) // stride + 1 for size, span, stride in axes)
 
     @property
     def interior(self) -> tuple[Any, ...]:
         """Indexes the image inside its canonical padded copy."""
-        return (..., *(slice(self.padding, self.padding + size) for size in self.size))
+        return (..., *(slice(pad, pad + size) for size, pad in self._each_axis("size", "padding")))
 
     def reached_by(self, tap: Shape) -> tuple[Any, ...]:
         """Indexes the pixels of the canonical padded image on which one tap lands."""
-        starts = [index * self.dilation for index in tap]
-        ends = [at + (count - 1) * self.stride + 1 for at, count in zip(starts, self.windows, strict=True)]
-        return (..., *(slice(start, end, self.stride) for start, end in zip(starts, ends, strict=True)))
+        axes = zip(tap, self._each_axis("dilation", "stride", "windows"), strict=True)
+        return (..., *(slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, (gap, step, n) in axes))
 
     @property
     def image_axes(self) -> Shape:
@@ -76,7 +89,7 @@ class Case:
 
     @property
     def canonical_columns(self) -> Shape:
-        return (self.batch, self.channels, *[self.kernel] * self.rank, *self.windows)
+        return (self.batch, self.channels, *self.per_axis("kernel"), *self.windows)
 
     def _groups(self) -> list[Shape]:
         """For each axis of the columns, the canonical axes that it merges."""
@@ -105,7 +118,9 @@ class Case:
     def shrunk(self, factor: int) -> "Case":
         if self.batch > 1:
             return replace(self, batch=max(1, self.batch // factor))
-        return replace(self, size=tuple(max(self.span, size // factor) for size in self.size))
+        return replace(
+            self, size=tuple(max(span, n // factor) for n, span in self._each_axis("size", "spans"))
+        )
 
 
 def pick(shape: Shape, axes: Shape) -> Shape:

@@ -12,7 +12,17 @@ import torch
 import numcol
 from numcol import backend, host
 
-_PACKAGES = ("numpy", "numba", "numba-cuda", "scipy", "torch", "cupy", "cupy-cuda12x", "cupy-cuda13x")
+_PACKAGES = (
+    "numpy",
+    "numba",
+    "numba-cuda",
+    "scipy",
+    "torch",
+    "onnxruntime",
+    "cupy",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+)
 
 
 def why_not(device: str) -> str | None:

@@ -1,6 +1,5 @@
 """The same results, as a user of PyTorch, NumPy or CuPy would compute them."""
 
-import itertools
 from types import ModuleType
 from typing import Any
 
@@ -61,7 +60,7 @@ def array_col2im(xp: ModuleType, case: Case, cols: Any) -> Any:
     """Adds one slice for each tap."""
     cols = cols.reshape(case.split_columns).transpose(inverse(case.columns_axes))
     padded = _padded_zeros(xp, case, cols.dtype)
-    for tap in itertools.product(range(case.kernel), repeat=case.rank):
+    for tap in case.taps:
         pixels = padded[case.reached_by(tap)]
         pixels += cols[:, :, *tap]
     return padded[case.interior].transpose(case.image_axes)

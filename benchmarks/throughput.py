@@ -65,7 +65,7 @@ def _measure(work: Workload, with_peers: bool) -> dict[str, float]:
     if "fresh" in _TIMES[work.device.name]:
         ours["fresh"] = work.fresh()
     peers = work.peers() if with_peers else {}
-    copies = work.device.copies(work.source.nbytes + work.out.nbytes)
+    copies = work.floors()
     times = work.device.time(copies | ours, peers)
     return times | {"floor": min(times[name] for name in copies)}
 

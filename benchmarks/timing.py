@@ -14,6 +14,8 @@ Call = Callable[[], object]
 
 _ROUNDS = 3
 _EVEN_ROUNDS = 4
+_HEATS = 2  # the rounds in which everyone runs
+_OUT_OF_THE_RACE = 3  # times the leader's time
 _BURST = 0.01  # of one rival's calls in one round
 _PEER_BUDGET = 0.15  # a peer gets no further call once it has had this long
 _POOL_SPIN = 0.015  # how long OpenMP's workers spin before they sleep
@@ -85,10 +87,11 @@ def race(ours: dict[str, Call], peers: dict[str, Peer]) -> dict[str, float]:
 def even_race(calls: dict[str, Call]) -> dict[str, float]:
     """For rivals of about one speed, where an extra turn would tip the scale: each has as many."""
     best = dict.fromkeys(calls, math.inf)
-    for _ in range(_EVEN_ROUNDS):
+    for turn in range(_EVEN_ROUNDS):
         for name, call in calls.items():
-            time.sleep(_POOL_SPIN)
-            best[name] = min(best[name], *_burst(call))
+            if turn < _HEATS or best[name] < _OUT_OF_THE_RACE * min(best.values()):
+                time.sleep(_POOL_SPIN)
+                best[name] = min(best[name], *_burst(call))
     return best
 
 

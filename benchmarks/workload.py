@@ -64,6 +64,10 @@ class Workload:
         self._check("numcol", call())
         return call
 
+    def floors(self) -> dict[str, Call]:
+        """Plain copies of as many bytes; the floor is the fastest."""
+        return self.device.copies(self.source.nbytes + self.out.nbytes)
+
     def peers(self) -> dict[str, Peer]:
         device, calls = self.device, {}
         if peers.torch_can_run(self.case, self.dtype):

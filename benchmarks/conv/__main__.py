@@ -15,8 +15,8 @@ The exit status is 1 if a result was wrong or a call failed; a missed target doe
 import argparse
 import sys
 
-from benchmarks import command
-from benchmarks.conv import first_calls, layers, sections, speed, warm
+from benchmarks import command, warm
+from benchmarks.conv import first_calls, layers, ours, sections, speed
 from benchmarks.devices import Device
 from benchmarks.report import Report, stopwatch
 
@@ -29,7 +29,7 @@ def _measure(device: Device, options: argparse.Namespace, report: Report) -> Non
     jobs = sections.jobs(device.name, options.sections, chosen)
     if device.name == "cuda" and jobs:
         with stopwatch("compiling side by side"):
-            jobs = warm.survivors(device.name, jobs, report)
+            jobs = warm.survivors(device.name, ours.call_once, jobs, report)
     speed.run(device, jobs, report)
     if _FIRST_CALLS in options.sections:
         with stopwatch(f"{device.name} {_FIRST_CALLS}"), report.attempt(f"{device.name} {_FIRST_CALLS}"):

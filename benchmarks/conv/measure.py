@@ -15,10 +15,17 @@ _TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
 
 class Figures(NamedTuple):
     seconds: dict[str, float]  # of our calls
-    peer: str  # the fastest way
-    peer_seconds: float
+    ways: dict[str, float]  # the seconds of each way that a peer has
     memory: float
     error: float
+
+    @property
+    def peer(self) -> str:
+        return min(self.ways, key=self.ways.__getitem__)
+
+    @property
+    def peer_seconds(self) -> float:
+        return self.ways[self.peer]
 
     def speed(self, call: str) -> float | None:
         return self.peer_seconds / self.seconds[call] if call in self.seconds else None
@@ -53,5 +60,5 @@ def measure(device: Device, job: Job) -> Figures:
     extra_bytes = device.peak_bytes(our_calls["plain"]) - expected.nbytes
     memory = extra_bytes / sum(tensor.nbytes for tensor in data.read_by(section.operation))
     times = device.time_evenly(our_calls | their_calls)
-    best = min(their_calls, key=times.__getitem__)
-    return Figures({name: times[name] for name in our_calls}, best, times[best], memory, max(errors))
+    seconds, ways = ({name: times[name] for name in calls} for calls in (our_calls, their_calls))
+    return Figures(seconds, ways, memory, max(errors))

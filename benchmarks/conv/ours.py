@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import numcol
-from benchmarks.conv.inputs import Inputs
+from benchmarks.conv.inputs import Inputs, draw
 from benchmarks.conv.sections import Job
 from benchmarks.devices import Device
 from benchmarks.timing import Call
@@ -39,6 +39,8 @@ def calls(device: Device, job: Job, inputs: Inputs) -> dict[str, Call]:
         arguments = like_result, image, tuple(weight.shape)
         return {"plain": functools.partial(numcol.conv_grad_weight, *arguments, **options)}
     operands: tuple[Any, ...] = ()
+    if section.operation == "relu":
+        options |= {"bias": device.for_numcol(inputs.bias), "epilogue": "relu"}
     if section.operation == "fused":
         operands = (like_result,)
         options |= {"bias": device.for_numcol(inputs.bias), "epilogue": _add_relu}
@@ -46,6 +48,11 @@ def calls(device: Device, job: Job, inputs: Inputs) -> dict[str, Call]:
         "plain": functools.partial(numcol.conv, image, weight, operands=operands, **options),
         "Conv": functools.partial(numcol.Conv(weight, **options), image, *operands),
     }
+
+
+def call_once(device: Device, job: Job) -> None:
+    for call in calls(device, job, draw(device.name, job)).values():
+        call()
 
 
 def with_pytorchs_axes(job: Job, result: Any) -> torch.Tensor:

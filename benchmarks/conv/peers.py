@@ -1,4 +1,4 @@
-"""The same results as a user of PyTorch or SciPy would compute them, in each way that may be the fastest."""
+"""The same results as a user of PyTorch, ONNX Runtime or SciPy gets them, in each way that may be fastest."""
 
 import functools
 from typing import Any
@@ -7,10 +7,13 @@ import torch
 import torch.nn.functional as F
 from scipy import ndimage
 
+from benchmarks.conv import onnx_runtime
 from benchmarks.conv.inputs import Inputs
 from benchmarks.conv.layers import Layer
 from benchmarks.conv.sections import Job
 from benchmarks.timing import Call
+
+ONNX_RUNTIME = "onnx"
 
 
 def _stored(inputs: Inputs, channels_last: bool) -> Inputs:
@@ -39,6 +42,8 @@ def _pytorch(job: Job, inputs: Inputs) -> Call:
     convolve = F.conv3d if job.layer.rank == 3 else F.conv2d
     if operation == "forward":
         return functools.partial(convolve, image, weight, None, *geometry, groups)
+    if operation == "relu":
+        return lambda: convolve(image, weight, bias, *geometry, groups).relu_()
     if operation == "fused":
         return lambda: convolve(image, weight, bias, *geometry, groups).add_(like_result).relu_()
     index = ("grad-image", "grad-weight").index(operation)
@@ -47,12 +52,14 @@ def _pytorch(job: Job, inputs: Inputs) -> Call:
     return lambda: torch.ops.aten.convolution_backward(*arguments)[index]
 
 
-def _prepacked(layer: Layer, inputs: Inputs) -> Call:
+def _prepacked(job: Job, inputs: Inputs) -> Call:
     """What `torch.compile` makes of a frozen layer."""
+    layer = job.layer
+    bias, epilogue = (inputs.bias, "relu") if job.section.operation == "relu" else (None, "none")
     stride, padding, dilation = _geometry(layer)
     geometry, onednn = (padding, stride, dilation, layer.groups), torch.ops.mkldnn
     weight = onednn._reorder_convolution_weight(inputs.weight, *geometry, inputs.image.shape)
-    return lambda: onednn._convolution_pointwise(inputs.image, weight, None, *geometry, "none", [], "")
+    return lambda: onednn._convolution_pointwise(inputs.image, weight, bias, *geometry, epilogue, [], "")
 
 
 def calls(job: Job, inputs: Inputs) -> dict[str, Call]:
@@ -63,11 +70,14 @@ def calls(job: Job, inputs: Inputs) -> dict[str, Call]:
     if job.section.channels_last:
         last = _stored(inputs, channels_last=True)
         ways["last"] = _pytorch(job, last)
-        if last.image.is_cpu and job.section.operation == "forward" and torch.backends.mkldnn.is_available():
-            ways["packed"] = _prepacked(job.layer, last)
+        has_onednn = last.image.is_cpu and torch.backends.mkldnn.is_available()
+        if has_onednn and job.section.operation in ("forward", "relu"):
+            ways["packed"] = _prepacked(job, last)
+    if inputs.image.is_cpu and job.section.operation == "relu":
+        ways[ONNX_RUNTIME] = onnx_runtime.Layer(job.layer, inputs)
     return ways
 
 
 def with_pytorchs_axes(job: Job, result: Any) -> torch.Tensor:
-    tensor = torch.as_tensor(result)
+    tensor = torch.as_tensor(result.unblocked() if isinstance(result, onnx_runtime.Layer) else result)
     return tensor.squeeze(2) if job.layer.rank == 1 else tensor

@@ -10,7 +10,7 @@ class Section(NamedTuple):
     dtype: str
     mean_limit: float
     case_limit: float | None = None
-    operation: str = "forward"  # or "fused", "filter", "grad-image", "grad-weight"
+    operation: str = "forward"  # or "relu" (with a bias), "fused", "filter", "grad-image", "grad-weight"
     channels_last: bool = True  # otherwise the peer too must take channels first
     compute_dtype: str | None = None
     fastmath: bool = False
