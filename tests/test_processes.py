@@ -279,7 +279,7 @@ def test_an_edited_package_never_runs_a_stale_kernel(python, tmp_path):
     """
     assert python(code) == "[1.0, 2.0, 1.0]"
     # A helper in another file than the kernel, with the same time stamp: all that Numba's own cache misses.
-    helpers = package / "casts.py"
+    helpers = package / "jit" / "casts.py"
     stamp = helpers.stat()
     with helpers.open("a") as file:
         file.write("\ndecode = lambda builder, *rest, old=decode: builder.fneg(old(builder, *rest))\n")
