@@ -1,5 +1,6 @@
 """Which backends a test runs on, and the environment that every test starts from."""
 
+import collections
 import functools
 import os
 import shutil
@@ -19,6 +20,10 @@ SIMULATING = bool(numba.config.ENABLE_CUDASIM)
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests on arrays past 2**31 elements")
+    parser.addoption(
+        "--geometries", type=int, default=0, help="how many tests/differential draws for each backend"
+    )
+    parser.addoption("--seed", type=int, default=0, help="other seeds make tests/differential draw others")
 
 
 def pytest_configure(config):
@@ -33,6 +38,16 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("huge") and not config.getoption("--huge"):
             item.add_marker(pytest.mark.skip(reason="needs --huge"))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("--geometries"):
+        counts = collections.Counter()
+        for report in terminalreporter.getreports("passed"):
+            counts.update(dict(report.user_properties).get("geometries", {}))
+        terminalreporter.section("geometries that agree with the references")
+        for name, count in sorted(counts.items()):
+            terminalreporter.line(f"{count:7} {name}")
 
 
 @functools.cache

@@ -160,16 +160,21 @@ def _transposed_size(count, kernel, stride, dilation, padding, extra):
     return (count - 1) * stride + dilation * (kernel - 1) + 1 - cropped + extra
 
 
-def conv_transpose(image, weight, bias=None, *, output_padding=0, **options):
+def transposed_shape(image_shape, weight_shape, *, output_padding=0, **options):
     layout, spatial = options["layout"], spatial_letters(options["layout"])
-    counts = dict(zip(layout, image.shape, strict=True))
-    taps = dict(zip(options.get("weight_layout") or default_weight_layout(layout), weight.shape, strict=True))
+    counts = dict(zip(layout, image_shape, strict=True))
+    taps = dict(zip(options.get("weight_layout") or default_weight_layout(layout), weight_shape, strict=True))
     steps = options.get("stride", 1), options.get("dilation", 1), options.get("padding", 0), output_padding
     for letter, *step in zip(spatial, *(per_axis(value, len(spatial)) for value in steps), strict=True):
         counts[letter] = _transposed_size(counts[letter], taps[letter], *step)
     if "C" in counts and taps.keys() != {*spatial}:
         counts["C"] = taps.get("I", 1) * (1 if "G" in counts else taps.get("G", options.get("groups", 1)))
-    return _scatter(image, weight, bias, tuple(counts.values()), **options)
+    return tuple(counts.values())
+
+
+def conv_transpose(image, weight, bias=None, *, output_padding=0, **options):
+    shape = transposed_shape(image.shape, weight.shape, output_padding=output_padding, **options)
+    return _scatter(image, weight, bias, shape, **options)
 
 
 def conv_grad_image(grad, weight, image_shape, **options):

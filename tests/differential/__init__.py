@@ -1,0 +1,1 @@
+"""Seeded geometries on every path of every backend, against the references."""
