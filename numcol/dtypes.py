@@ -118,6 +118,12 @@ class Reduction(NamedTuple):
     weighted: bool
     accumulate: bool
     imaginary: bool = False  # the imaginary part of real columns: every entry reads as zero
+    few_taps: bool = False  # on any pixel: so few that integers of 16 bits can be summed in 32
+
+    def with_taps(self, most: int) -> "Reduction":
+        """For pixels that get at most so many."""
+        narrow = self.source.itemsize <= 2 and self.accumulator in (INT64, UINT64)
+        return self._replace(few_taps=True) if narrow and most <= 2**15 else self
 
     @property
     def accumulator(self) -> np.dtype:
@@ -127,7 +133,7 @@ class Reduction(NamedTuple):
         if self.reduce in ("max", "min"):
             return np.dtype(np.uint8) if source.kind == "b" else source
         if self.reduce == "sum" and not self.weighted and (is_integer(result) or source.itemsize < 8):
-            return UINT64 if source.kind == "u" else INT64
+            return np.dtype(f"{'u' if source.kind == 'u' else 'i'}{4 if self.few_taps else 8}")
         return FLOAT32 if source.itemsize == 1 and is_float(result) and result != FLOAT64 else FLOAT64
 
     @property
@@ -149,5 +155,5 @@ class Reduction(NamedTuple):
         return low if self.reduce == "max" else high
 
     def __repr__(self) -> str:
-        flags = [name for name in ("weighted", "accumulate", "imaginary") if getattr(self, name)]
+        flags = [name for name in ("weighted", "accumulate", "imaginary", "few_taps") if getattr(self, name)]
         return "_".join([self.source.name, self.reduce, self.result.name, *flags])

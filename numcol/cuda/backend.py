@@ -13,7 +13,8 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from numcol import cache
 from numcol.conv_plan import ConvPlan, Program
-from numcol.cuda import driver, paths
+from numcol.cuda import driver
+from numcol.cuda.columns import paths
 from numcol.cuda.conv import paths as conv_paths
 from numcol.cuda.conv.schedule import Bound, program
 from numcol.cuda.conv.tensor_maps import MAP_WORDS
@@ -23,6 +24,8 @@ from numcol.dtypes import Reduction
 from numcol.errors import BackendError
 from numcol.plan import Kernel, Plan
 from numcol.tiling import first_suitable
+
+_MOST_STREAMS = 8  # for which a kernel keeps its launch ready
 
 
 @functools.cache
@@ -94,7 +97,10 @@ def _bind_words(launch: Launch, device: int) -> Bound:
         resident = check(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared))
     blocks, words, count = launch.blocks(resident * gpu.multiprocessors), launch.table(), launch.first_record
     records = struct.pack(f"<{len(words)}q", *words)[: 8 * (len(words) - len(maps) * MAP_WORDS)]
-    current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernel
+    current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
+    on_stream = functools.lru_cache(_MOST_STREAMS)(
+        functools.partial(driver.configuration, device, blocks, threads, shared)
+    )
     pack_addresses = struct.Struct(f"<{count}q").pack
 
     def kernel(addresses: Sequence[int], stream: int) -> None:
@@ -105,9 +111,7 @@ def _bind_words(launch: Launch, device: int) -> Bound:
         for described in maps:
             content += described.encode(addresses)
         table = ctypes.c_char_p(content)
-        check(
-            launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, ctypes.addressof(table), 0)
-        )
+        check(launch_kernel(on_stream(stream), function, ctypes.addressof(table), 0))
         return None
 
     return kernel

@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from numcol.cuda.launch import OVERLAPPING
 from numcol.errors import BackendError
 
 PER_THREAD_STREAM = 2
 INSTALL = 'install numcol\'s extra for your driver, as in pip install ".[cu13]" or ".[cu12]"'
 _OUT_OF_MEMORY = 2
+_CAPTURES_OVERLAP = 12030  # older drivers refuse such a launch in a graph
 _owner: int | None = None  # the process that started the driver
 
 
@@ -50,6 +52,7 @@ class Device(NamedTuple):
     multiprocessors: int
     most_shared_bytes: int
     context: int
+    overlaps: bool  # whether a kernel may be launched to start before the last one ends
 
 
 @functools.cache
@@ -69,9 +72,22 @@ def device(ordinal: int) -> Device:
     )
     name = check(cuda.cuDeviceGetName(128, handle)).split(b"\0")[0].decode()
     # The primary context is the one that PyTorch, CuPy, JAX and Numba all use.
-    return Device(
-        name, (major, minor), multiprocessors, shared, int(check(cuda.cuDevicePrimaryCtxRetain(handle)))
-    )
+    context = int(check(cuda.cuDevicePrimaryCtxRetain(handle)))
+    overlaps = (major, minor) >= OVERLAPPING and check(cuda.cuDriverGetVersion()) >= _CAPTURES_OVERLAP
+    return Device(name, (major, minor), multiprocessors, shared, context, overlaps)
+
+
+def configuration(ordinal: int, blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    """Of a launch."""
+    cuda = api()
+    made, early = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
+    made.gridDimX, made.blockDimX, made.sharedMemBytes, made.hStream = blocks, threads, shared_bytes, stream
+    made.gridDimY = made.gridDimZ = made.blockDimY = made.blockDimZ = 1
+    if device(ordinal).overlaps:
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        made.attrs, made.numAttrs = [early], 1
+    return made
 
 
 def current_device() -> int:

@@ -12,7 +12,8 @@ from typing import Any
 from numba import types
 from numba.extending import lower_builtin, lower_cast, models, register_model
 
-from numcol.jit.primitives import I32, I64, Value, assembly, declare, primitive, resize, typed
+from numcol.jit.memory import emit_stepped
+from numcol.jit.primitives import I32, Value, declare, primitive, resize, typed
 
 
 class Int32Type(types.Type):
@@ -55,14 +56,8 @@ def i64(number: int) -> int:
     return int(number)
 
 
-@primitive(
-    typed(types.int64, types.int64, Int32, Int32),
-    lambda builder, *numbers: assembly(
-        builder, "mad.wide.s32 $0, $2, $3, $1;", "=l,l,r,r", I64, *numbers, pure=True
-    ),
-)
+@primitive(typed(types.int64, types.int64, Int32, Int32), emit_stepped)
 def stepped(address: int, count: int, step: int) -> int:
-    """In one instruction. Left to itself, the compiler widens first and takes four."""
     return address + count * step
 
 

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from numcol.jit import tables
 
+CHUNK = 16  # bytes in the widest access
 INDEX_LIMIT = 2**30  # the fast kernels index with 32 bits, and add a few indices together
+OVERLAPPING = 9, 0  # from this compute capability on, a kernel can start before the last one ends
 
 
 class Limits(NamedTuple):

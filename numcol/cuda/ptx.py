@@ -11,9 +11,22 @@ from numba import types
 from numba.core import cgutils
 
 from numcol.cuda.int32 import Int32
+from numcol.cuda.launch import OVERLAPPING
 from numcol.jit import memory
 from numcol.jit.memory import Opaque, emit_store, size_of, unit_type
-from numcol.jit.primitives import I8, I32, I64, Value, assembly, pack, primitive, shuffle, typed, unpack
+from numcol.jit.primitives import (
+    I8,
+    I32,
+    I64,
+    Value,
+    assembly,
+    gpu_has,
+    pack,
+    primitive,
+    shuffle,
+    typed,
+    unpack,
+)
 
 _SHARED_MEMORY = 3
 
@@ -50,6 +63,22 @@ def emit_load_shared(builder: Any, at: Value, kind: Any) -> Value:
 
 def emit_store_shared(builder: Any, at: Value, value: Value) -> None:
     builder.store(value, _shared_pointer(builder, at, value.type), align=size_of(value.type))
+
+
+def _emit_await(builder: Any) -> Value:
+    if not gpu_has(builder, OVERLAPPING):
+        return cgutils.true_bit
+    text = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 $0, %clock64;"
+    return builder.icmp_signed("!=", assembly(builder, text, "=l,~{memory}", I64), I64(-1))
+
+
+@primitive(typed(types.boolean), _emit_await)
+def await_earlier_kernels() -> bool:
+    """A kernel may start while the stream's last one still runs, and must touch no array before this.
+
+    The result is always true, but the assembler cannot tell: branch on it, or loads move up past the wait.
+    """
+    return True
 
 
 _ROW = struct.Struct("<qii")
@@ -111,14 +140,19 @@ def registers(count: int) -> Registers:
     return Registers(empty, push, get, kind)
 
 
+def _each_within(builder: Any, start: Value, step: Value, stop: Value, count: int) -> list[Value]:
+    return [
+        builder.icmp_unsigned("<", builder.add(start, builder.mul(step, I32(i))), stop) for i in range(count)
+    ]
+
+
 @functools.cache
 def mask_within(count: int) -> Callable[[int, int, int], int]:
     """The primitive whose result has bit i set if 0 <= start + i * step < stop, for `count` bits."""
 
     def emit(builder: Any, start: Value, step: Value, stop: Value) -> Value:
         mask = I32(0)
-        for bit in range(count):
-            inside = builder.icmp_unsigned("<", builder.add(start, builder.mul(step, I32(bit))), stop)
+        for bit, inside in enumerate(_each_within(builder, start, step, stop, count)):
             mask = builder.or_(mask, builder.select(inside, I32(1 << bit), I32(0)))
         return mask
 
@@ -127,6 +161,21 @@ def mask_within(count: int) -> Callable[[int, int, int], int]:
         return sum(1 << bit for bit in range(count) if 0 <= start + bit * step < stop)
 
     return within
+
+
+@functools.cache
+def flags_within(count: int) -> tuple[Callable[[int, int, int], int], Any]:
+    """As `mask_within`, but each bit stays in a predicate of its own; and the type of those."""
+    flags = Opaque(ir.ArrayType(ir.IntType(1), count))
+
+    def emit(builder: Any, start: Value, step: Value, stop: Value) -> Value:
+        return cgutils.pack_array(builder, _each_within(builder, start, step, stop, count))
+
+    @primitive(typed(flags, Int32, Int32, Int32), emit)
+    def within(start: int, step: int, stop: int) -> int:
+        return mask_within(count)(start, step, stop)
+
+    return within, flags
 
 
 class Groups(NamedTuple):

@@ -17,11 +17,11 @@ from numba.core import cgutils
 from numcol import dtypes
 from numcol.arithmetic import working
 from numcol.cuda import ptx
-from numcol.cuda.conv.records import CHUNK
 from numcol.cuda.int32 import Int32
+from numcol.cuda.launch import CHUNK
 from numcol.cuda.loops import Registers, read, registers, write
 from numcol.jit import casts, memory, scalars
-from numcol.jit.memory import Opaque, size_of, unit_type
+from numcol.jit.memory import Opaque, emit_load_if, ptx_operands, size_of, unit_type
 from numcol.jit.primitives import I32, I64, Value, assembly, gpu_has, pack, primitive, resize, typed, unpack
 
 Units = list[bytes]
@@ -53,32 +53,8 @@ def _split(builder: Any, pieces: list[Value], kind: Any) -> list[Value]:
     return [value for piece in pieces for value in unpack(builder, builder.bitcast(piece, lanes))]
 
 
-def _operands(size: int) -> tuple[str, int, Any, str]:
-    """Of an access in PTX: its suffix, the number of its registers, their type, and their constraint."""
-    if size < 4:
-        return f"u{8 * size}", 1, ir.IntType(16), "h"
-    return f"v{size // 4}.u32" if size > 4 else "u32", size // 4, I32, "r"
-
-
-def _load_if(builder: Any, address: Value, size: int, wanted: Value) -> Value:
-    """Predicated, and from memory that the kernel never writes: so the assembler may start it early."""
-    suffix, count, register, letter = _operands(size)
-    names = [f"${index}" for index in range(count)]
-    zeroing = " ".join(f"mov.b{register.width} {name}, 0;" for name in names)
-    load = f"@p ld.global.nc.{suffix} {{{', '.join(names)}}}, [${count}];"
-    text = f"{{.reg .pred p; setp.ne.u32 p, ${count + 1}, 0; {zeroing} {load}}}"
-    result = register if count == 1 else ir.LiteralStructType([register] * count)
-    value = assembly(
-        builder, text, f"={letter}," * count + "l,r", result, address, builder.zext(wanted, I32), pure=True
-    )
-    values = (
-        [resize(builder, value, min(32, 8 * size))] if count == 1 else cgutils.unpack_tuple(builder, value)
-    )
-    return pack(builder, values)
-
-
 def _store_if(builder: Any, address: Value, piece: Value, wanted: Value) -> None:
-    suffix, count, register, letter = _operands(size_of(piece.type))
+    suffix, count, register, letter = ptx_operands(size_of(piece.type))
     names = ", ".join(f"${2 + index}" for index in range(count))
     text = f"{{.reg .pred p; setp.ne.u32 p, $1, 0; @p st.global.{suffix} [$0], {{{names}}};}}"
     values = [resize(builder, value, register.width) for value in unpack(builder, piece)]
@@ -95,6 +71,7 @@ def _store_if(builder: Any, address: Value, piece: Value, wanted: Value) -> None
 
 class Runs(NamedTuple):
     load: Callable[[Units, int, int, bool], None]  # (units, at, address, wanted): zeros if it is not
+    load_over: Callable[[Units, int, int, bool], None]  # the same, but what is not wanted stays
     store: Callable[[Units, int, int, bool], None]
     load_shared: Callable[[Units, int, int], None]  # (units, at, place)
     store_shared: Callable[[Units, int, int], None]
@@ -118,7 +95,7 @@ def runs(itemsize: int, count: int) -> Runs:
         units[at : at + count] = [data[start : start + itemsize] for start in range(0, total, itemsize)]
 
     def emit_load(builder: Any, units: Value, at: Value, address: Value, wanted: Value) -> None:
-        pieces = [_load_if(builder, builder.add(address, I64(start)), size, wanted) for start in starts]
+        pieces = [emit_load_if(builder, builder.add(address, I64(start)), size, wanted) for start in starts]
         write(builder, units, at, _split(builder, pieces, unit))
 
     @primitive(typed(types.none, array, Int32, types.int64, types.boolean), emit_load)
@@ -126,6 +103,15 @@ def runs(itemsize: int, count: int) -> Runs:
         spread(
             units, at, b"".join(memory.peek(address + s, size) for s in starts) if wanted else bytes(total)
         )
+
+    def emit_load_over(builder: Any, units: Value, at: Value, address: Value, wanted: Value) -> None:
+        (old,) = _words(builder, read(builder, units, at, count))
+        write(builder, units, at, _split(builder, [emit_load_if(builder, address, size, wanted, old)], unit))
+
+    @primitive(typed(types.none, array, Int32, types.int64, types.boolean), emit_load_over)
+    def load_over(units: Units, at: int, address: int, wanted: bool) -> None:
+        if wanted:
+            load(units, at, address, True)
 
     def emit_store(builder: Any, units: Value, at: Value, address: Value, wanted: Value) -> None:
         for start, piece in zip(starts, _words(builder, read(builder, units, at, count)), strict=True):
@@ -150,7 +136,7 @@ def runs(itemsize: int, count: int) -> Runs:
     def store_shared(units: Units, at: int, place: int) -> None:
         ptx.poke_shared(place, b"".join(units[at : at + count]))
 
-    return Runs(load, store, load_shared, store_shared)
+    return Runs(load, load_over, store, load_shared, store_shared)
 
 
 def _parts(builder: Any, values: list[Value], dtype: np.dtype) -> Value:
@@ -221,7 +207,7 @@ def copier(size: int) -> Callable[[int, int, bool], None]:
 
     def emit(builder: Any, place: Value, address: Value, wanted: Value) -> None:
         if not gpu_has(builder, (8, 0)):
-            ptx.emit_store_shared(builder, place, _load_if(builder, address, size, wanted))
+            ptx.emit_store_shared(builder, place, emit_load_if(builder, address, size, wanted))
             return
         operands = ptx.shared_address(builder, place), address, builder.select(wanted, I32(size), I32(0))
         text = f"cp.async.{'cg' if size == CHUNK else 'ca'}.shared.global [$0], [$1], {size}, $2;"

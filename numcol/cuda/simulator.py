@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from numcol.conv_plan import FIRST_OPERAND, PACKED, RESULT, ConvPlan, Program
-from numcol.cuda import paths, ptx
+from numcol.cuda import ptx
+from numcol.cuda.columns import paths
 from numcol.cuda.conv import paths as conv_paths
 from numcol.cuda.conv.schedule import Schedule, program
 from numcol.cuda.launch import Launch, Limits

@@ -12,6 +12,7 @@ import numpy as np
 from numba import cuda
 from numba.core.compiler_lock import global_compiler_lock
 
+from numcol.cuda.launch import OVERLAPPING
 from numcol.errors import BackendError
 from numcol.jit.primitives import gpu_target
 from numcol.jit.tables import GPU_SYMBOL
@@ -76,6 +77,9 @@ def to_ptx(kernel: Any, capability: Capability, table_words: int) -> str:
         raise BackendError(
             'backend "cuda" cannot use the PTX of this version of numba-cuda: its form has changed'
         )
+    assert capability < OVERLAPPING or "griddepcontrol.wait" in ptx, (
+        "every kernel must await the earlier ones"
+    )
     return _without_calls(ptx) if "wgmma" in ptx else str(ptx)
 
 

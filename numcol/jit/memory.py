@@ -7,10 +7,23 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import models, register_model
 
 from numcol.jit import tables
-from numcol.jit.primitives import I64, Value, on_gpu, pack, primitive, resize, typed
+from numcol.jit.primitives import (
+    I16,
+    I32,
+    I64,
+    Value,
+    assembly,
+    on_gpu,
+    pack,
+    primitive,
+    resize,
+    typed,
+    unpack,
+)
 
 Unit = Any  # an element's bits: `bytes` in Python
 _GLOBAL_MEMORY = 1
@@ -75,6 +88,41 @@ def emit_load(builder: Any, address: Value, kind: Any) -> Value:
 def emit_store(builder: Any, address: Value, value: Value) -> Value:
     pointer, alignment = _pointer(builder, address, value.type)
     return builder.store(value, pointer, align=alignment)
+
+
+def emit_stepped(builder: Any, address: Value, count: Value, step: Value) -> Value:
+    """Adds the product of two 32-bit numbers in one GPU instruction. Left to itself, the compiler takes four."""
+    return assembly(builder, "mad.wide.s32 $0, $2, $3, $1;", "=l,l,r,r", I64, address, count, step, pure=True)
+
+
+def ptx_operands(size: int) -> tuple[str, int, Any, str]:
+    """Of an access in PTX: its suffix, the number of its registers, their type, and their constraint."""
+    if size < 4:
+        return f"u{8 * size}", 1, I16, "h"
+    return f"v{size // 4}.u32" if size > 4 else "u32", size // 4, I32, "r"
+
+
+def emit_load_if(builder: Any, address: Value, size: int, wanted: Value, otherwise: Value = None) -> Value:
+    """A vector of words, or of one narrower integer; zeros by default if it is not wanted.
+
+    The GPU's load is predicated, so no branch holds up the next one. It must be of memory that no other
+    thread writes meanwhile: the assembler may start it early.
+    """
+    suffix, count, register, letter = ptx_operands(size)
+    kind = ir.VectorType(ir.IntType(min(32, 8 * size)), count)
+    before = unpack(builder, kind(None) if otherwise is None else builder.bitcast(otherwise, kind))
+    names = ", ".join(f"${index}" for index in range(count))
+    text = (
+        f"{{.reg .pred p; setp.ne.u32 p, ${count + 1}, 0; @p ld.global.nc.{suffix} {{{names}}}, [${count}];}}"
+    )
+    constraints = f"={letter}," * count + "l,r" + "".join(f",{index}" for index in range(count))
+    operands = address, builder.zext(wanted, I32), *(resize(builder, old, register.width) for old in before)
+    result = register if count == 1 else ir.LiteralStructType([register] * count)
+    value = assembly(builder, text, constraints, result, *operands, pure=True)
+    return pack(
+        builder,
+        [resize(builder, value, kind.element.width)] if count == 1 else cgutils.unpack_tuple(builder, value),
+    )
 
 
 class Units(NamedTuple):

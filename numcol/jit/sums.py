@@ -14,8 +14,8 @@ from numba import types
 
 from numcol.dtypes import Reduction
 from numcol.jit import casts, memory
-from numcol.jit.memory import Opaque, emit_load, emit_store, unit_type
-from numcol.jit.primitives import I32, I64, Value, assembly, constant, pack, primitive, resize, splat, typed
+from numcol.jit.memory import Opaque, emit_load, emit_load_if, emit_stepped, emit_store, unit_type
+from numcol.jit.primitives import I32, I64, Value, constant, on_gpu, pack, primitive, resize, splat, typed
 
 Totals = Any  # in Python, an array of (total or count, pixel, part)
 Results = Any  # in Python, a list with the bytes of each pixel
@@ -32,38 +32,35 @@ class Sums(NamedTuple):
     results_type: Any
 
 
-def _load_if(builder: Any, address: Value, size: int, wanted: Value) -> Value:
-    """A predicated GPU load that yields zeros when it is skipped: no branch holds up the next one."""
-    letter, register = ("r", I32) if size <= 4 else ("l", I64)
-    count = 2 if size == 16 else 1
-    zeroing = " ".join(f"mov.b{register.width} ${i}, 0;" for i in range(count))
-    load = "v2.u64 {$0, $1}" if size == 16 else f"u{8 * size} $0"
-    text = f"{{.reg .pred p; setp.ne.u32 p, ${count + 1}, 0; {zeroing} @p ld.global.{load}, [${count}];}}"
-    result = ir.LiteralStructType([I64, I64]) if size == 16 else register
-    value = assembly(builder, text, f"={letter}," * count + "l,r", result, address, wanted, pure=True)
-    if size == 16:
-        return pack(builder, [builder.extract_value(value, half) for half in (0, 1)])
-    return resize(builder, value, 8 * size)
-
-
 @functools.cache
-def sums(reduction: Reduction, pixels: int = 1, parts: int = 1, mask_type: Any = types.int32) -> Sums:
+def sums(
+    reduction: Reduction,
+    pixels: int = 1,
+    parts: int = 1,
+    mask_type: Any = types.int32,
+    step_type: Any = types.int64,
+) -> Sums:
     accumulator, source, result = reduction.accumulator, reduction.source, reduction.result
     number = ir.VectorType(casts.number_type(accumulator), parts)
     totals_type = Opaque(ir.ArrayType(number, 2 * pixels))
     results_type = Opaque(ir.ArrayType(unit_type(parts * result.itemsize), pixels))
-    place = types.int64, types.int64, mask_type
+    place = types.int64, step_type, mask_type
 
     def each_pixel(builder: Any, address: Value, step: Value, mask: Value) -> Any:
+        own = address
         for pixel in range(pixels):
-            yield pixel, address, builder.and_(mask, I32(1 << pixel))
-            address = builder.add(address, step)
+            if mask.type == I32:
+                yield pixel, own, builder.icmp_unsigned("!=", builder.and_(mask, I32(1 << pixel)), I32(0))
+            else:
+                yield pixel, own, builder.extract_value(mask, pixel)
+            short = step.type == I32
+            own = emit_stepped(builder, address, step, I32(pixel + 1)) if short else builder.add(own, step)
 
     def load(builder: Any, address: Value, dtype: np.dtype, wanted: Value) -> Value:
         size = parts * dtype.itemsize
         unit = (
-            _load_if(builder, address, size, wanted)
-            if pixels > 1
+            emit_load_if(builder, address, size, wanted)
+            if on_gpu(builder)
             else emit_load(builder, address, unit_type(size))
         )
         return builder.bitcast(unit, ir.VectorType(casts.bits_type(dtype), parts))
@@ -82,7 +79,7 @@ def sums(reduction: Reduction, pixels: int = 1, parts: int = 1, mask_type: Any =
                 before = builder.extract_value(totals, index)
                 after = casts.combine(builder, before, addend, reduction)
                 if index != pixel or reduction.identity != 0:  # a skipped load adds zero by itself
-                    after = builder.select(builder.icmp_unsigned("!=", wanted, I32(0)), after, before)
+                    after = builder.select(wanted, after, before)
                 totals = builder.insert_value(totals, after, index)
         return totals
 
@@ -100,7 +97,7 @@ def sums(reduction: Reduction, pixels: int = 1, parts: int = 1, mask_type: Any =
 
     def emit_results(builder: Any, results: Value, first: Value, step: Value, mask: Value) -> None:
         for pixel, address, wanted in each_pixel(builder, first, step, mask):
-            with builder.if_then(builder.icmp_unsigned("!=", wanted, I32(0))):
+            with builder.if_then(wanted):
                 emit_store(builder, address, builder.extract_value(results, pixel))
 
     def chosen(first: int, step: int, mask: int) -> list[tuple[int, int]]:

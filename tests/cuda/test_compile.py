@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 import pytest
+from numcol.cuda.col2im_gather import Shape
 
 from numcol import epilogue, indexmath
 from numcol.arithmetic import Finish, Product
-from numcol.cuda.col2im_gather import Shape
 from numcol.cuda.launch import Variant
 from numcol.dtypes import Reduction, named
 from numcol.jit import conv_general

@@ -8,7 +8,7 @@ import pytest
 
 import numcol
 from numcol.cuda import backend as cuda_backend
-from numcol.cuda import paths
+from numcol.cuda.columns import paths
 from numcol.dtypes import Reduction
 from numcol.frontend import operations
 from numcol.geometry import Geometry

@@ -12,7 +12,7 @@ from numcol.cpu import backend as cpu_paths
 from numcol.cpu.conv import direct, weight_gradient
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda import driver
-from numcol.cuda import paths as gpu_paths
+from numcol.cuda.columns import paths as gpu_paths
 from numcol.cuda.conv import paths as gpu_conv_paths
 from numcol.cuda.launch import Launch
 from numcol.frontend import conv_operations

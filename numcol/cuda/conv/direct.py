@@ -6,10 +6,10 @@ from numcol.conv_plan import IMAGE, PACKED, WEIGHT, ConvPlan, Pass, View
 from numcol.cuda.conv import bundles, outputs, packing, tiers
 from numcol.cuda.conv.outputs import Partials, Space, Stored
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
-from numcol.cuda.conv.records import CHUNK, Direct, DirectForm, Source, Stencil, Steps, Strip
+from numcol.cuda.conv.records import Direct, DirectForm, Source, Stencil, Steps, Strip
 from numcol.cuda.conv.schedule import Schedule, check_short
 from numcol.cuda.conv.tiles import total_bytes
-from numcol.cuda.launch import Launch, Limits
+from numcol.cuda.launch import CHUNK, Launch, Limits
 from numcol.indexmath import ceil_div, divisor, reach
 from numcol.jit.scalars import Conversion
 from numcol.plan import contiguous_strides

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from numcol.conv_plan import WORKSPACE, Pass, View
 from numcol.cuda.conv.packing import Job, Run, Strided, dimensions, spatial_axes
-from numcol.cuda.conv.records import CHUNK, Digit, Matrix, Side, Source
+from numcol.cuda.conv.records import Digit, Matrix, Side, Source
 from numcol.cuda.conv.schedule import check_short
+from numcol.cuda.launch import CHUNK
 from numcol.indexmath import divisor, reach
 from numcol.jit.scalars import Conversion
 from numcol.plan import contiguous_strides

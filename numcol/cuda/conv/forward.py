@@ -8,11 +8,11 @@ from numcol.cuda.conv import bundles, outputs, packing, tensor_maps, tiers, tile
 from numcol.cuda.conv.factors import Factor, even_side, plain_side
 from numcol.cuda.conv.outputs import Dimension, Partials, Space
 from numcol.cuda.conv.packing import Job, Run, merged
-from numcol.cuda.conv.records import CHUNK, LINE, Loading, Matrix, Multiplying, Source
+from numcol.cuda.conv.records import LINE, Loading, Matrix, Multiplying, Source
 from numcol.cuda.conv.schedule import Schedule, aligned
 from numcol.cuda.conv.tiers import Problem
 from numcol.cuda.conv.tiles import LEAST_ROOM, Loaded, total_bytes
-from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits
+from numcol.cuda.launch import CHUNK, INDEX_LIMIT, Launch, Limits
 from numcol.indexmath import CONSTANT, ceil_div
 from numcol.jit.scalars import Conversion
 

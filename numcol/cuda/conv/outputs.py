@@ -8,7 +8,6 @@ from numcol.arithmetic import Finish
 from numcol.conv_plan import RESULT, WORKSPACE, ConvPlan, Pass
 from numcol.cuda.conv.records import (
     BY_VALUE,
-    CHUNK,
     MOST_DIGITS,
     STRIDED,
     VECTOR,
@@ -18,7 +17,7 @@ from numcol.cuda.conv.records import (
     Target,
 )
 from numcol.cuda.conv.schedule import aligned, check_short
-from numcol.cuda.launch import Launch, Limits, Variant
+from numcol.cuda.launch import CHUNK, Launch, Limits, Variant
 from numcol.indexmath import ceil_div, divisor
 from numcol.jit import conv_general, tables
 from numcol.plan import contiguous_strides

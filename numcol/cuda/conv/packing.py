@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from numcol.conv_plan import FIRST_OPERAND, WEIGHT, Pass, View
 from numcol.cuda.conv.outputs import Dimension, coalesce
-from numcol.cuda.conv.records import CHUNK, PACK_WORDS, PackDigit, Packer, Source
+from numcol.cuda.conv.records import PACK_WORDS, PackDigit, Packer, Source
 from numcol.cuda.conv.schedule import check_short
-from numcol.cuda.launch import Launch, Limits, Variant
+from numcol.cuda.launch import CHUNK, Launch, Limits, Variant
 from numcol.indexmath import ceil_div, divisor
 from numcol.jit import tables
 from numcol.jit.scalars import Conversion

@@ -15,7 +15,6 @@ from numcol.jit.scalars import Conversion
 from numcol.jit.tables import Long, words_in
 from numcol.window import MAX_RANK
 
-CHUNK = 16  # bytes in the widest access
 LINE = 128  # bytes in a line of a tile in shared memory
 MOST_DIGITS = MAX_RANK + 3
 VECTOR, STRIDED, BY_VALUE = "vector", "strided", "by value"

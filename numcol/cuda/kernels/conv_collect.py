@@ -9,7 +9,7 @@ from typing import Any
 from numba import types
 
 from numcol.conv_plan import WORKSPACE
-from numcol.cuda import runs, toolchain
+from numcol.cuda import ptx, runs, toolchain
 from numcol.cuda.conv.records import Collector, Storing
 from numcol.cuda.int32 import Int32, i32
 from numcol.cuda.kernels.conv_outputs import mover, read_target, row_finder, writer
@@ -36,7 +36,7 @@ def build(storing: Storing) -> Any:
         runs.encoder(dtype, dtype, lanes),
         scalars.adder(dtype),
     )
-    _, _, load_shared, store_shared = runs.runs(dtype.itemsize, lanes)
+    *_, load_shared, store_shared = runs.runs(dtype.itemsize, lanes)
 
     def kernel(table: Table) -> None:
         job, thread = _read_collector(table, at), i32(cuda.threadIdx.x)
@@ -45,6 +45,8 @@ def build(storing: Storing) -> Any:
         wanted, (row, run) = item < job.items, divide(item, job.runs)
         partial, offsets, units, totals = new_partial(), new_offsets(), new_units(), new_totals()
         find_partial(table, row, i32(0), i32(0), partial)
+        if not ptx.await_earlier_kernels():
+            return
         for turn in rolled(ceil_div(job.splits, job.ways * _IN_FLIGHT)):
             for ahead in unrolled(_IN_FLIGHT):
                 split = (turn * _IN_FLIGHT + ahead) * job.ways + way

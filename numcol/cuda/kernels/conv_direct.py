@@ -11,7 +11,7 @@ from typing import Any
 from numba import types
 
 from numcol.arithmetic import Product
-from numcol.cuda import runs, toolchain
+from numcol.cuda import ptx, runs, toolchain
 from numcol.cuda.conv.records import TARGET_WORDS, Direct, DirectForm, Stencil, Storing
 from numcol.cuda.int32 import Int32, i32, stepped
 from numcol.cuda.kernels.conv_matrices import address_of
@@ -116,6 +116,8 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
             address_of(table, job.weight) + group * job.weight_steps.group + column * job.weight_steps.column
         )
 
+        if not ptx.await_earlier_kernels():
+            return
         totals, term = new_totals(), split
         while term < job.terms:
             index, source, factor, inside = term, image, weight, True

@@ -14,7 +14,6 @@ from numba.extending import register_jitable
 
 from numcol.cuda import runs
 from numcol.cuda.conv.records import (
-    CHUNK,
     LINE,
     Digit,
     Grid,
@@ -26,6 +25,7 @@ from numcol.cuda.conv.records import (
     side_words,
 )
 from numcol.cuda.int32 import Int32, i32, i64, stepped
+from numcol.cuda.launch import CHUNK
 from numcol.cuda.loops import registers, unrolled
 from numcol.indexmath import CONSTANT, divide, source_pixel
 from numcol.jit import tables

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numcol.cuda import runs, tensor_copies, tensor_cores, toolchain
+from numcol.cuda import ptx, runs, tensor_copies, tensor_cores, toolchain
 from numcol.cuda.conv.records import LINE, Multiplying, Storing, matrix_words, side_words
 from numcol.cuda.conv.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
 from numcol.cuda.int32 import Int32, i32
@@ -119,6 +119,8 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
             tensor_copies.create(thread * 8 + empty, warps)
             conv_wgmma.publish()
         cuda.syncthreads()
+        if not ptx.await_earlier_kernels():
+            return
         index, stage, phase = i32(cuda.blockIdx.x), i32(0), i32(0)
         if warp == warps:
             while (lane == 0) & (index < grid.tiles):

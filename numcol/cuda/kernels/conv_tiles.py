@@ -8,7 +8,7 @@ import functools
 import importlib
 from typing import Any
 
-from numcol.cuda import runs, tensor_cores, toolchain
+from numcol.cuda import ptx, runs, tensor_cores, toolchain
 from numcol.cuda.conv.records import LINE, WGMMA, Loading, Multiplying, Storing, matrix_words, side_words
 from numcol.cuda.int32 import i32
 from numcol.cuda.kernels import conv_wgmma
@@ -52,6 +52,8 @@ def build(shape: Multiplying, image: Loading, weight: Loading, storing: Storing)
         weight_offsets, weight_positions = new_weight_offsets(), new_weight_positions()
         start_image(table, thread, top * rows, group, image_offsets, image_positions)
         start_weight(table, thread, left * columns, group, weight_offsets, weight_positions)
+        if not ptx.await_earlier_kernels():
+            return
         for step in rolled(i32(stages) - 1):
             if step < steps:
                 load_image(table, thread, first + step, step * stage_bytes, image_offsets, image_positions)

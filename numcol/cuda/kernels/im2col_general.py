@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from numcol.cuda import ptx
 from numcol.cuda.toolchain import cuda
 from numcol.jit import general
 from numcol.jit.general import read_header
@@ -15,6 +16,8 @@ def build(itemsize: int) -> Any:
 
     @cuda.jit
     def kernel(table: Table) -> None:
+        if not ptx.await_earlier_kernels():
+            return
         for entry in range(cuda.grid(1), read_header(table, FIRST_RECORD).elements, cuda.gridsize(1)):
             copy(table, word(table, SOURCE), word(table, TARGET), entry)
 

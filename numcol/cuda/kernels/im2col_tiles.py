@@ -12,11 +12,11 @@ from typing import Any
 from numba.extending import register_jitable
 
 from numcol.cuda import ptx, toolchain
-from numcol.cuda.im2col_tiles import GUARD_BYTES, MOST_THREADS, Digit, Header, Lattice, Split, Staged
+from numcol.cuda.columns.im2col_tiles import GUARD_BYTES, MOST_THREADS, Digit, Header, Lattice, Split, Staged
+from numcol.cuda.columns.tile_shape import group_size
 from numcol.cuda.int32 import Int32, i32, i64
 from numcol.cuda.launch import INDEX_LIMIT
 from numcol.cuda.ptx import ROW_BYTES, load_row, store_row
-from numcol.cuda.tile_shape import group_size
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import ceil_div, divide, source_pixel
 from numcol.jit import memory, tables
@@ -200,6 +200,8 @@ def build(itemsize: int, mirrors: bool) -> Any:
             line = _staged_spot(table, staged.first, staged.middle, entry, i32(0))
             targets = push_target(targets, line[1])
 
+        if not ptx.await_earlier_kernels():
+            return
         tile, rows_at, step = i32(cuda.blockIdx.x), staged.row_table, 4 * staged.height * ROW_BYTES
         cols, pending_rows = i64(0), i32(0)
         while tile < header.tiles + i32(cuda.gridDim.x):

@@ -2,8 +2,8 @@
 
 import math
 
-from numcol.cuda import col2im_gather, im2col_tiles, im2col_vectors
-from numcol.cuda.launch import Launch, Limits, Variant
+from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles
+from numcol.cuda.launch import CHUNK, Launch, Limits, Variant
 from numcol.dtypes import Reduction
 from numcol.indexmath import CONSTANT, ceil_div
 from numcol.jit import general
@@ -26,16 +26,16 @@ def general_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int
     return _general("col2im_general", reduction, general.table(plan, plan.pixels, fill), plan.pixels, limits)
 
 
-IM2COL_PATHS = [im2col_vectors.launch, im2col_tiles.launch, general_im2col]
-COL2IM_PATHS = [col2im_gather.launch, general_col2im]
+IM2COL_PATHS = [im2col_gather.launch, im2col_tiles.launch, general_im2col]
+COL2IM_PATHS = [col2im_gather.launch, col2im_boxes.launch, general_col2im]
 
 
 def im2col_at_other_sizes(plan: Plan) -> list[Variant]:
     """The kernels that the image's width chooses between: compiled together, a new size needs none."""
-    factor = im2col_vectors.VECTOR_BYTES // plan.pixel_bytes
+    factor = CHUNK // plan.pixel_bytes
     if not plan.spatial or widen_channels(plan, factor):
         return []
     last = merge_channels(plan._replace(border=CONSTANT)).spatial[-1]
     if last.tap_step != plan.pixel_bytes or math.gcd(last.kernel, last.stride) % factor:
         return []
-    return [im2col_vectors.variant(plan), im2col_tiles.variant(plan)]
+    return []

@@ -1,4 +1,4 @@
-"""The box of pixels that a block of `kernels.col2im_gather` owns.
+"""The box of pixels that a block of `kernels.col2im_boxes` owns.
 
 A pixel's coordinate on axis i is two digits: 2i is its quotient by the stride, and 2i + 1 the remainder, its
 *phase*. A box has an extent in each digit, and its threads can count through it in either array's order.
@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from numcol.cuda.columns.joining import PLAIN_AXES
 from numcol.indexmath import ceil_div, span
 from numcol.plan import Axis
 
-PLAIN_AXES = 3  # every plan is brought to this many, before its spatial axes
 _LINE_BYTES = 128  # of the GPU's caches
 _MOST_ROWS = 8  # of a box; more would leave its rows too short
 _NEVER = 2**62

@@ -1,4 +1,4 @@
-"""Plans `kernels.col2im_gather`.
+"""Plans `kernels.col2im_boxes`.
 
 A block owns a box of pixels, which then moves along one axis, so that a thread's index math serves many.
 """
@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol import indexmath
-from numcol.cuda import gather_box
-from numcol.cuda.gather_box import PLAIN_AXES
+from numcol.cuda.columns import box_shape, joining
+from numcol.cuda.columns.joining import PLAIN_AXES
 from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.dtypes import Reduction
 from numcol.indexmath import Divisor, ceil_div, divisor
 from numcol.jit import tables
 from numcol.jit.tables import Long
-from numcol.plan import Axis, Plan, is_aligned, plain_axis, widen_channels
+from numcol.plan import Axis, Plan, plain_axis
 from numcol.tiling import Unsuitable
 
 MOST_THREADS = 256
@@ -90,15 +90,6 @@ class Header(NamedTuple):
     part_weight_step: Long
 
 
-def _packed(plan: Plan, alignment: int) -> tuple[Plan, int]:
-    """Joins as many neighbouring channels as one access can move."""
-    for parts in (8, 4, 2):
-        wide = widen_channels(plan, parts)
-        if wide and max(wide.pixel_bytes, wide.cols_bytes) <= 16 and is_aligned(wide, alignment):
-            return wide, parts
-    return plan, 1
-
-
 def _in_cells(plan: Plan, reduction: Reduction) -> tuple[Plan, list[Member]]:
     """Where stride and dilation share a factor, taps reach one pixel in every *cell* of that many.
 
@@ -122,7 +113,7 @@ def _shape(plan: Plan, reduction: Reduction, parts: int, celled: bool) -> Shape:
     words = parts * ceil_div(reduction.accumulator.itemsize, 4)
     pixels = max(2, min(_MOST_PIXELS << single_tap, _MOST_WORDS // words, 64 // plan.pixel_bytes))
     windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in plan.spatial)
-    rotates = tuple(gather_box.rotates(axis, plan.spatial[-1]) for axis in plan.spatial)
+    rotates = tuple(box_shape.rotates(axis, plan.spatial[-1]) for axis in plan.spatial)
     return Shape(reduction, windows, rotates, plan.border, pixels, parts, celled)
 
 
@@ -144,7 +135,9 @@ def _course(axis: Axis, digits: Sequence[Digit], spacing: int) -> Course:
 
 
 def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
-    plan, parts = _packed(plan, alignment)
+    if plan.border == indexmath.CONSTANT:
+        reduction = reduction.with_taps(math.prod(axis.kernel for axis in plan.spatial))
+    plan, parts = joining.with_joined_channels(plan, alignment, _MOST_WORDS // 2)
     plan, members = _in_cells(plan, reduction)
     shape = _shape(plan, reduction, parts, bool(members))
     axes = [*[plain_axis(1, 0, 0)] * (PLAIN_AXES - len(plan.plain)), *plan.axes]
@@ -155,13 +148,13 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
     if len(plan.plain) > PLAIN_AXES or longest > INDEX_LIMIT // 2:
         raise Unsuitable
 
-    moving = gather_box.moving_axis(axes, shape.pixels, plan.cols_bytes)
+    moving = box_shape.moving_axis(axes, shape.pixels, plan.cols_bytes)
     along, digit = axes[moving], 2 * moving
     counts = [
         count for axis in axes for count in (ceil_div(axis.size, axis.stride), min(axis.stride, axis.size))
     ]
     counts[digit] = ceil_div(counts[digit], shape.pixels)
-    extents, reading, writing = gather_box.choose(axes, counts, limits.threads // 2)
+    extents, reading, writing = box_shape.choose(axes, counts, limits.threads // 2)
     grid = [*map(ceil_div, counts, extents)]
     wanted = _BYTES_PER_THREAD * plan.pixels // (shape.pixels * plan.cols_bytes * plan.entries)
     spare = math.prod(grid) // (limits.multiprocessors * _LEAST_WAVES)
@@ -197,7 +190,7 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
         part_weight_step=plan.part_weight_step,
     )
     records = [header, *courses, *members]
-    variant = Variant("col2im_gather", (shape,), tables.FIRST_RECORD + tables.words_of(records))
+    variant = Variant("col2im_boxes", (shape,), tables.FIRST_RECORD + tables.words_of(records))
     return Launch(
         variant, math.prod(grid), threads, header.slot_step * shape.pixels * header.transposed, records
     )

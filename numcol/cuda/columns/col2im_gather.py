@@ -1,0 +1,143 @@
+"""Plans `kernels.col2im_gather`, for a dense image whose neighbouring pixels have their taps near."""
+
+import math
+from typing import NamedTuple
+
+from numcol import indexmath
+from numcol.cuda.columns import joining, repeats
+from numcol.cuda.columns.im2col_gather import THREADS
+from numcol.cuda.columns.joining import PLAIN_AXES
+from numcol.cuda.columns.repeats import Candidate
+from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
+from numcol.dtypes import Reduction
+from numcol.indexmath import Divisor, ceil_div, divisor
+from numcol.jit import tables
+from numcol.jit.tables import Long
+from numcol.plan import Axis, Plan, plain_axis
+from numcol.tiling import Unsuitable
+
+MOST_TAPS = 8  # along the last axis, whose loads are in flight together
+_BATCH_BYTES = 64  # in flight, for a thread
+_MOST_WORDS, _MOST_REPEATS = 16, 8  # of sums; more would spill a thread's registers
+_SPATIAL_WORTH = 0.9  # every repeat along a spatial axis must look which windows it has
+_LINE_BYTES = 128
+
+
+class Shape(NamedTuple):
+    """What is compiled in."""
+
+    reduction: Reduction
+    windows: tuple[tuple[int, int, int], ...]  # (kernel, stride, dilation) of each spatial axis
+    batch: int  # repeats that a thread sums at once
+    parts: int  # neighbouring elements in a pixel
+    rotates: bool  # whether neighbouring threads visit the same window of the last axis at the same time
+
+
+class Header(NamedTuple):
+    """A thread's index counts the pixels of a jump, and then the runs."""
+
+    fill: Long
+    threads: int
+    jump: Divisor
+    run: int
+    pixel_jump: int  # in bytes, as is the next
+    cols_jump: int
+    window_jump: int  # along the first spatial axis, if the repeats are along that; else 0
+    cols_start: Long
+    weights_start: Long
+    part_weight_step: Long
+
+
+class Digit(NamedTuple):
+    """Of a pixel's index."""
+
+    place: Divisor
+    extent: Divisor
+
+
+class Plain(NamedTuple):
+    digit: Digit
+    cols_step: int
+    weight_step: int
+
+
+class Slide(NamedTuple):
+    """A spatial axis."""
+
+    digit: Digit
+    before: int
+    windows: int
+    window_step: int
+    tap_step: int
+    next_step: int  # from one of a pixel's taps to the next
+    weight_step: int
+
+
+def _taps_on_a_pixel(axis: Axis) -> int:
+    return ceil_div(axis.kernel, indexmath.lattice(axis.stride, axis.dilation).period)
+
+
+def _shape(plan: Plan, reduction: Reduction, parts: int, last: Axis) -> Shape:
+    taps, words = min(_taps_on_a_pixel(last), MOST_TAPS), parts * ceil_div(reduction.accumulator.itemsize, 4)
+    wanted = 1 << round(math.log2(max(1, _BATCH_BYTES / (taps * max(plan.cols_bytes, 3)))))
+    batch = max(1, min(wanted, _MOST_REPEATS, _MOST_WORDS // words))
+    windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in plan.spatial or [last])
+    rotates = taps > 1 and abs(last.tap_step) < min(_LINE_BYTES, abs(last.window_step))
+    return Shape(reduction, windows, batch, parts, rotates)
+
+
+def _slide(axis: Axis, digit: Digit) -> Slide:
+    steps = indexmath.lattice(axis.stride, axis.dilation)
+    next_step = steps.period * axis.tap_step - steps.retreat * axis.window_step
+    return Slide(
+        digit, axis.before, axis.windows, axis.window_step, axis.tap_step,
+        next_step * (_taps_on_a_pixel(axis) > 1), axis.tap_weight_step,
+    )  # fmt: skip
+
+
+def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
+    if plan.border != indexmath.CONSTANT:
+        raise Unsuitable
+    reduction, single = (
+        reduction.with_taps(math.prod(map(_taps_on_a_pixel, plan.spatial))),
+        plain_axis(1, 0, 0),
+    )
+    most_parts = 4 * _MOST_WORDS // max(4, reduction.accumulator.itemsize)
+    plan, parts = joining.with_joined_channels(joining.without_points(plan), alignment, most_parts)
+    axes = [*plan.plain, *[single] * (PLAIN_AXES - len(plan.plain)), *(plan.spatial or [single])]
+    places = repeats.places([(axis.size, axis.pixel_step) for axis in axes], plan.pixel_bytes)
+    longest = max(axis.reach + axis.size + axis.stride * (axis.stride + axis.dilation) for axis in axes)
+    if not places or len(plan.plain) > PLAIN_AXES or max(4 * longest, 2 * plan.pixels) > INDEX_LIMIT:
+        raise Unsuitable
+
+    shape = _shape(plan, reduction, parts, axes[-1])
+    candidates = [  # repeats share their weights
+        Candidate(
+            axis.size,
+            place,
+            axis.stride,
+            0 if axis.window_weight_step else 1 if index < PLAIN_AXES else _SPATIAL_WORTH,
+        )
+        for index, (axis, place) in enumerate(zip(axes[: PLAIN_AXES + 1], places, strict=False))
+    ]
+    chosen = repeats.choose(
+        [*candidates, Candidate(1, plan.pixels)], plan.pixels, plan.pixel_bytes, 1, shape.batch, limits
+    )
+    along, jump = [*axes[: PLAIN_AXES + 1], single][chosen.candidate], min(chosen.jump, chosen.run)
+    hop = chosen.steps // along.stride * (jump < chosen.run)
+    header = Header(
+        tables.element_words(fill).low, plan.pixels // chosen.run * jump, divisor(jump), chosen.run,
+        jump * plan.pixel_bytes, hop * along.window_step, hop * (chosen.candidate == PLAIN_AXES),
+        plan.cols_start, plan.weights_start, plan.part_weight_step,
+    )  # fmt: skip
+    digits = [Digit(divisor(place), divisor(axis.size)) for place, axis in zip(places, axes, strict=True)]
+    plains = [
+        Plain(d, a.window_step, a.window_weight_step) for d, a in zip(digits, axes[:PLAIN_AXES], strict=False)
+    ]
+    slides = [*map(_slide, axes[PLAIN_AXES:], digits[PLAIN_AXES:])]
+    steps = [header.pixel_jump, header.cols_jump, *(n for record in (*plains, *slides) for n in record[1:])]
+    if max(map(abs, steps)) >= 2 * INDEX_LIMIT:
+        raise Unsuitable
+    records, block = [header, *plains, *slides], THREADS * limits.threads // 512
+    variant = Variant("col2im_gather", (shape,), tables.FIRST_RECORD + tables.words_of(records))
+    return Launch(variant, ceil_div(header.threads, block), block, 0, records)

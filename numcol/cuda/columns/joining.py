@@ -1,0 +1,30 @@
+"""Fewer axes and wider elements, for the same work."""
+
+from numcol.cuda.launch import CHUNK
+from numcol.plan import Axis, Plan, coalesce, is_aligned, widen_channels
+
+PLAIN_AXES = 3  # at most: batch, group and channel
+
+
+def _is_plain(axis: Axis) -> bool:
+    return axis.kernel == axis.stride == 1 and axis.before == 0 and axis.windows == axis.size
+
+
+def without_points(plan: Plan) -> Plan:
+    """A spatial axis whose windows are its pixels is a plain one, and may merge with others."""
+    points = [
+        axis._replace(dilation=1, tap_step=0, tap_weight_step=0) for axis in plan.spatial if _is_plain(axis)
+    ]
+    plain = coalesce([*plan.plain, *points])
+    if len(plain) > PLAIN_AXES:
+        return plan
+    return plan._replace(plain=plain, spatial=tuple(axis for axis in plan.spatial if not _is_plain(axis)))
+
+
+def with_joined_channels(plan: Plan, alignment: int, most: int = CHUNK) -> tuple[Plan, int]:
+    """Joins as many neighbouring channels as one access can move, and says how many."""
+    for parts in (16, 8, 4, 2):
+        wide = widen_channels(plan, parts) if parts <= most else None
+        if wide and max(wide.pixel_bytes, wide.cols_bytes) <= CHUNK and is_aligned(wide, alignment):
+            return wide, parts
+    return plan, 1

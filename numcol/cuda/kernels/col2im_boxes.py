@@ -1,0 +1,234 @@
+"""col2im as a gather. A thread owns a few pixels that see the same taps, and sums each in a register.
+
+Bezout's identity gives the taps, once for all those pixels, whose loads are then in flight together. Where
+the columns' order is far from the image's, threads read in the one, trade results in shared memory, and write
+in the other. The window, the pad mode and the dtypes are compiled in; the image is not.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numba.extending import register_jitable
+
+from numcol import indexmath
+from numcol.cuda import ptx, toolchain
+from numcol.cuda.columns.col2im_boxes import MOST_THREADS, Course, Digit, Header, Member, Shape
+from numcol.cuda.columns.joining import PLAIN_AXES
+from numcol.cuda.int32 import Int32, i32, i64
+from numcol.cuda.toolchain import cuda
+from numcol.indexmath import Lattice, ceil_div, divide, next_showing, reach, taps_at
+from numcol.jit import tables
+from numcol.jit.primitives import specialised
+from numcol.jit.sums import Totals, sums
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
+
+_read_header, _read_course = tables.reader(Header, Int32), tables.reader(Course, Int32)
+_read_member, _MEMBER_WORDS = tables.reader(Member, Int32), tables.words_in(Member)
+_COURSES, _COURSE_WORDS = FIRST_RECORD + tables.words_in(Header), tables.words_in(Course)
+_UNROLLED_TAPS = 8  # up to so many taps on a pixel along an axis, their loop has a fixed length
+
+# (table, a pixel, how far the thread has gone on along the first spatial axis, totals, address in the
+# columns, address of the weight, mask) to totals
+Gather = Callable[[Table, Any, int, Totals, int, int, int], Totals]
+
+
+@register_jitable
+def _digit(digit: Digit, tile: int, thread: int, writing: bool) -> tuple[int, int]:
+    """A thread's value of a digit, and what that adds to the index of the thread that reads for it."""
+    local = divide(divide(thread, digit.writing_place if writing else digit.reading_place)[0], digit.extent)[
+        1
+    ]
+    origin = divide(divide(tile, digit.tile_place)[0], digit.tiles)[1] * digit.tile_step
+    return origin + local, local * digit.reading_place.value
+
+
+def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
+    """Adds the loop over one spatial axis' taps round `inner`."""
+    (kernel, *window), rotates, border, pixels = (
+        shape.windows[axis],
+        shape.rotates[axis],
+        shape.border,
+        shape.pixels,
+    )
+    stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*window)
+    at, most_taps = _COURSES + (PLAIN_AXES + axis) * _COURSE_WORDS, ceil_div(kernel, period)
+    within, get = ptx.mask_within(pixels), ptx.registers(len(shape.windows)).get
+    fixed = most_taps <= _UNROLLED_TAPS
+    branchless = fixed and axis == len(shape.windows) - 1 and not shape.reduction.weighted
+
+    @specialised(shape, axis)
+    def at_position(
+        table: Table,
+        pixel: Any,
+        ahead: int,
+        totals: Totals,
+        cols: int,
+        weight: int,
+        mask: int,
+        position: int,
+        shift: int,
+    ) -> Totals:
+        """`position` is that of the thread's pixel which lies `shift` windows after its first."""
+        course = _read_course(table, at)
+        hop = _read_header(table, FIRST_RECORD).hop if axis == 0 else i32(0)
+        steps = Lattice(i32(stride), i32(dilation), i32(gcd), i32(inverse), i32(period), i32(retreat))
+        farthest = hop * pixels - hop
+        tap, first, count = taps_at(position + course.before, steps, i32(kernel), -farthest, course.windows)
+        cols += tap * course.tap_step + (first - shift) * course.window_step
+        turn, turns = i32(0), i32(most_taps) if fixed else count
+        # Counting from the window's own number sends neighbours to the same window and cache line.
+        index = first % max(turns, 1) if rotates else turns - 1
+        while turn < turns:
+            wanted, here = mask if index < count else i32(0), first - shift - index * retreat
+            if hop != 0 and not 0 <= here < course.windows - farthest:
+                wanted &= within(here, hop, course.windows)
+            if branchless or wanted != 0:
+                own = weight + (tap + index * period) * course.tap_weight_step
+                totals = inner(table, pixel, ahead, totals, cols + index * course.repeat_step, own, wanted)
+            index, turn = index - 1 if index > 0 or not rotates else turns - 1, turn + 1
+        return totals
+
+    @specialised(shape, axis)
+    def unpadded(
+        table: Table, pixel: Any, ahead: int, totals: Totals, cols: int, weight: int, mask: int
+    ) -> Totals:
+        position = get(pixel, axis) + (ahead if axis == 0 else 0)
+        return at_position(table, pixel, ahead, totals, cols, weight, mask, position, i32(0))
+
+    @specialised(shape, axis)
+    def with_padding(
+        table: Table, pixel: Any, ahead: int, totals: Totals, cols: int, weight: int, mask: int
+    ) -> Totals:
+        """Visits every position that shows the pixels. If those lie along this axis, each has its own."""
+        header, course = _read_header(table, FIRST_RECORD), _read_course(table, at)
+        apart = axis == 0 and header.hop != 0
+        stop = reach(course.windows, i32(kernel), i32(stride), i32(dilation)) - course.before
+        which, own = i32(0), get(pixel, axis) + (ahead if axis == 0 else 0)
+        while which < (i32(pixels) if apart else i32(1)) and own < course.size:
+            position = next_showing(own, -course.before, stop, course.size, i32(border))
+            while position < stop:
+                wanted = mask
+                if apart and (which > 0 or position != own):  # the first pixel's own position serves them all
+                    wanted = mask & (i32(1) << which) if position != own else i32(0)
+                if wanted != 0:
+                    totals = at_position(
+                        table, pixel, ahead, totals, cols, weight, wanted, position, which * header.hop
+                    )
+                position = next_showing(own, position + 1, stop, course.size, i32(border))
+            which, own = which + 1, own + course.spacing
+        return totals
+
+    return unpadded if border == indexmath.CONSTANT else with_padding
+
+
+@functools.cache
+def build(shape: Shape) -> Any:
+    rank, pixels, celled = len(shape.windows), shape.pixels, shape.celled
+    start, add, finish, store, results_type = sums(shape.reduction, pixels, shape.parts, Int32)
+    no_pixel, push, get, _ = ptx.registers(rank)
+    put, take = ptx.exchange(results_type)
+    within, unit = ptx.mask_within(pixels), shape.parts * shape.reduction.result.itemsize
+    strided = sum(1 << PLAIN_AXES + axis for axis, window in enumerate(shape.windows) if window[1] > 1)
+    every_pixel = (1 << pixels) - 1
+
+    @specialised(shape)
+    def add_tap(
+        table: Table, pixel: Any, ahead: int, totals: Totals, cols: int, weight: int, mask: int
+    ) -> Totals:
+        header = _read_header(table, FIRST_RECORD)
+        return add(totals, cols, header.cols_step, mask, weight, header.part_weight_step)
+
+    gather: Gather = add_tap
+    for axis in reversed(range(rank)):
+        gather = _along(gather, axis, shape)
+
+    @specialised(shape)
+    def pixels_within(done: int, spacing: int, left: int) -> int:
+        return i32(every_pixel) if done + spacing * pixels - spacing < left else within(done, spacing, left)
+
+    @specialised(shape)
+    def locate(table: Table, tile: int, thread: int, writing: bool) -> tuple[Any, int, int, int, int, int]:
+        """A thread's first pixel; its addresses in the image, the columns and the weights; the pixels left
+        from there along the axis on which it goes on; and the thread that reads for it."""
+        header = _read_header(table, FIRST_RECORD)
+        image, cols, weight = word(table, TARGET), word(table, SOURCE), word(table, WEIGHTS)
+        pixel, reader, inside, left = no_pixel(), i32(0), thread < header.box, i32(0)
+        for axis in range(PLAIN_AXES + rank):
+            course = _read_course(table, _COURSES + axis * _COURSE_WORDS)
+            own = i32(0)
+            if course.size > 1:
+                own, share = _digit(course.quotient, tile, thread, writing)
+                reader += share
+                if strided >> axis & 1:
+                    phase, share = _digit(course.phase, tile, thread, writing)
+                    own, reader, inside = (
+                        own * course.stride + phase,
+                        reader + share,
+                        inside & (phase < course.stride),
+                    )
+                if axis < PLAIN_AXES:
+                    cols, weight = cols + own * course.window_step, weight + own * course.window_weight_step
+                image, inside = image + own * course.pixel_step, inside & (own < course.size)
+            if course.spacing != 0:
+                left = course.size - own
+            pixel = push(pixel, own)
+        return (
+            pixel,
+            image,
+            cols + header.cols_start,
+            weight + header.weights_start,
+            left if inside else i32(0),
+            reader,
+        )
+
+    @specialised(shape)
+    def store_cells(table: Table, pixel: Any, results: Any, image: int, done: int, left: int) -> None:
+        header, at_end, moving = _read_header(table, FIRST_RECORD), i32(0), i32(0)
+        for axis in range(rank):
+            course, bit = _read_course(table, _COURSES + (PLAIN_AXES + axis) * _COURSE_WORDS), i32(1 << axis)
+            moving |= bit if course.spacing != 0 else i32(0)
+            at_end |= bit if course.spacing == 0 and get(pixel, axis) == course.size - 1 else i32(0)
+        blank = finish(start(), image, 0, every_pixel, header.fill)
+        for index in range(i64(header.members)):
+            member = _read_member(
+                table, _COURSES + (PLAIN_AXES + rank) * _COURSE_WORDS + index * _MEMBER_WORDS
+            )
+            if member.absent & at_end == 0:
+                mask = pixels_within(
+                    done, header.spacing, max(left - 1, 0) if member.absent & moving != 0 else left
+                )
+                store(
+                    results if member.has_taps != 0 else blank, image + member.offset, header.pixel_step, mask
+                )
+
+    def kernel(table: Table) -> None:
+        header = _read_header(table, FIRST_RECORD)
+        thread, tile = i32(cuda.threadIdx.x), i32(cuda.blockIdx.x)
+        pixel, image, cols, weight, left, reader = locate(table, tile, thread, False)
+        written, target, left_to_write = pixel, image, left
+        if header.transposed != 0:
+            written, target, _, _, left_to_write, reader = locate(table, tile, thread, True)
+        if not ptx.await_earlier_kernels():
+            return
+        done, stop = i32(0), header.rounds * header.spacing * pixels
+        while done < stop:
+            mask, totals = pixels_within(done, header.spacing, left), start()
+            if mask != 0:
+                totals = gather(table, pixel, done if header.hop != 0 else i32(0), totals, cols, weight, mask)
+            results = finish(totals, image, header.pixel_step, mask, header.fill)
+            if header.transposed != 0:
+                cuda.syncthreads()
+                put((thread + (thread >> 5)) * unit, header.slot_step, results)  # skewed across the banks
+                cuda.syncthreads()
+                results = take((reader + (reader >> 5)) * unit, header.slot_step)
+                mask = pixels_within(done, header.spacing, left_to_write)
+            if celled:
+                store_cells(table, written, results, target, done, left_to_write)
+            else:
+                store(results, target, header.pixel_step, mask)
+            image, target = image + header.pixel_step * pixels, target + header.pixel_step * pixels
+            cols += header.cols_step * pixels if header.hop == 0 else 0
+            done += header.spacing * pixels
+
+    return toolchain.jit(kernel, MOST_THREADS, blocks=3)  # with fewer registers, loads wait for each other

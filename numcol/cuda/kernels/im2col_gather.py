@@ -1,0 +1,152 @@
+"""im2col straight from the image. A thread owns an aligned group of entries, and its repeats.
+
+A warp writes whole sectors, and the first-level cache serves the overlap of the windows. The index math is
+done once, so a repeat costs little more than its loads and its store. No window is compiled in.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+from numba.extending import register_jitable
+
+from numcol.cuda import ptx, runs, toolchain
+from numcol.cuda.columns.im2col_gather import THREADS, Field, Header, Shape, Term, most_terms
+from numcol.cuda.int32 import Int32, i32, i64, stepped
+from numcol.cuda.launch import INDEX_LIMIT
+from numcol.cuda.loops import registers, unrolled
+from numcol.cuda.toolchain import cuda
+from numcol.indexmath import CONSTANT, divide, source_pixel
+from numcol.jit import memory, tables
+from numcol.jit.primitives import inlined, is_within
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
+
+_read_header, _read_field = tables.reader(Header, Int32), tables.reader(Field, Int32)
+_read_term, _TERM_WORDS = tables.reader(Term, Int32), tables.words_in(Term)
+_FIELDS, _FIELD_WORDS = FIRST_RECORD + tables.words_in(Header), tables.words_in(Field)
+_NOWHERE = -INDEX_LIMIT  # a position that no repeat brings back into the image
+
+
+@register_jitable
+def _share(header: Header, thread: int, group: int) -> tuple[int, int]:
+    """A thread's first entry, and the number of its repeats: none if it idles, and -1 in a seam."""
+    high_bits = -1 - header.low_bits
+    if thread >= header.repeating:
+        run, own = divide(thread - header.repeating, header.seam)
+        end = min(run + 1, header.runs) * header.run
+        return (end & high_bits) + own * group, i32(
+            -1 if run < header.runs and end & header.low_bits != 0 else 0
+        )
+    rest, own = divide(thread, header.width)
+    rest, near = divide(rest, header.near_rows)
+    far, piece = divide(rest, header.pieces)
+    start = (far * header.near_rows.value + near) * header.pitch
+    stop, own = start + header.pitch, (piece * header.width.value + own) * group
+    entry = (start + header.low_bits & high_bits) + own
+    left = (min(stop + header.slack, header.entries) & high_bits) - entry
+    if own >= header.jump.value or entry >= stop + header.low_bits & high_bits or left <= 0:
+        return entry, i32(0)
+    return entry, divide(left - 1, header.jump)[0] + 1
+
+
+def _locator(shape: Shape) -> Callable[..., None]:
+    group, rank, border = shape.group, shape.rank, shape.border
+    new_numbers, terms_at, terms = registers(Int32, group), _FIELDS + rank * _FIELD_WORDS, most_terms(rank)
+
+    @inlined(shape)
+    def locate(table: Table, entry: int, pixels: Any, positions: Any, moves: bool) -> None:
+        """If the positions along the first field are to move, the pixels lack that axis. Otherwise, and in any
+        other padding, those of the pad value are nowhere."""
+        header, offsets, others = _read_header(table, FIRST_RECORD), new_numbers(), new_numbers()
+        for member in unrolled(group):
+            offsets[member], positions[member], others[member] = header.origin
+        for index in unrolled(terms):
+            if index < header.terms:
+                term = _read_term(table, terms_at + index * _TERM_WORDS)
+                for member in unrolled(group):
+                    quotient = divide(entry + member, term.place)[0] if index > 0 else entry + member
+                    offsets[member] += quotient * term.offset
+                    positions[member] += quotient * term.first
+                    others[member] += quotient * term.others
+        for member in unrolled(group):
+            offset, inside = offsets[member], True
+            for slot in unrolled(rank):
+                field = _read_field(table, _FIELDS + slot * _FIELD_WORDS)
+                position = (
+                    others[member] >> field.shift & field.mask if slot > 0 else positions[member]
+                ) - field.before
+                if slot == 0:
+                    positions[member] = position
+                if slot == 0 and moves:
+                    offset -= position * field.step
+                elif border == CONSTANT:
+                    inside &= is_within(position, field.size)
+                else:
+                    offset += (source_pixel(position, field.size, i32(border)) - position) * field.step
+            pixels[member] = word(table, SOURCE) + offset
+            positions[member] = positions[member] if inside else i32(_NOWHERE)
+
+    return locate
+
+
+def _copier(shape: Shape) -> Callable[..., None]:
+    itemsize, group, batch, _, border = shape
+    load, store = runs.runs(itemsize, 1).load_over, runs.runs(itemsize, group).store
+    new_units, pad = runs.unit_registers(itemsize, group * batch), memory.units(itemsize).from_table
+
+    @inlined(shape)
+    def copy(table: Table, cols: int, left: int, pixels: Any, positions: Any, moves: bool) -> None:
+        header, first, units = _read_header(table, FIRST_RECORD), _read_field(table, _FIELDS), new_units()
+        while left > 0:
+            for turn in unrolled(batch):
+                for member in unrolled(group):
+                    position = positions[member]
+                    if not moves:
+                        address, wanted = pixels[member], turn < (left if position != _NOWHERE else i32(0))
+                        pixels[member] += header.pixel_jump
+                    else:
+                        positions[member] += header.position_jump
+                        if border != CONSTANT:
+                            position = source_pixel(position, first.size, i32(border))
+                        address, wanted = (
+                            stepped(pixels[member], position, first.step),
+                            is_within(position, first.size),
+                        )
+                    units[turn * group + member] = pad(table, FIRST_RECORD)
+                    load(units, turn * group + member, address, wanted)
+            for turn in unrolled(batch):
+                store(units, turn * group, cols, turn < left)
+                cols += i64(header.jump.value) * itemsize
+            left -= batch
+
+    return copy
+
+
+@functools.cache
+def build(shape: Shape) -> Any:
+    (itemsize, group), locate, copy = shape[:2], _locator(shape), _copier(shape)
+    new_pixels, new_positions = registers(types.int64, group), registers(Int32, group)
+    load, store, pad = memory.units(itemsize)
+
+    def kernel(table: Table) -> None:
+        header = _read_header(table, FIRST_RECORD)
+        entry, count = _share(
+            header, i32(cuda.blockIdx.x) * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x), i32(group)
+        )
+        pixels, positions, moves = new_pixels(), new_positions(), (header.position_jump != 0) & (count > 0)
+        locate(table, entry, pixels, positions, moves)
+        cols = stepped(word(table, TARGET), entry, i32(itemsize))
+        if not ptx.await_earlier_kernels():
+            return
+        if count < 0:
+            for member in unrolled(group):
+                if entry + member < header.entries:
+                    unit = load(pixels[member]) if positions[member] != _NOWHERE else pad(table, FIRST_RECORD)
+                    store(cols + member * itemsize, unit)
+        elif moves:  # a constant, so that each call is compiled for its own case
+            copy(table, cols, count, pixels, positions, True)
+        else:
+            copy(table, cols, count, pixels, positions, False)
+
+    return toolchain.jit(kernel, THREADS, blocks=4 if group > 2 else 6)
