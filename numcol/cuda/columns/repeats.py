@@ -47,12 +47,19 @@ def places(counts_and_steps: Sequence[tuple[int, int]], itemsize: int) -> list[i
     return found
 
 
+def _batches(in_all: int, limits: Limits) -> int:
+    """For each thread."""
+    share = in_all / limits.multiprocessors * 512 / limits.threads
+    return min(
+        round(max(share / _THREADS_PER_MULTIPROCESSOR, min(share / _LEAST_THREADS, 2), 1)), _MOST_BATCHES
+    )
+
+
 def choose(
     candidates: Sequence[Candidate], elements: int, itemsize: int, group: int, batch: int, limits: Limits
 ) -> Repeats:
     """For threads that own `group` neighbouring elements, and work on a `batch` of repeats at a time."""
-    share = elements / (group * batch * limits.multiprocessors) * 512 / limits.threads
-    batches = max(share / _THREADS_PER_MULTIPROCESSOR, min(share / _LEAST_THREADS, 2), 1)
+    batches = _batches(elements // (group * batch), limits)
 
     def options() -> Iterable[tuple[float, Repeats]]:
         for index, (count, place, quantum, worth) in enumerate(candidates):
@@ -61,7 +68,7 @@ def choose(
                 least = next(
                     n for n in range(quantum, quantum * alignment + 1, quantum) if n * place % alignment == 0
                 )
-                for wanted in range(1, min(round(batches), _MOST_BATCHES) + 1):
+                for wanted in range(1, batches + 1):
                     steps = ceil_div(count, wanted * batch * least) * least
                     jump, run, done = steps * place, count * place, ceil_div(count, steps * batch)
                     busy = count / (steps * batch * (done + _SET_UP))

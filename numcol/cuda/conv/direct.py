@@ -19,6 +19,8 @@ _SMALL_GROUP = 8  # channels and filters: beyond that, a matrix product wastes l
 _LANES = 4
 _OUTPUTS, _MORE_OUTPUTS = 8, 14  # in a strip: more on a long axis, if narrow loads leave room
 _TAPS = 8
+_FORCE = 0
+_UNROLLED = 3
 _THREADS_PER_MULTIPROCESSOR = 768  # at which a gradient is split enough
 
 
@@ -62,10 +64,24 @@ def _is_channels_last(image: View) -> bool:
     return image.shape[1] > 1 and all(abs(image.strides[1]) < step for step in steps)
 
 
+def _strip_length(plan: ConvPlan, courses: Pass, windows: int, lanes: int, limits: Limits) -> int:
+    if _FORCE:
+        return _FORCE
+    if plan.result.size < lanes * _OUTPUTS * limits.multiprocessors * limits.threads:
+        return 4
+    roomy = lanes * plan.image.dtype.itemsize < CHUNK
+    return min(
+        (_OUTPUTS, _MORE_OUTPUTS)[: 1 + roomy], key=lambda outputs: ceil_div(windows, outputs) * (outputs + 4)
+    )
+
+
 class _Pass:
     """One pass's threads, before its sums are split."""
 
-    def __init__(self, plan: ConvPlan, courses: Pass, weights: Source, lanes: int, gradient: bool) -> None:
+    def __init__(
+        self, plan: ConvPlan, courses: Pass, weights: Source, lanes: int, gradient: bool, limits: Limits
+    ) -> None:
+        self.limits, self.gradient = limits, gradient
         self.plan, self.courses, self.weights, self.lanes = plan, courses, weights, lanes
         self.axis, self.where = _strip_axis(courses), _space(plan, courses)
         self.row_axis, along = len(courses) - 1 - self.axis, courses[self.axis]
@@ -73,8 +89,10 @@ class _Pass:
         if gradient:
             outputs, taps = min(along.windows, _OUTPUTS), _TAPS
         else:
-            roomy = along.windows >= 2 * _MORE_OUTPUTS and lanes * plan.image.dtype.itemsize < CHUNK
-            outputs, taps = _MORE_OUTPUTS if roomy else _OUTPUTS, min(along.kernel, _TAPS)
+            outputs, taps = (
+                _strip_length(plan, courses, along.windows, lanes, limits),
+                min(along.kernel, _TAPS),
+            )
         shared = reach(outputs, taps, along.stride, along.dilation) <= outputs * taps
         self.strip = Strip(outputs, taps, along.stride * shared, along.dilation * shared)
         self.whole = not gradient and along.kernel % taps == 0
@@ -117,7 +135,15 @@ class _Pass:
             batch_step, image_steps, weight_steps,
         )  # fmt: skip
         real_zeros = plan.real_zeros or plan.product.accumulator.kind not in "fc"
-        form = DirectForm(self.strip, len(self.courses), plan.border, real_zeros, self.whole, by_groups)
+        form = DirectForm(
+            self.strip,
+            len(self.courses),
+            plan.border,
+            real_zeros,
+            self.whole,
+            by_groups,
+            self.terms * (not self.gradient and self.terms <= _UNROLLED),
+        )
         constants, records = (plan.product, form, storing), [records, header, self.stencils]
         return outputs.launch("conv_direct", constants, storing, records, ceil_div(threads, block), block, 0)
 
@@ -147,7 +173,9 @@ def conv(plan: ConvPlan, limits: Limits) -> Schedule:
         if not all(course.kernel for course in courses):
             launches.append(outputs.filled(plan, courses, limits))
             continue
-        one = _Pass(plan, courses, packing.first_tap(plan.weight, courses)._replace(slot=slot), lanes, False)
+        one = _Pass(
+            plan, courses, packing.first_tap(plan.weight, courses)._replace(slot=slot), lanes, False, limits
+        )
         launches.append(
             one.launch(1, outputs.finished(plan, courses, one.where, lanes, False, one.row_axis), limits)
         )
@@ -160,7 +188,7 @@ def weight_gradient(forward: ConvPlan, limits: Limits) -> Schedule:
     plan = forward.weight_gradient_as_forward()
     (courses,), lanes = plan.passes, _lanes(plan)
     lanes = lanes if _has_vectors(plan.weight, int(plan.weight.shape[1] > 1), lanes) else 1
-    one = _Pass(plan, courses, Source(WEIGHT), lanes, True)
+    one = _Pass(plan, courses, Source(WEIGHT), lanes, True, limits)
     partials = Partials.beside(plan, courses, one.where, 0)
     room = total_bytes(plan.image, plan.weight)
     filling = limits.multiprocessors * _THREADS_PER_MULTIPROCESSOR // one.threads

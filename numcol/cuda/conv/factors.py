@@ -19,6 +19,7 @@ class Factor(NamedTuple):
     view: View
     source: Source
     conversion: Conversion
+    beyond: int = 0  # channels past the last that each tap counts: the copy engine finds zeros there
 
     def _matrix(self) -> Strided:
         view = self.view
@@ -75,6 +76,7 @@ class Factor(NamedTuple):
         """The records of the side that counts windows, and of that which counts taps and channels."""
         (batch, _, channels, *sizes), steps = self.view.shape, self.view.strides
         batch_step, channel_step = (1, 1) if as_coordinates else (steps[0], steps[2])
+        channels += self.beyond
         windows, taps, rows, depth = [], [], batch, channels
         for course, size, step in zip(courses[::-1], sizes[::-1], steps[:2:-1], strict=True):
             check_short(size, course.before, reach(*course[4:5], *course[:3]), step // 2)

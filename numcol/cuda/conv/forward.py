@@ -59,7 +59,7 @@ class _Planner:
         self.groups, self.filters = plan.result.shape[1] // bundle, plan.result.shape[2] * bundle
 
         reads = sum(math.prod(c.kernel / c.stride for c in courses) for courses in self.passes)
-        self.slice = 0
+        self.slice = self.beyond = 0
         if tiles.wants_staging(self.image, shape, reads * ceil_div(self.filters, 128)):
             packed = plan.weight.size * bundle * self.to_weight.target.itemsize
             room = total_bytes(plan.image, plan.weight) - packed
@@ -72,6 +72,9 @@ class _Planner:
         )
         if self.groups > 1 and self.filters % _FILTER_BLOCK:
             self.piece = 0
+        if self.piece and taps > 1:
+            self.beyond = -self.loaded.view.shape[2] % (self.piece // shape.factors[0].itemsize)
+        self.channels = self.loaded.view.shape[2] + self.beyond
         self.workspace_bytes = self.staged_bytes
 
     @property
@@ -111,7 +114,7 @@ class _Planner:
         """For the copy engine, the filters of all groups must be evenly spaced, in whole blocks."""
         weight, itemsize, found = self.plan.weight, self.to_weight.target.itemsize, []
         jobs: list[Job] = []
-        count, zeros = self.groups * self.filters, self.loaded.view.shape[2] - self.image.view.shape[2]
+        count, zeros = self.groups * self.filters, self.channels - self.image.view.shape[2]
         rows = ceil_div(count, _FILTER_BLOCK) * _FILTER_BLOCK if self.piece else count
         for courses in self.passes:
             matrix = packing.pass_weights(weight, courses, self.bundle, zeros)
@@ -135,7 +138,7 @@ class _Planner:
 
     def _filters(self, weights: _Weights, shape: Multiplying) -> Loaded:
         dtype, tensor_map = shape.factors[1], None
-        near = self.loaded.view.shape[2] if self.piece == LINE else weights.depth // shape.taps
+        near = self.channels if self.piece == LINE else weights.depth // shape.taps
         header = Matrix(weights.source, self.filters if self.piece else weights.group_step, False)
         depth = plain_side(Run(near, dtype.itemsize), Run(weights.depth // near, near * dtype.itemsize))
         if self.piece:
@@ -174,7 +177,9 @@ class _Planner:
         )
         shape = shape._replace(tile=tile)
         loaded = (
-            tiles.windows_of(image, shape, walked, plan.border, bool(self.piece)),
+            tiles.windows_of(
+                image._replace(beyond=self.beyond), shape, walked, plan.border, bool(self.piece)
+            ),
             self._filters(weights, shape),
         )
         if splits == 1:

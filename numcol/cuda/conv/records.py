@@ -250,6 +250,7 @@ class DirectForm(NamedTuple):
     real_zeros: bool
     whole: bool  # whether the strip's taps divide the kernel
     by_groups: bool  # whether a thread's lanes are groups, each with its own pixels, or filters
+    terms: int  # if they are so few that all their loads should be in flight together; else 0
 
 
 class Steps(NamedTuple):

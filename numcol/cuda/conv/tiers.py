@@ -89,6 +89,7 @@ _PIPELINED = (
 )  # fmt: skip
 
 
+_COLUMN_BLOCK = 32
 _SMALLEST = 64  # rows of the tile that any problem may take
 _RESERVED = 1024  # bytes of shared memory, for barriers
 
@@ -106,6 +107,11 @@ def _tiles(shape: Multiplying, columns: int, pipelined: bool, limits: Limits) ->
         return _SIMULATED
     found = []
     for tile in _PIPELINED if pipelined else _SPLIT if shape.split else _TILES[shape.tier]:
+        if pipelined and not shape.transposed and tile.columns > 64:  # the columns in even shares
+            share = ceil_div(columns, ceil_div(columns, tile.columns) * _COLUMN_BLOCK) * _COLUMN_BLOCK
+            if 2 * share <= tile.columns:
+                continue
+            tile = tile._replace(columns=share)
         room = limits.most_shared_bytes // (tile.blocks if pipelined else 1) - _RESERVED
         stages = min(tile.stages, room // shape._replace(tile=tile).stage_bytes)
         whole_panels = not shape.transposed or tile.rows % shape.depth == tile.columns % shape.depth == 0

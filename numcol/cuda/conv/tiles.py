@@ -19,6 +19,7 @@ from numcol.cuda.launch import Launch
 from numcol.indexmath import CONSTANT, ceil_div, divisor
 
 _STAGING_READS = 2  # a pixel that is read more often than this is cheaper to stage than to gather
+_LEAST_PIECE = 32
 _BARRIER_BYTES = 16  # for each stage
 LEAST_ROOM = 1 << 16  # so little memory counts as none
 
@@ -60,14 +61,27 @@ def launch(
     return made._replace(variant=variant, waves=1, maps=(image.tensor_map, weight.tensor_map))
 
 
+def _piece(image: Factor, shape: Multiplying, courses: Pass) -> int:
+    """Each piece costs the engine as long. One that passes the channels' end is filled with zeros, unless
+    another group's follow."""
+    _, groups, channels, *_ = image.view.shape
+    size = channels * image.view.dtype.itemsize
+    piece = math.gcd(size, LINE)
+    if groups > 1 or shape.transposed:
+        return piece
+    if all(course.kernel == 1 for course in courses):
+        return LINE
+    return piece if piece >= _LEAST_PIECE or size < _LEAST_PIECE else 2 * _LEAST_PIECE
+
+
 def piece_bytes(image: Factor, shape: Multiplying, courses: Pass, border: int) -> int:
     """The bytes of a window's channels that the copy engine takes at a time; none if it cannot."""
-    piece = math.gcd(image.view.shape[2] * image.view.dtype.itemsize, LINE)
+    piece = _piece(image, shape, courses)
     if (
         shape.tier != WGMMA
         or image.gathers
         or border != CONSTANT
-        or piece < (LINE if shape.transposed else 32)
+        or piece < (LINE if shape.transposed else _LEAST_PIECE)
     ):
         return 0
     return piece if tensor_maps.windows(image.view, image.source, courses, piece, 1) else 0

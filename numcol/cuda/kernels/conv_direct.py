@@ -16,9 +16,9 @@ from numcol.cuda.conv.records import TARGET_WORDS, Direct, DirectForm, Stencil, 
 from numcol.cuda.int32 import Int32, i32, stepped
 from numcol.cuda.kernels.conv_matrices import address_of
 from numcol.cuda.kernels.conv_outputs import read_target, targets_at, writer
-from numcol.cuda.loops import registers, unrolled
+from numcol.cuda.loops import registers, rolled, unrolled
 from numcol.cuda.toolchain import cuda
-from numcol.indexmath import CONSTANT, divide, place, reach, source_pixel
+from numcol.indexmath import CONSTANT, ceil_div, divide, place, reach, source_pixel
 from numcol.jit import scalars, tables
 from numcol.jit.primitives import inlined, is_within
 from numcol.jit.tables import Table
@@ -29,7 +29,8 @@ _STENCIL_WORDS = tables.words_in(Stencil)
 
 @functools.cache
 def build(product: Product, form: DirectForm, storing: Storing) -> Any:
-    (outputs, taps, stride, dilation), rank, border, real_zeros, whole, by_groups = form
+    (outputs, taps, stride, dilation), rank, border, real_zeros, whole, by_groups, terms = form
+    each = unrolled if terms else rolled
     at, dtype, lanes = storing.end, product.accumulator, storing.lanes
     shares, pixel_lanes = stride > 0, lanes if by_groups else 1
     stride, dilation = (stride, dilation) if shares else (taps, 1)  # among the registers
@@ -118,9 +119,9 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
 
         if not ptx.await_earlier_kernels():
             return
-        totals, term = new_totals(), split
-        while term < job.terms:
-            index, source, factor, inside = term, image, weight, True
+        totals = new_totals()
+        for turn in each(terms if terms else ceil_div(job.terms - split, job.splits)):
+            index, source, factor, inside = turn if terms else split + turn * job.splits, image, weight, True
             for other in unrolled(i32(rank) - 1):
                 axis = _read_stencil(table, stencils + (other + 1) * _STENCIL_WORDS)
                 index, tap = divide(index, axis.taps)
@@ -132,7 +133,6 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
             factor = stepped(factor + channel * job.weight_steps.channel, tap * taps, along.tap_step)
             start = place(first, tap * taps, along.stride, along.dilation) - along.before
             add_taps(table, totals, source, factor, start, along.kernel - tap * taps, inside)
-            term += job.splits
 
         offsets, sums = new_offsets(), new_run()
         find_row(table, row + first * along.row_step + batch * job.batch_rows, group, split, offsets)
