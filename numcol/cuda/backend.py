@@ -107,7 +107,7 @@ def _bind_words(launch: Launch, device: int) -> Bound:
         if int(current_context()[1] or 0) != context:
             with driver.using(device):
                 return kernel(addresses, stream)
-        content = pack_addresses(*addresses[:count]) + records
+        content = pack_addresses(*launch.addresses(addresses)) + records
         for described in maps:
             content += described.encode(addresses)
         table = ctypes.c_char_p(content)

@@ -1,7 +1,7 @@
 """What a planner hands to the GPU or to the simulator: a kernel by name, its grid and its table."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from numcol.jit import tables
@@ -42,6 +42,14 @@ class Launch(NamedTuple):
     waves: int = 0  # of blocks, which then stride over the tiles; with none, each tile gets a block
     first_record: int = tables.FIRST_RECORD  # so many words of addresses come before it
     maps: tuple[Any, ...] = ()  # Hopper's tensor maps, which hold addresses too, and end the table
+    # A kernel for columns, within a convolution: which address its source and its target lie how far from.
+    ends: tuple[tuple[int, int], ...] = ()
+
+    def addresses(self, words: Sequence[int]) -> Sequence[int]:
+        """The table's first words, from those of a call."""
+        if self.ends:
+            return [*(words[slot] + start for slot, start in self.ends), 0]
+        return words[: self.first_record]
 
     def table(self) -> list[int]:
         """The words after the addresses."""

@@ -61,7 +61,7 @@ def _ranges(plan: Plan, weight_bytes: int = 0) -> tuple[Range, Range, Range]:
 
 
 def _run(launch: Launch, addresses: Sequence[int], readable: list[Range], writable: list[Range]) -> None:
-    compiled, table = launch.variant.build(), [*addresses[: launch.first_record], *launch.table()]
+    compiled, table = launch.variant.build(), [*launch.addresses(addresses), *launch.table()]
     with _one_launch:
         memory.readable[:], memory.writable[:] = readable, writable
         ptx.shared[:] = b"\xa5" * launch.shared_bytes

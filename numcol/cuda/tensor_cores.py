@@ -133,7 +133,7 @@ def warpgroup_product(shape: Multiplying) -> Callable[..., None]:
     ) -> None:
         left = _descriptor(builder, builder.add(image, builder.mul(row, I32(piece))), piece, panel)
         right, sums = _descriptor(builder, weight, LINE, panel), read(builder, totals, at, count)
-        for deep in range(0, LINE, SLICE):
+        for deep in range(0, shape.filled, SLICE):
             moves = (
                 [deep // itemsize * LINE] * 2
                 if shape.transposed

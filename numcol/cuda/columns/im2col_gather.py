@@ -158,7 +158,7 @@ def _index_math(
     return Origin(*origin.tolist()), fields, terms
 
 
-def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
+def gathering(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
     plan, single = joined(plan, alignment), plain_axis(1, 0, 0)
     (shape,), entries, itemsize = variant(plan).constants, plan.entries, plan.pixel_bytes
     axes = [*plan.plain, *[single] * (PLAIN_AXES - len(plan.plain)), *(plan.spatial or [single])]
@@ -209,3 +209,7 @@ def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
         steps * along.stride * along.padded, origin, len(terms),
     )  # fmt: skip
     return Launch(variant(plan), ceil_div(threads, block), block, 0, [header, fields, terms])
+
+
+def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
+    return gathering(plan, pad, alignment, limits)

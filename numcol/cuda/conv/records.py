@@ -16,6 +16,7 @@ from numcol.jit.tables import Long, words_in
 from numcol.window import MAX_RANK
 
 LINE = 128  # bytes in a line of a tile in shared memory
+LEAST_PIECE = 32  # of a line: the bytes of depth that one product takes
 MOST_DIGITS = MAX_RANK + 3
 VECTOR, STRIDED, BY_VALUE = "vector", "strided", "by value"
 
@@ -167,6 +168,9 @@ class Multiplying(NamedTuple):
     # One load of the image serves so many taps along its last axis, each `dilation` lines further on.
     taps: int = 1
     dilation: int = 1
+    filled: int = (
+        LINE  # bytes of the image's lines that are loaded and multiplied: fewer if that is all the depth
+    )
 
     @property
     def lines(self) -> int:

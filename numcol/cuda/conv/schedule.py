@@ -43,6 +43,6 @@ def program(plan: ConvPlan, schedule: Schedule, bind: Callable[[Launch], Bound],
 
         return run
 
-    key = tuple((launch.variant, *launch.table()) for launch in schedule.packing)
+    key = tuple((launch.variant, launch.ends, *launch.table()) for launch in schedule.packing)
     packing = Packing(repr(key), schedule.packed_bytes, in_turn(schedule.packing)) if key else None
     return Program(in_turn(schedule.launches), schedule.workspace_bytes, packing)

@@ -112,8 +112,11 @@ def _tiles(shape: Multiplying, columns: int, pipelined: bool, limits: Limits) ->
             if 2 * share <= tile.columns:
                 continue
             tile = tile._replace(columns=share)
+        stage_bytes = shape._replace(tile=tile).stage_bytes
+        if pipelined and (3 * stage_bytes + _RESERVED) * tile.blocks > limits.most_shared_bytes:
+            tile = tile._replace(blocks=1)
         room = limits.most_shared_bytes // (tile.blocks if pipelined else 1) - _RESERVED
-        stages = min(tile.stages, room // shape._replace(tile=tile).stage_bytes)
+        stages = min(tile.stages, room // stage_bytes)
         whole_panels = not shape.transposed or tile.rows % shape.depth == tile.columns % shape.depth == 0
         narrowest = shape.depth if shape.transposed else 32
         apt = tile.rows == _SMALLEST or min(columns, 33) <= tile.columns < 2 * max(columns, narrowest, 32)

@@ -11,7 +11,7 @@ from numcol.conv_plan import Pass, View
 from numcol.cuda.conv import outputs, tensor_maps
 from numcol.cuda.conv.factors import Factor
 from numcol.cuda.conv.outputs import Stored
-from numcol.cuda.conv.records import LINE, PORTABLE, WGMMA, Grid, Loading, Multiplying
+from numcol.cuda.conv.records import LEAST_PIECE, LINE, PORTABLE, WGMMA, Grid, Loading, Multiplying
 from numcol.cuda.conv.schedule import check_short
 from numcol.cuda.conv.tensor_maps import LOADER_THREADS, MAP_WORDS, TensorMap
 from numcol.cuda.conv.tiers import Problem
@@ -19,7 +19,6 @@ from numcol.cuda.launch import Launch
 from numcol.indexmath import CONSTANT, ceil_div, divisor
 
 _STAGING_READS = 2  # a pixel that is read more often than this is cheaper to stage than to gather
-_LEAST_PIECE = 32
 _BARRIER_BYTES = 16  # for each stage
 LEAST_ROOM = 1 << 16  # so little memory counts as none
 
@@ -71,7 +70,7 @@ def _piece(image: Factor, shape: Multiplying, courses: Pass) -> int:
         return piece
     if all(course.kernel == 1 for course in courses):
         return LINE
-    return piece if piece >= _LEAST_PIECE or size < _LEAST_PIECE else 2 * _LEAST_PIECE
+    return piece if piece >= LEAST_PIECE or size < LEAST_PIECE else 2 * LEAST_PIECE
 
 
 def piece_bytes(image: Factor, shape: Multiplying, courses: Pass, border: int) -> int:
@@ -81,7 +80,7 @@ def piece_bytes(image: Factor, shape: Multiplying, courses: Pass, border: int) -
         shape.tier != WGMMA
         or image.gathers
         or border != CONSTANT
-        or piece < (LINE if shape.transposed else _LEAST_PIECE)
+        or piece < (LINE if shape.transposed else LEAST_PIECE)
     ):
         return 0
     return piece if tensor_maps.windows(image.view, image.source, courses, piece, 1) else 0

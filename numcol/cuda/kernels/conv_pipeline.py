@@ -49,7 +49,7 @@ def _stage_filler(shape: Multiplying, rank: int, at: int) -> Callable[..., None]
     copy_box = tensor_copies.copier(first_map + MAP_WORDS, 2 if shape.transposed else 5, False)
     new_positions, new_zeros = registers(Int32, rank), registers(Int32, 3)
     lines, taps, weight_depth_at = shape.lines, shape.taps, weight_at + MATRIX_WORDS + side_words(0)
-    pieces, elements = LINE // piece, piece // shape.factors[0].itemsize
+    pieces, elements = shape.filled // piece, piece // shape.factors[0].itemsize
 
     def along_depth(
         table: Table, stage: int, barrier: int, top: int, left: int, group: int, step: int
@@ -105,7 +105,7 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
     fill, write_tile = _stage_filler(shape, rank, grid_at + GRID_WORDS), tile_writer(storing, shape)
     multiply, settle = conv_wgmma.multiplier(shape), conv_wgmma.settler(shape)
     new_totals = runs.number_registers(shape.accumulator, 4 * down * across)
-    overlaps = not shape.promotes
+    overlaps, loaded_bytes = not shape.promotes, stage_bytes - shape.lines * (LINE - shape.filled)
 
     @inlined(stages)
     def following(stage: int, phase: int) -> tuple[int, int]:
@@ -127,7 +127,7 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
                 top, left, group, _, first, steps = tile_at(grid, index)
                 for step in rolled(steps):
                     tensor_copies.wait(stage * 8 + empty, 1 - phase)
-                    tensor_copies.expect(stage * 8 + full, stage_bytes)
+                    tensor_copies.expect(stage * 8 + full, loaded_bytes)
                     fill(
                         table,
                         stage * stage_bytes,

@@ -1,0 +1,130 @@
+"""A strided convolution of few channels, as one at stride 1 of many.
+
+Each cell of stride by stride pixels becomes one pixel with all their channels, and so does each such cell of
+the taps. Both copies are an im2col, whose padding supplies the zeros that complete the cells.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from numcol.conv_plan import PACKED, WORKSPACE, ConvPlan, Course, Pass, View
+from numcol.cuda.columns import im2col_gather
+from numcol.cuda.conv.factors import Factor
+from numcol.cuda.conv.packing import first_tap
+from numcol.cuda.conv.records import LEAST_PIECE, WGMMA, Multiplying, Source
+from numcol.cuda.launch import Launch, Limits
+from numcol.indexmath import CONSTANT, ceil_div
+from numcol.plan import Axis, Plan, contiguous_strides, plain_axis
+
+_MOST_ZEROS = 1.5  # for each true product; gathering would multiply about as many
+
+
+def _side(course: Course) -> int:
+    return min(course.stride, course.kernel)
+
+
+class Folding(NamedTuple):
+    courses: Pass
+    channels: int  # of a true pixel, with the zeros that follow them
+
+    @property
+    def cell(self) -> tuple[int, ...]:
+        return *map(_side, self.courses), self.channels
+
+    @property
+    def walked(self) -> Pass:
+        return tuple(Course(ceil_div(c.kernel, c.stride), 1, 1, 0, c.windows) for c in self.courses)
+
+    def _copy(
+        self, view: View, outer: Axis, axes: Sequence[Axis], ends: tuple[Source, Source], limits: Limits
+    ) -> Launch:
+        """`axes` get their steps in the cell here."""
+        itemsize = view.dtype.itemsize
+        steps = contiguous_strides(self.cell, itemsize)
+        channels = Axis(view.shape[2], self.channels, 1, 1, 0, 1, view.strides[2], itemsize, 0)
+        spatial = (
+            outer,
+            *(axis._replace(tap_step=step) for axis, step in zip(axes, steps, strict=False)),
+            channels,
+        )
+        plan = Plan((), spatial, CONSTANT, itemsize, itemsize)
+        alignment = math.gcd(view.alignment, ends[0].start)
+        return im2col_gather.gathering(plan, bytes(itemsize), alignment, limits)._replace(ends=ends)
+
+    def staged(self, image: Factor) -> Factor:
+        batch, dtype, depth = image.view.shape[0], image.view.dtype, math.prod(self.cell)
+        sizes = [course.windows + course.kernel - 1 for course in self.walked]
+        step, *steps, _ = contiguous_strides((batch, *sizes, depth), dtype.itemsize)
+        view = View((batch, 1, depth, *sizes), (step, 0, dtype.itemsize, *steps), dtype)
+        return Factor(view, Source(WORKSPACE), image.conversion)
+
+    def staging(self, image: Factor, limits: Limits) -> Launch:
+        given, made = image.view, self.staged(image).view
+        axes = [
+            Axis(
+                given.shape[at],
+                _side(c),
+                c.stride,
+                1,
+                c.before,
+                made.shape[at],
+                given.strides[at],
+                0,
+                made.strides[at],
+            )
+            for at, c in enumerate(self.courses, 3)
+        ]
+        batch = plain_axis(given.shape[0], given.strides[0], made.strides[0])
+        return self._copy(given, batch, axes, (image.source, Source(WORKSPACE)), limits)
+
+    def packing(self, weight: View, rows: int, last_axis_first: bool, limits: Limits) -> Launch:
+        """A row for each filter, and rows of zeros after them."""
+        order = sorted(
+            range(len(self.courses)), key=lambda axis: not (last_axis_first and axis == len(self.courses) - 1)
+        )
+        counts = [self.walked[axis].kernel for axis in order]
+        pitch, *steps, _ = contiguous_strides((rows, *counts, math.prod(self.cell)), weight.dtype.itemsize)
+        axes = [
+            Axis(
+                c.kernel,
+                _side(c),
+                c.stride,
+                1,
+                0,
+                walked.kernel,
+                step * c.tap_stride,
+                0,
+                steps[order.index(axis)],
+            )
+            for axis, (c, walked, step) in enumerate(
+                zip(self.courses, self.walked, weight.strides[3:], strict=True)
+            )
+        ]
+        filters = plain_axis(rows, weight.strides[1], pitch)._replace(size=weight.shape[1])
+        return self._copy(weight, filters, axes, (first_tap(weight, self.courses), Source(PACKED)), limits)
+
+
+def fold(plan: ConvPlan, shape: Multiplying, converts: bool) -> Folding | None:
+    """If the copy engine can then take pixels that were too narrow for it."""
+    (courses, *others), (_, groups, channels), itemsize = (
+        plan.passes,
+        plan.image.shape[:3],
+        plan.image.dtype.itemsize,
+    )
+    if (
+        shape.tier != WGMMA
+        or converts
+        or others
+        or groups > 1
+        or plan.border != CONSTANT
+        or 0 in plan.image.shape
+    ):
+        return None
+    if channels * itemsize >= LEAST_PIECE or any(c.dilation > 1 or c.before < 0 for c in courses):
+        return None
+    cell = math.prod(map(_side, courses))
+    folding = Folding(courses, channels + -channels % (LEAST_PIECE // math.gcd(LEAST_PIECE, cell * itemsize)))
+    depth = math.prod(folding.cell) * math.prod(course.kernel for course in folding.walked)
+    true_depth = channels * math.prod(course.kernel for course in courses)
+    return folding if cell > 1 and depth <= (1 + _MOST_ZEROS) * true_depth else None
