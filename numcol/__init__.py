@@ -20,6 +20,18 @@ else:  # hidden from type checkers, which would take it to allow any name
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def _window_png(window: Window) -> bytes | None:
+    """A notebook shows this picture of a window, or without one the repr."""
+    from numcol import plot
+
+    try:
+        return plot.window_png(window)
+    except (ImportError, ValueError):
+        return None
+
+
+Window._repr_png_ = _window_png  # type: ignore[attr-defined]  # here, since `plot` is built on `window`
+
 __version__ = "0.1.0"
 
 __all__ = [

@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
-from numcol import arrays, dtypes
-from numcol.errors import Lazy, Tracked, check_choice
-from numcol.frontend import dispatch, operations, transfer
-from numcol.frontend import weights as tapers
-from numcol.frontend.arguments import check_flag, check_options, whole_shape, window_key
-from numcol.window import Padding, Sizes, Window, as_window
+from numcol import routing
+from numcol.errors import Lazy, Tracked
+from numcol.frontend import column_calls
+from numcol.frontend.arguments import window_key
+from numcol.window import Padding, Sizes, Window
 
 
 def im2col(
@@ -70,34 +67,13 @@ def im2col(
     >>> im2col(np.zeros((8, 3, 32, 32)), 4, stride=4).shape
     (8, 48, 64)
     """
-    lazy = False
+    window = window_key(kernel_size, stride, padding, dilation)
     try:
-        source = arrays.read(image, "image")
-    except Lazy:
-        if not arrays.is_dask(image):
-            raise
-        from numcol import chunked
-
-        source, lazy = chunked.outline(image, "image", out), True
-    except Tracked:
-        if out is not None:
-            raise
-        from numcol.autograd import tracked
-
-        window = as_window(kernel_size, stride, padding, dilation)
-        return tracked.im2col(image, window, pad_value, layout, order, pad_mode, flip, backend)
-    check_options(layout, order, pad_mode, flip)
-    pad = b""
-    if type(pad_value) is not int or pad_value:
-        dtypes.check_movable("image", source.dtype)
-        pad = dtypes.scalar_bytes("pad_value", pad_value, source.dtype)
-    key = window_key(kernel_size, stride, padding, dilation)
-    operation = operations.im2col_operation(
-        source.shape, source.dtype, key, layout, order, pad_mode, pad, flip
-    )
-    if lazy:
-        return chunked.im2col(operation, source, backend)
-    return dispatch.run(operation, source, out, None if out is None else arrays.view(out, "out"), backend)
+        return column_calls.im2col(image, window, layout, order, pad_mode, flip, pad_value, out, backend)
+    except (Lazy, Tracked) as refusal:
+        return routing.im2col(
+            refusal, image, window, (layout, order, pad_mode, flip), pad_value, out, backend
+        )
 
 
 def col2im(
@@ -163,68 +139,14 @@ def col2im(
     >>> np.array_equal(col2im(cols, image.shape, 2, reduce="mean"), image)
     True
     """
-    lazy = False
+    window = window_key(kernel_size, stride, padding, dilation)
     try:
-        try:
-            source = arrays.read(cols, "cols")
-        except Lazy:
-            if not arrays.is_dask(cols):
-                raise
-            from numcol import chunked
-
-            source, lazy = chunked.outline(cols, "cols", out), True
-        taps = weights if weights is None or isinstance(weights, str) else arrays.read(weights, "weights")
-    except Tracked:
-        if out is not None or accumulate or not arrays.is_tensor(cols):
-            raise
-        from numcol.autograd import tracked
-
-        reduction = reduce, weights, fill_value, dtype
-        window = as_window(kernel_size, stride, padding, dilation)
-        return tracked.col2im(cols, image_shape, window, *reduction, layout, order, pad_mode, flip, backend)
-    target = None if out is None else arrays.view(out, "out")
-    check_options(layout, order, pad_mode, flip)
-    if type(reduce) is not str:
-        check_choice("reduce", reduce, dtypes.REDUCTIONS)
-    if accumulate is not False:
-        check_flag("accumulate", accumulate)
-        if accumulate and target is None:
-            raise ValueError("accumulate=True adds to out, so it needs one; got out=None")
-
-    weighted = weights is not None
-    if dtype is not None:
-        result = dtypes.as_dtype(dtype)
-    elif target is not None:
-        result = dtypes.native(target.dtype)
-    else:
-        result = source.library.default_dtype(dtypes.default_result(source.dtype, reduce, weighted))
-    fill = b""
-    if (type(fill_value) is not int or fill_value) and reduce != "sum":
-        dtypes.check_summable("the result", result)
-        fill = dtypes.scalar_bytes("fill_value", fill_value, result)
-
-    operation = operations.col2im_operation(
-        source.shape, whole_shape("image_shape", image_shape),
-        window_key(kernel_size, stride, padding, dilation), layout, order, pad_mode, flip,
-        (source.dtype, result, reduce, weighted, bool(accumulate)), fill,
-    )  # fmt: skip
-    values = _weights(taps, operation) if weighted else None
-    if lazy:
-        return chunked.col2im(
-            operation,
-            source,
-            backend,
-            pad_mode=pad_mode,
-            reduce=reduce,
-            weights=values,
-            fill_value=fill_value,
+        return column_calls.col2im(
+            cols, image_shape, window, layout, order, pad_mode, flip, reduce, weights, fill_value, dtype, out,
+            accumulate, backend,
+        )  # fmt: skip
+    except (Lazy, Tracked) as refusal:
+        options, reduction = (layout, order, pad_mode, flip), (reduce, weights, fill_value, dtype)
+        return routing.col2im(
+            refusal, cols, image_shape, window, options, reduction, out, accumulate, backend
         )
-    constant = None if values is None else transfer.constant(values, operation.weight_repeats)
-    return dispatch.run(operation, source, out, target, backend, constant)
-
-
-def _weights(weights: Any, operation: operations.Col2im) -> np.ndarray:
-    shape, dtype = operation.geometry.kernel_shape, operation.reduction.accumulator
-    if isinstance(weights, str):
-        return tapers.taper(weights, shape, dtype)
-    return tapers.checked_weights(transfer.to_numpy(weights), shape, dtype)

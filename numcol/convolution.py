@@ -2,14 +2,20 @@
 
 from typing import Any
 
-from numcol import arrays
-from numcol import epilogue as epilogues
-from numcol.errors import Lazy
+from numcol import arrays, routing
+from numcol.errors import Lazy, Tracked
 from numcol.frontend import conv_calls, transfer
 from numcol.frontend.arguments import whole_shape
-from numcol.frontend.conv_dispatch import PackedWeights
+from numcol.frontend.conv_layer import Layer
 from numcol.frontend.conv_operations import FORWARD, GRAD_IMAGE, GRAD_WEIGHT, TRANSPOSE
 from numcol.window import Padding, Sizes, integers
+
+
+def _convolve(*arguments: Any) -> Any:
+    try:
+        return conv_calls.convolve(*arguments)
+    except (Lazy, Tracked) as refusal:
+        return routing.convolve(refusal, *arguments)
 
 
 def conv(
@@ -95,9 +101,7 @@ def conv(
     options = conv_calls.options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
-    return conv_calls.convolve(
-        FORWARD, (image, weight, bias), operands, options, None, epilogue, dtype, out, backend
-    )
+    return _convolve(FORWARD, (image, weight, bias), operands, options, None, epilogue, dtype, out, backend)
 
 
 class Conv:
@@ -136,31 +140,24 @@ class Conv:
             stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
         )
         conv_calls.check_early(self._options, dtype, backend)
-        if not callable(epilogue):
-            epilogues.take(epilogue)
         self._epilogue, self._dtype, self._backend = epilogue, dtype, backend
         self._parameters = [conv_calls.kept(arrays.read(weight, "weight"), "weight")]
         if bias is not None:
             self._parameters.append(conv_calls.kept(conv_calls.read(bias, "bias"), "bias"))
-        self._packed = PackedWeights()
+        self._start_layer()
+
+    def _start_layer(self) -> None:
+        self._layer = Layer(self._parameters, self._options, self._epilogue, self._dtype, self._backend)
 
     def __call__(self, image: Any, *operands: Any, out: Any = None) -> Any:
         """Convolves an image, as `conv` does."""
         try:
-            inputs = [arrays.read(image, "image"), *self._parameters, *conv_calls.read_operands(operands)]
-        except Lazy:
-            if not arrays.is_dask(image):
-                raise
-            from numcol import chunked
-
-            given = image, *self._parameters
-            return chunked.conv(
-                given, operands, self._options, self._epilogue, self._dtype, out, self._backend
-            )
-        return conv_calls.call(
-            FORWARD, inputs, len(self._parameters) > 1, self._options, None, self._epilogue, self._dtype, out,
-            self._backend, self._packed,
-        )  # fmt: skip
+            return self._layer.call(image, operands, out)
+        except Lazy as refusal:
+            return routing.convolve(
+                refusal, FORWARD, (image, *self._parameters), operands, self._options, None, self._epilogue,
+                self._dtype, out, self._backend,
+            )  # fmt: skip
 
     def __getstate__(self) -> dict[str, Any]:
         """Addresses mean nothing to another process."""
@@ -168,14 +165,15 @@ class Conv:
             (transfer.to_numpy(value), value.device) if isinstance(value, arrays.Array) else (value, None)
             for value in self._parameters
         ]
-        return vars(self) | {"_parameters": kept, "_packed": None}
+        return vars(self) | {"_parameters": kept, "_layer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         kept = [
             value if device is None else transfer.copied(arrays.read(value, "weight"), device)
             for value, device in state["_parameters"]
         ]
-        vars(self).update(state, _parameters=kept, _packed=PackedWeights())
+        vars(self).update(state, _parameters=kept)
+        self._start_layer()
 
 
 def conv_transpose(
@@ -231,7 +229,7 @@ def conv_transpose(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
     extra = integers("output_padding", output_padding, 0)
-    return conv_calls.convolve(
+    return _convolve(
         TRANSPOSE, (image, weight, bias), operands, options, extra, epilogue, dtype, out, backend
     )
 
@@ -280,9 +278,7 @@ def conv_grad_image(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
     shape = whole_shape("image_shape", image_shape)
-    return conv_calls.convolve(
-        GRAD_IMAGE, (grad, weight, None), (), options, shape, None, dtype, out, backend
-    )
+    return _convolve(GRAD_IMAGE, (grad, weight, None), (), options, shape, None, dtype, out, backend)
 
 
 def conv_grad_weight(
@@ -329,6 +325,4 @@ def conv_grad_weight(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
     shape = whole_shape("weight_shape", weight_shape)
-    return conv_calls.convolve(
-        GRAD_WEIGHT, (grad, image, None), (), options, shape, None, dtype, out, backend
-    )
+    return _convolve(GRAD_WEIGHT, (grad, image, None), (), options, shape, None, dtype, out, backend)

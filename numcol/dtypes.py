@@ -1,5 +1,6 @@
 """Which dtypes each operation takes, and in which it sums and answers."""
 
+import functools
 import importlib
 import numbers
 from typing import Any, NamedTuple
@@ -68,11 +69,15 @@ def native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
+@functools.lru_cache(maxsize=64)
+def _of_torch(dtype: Any) -> np.dtype:
+    return named(str(dtype).removeprefix("torch."))
+
+
 def as_dtype(value: Any) -> np.dtype:
     """The `dtype` argument: whatever NumPy takes, or a PyTorch dtype."""
     try:
-        name = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
-        return native(named(name))
+        return _of_torch(value) if type(value).__module__ == "torch" else native(named(value))
     except (TypeError, ValueError):
         raise TypeError(f"dtype must name a data type; got {value!r}") from None
 

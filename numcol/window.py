@@ -170,15 +170,6 @@ class Window:
             np.moveaxis(counts, axis, -1)[...] *= _axis_coverage(slide)
         return counts
 
-    def _repr_png_(self) -> bytes | None:
-        """A notebook shows this picture, or without one the repr."""
-        from numcol import plot
-
-        try:
-            return plot.window_png(self)
-        except (ImportError, ValueError):
-            return None
-
 
 def _axis_coverage(slide: Slide) -> np.ndarray:
     counts = np.zeros(slide.size, np.int64)

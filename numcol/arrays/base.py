@@ -1,11 +1,22 @@
 """One view of every library's arrays, and what numcol asks of a library."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 HOST = -1  # any other device is a CUDA ordinal
+_MOST_ALIGNMENT = 16
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """From the first element to the first byte, and to the one past the last. Of an empty array, zeros."""
+    if 0 in shape:
+        return 0, 0
+    ends = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + itemsize
 
 
 class Array:
@@ -35,19 +46,25 @@ class Array:
     def where(self) -> str:
         return "cpu" if self.device == HOST else f"cuda:{self.device}"
 
+    @property
+    def alignment(self) -> int:
+        """The largest power of two, up to the most that a plan takes note of, that divides its address."""
+        bits = self.address | _MOST_ALIGNMENT
+        return bits & -bits
+
+    def signature(self) -> tuple[Any, ...]:
+        """All that a check or a plan can learn of it, but whether it may be written and what it overlaps."""
+        return self.library, self.shape, self.strides, self.dtype, self.device, self.address % _MOST_ALIGNMENT
+
     def bounds(self) -> tuple[int, int]:
-        """The address of its first byte, and the one past its last. The array must not be empty."""
-        low = high = self.address
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                low += (size - 1) * stride
-            else:
-                high += (size - 1) * stride
-        return low, high + self.dtype.itemsize
+        """The address of its first byte, and the one past its last."""
+        low, high = _reach(self.shape, self.strides, self.dtype.itemsize)
+        return self.address + low, self.address + high
 
     def overlaps(self, other: "Array") -> bool:
-        (low, high), (other_low, other_high) = self.bounds(), other.bounds()
-        return low < other_high and other_low < high
+        low, high = _reach(self.shape, self.strides, self.dtype.itemsize)
+        other_low, other_high = _reach(other.shape, other.strides, other.dtype.itemsize)
+        return low - other_high < other.address - self.address < high - other_low and high > 0 < other_high
 
     def numpy(self) -> np.ndarray:
         """The same memory as a NumPy array, which must not be read unless it is on the host."""
@@ -66,6 +83,7 @@ class Library:
 
     simulated = False  # whether its arrays stand for GPU arrays in the CUDA simulator
     own_streams = False  # whether each array has a stream, or all share a current one
+    idle = False  # whether no work is ever left queued for its arrays
     waits = False  # whether it expects work on its arrays to be over when a call returns
 
     def view(self, value: Any, name: str) -> Array:

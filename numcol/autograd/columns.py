@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numcol import columns
 from numcol.autograd.registry import Rules, Tensor, register
+from numcol.frontend import column_calls
+from numcol.frontend.arguments import WindowKey, keyed_window, window_key
 from numcol.geometry import Geometry
-from numcol.window import Window
 
 
 class Windows(NamedTuple):
@@ -22,14 +22,13 @@ class Windows(NamedTuple):
     flip: bool
     backend: str | None
 
-    def keywords(self) -> dict[str, Any]:
-        steps = {name: tuple(getattr(self, name)) for name in ("kernel_size", "stride", "dilation")}
-        return self._asdict() | steps | {"padding": in_pairs(self.padding)}
+    def placing(self) -> tuple[WindowKey, str, str | None, str, bool]:
+        """As the front end takes them: the window, the layout, the order, the pad mode and the flip."""
+        steps = tuple(self.kernel_size), tuple(self.stride), in_pairs(self.padding), tuple(self.dilation)
+        return window_key(*steps), self.layout, self.order, self.pad_mode, self.flip
 
     def geometry(self, shape: Sequence[int]) -> Geometry:
-        window = Window(
-            self.kernel_size, stride=self.stride, padding=in_pairs(self.padding), dilation=self.dilation
-        )
+        window = keyed_window(self.placing()[0])
         return Geometry(tuple(shape), window, self.layout, self.order, self.pad_mode, self.flip)
 
     @property
@@ -51,8 +50,8 @@ class _Im2col(Rules):
     name, schema = "im2col", f"(Tensor image, Scalar pad_value, {_WINDOWS}) -> Tensor"
 
     def run(self, *arguments: Any) -> Tensor:
-        image, pad_value, *windows = arguments
-        return columns.im2col(image, pad_value=pad_value, **Windows(*windows).keywords())
+        image, pad_value, windows = *arguments[:2], Windows._make(arguments[2:])
+        return column_calls.im2col(image, *windows.placing(), pad_value, backend=windows.backend)
 
     def fake(self, *arguments: Any) -> Tensor:
         image, _, *windows = arguments
@@ -77,9 +76,9 @@ class _Col2im(Rules):
     name, schema = "col2im", f"(Tensor cols, SymInt[] image_shape, str reduce, {_WINDOWS}) -> Tensor"
 
     def run(self, *arguments: Any) -> Tensor:
-        cols, shape, reduce, *windows = arguments
-        return columns.col2im(
-            cols, tuple(shape), reduce=reduce, dtype=cols.dtype, **Windows(*windows).keywords()
+        cols, shape, reduce, windows = *arguments[:3], Windows._make(arguments[3:])
+        return column_calls.col2im(
+            cols, tuple(shape), *windows.placing(), reduce, dtype=cols.dtype, backend=windows.backend
         )
 
     def fake(self, *arguments: Any) -> Tensor:

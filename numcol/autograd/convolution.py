@@ -6,10 +6,11 @@ Each is linear in both of its factors, and its derivatives are the other two: so
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numcol import convolution
 from numcol.autograd.columns import in_pairs
 from numcol.autograd.registry import Rules, Tensor, register
 from numcol.conv_geometry import ConvGeometry, Options
+from numcol.frontend import conv_calls
+from numcol.frontend.arguments import whole_shape
 
 
 class Layer(NamedTuple):
@@ -27,16 +28,18 @@ class Layer(NamedTuple):
     fastmath: bool
     backend: str | None
 
-    def keywords(self) -> dict[str, Any]:
-        steps = {
-            "stride": tuple(self.stride),
-            "padding": in_pairs(self.padding),
-            "dilation": tuple(self.dilation),
-        }
-        return self._asdict() | steps
+    def options(self) -> Options:
+        return conv_calls.options(
+            tuple(self.stride), in_pairs(self.padding), tuple(self.dilation), *self[3:-1]
+        )
 
     def geometry(self, image: Sequence[int], weight: Sequence[int]) -> ConvGeometry:
-        return ConvGeometry(tuple(image), tuple(weight), Options(*list(self.keywords().values())[:-1]))
+        return ConvGeometry(tuple(image), tuple(weight), self.options())
+
+    def convolve(self, kind: str, given: tuple[Any, ...], shape: tuple[int, ...] | None) -> Tensor:
+        return conv_calls.convolve(
+            kind, given, (), self.options(), shape, None, given[0].dtype, None, self.backend
+        )
 
 
 _LAYER = (
@@ -114,7 +117,7 @@ class _Conv(_Product):
     tensors, roles = 3, "iwbi"
 
     def run(self, *arguments: Any) -> Tensor:
-        return convolution.conv(*arguments[:3], dtype=arguments[0].dtype, **Layer(*arguments[3:]).keywords())
+        return Layer._make(arguments[3:]).convolve(self.name, arguments[:3], None)
 
     def fake(self, *arguments: Any) -> Tensor:
         image, weight, _, *layer = arguments
@@ -137,9 +140,7 @@ class _Conv(_Product):
 class _Gradient(_Product):
     def run(self, *arguments: Any) -> Tensor:
         grad, other, shape, *layer = arguments
-        return getattr(convolution, self.name)(
-            grad, other, tuple(shape), dtype=grad.dtype, **Layer(*layer).keywords()
-        )
+        return Layer._make(layer).convolve(self.name, (grad, other, None), whole_shape("shape", tuple(shape)))
 
     def fake(self, *arguments: Any) -> Tensor:
         return arguments[0].new_empty(arguments[2])

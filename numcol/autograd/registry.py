@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from numcol.autograd.observers import is_unobserved
+
 Tensor = Any
 Arguments = Sequence[Any]
 
@@ -52,7 +54,9 @@ def _derivatives(rules: Rules) -> tuple[Callable[..., None], Callable[..., tuple
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         grads = [
-            found if found is None else (found if dtype.is_complex else torch.real(found)).to(dtype)
+            found
+            if found is None or found.dtype is dtype
+            else (found if dtype.is_complex else torch.real(found)).to(dtype)
             for found, dtype in zip(rules.backward(ctx, grad), ctx.dtypes, strict=True)
         ]
         return *grads, *[None] * len(ctx.constants)
@@ -102,12 +106,19 @@ def register(rules: Rules) -> Callable[..., Tensor]:
         vmap=_batching(rules, lambda *arguments: call(*arguments)),
     )
 
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
+    def untracked(*arguments: Any) -> Tensor:
+        return (rules.run if is_unobserved(arguments[: rules.tensors]) else operator)(*arguments)
+
+    def forward(ctx: Any, *tensors_and_constants: Any) -> Tensor:
+        arguments = *tensors_and_constants[:-1], *tensors_and_constants[-1]
         setup_context(ctx, arguments, None)
-        return operator(*arguments)
+        return untracked(*arguments)
 
     # The operator's own derivative reads its whole schema at every call, which takes longer than the rest.
-    eager = _function(rules.name, forward=forward, backward=backward)
+    # And `apply` looks at each argument, so here the constants are one.
+    eager = _function(
+        rules.name, forward=forward, backward=lambda ctx, grad: backward(ctx, grad)[: rules.tensors + 1]
+    )
 
     def call(*arguments: Any) -> Tensor:
         if torch.compiler.is_compiling():
@@ -116,9 +127,12 @@ def register(rules: Rules) -> Callable[..., Tensor]:
             return transformable.apply(
                 *[_Opaque(each) if type(each) is tuple else each for each in arguments]
             )
-        if torch.is_grad_enabled() and not torch.jit.is_tracing():
-            return eager.apply(*arguments)
-        return operator(*arguments)
+        tensors = arguments[: rules.tensors]
+        if not (torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)):
+            return untracked(*arguments)
+        if torch.jit.is_tracing():
+            return operator(*arguments)
+        return eager.apply(*tensors, arguments[rules.tensors :])
 
     return call
 

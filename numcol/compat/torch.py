@@ -19,7 +19,7 @@ _SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
 
 
 def _rank(default: int, *arguments: Sizes) -> int:
-    lengths = [len(argument) for argument in arguments if isinstance(argument, tuple | list)]
+    lengths = [len(argument) for argument in arguments if isinstance(argument, (tuple, list))]
     rank = max(lengths) if lengths else default
     if rank not in _SPATIAL:
         raise ValueError(f"kernel_size and the input must have 1 to 3 spatial axes; got {rank}")
@@ -27,17 +27,19 @@ def _rank(default: int, *arguments: Sizes) -> int:
 
 
 def _each(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    entries = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if type(value) is int:
+        return (value,) * rank
+    entries = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if len(entries) not in (1, rank):
         raise ValueError(f"{name} must be an integer, or one for each of {rank} spatial axes; got {value}")
     for entry in entries:
-        if isinstance(entry, bool | float | str) or entry is None:
+        if type(entry) is not int and (isinstance(entry, bool | float | str) or entry is None):
             raise TypeError(f"{name} takes integers; got {value!r}")
     return entries * (rank // len(entries))
 
 
 def _both_sides(padding: Sizes, rank: int) -> tuple[int, ...]:
-    return tuple([pad for pad in _each("padding", padding, rank) for _ in range(2)])
+    return tuple([pad for pad in _each("padding", padding, rank) for _ in (0, 1)])
 
 
 def _is_batched(name: str, tensor: Tensor, axes: int) -> bool:

@@ -146,6 +146,19 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...])
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _alone(code: types.CodeType) -> tuple[Function, tuple[str, ...]]:
+    """A function of this code that captures nothing, and the globals that it must then lack."""
+    constant, loaded, _ = _inspected(code)
+    return Function(constant, (), (), (), code.co_argcount), loaded
+
+
 def take(function: Any) -> Any:
     """A `Function`, or a `Constant` for one that Numba knows, such as `math.tanh`."""
+    if type(function) is types.FunctionType and not (
+        function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__
+    ):
+        taken, loaded = _alone(function.__code__)
+        if function.__globals__.keys().isdisjoint(loaded) and not _is_stable(function):
+            return taken
     return _take(function, getattr(function, "__name__", "a callable object"), (), ())

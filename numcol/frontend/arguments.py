@@ -15,15 +15,21 @@ _MOST_AXES = 9  # six spatial ones, with N, G and C
 
 def is_plain(value: Any) -> bool:
     """Whether a value may key a cache as it is: 3.0 and True may not, since they would pass for 3 and 1."""
-    kind = type(value)
-    return kind is int or kind is str or (kind is tuple and all(map(is_plain, value)))
+    if type(value) is not tuple:
+        return type(value) is int or type(value) is str
+    for entry in value:  # noqa: SIM110 (a generator takes three times as long)
+        if type(entry) is not int and not is_plain(entry):
+            return False
+    return True
 
 
 def window_key(*arguments: Any) -> WindowKey:
-    kernel_size, stride, padding, dilation = arguments
-    if type(kernel_size) is type(stride) is type(padding) is type(dilation) is int or is_plain(arguments):
-        return kernel_size, stride, padding, dilation
-    return as_window(*arguments)
+    """Of the kernel's size, the stride, the padding and the dilation."""
+    return arguments if is_plain(arguments) else as_window(*arguments)
+
+
+def keyed_window(key: WindowKey) -> Window:
+    return key if isinstance(key, Window) else as_window(*key)
 
 
 def check_options(layout: Any, order: Any, pad_mode: Any, flip: Any) -> None:

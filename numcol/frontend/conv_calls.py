@@ -1,4 +1,4 @@
-"""What the public convolutions share: reading their arguments."""
+"""The convolutions on arrays in memory: reading their arguments."""
 
 import copy
 from collections.abc import Callable
@@ -10,15 +10,15 @@ from numcol import arithmetic, arrays, dtypes, epilogue, indexmath
 from numcol.arrays import NUMPY, Array
 from numcol.backend import CHOICES
 from numcol.conv_geometry import Options
-from numcol.errors import Lazy, Tracked, check_choice
+from numcol.errors import check_choice
 from numcol.frontend import conv_dispatch, conv_steps, transfer
 from numcol.frontend.arguments import check_flag, check_options, is_plain
-from numcol.frontend.conv_dispatch import PackedWeights
-from numcol.frontend.conv_operations import FACTORS, FORWARD, Convolution, Typed, convolution
+from numcol.frontend.conv_operations import FACTORS, Convolution, convolution
 from numcol.layout import check_pattern
 from numcol.window import Window, integer
 
 _PYTHON_NUMBERS = bool, int, float, complex
+_NUMBERS = *_PYTHON_NUMBERS, np.generic
 
 
 def options(
@@ -31,7 +31,7 @@ def options(
     if type(groups) is not int or groups < 1:
         groups = integer("groups", groups, 1)
     check_options(layout, None, pad_mode, flip)
-    if weight_layout is not None:
+    if weight_layout is not None and type(weight_layout) is not str:
         check_pattern("weight_layout", weight_layout)
     if type(fastmath) is not bool:
         check_flag("fastmath", fastmath)
@@ -51,17 +51,14 @@ def check_early(chosen: Options, dtype: Any, backend: Any) -> None:
         check_choice("backend", backend, CHOICES)
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, (*_PYTHON_NUMBERS, np.generic)) or (type(value) is np.ndarray and not value.ndim)
-
-
 def read(value: Any, name: str) -> Any:
     """An `Array`, or a single number as it is: that goes with arrays on any device."""
-    return value if _is_scalar(value) else arrays.read(value, name)
+    is_scalar = not value.ndim if type(value) is np.ndarray else isinstance(value, _NUMBERS)
+    return value if is_scalar else arrays.read(value, name)
 
 
 def read_operands(operands: Any, read: Callable[[Any, str], Any] = read) -> list[Any]:
-    if not isinstance(operands, tuple | list):
+    if not isinstance(operands, (tuple, list)):
         raise TypeError(f"operands must be a tuple, such as (residual,); got {type(operands).__name__}")
     return [read(operand, f"operands[{index}]") for index, operand in enumerate(operands)]
 
@@ -74,12 +71,13 @@ def kept(value: Any, name: str) -> Any:
     return transfer.copied(value, value.device)
 
 
-def typed(value: Any) -> Typed:
+def typed(value: Any) -> tuple[Any, Any, bool]:
+    """The fields of a `Typed`, which takes too long to make at every call."""
     if type(value) is Array:
-        return Typed(value.shape, value.dtype)
+        return value.shape, value.dtype, False
     if hasattr(value, "dtype"):
-        return Typed((), dtypes.native(value.dtype), True)
-    return Typed((), next(kind for kind in _PYTHON_NUMBERS if isinstance(value, kind)), True)
+        return (), dtypes.native(value.dtype), True
+    return (), next(kind for kind in _PYTHON_NUMBERS if isinstance(value, kind)), True
 
 
 def scalar_as_array(operation: Convolution, index: int, value: Any) -> Array:
@@ -104,21 +102,18 @@ def _place(operation: Convolution, inputs: list[Any]) -> None:
             )
 
 
-def call(
-    kind: str, inputs: list[Any], biased: bool, chosen: Options, extra: Any, function: Any, dtype: Any,
-    out: Any, backend: Any, packed: PackedWeights | None = None,
-) -> Any:  # fmt: skip
-    """`inputs` are the two factors, the bias if there is one, and the operands, as `read` yields them."""
-    target = None if out is None else arrays.view(out, "out")
+def checked(
+    kind: str, inputs: list[Any], biased: bool, chosen: Options, extra: Any, taken: Any, dtype: Any,
+    target: Array | None,
+) -> Convolution:  # fmt: skip
+    """`inputs` are the two factors, any bias and the operands, as `read` yields them. They become arrays."""
     result = dtypes.as_dtype(dtype) if dtype is not None else target and dtypes.native(target.dtype)
-    arguments = kind, tuple(map(typed, inputs)), biased, chosen, extra, epilogue.take(function)
-    operation = convolution(*arguments, result)
+    types = tuple(map(typed, inputs))
+    operation = convolution(kind, types, biased, chosen, extra, taken, result)
     if result is None and (own := inputs[0].library.default_dtype(operation.dtype)) != operation.dtype:
-        operation = convolution(*arguments, own)
+        operation = convolution(kind, types, biased, chosen, extra, taken, own)
     _place(operation, inputs)
-    if operation.folds or operation.pools:
-        return conv_steps.run(operation, inputs, out, target, backend)
-    return conv_dispatch.run(operation, inputs, out, target, backend, packed)
+    return operation
 
 
 def convolve(
@@ -126,27 +121,13 @@ def convolve(
     dtype: Any, out: Any, backend: Any,
 ) -> Any:  # fmt: skip
     """`given` has the two factors and the bias, as the user passed them."""
-    first, second, bias = given
-    try:
-        inputs = [arrays.read(first, FACTORS[kind][0]), arrays.read(second, FACTORS[kind][1])]
-        if bias is not None:
-            inputs.append(read(bias, "bias"))
-    except Lazy:
-        if kind != FORWARD or not arrays.is_dask(first):
-            raise
-        from numcol import chunked
-
-        return chunked.conv(
-            given[: 2 if bias is None else 3], operands, chosen, function, dtype, out, backend
-        )
-    except Tracked:
-        if out is not None or callable(function) or len(operands) or not arrays.is_tensor(first):
-            raise
-        from numcol.autograd import tracked
-
-        return tracked.conv(
-            kind, given[: 2 if bias is None else 3], chosen, extra, epilogue.take(function), dtype, backend
-        )
+    (first, second, bias), names = given, FACTORS[kind]
+    inputs = [arrays.read(first, names[0]), arrays.read(second, names[1])]
+    if bias is not None:
+        inputs.append(read(bias, "bias"))
     if type(operands) is not tuple or operands:
         inputs += read_operands(operands)
-    return call(kind, inputs, bias is not None, chosen, extra, function, dtype, out, backend)
+    target = None if out is None else arrays.view(out, "out")
+    operation = checked(kind, inputs, bias is not None, chosen, extra, epilogue.take(function), dtype, target)
+    run = conv_steps.run if operation.folds or operation.pools else conv_dispatch.run
+    return run(operation, inputs, out, target, backend)

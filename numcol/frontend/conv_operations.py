@@ -47,10 +47,11 @@ class Convolution:
     """What `conv_dispatch.run` needs to know of a call. Its inputs are two factors, a bias, and operands."""
 
     def __init__(
-        self, kind: str, inputs: tuple[Typed, ...], biased: bool, options: Options, extra: Any, taken: Any,
+        self, kind: str, types: tuple[Any, ...], biased: bool, options: Options, extra: Any, taken: Any,
         dtype: np.dtype | None,
     ) -> None:  # fmt: skip
         """`extra` is the argument that only this kind has: a shape, or the output padding."""
+        inputs = tuple(map(Typed._make, types))
         self.kind, self.inputs, self.biased = kind, inputs, biased
         self.fastmath, self.pad_mode = options.fastmath, options.pad_mode
         self.programs: dict[Any, Program] = {}

@@ -1,7 +1,7 @@
 """Runs an operation: finds it a target, brings the arrays to the backend, and calls the kernel."""
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,10 +9,11 @@ from numcol import arrays, backend, dtypes
 from numcol.arrays import HOST, NUMPY, Array
 from numcol.backend import Backend
 from numcol.cuda import driver
-from numcol.frontend import transfer
+from numcol.frontend import streams, transfer
 from numcol.frontend.operations import Operation
 
-_MOST_KERNELS = 32  # for one operation; each set of strides has its own
+Kept = TypeVar("Kept")
+_MOST_KEPT = 32  # kernels for one operation: each set of strides has its own
 
 
 def run(
@@ -25,11 +26,7 @@ def run(
 ) -> Any:
     """`target` is the view of `out`, if there is one."""
     chosen = backend.select(backend_name, source)
-    if target is None:
-        target = arrays.allocate(operation.shape, operation.dtype, source)
-    else:
-        check_out(operation.shape, operation.dtype, source, target)
-
+    target = target_for(operation.shape, operation.dtype, source, target)
     if 0 not in target.shape:
         if chosen.on_host != (source.device == HOST) or not target.dtype.isnative:
             _run_on_copies(operation, chosen, source, target, weights)
@@ -38,20 +35,32 @@ def run(
         elif chosen.needs_alignment and not (transfer.is_aligned(source) and transfer.is_aligned(target)):
             _run_on_copies(operation, chosen, source, target, weights)
         else:
-            if out is not None and _overlap_on_host(source, target):
+            if out is not None and target.overlaps(source):
                 source = NUMPY.view(source.numpy().copy(), "source")
             _launch(operation, chosen, source, target, weights, 0)
+    return deliver(target, out)
 
+
+def target_for(shape: tuple[int, ...], dtype: np.dtype, source: Array, out: Array | None) -> Array:
+    if out is None:
+        return arrays.allocate(shape, dtype, source)
+    check_out(shape, dtype, source, out)
+    return out
+
+
+def deliver(target: Array, out: Any) -> Any:
+    """What a call returns, once its work is queued."""
     if out is None:
         return target.library.export(target)
     target.library.mark_written(target)
     return out
 
 
-def _overlap_on_host(source: Array, target: Array) -> bool:
-    if source.library is target.library is NUMPY:  # the same test, in a fifth of the time
-        return np.may_share_memory(source.owner, target.owner)
-    return target.overlaps(source)
+def remember(kept: dict[Any, Kept], key: Any, value: Kept) -> Kept:
+    if len(kept) >= _MOST_KEPT:
+        kept.clear()
+    kept[key] = value
+    return value
 
 
 def check_out(shape: tuple[int, ...], dtype: np.dtype, source: Array, out: Array) -> None:
@@ -90,11 +99,7 @@ def _launch(
 ) -> None:
     addresses = source.address | target.address | 16
     key = chosen, source.strides, target.strides, addresses & -addresses, source.device
-    kernel = operation.kernels.get(key)
-    if kernel is None:
-        if len(operation.kernels) >= _MOST_KERNELS:
-            operation.kernels.clear()
-        kernel = operation.kernels[key] = operation.build(*key)
+    kernel = operation.kernels.get(key) or remember(operation.kernels, key, operation.build(*key))
     kernel(source.address, target.address, weights.address(source.device, stream) if weights else 0, stream)
 
 
@@ -106,20 +111,25 @@ def _run_on_gpu(
     weights: transfer.Constant | None,
     fresh: bool,
 ) -> None:
-    stream = source.library.stream(source)
-    theirs = stream if fresh else target.library.stream(target)
-    if theirs != stream:
-        driver.wait_for(source.device, stream, theirs)
-    if transfer.is_aligned(source) and (
-        fresh or (transfer.is_aligned(target) and not target.overlaps(source))
-    ):
-        _launch(operation, chosen, source, target, weights, stream)
+    direct = transfer.is_aligned(source) and (fresh or can_write(chosen, [source], target))
+
+    def launch(stream: int) -> None:
+        if direct:
+            _launch(operation, chosen, source, target, weights, stream)
+        else:
+            _run_on_copies(operation, chosen, source, target, weights)
+
+    if fresh:
+        launch(source.library.stream(source))
     else:
-        _run_on_copies(operation, chosen, source, target, weights)
-    if theirs != stream:
-        driver.wait_for(source.device, theirs, stream)
-    if source.library.waits and not fresh:
-        driver.synchronize(source.device, stream)
+        streams.run_in_order(source, [target], launch)
+
+
+def can_write(chosen: Backend, inputs: list[Array], target: Array) -> bool:
+    """Whether the backend can write straight into an `out`."""
+    if not target.dtype.isnative or (chosen.needs_alignment and not transfer.is_aligned(target)):
+        return False
+    return not any(map(target.overlaps, inputs))
 
 
 def _run_on_copies(

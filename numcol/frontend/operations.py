@@ -11,10 +11,10 @@ from numcol import dtypes, indexmath
 from numcol.backend import Backend
 from numcol.dtypes import Reduction
 from numcol.errors import check_choice
-from numcol.frontend.arguments import WindowKey
+from numcol.frontend.arguments import WindowKey, keyed_window
 from numcol.geometry import Geometry
 from numcol.plan import Kernel
-from numcol.window import Window, as_window
+from numcol.window import Window
 
 Strides = tuple[int, ...]
 
@@ -85,10 +85,6 @@ class Col2im(Operation):
         return both
 
 
-def _window(key: WindowKey) -> Window:
-    return key if isinstance(key, Window) else as_window(*key)
-
-
 @functools.lru_cache(maxsize=256)
 def im2col_operation(
     shape: tuple[int, ...],
@@ -102,7 +98,7 @@ def im2col_operation(
 ) -> Im2col:
     """An empty `pad` stands for zero."""
     dtypes.check_movable("image", dtype)
-    geometry = Geometry(shape, _window(window), layout, order, pad_mode, flip)
+    geometry = Geometry(shape, keyed_window(window), layout, order, pad_mode, flip)
     if not pad or geometry.border != indexmath.CONSTANT:
         pad = bytes(dtype.itemsize)
     return Im2col(geometry, dtype, pad)
@@ -177,7 +173,7 @@ def col2im_operation(
             )
         if weighted:
             raise ValueError(f'weights apply to reduce="sum" and "mean"; got reduce={reduce!r}')
-    geometry = _geometry_of_cols(cols_shape, image_shape, _window(window), layout, order, pad_mode, flip)
+    geometry = _geometry_of_cols(cols_shape, image_shape, keyed_window(window), layout, order, pad_mode, flip)
     if not fill or reduce == "sum":
         fill = bytes(result.itemsize)
     return Col2im(geometry, Reduction(source, result, reduce, weighted, accumulate), fill)

@@ -12,6 +12,8 @@ from numcol.plan import Kernel, contiguous_strides, copy_plan
 
 
 class _OwnMemory(Library):
+    idle = True
+
     def stream(self, array: Array) -> int:
         return driver.PER_THREAD_STREAM
 
@@ -53,21 +55,15 @@ def _copy_kernel(source: Array, target: Array) -> Kernel:
     return gpu.BACKEND.im2col(plan, bytes(unit), unit, source.device)
 
 
-def queue_copy(source: Array, target: Array) -> None:
-    """Within one GPU, in the order of both arrays' streams. Unlike the others, it returns at once."""
-    stream, theirs = source.library.stream(source), target.library.stream(target)
+def queue_copy(source: Array, target: Array, stream: int) -> None:
+    """Within one GPU. Unlike the others, it returns at once."""
     _copy_kernel(source, target)(source.address, target.address, 0, stream)
-    if theirs != stream:
-        driver.wait_for(source.device, theirs, stream)
-    if source.library.waits:
-        driver.synchronize(source.device, stream)
 
 
 def _copy_on_gpu(source: Array, target: Array) -> None:
-    kernel = _copy_kernel(source, target)
-    driver.synchronize(source.device, source.library.stream(source))
     stream = target.library.stream(target)
-    kernel(source.address, target.address, 0, stream)
+    driver.synchronize(source.device, source.library.stream(source))
+    queue_copy(source, target, stream)
     driver.synchronize(target.device, stream)
 
 

@@ -11,6 +11,7 @@ import numcol
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
+from numcol.autograd import observers  # noqa: E402
 from numcol.compat import torch as ours  # noqa: E402
 
 close = torch.testing.assert_close
@@ -207,6 +208,34 @@ def test_compile(random, device):
         assert_same_with_gradients(
             compiled(ours, image, weight, bias), network(F, image, weight, bias), [image, weight, bias]
         )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tracked", [False, True])
+def test_whoever_watches_sees_the_operator(tracked):
+    """An unobserved call goes round the dispatcher."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **kwargs or {})
+
+    def cut(image):
+        return ours.unfold(image, 2)
+
+    image, seen = torch.randn(1, 2, 3, 3, requires_grad=tracked), []
+    with Watcher():
+        cut(image)
+    assert "numcol.im2col.default" in seen
+    assert "numcol.im2col" in make_fx(cut)(image).code
+    assert "numcol::im2col" in str(torch.jit.trace(cut, image).graph)
+    with torch.autograd.profiler.profile() as profile:
+        cut(image)
+    assert "numcol::im2col" in {event.name for event in profile.function_events}
+    assert cut(image.to("meta")).shape == (1, 8, 4)
+    close(cut(torch._efficientzerotensor(image.shape)), torch.zeros(1, 8, 4))
+    assert observers.is_unobserved([image, None])
 
 
 def test_autocast_and_channels_last(random, device):

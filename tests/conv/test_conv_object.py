@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 import numcol
+from numcol.conv_geometry import Options
+from numcol.cuda import simulator
+from numcol.frontend import conv_calls
 from tests.cases import Guarded, assert_same_values, whole_numbers
 from tests.conv import reference
 from tests.conv.problems import Problem, draw
@@ -72,6 +75,53 @@ def test_operands_dtype_and_out(backend):
     assert out.tolist() == [1, 48]
     with pytest.raises(TypeError, match=r"epilogue.*operand"):
         layer(image, scales)
+
+
+def test_a_repeated_call_is_not_checked_again(rng, monkeypatch):
+    weight, bias = parameters(rng, LAYER)
+    layer = numcol.Conv(weight, bias, epilogue=lambda value, more: value + more, **LAYER.options)
+    for out in None, np.empty(LAYER.result_shape, np.float32):
+        with monkeypatch.context() as patch:
+            for _ in range(3):
+                image, more = whole_numbers(rng, LAYER.image_shape), whole_numbers(rng, LAYER.result_shape)
+                assert_same_values(layer(image, more, out=out), expected(LAYER, image, weight, bias) + more)
+                patch.setattr(conv_calls, "checked", None)
+
+
+def test_what_can_differ_between_like_calls_is_seen():
+    scale = 1
+    layer = numcol.Conv(np.float32([1, 1]), 0.5, padding=(0, 1), epilogue=lambda v, w: v * scale + w)
+    sums = np.arange(1, 400, 2, dtype=np.float32) + 0.5
+    sums[-1] -= 200
+
+    def fresh():
+        return np.arange(200, dtype=np.float32), np.ones(200, np.float32), np.zeros(200, np.float32)
+
+    for written in 2, 2, 0, 1:  # apart, and then over the image and over the operand
+        arrays = fresh()
+        assert_same_values(layer(*arrays[:2], out=arrays[written]), sums + 1)
+    image, ones, out = fresh()
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out must be writable"):
+        layer(image, ones, out=out)
+    for scale, operand in (1, ones), (1, ones), (2, ones), (2, 3.0), (2, 4.0):
+        assert_same_values(layer(image, operand), sums * scale + operand)
+    with numcol.use_backend("simulator"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(simulator.BACKEND, "conv", lambda plan, device: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            layer(image, ones)
+
+
+def test_a_pickle_of_the_first_release_loads():
+    class Old:
+        def __reduce__(self):
+            options = Options(2, 0, 1, 1, None, None, "constant", False, None, False)
+            kept = [(np.float32([1, 2]), -1), (0.5, None)]
+            state = {"_options": options, "_epilogue": "relu", "_dtype": None, "_backend": None}
+            return object.__new__, (numcol.Conv,), state | {"_parameters": kept, "_packed": None}
+
+    assert (numcol.Conv.__module__, Options.__module__) == ("numcol.convolution", "numcol.conv_geometry")
+    assert copy.copy(Old())(np.float32([1, 2, -3, -4])).tolist() == [5.5, 0]
 
 
 def test_copies_outlive_the_original(rng):

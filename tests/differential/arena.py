@@ -100,7 +100,7 @@ class Arena:
         self._rng, self._device, self._buffers = rng, device, []
         self.placings = []
         self._tidy = rng.random() < 0.5  # the fastest kernels need all their arrays dense and aligned
-        patch.setattr(conv_dispatch, "_borrow", self._borrow)
+        patch.setattr(conv_dispatch, "borrow", self._borrow)
         patch.setattr(threads, "_scratch", self._scratch())
 
     def _add(self, buffer):
@@ -115,7 +115,7 @@ class Arena:
     def _borrow(self, size, like, alignment=WORKSPACE_ALIGNMENT):
         buffer = Buffer(self._rng, (size,), np.uint8, like.device, alignment=alignment)
         buffer.values[...] = _NAN
-        return BUFFERS.view(self._add(buffer), "workspace"), buffer.address
+        return self._add(buffer), buffer.address
 
     def _scratch(self):
         borrow, on_host = self._borrow, NUMPY.view(np.empty(0), "like")
