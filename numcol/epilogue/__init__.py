@@ -17,7 +17,7 @@ from numba.extending import overload
 
 from numcol import cache, dtypes
 from numcol.dtypes import FLOAT32, FLOAT64
-from numcol.epilogue import snapshot
+from numcol.epilogue import division, snapshot
 from numcol.epilogue.activations import ACTIVATIONS
 from numcol.epilogue.scalar_math import SUBSTITUTES
 from numcol.errors import check_choice
@@ -42,8 +42,13 @@ def take(epilogue: Any) -> Any:
 
 def _compile_as(function: Any, body: Any) -> None:
     """Dividing by zero must give infinity. The CPU's compiler has to be told, and the GPU's cannot be."""
+
+    def choose(*values: Any, **named: Any) -> Any:
+        division.install()
+        return body
+
     for target, options in ("cpu", {"error_model": "numpy"}), ("generic", {}):
-        overload(function, jit_options=options, strict=False, target=target)(lambda *values, **named: body)
+        overload(function, jit_options=options, strict=False, target=target)(choose)
 
 
 class _Builder:
@@ -81,6 +86,7 @@ class _Builder:
         code = self.constant(part.code.value)
         code = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
         scope = {"__name__": __name__, "max": SUBSTITUTES[builtins.max], "min": SUBSTITUTES[builtins.min]}
+        scope[division.MARK] = True
         scope |= {name: self.build(value) for name, value in part.globals}
         given, parameters = dict(part.defaults), code.co_varnames[: code.co_argcount]
         if set(given) != set(parameters[len(parameters) - len(given) :]):

@@ -13,6 +13,7 @@ import numba
 import numpy as np
 from numba.extending import overload, register_jitable
 
+from numcol.epilogue.division import quotient
 from numcol.jit.primitives import primitive, rename, specialised
 
 _ALL_WHOLE = 2**52  # from here on, every float is an integer
@@ -139,6 +140,6 @@ SUBSTITUTES: dict[Any, Any] = {
     np.sign: _sign, np.square: _square, np.abs: abs, np.fabs: math.fabs, np.expm1: math.expm1,
     np.log1p: math.log1p, np.floor: _floor, np.ceil: _ceil, np.trunc: _trunc, np.rint: _rint, np.round: _rint,
     np.exp2: _exp2, np.logaddexp: _logaddexp, np.power: operator.pow, np.negative: operator.neg,
-    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.divide: operator.truediv,
-    np.copysign: math.copysign,
+    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.divide: quotient,
+    operator.truediv: quotient, np.copysign: math.copysign,
 } | {getattr(np, name): _real_or_complex(name) for name in ("exp", "sqrt", "isfinite", "isinf")}  # fmt: skip

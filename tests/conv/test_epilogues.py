@@ -3,6 +3,7 @@
 import math
 import types
 
+import numba
 import numpy as np
 import pytest
 from numba.core import event
@@ -145,6 +146,34 @@ def test_requantising_int8(backend):
 def test_a_complex_value_may_become_real(backend):
     result = applied(lambda v: v.real * v.imag, [3 + 4j], backend, data=np.complex64, dtype="float32")
     assert_same_values(result, np.float32([12]))
+
+
+def _divided_in_place(value, divisor):
+    value /= divisor
+    return value
+
+
+@pytest.mark.parametrize(
+    ("function", "divisors"),
+    [
+        (lambda value, divisor: value / divisor, np.complex64([1 - 2j, -3 + 1j, 2e30 + 1e30j, 1e-30j, 0])),
+        (_divided_in_place, np.float32([2, -3, 1e30, np.inf, 0])),
+    ],
+    ids=["complex", "real"],
+)
+def test_a_complex_value_may_be_divided(backend, function, divisors):
+    values = np.complex64([3 + 4j, -1 + 2j, 4e30 - 1e30j, 5 + 1j, 1 - 2j])
+    result = applied(function, values, backend, divisors, data=np.complex64)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(
+            result.view("float32"), (values / divisors).view("float32"), rtol=4 * EPSILON
+        )
+
+
+def test_other_compiled_code_divides_as_before():
+    applied(lambda value: 1 / value, [2], "cpu")
+    with pytest.raises(ZeroDivisionError):
+        numba.njit(lambda value: 1 / value)(0j)
 
 
 def test_out_may_be_an_operand_or_overlap_one(rng, backend):
