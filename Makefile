@@ -2,11 +2,15 @@
 #
 #   make demo [IMAGE=photo.jpg]              cut a photograph into patches and put it back
 #   make test                                the tests, then some of them under Numba's simulator
+#   make test-range                          the tests on the oldest and newest releases, and on older processors
 #   make lint                                ruff and mypy
 #   make docs                                the manual, in build/html; a warning is an error
-#   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, autograd, patches, chunked or clblast
+#   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, geometries, autograd,
+#                                            patches, chunked or clblast
 
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 IMAGE =
 SUITE = columns
@@ -14,11 +18,14 @@ ARGS =
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --no-compile
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+SPREAD := -n auto --maxprocesses 4 --dist worksteal
+PYTEST := $(BIN)/python -m pytest $(SPREAD)
 # The first pass has run the kernels in the simulator; these show that Numba's own switch gets there too.
 WITH_CUDASIM := tests/test_backends.py tests/test_gpu_arrays.py tests/test_known_cases.py \
 	tests/conv/test_gpu_arrays.py tests/conv/test_known_cases.py
 PACKAGING := setup.cfg pyproject.toml
+FLOORS := $(shell sed -nE 's/^ +(ml_dtypes|numba|numpy)>=/\1==/p' setup.cfg)
+SSE := +sse,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt
 
 # 12 or 13, the newest CUDA that the driver runs; empty without one.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9][0-9]*\).*/\1/p' \
@@ -29,7 +36,7 @@ COMMA := ,
 # Most installed modules are never imported, so pip compiles none, and Python must keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-env lint docs bench
+.PHONY: demo test test-env test-range lint docs bench
 .NOTPARALLEL:  # two installs must not share the environment
 
 demo: $(VENV)/.installed-demo$(GPU_EXTRA)
@@ -40,6 +47,16 @@ test-env: $(VENV)/.installed-test
 test: test-env
 	$(PYTEST)
 	NUMBA_ENABLE_CUDASIM=1 $(PYTEST) -k cuda $(WITH_CUDASIM)
+
+# $(call test_in,name,python,requirements). The tests that need another package skip.
+test_in = $(2) -m venv --clear build/$(1) && build/$(1)/bin/pip install --quiet -e . pytest pytest-xdist $(3) \
+	&& build/$(1)/bin/python -m pytest $(SPREAD) tests
+
+test-range: test-env
+	$(call test_in,oldest,$(OLDEST_PYTHON),$(FLOORS))
+	$(call test_in,newest,$(NEWEST_PYTHON),)
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=$(SSE),+avx,+avx2,+fma,+f16c $(PYTEST) -k "not simulator" tests
+	NUMBA_CPU_NAME=nehalem NUMBA_CPU_FEATURES=$(SSE) $(PYTEST) -k "not simulator" tests
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
