@@ -71,11 +71,9 @@ def promote(first: np.dtype, second: np.dtype) -> np.dtype:
     return small[0] if small[0].itemsize == 2 else common
 
 
-def default_result(image: np.dtype, weight: np.dtype, bias: np.dtype | None) -> np.dtype:
+def default_result(image: np.dtype, weight: np.dtype) -> np.dtype:
     result = promote(image, weight)
-    if dtypes.is_integer(result) and result.itemsize < 4:
-        result = INT32
-    return result if bias is None else promote(result, bias)
+    return INT32 if dtypes.is_integer(result) and result.itemsize < 4 else result
 
 
 def rounding(compute_dtype: Any) -> str | None:

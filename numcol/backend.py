@@ -56,6 +56,10 @@ def load(name: str) -> Backend:
     return _working.setdefault(name, backend)
 
 
+def is_simulated(name: str) -> bool:
+    return name != "cpu" and load(name).on_host
+
+
 # `os.environ.get` takes a microsecond to find nothing, a tenth of a tiny call; its dictionary does not.
 _VARIABLE = "NUMCOL_BACKEND"
 _environment = getattr(os.environ, "_data", os.environ)

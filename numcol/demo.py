@@ -1,19 +1,17 @@
 """Cuts a photograph into overlapping patches and puts it back, on every backend that works."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from numcol import backend
+from numcol import backend, stopwatch
 from numcol.columns import col2im, im2col
 from numcol.errors import BackendError
 
 _PATCH = 8
 _STRIDE = 4
 _SIMULATED_SIDE = 16  # the simulator moves a few thousand elements a second
-_TIMING_SECONDS = 0.2
 # Pillow's modes whose values are indices or bits, with the mode that holds what they show.
 _INDIRECT_MODES = {"1": "L", "P": "RGB", "PA": "RGBA"}
 
@@ -58,14 +56,8 @@ def _numpy_patches(image: np.ndarray) -> np.ndarray:
 
 def _timed(call: Callable[[], np.ndarray], repeat: bool) -> tuple[np.ndarray, float]:
     """The result, and the least time that a call took."""
-    if repeat:
-        call()  # compiles the kernel
-    times: list[float] = []
-    while not times or (repeat and sum(times) < _TIMING_SECONDS):
-        start = time.perf_counter()
-        result = call()
-        times.append(time.perf_counter() - start)
-    return result, min(times)
+    result, seconds = stopwatch.timed(call)
+    return result, stopwatch.least_seconds(call) if repeat else seconds
 
 
 def _rate(moved_bytes: int, seconds: float) -> str:
@@ -76,7 +68,7 @@ def _rate(moved_bytes: int, seconds: float) -> str:
 
 def _round_trip(image: np.ndarray, name: str) -> bool:
     chosen = backend.load(name)
-    simulated = chosen.on_host and name != "cpu"
+    simulated = backend.is_simulated(name)
     print(f"\n{name}: {chosen.describe()}", flush=True)
     if simulated:
         top, left = (max(0, size - _SIMULATED_SIDE) // 2 for size in image.shape[:2])

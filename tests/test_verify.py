@@ -9,6 +9,7 @@ import pytest
 
 import numcol
 from numcol import backend as backends
+from numcol import stopwatch
 from numcol.__main__ import main
 from numcol.arithmetic import ROUNDINGS
 from numcol.arrays import HOST
@@ -23,7 +24,7 @@ ODD = f"{SMALL} --groups 2 --kernel 3x2 --stride 2x1 --padding 1x2 --dilation 1x
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr(trial, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr(stopwatch, "_TIMING_SECONDS", 0)
 
 
 def verify(flags):

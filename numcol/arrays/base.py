@@ -56,11 +56,6 @@ class Array:
         """All that a check or a plan can learn of it, but whether it may be written and what it overlaps."""
         return self.library, self.shape, self.strides, self.dtype, self.device, self.address % _MOST_ALIGNMENT
 
-    def bounds(self) -> tuple[int, int]:
-        """The address of its first byte, and the one past its last."""
-        low, high = _reach(self.shape, self.strides, self.dtype.itemsize)
-        return self.address + low, self.address + high
-
     def overlaps(self, other: "Array") -> bool:
         low, high = _reach(self.shape, self.strides, self.dtype.itemsize)
         other_low, other_high = _reach(other.shape, other.strides, other.dtype.itemsize)

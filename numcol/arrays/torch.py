@@ -15,9 +15,8 @@ from numcol.arrays.base import HOST, Array, Library
 from numcol.errors import Tracked
 from numcol.plan import contiguous_strides
 
-_HUGE_PAGES_FROM = (
-    4 << 20
-)  # bytes: NumPy asks for huge pages from here on, and those fill several times faster
+# NumPy asks for huge pages from so many bytes on, and those fill several times faster.
+_HUGE_PAGES_FROM = 4 << 20
 
 
 @functools.cache

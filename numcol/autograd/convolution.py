@@ -124,11 +124,8 @@ class _Conv(_Product):
         return image.new_empty(Layer(*layer).geometry(image.shape, weight.shape).result_shape)
 
     def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
-        (image, weight), layer, needs = (
-            context.saved_tensors,
-            _for_gradients(context.constants),
-            context.needs_input_grad,
-        )
+        (image, weight), needs = context.saved_tensors, context.needs_input_grad
+        layer = _for_gradients(context.constants)
         others = [axis for axis, letter in enumerate(layer.layout) if letter != "C"]
         return [
             grad_image(grad, weight, tuple(image.shape), *layer) if needs[0] else None,
@@ -138,6 +135,10 @@ class _Conv(_Product):
 
 
 class _Gradient(_Product):
+    def __init__(self, wanted: str, other: str) -> None:
+        self.name, self.roles = f"conv_grad_{wanted}", f"i{other[0]}{wanted[0]}"
+        self.schema = f"(Tensor grad, Tensor {other}, SymInt[] {wanted}_shape, {_LAYER}) -> Tensor"
+
     def run(self, *arguments: Any) -> Tensor:
         grad, other, shape, *layer = arguments
         return Layer._make(layer).convolve(self.name, (grad, other, None), whole_shape("shape", tuple(shape)))
@@ -145,44 +146,21 @@ class _Gradient(_Product):
     def fake(self, *arguments: Any) -> Tensor:
         return arguments[0].new_empty(arguments[2])
 
-
-class _GradImage(_Gradient):
-    name, schema = (
-        "conv_grad_image",
-        f"(Tensor grad, Tensor weight, SymInt[] image_shape, {_LAYER}) -> Tensor",
-    )
-    roles = "iwi"
-
     def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
-        (given, weight), layer, needs = (
-            context.saved_tensors,
-            _for_gradients(context.constants),
-            context.needs_input_grad,
+        """`grad` has the shape of the factor whose gradient this is, and stands in for it."""
+        (given, other), needs = context.saved_tensors, context.needs_input_grad
+        layer = _for_gradients(context.constants)
+        factors, opposite = (
+            ((grad, other), grad_weight) if self.roles[-1] == "i" else ((other, grad), grad_image)
         )
         return [
-            conv(grad, weight, None, *layer) if needs[0] else None,
-            grad_weight(given, grad, tuple(weight.shape), *layer) if needs[1] else None,
+            conv(*factors, None, *layer) if needs[0] else None,
+            opposite(given, grad, tuple(other.shape), *layer) if needs[1] else None,
         ]
 
 
-class _GradWeight(_Gradient):
-    name, schema = (
-        "conv_grad_weight",
-        f"(Tensor grad, Tensor image, SymInt[] weight_shape, {_LAYER}) -> Tensor",
-    )
-    roles = "iiw"
-
-    def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
-        (given, image), layer, needs = (
-            context.saved_tensors,
-            _for_gradients(context.constants),
-            context.needs_input_grad,
-        )
-        return [
-            conv(image, grad, None, *layer) if needs[0] else None,
-            grad_image(given, grad, tuple(image.shape), *layer) if needs[1] else None,
-        ]
-
-
-_CALLS = {rules.name: register(rules) for rules in (_Conv(), _GradImage(), _GradWeight())}
+_CALLS = {
+    rules.name: register(rules)
+    for rules in (_Conv(), _Gradient("image", "weight"), _Gradient("weight", "image"))
+}
 conv, grad_image, grad_weight = _CALLS.values()

@@ -109,21 +109,13 @@ def col2im(
 ) -> Tensor:
     """Every reduction is a weighted sum: the taps that tie for a maximum share its gradient evenly."""
     geometry, windows = _windows(shape := whole_shape("image_shape", image_shape), window, *options)
-    given, extreme = (
-        dtypes.as_dtype(cols.dtype),
-        check_choice("reduce", reduce, dtypes.REDUCTIONS) in ("max", "min"),
-    )
-    result = (
-        dtypes.default_result(given, reduce, weights is not None) if dtype is None else dtypes.as_dtype(dtype)
-    )
+    extreme = check_choice("reduce", reduce, dtypes.REDUCTIONS) in ("max", "min")
+    given, weighted = dtypes.as_dtype(cols.dtype), weights is not None
+    result = dtypes.default_result(given, reduce, weighted) if dtype is None else dtypes.as_dtype(dtype)
+    reduction = given, result, reduce, weighted, False
     operations.col2im_operation(
-        tuple(cols.shape),
-        shape,
-        window,
-        *options[:-1],
-        (given, result, reduce, weights is not None, False),
-        b"",
-    )
+        tuple(cols.shape), shape, window, *options[:-1], reduction, b""
+    )  # to check them
     if reduce == "sum" and weights is None and result == given:
         return columns.col2im(cols, shape, "sum", *windows)
 

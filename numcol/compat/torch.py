@@ -87,10 +87,8 @@ def unfold(
     """
     ndim = getattr(input, "ndim", 4)
     rank = _rank(ndim - 2 if ndim > 3 else ndim - 1, kernel_size, dilation, padding, stride)
-    batched, windows = (
-        _is_batched("input", input, rank + 2),
-        _windows(rank, kernel_size, dilation, padding, stride, backend),
-    )
+    batched = _is_batched("input", input, rank + 2)
+    windows = _windows(rank, kernel_size, dilation, padding, stride, backend)
     cols = columns.im2col(input if batched else input.unsqueeze(0), 0, *windows)
     return cols if batched else cols.squeeze(0)
 
@@ -120,15 +118,10 @@ def fold(
     >>> fold(torch.ones(1, 2, 3), (4,), 2).tolist()
     [[[1.0, 2.0, 2.0, 1.0]]]
     """
-    rank, batched = (
-        _rank(2, output_size, kernel_size, dilation, padding, stride),
-        _is_batched("input", input, 3),
-    )
-    cols, windows, taps = (
-        input if batched else input.unsqueeze(0),
-        _windows(rank, kernel_size, dilation, padding, stride, backend),
-        1,
-    )
+    rank = _rank(2, output_size, kernel_size, dilation, padding, stride)
+    batched = _is_batched("input", input, 3)
+    windows = _windows(rank, kernel_size, dilation, padding, stride, backend)
+    cols, taps = input if batched else input.unsqueeze(0), 1
     for size in windows[0]:
         taps *= size
     if taps < 1 or cols.shape[1] % taps:
@@ -218,11 +211,8 @@ def _conv(
     dilation: Sizes, groups: int, backend: str | None,
 ) -> Tensor:  # fmt: skip
     batched, spatial = _is_batched("input", input, rank + 2), _SPATIAL[rank]
-    image, weight, bias = (
-        _autocast(input if batched else input.unsqueeze(0)),
-        _autocast(weight),
-        _autocast(bias),
-    )
+    image = _autocast(input if batched else input.unsqueeze(0))
+    weight, bias = _autocast(weight), _autocast(bias)
     for name, tensor, axes in (("weight", weight, rank + 2), ("bias", bias, 1))[: 1 if bias is None else 2]:
         if not isinstance(tensor, torch.Tensor) or tensor.dtype != image.dtype:
             raise TypeError(

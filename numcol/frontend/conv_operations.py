@@ -104,7 +104,7 @@ class Convolution:
 
     def _set_dtypes(self, rounding: str | None, taken: Any, dtype: np.dtype | None) -> None:
         first, second, *others = (given.dtype for given in self.inputs)
-        natural = arithmetic.default_result(first, second, None)
+        natural = arithmetic.default_result(first, second)
         if rounding and dtypes.is_integer(natural):
             natural = dtypes.FLOAT32
         if self.biased and not isinstance(others[0], np.dtype):
@@ -166,10 +166,8 @@ class Convolution:
             grad, image = image, self.as_image(second.shape, second.dtype, placed[1])
             plan = ConvPlan(image, self.as_weight(self.dtype, placed[-1]), grad, (), *course, *numbers)
             return backend.weight_gradient(plan, device)
-        weight, result = (
-            self.as_weight(second.dtype, placed[1]),
-            self.as_image(self.shape, self.dtype, placed[-1]),
-        )
+        weight = self.as_weight(second.dtype, placed[1])
+        result = self.as_image(self.shape, self.dtype, placed[-1])
         if self.transposed:
             course = geometry.transposed_passes(self.folds), indexmath.CONSTANT, False
             weight = weight.transposed(0, 2, 1)

@@ -26,12 +26,8 @@ from numcol.indexmath import CONSTANT
 @functools.lru_cache(maxsize=32)
 def _bare(operation: Convolution) -> Convolution:
     bare, geometry, dtype = copy.copy(operation), operation.geometry, operation.product.accumulator
-    bare.inputs, bare.dtype, bare.finish, bare.programs = (
-        operation.inputs[:2],
-        dtype,
-        Finish(dtype, dtype),
-        {},
-    )
+    bare.inputs, bare.programs = operation.inputs[:2], {}
+    bare.dtype, bare.finish = dtype, Finish(dtype, dtype)
     if operation.folds:
         bare.shape = geometry.shape_of(geometry.channels, [padded_out(s).size for s in geometry.slides])
     else:
@@ -62,10 +58,8 @@ class _Finishing(Convolution):
             steps, views = [first, 0, last, 0, 0, *others], [_one_group(view) for view in views]
         image, result, *operands = views
         shape = (result.shape[1], 1, image.shape[2], *[1] * len(geometry.slides))
-        ones, courses = (
-            View(shape, (0,) * len(shape), dtype),
-            tuple(Course(1, 1, 1, 0, n) for n in result.shape[3:]),
-        )
+        ones = View(shape, (0,) * len(shape), dtype)
+        courses = tuple(Course(1, 1, 1, 0, size) for size in result.shape[3:])
         plan = ConvPlan(
             image, ones, result, tuple(operands), (courses,), CONSTANT, True, self.product, self.finish
         )

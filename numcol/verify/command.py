@@ -101,7 +101,7 @@ def run(options: argparse.Namespace) -> bool:
     verdicts: list[bool] = []
     for name in names:
         print(f"{name}: {backend.load(name).describe()}")
-        verdicts += [_verify(case.shrunk() if trial.is_simulated(name) else case, name) for case in cases]
+        verdicts += [_verify(case.shrunk() if backend.is_simulated(name) else case, name) for case in cases]
         print()
     if not options.backend and (absent := [name for name in backend.NAMES if name not in names]):
         print(f"Not available here: {', '.join(absent)}. `python -m numcol info` says why.")

@@ -1,18 +1,16 @@
 """Runs one case on one backend: one call that is checked, then those that are timed."""
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numcol
-from numcol import backend
+from numcol import backend, stopwatch
 from numcol.cuda import driver
 from numcol.verify import comparison
 from numcol.verify.cases import ROLES, Case
 from numcol.verify.resident import Resident
 
-_TIMING_SECONDS = 0.2
 _QUEUED_CALLS = 20  # on a GPU, so that the wait for the last one counts for little
 
 
@@ -20,10 +18,6 @@ class Outcome(NamedTuple):
     verdict: comparison.Verdict
     seconds: float
     moved_bytes: int
-
-
-def is_simulated(backend_name: str) -> bool:
-    return backend_name != "cpu" and backend.load(backend_name).on_host
 
 
 def _bound(case: Case, inputs: list[Any], out: Any, backend_name: str) -> Callable[[], Any]:
@@ -43,21 +37,6 @@ def _bound(case: Case, inputs: list[Any], out: Any, backend_name: str) -> Callab
     return functools.partial(function, *inputs, layout=case.layout, out=out, backend=backend_name, **options)
 
 
-def _seconds(call: Callable[[], Any], count: int = 1, wait: Callable[[], None] = lambda: None) -> float:
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    wait()
-    return (time.perf_counter() - start) / count
-
-
-def _least(measure: Callable[[], float]) -> float:
-    deadline, least = time.perf_counter() + _TIMING_SECONDS, measure()
-    while time.perf_counter() < deadline:
-        least = min(least, measure())
-    return least
-
-
 def run(case: Case, backend_name: str) -> Outcome:
     inputs, result = comparison.random_inputs(case), comparison.poisoned_result(case)
     on_gpu = not backend.load(backend_name).on_host
@@ -68,13 +47,13 @@ def run(case: Case, backend_name: str) -> Outcome:
         call()
         result = out.fetch()
         wait = functools.partial(driver.synchronize, device, driver.PER_THREAD_STREAM)
-        seconds = _least(lambda: _seconds(call, _QUEUED_CALLS, wait))
+        seconds = stopwatch.least_seconds(call, _QUEUED_CALLS, wait)
     else:
         call = _bound(case, inputs, result, backend_name)
-        seconds = _seconds(call)
+        _, seconds = stopwatch.timed(call)
         result = result.copy()  # the later calls find no poison
-        if not is_simulated(backend_name):
-            seconds = _least(lambda: _seconds(call))
+        if not backend.is_simulated(backend_name):
+            seconds = stopwatch.least_seconds(call)
     # The reference comes last, since its BLAS threads keep spinning for a while.
     verdict = comparison.compare(case, inputs, result, on_gpu)
     return Outcome(verdict, seconds, sum(array.nbytes for array in (*inputs, result)))
