@@ -230,6 +230,21 @@ def test_epilogues_and_conv_objects_can_be_captured_in_a_graph(torch, fused):
     assert_replays(torch, lambda *tensors: layer(*tensors, 2.0), [image, residual], fused.expected())
 
 
+def test_a_conv_objects_repeated_call_follows_streams_and_graphs(torch, cupy, fused):
+    image, weight, bias, residual = on_gpu(torch, fused.arrays)
+    layer, stream = numcol.Conv(weight, bias, **fused.options), torch.cuda.Stream()
+    scale = torch.full((1,), 2, dtype=torch.float32, device="cuda")
+    assert_replays(torch, layer, [image, residual, scale], fused.expected())
+    for out in None, torch.empty_like(residual), cupy.empty(LAYER.result_shape, "float16"):
+        late = torch.zeros_like(image)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            layer(late, residual, scale, out=out)
+            arrive_late(torch, stream, [late], [image])
+            result = layer(late, residual, scale, out=out)
+            assert_same_values(host(result) if torch.is_tensor(result) else result.get(), fused.expected())
+
+
 def test_calls_from_threads_on_streams_of_their_own(torch, fused):
     image, weight, bias, residual = on_gpu(torch, fused.arrays)
     layer = numcol.Conv(weight, bias, **fused.options)
