@@ -129,3 +129,5 @@ class Program(NamedTuple):
     run: Callable[[Addresses, int], None]  # on a stream
     workspace_bytes: int = 0
     packing: Packing | None = None
+    # The same result straight from WEIGHT, where that beats packing for a single call.
+    unpacked: Callable[[Addresses, int], None] | None = None

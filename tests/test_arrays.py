@@ -275,3 +275,9 @@ def test_arrays_of_the_cuda_simulator(image, cols, summed):
     out = kind(np.ones_like(image))
     assert col2im(result, SHAPE, out=out, accumulate=True, **WINDOW) is out
     assert_same_values(out.copy_to_host(), summed + 1)
+
+
+def test_a_large_result_starts_on_a_cache_line():
+    results = [im2col(np.zeros(size, np.float32), 1, backend="cpu") for size in range(20_000, 20_020)]
+    assert {result.ctypes.data % 64 for result in results} == {0}
+    assert all(result.flags.c_contiguous and result.flags.writeable for result in results)

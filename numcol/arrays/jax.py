@@ -3,18 +3,15 @@
 JAX shows its stream to nobody, so a call waits for its input, and for its own work before it returns.
 """
 
-import math
 from typing import Any
 
 import jax
 import numpy as np
 
 from numcol.arrays.base import HOST, Array, Library
-from numcol.arrays.numpy import NUMPY
+from numcol.arrays.numpy import NUMPY, address_of, on_a_line
 from numcol.cuda import driver
 from numcol.plan import contiguous_strides
-
-_ADOPTED_ALIGNMENT = 64  # JAX takes over host memory on this boundary, and copies any other
 
 
 class Jax(Library):
@@ -49,11 +46,8 @@ class Jax(Library):
                 return self.view(jax.numpy.empty(shape, dtype, device=device), "result")
             except jax.errors.JaxRuntimeError as error:
                 raise MemoryError from error
-        size = math.prod(shape) * dtype.itemsize
-        raw = NUMPY.empty((size + _ADOPTED_ALIGNMENT,), np.dtype(np.uint8), like)
-        skip = -raw.address % _ADOPTED_ALIGNMENT
-        host = raw.owner[skip : skip + size].view(dtype).reshape(shape)
-        return Array((device, host), self, raw.address + skip, shape, host.strides, dtype, HOST)
+        host = on_a_line(shape, dtype)  # JAX takes over such memory, and copies any other
+        return Array((device, host), self, address_of(host), shape, host.strides, dtype, HOST)
 
     def check_writable(self, array: Array, name: str) -> None:
         raise TypeError(f"{name} must be writable; got a JAX array, which is immutable")

@@ -1,21 +1,30 @@
 """NumPy's arrays, and whatever NumPy can make one of."""
 
 import ctypes
+import math
 import sys
 from typing import Any
 
 import numpy as np
 
 from numcol.arrays.base import HOST, Array, Library
+from numcol.host import LINE
 
 # In NumPy's binary interface, the pointer to the data follows the object's header.
 _DATA_FIELD = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
+_ALIGNED_FROM = 64 << 10  # bytes: for a smaller result, aligning takes longer than the stores that it spares
 
 
 def address_of(array: np.ndarray) -> int:
     """A tenth of the time of `array.ctypes.data`."""
     return _word_at(id(array) + _DATA_FIELD).value
+
+
+def on_a_line(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A new array that starts on a cache line. NumPy's own start on any multiple of 16 bytes."""
+    block = np.empty(math.prod(shape) * dtype.itemsize + LINE, np.uint8)
+    return np.ndarray(shape, dtype, block, -address_of(block) % LINE)
 
 
 def _converted(value: Any, name: str) -> np.ndarray:
@@ -37,7 +46,8 @@ class NumPy(Library):
         return Array(value, self, address_of(value), value.shape, value.strides, value.dtype, HOST)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
-        value = np.empty(shape, dtype)
+        large = math.prod(shape) * dtype.itemsize >= _ALIGNED_FROM
+        value = on_a_line(shape, dtype) if large else np.empty(shape, dtype)
         return Array(value, self, address_of(value), shape, value.strides, dtype, HOST)
 
     def check_writable(self, array: Array, name: str) -> None:

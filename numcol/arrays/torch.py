@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 from numcol import dtypes
 from numcol.arrays.base import HOST, Array, Library
+from numcol.arrays.numpy import on_a_line
 from numcol.errors import Tracked
 from numcol.plan import contiguous_strides
 
@@ -85,7 +86,7 @@ class PyTorch(Library):
         if theirs is None:
             raise TypeError(f"dtype must be one that PyTorch has; got {dtype}")
         if device == HOST and (size := math.prod(shape) * dtype.itemsize) >= _HUGE_PAGES_FROM:
-            value = torch.from_numpy(np.empty(size, np.uint8)).view(theirs).view(shape).detach()
+            value = torch.from_numpy(on_a_line((size,), np.dtype(np.uint8))).view(theirs).view(shape).detach()
         else:
             try:
                 value = torch.empty(*shape, dtype=theirs, device="cpu" if device == HOST else device)

@@ -112,15 +112,18 @@ def _launch(
         (second, target.address, first) if operation.kind == GRAD_WEIGHT else (first, second, target.address)
     )
     addresses, size, packing = [*ends, 0, 0, *operands], program.workspace_bytes, program.packing
+    run = program.run
     if packing and packed and (kept := packed.address(packing, addresses, inputs[0], stream)):
         addresses[PACKED], packing = kept, None
+    elif program.unpacked:
+        run, packing = program.unpacked, None
     if size or packing:
         size += -size % WORKSPACE_ALIGNMENT
         _block, addresses[WORKSPACE] = borrow(size + (packing.size if packing else 0), inputs[0])
     if packing:
         addresses[PACKED] = addresses[WORKSPACE] + size
         packing.run(addresses, stream)
-    program.run(addresses, stream)
+    run(addresses, stream)
     if target.device != HOST and inputs[0].library.waits:  # before it takes its memory back
         driver.synchronize(target.device, stream)
 

@@ -69,7 +69,7 @@ class _Finishing(Convolution):
             for group in range(groups):
                 program.run([at + group * step for at, step in zip(addresses, steps, strict=True)], stream)
 
-        return program._replace(run=run)
+        return program._replace(run=run, unpacked=None)
 
 
 def _one_group(view: View) -> View:

@@ -103,7 +103,7 @@ def _misplaced(slot, shift):
             )
 
         packing = program.packing and program.packing._replace(run=moved(program.packing.run))
-        return program._replace(run=moved(program.run), packing=packing)
+        return program._replace(run=moved(program.run), packing=packing, unpacked=None)
 
     return fault
 
