@@ -111,6 +111,18 @@ def _cause(error: Exception) -> str:
     return re.sub(r"\bFunction\(<(?:built-in )?(?:function|ufunc) '?(\w+)[^>]*>\)", r"\1", cause).strip()
 
 
+def _raises_or_allocates(code: str, symbol: str) -> bool:
+    """Of an LLVM function and those that it calls. To raise is to hand back a pickled exception."""
+    bodies = dict(re.findall(r'^define [^@\n]*@"?([^"(]+)"?\((.*?)^}', code, re.S | re.M))
+    pending = [symbol]
+    while pending:
+        body = bodies.pop(pending.pop(), "")
+        if re.search(r'@"?\.const\.picklebuf|call .*@"?NRT_', body):
+            return True
+        pending += re.findall(r'call [^@\n]*@"?([^"(]+)', body)
+    return False
+
+
 class Epilogue:
     """A function for arguments of given dtypes. Its repr names all that its code depends on."""
 
@@ -180,11 +192,8 @@ class Epilogue:
             result = self.compile()
         except Exception as error:  # Numba's errors have no common class
             raise TypeError(f"{start}: {_cause(error)}") from error
-        returned, code = numba.types.unliteral(result.signature.return_type), result.library.get_llvm_str()
-        body = re.search(
-            rf'^define [^\n]*@"?{re.escape(result.fndesc.mangled_name)}"?\(.*?^}}', code, re.S | re.M
-        )
-        if body and re.search(r"store .*%excinfo|call .*@\"?NRT_", body[0]):
+        returned = numba.types.unliteral(result.signature.return_type)
+        if _raises_or_allocates(result.library.get_llvm_str(), result.fndesc.mangled_name):
             raise TypeError(
                 f"{start}: a kernel can neither raise nor allocate. Remove raise, assert and arrays, and "
                 "keep each index in range with min and max"

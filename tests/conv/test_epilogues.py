@@ -170,6 +170,16 @@ def test_a_complex_value_may_be_divided(backend, function, divisors):
         )
 
 
+def test_a_function_too_long_to_inline_is_judged_by_what_it_does():
+    steps = "".join(f"    value = math.sin(value) + math.cos({step} * value)\n" for step in range(1, 40))
+    scope = {"math": math}
+    exec(f"def long(value):\n{steps}    return value * 0 + 7", scope)
+    exec(f"def raising(value):\n{steps}    assert value < 9\n    return value", scope)
+    assert applied(scope["long"], [1], "cpu").tolist() == [7]
+    with pytest.raises(TypeError, match="neither raise nor allocate"):
+        applied(scope["raising"], [1], "cpu")
+
+
 def test_other_compiled_code_divides_as_before():
     applied(lambda value: 1 / value, [2], "cpu")
     with pytest.raises(ZeroDivisionError):
