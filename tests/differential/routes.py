@@ -26,7 +26,7 @@ TABLES = {
     "im2col": "IM2COL_PATHS", "col2im": "COL2IM_PATHS", "conv": "CONV_PATHS", "conv_transpose": "CONV_PATHS",
     "conv_grad_image": "CONV_PATHS", "conv_grad_weight": "WEIGHT_GRADIENT_PATHS",
 }  # fmt: skip
-_MOST_KERNELS = 5  # that one family may compile for a GPU: each takes as long as a hundred trials
+_MOST_KERNELS = 6  # that one family may compile for a GPU: each takes as long as a hundred trials
 
 
 class Declined(Exception):
@@ -88,7 +88,7 @@ class Route:
 
     def _limit_gpu(self, rng, patch, kernels):
         load, real = cuda_backend._function, cuda_backend.conv_limits(self.device)
-        full = len(kernels) >= _MOST_KERNELS and self.operation != "im2col"  # which has few in all
+        full = len(kernels) >= _MOST_KERNELS
 
         def rationed(variant, *arguments):
             if full and variant not in kernels:
