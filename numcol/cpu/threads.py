@@ -10,11 +10,13 @@ import multiprocessing
 import os
 import threading
 from concurrent.futures import Future
+from time import perf_counter
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.np.ufunc import parallel
 
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.jit.primitives import I64, Value, compiled_only
@@ -24,6 +26,10 @@ from numcol.plan import Kernel
 _BYTES_PER_THREAD = 192 << 10
 _LEAST_TILES = 128  # so that any number of threads gets even shares
 _LEAST_TILE_BYTES = 64 << 10  # so that starting a tile costs next to nothing
+# In seconds. A call that loses a time slice takes from the least to about twice the usual.
+_LEAST_STALL, _USUAL_STALL = 1e-3, 4e-3
+_RESPITE = 0.25  # then the pool gets another try, which may cost one more stall
+_BYTES_PER_SECOND = 8e9  # of one thread, until a kernel has been timed
 PAGE = 4096
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
@@ -122,6 +128,27 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
+class _Crowding:
+    """Notices when other programs keep the pool's threads off their cores.
+
+    Every threaded call then waits out a time slice, however small it is. So for a while, the calls that
+    take less on one thread stay on it.
+    """
+
+    def __init__(self) -> None:
+        self.stalled, self.until = False, 0.0
+
+    def note(self, start: float, stop: float, alone: float) -> None:
+        """Of a threaded call that takes `alone` seconds without the pool. One stall may be chance."""
+        stalled = stop - start > _LEAST_STALL + 2 * alone
+        if stalled and self.stalled:
+            self.until = stop + _RESPITE
+        self.stalled = stalled
+
+
+_crowding = _Crowding()
+
+
 def available() -> int:
     """The most threads that a kernel can get."""
     return int(numba.config.NUMBA_NUM_THREADS)
@@ -132,24 +159,41 @@ def tile_bytes(total: int) -> int:
     return max(total // _LEAST_TILES, _LEAST_TILE_BYTES)
 
 
-def launcher(kernel: Compiled, table: np.ndarray, scratch_bytes: int, tasks: int, moved_bytes: int) -> Kernel:
-    """Binds a kernel to its table. `tasks` is the number of pieces into which its work can be split."""
-    most = min(tasks, moved_bytes // _BYTES_PER_THREAD)
+def is_worth_sharing(moved_bytes: int) -> bool:
+    return moved_bytes >= 2 * _BYTES_PER_THREAD
+
+
+def launcher(
+    kernel: Compiled, table: np.ndarray, scratch_bytes: int, tasks: int, moved_bytes: int, eager: bool = False
+) -> Kernel:
+    """Binds a kernel to its table. `tasks` is the number of pieces into which its work can be split.
+
+    The pool wakes all its threads or none. An `eager` kernel uses them all, and so more scratch memory.
+    """
+    most = tasks if eager and is_worth_sharing(moved_bytes) else min(tasks, moved_bytes // _BYTES_PER_THREAD)
     address, call, step = table.ctypes.data, kernel.call, -(-scratch_bytes // PAGE) * PAGE
     if not _forked:
         with _starting:  # even for a small call, so that a larger image finds everything compiled
             share_out, guard = _pool()
 
+    alone = moved_bytes / _BYTES_PER_SECOND
+
     def launch(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
-        threads = 1 if most < 2 or _forked else min(most, numba.get_num_threads())
+        nonlocal alone
+        start = perf_counter()
+        if most < 2 or _forked or (start < _crowding.until and alone < _USUAL_STALL):
+            threads = 1
+        else:
+            threads = min(most, parallel._get_num_threads())  # the public function takes two locks
         if _scratch.size < threads * step:
             _scratch.grow(threads * step)
         if threads == 1:
             call(address, source, target, weights, _scratch.address, 0, 1)
-        else:
-            with guard:
-                share_out.call(
-                    kernel.address, address, source, target, weights, _scratch.address, step, threads
-                )
+            alone = min(perf_counter() - start, 2 * alone)  # this thread too may have lost its core
+            return
+        with guard:
+            share_out.call(kernel.address, address, source, target, weights, _scratch.address, step, threads)
+        if alone < _USUAL_STALL:
+            _crowding.note(start, perf_counter(), alone)
 
     return launch
