@@ -20,7 +20,17 @@ import pytest
 import numcol
 from numcol import host
 from numcol.cpu import backend, threads
-from numcol.cpu.conv import direct, finishing, general, packing, schemes, weight_gradient, winograd
+from numcol.cpu.conv import (
+    direct,
+    finishing,
+    general,
+    packing,
+    products,
+    schemes,
+    scripts,
+    weight_gradient,
+    winograd,
+)
 from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
 from numcol.frontend import conv_operations
 from tests.cases import PAD_MODES, Guarded, assert_same_bits, pick, random_bits
@@ -33,11 +43,16 @@ COUNTS = (1, 3, 4, 16, 17, 32, 65)
 SETTINGS = [
     (threads, "_BYTES_PER_THREAD", [256]),
     (direct, "_SUMS_BYTES", [512, 8 << 10, 1 << 20]),
-    (direct, "_WEIGHT_BYTES", [2048, 1 << 20]),
+    (direct, "_CHUNK_BYTES", [2048, 1 << 20]),
+    (direct, "_CHUNK_UNIT", [1, 16]),
     (direct, "_SMALL_WEIGHT_BYTES", [1, 4096, 1 << 20]),
+    (direct, "_STREAMED_BYTES", [0, 1 << 30]),
+    (direct, "_FEW_WINDOWS", [0, 0, 1 << 20]),
+    (packing, "_CACHED_BYTES", [0]),
+    (scripts, "_CACHED_BYTES", [0, 1 << 30]),
     (direct, "_GROUP_RUN_BYTES", [64, 1024]),
     (direct, "_LEAST_WINDOWS", [4, 48]),
-    (direct, "_MOST_REGIONS", [0, 64, 64]),
+    (products, "_MOST_REGIONS", [0, 64, 64]),
     (packing, "_TILE_BYTES", [1, 1 << 20]),
     (finishing, "_TILE_NUMBERS", [64, 4096]),
     (weight_gradient, "_SUMS_BYTES", [4096, 1 << 20]),

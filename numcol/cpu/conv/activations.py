@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numcol.cpu.conv.vectors import Floats
+from numcol.cpu.conv.vectors import Floats, at_least
 from numcol.jit.primitives import Value
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -90,5 +90,4 @@ def covers(name: str | None, dtype: np.dtype) -> bool:
 def activate(builder: Any, name: str, numbers: Value, dtype: np.dtype) -> Value:
     if name != "relu":
         return _FUNCTIONS[name](Floats(builder, numbers)).value
-    compare = {"f": builder.fcmp_ordered, "i": builder.icmp_signed, "u": builder.icmp_unsigned}[dtype.kind]
-    return builder.select(compare("<", numbers, numbers.type(None)), numbers.type(None), numbers)
+    return at_least(builder, numbers, numbers.type(None), dtype)

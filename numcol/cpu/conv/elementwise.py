@@ -20,6 +20,7 @@ from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value
 
 _OWN_LOOPS = 3  # the interpreter runs the rest
+_MOST_LANES = 16  # the code that gathers them grows with their number
 SIDE = 4  # of the narrowest vector, and of a transposed block
 
 # From the builder and the sources' bits to the target's.
@@ -140,7 +141,7 @@ def converter(conversion: Conversion) -> Compiled:
         numbers = vectors.decode(builder, bits, *conversion)
         return builder.bitcast(numbers, vectors.bits_type(conversion.target, bits.type.count))
 
-    lanes = vectors.lanes_of(conversion.target)
+    lanes = min(vectors.lanes_of(conversion.target), _MOST_LANES)
     return compile_routine(
         (conversion.target, conversion.source), convert, lanes, conversion, transposes=True
     )

@@ -34,7 +34,7 @@ def is_vector_code(finish: Finish) -> bool:
     return finish.epilogue is None or activations.covers(finish.epilogue.name, finish.value)
 
 
-def _changes_nothing(finish: Finish) -> bool:
+def changes_nothing(finish: Finish) -> bool:
     return finish == Finish(finish.result, finish.result)
 
 
@@ -155,7 +155,7 @@ def finish_tile(
         sums = result if last else tile.empty(finish.returned)
         script.call(_flat_finisher(finish), [sums, *arrays], [math.prod(shape)])
         finish, operands = Finish(finish.returned, finish.result), []
-    if _changes_nothing(finish):
+    if changes_nothing(finish):
         if sums != result:
             elementwise.convert(script, Conversion(finish.result, finish.result), shape, result, sums)
         return

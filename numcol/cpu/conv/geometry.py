@@ -1,27 +1,20 @@
 """One pass of a plan, as the tiled paths see it. The batch is one more axis of pixels, with one tap."""
 
+import collections
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numcol import indexmath, tiling
 from numcol.conv_plan import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, ConvPlan, Course, Pass, View
-from numcol.cpu.conv.elementwise import Conversion
 from numcol.cpu.conv.scripts import Cut, Strided, cut
 from numcol.indexmath import ceil_div
 from numcol.plan import contiguous_strides
 
 GROUP, CHANNEL, FIRST_PIXEL = range(3)  # the axes of an image; in an output, filters take the channels' place
 _ROW_OVERHEAD = 32  # starting a row of a tile costs about as much as so many pixels
-
-
-def conversion(plan: ConvPlan, factor: str) -> Conversion:
-    product = plan.product
-    return Conversion(
-        getattr(product, factor), product.accumulator, product.rounding, product.conjugated == factor
-    )
 
 
 class Geometry(NamedTuple):
@@ -40,6 +33,10 @@ class Geometry(NamedTuple):
     @property
     def taps(self) -> int:
         return math.prod(course.kernel for course in self.courses)
+
+    @property
+    def first_tap(self) -> int:
+        return sum(int(numbers[0]) for numbers in self.tap_numbers)
 
     @property
     def has_zeros(self) -> bool:
@@ -93,7 +90,51 @@ class Geometry(NamedTuple):
         return math.prod(map(ceil_div, self.windows, extents))
 
 
+def _merged(view: Geometry, axis: int) -> Geometry | None:
+    """Joins an axis to the next, where both have one tap and their windows continue each other."""
+    (outer, inner), at = view.courses[axis : axis + 2], FIRST_PIXEL + axis
+    if not all(
+        course[:4] == (1, 1, course.dilation, 0) and course.windows == size
+        for course, size in zip((outer, inner), view.sizes[axis:], strict=False)
+    ):
+        return None
+    arrays = view.image, *view.outputs
+    if outer.windows > 1 and any(own.steps[at] != own.steps[at + 1] * inner.windows for own in arrays):
+        return None
+
+    def without(values: tuple[Any, ...], index: int, *merged: Any) -> tuple[Any, ...]:
+        return *values[:index], *(merged or values[index + 1 : index + 2]), *values[index + 2 :]
+
+    image, *outputs = (own._replace(steps=without(own.steps, at)) for own in arrays)
+    windows = outer.windows * inner.windows
+    return Geometry(
+        without(view.courses, axis, inner._replace(windows=windows)),
+        without(view.sizes, axis, windows),
+        view.border,
+        image,
+        view.weight._replace(steps=without(view.weight.steps, at + 1)),
+        tuple(outputs),
+        without(view.tap_numbers, axis, view.tap_numbers[axis] + view.tap_numbers[axis + 1]),
+    )
+
+
 def geometry(plan: ConvPlan, courses: Pass) -> Geometry:
+    view = _axis_by_axis(plan, courses)
+    for axis in reversed(range(len(courses))):
+        view = _merged(view, axis) or view
+    return view
+
+
+def phases(plan: ConvPlan) -> list[list[Geometry]]:
+    """The passes, in groups that differ only in their first tap and their first output."""
+    found = collections.defaultdict(list)
+    for courses in plan.passes:
+        key = tuple(course._replace(first_tap=0, first_output=0) for course in courses)
+        found[key].append(geometry(plan, courses))
+    return list(found.values())
+
+
+def _axis_by_axis(plan: ConvPlan, courses: Pass) -> Geometry:
     image, weight = plan.image, plan.weight
     order = sorted(range(len(courses)), key=lambda axis: -abs(image.strides[3 + axis]) or -math.inf)
 

@@ -87,8 +87,11 @@ def _run(table: int, addresses: int, counters: int, _: int, scratch: int, thread
     batch, visited = -1, 0
     while visited < threads:
         owner = (thread + visited) % threads
-        task = header.tasks * owner // threads + _count(counters + owner * COUNTER_BYTES)
-        if task >= header.tasks * (owner + 1) // threads:
+        task, stop = header.tasks * owner // threads, header.tasks * (owner + 1) // threads
+        counter = counters + owner * COUNTER_BYTES
+        # Looking first lets the threads share the line of a counter that has run out.
+        task += _count(counter) if visited == 0 or task + word(counter, 0) < stop else stop
+        if task >= stop:
             visited += 1
             continue
         for index in range(word(table, header.first_task + task), word(table, header.first_task + task + 1)):

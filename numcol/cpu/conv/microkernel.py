@@ -4,32 +4,33 @@
 
 Tables give each row's offset, and k as *runs* of evenly spaced terms, so the kernel knows nothing of rank,
 window or layout. Of `left` it takes one number for all lanes or, if `lanewise`, one for each lane.
-
-A lanewise kernel can also *slide*: where its rows are neighbouring windows and a run is a row of taps, it
-loads each pixel once for all the windows that hold it. The sums are the same, bit for bit.
 """
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numcol import dtypes, host
 from numcol.cpu.compiler import Compiled
-from numcol.cpu.conv import fetching, vectors
+from numcol.cpu.conv import dots, ending, fetching, vectors
+from numcol.cpu.conv.dots import Dot
+from numcol.cpu.conv.ending import PLAIN, Ending
 from numcol.cpu.conv.interpreter import TABLE, routine, words_at
 from numcol.cpu.conv.scripts import Job, Loop, Script, Strided, even_extent
 from numcol.cpu.loops import first_match, fold, repeat
+from numcol.cpu.runs import fetch_line
 from numcol.indexmath import ceil_div
-from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.memory import emit_load
 from numcol.jit.primitives import I64, Value, shuffle, splat
 
 MOST_ROWS = 8  # each takes a general register; so many sums also hide the latency of two FMA units
+_UNROLLED = 4  # terms: a core that two threads share is short of instructions, not of products
+_AHEAD_BYTES = 4096
 _RUN_WORDS, _BAND_WORDS = 3, 3
-_LONGEST_RUN = 64  # so that the requests for the next tile, one for each run, come evenly
-_SLIDING = 0  # stands for the height of a band that slides
+_LONGEST_RUN = 128  # so that the requests for the next tile, one for each run, come evenly
 
 
 class Shape(NamedTuple):
@@ -37,17 +38,12 @@ class Shape(NamedTuple):
     rows: int  # at most
     vectors: int
     lanewise: bool = False
-    registers: int = 1  # of each vector
-    span: int = 0  # the taps in a run, if it can slide
-    advance: int = 0  # how many taps apart its windows are then
+    dot: Dot | None = None
+    looks_ahead: bool = False  # for a right factor that comes from memory, in order
 
     @property
     def lanes(self) -> int:
-        return self.registers * vectors.lanes_of(self.dtype)
-
-    @property
-    def vector_bytes(self) -> int:
-        return self.registers * host.VECTOR_BYTES
+        return vectors.lanes_of(self.dtype)
 
 
 class _Record(NamedTuple):
@@ -55,17 +51,23 @@ class _Record(NamedTuple):
     bands: Any
     left_step: Any  # along a run
     right_step: Any
+    dense: Any  # whether the terms lie end to end in both factors
     vector_step: Any  # in the sums
     adds: Any  # to the sums that are there
-    repeats: Any  # of each band, with the three steps that follow
+    biased: Any
+    rectifies: Any
+    floor: Any  # zero: as a constant, LLVM would take two instructions for the maximum
+    streams: Any
+    repeats: Any  # of each band, with the four steps that follow
     left_repeat: Any
     right_repeat: Any
     sums_repeat: Any
+    bias_repeat: Any
 
 
-def most_rows(dtype: np.dtype, count: int) -> int:
+def most_rows(dtype: np.dtype, count: int, dot: Dot | None = None) -> int:
     """Beside the sums, registers hold `count` vectors of the right factor and one of the left."""
-    factors = (count + 1) * (2 if dtypes.is_complex(dtype) else 1)
+    factors = (count + 1) * (2 if dtypes.is_complex(dtype) else 1) + dots.spare_registers(dot)
     return min(MOST_ROWS, (vectors.registers() - factors) // count)
 
 
@@ -75,7 +77,7 @@ def _products(builder: Any, shape: Shape, lefts: list[Value], right: Value, sums
     kind = vectors.number_type(dtype, lanes)
     parts = kind.count // lanes
     loaded = [
-        emit_load(builder, builder.add(right, I64(index * shape.vector_bytes)), kind)
+        emit_load(builder, builder.add(right, I64(index * host.VECTOR_BYTES)), kind)
         for index in range(shape.vectors)
     ]
     rights = [loaded, *([[vectors.times_i(builder, vector) for vector in loaded]] if parts == 2 else [])]
@@ -89,77 +91,111 @@ def _products(builder: Any, shape: Shape, lefts: list[Value], right: Value, sums
                 address = builder.add(left, I64(part * dtype.itemsize // 2))
                 value = splat(builder, emit_load(builder, address, kind.element), kind.count)
             for index, factor in enumerate(factors, row * shape.vectors):
-                sums[index] = vectors.multiply_add(builder, value, factor, sums[index])
+                if shape.dot:
+                    sums[index] = dots.multiply_add(builder, shape.dot, value, factor, sums[index])
+                else:
+                    sums[index] = vectors.multiply_add(builder, value, factor, sums[index])
     return sums
 
 
-def _slide(
-    builder: Any, shape: Shape, record: _Record, left: Value, right: Value, sums: list[Value]
+def _add_run(
+    builder: Any, shape: Shape, record: _Record, lefts: list[Value], run: list[Value], sums: list[Value]
 ) -> list[Value]:
-    kind = sums[0].type
-    weights = [
-        emit_load(builder, at, kind) for at in vectors.spaced(builder, right, record.right_step, shape.span)
-    ]
-    places = (shape.rows - 1) * shape.advance + shape.span
-    for place, address in enumerate(vectors.spaced(builder, left, record.left_step, places)):
-        pixel = emit_load(builder, address, kind)
-        for row in range(shape.rows):
-            if 0 <= (tap := place - row * shape.advance) < shape.span:
-                sums[row] = vectors.multiply_add(builder, pixel, weights[tap], sums[row])
-    return sums
+    """`run` has where it starts in the rows and on the right, and its length."""
+    *starts, terms = run
+
+    def add_terms(count: int, left_step: Value, right_step: Value) -> Callable[..., list[Value]]:
+        def add(_: Value, left: Value, right: Value, *before: Value) -> list[Value]:
+            sums = list(before)
+            for _ in range(count):
+                if shape.looks_ahead and count > 1:
+                    for at in range(0, shape.vectors * host.VECTOR_BYTES, host.LINE):
+                        fetch_line(builder, builder.add(right, I64(_AHEAD_BYTES + at)))
+                sums = _products(builder, shape, [builder.add(row, left) for row in lefts], right, sums)
+                left, right = builder.add(left, left_step), builder.add(right, right_step)
+            return [left, right, *sums]
+
+        return add
+
+    state = [*starts, *sums]
+    if not shape.lanewise and len(lefts) >= shape.rows - 1:  # most bands of a tile are that tall
+        rest = builder.and_(terms, builder.or_(I64(_UNROLLED - 1), builder.sub(record.dense, I64(1))))
+        steps = I64(shape.dtype.itemsize), I64(shape.vectors * host.VECTOR_BYTES)
+        state, terms = fold(builder, terms, rest, -_UNROLLED, state, add_terms(_UNROLLED, *steps)), rest
+    return fold(builder, terms, I64(0), -1, state, add_terms(1, record.left_step, record.right_step))[2:]
 
 
-def _band(builder: Any, shape: Shape, height: int, record: _Record, band: Value, cursors: Value) -> None:
-    left, right, target, table = words_at(builder, cursors, 4)
-    kind, rows = vectors.number_type(shape.dtype, shape.lanes), height or shape.rows
+def changed_if(
+    builder: Any, condition: Value, sums: list[Value], change: Callable[[], list[Value]]
+) -> list[Value]:
+    entry = builder.block
+    with builder.if_then(condition):
+        changed, last = change(), builder.block
+    merged = [builder.phi(total.type) for total in sums]
+    for phi, before, after in zip(merged, sums, changed, strict=True):
+        phi.add_incoming(before, entry)
+        phi.add_incoming(after, last)
+    return merged
+
+
+def _store(
+    builder: Any, shape: Shape, record: _Record, rows: list[Value], bias: Value, sums: list[Value]
+) -> None:
+    def spread(first: Value) -> list[Value]:
+        step = record.vector_step if shape.lanewise else I64(host.VECTOR_BYTES)
+        return vectors.spaced(builder, first, step, shape.vectors)
+
+    def plus(addresses: list[Value]) -> list[Value]:
+        terms = {at: emit_load(builder, at, sums[0].type) for at in addresses}
+        return [vectors.add(builder, total, terms[at]) for total, at in zip(sums, addresses, strict=True)]
+
+    def rectified() -> list[Value]:
+        floor = ending.floor_vector(builder, record.floor, shape.dtype)
+        return [vectors.at_least(builder, total, floor, shape.dtype) for total in sums]
+
+    adds, biased, rectifies = (
+        builder.icmp_signed("!=", flag, I64(0)) for flag in (record.adds, record.biased, record.rectifies)
+    )
+    places = [at for row in rows for at in spread(row)]
+    sums = changed_if(builder, adds, sums, lambda: plus(places))
+    sums = changed_if(builder, biased, sums, lambda: plus(spread(bias) * len(rows)))
+    if not dtypes.is_complex(shape.dtype):
+        sums = changed_if(builder, rectifies, sums, rectified)
+    ending.store(builder, ending.can_stream(builder, record.streams, rows[0]), places, sums)
+
+
+def _band(builder: Any, shape: Shape, rows: int, record: _Record, band: Value, cursors: Value) -> None:
+    left, right, target, bias, table = words_at(builder, cursors, 5)
+    kind = vectors.number_type(shape.dtype, shape.lanes)
     _, first_run, last_run, *offsets = words_at(builder, band, _BAND_WORDS + rows)
     lefts = [builder.add(left, offset) for offset in offsets]
     runs = builder.add(table, first_run), builder.add(table, last_run)
-    with repeat(builder, record.repeats, [I64(0), right, target], record[-3:]) as (moved, right, target):
+    starts = I64(0), right, target, bias
+    with repeat(builder, record.repeats, starts, record[-4:]) as (moved, right, target, bias):
 
         def add_run(run: Value, *sums: Value) -> list[Value]:
             fetching.make_request(builder, cursors)
             left_start, right_start, terms = words_at(builder, run, _RUN_WORDS)
-
-            def add_term(_: Value, left_at: Value, right_at: Value, *sums: Value) -> list[Value]:
-                here = [builder.add(row, left_at) for row in lefts]
-                following = builder.add(left_at, record.left_step), builder.add(right_at, record.right_step)
-                return [*following, *_products(builder, shape, here, right_at, list(sums))]
-
             starts = builder.add(moved, left_start), builder.add(right, right_start)
-            if height == _SLIDING:
-                return _slide(builder, shape, record, builder.add(lefts[0], starts[0]), starts[1], list(sums))
-            return fold(builder, terms, I64(0), -1, [*starts, *sums], add_term)[2:]
+            return _add_run(builder, shape, record, lefts, [*starts, terms], list(sums))
 
         sums = fold(builder, *runs, 8 * _RUN_WORDS, [kind(None)] * (rows * shape.vectors), add_run)
-        with builder.if_else(builder.icmp_signed("!=", record.adds, I64(0))) as branches:
-            for branch, adds in zip(branches, (True, False), strict=True):
-                with branch:
-                    totals = iter(sums)
-                    for offset in words_at(builder, band, _BAND_WORDS + shape.rows + rows)[-rows:]:
-                        address = builder.add(target, offset)
-                        for _ in range(shape.vectors):
-                            total = next(totals)
-                            if adds:
-                                total = vectors.add(builder, total, emit_load(builder, address, kind))
-                            emit_store(builder, address, total)
-                            address = builder.add(address, record.vector_step)
+        offsets = words_at(builder, band, _BAND_WORDS + shape.rows + rows)[-rows:]
+        _store(builder, shape, record, [builder.add(target, offset) for offset in offsets], bias, sums)
 
 
 @functools.cache
 def compiled(shape: Shape) -> Compiled:
     def emit(builder: Any, address: Value, cursors: Value) -> None:
         record = _Record(*words_at(builder, address, len(_Record._fields)))
-        first, step = (
-            builder.add(words_at(builder, cursors, 4)[-1], record.first_band),
-            I64(8 * (_BAND_WORDS + 2 * shape.rows)),
-        )
-        with repeat(builder, record.bands, [first], [step]) as (band,):
+        first = builder.add(words_at(builder, cursors, 5)[-1], record.first_band)
+        with repeat(builder, record.bands, [first], [I64(8 * (_BAND_WORDS + 2 * shape.rows))]) as (band,):
             height = emit_load(builder, band, I64)
             with first_match(builder) as case:
-                for rows in [*[_SLIDING] * (shape.span > 0), *range(shape.rows, 0, -1)]:
+                for rows in range(shape.rows, 0, -1):
                     with case(builder.icmp_signed("==", height, I64(rows))):
                         _band(builder, shape, rows, record, band, cursors)
+        ending.end_streams(builder, record.streams)
 
     return routine(emit, "multiply", shape)
 
@@ -171,7 +207,6 @@ class Region(NamedTuple):
     sums_rows: np.ndarray
     left_terms: np.ndarray
     right_terms: np.ndarray
-    slides: bool = False  # then its rows come as whole bands of neighbours
 
 
 class Terms(NamedTuple):
@@ -195,6 +230,7 @@ class Bands(NamedTuple):
         operands: Sequence[Strided],
         inner: Loop = (1, 0, 0, 0),
         outer: Sequence[Loop] = (),
+        end: Ending = PLAIN,
         adds: bool = False,
     ) -> None:
         """The operands are left, right and the sums. Each band runs through the `inner` loop on its own.
@@ -203,19 +239,18 @@ class Bands(NamedTuple):
         """
         script.runs += self.runs * math.prod(loop[0] for loop in (inner, *outer))
         vector_step = operands[-1].steps[1] if self.shape.lanewise else host.VECTOR_BYTES
+        inner, *outer = ((*loop, 0)[:5] for loop in (inner, *outer))
         script.call(
             compiled(self.shape),
-            [*operands, Strided(TABLE, 0)],
-            [*self.record, vector_step, adds, *inner],
+            [*operands, end.bias or Strided(TABLE, 0), Strided(TABLE, 0)],
+            [*self.record, vector_step, adds, end.bias is not None, end.rectifies, 0, end.streams, *inner],
             [(*loop, 0) for loop in outer],
         )
 
 
-def _runs(region: Region, terms: Terms, span: int) -> np.ndarray:
+def _runs(region: Region, terms: Terms) -> np.ndarray:
     """Terms that continue each other share a run."""
     left, right = region.left_terms, region.right_terms
-    if region.slides:
-        return np.array([left[::span], right[::span], np.full(len(left) // span, span)]).T
     starts = np.ones(len(left) + 1, bool)
     starts[1:-1] = (left[1:] - left[:-1] != terms.length * terms.left_step) | (
         right[1:] - right[:-1] != terms.length * terms.right_step
@@ -224,7 +259,7 @@ def _runs(region: Region, terms: Terms, span: int) -> np.ndarray:
     runs = np.array([left[edges[:-1]], right[edges[:-1]], (edges[1:] - edges[:-1]) * terms.length]).T
     if not len(runs) or (longest := runs[:, 2].max()) <= _LONGEST_RUN:
         return runs
-    length = even_extent(longest, _LONGEST_RUN)
+    length = even_extent(longest, _LONGEST_RUN, _UNROLLED)
     pieces = runs[:, None] + np.outer(np.arange(0, longest, length), (terms.left_step, terms.right_step, -1))
     pieces[..., 2] = np.minimum(pieces[..., 2], length)
     return np.asarray(pieces[pieces[..., 2] > 0])
@@ -233,7 +268,7 @@ def _runs(region: Region, terms: Terms, span: int) -> np.ndarray:
 def bands(job: Job, shape: Shape, regions: Iterable[Region], terms: Terms) -> Bands:
     parts, total = [], 0
     for region in regions:
-        runs, rows = _runs(region, terms, shape.span), len(region.left_rows)
+        runs, rows = _runs(region, terms), len(region.left_rows)
         count = ceil_div(rows, shape.rows)
         edges = np.arange(count + 1) * rows // count
         members = edges[:-1, None] + np.arange(shape.rows)
@@ -242,13 +277,12 @@ def bands(job: Job, shape: Shape, regions: Iterable[Region], terms: Terms) -> Ba
         part[:, 0], part[:, 1], part[:, 2] = edges[1:] - edges[:-1], start, start + 8 * runs.size
         part[:, _BAND_WORDS : -shape.rows] = region.left_rows.take(members, mode="clip")
         part[:, -shape.rows :] = region.sums_rows.take(members, mode="clip")
-        if region.slides:
-            part[:, 0] = _SLIDING
         parts.append(part)
         total += count * len(runs)
     table = np.concatenate(parts)
     table = table[table[:, -shape.rows].argsort()]  # so that memory is walked once, in order
-    return Bands(shape, (job.add(table), len(table), terms.left_step, terms.right_step), total)
+    dense = terms[1:] == (shape.dtype.itemsize, shape.vectors * host.VECTOR_BYTES)
+    return Bands(shape, (job.add(table), len(table), *terms[1:], dense), total)
 
 
 def offsets(axes: Iterable[np.ndarray]) -> np.ndarray:

@@ -19,7 +19,7 @@ from numcol import dtypes, host
 from numcol.conv_plan import IMAGE, PACKED, WEIGHT, WORKSPACE, Addresses, ConvPlan, Packing, Program
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled
-from numcol.cpu.conv import elementwise, general, geometry, vectors
+from numcol.cpu.conv import elementwise, general, vectors
 from numcol.cpu.conv.elementwise import Conversion
 from numcol.cpu.conv.geometry import CHANNEL, GROUP, Geometry
 from numcol.cpu.conv.interpreter import routine, words_at
@@ -47,14 +47,14 @@ _FLAG_BYTES = host.LINE
 _CACHED_BYTES = 192 << 10  # so few weights stay in the cache from tile to tile
 _TILE_BYTES = 32 << 10
 _LEAST_CHANNELS = 16  # of a tile, so that it reads whole lines
-_COST = 4  # packing a byte takes as long as copying so many
+COST = 4  # packing a byte takes as long as copying so many
 
 
 class Panels(NamedTuple):
     scheme: Scheme
     groups: int
     filters: int
-    channels: int
+    channels: int  # or bundles of them: see `dots`
     taps: int
 
     @property
@@ -80,17 +80,16 @@ class Panels(NamedTuple):
         return round_up(self.groups, self.scheme.groups) * self.steps[GROUP]
 
     @property
+    def stay_cached(self) -> bool:
+        return self.size <= _CACHED_BYTES
+
+    @property
     def first(self) -> Strided:
         return Strided(PACKED, _FLAG_BYTES, (*self.steps, self.channel_step))
 
-    def loops(self, shape: Sequence[int], pixels: Strided, sums: Strided) -> list[Loop]:
-        """The microkernel's, through the panels of so many groups and filters: the filters' is the first."""
-        groups, filters = self.scheme.groups, self.scheme.filters
-        group_steps = (steps[GROUP] * groups for steps in (pixels.steps, self.steps, sums.steps))
-        return [
-            (ceil_div(shape[CHANNEL], filters), 0, self.panel_bytes, sums.steps[CHANNEL] * filters),
-            (ceil_div(shape[GROUP], groups), *group_steps),
-        ]
+    def part(self, box: Box) -> "Panels":
+        """The panels of a box of groups, filters and channels alone."""
+        return Panels(self.scheme, len(box[0]), len(box[1]), len(box[2]), self.taps)
 
     def within(self, size: int) -> tuple[int, int]:
         """How many groups and filters have panels of about `size` bytes in all: at least one panel's."""
@@ -98,14 +97,16 @@ class Panels(NamedTuple):
         groups = max(1, count // ceil_div(self.filters, scheme.filters)) * scheme.groups
         return groups, even_extent(self.filters, count * scheme.filters, scheme.filters)
 
-    def note_use(self, script: Script, groups: range, filters: range) -> None:
-        if self.size > _CACHED_BYTES:
-            size = self._replace(groups=len(groups), filters=len(filters)).size
-            script.touches(self.first.within([groups, filters])._replace(steps=(1,)), [size])
+    def note_use(self, script: Script, box: Box) -> None:
+        if not self.stay_cached:
+            own = self.part(box)
+            first = self.first.within(box)._replace(steps=(self.tap_step, 1))
+            script.touches(first, [own.size // own.tap_step, own.tap_step])
 
     def cuts(self, view: Geometry, groups: int, filters: int) -> list[Cut]:
         group_steps, filter_steps = (
-            view.output_steps(axis) | {PACKED: self.steps[axis]} for axis in (GROUP, CHANNEL)
+            view.output_steps(axis) | {PACKED: self.steps[axis], WEIGHT: view.weight.steps[axis]}
+            for axis in (GROUP, CHANNEL)
         )
         return [
             cut(self.groups, groups, group_steps | {IMAGE: view.image.steps[GROUP]}),
@@ -145,14 +146,28 @@ def _flag(addresses: Addresses) -> ctypes.c_int64:
     return ctypes.c_int64.from_address(addresses[PACKED])
 
 
+def _general(plan: ConvPlan) -> Run:
+    program: Callable[[], Program] = functools.cache(lambda: general.conv(plan))
+    return lambda addresses, stream: program().run(addresses, stream)
+
+
 def unless_finite(run: Run, plan: ConvPlan) -> Run:
     """Leaves weights that are not all finite to the general kernel."""
-    exact: Callable[[], Program] = functools.cache(lambda: general.conv(plan))
+    exact = _general(plan)
+    return lambda addresses, stream: (exact if _flag(addresses).value else run)(addresses, stream)
 
-    def either(addresses: Addresses, stream: int) -> None:
-        (exact().run if _flag(addresses).value else run)(addresses, stream)
 
-    return either
+def with_own_flag(run: Run, plan: ConvPlan, careful: bool) -> Run:
+    """For tiles that pack their own weights. Only afterwards is it known whether those were finite."""
+    exact = _general(plan)
+
+    def checked(addresses: Addresses, stream: int) -> None:
+        flag = ctypes.c_int64()
+        run([*addresses[:_FLAG], ctypes.addressof(flag), *addresses[_FLAG + 1 :]], stream)
+        if careful and flag.value:
+            exact(addresses, stream)
+
+    return checked
 
 
 def _blocks(total: int, size: int) -> list[tuple[int, int, int]]:
@@ -193,39 +208,45 @@ def packing(plan: ConvPlan, panels: Panels, write: Callable[[Script, Box], None]
     tiles = ceil_div(panels.groups, groups) * ceil_div(panels.filters, filters)
     parts = min(ceil_div(threads.available(), tiles), ceil_div(panels.panel_bytes, _TILE_BYTES))
     extents = groups, filters, round_up(ceil_div(panels.channels, parts), _LEAST_CHANNELS)
+    steps = *plan.weight.strides[:2], plan.weight.strides[2] * panels.scheme.depth
+    whole = *panels[1:3], plan.weight.shape[2] // panels.scheme.depth
     cuts = [
-        cut(
-            plan.weight.shape[axis],
-            extent,
-            {WEIGHT: plan.weight.strides[axis], PACKED: panels.first.steps[axis]},
-        )
-        for axis, extent in enumerate(extents)
+        cut(size, extents[axis], {WEIGHT: steps[axis], PACKED: panels.first.steps[axis]}, range(whole[axis]))
+        for axis, size in enumerate(panels[1:4])
     ]
-    fill_all = Job(plan, cuts, write).runner(_COST * panels.size)
+    fill_all = Job(plan, cuts, write).runner(COST * panels.size)
 
     def run(addresses: Addresses, stream: int) -> None:
         _flag(addresses).value = 0
         fill_all([*addresses[:_FLAG], addresses[PACKED], *addresses[_FLAG + 1 :]], stream)
 
-    source = plan.weight._replace(alignment=1), geometry.conversion(plan, "weight")
+    source = plan.weight._replace(alignment=1), panels.scheme.conversion(plan, "weight")
     return Packing((panels, source, *key), _FLAG_BYTES + panels.size, run)
 
 
+def pack(script: Script, plan: ConvPlan, panels: Panels, box: Box, target: Strided) -> None:
+    """Writes part of the panels, from a box of the weight's groups, filters and channels."""
+    scheme, (_, _, channels, *taps), steps = panels.scheme, plan.weight.shape, plan.weight.strides
+    how, own, depth = scheme.conversion(plan, "weight"), panels.part(box), scheme.depth
+    source = Strided(WEIGHT, 0, steps).at([box[0].start, box[1].start, box[2].start * depth])
+    source = source._replace(steps=(*steps[:2], *steps[3:], steps[2]))
+    *outer, bundles = shape = own.groups, own.filters, *taps, own.channels
+    if depth > 1:
+        dense = script.array(shape, reversed(range(len(shape))), scheme.shape.dtype.itemsize)
+        narrow = dense._replace(steps=(*dense.steps[:-1], how.target.itemsize))
+        count = min(bundles * depth, channels - box[2].start * depth)
+        if count % depth:
+            elementwise.clear(script, how, [*outer, bundles * depth], narrow)
+        elementwise.convert(script, how, [*outer, count], narrow, source)
+        how, source = Conversion(scheme.shape.dtype, scheme.shape.dtype), dense
+    fill(script, how, panels, shape, target, source)
+    pieces = 1 if own.channels == panels.channels else own.size // own.tap_step
+    _check_finite(script, how.target, target, own.size // pieces, (pieces, 0, panels.tap_step))
+
+
 def plain(plan: ConvPlan, scheme: Scheme) -> tuple[Panels, Packing]:
-    (groups, filters, channels, *taps), steps = plan.weight.shape, plan.weight.strides
-    panels, how = (
-        Panels(scheme, groups, filters, channels, math.prod(taps)),
-        geometry.conversion(plan, "weight"),
+    groups, filters, channels, *taps = plan.weight.shape
+    panels = Panels(scheme, groups, filters, ceil_div(channels, scheme.depth), math.prod(taps))
+    return panels, packing(
+        plan, panels, lambda script, box: pack(script, plan, panels, box, panels.first.within(box))
     )
-
-    def write(script: Script, box: Box) -> None:
-        start, own = (
-            panels.first.within(box),
-            Panels(scheme, len(box[0]), len(box[1]), len(box[2]), panels.taps),
-        )
-        source = Strided(WEIGHT, 0, steps).within(box)._replace(steps=(*steps[:2], *steps[3:], steps[2]))
-        fill(script, how, panels, (own.groups, own.filters, *taps, own.channels), start, source)
-        pieces = 1 if own.channels == channels else own.size // own.tap_step
-        _check_finite(script, how.target, start, own.size // pieces, (pieces, 0, panels.tap_step))
-
-    return panels, packing(plan, panels, write)

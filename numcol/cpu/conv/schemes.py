@@ -6,35 +6,42 @@
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from numcol import dtypes, host
+from numcol import host
 from numcol.conv_plan import ConvPlan, View
-from numcol.cpu.conv import finishing, geometry, microkernel, vectors
-from numcol.cpu.conv.elementwise import SIDE
+from numcol.cpu.conv import dots, finishing, geometry, marching, microkernel, vectors
+from numcol.cpu.conv.dots import Dot
+from numcol.cpu.conv.elementwise import SIDE, Conversion
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP
 from numcol.cpu.conv.microkernel import Shape
-from numcol.cpu.conv.scripts import Box, Script, Strided, round_up
+from numcol.cpu.conv.scripts import Box, Loop, Script, Strided, round_up
 from numcol.indexmath import ceil_div
 
 ALONG_GROUPS, ALONG_FILTERS, ALONG_PIXELS = GROUP, CHANNEL, FIRST_PIXEL
-_MOST_FILTER_ROWS, _LEAST_SLIDING_ROWS = 4, 4
+_MOST_FILTER_ROWS = 4
 # In cycles. A core does two products and two loads in each, and a product takes four from start to end.
 _LATENCY, _LOAD_CHARGE = 4, 0.1
+_STREAM_CHARGE = 0.15  # more, for a vector of the right factor, which comes from the second-level cache
+_MARCHING_LOADS = 0.5  # for each product
 _MISALIGNED = 0.5  # more loads, for a vector of pixels
 _COPY_PER_NUMBER, _TRANSPOSE_PER_NUMBER, _GATHER_PER_NUMBER = 0.2, 0.25, 1.0
 _MANY_VECTORS = (
     2  # of filters: from here on, reading the pixels again for each few costs more than transposing
 )
 _RAGGED_RUN = 12  # to copy a pixel whose channels are not whole vectors
+_MOST_VECTORS = 3 if vectors.registers() == 16 else 4  # more would leave under four rows
+_LARGE_PANEL, _LARGE_CHARGE = 512 << 10, 1.05  # threads can share narrower ones out, and keep them in L2
 _USUAL_ROW = 24  # windows
 
 
 class Scheme(NamedTuple):
     along: int
     shape: Shape
+    marches: bool = False  # see `marching`; the microkernel takes the passes that cannot
 
     @property
     def lanes(self) -> int:
@@ -50,6 +57,31 @@ class Scheme(NamedTuple):
         if self.along == ALONG_PIXELS:
             return self.shape.rows
         return self.shape.vectors * (self.lanes if self.along == ALONG_FILTERS else 1)
+
+    @property
+    def depth(self) -> int:
+        """The channels in each term of a sum."""
+        return self.shape.dot.depth if self.shape.dot else 1
+
+    def conversion(self, plan: ConvPlan, factor: str) -> Conversion:
+        """Of the "image" or the "weight", to what the kernel multiplies."""
+        product = plan.product
+        target = getattr(self.shape.dot, factor) if self.shape.dot else product.accumulator
+        return Conversion(getattr(product, factor), target, product.rounding, product.conjugated == factor)
+
+    def loops(self, shape: Sequence[int], pixels: Strided, *others: Strided) -> list[Loop]:
+        """The kernel's, through so many groups and filters: the filters' is the first."""
+        return [
+            (
+                ceil_div(shape[CHANNEL], self.filters),
+                0,
+                *(own.steps[CHANNEL] * self.filters for own in others),
+            ),
+            (
+                ceil_div(shape[GROUP], self.groups),
+                *(own.steps[GROUP] * self.groups for own in (pixels, *others)),
+            ),
+        ]
 
     def can_write(self, plan: ConvPlan, result: Strided) -> bool:
         """Whether sums can go straight into the result, to be finished there."""
@@ -70,10 +102,12 @@ class Scheme(NamedTuple):
         return script.array(shape, order, self.shape.dtype.itemsize)
 
 
-def _with_vectors(dtype: np.dtype, along: int) -> list[Scheme]:
+def _with_vectors(dtype: np.dtype, along: int, dot: Dot | None = None) -> list[Scheme]:
     return [
-        Scheme(along, Shape(dtype, microkernel.most_rows(dtype, count), count, along == ALONG_GROUPS))
-        for count in range(1, vectors.registers() // microkernel.MOST_ROWS + 1)
+        Scheme(
+            along, Shape(dtype, microkernel.most_rows(dtype, count, dot), count, along == ALONG_GROUPS, dot)
+        )
+        for count in range(1, _MOST_VECTORS + 1)
     ]
 
 
@@ -85,29 +119,22 @@ def _with_filter_rows(dtype: np.dtype, filters: int) -> Scheme:
     return Scheme(ALONG_PIXELS, Shape(dtype, rows, microkernel.MOST_ROWS if rows == 1 else max(fitting)))
 
 
-def _sliding(plan: ConvPlan) -> list[Scheme]:
-    """For depthwise layers. A vector that fills a cache line needs none to stay until the next one's turn."""
-    dtype, course = plan.product.accumulator, geometry.geometry(plan, plan.passes[-1]).courses[-1]
-    advance, uneven = divmod(course.stride, course.dilation)
-    if plan.weight.shape[2] > 1 or uneven or advance >= course.kernel or dtypes.is_complex(dtype):
+def _marching(plan: ConvPlan) -> list[Scheme]:
+    dtype, view = plan.product.accumulator, geometry.geometry(plan, plan.passes[-1])
+    if plan.weight.shape[2] > 1 or not marching.gait(dtype, view.courses):
         return []
-    found = []
-    for registers in range(min(2, host.LINE // host.VECTOR_BYTES), 0, -1):
-        rows = min(microkernel.MOST_ROWS, vectors.registers() // registers - course.kernel - 1)
-        if rows >= _LEAST_SLIDING_ROWS:
-            found.append(Scheme(ALONG_GROUPS, Shape(dtype, rows, 1, True, registers, course.kernel, advance)))
-    return found
+    return [_with_vectors(dtype, ALONG_GROUPS)[0]._replace(marches=True)]
 
 
 def _product_cycles(scheme: Scheme, groups: int, filters: int) -> float:
     """For each product that is wanted. Of equals, the shape with fewer loads wins."""
     shape = scheme.shape
-    products, loads = shape.rows * shape.vectors * shape.registers, float(shape.rows + shape.vectors)
+    products, loads = shape.rows * shape.vectors, float(shape.rows + shape.vectors)
     if scheme.along == ALONG_PIXELS:
         loads += shape.vectors * _MISALIGNED
-    elif shape.span:
-        loads = shape.rows * shape.advance / shape.span + 2
-    cycles = max(products / 2, loads / 2, _LATENCY) + _LOAD_CHARGE * loads
+    elif scheme.marches:
+        loads = shape.rows * _MARCHING_LOADS
+    cycles = max(products / 2, loads / 2, _LATENCY) + _LOAD_CHARGE * loads + _STREAM_CHARGE * shape.vectors
     padded = round_up(groups, scheme.groups) * round_up(filters, scheme.filters)
     return cycles / (shape.rows * shape.vectors * shape.lanes) * padded / (groups * filters)
 
@@ -120,7 +147,7 @@ def _moving_cycles(scheme: Scheme, view: View, whole: int) -> float:
     if scheme.along == ALONG_PIXELS:
         if min(steps) == nearest:
             return _COPY_PER_NUMBER
-        return _TRANSPOSE_PER_NUMBER if groups * channels >= SIDE else _GATHER_PER_NUMBER
+        return 2 * _TRANSPOSE_PER_NUMBER if groups * channels >= SIDE else _GATHER_PER_NUMBER
     step, count = (group_step, groups) if scheme.along == ALONG_GROUPS else (channel_step, channels)
     if step == nearest:
         return _RAGGED_RUN / count if count % whole else 0
@@ -131,13 +158,15 @@ def _cycles(plan: ConvPlan, scheme: Scheme) -> float:
     """For each output. The image's size has next to no say, so a new one seldom compiles."""
     groups, filters, channels = plan.weight.shape[:3]
     courses = plan.passes[-1]
-    products: float = channels * math.prod(course.kernel for course in courses)
+    products: float = ceil_div(channels, scheme.depth) * math.prod(course.kernel for course in courses)
     if scheme.along == ALONG_PIXELS:  # the halo between rows is computed too
         if filters >= _MANY_VECTORS * scheme.lanes:
             return math.inf
         halos = ((course.kernel - 1) * course.dilation // course.stride for course in courses)
         products *= math.prod(1 + min(halo / _USUAL_ROW, 1) for halo in halos)
         products *= scheme.lanes if all(course.windows == 1 < course.kernel for course in courses) else 1
+    if scheme.shape.vectors > 2 and products * scheme.shape.vectors * host.VECTOR_BYTES >= _LARGE_PANEL:
+        products *= _LARGE_CHARGE
     pixels = channels / filters * math.prod(min(course.stride, course.kernel) for course in courses)
     moving = pixels * _moving_cycles(scheme, plan.image, scheme.groups)
     moving += _moving_cycles(scheme, plan.result, scheme.lanes)
@@ -147,7 +176,9 @@ def _cycles(plan: ConvPlan, scheme: Scheme) -> float:
 def candidates(plan: ConvPlan) -> list[Scheme]:
     dtype = plan.product.accumulator
     across = *_with_vectors(dtype, ALONG_FILTERS), *_with_vectors(dtype, ALONG_GROUPS)
-    return [*across, *_sliding(plan), _with_filter_rows(dtype, plan.weight.shape[1])]
+    dot = dots.choose(plan.product) if plan.weight.shape[2] > 1 else None
+    bundled = _with_vectors(dtype, ALONG_FILTERS, dot) if dot else []
+    return [*across, *bundled, *_marching(plan), _with_filter_rows(dtype, plan.weight.shape[1])]
 
 
 def choose(plan: ConvPlan) -> Scheme:
@@ -156,5 +187,9 @@ def choose(plan: ConvPlan) -> Scheme:
 
 def fullest(plan: ConvPlan, *along: int) -> Scheme:
     """For the paths whose products outweigh all else."""
-    found = (scheme for scheme in candidates(plan) if scheme.along in along and not scheme.shape.span)
+    found = (
+        scheme
+        for scheme in candidates(plan)
+        if scheme.along in along and not scheme.marches and scheme.depth == 1
+    )
     return min(found, key=lambda scheme: _product_cycles(scheme, *plan.weight.shape[:2]))

@@ -7,13 +7,14 @@ the others run it with their buffers shifted.
 import array
 import itertools
 import math
+import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from numcol import host
-from numcol.conv_plan import FIRST_OPERAND, Addresses, ConvPlan
+from numcol.conv_plan import FIRST_OPERAND, IMAGE, RESULT, Addresses, ConvPlan, View
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import fetching, interpreter
@@ -26,10 +27,11 @@ Box = Sequence[range]
 Loop = tuple[int, ...]  # times, then each operand's step
 
 _MOST_KINDS = 4096  # more take seconds to plan; only absurd padding has them
-_LEAST_ROOM = 1 << 20  # so little memory is not worth losing threads for
+_CACHED_BYTES = max(8 << 20, host.CACHE_BYTES // 4)  # an image and a result of this size need no fetching
+_LEAST_ROOM, _LEAST_OWN_ROOM = 1 << 20, 192 << 10  # in all, and for a thread: not worth losing threads for
 _FILLED = 0.85  # of the room; the rest is for the other jobs, and for planning
 _HEADER_WORDS = len(Header._fields)
-ZERO_WORDS = 2  # they follow the header, and hold a zero of any dtype
+_ZERO_WORDS = host.LINE // 8  # they follow the header, and hold a vector of zeros
 
 
 def round_up(number: int, unit: int) -> int:
@@ -44,6 +46,15 @@ def even_extent(total: int, most: int, unit: int = 1) -> int:
 def work_of(products: int, outputs: int, dtype: np.dtype) -> int:
     """How many bytes a copy moves in the same time. It moves a vector while about eight are multiplied."""
     return (products // 8 + 2 * outputs) * dtype.itemsize
+
+
+def bytes_in(*arrays: View) -> int:
+    return sum(array.size * array.dtype.itemsize for array in arrays)
+
+
+def own_room(room: int) -> int:
+    """The scratch memory that a thread may have, if all are to fit in `room`."""
+    return max(max(room, _LEAST_ROOM) // threads.available(), _LEAST_OWN_ROOM)
 
 
 class Strided(NamedTuple):
@@ -135,7 +146,7 @@ class Script:
     def touches(self, array: Strided, shape: Sequence[int]) -> None:
         """Notes memory that is worth fetching beforehand."""
         if (
-            array.buffer not in (SCRATCH, TABLE)
+            array.buffer not in self.job.cached
             and self.closing_start is None
             and (array, shape) not in self._boxes
         ):
@@ -166,8 +177,11 @@ class Job:
     def __init__(self, plan: ConvPlan, cuts: Sequence[Cut], write: Callable[[Script, Box], None]) -> None:
         if math.prod(len(axis.firsts) for axis in cuts) > _MOST_KINDS:
             raise Unsuitable
+        self.cached = {SCRATCH, TABLE}  # buffers that are not worth fetching
+        if bytes_in(plan.image, plan.result) <= _CACHED_BYTES:
+            self.cached |= {IMAGE, RESULT}
         self._buffers = FIRST_OPERAND + len(plan.operands)
-        self._parts = [np.zeros(_HEADER_WORDS + ZERO_WORDS, np.int64)]
+        self._parts = [np.zeros(_HEADER_WORDS + _ZERO_WORDS, np.int64)]
         self._words, self._scratch_bytes = len(self._parts[0]), 0
         self._scripts = []
         for box in itertools.product(*(axis.firsts for axis in cuts)):
@@ -187,6 +201,14 @@ class Job:
 
     def __len__(self) -> int:
         return len(self._kinds)
+
+    def repeat(self, run: int, shifts: Sequence[Mapping[int, int]]) -> None:
+        """Does each `run` of tiles once for each of the further `shifts` of the buffers."""
+        moved = np.array([[each.get(buffer, 0) for buffer in range(self._buffers)] for each in shifts])
+        self._kinds = self._kinds.reshape(-1, run).repeat(len(moved), axis=0).ravel()
+        self.shifts = (self.shifts.reshape(-1, 1, run, self._buffers) + moved[:, None]).reshape(
+            -1, self._buffers
+        )
 
     def add(self, words: np.ndarray) -> int:
         """Puts words into the table, and tells at which byte."""
@@ -223,14 +245,19 @@ class Job:
         scratch = round_up(self._scratch_bytes + interpreter.own_scratch_bytes(self._buffers), threads.PAGE)
         most = tasks
         if room is not None:
-            most = min(tasks, max((int(max(room, _LEAST_ROOM) * _FILLED) - table.nbytes) // scratch, 2))
-        launch = threads.launcher(interpreter.kernel(), table, scratch, most, work)
-        counters = bytes(COUNTER_BYTES * (min(threads.available(), tasks) + 1))
+            most = min(
+                tasks, max((int(own_room(room) * threads.available() * _FILLED) - table.nbytes) // scratch, 2)
+            )
+        launch = threads.launcher(interpreter.kernel(), table, scratch, most, work, eager=True)
+        counters = COUNTER_BYTES * (min(threads.available(), tasks) + 1)
+        pack, first_counter = (
+            struct.Struct(f"{self._buffers}Q{counters}x").pack,
+            8 * self._buffers + COUNTER_BYTES,
+        )
 
         def run(addresses: Addresses, stream: int) -> None:
-            frame = array.array("Q", addresses)
-            frame.frombytes(counters)
+            frame = array.array("Q", pack(*addresses))
             start, _ = frame.buffer_info()
-            launch(start, start + 8 * len(addresses) + COUNTER_BYTES, 0, stream)
+            launch(start, start + first_counter, 0, stream)
 
         return run

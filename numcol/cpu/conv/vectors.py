@@ -49,6 +49,12 @@ def multiply_add(builder: Any, first: Value, second: Value, total: Value) -> Val
     return call(builder, name, total.type, first, second, total)
 
 
+def at_least(builder: Any, numbers: Value, floor: Value, dtype: np.dtype) -> Value:
+    """NaN stays."""
+    compare = {"f": builder.fcmp_ordered, "i": builder.icmp_signed, "u": builder.icmp_unsigned}[dtype.kind]
+    return builder.select(compare("<", numbers, floor), floor, numbers)
+
+
 def _conjugate(builder: Any, vector: Value) -> Value:
     count = vector.type.count
     return shuffle(builder, vector, builder.fneg(vector), [lane + lane % 2 * count for lane in range(count)])

@@ -5,6 +5,7 @@ second job adds the shares up, in order. Nothing here depends on the number of t
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from numcol.cpu.conv.microkernel import Bands, Region, Terms, offsets
 from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS
 from numcol.cpu.conv.scripts import Box, Job, Script, Strided, cut, dense_steps, even_extent, round_up
 from numcol.indexmath import ceil_div
+from numcol.plan import contiguous_strides
 from numcol.tiling import Unsuitable
 
 # A task's sums, and a tile's pixels and gradients, share a second-level cache of 512 KiB or more.
@@ -40,7 +42,7 @@ class _Planner:
         steps, self.share_bytes = dense_steps(self.shape, self.order, self.dtype.itemsize)
         self.first_share = Strided(WORKSPACE, 0, steps)
         self.work = scripts.work_of(math.prod((*self.shape, *view.windows)), plan.result.size, self.dtype)
-        self.input_bytes = sum(array.size * array.dtype.itemsize for array in (plan.image, plan.result))
+        self.input_bytes = scripts.bytes_in(plan.image, plan.result)
         self.bands: dict[object, Bands] = {}
         self._choose_extents()
 
@@ -131,7 +133,7 @@ class _Planner:
         groups, filters, channels, *windows = tile
         lanewise = scheme.along == ALONG_GROUPS
         reading = staging.stage(
-            script, view, geometry.conversion(plan, "image"), [groups, channels, *windows],
+            script, view, scheme.conversion(plan, "image"), [groups, channels, *windows],
             GROUP if lanewise else FIRST_PIXEL, lanes=scheme.groups,
         )  # fmt: skip
         counts = [len(span) for span in windows]
@@ -142,12 +144,8 @@ class _Planner:
         gradient = gradient._replace(
             steps=(*gradient.steps[:2], *(gradient.steps[FIRST_PIXEL + a] for a in axes))
         )
-        panels = packing.Panels(
-            scheme, len(groups), len(filters), counts[inner], math.prod(counts) // counts[inner]
-        )
-        packed = Strided(SCRATCH, script.allocate(panels.size), panels.steps)
         shape = len(groups), len(filters), *(counts[axis] for axis in axes)
-        packing.fill(script, geometry.conversion(plan, "weight"), panels, shape, packed, gradient)
+        right = self._gradient(script, shape, gradient)
 
         pixels, key = reading.first, (*shape, *counts, len(channels))
         if key not in self.bands:
@@ -155,12 +153,30 @@ class _Planner:
                 offsets([np.arange(len(channels)) * pixels.steps[CHANNEL], *reading.taps]),
                 np.arange(len(channels) * view.taps) * sums.steps[-1],
                 offsets(np.arange(counts[axis]) * pixels.steps[FIRST_PIXEL + axis] for axis in axes[:-1]),
-                np.arange(panels.taps) * panels.tap_step,
+                offsets(
+                    np.arange(count) * step
+                    for count, step in zip(shape[2:-1], right.steps[2:-1], strict=True)
+                ),
             )
-            terms = Terms(counts[inner], pixels.steps[FIRST_PIXEL + inner], panels.channel_step)
+            terms = Terms(counts[inner], pixels.steps[FIRST_PIXEL + inner], right.steps[-1])
             self.bands[key] = microkernel.bands(script.job, scheme.shape, [region], terms)
-        loops = panels.loops(shape, pixels, sums)
-        self.bands[key].multiply(script, (pixels, packed, sums), outer=loops, adds=True)
+        loops = scheme.loops(shape, pixels, right, sums)
+        self.bands[key].multiply(script, (pixels, right, sums), outer=loops, adds=True)
+
+    def _gradient(self, script: Script, shape: Sequence[int], gradient: Strided) -> Strided:
+        """As the microkernel reads it. A lanewise one reads each number too seldom to repay packing it."""
+        scheme, how = self.scheme, self.scheme.conversion(self.plan, "weight")
+        whole_vectors = (
+            gradient.steps[GROUP] == self.dtype.itemsize and self.shape[GROUP] % scheme.groups == 0
+        )
+        if scheme.along == ALONG_GROUPS and scheme.filters == 1 and how.only_copies and whole_vectors:
+            script.touches(gradient, shape)
+            return gradient
+        panels = packing.Panels(scheme, shape[0], shape[1], shape[-1], math.prod(shape[2:-1]))
+        steps = *panels.steps, *contiguous_strides(shape[2:], panels.channel_step)
+        packed = Strided(SCRATCH, script.allocate(panels.size), steps)
+        packing.fill(script, how, panels, shape, packed, gradient)
+        return packed
 
 
 def weight_gradient(plan: ConvPlan) -> Program:

@@ -143,7 +143,7 @@ class _Planner:
         panels, weight = self.panels, self.view.weight
         steps, how = (
             (*weight.steps[:2], *weight.steps[-2:], weight.steps[2]),
-            geometry.conversion(self.plan, "weight"),
+            self.scheme.conversion(self.plan, "weight"),
         )
 
         def write(script: Script, box: Box) -> None:
@@ -193,7 +193,7 @@ class _Planner:
         ]
         read, written = [groups, range(panels.channels), *whole], [groups, filters, *windows]
         pixels = staging.stage(
-            script, self.view, geometry.conversion(plan, "image"), read, CHANNEL, lanes=scheme.lanes
+            script, self.view, scheme.conversion(plan, "image"), read, CHANNEL, lanes=scheme.lanes
         ).first
         patches, depth = np.arange(math.prod(counts)), round_up(panels.channels, scheme.lanes) * size
         values = _by_point(script, len(patches) * depth)

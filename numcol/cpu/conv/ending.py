@@ -1,0 +1,72 @@
+"""What a kernel does to its sums while they are in registers: a bias, a ReLU, and the store."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numcol import dtypes, host
+from numcol.arithmetic import Finish
+from numcol.cpu.conv import vectors
+from numcol.cpu.conv.scripts import Strided
+from numcol.cpu.runs import fence
+from numcol.jit.memory import emit_store
+from numcol.jit.primitives import I32, I64, Value, resize, splat
+
+
+class Ending(NamedTuple):
+    bias: Strided | None = None  # its vectors lie as the sums' do
+    rectifies: bool = False
+    streams: bool = False  # whole lines go to memory, past the cache
+
+    def floor(self, dtype: np.dtype) -> int:
+        """The bits of the least number that is stored."""
+        if self.rectifies or dtypes.is_complex(dtype):
+            return 0
+        least = dtypes.integer_range(dtype)[0] if dtypes.is_integer(dtype) else -np.inf
+        return int(np.array(least, dtype).view(f"i{dtype.itemsize}"))
+
+
+PLAIN = Ending()
+
+
+def split(
+    finish: Finish, outputs: Sequence[Strided], axes: Sequence[int]
+) -> tuple[Ending, Finish, Sequence[Strided]]:
+    """For a kernel that writes the result, with vectors along `axes`: its part of the finish, then the rest
+    with its outputs."""
+    result, bias = outputs[0], outputs[1] if finish.biased else None
+    if bias and (finish.operands[0] != finish.result or any(bias.steps[a] != result.steps[a] for a in axes)):
+        return PLAIN, finish, outputs
+    rectifies = bool(finish.epilogue and finish.epilogue.name == "relu")
+    rest = Finish(finish.result, finish.result, epilogue=None if rectifies else finish.epilogue)
+    return Ending(bias, rectifies), rest, [result]
+
+
+def floor_vector(builder: Any, word: Value, dtype: np.dtype) -> Value:
+    kind = vectors.number_type(dtype, vectors.lanes_of(dtype))
+    return splat(
+        builder, builder.bitcast(resize(builder, word, 8 * dtype.itemsize), kind.element), kind.count
+    )
+
+
+def can_stream(builder: Any, flag: Value, address: Value) -> Value:
+    """Only a call tells whether its result starts on a line."""
+    misaligned = builder.and_(address, I64(host.LINE - 1))
+    return builder.icmp_unsigned("<", misaligned, flag)
+
+
+def store(builder: Any, streams: Value, addresses: Sequence[Value], sums: Sequence[Value]) -> None:
+    with builder.if_else(streams) as branches:
+        for branch, streamed in zip(branches, (True, False), strict=True):
+            with branch:
+                for at, total in zip(addresses, sums, strict=True):
+                    instruction = emit_store(builder, at, total)
+                    if streamed:
+                        instruction.align = host.VECTOR_BYTES
+                        instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
+def end_streams(builder: Any, flag: Value) -> None:
+    with builder.if_then(builder.icmp_signed("!=", flag, I64(0))):
+        fence(builder)
