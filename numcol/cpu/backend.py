@@ -1,21 +1,48 @@
 """The CPU backend: tiles where a plan can be cut into them, and the general kernels for the rest."""
 
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import numba
 
 from numcol import host
 from numcol.conv_plan import ConvPlan, Program
-from numcol.cpu import col2im, gather, general, im2col
+from numcol.cpu import col2im, gather, general, im2col, narrow_sums, pixel_tiles
 from numcol.cpu.conv import direct, weight_gradient, winograd
 from numcol.cpu.conv import general as general_conv
+from numcol.cpu.moves import Choice
+from numcol.cpu.patterns import col2im as col2im_patterns
+from numcol.cpu.patterns import im2col as im2col_patterns
 from numcol.dtypes import Reduction
 from numcol.errors import BackendError
 from numcol.plan import Kernel, Plan
-from numcol.tiling import first_suitable
+from numcol.tiling import Unsuitable, first_suitable
 
-IM2COL_PATHS = [im2col.tiled, general.im2col]
-COL2IM_PATHS = [col2im.disjoint, gather.gathered, col2im.in_place, col2im.tiled, general.col2im]
+IM2COL_PATHS: list[Callable[..., Choice]] = [im2col.tiled, im2col_patterns.patterned, general.im2col]
+COL2IM_PATHS: list[Callable[..., Choice]] = [
+    col2im.disjoint,
+    gather.gathered,
+    col2im.in_place,
+    col2im.tiled,
+    col2im_patterns.patterned,
+    general.col2im,
+]
+# These are tried even after another path has taken a plan, and take it over if they can beat its cycles.
+_CHALLENGERS = im2col_patterns.patterned, col2im_patterns.patterned
 CONV_PATHS = [winograd.conv, direct.conv, general_conv.conv]
 WEIGHT_GRADIENT_PATHS = [weight_gradient.weight_gradient, general_conv.weight_gradient]
+
+
+def _fastest(paths: Sequence[Callable[..., Choice]], *arguments: Any) -> Kernel:
+    choice = None
+    for path in paths[:-1]:
+        with contextlib.suppress(Unsuitable):
+            if choice is None:
+                choice = path(*arguments)
+            elif path in _CHALLENGERS:
+                choice = path(*arguments, choice.cycles)
+    return (choice or paths[-1](*arguments)).kernel
 
 
 class Cpu:
@@ -28,10 +55,11 @@ class Cpu:
         return f"{host.NAME}, {host.VECTOR_NAME}, {numba.config.NUMBA_NUM_THREADS} threads"
 
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        return first_suitable(IM2COL_PATHS, plan, pad, alignment)
+        return _fastest(IM2COL_PATHS, plan, pad, alignment)
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
-        return first_suitable(COL2IM_PATHS, plan, reduction, fill, alignment)
+        reduction = narrow_sums.narrowed(reduction, pixel_tiles.most_taps(plan))
+        return _fastest(COL2IM_PATHS, plan, reduction, fill, alignment)
 
     def conv(self, plan: ConvPlan, device: int) -> Program:
         return first_suitable(CONV_PATHS, plan)

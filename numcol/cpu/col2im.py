@@ -10,12 +10,12 @@ import numpy as np
 
 from numcol import indexmath
 from numcol.cpu import moves, pixel_tiles, staging, streaming, threads, tile_kernel
-from numcol.cpu.moves import Loop, Program
+from numcol.cpu.moves import Choice, Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
 from numcol.dtypes import Reduction
 from numcol.indexmath import ceil_div, span, steps_within
 from numcol.jit import tables
-from numcol.plan import Axis, Kernel, Plan, image_order
+from numcol.plan import Axis, Plan, image_order
 from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
 
 # A thread's scratch memory fills at most half a second-level cache, and that of sixteen threads is under 5%
@@ -239,7 +239,7 @@ def _fill_pixels(program: Program, plan: Plan, kinds: Sequence[_Kind], element: 
     program.sweep(moves.FILL, [(moves.TARGET, 0), element], loops, (plan.pixel_bytes,))
 
 
-def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
+def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
     """The accumulators lie in scratch memory, so this takes any reduction, order and padding."""
     writer = _Writer(plan, reduction)
     scratch = min(max(plan.pixels * plan.pixel_bytes // _SCRATCH_SHARE, _LEAST_SCRATCH), _MOST_SCRATCH)
@@ -255,10 +255,12 @@ def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kern
     )
     if writer.scratch > _SCRATCH_LIMIT:
         raise Unsuitable
-    return pixel_tiles.launcher(plan, tile_kernel.reducing(reduction), table, writer.scratch)
+    return tile_kernel.launcher(
+        tile_kernel.reducing(reduction), table, writer.scratch, pixel_tiles.moved_bytes(plan)
+    )
 
 
-def in_place(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
+def in_place(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
     """Where a sum needs no rounding and no rearranging, the pixels are their own accumulators."""
     axes, size = plan.axes, plan.pixel_bytes
     if reduction.counted or reduction.accumulate or reduction.result != reduction.accumulator:
@@ -279,10 +281,10 @@ def in_place(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> K
 
     tiles = _tiles(plan, _tile_extents(plan, _IN_PLACE_BYTES // size, [1] * len(axes)), 0)
     table = moves.assemble(tiles, write, (0, 0, 0, 0), (plan.cols_start, 0, plan.weights_start))
-    return pixel_tiles.launcher(plan, tile_kernel.reducing(reduction), table, 0)
+    return tile_kernel.launcher(tile_kernel.reducing(reduction), table, 0, pixel_tiles.moved_bytes(plan))
 
 
-def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
+def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
     """Where no pixel gets two taps and no dtype changes, every reduction is a copy."""
     overlapping = any(axis.stride < span(axis.kernel, axis.dilation) for axis in plan.spatial)
     if overlapping or not reduction.only_copies:
@@ -305,4 +307,4 @@ def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> K
     tiles = _tiles(plan, _tile_extents(plan, _MOST_SCRATCH // itemsize, [1] * len(axes)), 0, may_grow=False)
     unit = streaming.unit(pixel_tiles.moved_bytes(plan), alignment)
     table = moves.assemble(tiles, write, (*tables.element_words(fill), 0, 0), (plan.cols_start, 0, 0), unit)
-    return pixel_tiles.launcher(plan, tile_kernel.copying(itemsize), table, 0)
+    return tile_kernel.launcher(tile_kernel.copying(itemsize), table, 0, pixel_tiles.moved_bytes(plan))

@@ -14,13 +14,13 @@ import numpy as np
 
 from numcol import host, indexmath
 from numcol.cpu import moves, pixel_tiles, staging, taps, threads, tile_kernel
-from numcol.cpu.moves import Loop, Program
+from numcol.cpu.moves import Choice, Loop, Program
 from numcol.cpu.staging import Segment
 from numcol.cpu.taps import Tap
 from numcol.dtypes import Reduction
 from numcol.indexmath import ceil_div, steps_within
 from numcol.jit import tables
-from numcol.plan import Axis, Kernel, Plan, image_order
+from numcol.plan import Axis, Plan, image_order
 from numcol.tiling import Unsuitable, contiguous_bytes
 
 _MOST_TAPS = 64  # on one pixel
@@ -288,7 +288,7 @@ class _Writer:
         )  # fmt: skip
 
 
-def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
+def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
     if not plan.entries or any(axis.kernel > _MOST_TAPS for axis in plan.spatial):
         raise Unsuitable
     run_axes = _run_axes(plan)
@@ -301,4 +301,4 @@ def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> K
     ]
     origin = plan.cols_start, 0, plan.weights_start
     table = moves.assemble(tiles, writer, (*tables.element_words(fill), 0, 0), origin)
-    return pixel_tiles.launcher(plan, tile_kernel.reducing(reduction), table, 0)
+    return tile_kernel.launcher(tile_kernel.reducing(reduction), table, 0, pixel_tiles.moved_bytes(plan))

@@ -1,17 +1,19 @@
 """The general kernels on the CPU: each thread takes a range of elements."""
 
 import functools
+import math
 
 import numba
 import numpy as np
 
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled, compile_function
+from numcol.cpu.moves import Choice
 from numcol.dtypes import Reduction
 from numcol.jit import general, tables
 from numcol.jit.general import STATE_WORDS, read_header
 from numcol.jit.primitives import I64, primitive, rename, typed
-from numcol.plan import Kernel, Plan
+from numcol.plan import Plan
 
 _FIRST_RECORD = tables.FIRST_RECORD
 _COST = 64  # an element takes as long here as so many bytes take on a fast path
@@ -53,12 +55,13 @@ def _col2im(reduction: Reduction) -> Compiled:
     return compile_function(rename(kernel, reduction))
 
 
-def im2col(plan: Plan, pad: bytes, alignment: int) -> Kernel:
+def im2col(plan: Plan, pad: bytes, alignment: int) -> Choice:
     table = np.array(general.table(plan, plan.entries, pad), np.int64)
-    return threads.launcher(_im2col(plan.pixel_bytes), table, 0, plan.entries, plan.entries * _COST)
+    work = plan.entries * _COST
+    return Choice(threads.launcher(_im2col(plan.pixel_bytes), table, 0, plan.entries, work), math.inf)
 
 
-def col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Kernel:
+def col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
     table = np.array(general.table(plan, plan.pixels, fill), np.int64)
     work = (plan.entries + plan.pixels) * _COST
-    return threads.launcher(_col2im(reduction), table, 8 * STATE_WORDS, plan.pixels, work)
+    return Choice(threads.launcher(_col2im(reduction), table, 8 * STATE_WORDS, plan.pixels, work), math.inf)

@@ -12,31 +12,22 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol import host, indexmath
-from numcol.cpu import moves, paging, staging, streaming, threads, tile_kernel
-from numcol.cpu.moves import AxisTiles, Loop, Program
+from numcol.cpu import moves, paging, staging, streaming, threads, tile_kernel, window_tiles
+from numcol.cpu.moves import Choice, Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
+from numcol.cpu.window_tiles import Kind
 from numcol.indexmath import ceil_div, reach
 from numcol.jit import tables
-from numcol.plan import Axis, Kernel, Plan, image_order, plain_axis
-from numcol.tiling import Extents, Unsuitable, contiguous_bytes, shrink
+from numcol.plan import Axis, Plan, image_order, plain_axis
+from numcol.tiling import Extents, contiguous_bytes, shrink
 
 # A tile's pixels fill at most half a second-level cache, and in scratch memory a small share of the result.
 _SCRATCH_SHARE, _LEAST_SCRATCH, _MOST_SCRATCH = 384, 48 << 10, 256 << 10
 _SMALL_TILE = 24 << 10  # stays in the first-level cache
 _SMALL_TILE_GAIN = 1.15
-_MOST_BORDER_TILES = 512
 _LONG_ROW = 128  # bytes from which a row is worth a run of its own
 _MOST_MASK_BYTES = 64 << 10
 _PHASE_BYTES = 32  # of each phase of a row, to fill the vectors that split it
-
-
-class _Kind(NamedTuple):
-    """A tile along one axis."""
-
-    windows: int
-    taps: int
-    shown: tuple[Segment, ...]  # positions count from the tile's first, pixels from its offset
-    inside: bool
 
 
 def _thinned(axis: Axis, border: int) -> tuple[Axis, int]:
@@ -81,34 +72,6 @@ def _tile_extents(axes: Sequence[Axis], itemsize: int, arrangement: Arrangement 
     return small if cost(small) < cost(large) * _SMALL_TILE_GAIN else large
 
 
-def _axis_tiles(axis: Axis, windows: int, taps: int, phases: int, border: int) -> AxisTiles:
-    window, tap = (starts.ravel() for starts in np.mgrid[: axis.windows : windows, : axis.kernel : taps])
-    window_counts, tap_counts = (
-        np.minimum(windows, axis.windows - window),
-        np.minimum(taps, axis.kernel - tap),
-    )
-    low = indexmath.place(window, tap, axis.stride, axis.dilation) - axis.before
-    extent = ceil_div(reach(window_counts, tap_counts, axis.stride, axis.dilation), phases) * phases
-    inside = (low >= 0) & (low + extent <= axis.size)
-    usual = inside & (window_counts == windows) & (tap_counts == taps)
-    unusual = np.flatnonzero(~usual).tolist()
-    if len(unusual) > _MOST_BORDER_TILES:
-        raise Unsuitable
-
-    kinds: dict[_Kind, int] = {}
-    kind, pixel = np.zeros(len(low), np.int64), np.clip(low, 0, axis.size)
-    for index in np.flatnonzero(usual)[:1].tolist() + unusual:
-        start, base = int(low[index]), int(pixel[index])
-        shown = tuple(
-            segment._replace(position=segment.position - start, pixel=segment.pixel - base)
-            for segment in staging.segments(start, start + int(extent[index]), axis.size, border)
-        )
-        found = _Kind(int(window_counts[index]), int(tap_counts[index]), shown, bool(inside[index]))
-        kind[index] = kinds.setdefault(found, len(kinds))
-    cols = window * axis.window_step + tap * axis.tap_step
-    return AxisTiles(list(kinds), kind, np.stack([pixel * axis.pixel_step, cols, 0 * cols], 1))
-
-
 class _Part(NamedTuple):
     """Along one axis, pixels that a box brings into the tile."""
 
@@ -138,7 +101,7 @@ class _Writer:
         self.plain = Arrangement(image_order(axes))
         self.itemsize, self.scratch = plan.pixel_bytes, 0
 
-    def __call__(self, program: Program, kinds: Sequence[_Kind]) -> None:
+    def __call__(self, program: Program, kinds: Sequence[Kind]) -> None:
         axes = self.axes
         spans = [reach(k.windows, k.taps, a.stride, a.dilation) for k, a in zip(kinds, axes, strict=True)]
         patches = [[Patch(0, kind.taps, 0, kind.windows, 0)] for kind in kinds]
@@ -149,7 +112,7 @@ class _Writer:
             loops = [Loop(loop.times, loop.source, loop.target) for loop in loops]
             staging.copy(program, (moves.TARGET, cols), (tile.buffer, at), loops, self.itemsize)
 
-    def _tile(self, program: Program, kinds: Sequence[_Kind], extents: Sequence[int]) -> Staged:
+    def _tile(self, program: Program, kinds: Sequence[Kind], extents: Sequence[int]) -> Staged:
         """The pixels, padded and arranged."""
         arrangement = self.arrangement
         if arrangement is None:
@@ -175,7 +138,7 @@ class _Writer:
     def _stage(
         self,
         program: Program,
-        kinds: Sequence[_Kind],
+        kinds: Sequence[Kind],
         extents: Sequence[int],
         arrangement: Arrangement,
         start: int = 0,
@@ -194,7 +157,7 @@ class _Writer:
             staging.copy(program, tile.place(part.position for part in parts), source, loops, self.itemsize)
         return tile
 
-    def _pad(self, program: Program, kinds: Sequence[_Kind], extents: Sequence[int], tile: Staged) -> None:
+    def _pad(self, program: Program, kinds: Sequence[Kind], extents: Sequence[int], tile: Staged) -> None:
         """Fills the slabs of padding round the pixels, or the whole tile if they come in short runs."""
         padded = [index for index, kind in enumerate(kinds) if not kind.inside]
         if any(not kinds[i].shown or tile.steps[i] < host.LINE or tile.phase_count > 1 for i in padded):
@@ -209,7 +172,7 @@ class _Writer:
                         moves.FILL, [target, moves.ELEMENT], map(Loop, counts, tile.steps), [self.itemsize]
                     )
 
-    def _joins_rows(self, program: Program, kinds: Sequence[_Kind]) -> bool:
+    def _joins_rows(self, program: Program, kinds: Sequence[Kind]) -> bool:
         if self.arrangement or not (self.constant and self.pads_zeros) or len(kinds) < 2:
             return False
         inner, outer = self.plain.order[:2]
@@ -235,7 +198,7 @@ class _Writer:
     def _copy_planes(
         self,
         program: Program,
-        kinds: Sequence[_Kind],
+        kinds: Sequence[Kind],
         spans: Sequence[int],
         patches: Sequence[Sequence[Patch]],
     ) -> None:
@@ -277,7 +240,7 @@ def _tiles_interleave(axes: Sequence[Axis], extents: Extents, itemsize: int) -> 
     return 2 * extents[2 * digits[-1].axis + digits[-1].is_tap] > counts[-1]
 
 
-def tiled(plan: Plan, pad: bytes, alignment: int) -> Kernel:
+def tiled(plan: Plan, pad: bytes, alignment: int) -> Choice:
     itemsize, moved = plan.pixel_bytes, (plan.entries + plan.pixels) * plan.pixel_bytes
     # Neighbouring pixels stay, since vectors split them into phases faster than a loop picks them out.
     thinned = [
@@ -291,7 +254,7 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> Kernel:
     extents = _tile_extents(axes, itemsize, arrangement)
     phases = staging.rounded_extents([1] * len(axes), arrangement)
     tiles = [
-        _axis_tiles(axis, extents[2 * i], extents[2 * i + 1], phases[i], plan.border)
+        window_tiles.axis_tiles(axis, (extents[2 * i], extents[2 * i + 1]), plan.border, phases[i])
         for i, axis in enumerate(axes)
     ]
     writer = _Writer(plan, axes, arrangement, pad)
@@ -304,9 +267,8 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> Kernel:
         streaming.unit(moved, alignment),
         costly_setup=max(phases) > 1,
     )
-    count = moves.tile_count(table)
-    kernel = threads.launcher(tile_kernel.copying(itemsize), table, writer.scratch, count, moved)
+    choice = tile_kernel.launcher(tile_kernel.copying(itemsize), table, writer.scratch, moved)
     size = plan.entries * itemsize
     if size >= paging.LEAST_BYTES and _tiles_interleave(axes, extents, itemsize):
-        return paging.paged_in(kernel, plan.cols_low, size, itemsize)
-    return kernel
+        return choice._replace(kernel=paging.paged_in(choice.kernel, plan.cols_low, size, itemsize))
+    return choice

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.host import LINE
+from numcol.host import LINE, VECTOR_BYTES
 from numcol.indexmath import ceil_div
 from numcol.jit import tables
+from numcol.plan import Kernel
 from numcol.tiling import Unsuitable
 
 # Where a move's operands lie.
@@ -33,6 +34,13 @@ _LONGEST_LOOKAHEAD = 16 << 10  # what is fetched earlier leaves the first-level 
 _TINY_RUN, _FEW_TURNS = 16, 5
 _MOST_PROGRAMS = 1024
 _MOST_WORDS = 1 << 19
+
+
+class Choice(NamedTuple):
+    """What a path makes of a plan."""
+
+    kernel: Kernel
+    cycles: float  # an estimate of one core's work, by which paths are compared
 
 
 class Loop(NamedTuple):
@@ -121,6 +129,33 @@ def _lookahead(loops: Iterable[tuple[int, int]], work: int) -> int:
     return distance
 
 
+def _cycles(
+    action: int, run: int, loops: Sequence[Loop], sizes: Sequence[int], work: int, growth: tuple[int, int]
+) -> float:
+    """Of a move, as fitted to timings on Zen 3. The arguments are those of `Program.append`."""
+    first, *others = (loop.times for loop in loops)
+    run, first = (
+        count + more * (others[2] - 1) // 2 for count, more in zip((run, first), growth, strict=True)
+    )
+    starts, size = math.prod(others), max(sizes)
+    vectors = ceil_div(run * size, VECTOR_BYTES)
+    if action >= FIRST_TRANSPOSE:
+        each = 0.18 + 3.5 * size / VECTOR_BYTES
+    elif action in (GATHER, GATHER_MASKED, GATHER_PAIRS):
+        vectors = ceil_div(run * max(2 * sizes[1], 4) if sizes[1] < 4 else run * sizes[1], VECTOR_BYTES)
+        blocks = ceil_div(vectors, 4) if vectors > 3 else ceil_div(vectors, 2)
+        each = 3.5 * blocks + (work - sizes[0]) / sizes[1] * (2.2 * blocks + 0.5 * vectors)
+    elif action in (FILL, FINISH, MERGE, MERGE_SPLAT):
+        each = 4 + (1 + (action == FINISH)) * (
+            vectors if vectors > 1 else ceil_div(run, 4) if run > 4 else run
+        )
+    else:
+        # A load waits for the store before it, unless it matches that one exactly.
+        waits = action in (REDUCE, REDUCE_SPLAT) and first > 1 and 0 < abs(loops[0].target) < run * size
+        each = 1.6 * vectors + 5 * waits * (vectors < 8)
+    return 50 * math.prod(others[INNER_LOOPS - 1 :]) + starts * (3 + first * each)
+
+
 class Data:
     """Masks and lists that the programs of one table share."""
 
@@ -144,10 +179,10 @@ class Program:
     def __init__(self, data: Data, stream_unit: int) -> None:
         self.data, self.stream_unit = data, stream_unit
         self.words: list[int] = []
-        self.start = 0
+        self.start, self.cycles = 0, 0.0
 
     def end_setup(self) -> None:
-        self.start = len(self.words)
+        self.start, self.cycles = len(self.words), 0.0
 
     def append(
         self,
@@ -171,6 +206,7 @@ class Program:
                 ahead[side] = _lookahead(course, work or size)
         loops = [*loops, *[Loop(1, 0)] * (FIXED_LOOPS - len(loops))]
         outer = loops[FIXED_LOOPS:]
+        self.cycles += _cycles(action, run, loops, sizes, work, growth)
         operands = [*itertools.chain(*places), *[TABLE, 0] * (3 - len(places))]
         self.words += [action, run, *operands, *ahead, taps, *growth]
         self.words += [len(outer), math.prod(loop.times for loop in outer), *itertools.chain(*loops)]
@@ -221,6 +257,22 @@ class AxisTiles(NamedTuple):
     offsets: np.ndarray  # (tile, source or target or weights)
 
 
+def all_tiles(axes: Sequence[AxisTiles], origin: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """In the target's order: each one's combination of kinds, counted row-major, and its offsets."""
+    kind, offsets = np.zeros(1, np.int64), np.array([origin], np.int64)
+    for axis in axes:
+        kind = np.add.outer(kind * len(axis.kinds), axis.kind).ravel()
+        offsets = (offsets[:, None] + axis.offsets).reshape(-1, 3)
+    order = np.argsort(offsets[:, 1], kind="stable")
+    return kind[order], offsets[order]
+
+
+class Table(NamedTuple):
+    words: np.ndarray
+    tiles: int
+    cycles: float
+
+
 def assemble(
     axes: Sequence[AxisTiles],
     write: Callable[[Program, Sequence[Any]], None],
@@ -228,43 +280,38 @@ def assemble(
     origin: Sequence[int],
     stream_unit: int = 1,
     costly_setup: bool = False,
-) -> np.ndarray:
+) -> Table:
     """The table: a program for each combination of kinds, then the tiles in the target's order."""
     if math.prod(len(axis.kinds) for axis in axes) > _MOST_PROGRAMS:
         raise Unsuitable
     if stream_unit > 1:
         stream_unit = math.gcd(stream_unit, origin[1], *(np.gcd.reduce(axis.offsets[:, 1]) for axis in axes))
     words: list[int] = []
-    programs, data = [], Data()
+    programs, cycles, data = [], [], Data()
     for kinds in itertools.product(*(axis.kinds for axis in axes)):
         program, at = Program(data, stream_unit), len(words)
         write(program, kinds)
         words += program.words
         programs.append((at, at + program.start, at + len(program.words)))
+        cycles.append(program.cycles)
         if len(words) > _MOST_WORDS:
             raise Unsuitable
 
-    kind, offsets = np.zeros(1, np.int64), np.array([origin], np.int64)
-    for axis in axes:
-        kind = np.add.outer(kind * len(axis.kinds), axis.kind).ravel()
-        offsets = (offsets[:, None] + axis.offsets).reshape(-1, 3)
-    order = np.argsort(offsets[:, 1], kind="stable")
+    kind, offsets = all_tiles(axes, origin)
+    order = np.arange(len(kind))
     if costly_setup:  # like tiles go together, but only nearby ones, so that threads keep to their own pages
-        order = order[np.lexsort((kind[order], np.arange(len(order)) * 16 // len(order)))]
+        order = np.lexsort((kind, order * 16 // len(order)))
     first_move = _FIRST_DATUM + len(data.content) // 8
     tiles = np.hstack([np.array(programs, np.int64)[kind] + first_move, offsets])[order]
     header = [0] * tables.FIRST_RECORD + [len(tiles), first_move + len(words), *constants]
     parts = header, np.frombuffer(data.content, np.int64), words, tiles.ravel()
-    return _on_a_line(np.concatenate([np.asarray(part, np.int64) for part in parts]))
+    table = on_a_line(np.concatenate([np.asarray(part, np.int64) for part in parts]))
+    return Table(table, len(tiles), np.array(cycles)[kind].sum())
 
 
-def _on_a_line(words: np.ndarray) -> np.ndarray:
+def on_a_line(words: np.ndarray) -> np.ndarray:
     """A copy that starts a cache line, so that the masks in it do."""
     room = np.empty(len(words) + LINE // 8, np.int64)
     aligned = room[-room.ctypes.data % LINE // 8 :][: len(words)]
     aligned[:] = words
     return aligned
-
-
-def tile_count(table: np.ndarray) -> int:
-    return int(table[tables.FIRST_RECORD])

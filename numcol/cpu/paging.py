@@ -5,7 +5,7 @@ Threads that first touch one huge page together each clear a page, and all but o
 
 import numpy as np
 
-from numcol.cpu import moves, threads, tile_kernel
+from numcol.cpu import moves, tile_kernel
 from numcol.cpu.moves import AxisTiles, Program
 from numcol.plan import Kernel
 
@@ -22,7 +22,7 @@ def paged_in(kernel: Kernel, start: int, size: int, itemsize: int) -> Kernel:
     pages = np.arange(0, size, _HUGE_PAGE)
     tiles = AxisTiles([None], 0 * pages, np.outer(pages, (0, 1, 0)))
     table = moves.assemble([tiles], write, (0, 0, 0, 0), (0, start, 0))
-    touch = threads.launcher(tile_kernel.copying(itemsize), table, 0, len(pages), size)
+    touch = tile_kernel.launcher(tile_kernel.copying(itemsize), table, 0, size).kernel
 
     def both(source: int, target: int, weights: int, stream: int) -> None:
         touch(source, target, weights, stream)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from numcol.cpu import moves, staging, threads
-from numcol.cpu.compiler import Compiled
+from numcol import indexmath
+from numcol.cpu import staging
 from numcol.cpu.moves import AxisTiles
 from numcol.cpu.staging import Segment
-from numcol.indexmath import span, steps_within
-from numcol.plan import Axis, Kernel, Plan
+from numcol.indexmath import ceil_div, span, steps_within
+from numcol.plan import Axis, Plan
 from numcol.tiling import Unsuitable
 
 _MOST_BORDER_TILES = 512
@@ -25,8 +25,14 @@ def moved_bytes(plan: Plan) -> int:
     return plan.entries * plan.cols_bytes + plan.pixels * plan.pixel_bytes
 
 
-def launcher(plan: Plan, kernel: Compiled, table: np.ndarray, scratch: int) -> Kernel:
-    return threads.launcher(kernel, table, scratch, moves.tile_count(table), moved_bytes(plan))
+def most_taps(plan: Plan) -> int:
+    """A bound on those that one pixel gets."""
+    taps = 1
+    for axis in plan.spatial:
+        taps *= ceil_div(axis.kernel, indexmath.lattice(axis.stride, axis.dilation).period)
+        if plan.border != indexmath.CONSTANT:
+            taps *= 1 + axis.before + max(axis.reach - axis.before - axis.size, 0)
+    return taps
 
 
 def showing(segment: Segment, low: int, high: int) -> Segment:

@@ -10,6 +10,7 @@ from numcol.cpu.runs import STREAMED_VECTOR, STREAMED_WORD
 from numcol.tiling import contiguous_bytes
 
 _LEAST_MOVED = host.CACHE_BYTES * 3 // 4  # a call that moves more cannot leave its result in the cache
+_SAVED_CYCLES = 0.05  # for each byte that is not read first
 _LEAST_RUN = 64  # of whole vectors
 _LEAST_RAGGED_RUN = 256  # whose ends go a word at a time
 _LEAST_PIECE = 1024  # the lines at its two ends are only partly filled, which is slow
@@ -38,4 +39,5 @@ def streamed(program: Program, target: Place, source: Place, loops: Iterable[Loo
     if (run.target, run.source) != (1, 1) or piece < _LEAST_PIECE or not suits(run.times, divisor):
         return False
     program.append(moves.STREAM, run.times, [target, source], nest, (0, 1))
+    program.cycles -= _SAVED_CYCLES * run.times * math.prod(loop.times for loop in nest)
     return True

@@ -9,15 +9,17 @@ from typing import Any
 
 from numba import types
 
-from numcol.cpu import moves, runs, taps, transpose
+from numcol.cpu import moves, runs, taps, threads, transpose
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.cpu.loops import first_match
-from numcol.cpu.moves import FIXED_LOOPS, INNER_LOOPS, LOOP_WORDS, MOVE_WORDS, TILE_WORDS
+from numcol.cpu.moves import FIXED_LOOPS, INNER_LOOPS, LOOP_WORDS, MOVE_WORDS, TILE_WORDS, Choice
 from numcol.cpu.runs import Box
 from numcol.dtypes import Reduction
 from numcol.jit import tables
 from numcol.jit.primitives import I64, Value, compiled_only, primitive, rename, typed
 from numcol.jit.tables import FIRST_RECORD
+
+_BYTE_CYCLES = 0.028  # for coming from the last-level cache
 
 _read_header, _read_tile = tables.reader(moves.Header), tables.reader(moves.Tile)
 _read_move, _read_loop = tables.reader(moves.Move), tables.reader(moves.Loop)
@@ -84,6 +86,11 @@ def _kernel(actions: Actions, *name: object) -> Compiled:
     return compile_function(rename(kernel, *name), light=True)
 
 
+def launcher(kernel: Compiled, table: moves.Table, scratch: int, moved_bytes: int) -> Choice:
+    bound = threads.launcher(kernel, table.words, scratch, table.tiles, moved_bytes)
+    return Choice(bound, table.cycles + _BYTE_CYCLES * moved_bytes)
+
+
 def _rearranging(itemsize: int) -> Actions:
     actions: Actions = {moves.FILL: (runs.fill, itemsize)}
     for index, block in enumerate(transpose.blocks(itemsize)):
@@ -102,7 +109,7 @@ def copying(itemsize: int) -> Compiled:
     return _kernel(actions | _rearranging(itemsize), itemsize)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None, typed=True)
 def reducing(reduction: Reduction) -> Compiled:
     actions: Actions = {
         moves.REDUCE: (runs.reduce, reduction, False),

@@ -20,6 +20,9 @@ import pytest
 import numcol
 from numcol import host
 from numcol.cpu import backend, col2im, gather, general, im2col, moves, paging, streaming, threads, transpose
+from numcol.cpu.patterns import col2im as col2im_patterns
+from numcol.cpu.patterns import im2col as im2col_patterns
+from numcol.cpu.patterns import lists, records, shapes
 from numcol.frontend import operations
 from tests import cases, reference
 from tests.cases import Case, Guarded, pick
@@ -44,6 +47,7 @@ SETTINGS = [
     (gather, "_SHORT_ROW", [1]),
     (col2im, "_LEAST_SLANTED", [2, 12]),
     (gather, "_LONGEST_MASK", [64, 1024]),
+    (shapes, "_MOST_VECTORS", [1, 2, 24]),
     (paging, "LEAST_BYTES", [0, 1 << 40]),
     (paging, "_HUGE_PAGE", [256]),
     (streaming, "_LEAST_MOVED", [0, 1 << 40]),
@@ -243,6 +247,89 @@ def test_col2im_cuts_long_windows_aslant(rng, reduction, order):
         check_col2im(rng, case, reduction, pick(rng, [col2im.tiled, col2im.in_place]))
 
 
+needs_patterns = pytest.mark.skipif(not records.AVAILABLE, reason="needs byte shuffles")
+
+
+@pytest.fixture
+def patterns(monkeypatch):
+    """Collects the sorts of pattern that are planned, as (shuffled, drafted, kept within bounds)."""
+    sorts, plan = set(), lists.Lists._pattern
+
+    def collecting(self, pieces, bounds=None):
+        pattern = plan(self, pieces, bounds)
+        sorts.add((pattern.shuffled, pattern.draft > 0, bounds is not None))
+        return pattern
+
+    monkeypatch.setattr(lists.Lists, "_pattern", collecting)
+    return sorts
+
+
+@needs_patterns
+@pytest.mark.parametrize("dtype", ITEMS)
+def test_im2col_by_patterns(rng, patterns, dtype):
+    for case in some_cases(rng, 24):
+        image, options = cases.random_bits(rng, case.shape, dtype), case.options | {"pad_value": 3}
+        out = Guarded(rng, np.zeros(case.cols_shape, dtype))
+        with tuned(rng, im2col_patterns.patterned):
+            numcol.im2col(fenced(image, rng.random() < 0.5), **options, out=out.array)
+        cases.assert_same_bits(out.array, reference.im2col(image, **options), case)
+        assert out.intact(), case
+    assert {(False, False, False), (True, False, True)} <= patterns
+
+
+@needs_patterns
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_col2im_by_patterns(rng, patterns, reduction):
+    for case in some_cases(rng, 24):
+        check_col2im(rng, case, reduction, col2im_patterns.patterned)
+    dtype, options = REDUCTIONS[reduction]
+    for case in (
+        Case((2, 9, 100), (3, 5), "CHW", stride=3, padding=1),
+        Case((6, 70), (3, 3), "HW", order="L K"),
+        Case((6, 70), (3, 3), "HW", order="K L"),
+    ):
+        if "weights" in options:
+            options = options | {"weights": rng.integers(1, 4, case.kernel_size)}
+        cols, out = (
+            cases.whole_numbers(rng, case.cols_shape, dtype),
+            Guarded(rng, np.zeros(case.shape, dtype)),
+        )
+        with tuned(None, col2im_patterns.patterned):
+            numcol.col2im(fenced(cols, True), case.shape, **case.options, **options, out=out.array)
+        plain = {name: value for name, value in options.items() if name != "accumulate"}
+        exact = reference.col2im(cols, case.shape, **case.options, **plain)
+        cases.assert_same_values(out.array, exact.astype(dtype), case, roundings=1)
+        assert out.intact(), case
+    shuffled, drafted, _ = map(set, zip(*patterns, strict=True))
+    assert shuffled == {False, True} or "weights" in options  # whose taps never share a term
+    assert (True in drafted) == (reduction != "narrow")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
+def test_sums_of_integers_in_few_bits_do_not_wrap(rng, dtype):
+    """At 256 taps on a pixel, bytes fill their 16 bits."""
+    limits = np.iinfo(dtype)
+    for case in Case((18, 70), (16, 16), "HW", padding=8), Case((5, 40, 3), (3, 3), "HWC", padding=1):
+        for cols in (
+            np.full(case.cols_shape, limits.min or limits.max, dtype),
+            cases.random_bits(rng, case.cols_shape, dtype),
+        ):
+            expected = reference.col2im(cols.astype(np.int64), case.shape, **case.options)
+            out = Guarded(rng, np.zeros(case.shape, np.int32))
+            with tuned(rng, col2im_patterns.patterned):
+                numcol.col2im(fenced(cols, True), case.shape, **case.options, out=out.array)
+            assert np.array_equal(out.array, expected), case
+            assert out.intact(), case
+
+
+@needs_patterns
+def test_patterns_take_over_short_runs_of_large_calls_only(patterns):
+    for channels, batch, taken in (3, 1, False), (64, 16, False), (3, 512, True):
+        with tuned(None, *backend.IM2COL_PATHS):
+            numcol.im2col(np.zeros((batch, 9, 30, channels), np.uint8), 3, dilation=2, layout="NHWC")
+        assert bool(patterns) == taken
+
+
 def test_masks_hide_what_is_not_finite(rng):
     case = Case((4, 7, 7), (3, 3), "CHW", padding=1)
     cols = numcol.im2col(np.ones(case.shape, np.float32), **case.options, pad_value=math.nan, backend="cpu")
@@ -259,7 +346,7 @@ def test_broadcast_columns(rng):
 
 
 @pytest.mark.skipif(numba.config.NUMBA_NUM_THREADS < 2, reason="needs two threads")
-@pytest.mark.parametrize("path", [gather.gathered, col2im.in_place, col2im.tiled])
+@pytest.mark.parametrize("path", [gather.gathered, col2im.in_place, col2im.tiled, col2im_patterns.patterned])
 def test_same_bits_for_any_number_of_threads(rng, path):
     before = numba.get_num_threads()
     for case in some_cases(rng, 30):

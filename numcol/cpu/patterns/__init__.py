@@ -1,0 +1,1 @@
+"""im2col and col2im where runs are short: each vector of the target is shuffled together in registers."""
