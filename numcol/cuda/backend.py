@@ -25,7 +25,9 @@ from numcol.errors import BackendError
 from numcol.plan import Kernel, Plan
 from numcol.tiling import first_suitable
 
-_MOST_STREAMS = 8  # for which a kernel keeps its launch ready
+_MOST_READY = (
+    8  # streams, and sets of addresses, for which a kernel keeps its launch: allocators reuse theirs
+)
 
 
 @functools.cache
@@ -92,25 +94,28 @@ def conv_limits(device: int) -> Limits:
 
 def _bind_words(launch: Launch, device: int) -> Bound:
     function, gpu = _function(launch.variant, device), driver.device(device)
-    threads, shared, context, maps = launch.threads, launch.shared_bytes, gpu.context, launch.maps
+    threads, shared, context = launch.threads, launch.shared_bytes, gpu.context
     with driver.using(device) as cuda:
         resident = check(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared))
-    blocks, words, count = launch.blocks(resident * gpu.multiprocessors), launch.table(), launch.first_record
-    records = struct.pack(f"<{len(words)}q", *words)[: 8 * (len(words) - len(maps) * MAP_WORDS)]
-    current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
-    on_stream = functools.lru_cache(_MOST_STREAMS)(
-        functools.partial(driver.configuration, device, blocks, threads, shared)
+    grid = launch.blocks(resident * gpu.multiprocessors), threads, shared, launch.early and gpu.overlaps
+    on_stream = functools.lru_cache(_MOST_READY)(functools.partial(driver.configuration, *grid))
+    words = launch.table()[: -len(launch.maps) * MAP_WORDS or None]
+    records, pack_addresses = (
+        struct.pack(f"<{len(words)}q", *words),
+        struct.Struct(f"<{launch.first_record}q").pack,
     )
-    pack_addresses = struct.Struct(f"<{count}q").pack
+    current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
+
+    @functools.lru_cache(_MOST_READY)
+    def parameters(*addresses: int) -> ctypes.c_char_p:
+        maps = [described.encode(addresses) for described in launch.maps]
+        return ctypes.c_char_p(b"".join([pack_addresses(*launch.addresses(addresses)), records, *maps]))
 
     def kernel(addresses: Sequence[int], stream: int) -> None:
         if int(current_context()[1] or 0) != context:
             with driver.using(device):
                 return kernel(addresses, stream)
-        content = pack_addresses(*launch.addresses(addresses)) + records
-        for described in maps:
-            content += described.encode(addresses)
-        table = ctypes.c_char_p(content)
+        table = parameters(*addresses)  # a name keeps it alive, should another thread evict it
         check(launch_kernel(on_stream(stream), function, ctypes.addressof(table), 0))
         return None
 
@@ -133,9 +138,9 @@ class Cuda:
         )
 
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        for variant in paths.im2col_at_other_sizes(plan):
-            _function(variant, device)
         room = limits(driver.device(device).multiprocessors)
+        for variant in paths.im2col_at_other_sizes(plan, alignment, room):
+            _function(variant, device)
         return bind(first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, room), device)
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:

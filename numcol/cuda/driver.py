@@ -77,13 +77,13 @@ def device(ordinal: int) -> Device:
     return Device(name, (major, minor), multiprocessors, shared, context, overlaps)
 
 
-def configuration(ordinal: int, blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+def configuration(blocks: int, threads: int, shared_bytes: int, overlaps: bool, stream: int) -> Any:
     """Of a launch."""
     cuda = api()
     made, early = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
     made.gridDimX, made.blockDimX, made.sharedMemBytes, made.hStream = blocks, threads, shared_bytes, stream
     made.gridDimY = made.gridDimZ = made.blockDimY = made.blockDimZ = 1
-    if device(ordinal).overlaps:
+    if overlaps:
         early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
         made.attrs, made.numAttrs = [early], 1

@@ -42,6 +42,9 @@ class Launch(NamedTuple):
     waves: int = 0  # of blocks, which then stride over the tiles; with none, each tile gets a block
     first_record: int = tables.FIRST_RECORD  # so many words of addresses come before it
     maps: tuple[Any, ...] = ()  # Hopper's tensor maps, which hold addresses too, and end the table
+    # Whether it may start while the last kernel runs. That gains up to a microsecond, but its blocks then
+    # take whichever multiprocessors come free, and one wave of long ones would end unevenly.
+    early: bool = True
     # A kernel for columns, within a convolution: which address its source and its target lie how far from.
     ends: tuple[tuple[int, int], ...] = ()
 

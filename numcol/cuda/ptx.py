@@ -81,6 +81,31 @@ def await_earlier_kernels() -> bool:
     return True
 
 
+@functools.cache
+def narrow_loader(itemsize: int) -> Callable[[int], int]:
+    """The primitive that loads the bits of an element of one or two bytes, from memory that nobody writes."""
+    text = f"ld.global.nc.u{8 * itemsize} $0, [$1];"
+
+    @primitive(
+        typed(Int32, types.int64), lambda builder, at: assembly(builder, text, "=r,l", I32, at, pure=True)
+    )
+    def load(address: int) -> int:
+        return int.from_bytes(memory.peek(address, itemsize), "little")
+
+    return load
+
+
+@primitive(
+    typed(types.none, types.int64, Int32, types.boolean),
+    lambda builder, address, bits, wanted: memory.emit_store_if(
+        builder, address, pack(builder, [bits]), wanted
+    ),
+)
+def store_word(address: int, bits: int, wanted: bool) -> None:
+    if wanted:
+        memory.poke(address, bits.to_bytes(4, "little"))
+
+
 _ROW = struct.Struct("<qii")
 ROW_BYTES = _ROW.size
 _ROW_TYPE = ir.VectorType(I32, 4)

@@ -21,8 +21,8 @@ from numcol.cuda.int32 import Int32
 from numcol.cuda.launch import CHUNK
 from numcol.cuda.loops import Registers, read, registers, write
 from numcol.jit import casts, memory, scalars
-from numcol.jit.memory import Opaque, emit_load_if, ptx_operands, size_of, unit_type
-from numcol.jit.primitives import I32, I64, Value, assembly, gpu_has, pack, primitive, resize, typed, unpack
+from numcol.jit.memory import Opaque, emit_load_if, emit_store_if, size_of, unit_type
+from numcol.jit.primitives import I32, I64, Value, assembly, gpu_has, pack, primitive, typed, unpack
 
 Units = list[bytes]
 
@@ -51,22 +51,6 @@ def _split(builder: Any, pieces: list[Value], kind: Any) -> list[Value]:
         return [builder.bitcast(piece, kind) for piece in pieces]
     lanes = ir.VectorType(kind, size_of(pieces[0].type) // size_of(kind))
     return [value for piece in pieces for value in unpack(builder, builder.bitcast(piece, lanes))]
-
-
-def _store_if(builder: Any, address: Value, piece: Value, wanted: Value) -> None:
-    suffix, count, register, letter = ptx_operands(size_of(piece.type))
-    names = ", ".join(f"${2 + index}" for index in range(count))
-    text = f"{{.reg .pred p; setp.ne.u32 p, $1, 0; @p st.global.{suffix} [$0], {{{names}}};}}"
-    values = [resize(builder, value, register.width) for value in unpack(builder, piece)]
-    assembly(
-        builder,
-        text,
-        "l,r" + f",{letter}" * count,
-        ir.VoidType(),
-        address,
-        builder.zext(wanted, I32),
-        *values,
-    )
 
 
 class Runs(NamedTuple):
@@ -115,7 +99,7 @@ def runs(itemsize: int, count: int) -> Runs:
 
     def emit_store(builder: Any, units: Value, at: Value, address: Value, wanted: Value) -> None:
         for start, piece in zip(starts, _words(builder, read(builder, units, at, count)), strict=True):
-            _store_if(builder, builder.add(address, I64(start)), piece, wanted)
+            emit_store_if(builder, builder.add(address, I64(start)), piece, wanted)
 
     @primitive(typed(types.none, array, Int32, types.int64, types.boolean), emit_store)
     def store(units: Units, at: int, address: int, wanted: bool) -> None:

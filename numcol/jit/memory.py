@@ -91,11 +91,14 @@ def emit_store(builder: Any, address: Value, value: Value) -> Value:
 
 
 def emit_stepped(builder: Any, address: Value, count: Value, step: Value) -> Value:
-    """Adds the product of two 32-bit numbers in one GPU instruction. Left to itself, the compiler takes four."""
-    return assembly(builder, "mad.wide.s32 $0, $2, $3, $1;", "=l,l,r,r", I64, address, count, step, pure=True)
+    """Adds the product of two 32-bit numbers in one GPU instruction. The assembler fuses these two halves,
+    whereas it takes a `mad.wide` apart into three."""
+    halves = "mad.lo.cc.s32 low, $2, $3, low; madc.hi.s32 high, $2, $3, high;"
+    text = f"{{.reg .b32 low, high; mov.b64 {{low, high}}, $1; {halves} mov.b64 $0, {{low, high}};}}"
+    return assembly(builder, text, "=l,l,r,r", I64, address, count, step, pure=True)
 
 
-def ptx_operands(size: int) -> tuple[str, int, Any, str]:
+def _ptx_operands(size: int) -> tuple[str, int, Any, str]:
     """Of an access in PTX: its suffix, the number of its registers, their type, and their constraint."""
     if size < 4:
         return f"u{8 * size}", 1, I16, "h"
@@ -108,7 +111,7 @@ def emit_load_if(builder: Any, address: Value, size: int, wanted: Value, otherwi
     The GPU's load is predicated, so no branch holds up the next one. It must be of memory that no other
     thread writes meanwhile: the assembler may start it early.
     """
-    suffix, count, register, letter = ptx_operands(size)
+    suffix, count, register, letter = _ptx_operands(size)
     kind = ir.VectorType(ir.IntType(min(32, 8 * size)), count)
     before = unpack(builder, kind(None) if otherwise is None else builder.bitcast(otherwise, kind))
     names = ", ".join(f"${index}" for index in range(count))
@@ -122,6 +125,22 @@ def emit_load_if(builder: Any, address: Value, size: int, wanted: Value, otherwi
     return pack(
         builder,
         [resize(builder, value, kind.element.width)] if count == 1 else cgutils.unpack_tuple(builder, value),
+    )
+
+
+def emit_store_if(builder: Any, address: Value, piece: Value, wanted: Value) -> None:
+    suffix, count, register, letter = _ptx_operands(size_of(piece.type))
+    names = ", ".join(f"${2 + index}" for index in range(count))
+    text = f"{{.reg .pred p; setp.ne.u32 p, $1, 0; @p st.global.{suffix} [$0], {{{names}}};}}"
+    values = [resize(builder, value, register.width) for value in unpack(builder, piece)]
+    assembly(
+        builder,
+        text,
+        "l,r" + f",{letter}" * count,
+        ir.VoidType(),
+        address,
+        builder.zext(wanted, I32),
+        *values,
     )
 
 

@@ -29,7 +29,14 @@ def features(launches):
         first, *others = launch.variant.constants
         found.add(launch.variant.module.removeprefix("conv_"))
         if hasattr(first, "tier"):
-            found |= {first.tier, f"taps={first.taps}", f"piece={first.piece}", first.factors[0].name}
+            found |= {
+                first.tier,
+                f"filled={first.filled}",
+                f"columns={first.tile.columns}",
+                f"taps={first.taps}",
+                f"piece={first.piece}",
+                first.factors[0].name,
+            }
             found |= {"split"} if first.split else set()
         if launch.variant.module == "conv_tiles":
             found.add(f"gathers={others[0].gathers}")
@@ -93,8 +100,30 @@ CASES = [
     Case("bundles", FORWARD, layer(4, 4, WIDE, groups=32), "pipeline pack", options=BIASED),
     Case("odd bundles", FORWARD, layer(2, 3, groups=12), "tiles wgmma"),
     Case("channels first", FORWARD, layer(32, 65, layout="NCHW"), "pipeline pack", options=BIASED),
-    Case("padded channels", FORWARD, layer(17, 65), "tiles gathers=0 pack"),
-    Case("stem", FORWARD, layer(3, 64, (90, 92), kernel=7, stride=2, padding=3), "tiles gathers=4"),
+    Case("padded channels", FORWARD, layer(17, 65), "pipeline pack piece=64"),
+    Case("channels past the end", FORWARD, layer(40, 72, stride=2), "pipeline piece=64 columns=96"),
+    Case("shared taps past the end", FORWARD, layer(24, 48, WIDE), "pipeline piece=64 taps=3"),
+    Case("one chunk of channels", FORWARD, layer(8, 65), "tiles gathers=0"),
+    Case(
+        "pointwise",
+        FORWARD,
+        layer(24, 144, (40, 41), kernel=1, padding=0),
+        "pipeline piece=128 columns=160",
+        options=BIASED,
+    ),
+    Case("weights that stay", FORWARD, layer(128, 512, (40, 41), kernel=1, padding=0), "pipeline"),
+    Case("four shared taps", FORWARD, layer(16, 256, (11, 30), kernel=4), "pipeline taps=4"),
+    Case("stem", FORWARD, layer(3, 64, (91, 92), kernel=7, stride=2, padding=3), "im2col_gather taps=4"),
+    Case(
+        "short stem",
+        FORWARD,
+        layer(3, 32, (60, 65), "NCHW", stride=2, flip=True),
+        "im2col_gather filled=64",
+        options=BIASED,
+    ),
+    Case("patches", FORWARD, layer(3, 40, (50, 67), kernel=8, stride=8, padding=0), "im2col_gather pipeline"),
+    Case("strided signal", FORWARD, layer(4, 9, (999,), "NWC", 9, stride=4), "im2col_gather pipeline"),
+    Case("unstrided stem", FORWARD, layer(3, 64, (40, 42), kernel=5), "tiles gathers=4"),
     Case("gathered", FORWARD, layer(65, 17, layout="NCHW", kernel=1, padding=0), "tiles gathers=1"),
     Case("reflected", FORWARD, layer(64, 32, pad_mode="reflect"), "tiles wgmma"),
     Case("four axes", FORWARD, layer(16, 16, (4, 3, 5, 4), "NABDEC", 2), "tiles wgmma"),

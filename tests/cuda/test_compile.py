@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 import pytest
-from numcol.cuda.col2im_gather import Shape
 
 from numcol import epilogue, indexmath
 from numcol.arithmetic import Finish, Product
+from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather
 from numcol.cuda.launch import Variant
 from numcol.dtypes import Reduction, named
 from numcol.jit import conv_general
@@ -21,27 +21,33 @@ def reduction(source, result, reduce="sum", weighted=False, accumulate=False):
     return Reduction(named(source), named(result), reduce, weighted, accumulate)
 
 
-def gather(how, windows, border=indexmath.CONSTANT, pixels=8, parts=1, rotates=False, celled=False):
-    shape = Shape(how, windows, (rotates,) * len(windows), border, pixels, parts, celled)
-    return Variant("col2im_gather", (shape,), 500)
+def boxes(how, windows, border=indexmath.CONSTANT, pixels=8, parts=1, rotates=False, celled=False):
+    shape = col2im_boxes.Shape(how, windows, (rotates,) * len(windows), border, pixels, parts, celled)
+    return Variant("col2im_boxes", (shape,), 500)
+
+
+def gather(how, windows, batch=4, parts=1, rotates=False):
+    return Variant("col2im_gather", (col2im_gather.Shape(how, windows, batch, parts, rotates),), 200)
 
 
 FLOAT32 = reduction("float32", "float32")
 FAST = [
     *(Variant("im2col_tiles", (itemsize, itemsize in (2, 16)), 300) for itemsize in (1, 2, 4, 8, 16)),
-    Variant("im2col_vectors", (2, indexmath.CONSTANT), 100),
-    Variant("im2col_vectors", (6, indexmath.REFLECT), 100),
-    gather(FLOAT32, ((3, 1, 1),) * 2, celled=True),
-    gather(
+    Variant("im2col_gather", (im2col_gather.Shape(1, 4, 4, 2, indexmath.CONSTANT),), 200),
+    Variant("im2col_gather", (im2col_gather.Shape(16, 1, 4, 6, indexmath.REFLECT),), 200),
+    gather(reduction("uint8", "uint8").with_taps(9), ((3, 1, 1),) * 2, batch=1, parts=16),
+    gather(reduction("float16", "float16", "mean", weighted=True), ((4, 2, 3), (40, 3, 1)), rotates=True),
+    boxes(FLOAT32, ((3, 1, 1),) * 2, celled=True),
+    boxes(
         reduction("float16", "float16", "mean", weighted=True),
         ((7, 2, 1),) * 2,
         pixels=2,
         parts=8,
         rotates=True,
     ),
-    gather(reduction("bfloat16", "float8_e4m3fn", "max"), ((2, 3, 2),) * 3, indexmath.WRAP),
-    gather(reduction("uint8", "int64", accumulate=True), ((3, 1, 1),), indexmath.EDGE, pixels=4),
-    gather(reduction("float64", "uint8", "mean"), ((4, 2, 1),) * 2, pixels=4, parts=2),
+    boxes(reduction("bfloat16", "float8_e4m3fn", "max"), ((2, 3, 2),) * 3, indexmath.WRAP),
+    boxes(reduction("uint8", "int64", accumulate=True), ((3, 1, 1),), indexmath.EDGE, pixels=4),
+    boxes(reduction("float64", "uint8", "mean"), ((4, 2, 1),) * 2, pixels=4, parts=2),
 ]
 GENERAL = [Variant("im2col_general", (16,), 200), Variant("col2im_general", (FLOAT32,), 200)]
 
@@ -68,12 +74,13 @@ def test_a_kernel_compiles_and_assembles(variant):
 def test_other_gpus(capability):
     from numcol.cuda import toolchain
 
-    for variant in FAST[0], FAST[5], FAST[7]:
+    for variant in FAST[0], FAST[5], FAST[7], FAST[9]:
         assert toolchain.assemble(to_ptx(variant, capability), capability).startswith(b"\x7fELF")
 
 
-def test_a_huge_window_makes_no_more_code_than_a_small_one():
-    small, huge = (to_ptx(gather(FLOAT32, ((kernel, 1, 1),) * 2)) for kernel in (3, 256))
+@pytest.mark.parametrize(("variant", "least"), [(boxes, 3), (gather, 8)])
+def test_a_huge_window_makes_no_more_code_than_a_small_one(variant, least):
+    small, huge = (to_ptx(variant(FLOAT32, ((kernel, 1, 1),) * 2)) for kernel in (least, 256))
     assert huge.count("\n") <= 1.5 * small.count("\n")
 
 
@@ -94,7 +101,7 @@ def test_compiling_leaves_numpy_as_it_was(monkeypatch):
         ("bundles", HOPPER, "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16"),
         ("float8", HOPPER, "k32.f32.e4m3.e4m3"),
         ("gradient", HOPPER, "cp.async.bulk.tensor.4d.shared::cluster.global.im2col"),
-        ("stem", HOPPER, "wgmma.mma_async"),
+        ("unstrided stem", HOPPER, "wgmma.mma_async"),
         ("complex", TURING, "fma.rn.f64"),
         ("depthwise", TURING, "fma.rn.f32"),
     ],

@@ -62,7 +62,18 @@ def test_channel_and_filter_counts(operation, tier, rng):
 
 @pytest.mark.parametrize(
     "name",
-    ["bundles", "shared taps in pieces", "float32", "phases", "stem", "float32 gradient", "bundled gradient"],
+    [
+        "bundles",
+        "shared taps in pieces",
+        "float32",
+        "phases",
+        "stem",
+        "short stem",
+        "shared taps past the end",
+        "pointwise",
+        "float32 gradient",
+        "bundled gradient",
+    ],
 )
 def test_infinities_reach_only_their_own_sums(name, tier, rng):
     """These multiply zeros that are not in the true sums, or split each factor."""

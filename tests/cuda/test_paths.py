@@ -51,6 +51,19 @@ def launches(monkeypatch):
     forget_kernels()
 
 
+def launches_on_a_large_gpu(case, dtype):
+    limits = cuda_backend.limits(multiprocessors=132)
+    window = numcol.Window(case.kernel_size, stride=case.stride, padding=case.padding, dilation=case.dilation)
+    geometry = Geometry(case.shape, window, case.layout, case.order, case.pad_mode, case.flip)
+    strides = (contiguous_strides(shape, dtype.itemsize) for shape in (case.shape, case.cols_shape))
+    plan, zero = geometry.plan(*strides, dtype.itemsize, dtype.itemsize), bytes(dtype.itemsize)
+    reduction = Reduction(dtype, dtype, "max", weighted=False, accumulate=False)
+    return (
+        first_suitable(paths.IM2COL_PATHS, plan, zero, 16, limits),
+        first_suitable(paths.COL2IM_PATHS, plan, reduction, zero, 16, limits),
+    )
+
+
 def check_im2col(rng, case, dtype, backend):
     image = cases.random_bits(rng, case.shape, dtype)
     expected = reference.fast_im2col(image, **case.options, pad_value=5)
@@ -75,7 +88,7 @@ def test_the_general_kernels_match_the_reference(gpu_backend, launches, rng):
 
 
 def test_every_form_of_the_tile_kernel(gpu_backend, simulated, launches, rng):
-    del paths.IM2COL_PATHS[0]
+    del paths.IM2COL_PATHS[:2]
     for turn in range(80 if simulated else 300):
         case = cases.draw(rng, *((800, 100) if simulated else (1_000_000, 1000)), rank=1 + turn % 3)
         if turn % 2:  # sizes that let reads go in groups
@@ -89,7 +102,7 @@ def test_every_form_of_the_tile_kernel(gpu_backend, simulated, launches, rng):
 
 
 @pytest.mark.parametrize("pad_mode", ["constant", "reflect"])
-def test_the_vector_kernel(gpu_backend, launches, rng, pad_mode):
+def test_entries_that_move_in_16_bytes(gpu_backend, launches, rng, pad_mode):
     for case, dtype in [
         (Case((2, 5, 9, 4), (2, 3), "NHWC", padding=(1, 2)), "float32"),
         (Case((2, 2, 11, 16), (3,), "GNWC", stride=2, dilation=2, padding="same", flip=True), "float16"),
@@ -98,10 +111,81 @@ def test_the_vector_kernel(gpu_backend, launches, rng, pad_mode):
         (Case((2, 44), (12,), "NT", stride=4, order="N L K"), "float32"),
     ]:
         check_im2col(rng, dataclasses.replace(case, pad_mode=pad_mode), dtype, gpu_backend)
-    assert {launch.variant.module for launch in launches} == {"im2col_vectors"}
+    assert {launch.variant.module for launch in launches} == {"im2col_gather"}
+    assert {launch.variant.constants[0].itemsize for launch in launches} == {16}
+
+
+def test_every_form_of_the_gathering_im2col(gpu_backend, simulated, launches, rng):
+    del paths.IM2COL_PATHS[0]
+    for turn in range(70 if simulated else 300):
+        case = cases.draw(rng, *((1500, 200) if simulated else (1_000_000, 1000)), rank=1 + turn % 2)
+        check_im2col(rng, case, ITEMSIZES[turn % 4], gpu_backend)
+    gathers = [launch for launch in launches if launch.variant.module == "im2col_gather"]
+    headers = [launch.records[0] for launch in gathers]
+    assert (
+        len({(launch.variant.constants[0].group, launch.records[0].position_jump > 0) for launch in gathers})
+        == 6
+    )
+    assert len({(header.dealing.runs > 1, header.dealing.near_rows.value > 1) for header in headers}) == 4
+    assert any(header.dealing.threads > header.dealing.repeating for header in headers)
 
 
 GATHERS = {
+    "joined channels": (Case((2, 5, 6, 8), (3, 3), "NHWC", padding=1), lambda shape, header: shape.parts > 1),
+    "rotated taps": (Case((9, 11, 1), (2, 3), "HWC"), lambda shape, header: shape.rotates),
+    "many rotated taps": (Case((30, 1), (13,), "WC", padding=5), lambda shape, header: shape.rotates),
+    "repeats down the image": (
+        Case((41, 8), (3, 2), "HW", stride=(2, 1), padding=2),
+        lambda shape, header: header.window_jump,
+    ),
+    "repeats along the batch": (
+        Case((37, 2, 4), (2, 3), "CHW", stride=(3, 2), dilation=(3, 1), padding=2),
+        lambda shape, header: not header.window_jump and header.run > header.jump.value,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GATHERS)
+@pytest.mark.parametrize("options", [{}, {"reduce": "mean", "fill_value": 7}], ids=["sum", "mean"])
+def test_every_form_of_the_gathering_col2im(gpu_backend, launches, rng, name, options):
+    case, is_that_form = GATHERS[name]
+    check_col2im(rng, case, "float32", gpu_backend, **options)
+    (launch,) = launches
+    assert launch.variant.module == "col2im_gather"
+    assert is_that_form(launch.variant.constants[0], launch.records[0])
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("uint16", 65535), ("int16", -32768)])
+def test_short_integers_are_summed_in_32_bits_only_while_those_suffice(dtype, value):
+    reduction = Reduction(np.dtype(dtype), np.dtype("int64"), "sum", weighted=False, accumulate=False)
+    accumulators = {taps: reduction.with_taps(taps).accumulator for taps in (9, 2**15, 2**16 + 2)}
+    assert accumulators[9].itemsize == 4
+    assert all(
+        np.iinfo(kind).min <= value * taps <= np.iinfo(kind).max for taps, kind in accumulators.items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "kernels"),
+    [
+        (Case((64, 64, 56, 56), (3, 3), "NCHW", padding=1), "float32", "gather gather"),
+        (Case((64, 64, 56, 56), (3, 3), "NCHW", order="N L (K C)"), "float32", "tiles boxes"),
+        (Case((64, 1, 480_000), (400,), "NCW", stride=160), "float16", "tiles boxes"),
+        (Case((2048, 2048, 1), (8, 8), "HWC"), "uint8", "tiles boxes"),
+        (
+            Case((9, 100, 57, 79, 5), (3, 3, 3), "NCDHW", stride=3, dilation=2, padding=2),
+            "float16",
+            "gather gather",
+        ),
+    ],
+)
+def test_only_scattered_reads_go_through_shared_memory(case, dtype, kernels):
+    assert [
+        launch.variant.module[7:] for launch in launches_on_a_large_gpu(case, np.dtype(dtype))
+    ] == kernels.split()
+
+
+BOXES = {
     "packed channels": (Case((2, 5, 6, 8), (3, 3), "NHWC", padding=1), lambda shape, header: shape.parts > 1),
     "rotated taps": (Case((9, 11, 1), (3, 4), "HWC"), lambda shape, header: all(shape.rotates)),
     "transposed": (Case((1, 2, 8, 20), (4, 4), "NCHW", stride=4), lambda shape, header: header.transposed),
@@ -118,10 +202,11 @@ GATHERS = {
 }
 
 
-@pytest.mark.parametrize("name", GATHERS)
+@pytest.mark.parametrize("name", BOXES)
 @pytest.mark.parametrize("options", [{}, {"reduce": "mean", "fill_value": 7}], ids=["sum", "mean"])
-def test_every_form_of_the_gather_kernel(gpu_backend, launches, rng, name, options):
-    case, is_that_form = GATHERS[name]
+def test_every_form_of_the_box_kernel(gpu_backend, launches, rng, name, options):
+    del paths.COL2IM_PATHS[:2]
+    case, is_that_form = BOXES[name]
     check_col2im(rng, case, "float32", gpu_backend, **options)
     (launch,) = launches
     assert is_that_form(launch.variant.constants[0], launch.records[0])
@@ -129,6 +214,7 @@ def test_every_form_of_the_gather_kernel(gpu_backend, launches, rng, name, optio
 
 @pytest.mark.parametrize("layout", ["NCW", "NWC"])
 def test_a_box_that_moves_on(gpu_backend, simulated, launches, rng, layout):
+    del paths.COL2IM_PATHS[:2]
     sizes = {"N": 1, "C": 1, "W": 6001} if simulated else {"N": 37, "C": 1, "W": 600_001}
     case = Case(tuple(sizes[letter] for letter in layout), (5,), layout, stride=4, padding=1)
     check_col2im(rng, case, "float16", gpu_backend)
@@ -136,21 +222,11 @@ def test_a_box_that_moves_on(gpu_backend, simulated, launches, rng, layout):
 
 
 def test_large_plans_get_fast_kernels_that_a_gpu_can_launch(rng):
-    limits, chosen = cuda_backend.limits(multiprocessors=132), collections.Counter()
+    chosen = collections.Counter()
     for _ in range(300):
         case, dtype = cases.draw(rng, 10**10, 10**5), np.dtype(cases.pick(rng, ITEMSIZES[:4]))
-        window = numcol.Window(
-            case.kernel_size, stride=case.stride, padding=case.padding, dilation=case.dilation
-        )
-        geometry = Geometry(case.shape, window, case.layout, case.order, case.pad_mode, case.flip)
-        strides = (contiguous_strides(shape, dtype.itemsize) for shape in (case.shape, case.cols_shape))
-        plan, zero = geometry.plan(*strides, dtype.itemsize, dtype.itemsize), bytes(dtype.itemsize)
-        reduction = Reduction(dtype, dtype, "max", weighted=False, accumulate=False)
-        for launch in (
-            first_suitable(paths.IM2COL_PATHS, plan, zero, 16, limits),
-            first_suitable(paths.COL2IM_PATHS, plan, reduction, zero, 16, limits),
-        ):
+        for launch in launches_on_a_large_gpu(case, dtype):
             chosen[launch.variant.module] += 1
-            assert launch.threads <= limits.threads and launch.shared_bytes <= 48 << 10, case
+            assert launch.threads <= 512 and launch.shared_bytes <= 48 << 10, case
             assert len(launch.table()) < 512 and 0 < launch.blocks(264) < 2**31, case
     assert chosen["im2col_general"] + chosen["col2im_general"] <= 12, chosen

@@ -59,8 +59,14 @@ def _grown(extents: Sequence[int], counts: Sequence[int], order: Sequence[int], 
     return grown
 
 
-def choose(axes: Sequence[Axis], counts: Sequence[int], threads: int) -> Box:
-    """`counts` are the digits' ranges."""
+def digit_ranges(axes: Sequence[Axis]) -> list[int]:
+    return [
+        count for axis in axes for count in (ceil_div(axis.size, axis.stride), min(axis.stride, axis.size))
+    ]
+
+
+def _orders(axes: Sequence[Axis], counts: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The digits that have a range, innermost first: in the columns, and in the image."""
     in_image = [abs(step) for axis in axes for step in (axis.pixel_step * axis.stride, axis.pixel_step)]
     in_cols = []
     for axis in axes:
@@ -68,13 +74,25 @@ def choose(axes: Sequence[Axis], counts: Sequence[int], threads: int) -> Box:
         overlapping = axis.stride < span(axis.kernel, axis.dilation)
         in_cols += [min(abs(axis.window_step), taps * axis.stride if overlapping else _NEVER), taps]
     used = [digit for digit, count in enumerate(counts) if count > 1]
-    writing, reading = (sorted(used, key=steps.__getitem__) for steps in (in_image, in_cols))
-    last, extents = axes[-1], [1] * len(counts)
+    return sorted(used, key=in_cols.__getitem__), sorted(used, key=in_image.__getitem__)
 
-    # In the image's order, a warp would read this many pieces of the columns at once. Two cost nothing.
-    if not used or math.prod(counts[digit] for digit in writing[: writing.index(reading[0])]) <= 2:
+
+def pieces(axes: Sequence[Axis], counts: Sequence[int]) -> tuple[int, int]:
+    """How many pieces of the columns threads in the image's order read at once, and how long those are."""
+    reading, writing = _orders(axes, counts)
+    if not reading:
+        return 1, 1
+    return math.prod(counts[digit] for digit in writing[: writing.index(reading[0])]), counts[reading[0]]
+
+
+def choose(axes: Sequence[Axis], counts: Sequence[int], threads: int) -> Box:
+    """`counts` are the digits' ranges."""
+    (reading, writing), last, extents = _orders(axes, counts), axes[-1], [1] * len(counts)
+    if pieces(axes, counts)[0] <= 2:  # two cost nothing
         reading = writing
-        channels = [digit for digit in writing if digit < 2 * PLAIN_AXES and in_image[digit] < in_image[-1]]
+        channels = [
+            d for d in writing if d < 2 * PLAIN_AXES and abs(axes[d // 2].pixel_step) < abs(last.pixel_step)
+        ]
         extents = _grown(extents, counts, channels, threads)
     else:
         # Whole sectors of the image, and pieces of the columns as long as the rest of the block allows.

@@ -150,9 +150,7 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
 
     moving = box_shape.moving_axis(axes, shape.pixels, plan.cols_bytes)
     along, digit = axes[moving], 2 * moving
-    counts = [
-        count for axis in axes for count in (ceil_div(axis.size, axis.stride), min(axis.stride, axis.size))
-    ]
+    counts = box_shape.digit_ranges(axes)
     counts[digit] = ceil_div(counts[digit], shape.pixels)
     extents, reading, writing = box_shape.choose(axes, counts, limits.threads // 2)
     grid = [*map(ceil_div, counts, extents)]

@@ -1,24 +1,24 @@
-"""Plans `kernels.col2im_gather`, for a dense image whose neighbouring pixels have their taps near."""
+"""Plans `kernels.col2im_gather`, for a dense image with constant padding."""
 
 import math
 from typing import NamedTuple
 
 from numcol import indexmath
 from numcol.cuda.columns import joining, repeats
-from numcol.cuda.columns.im2col_gather import THREADS
 from numcol.cuda.columns.joining import PLAIN_AXES
-from numcol.cuda.columns.repeats import Candidate
+from numcol.cuda.columns.repeats import Candidate, Work
 from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.dtypes import Reduction
 from numcol.indexmath import Divisor, ceil_div, divisor
 from numcol.jit import tables
 from numcol.jit.tables import Long
-from numcol.plan import Axis, Plan, plain_axis
+from numcol.plan import Axis, Plan
 from numcol.tiling import Unsuitable
 
 MOST_TAPS = 8  # along the last axis, whose loads are in flight together
 _BATCH_BYTES = 64  # in flight, for a thread
 _MOST_WORDS, _MOST_REPEATS = 16, 8  # of sums; more would spill a thread's registers
+_MOST_LOADS = 128  # in a batch: where pixels have many taps they are few, and each needs a thread
 _SPATIAL_WORTH = 0.9  # every repeat along a spatial axis must look which windows it has
 _LINE_BYTES = 128
 
@@ -80,7 +80,8 @@ def _taps_on_a_pixel(axis: Axis) -> int:
 def _shape(plan: Plan, reduction: Reduction, parts: int, last: Axis) -> Shape:
     taps, words = min(_taps_on_a_pixel(last), MOST_TAPS), parts * ceil_div(reduction.accumulator.itemsize, 4)
     wanted = 1 << round(math.log2(max(1, _BATCH_BYTES / (taps * max(plan.cols_bytes, 3)))))
-    batch = max(1, min(wanted, _MOST_REPEATS, _MOST_WORDS // words))
+    affordable = max(2, _MOST_LOADS // math.prod(map(_taps_on_a_pixel, plan.spatial)))
+    batch = max(1, min(wanted, affordable, _MOST_REPEATS, _MOST_WORDS // words))
     windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in plan.spatial or [last])
     rotates = taps > 1 and abs(last.tap_step) < min(_LINE_BYTES, abs(last.window_step))
     return Shape(reduction, windows, batch, parts, rotates)
@@ -95,35 +96,31 @@ def _slide(axis: Axis, digit: Digit) -> Slide:
     )  # fmt: skip
 
 
+def _repeats(plan: Plan, axes: list[Axis], places: list[int], batch: int, limits: Limits) -> repeats.Repeats:
+    """Along a plain axis or the first spatial one, if the weights stay the same along it."""
+    candidates = [
+        Candidate(axis.size, place, axis.stride, (not axis.window_weight_step) * worth)
+        for axis, place, worth in zip(axes, places, [1] * PLAIN_AXES + [_SPATIAL_WORTH], strict=False)
+    ]
+    moved = plan.pixel_bytes + plan.cols_bytes * plan.entries / plan.pixels
+    work = Work(plan.pixels, plan.pixel_bytes, 1, batch, batch * moved, plan.pixel_bytes / moved)
+    return repeats.choose(candidates, work, limits)
+
+
 def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
-    if plan.border != indexmath.CONSTANT:
-        raise Unsuitable
-    reduction, single = (
-        reduction.with_taps(math.prod(map(_taps_on_a_pixel, plan.spatial))),
-        plain_axis(1, 0, 0),
-    )
+    reduction = reduction.with_taps(math.prod(map(_taps_on_a_pixel, plan.spatial)))
     most_parts = 4 * _MOST_WORDS // max(4, reduction.accumulator.itemsize)
     plan, parts = joining.with_joined_channels(joining.without_points(plan), alignment, most_parts)
-    axes = [*plan.plain, *[single] * (PLAIN_AXES - len(plan.plain)), *(plan.spatial or [single])]
+    axes = joining.slots(plan)
     places = repeats.places([(axis.size, axis.pixel_step) for axis in axes], plan.pixel_bytes)
     longest = max(axis.reach + axis.size + axis.stride * (axis.stride + axis.dilation) for axis in axes)
-    if not places or len(plan.plain) > PLAIN_AXES or max(4 * longest, 2 * plan.pixels) > INDEX_LIMIT:
+    if plan.border != indexmath.CONSTANT or not places or max(16 * longest, 2 * plan.pixels) > INDEX_LIMIT:
         raise Unsuitable
 
     shape = _shape(plan, reduction, parts, axes[-1])
-    candidates = [  # repeats share their weights
-        Candidate(
-            axis.size,
-            place,
-            axis.stride,
-            0 if axis.window_weight_step else 1 if index < PLAIN_AXES else _SPATIAL_WORTH,
-        )
-        for index, (axis, place) in enumerate(zip(axes[: PLAIN_AXES + 1], places, strict=False))
-    ]
-    chosen = repeats.choose(
-        [*candidates, Candidate(1, plan.pixels)], plan.pixels, plan.pixel_bytes, 1, shape.batch, limits
-    )
-    along, jump = [*axes[: PLAIN_AXES + 1], single][chosen.candidate], min(chosen.jump, chosen.run)
+    chosen = _repeats(plan, axes, places, shape.batch, limits)
+    jump = min(chosen.jump, chosen.run)
+    along = axes[chosen.candidate] if jump < chosen.run else joining.SINGLE
     hop = chosen.steps // along.stride * (jump < chosen.run)
     header = Header(
         tables.element_words(fill).low, plan.pixels // chosen.run * jump, divisor(jump), chosen.run,
@@ -132,12 +129,16 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
     )  # fmt: skip
     digits = [Digit(divisor(place), divisor(axis.size)) for place, axis in zip(places, axes, strict=True)]
     plains = [
-        Plain(d, a.window_step, a.window_weight_step) for d, a in zip(digits, axes[:PLAIN_AXES], strict=False)
+        Plain(d, a.window_step, a.window_weight_step) for d, a in zip(digits[:PLAIN_AXES], axes, strict=False)
     ]
     slides = [*map(_slide, axes[PLAIN_AXES:], digits[PLAIN_AXES:])]
-    steps = [header.pixel_jump, header.cols_jump, *(n for record in (*plains, *slides) for n in record[1:])]
+    steps = [
+        header.pixel_jump,
+        header.cols_jump,
+        *tables.flatten(record[1:] for record in (*plains, *slides)),
+    ]
     if max(map(abs, steps)) >= 2 * INDEX_LIMIT:
         raise Unsuitable
-    records, block = [header, *plains, *slides], THREADS * limits.threads // 512
+    records = [header, *plains, *slides]
     variant = Variant("col2im_gather", (shape,), tables.FIRST_RECORD + tables.words_of(records))
-    return Launch(variant, ceil_div(header.threads, block), block, 0, records)
+    return repeats.launch(variant, header.threads, records, limits)

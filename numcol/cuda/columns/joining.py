@@ -1,9 +1,11 @@
 """Fewer axes and wider elements, for the same work."""
 
 from numcol.cuda.launch import CHUNK
-from numcol.plan import Axis, Plan, coalesce, is_aligned, widen_channels
+from numcol.plan import Axis, Plan, coalesce, is_aligned, plain_axis, widen_channels, widen_rows
+from numcol.tiling import Unsuitable
 
 PLAIN_AXES = 3  # at most: batch, group and channel
+SINGLE = plain_axis(1, 0, 0)
 
 
 def _is_plain(axis: Axis) -> bool:
@@ -28,3 +30,18 @@ def with_joined_channels(plan: Plan, alignment: int, most: int = CHUNK) -> tuple
         if wide and max(wide.pixel_bytes, wide.cols_bytes) <= CHUNK and is_aligned(wide, alignment):
             return wide, parts
     return plan, 1
+
+
+def widest(plan: Plan, alignment: int) -> Plan:
+    """An im2col with the widest elements that it allows."""
+    plan = without_points(plan)
+    wide = with_joined_channels(plan, alignment)[0]
+    rows = widen_rows(plan, CHUNK // plan.pixel_bytes) if wide.pixel_bytes < CHUNK else None
+    return rows if rows and is_aligned(rows, alignment) else wide
+
+
+def slots(plan: Plan) -> list[Axis]:
+    """Its axes, brought to `PLAIN_AXES` plain ones and at least one spatial one."""
+    if len(plan.plain) > PLAIN_AXES:
+        raise Unsuitable
+    return [*plan.plain, *[SINGLE] * (PLAIN_AXES - len(plan.plain)), *(plan.spatial or [SINGLE])]

@@ -2,13 +2,14 @@
 
 import math
 
-from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles
+from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, joining, scattering
 from numcol.cuda.launch import CHUNK, Launch, Limits, Variant
 from numcol.dtypes import Reduction
 from numcol.indexmath import CONSTANT, ceil_div
 from numcol.jit import general
 from numcol.jit.tables import FIRST_RECORD
-from numcol.plan import Plan, merge_channels, widen_channels
+from numcol.plan import Plan, merge_channels
+from numcol.tiling import Unsuitable
 
 
 def _general(module: str, constant: object, table: list[int], elements: int, limits: Limits) -> Launch:
@@ -26,16 +27,34 @@ def general_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int
     return _general("col2im_general", reduction, general.table(plan, plan.pixels, fill), plan.pixels, limits)
 
 
-IM2COL_PATHS = [im2col_gather.launch, im2col_tiles.launch, general_im2col]
-COL2IM_PATHS = [col2im_gather.launch, col2im_boxes.launch, general_col2im]
+def scattered_im2col(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
+    if not scattering.favours_tiles(plan, alignment, limits):
+        raise Unsuitable
+    return im2col_tiles.launch(plan, pad, alignment, limits)
 
 
-def im2col_at_other_sizes(plan: Plan) -> list[Variant]:
-    """The kernels that the image's width chooses between: compiled together, a new size needs none."""
-    factor = CHUNK // plan.pixel_bytes
-    if not plan.spatial or widen_channels(plan, factor):
+def scattered_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
+    if not scattering.favours_boxes(plan, alignment):
+        raise Unsuitable
+    return col2im_boxes.launch(plan, reduction, fill, alignment, limits)
+
+
+IM2COL_PATHS = [scattered_im2col, im2col_gather.launch, im2col_tiles.launch, general_im2col]
+COL2IM_PATHS = [scattered_col2im, col2im_gather.launch, col2im_boxes.launch, general_col2im]
+
+
+def im2col_at_other_sizes(plan: Plan, alignment: int, limits: Limits) -> list[Variant]:
+    """The kernels that the image's size chooses between: compiled together, a new size needs none."""
+    if not plan.spatial:
         return []
+    narrow = joining.with_joined_channels(joining.without_points(plan), alignment)[0]
+    variants = [im2col_gather.variant(narrow)]
     last = merge_channels(plan._replace(border=CONSTANT)).spatial[-1]
-    if last.tap_step != plan.pixel_bytes or math.gcd(last.kernel, last.stride) % factor:
-        return []
-    return []
+    if (
+        last.tap_step == plan.pixel_bytes
+        and math.gcd(last.kernel, last.stride) * plan.pixel_bytes % CHUNK == 0
+    ):
+        variants.append(im2col_gather.variant(narrow._replace(pixel_bytes=CHUNK)))
+    if scattering.favours_tiles(plan, alignment, limits, at_any_size=True):
+        variants.append(im2col_tiles.variant(plan))
+    return variants if len(variants) > 1 else []

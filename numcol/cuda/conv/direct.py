@@ -2,7 +2,7 @@
 
 import math
 
-from numcol.conv_plan import IMAGE, PACKED, WEIGHT, ConvPlan, Pass, View
+from numcol.conv_plan import IMAGE, PACKED, WEIGHT, ConvPlan, Course, Pass, View
 from numcol.cuda.conv import bundles, outputs, packing, tiers
 from numcol.cuda.conv.outputs import Partials, Space, Stored
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
@@ -17,10 +17,9 @@ from numcol.tiling import Unsuitable
 
 _SMALL_GROUP = 8  # channels and filters: beyond that, a matrix product wastes little enough
 _LANES = 4
-_OUTPUTS, _MORE_OUTPUTS = 8, 14  # in a strip: more on a long axis, if narrow loads leave room
+_FEW_OUTPUTS, _OUTPUTS, _MORE_OUTPUTS = 2, 8, 14  # in a strip
+_STRIP_START = 4  # what a strip costs besides its outputs, in outputs
 _TAPS = 8
-_FORCE = 0
-_UNROLLED = 3
 _THREADS_PER_MULTIPROCESSOR = 768  # at which a gradient is split enough
 
 
@@ -64,15 +63,13 @@ def _is_channels_last(image: View) -> bool:
     return image.shape[1] > 1 and all(abs(image.strides[1]) < step for step in steps)
 
 
-def _strip_length(plan: ConvPlan, courses: Pass, windows: int, lanes: int, limits: Limits) -> int:
-    if _FORCE:
-        return _FORCE
-    if plan.result.size < lanes * _OUTPUTS * limits.multiprocessors * limits.threads:
-        return 4
-    roomy = lanes * plan.image.dtype.itemsize < CHUNK
-    return min(
-        (_OUTPUTS, _MORE_OUTPUTS)[: 1 + roomy], key=lambda outputs: ceil_div(windows, outputs) * (outputs + 4)
-    )
+def _strip_length(plan: ConvPlan, along: Course, lanes: int, limits: Limits) -> int:
+    """A small problem needs all the threads that it can get. Long strips need registers for their pixels."""
+    if plan.result.size < lanes * _OUTPUTS * limits.multiprocessors * limits.threads // 4:
+        return _FEW_OUTPUTS
+    if along.stride > 1 or lanes * plan.image.dtype.itemsize == CHUNK:
+        return _OUTPUTS
+    return min(_OUTPUTS, _MORE_OUTPUTS, key=lambda n: ceil_div(along.windows, n) * (n + _STRIP_START))
 
 
 class _Pass:
@@ -81,7 +78,6 @@ class _Pass:
     def __init__(
         self, plan: ConvPlan, courses: Pass, weights: Source, lanes: int, gradient: bool, limits: Limits
     ) -> None:
-        self.limits, self.gradient = limits, gradient
         self.plan, self.courses, self.weights, self.lanes = plan, courses, weights, lanes
         self.axis, self.where = _strip_axis(courses), _space(plan, courses)
         self.row_axis, along = len(courses) - 1 - self.axis, courses[self.axis]
@@ -90,7 +86,7 @@ class _Pass:
             outputs, taps = min(along.windows, _OUTPUTS), _TAPS
         else:
             outputs, taps = (
-                _strip_length(plan, courses, along.windows, lanes, limits),
+                _strip_length(plan, along, lanes, limits),
                 min(along.kernel, _TAPS),
             )
         shared = reach(outputs, taps, along.stride, along.dilation) <= outputs * taps
@@ -135,15 +131,7 @@ class _Pass:
             batch_step, image_steps, weight_steps,
         )  # fmt: skip
         real_zeros = plan.real_zeros or plan.product.accumulator.kind not in "fc"
-        form = DirectForm(
-            self.strip,
-            len(self.courses),
-            plan.border,
-            real_zeros,
-            self.whole,
-            by_groups,
-            self.terms * (not self.gradient and self.terms <= _UNROLLED),
-        )
+        form = DirectForm(self.strip, len(self.courses), plan.border, real_zeros, self.whole, by_groups)
         constants, records = (plan.product, form, storing), [records, header, self.stencils]
         return outputs.launch("conv_direct", constants, storing, records, ceil_div(threads, block), block, 0)
 

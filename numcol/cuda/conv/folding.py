@@ -50,7 +50,7 @@ class Folding(NamedTuple):
         )
         plan = Plan((), spatial, CONSTANT, itemsize, itemsize)
         alignment = math.gcd(view.alignment, ends[0].start)
-        return im2col_gather.gathering(plan, bytes(itemsize), alignment, limits)._replace(ends=ends)
+        return im2col_gather.launch(plan, bytes(itemsize), alignment, limits)._replace(ends=ends)
 
     def staged(self, image: Factor) -> Factor:
         batch, dtype, depth = image.view.shape[0], image.view.dtype, math.prod(self.cell)

@@ -131,6 +131,8 @@ class Grid(NamedTuple):
     groups: Divisor
     steps: int  # of the whole depth; a step takes one line of it
     split_steps: int
+    ring: int  # the stages that a pipeline uses
+    lap: int  # after so many steps on the same columns, every stage has the weights that it will need
 
 
 PORTABLE, MMA, WGMMA = "portable", "mma", "wgmma"
@@ -254,7 +256,6 @@ class DirectForm(NamedTuple):
     real_zeros: bool
     whole: bool  # whether the strip's taps divide the kernel
     by_groups: bool  # whether a thread's lanes are groups, each with its own pixels, or filters
-    terms: int  # if they are so few that all their loads should be in flight together; else 0
 
 
 class Steps(NamedTuple):

@@ -15,10 +15,12 @@ from numcol.cuda.conv.records import LEAST_PIECE, LINE, PORTABLE, WGMMA, Grid, L
 from numcol.cuda.conv.schedule import check_short
 from numcol.cuda.conv.tensor_maps import LOADER_THREADS, MAP_WORDS, TensorMap
 from numcol.cuda.conv.tiers import Problem
-from numcol.cuda.launch import Launch
+from numcol.cuda.launch import INDEX_LIMIT, Launch
 from numcol.indexmath import CONSTANT, ceil_div, divisor
 
 _STAGING_READS = 2  # a pixel that is read more often than this is cheaper to stage than to gather
+_LEAST_RING = 3
+_LONG_TILE = 128 * 8  # rows times steps
 _BARRIER_BYTES = 16  # for each stage
 LEAST_ROOM = 1 << 16  # so little memory counts as none
 
@@ -35,6 +37,15 @@ def total_bytes(*views: View) -> int:
     return sum(view.size * view.dtype.itemsize for view in views)
 
 
+def _ring(shape: Multiplying, steps: int, splits: int) -> tuple[int, int]:
+    """If the ring holds a tile's steps a whole number of times, the weights stay where they are. Small ones
+    must: all blocks would fetch them from the same few slices of the cache."""
+    stages = shape.tile.stages
+    ring = stages - stages % steps
+    stay = splits == 1 and not shape.transposed and ring >= min(stages, _LEAST_RING)
+    return (ring, ring) if stay else (stages, INDEX_LIMIT)
+
+
 def launch(
     shape: Multiplying, problem: Problem, splits: int, image: Loaded, weight: Loaded, stored: Stored
 ) -> Launch:
@@ -45,7 +56,7 @@ def launch(
     columns, rows, groups = map(divisor, counts)
     records = [
         records,
-        Grid(tiles, columns, rows, groups, steps, ceil_div(steps, splits)),
+        Grid(tiles, columns, rows, groups, steps, ceil_div(steps, splits), *_ring(shape, steps, splits)),
         image.records,
         weight.records,
     ]
@@ -57,7 +68,9 @@ def launch(
         tile.threads + LOADER_THREADS, shared + tile.stages * _BARRIER_BYTES,
     )  # fmt: skip
     variant = made.variant._replace(table_words=tensor_maps.maps_at(made.variant.table_words) + 2 * MAP_WORDS)
-    return made._replace(variant=variant, waves=1, maps=(image.tensor_map, weight.tensor_map))
+    # Neighbouring blocks share their rows, and gain from that only if they keep in step.
+    early = counts[0] == 1 or tile.rows * steps <= _LONG_TILE * splits
+    return made._replace(variant=variant, waves=1, early=early, maps=(image.tensor_map, weight.tensor_map))
 
 
 def _piece(image: Factor, shape: Multiplying, courses: Pass) -> int:

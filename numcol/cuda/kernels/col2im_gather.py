@@ -1,7 +1,7 @@
-"""col2im as a gather. A thread owns a pixel and its repeats, which see the same taps, and sums each in a register.
+"""col2im as a gather. A thread owns a pixel and its repeats, and sums each in a register.
 
-Bezout's identity gives the taps, once for all the repeats. The loads of a batch of those, for the taps along the
-last axis, are in flight together. The window and the dtypes are compiled in; the image is not.
+Bezout's identity gives the taps, once for all the repeats. The loads of a batch of those, for the taps
+along the last axis, are in flight together. The window and the dtypes are compiled in; the image is not.
 """
 
 import functools
@@ -11,8 +11,8 @@ from typing import Any
 from numcol import indexmath
 from numcol.cuda import ptx, toolchain
 from numcol.cuda.columns.col2im_gather import MOST_TAPS, Header, Plain, Shape, Slide
-from numcol.cuda.columns.im2col_gather import THREADS
 from numcol.cuda.columns.joining import PLAIN_AXES
+from numcol.cuda.columns.repeats import THREADS
 from numcol.cuda.int32 import Int32, i32, stepped
 from numcol.cuda.loops import registers, rolled, unrolled
 from numcol.cuda.toolchain import cuda
@@ -68,8 +68,8 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
     def add_taps(
         table: Table, totals: Totals, cols: int, weight: int, first: int, stop: int, counts: Any
     ) -> Totals:
-        """A repeat has a tap if its window, counted from `first`, is below `stop`. Along a plain axis, repeats
-        stand for windows."""
+        """A repeat has a tap if its window, counted from `first`, is below `stop`. Along a plain axis,
+        repeats stand for windows."""
         slide, count = _read_slide(table, at), counts[axis]
         turns = i32(most) if most == together else count
         for start in rolled(1 if most == together else ceil_div(count, i32(together))):

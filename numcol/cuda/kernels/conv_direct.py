@@ -29,8 +29,7 @@ _STENCIL_WORDS = tables.words_in(Stencil)
 
 @functools.cache
 def build(product: Product, form: DirectForm, storing: Storing) -> Any:
-    (outputs, taps, stride, dilation), rank, border, real_zeros, whole, by_groups, terms = form
-    each = unrolled if terms else rolled
+    (outputs, taps, stride, dilation), rank, border, real_zeros, whole, by_groups = form
     at, dtype, lanes = storing.end, product.accumulator, storing.lanes
     shares, pixel_lanes = stride > 0, lanes if by_groups else 1
     stride, dilation = (stride, dilation) if shares else (taps, 1)  # among the registers
@@ -120,8 +119,8 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
         if not ptx.await_earlier_kernels():
             return
         totals = new_totals()
-        for turn in each(terms if terms else ceil_div(job.terms - split, job.splits)):
-            index, source, factor, inside = turn if terms else split + turn * job.splits, image, weight, True
+        for turn in rolled(ceil_div(job.terms - split, job.splits)):
+            index, source, factor, inside = split + turn * job.splits, image, weight, True
             for other in unrolled(i32(rank) - 1):
                 axis = _read_stencil(table, stencils + (other + 1) * _STENCIL_WORDS)
                 index, tap = divide(index, axis.taps)

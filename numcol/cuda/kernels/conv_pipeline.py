@@ -3,14 +3,16 @@
 The engine walks the windows and fills in the padding itself, at about four cycles a window. Where that would
 hold up the tensor cores, it walks whole padded rows, and the taps along them read the same lines, shifted.
 
-Blocks stay and take tile after tile, so the ring
-of stages fills for the next tile while the last one's sums are being stored. Each stage has two barriers:
-*full*, which the engine reports to, and *empty*, which each multiplying warp does.
+Blocks stay and take tile after tile, so the ring of stages fills for the next tile while the last one's sums
+are being stored. Each stage has two barriers: *full*, which the engine reports to, and *empty*, which each
+multiplying warp does.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
+
+from numba.extending import register_jitable
 
 from numcol.cuda import ptx, runs, tensor_copies, tensor_cores, toolchain
 from numcol.cuda.conv.records import LINE, Multiplying, Storing, matrix_words, side_words
@@ -36,6 +38,11 @@ from numcol.jit.tables import Table
 _PAST_THE_END = 2**30  # a channel at which the engine finds zeros
 
 
+@register_jitable
+def _following(stage: int, phase: int, ring: int) -> tuple[int, int]:
+    return (i32(0), 1 - phase) if stage + 1 == ring else (stage + 1, phase)
+
+
 def _stage_filler(shape: Multiplying, rank: int, at: int) -> Callable[..., None]:
     """Here the matrices' steps count coordinates: a window's offset is its image, and a tap's its channel."""
     (rows, columns), depth, piece = shape.tile[:2], shape.depth, shape.piece
@@ -52,7 +59,7 @@ def _stage_filler(shape: Multiplying, rank: int, at: int) -> Callable[..., None]
     pieces, elements = shape.filled // piece, piece // shape.factors[0].itemsize
 
     def along_depth(
-        table: Table, stage: int, barrier: int, top: int, left: int, group: int, step: int
+        table: Table, stage: int, barrier: int, top: int, left: int, group: int, step: int, stale: bool
     ) -> None:
         corner, tap, zeros = new_positions(), new_positions(), new_zeros()
         image = i32(split(table, rows_at, top, corner, i32(0)))
@@ -63,6 +70,8 @@ def _stage_filler(shape: Multiplying, rank: int, at: int) -> Callable[..., None]
             )
             channel = channel if deep < read_side(table, depth_at).length else i32(_PAST_THE_END)
             copy_windows(stage + index * lines * piece, barrier, channel, corner, image, tap)
+        if not stale:
+            return
         first_filter = left + i32(group * read_matrix(table, weight_at).group_step)
         side = read_side(table, weight_depth_at)
         rest, near = divide(step * depth, side.inner)
@@ -73,7 +82,7 @@ def _stage_filler(shape: Multiplying, rank: int, at: int) -> Callable[..., None]
             )
 
     def across_depth(
-        table: Table, stage: int, barrier: int, top: int, left: int, group: int, step: int
+        table: Table, stage: int, barrier: int, top: int, left: int, group: int, step: int, stale: bool
     ) -> None:
         corner, tap = new_positions(), new_positions()
         image = i32(split(table, depth_at, step * depth, corner, i32(0)))
@@ -105,11 +114,11 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
     fill, write_tile = _stage_filler(shape, rank, grid_at + GRID_WORDS), tile_writer(storing, shape)
     multiply, settle = conv_wgmma.multiplier(shape), conv_wgmma.settler(shape)
     new_totals = runs.number_registers(shape.accumulator, 4 * down * across)
-    overlaps, loaded_bytes = not shape.promotes, stage_bytes - shape.lines * (LINE - shape.filled)
-
-    @inlined(stages)
-    def following(stage: int, phase: int) -> tuple[int, int]:
-        return (i32(0), 1 - phase) if stage + 1 == stages else (stage + 1, phase)
+    overlaps, image_bytes, weight_bytes = (
+        not shape.promotes,
+        shape.lines * shape.filled,
+        stage_bytes - weights_at,
+    )
 
     def kernel(table: Table) -> None:
         thread, grid = i32(cuda.threadIdx.x), read_grid(table, grid_at)
@@ -123,11 +132,16 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
             return
         index, stage, phase = i32(cuda.blockIdx.x), i32(0), i32(0)
         if warp == warps:
+            held, due = i32(-1), i32(0)
             while (lane == 0) & (index < grid.tiles):
                 top, left, group, _, first, steps = tile_at(grid, index)
+                if held != group * grid.columns.value + left:
+                    held, due = group * grid.columns.value + left, grid.lap
                 for step in rolled(steps):
                     tensor_copies.wait(stage * 8 + empty, 1 - phase)
-                    tensor_copies.expect(stage * 8 + full, loaded_bytes)
+                    tensor_copies.expect(
+                        stage * 8 + full, image_bytes + weight_bytes if due > 0 else image_bytes
+                    )
                     fill(
                         table,
                         stage * stage_bytes,
@@ -136,8 +150,10 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
                         left * columns,
                         group,
                         first + step,
+                        due > 0,
                     )
-                    stage, phase = following(stage, phase)
+                    due -= 1
+                    stage, phase = _following(stage, phase, grid.ring)
                 index += i32(cuda.gridDim.x)
             return
 
@@ -152,7 +168,7 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
                 if (lane == 0) & ((step > 0) | (not overlaps)):
                     tensor_copies.arrive((last if overlaps else stage) * 8 + empty)
                 last = stage
-                stage, phase = following(stage, phase)
+                stage, phase = _following(stage, phase, grid.ring)
             settle(totals)
             if (lane == 0) & overlaps:
                 tensor_copies.arrive(last * 8 + empty)

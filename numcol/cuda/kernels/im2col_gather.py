@@ -12,12 +12,14 @@ from numba import types
 from numba.extending import register_jitable
 
 from numcol.cuda import ptx, runs, toolchain
-from numcol.cuda.columns.im2col_gather import THREADS, Field, Header, Shape, Term, most_terms
+from numcol.cuda.columns.im2col_gather import Dealing, Header, Shape
+from numcol.cuda.columns.index_terms import Field, Term
+from numcol.cuda.columns.repeats import THREADS
 from numcol.cuda.int32 import Int32, i32, i64, stepped
 from numcol.cuda.launch import INDEX_LIMIT
-from numcol.cuda.loops import registers, unrolled
+from numcol.cuda.loops import registers, rolled, unrolled
 from numcol.cuda.toolchain import cuda
-from numcol.indexmath import CONSTANT, divide, source_pixel
+from numcol.indexmath import CONSTANT, ceil_div, divide, source_pixel
 from numcol.jit import memory, tables
 from numcol.jit.primitives import inlined, is_within
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
@@ -29,35 +31,35 @@ _NOWHERE = -INDEX_LIMIT  # a position that no repeat brings back into the image
 
 
 @register_jitable
-def _share(header: Header, thread: int, group: int) -> tuple[int, int]:
+def _share(dealing: Dealing, thread: int, group: int) -> tuple[int, int]:
     """A thread's first entry, and the number of its repeats: none if it idles, and -1 in a seam."""
-    high_bits = -1 - header.low_bits
-    if thread >= header.repeating:
-        run, own = divide(thread - header.repeating, header.seam)
-        end = min(run + 1, header.runs) * header.run
+    high_bits = -1 - dealing.low_bits
+    if thread >= dealing.repeating:
+        run, own = divide(thread - dealing.repeating, dealing.seam)
+        end = min(run + 1, dealing.runs) * dealing.run
         return (end & high_bits) + own * group, i32(
-            -1 if run < header.runs and end & header.low_bits != 0 else 0
+            -1 if run < dealing.runs and end & dealing.low_bits != 0 else 0
         )
-    rest, own = divide(thread, header.width)
-    rest, near = divide(rest, header.near_rows)
-    far, piece = divide(rest, header.pieces)
-    start = (far * header.near_rows.value + near) * header.pitch
-    stop, own = start + header.pitch, (piece * header.width.value + own) * group
-    entry = (start + header.low_bits & high_bits) + own
-    left = (min(stop + header.slack, header.entries) & high_bits) - entry
-    if own >= header.jump.value or entry >= stop + header.low_bits & high_bits or left <= 0:
+    rest, own = divide(thread, dealing.width)
+    rest, near = divide(rest, dealing.near_rows)
+    far, piece = divide(rest, dealing.pieces)
+    start = (far * dealing.near_rows.value + near) * dealing.pitch
+    stop, own = start + dealing.pitch, (piece * dealing.width.value + own) * group
+    entry = (start + dealing.low_bits & high_bits) + own
+    left = (min(stop + dealing.slack, dealing.entries) & high_bits) - entry
+    if own >= dealing.jump.value or entry >= stop + dealing.low_bits & high_bits or left <= 0:
         return entry, i32(0)
-    return entry, divide(left - 1, header.jump)[0] + 1
+    return entry, divide(left - 1, dealing.jump)[0] + 1
 
 
 def _locator(shape: Shape) -> Callable[..., None]:
     group, rank, border = shape.group, shape.rank, shape.border
-    new_numbers, terms_at, terms = registers(Int32, group), _FIELDS + rank * _FIELD_WORDS, most_terms(rank)
+    new_numbers, terms_at, terms = registers(Int32, group), _FIELDS + rank * _FIELD_WORDS, shape.most_terms
 
     @inlined(shape)
     def locate(table: Table, entry: int, pixels: Any, positions: Any, moves: bool) -> None:
-        """If the positions along the first field are to move, the pixels lack that axis. Otherwise, and in any
-        other padding, those of the pad value are nowhere."""
+        """If the positions along the first field are to move, the pixels lack that axis. An entry that
+        shows the pad value all along is nowhere."""
         header, offsets, others = _read_header(table, FIRST_RECORD), new_numbers(), new_numbers()
         for member in unrolled(group):
             offsets[member], positions[member], others[member] = header.origin
@@ -66,9 +68,9 @@ def _locator(shape: Shape) -> Callable[..., None]:
                 term = _read_term(table, terms_at + index * _TERM_WORDS)
                 for member in unrolled(group):
                     quotient = divide(entry + member, term.place)[0] if index > 0 else entry + member
-                    offsets[member] += quotient * term.offset
-                    positions[member] += quotient * term.first
-                    others[member] += quotient * term.others
+                    offsets[member] += quotient * term.adds.offset
+                    positions[member] += quotient * term.adds.first
+                    others[member] += quotient * term.adds.others
         for member in unrolled(group):
             offset, inside = offsets[member], True
             for slot in unrolled(rank):
@@ -117,8 +119,36 @@ def _copier(shape: Shape) -> Callable[..., None]:
                     load(units, turn * group + member, address, wanted)
             for turn in unrolled(batch):
                 store(units, turn * group, cols, turn < left)
-                cols += i64(header.jump.value) * itemsize
+                cols += i64(header.dealing.jump.value) * itemsize
             left -= batch
+
+    return copy
+
+
+def _word_copier(shape: Shape) -> Callable[..., None]:
+    """For narrow entries that do not move. Their loads are so many that each instruction counts, and they go
+    without a predicate: one of the pad value reads the image's first pixel, and is masked out."""
+    itemsize, group, batch = shape[:3]
+    load, new_jumps, new_words = ptx.narrow_loader(itemsize), registers(Int32, group), registers(Int32, batch)
+    bits, ones = 8 * itemsize, (1 << 8 * itemsize) - 1
+
+    @inlined(shape)
+    def copy(table: Table, cols: int, count: int, pixels: Any, positions: Any, moves: bool) -> None:
+        header, jumps, words = _read_header(table, FIRST_RECORD), new_jumps(), new_words()
+        kept, padding, pad = i32(0), i32(0), i32(header.pad.low & ones)
+        for member in unrolled(group):
+            if positions[member] == _NOWHERE:
+                pixels[member], padding = word(table, SOURCE), padding | pad << member * bits
+            else:
+                jumps[member], kept = header.pixel_jump, kept | i32(ones) << member * bits
+        for start in rolled(ceil_div(count, i32(batch))):
+            for turn in unrolled(batch):
+                repeat, words[turn] = min(start * batch + turn, count - 1), i32(0)
+                for member in unrolled(group):
+                    words[turn] += load(stepped(pixels[member], repeat, jumps[member])) << member * bits
+            for turn in unrolled(batch):
+                ptx.store_word(cols, words[turn] & kept | padding, start * batch + turn < count)
+                cols += i64(header.dealing.jump.value) * itemsize
 
     return copy
 
@@ -127,12 +157,12 @@ def _copier(shape: Shape) -> Callable[..., None]:
 def build(shape: Shape) -> Any:
     (itemsize, group), locate, copy = shape[:2], _locator(shape), _copier(shape)
     new_pixels, new_positions = registers(types.int64, group), registers(Int32, group)
-    load, store, pad = memory.units(itemsize)
+    (load, store, pad), copy_still = memory.units(itemsize), _word_copier(shape) if group > 1 else copy
 
     def kernel(table: Table) -> None:
         header = _read_header(table, FIRST_RECORD)
         entry, count = _share(
-            header, i32(cuda.blockIdx.x) * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x), i32(group)
+            header.dealing, i32(cuda.blockIdx.x) * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x), i32(group)
         )
         pixels, positions, moves = new_pixels(), new_positions(), (header.position_jump != 0) & (count > 0)
         locate(table, entry, pixels, positions, moves)
@@ -141,12 +171,12 @@ def build(shape: Shape) -> Any:
             return
         if count < 0:
             for member in unrolled(group):
-                if entry + member < header.entries:
+                if entry + member < header.dealing.entries:
                     unit = load(pixels[member]) if positions[member] != _NOWHERE else pad(table, FIRST_RECORD)
                     store(cols + member * itemsize, unit)
         elif moves:  # a constant, so that each call is compiled for its own case
             copy(table, cols, count, pixels, positions, True)
         else:
-            copy(table, cols, count, pixels, positions, False)
+            copy_still(table, cols, count, pixels, positions, False)
 
     return toolchain.jit(kernel, THREADS, blocks=4 if group > 2 else 6)

@@ -1,0 +1,68 @@
+"""Whether a gathering kernel's neighbouring threads would read so far apart that shared memory is better."""
+
+import math
+from collections.abc import Iterable
+
+from numcol.cuda.columns import box_shape, im2col_gather, joining, repeats
+from numcol.cuda.columns.tile_shape import cols_digits, full_extents
+from numcol.cuda.launch import Limits
+from numcol.indexmath import ceil_div
+from numcol.plan import Plan
+
+_LINE_BYTES, _SECTOR_BYTES = 128, 32
+# A model of a multiprocessor, in cycles. A load takes one for each cache line that it touches.
+_BYTES_PER_CYCLE = 11  # that tiles write; staging a pixel takes twice as long
+_TILES_START = 7000  # for each axis of the window
+_LEAST_PIECE_BYTES = 24  # of the columns, that a block reads in one piece
+
+
+def _lines(digits: Iterable[tuple[int, int]], entries: int, itemsize: int) -> int:
+    """The cache lines that hold the pixels of some neighbouring entries, from (extent, step in the image)."""
+    taken = []
+    for extent, step in digits:
+        taken.append((abs(step), min(extent, entries)))
+        entries = ceil_div(entries, extent)
+    pieces, length = 1, itemsize
+    for step, count in sorted(taken):
+        if step < length + _LINE_BYTES:
+            length += (count - 1) * step
+        else:
+            pieces *= count
+    return min(pieces * ceil_div(length, _LINE_BYTES), 32)
+
+
+def favours_tiles(plan: Plan, alignment: int, limits: Limits, at_any_size: bool = False) -> bool:
+    """Of an im2col; with `at_any_size`, whether a larger image might."""
+    plan = joining.widest(plan, alignment)
+    axes, size = plan.axes, plan.pixel_bytes
+    extents, group = full_extents(axes), max(1, im2col_gather.WORD_BYTES // size)
+    if at_any_size:
+        extents[2 * len(plan.plain) :: 2] = [_LINE_BYTES] * len(plan.spatial)
+    steps = [axis.pixel_step * move for axis in axes for move in (axis.stride, axis.dilation)]
+    lines = _lines([(extents[index], steps[index]) for _, index in cols_digits(axes)], 32 * group, size)
+    gathering, speed = plan.entries * lines / 32, _BYTES_PER_CYCLE / size
+    if at_any_size:
+        return gathering > plan.entries / speed
+    starting = _TILES_START * max(1, len(plan.spatial)) * limits.multiprocessors
+    return gathering > (plan.entries + 2 * plan.pixels) / speed + starting
+
+
+def favours_boxes(plan: Plan, alignment: int) -> bool:
+    """Of a col2im."""
+    plan = joining.with_joined_channels(joining.without_points(plan), alignment)[0]
+    if not plan.spatial:
+        return False
+    *others, last = plan.spatial
+    pieces, length = box_shape.pieces(plan.axes, box_shape.digit_ranges(plan.axes))
+    if (
+        repeats.THREADS * plan.cols_bytes < _LEAST_PIECE_BYTES * pieces
+        and pieces * length > 2 * repeats.THREADS
+    ):
+        return True
+    if len(others) == 1 and box_shape.rotates(
+        others[0], last
+    ):  # a row of pixels reads slivers of whole windows
+        row = last.kernel * abs(last.tap_step)
+        return row <= _SECTOR_BYTES and row * others[0].kernel >= 2 * _SECTOR_BYTES
+    # Where most pixels get no tap, most threads would only fill, a few bytes each.
+    return plan.pixel_bytes < 4 <= math.prod(math.gcd(axis.stride, axis.dilation) for axis in plan.spatial)
