@@ -97,15 +97,27 @@ def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(strides)
 
 
+class Dimension(NamedTuple):
+    extent: int
+    steps: tuple[int, ...]  # in each of some arrays
+
+
+def merge_dimensions(dimensions: Iterable[Dimension]) -> list[Dimension]:
+    """Innermost first. Drops those of one element; merges those that continue each other in every array."""
+    merged: list[Dimension] = []
+    for extent, steps in dimensions:
+        if merged and steps == tuple(step * merged[-1].extent for step in merged[-1].steps):
+            merged[-1] = merged[-1]._replace(extent=merged[-1].extent * extent)
+        elif extent != 1:
+            merged.append(Dimension(extent, steps))
+    return merged
+
+
 def coalesce(plain: Iterable[Axis]) -> tuple[Axis, ...]:
-    """Drops the plain axes of one pixel, and merges those that continue each other in every array."""
-    merged: list[Axis] = []
-    for axis in sorted((axis for axis in plain if axis.size != 1), key=lambda axis: -abs(axis.pixel_step)):
-        steps = axis.pixel_step, axis.window_step, axis.window_weight_step
-        if merged and merged[-1] == plain_axis(merged[-1].size, *(step * axis.size for step in steps)):
-            axis = plain_axis(merged.pop().size * axis.size, *steps)
-        merged.append(axis)
-    return tuple(merged)
+    """Merges plain axes as dimensions, and puts them in a plan's order."""
+    inward = sorted(plain, key=lambda axis: -abs(axis.pixel_step))
+    dimensions = [Dimension(a.size, (a.pixel_step, a.window_step, a.window_weight_step)) for a in inward]
+    return tuple(plain_axis(size, *steps) for size, steps in merge_dimensions(dimensions[::-1])[::-1])
 
 
 def copy_plan(shape: Iterable[int], source: Iterable[int], target: Iterable[int], itemsize: int) -> Plan:

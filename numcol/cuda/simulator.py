@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from numcol.conv_plan import FIRST_OPERAND, PACKED, RESULT, ConvPlan, Program
-from numcol.cuda import ptx
 from numcol.cuda.columns import paths
 from numcol.cuda.conv import paths as conv_paths
 from numcol.cuda.conv.schedule import Schedule, program
 from numcol.cuda.launch import Launch, Limits
+from numcol.cuda.primitives import shared
 from numcol.dtypes import Reduction
 from numcol.errors import BackendError
 from numcol.jit import memory
@@ -64,7 +64,7 @@ def _run(launch: Launch, addresses: Sequence[int], readable: list[Range], writab
     compiled, table = launch.variant.build(), [*launch.addresses(addresses), *launch.table()]
     with _one_launch:
         memory.readable[:], memory.writable[:] = readable, writable
-        ptx.shared[:] = b"\xa5" * launch.shared_bytes
+        shared.simulated[:] = b"\xa5" * launch.shared_bytes
         _toolchain().simulate(compiled, launch.blocks(_RESIDENT_BLOCKS), launch.threads, table)
 
 

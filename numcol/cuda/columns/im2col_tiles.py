@@ -14,7 +14,7 @@ from numcol import indexmath
 from numcol.cuda.columns import tile_shape
 from numcol.cuda.columns.tile_shape import Part, group_size
 from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
-from numcol.cuda.ptx import ROW_BYTES
+from numcol.cuda.primitives.shared import ROW_BYTES
 from numcol.indexmath import Divisor, ceil_div, divisor
 from numcol.jit import tables
 from numcol.plan import Plan, image_order, merge_channels, plain_axis

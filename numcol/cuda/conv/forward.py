@@ -6,7 +6,7 @@ from typing import NamedTuple
 from numcol.conv_plan import IMAGE, PACKED, ConvPlan, Course, Pass
 from numcol.cuda.conv import bundles, folding, outputs, packing, tensor_maps, tiers, tiles
 from numcol.cuda.conv.factors import Factor, even_side, plain_side
-from numcol.cuda.conv.outputs import Dimension, Partials, Space
+from numcol.cuda.conv.outputs import Partials, Space
 from numcol.cuda.conv.packing import Job, Run, merged
 from numcol.cuda.conv.records import LINE, Loading, Matrix, Multiplying, Source
 from numcol.cuda.conv.schedule import Schedule, aligned
@@ -15,6 +15,7 @@ from numcol.cuda.conv.tiles import LEAST_ROOM, Loaded, total_bytes
 from numcol.cuda.launch import CHUNK, INDEX_LIMIT, Launch, Limits
 from numcol.indexmath import CONSTANT, ceil_div
 from numcol.jit.scalars import Conversion
+from numcol.plan import Dimension
 from numcol.tiling import Unsuitable
 
 _FILTER_BLOCK = 32  # the copy engine interleaves so many
@@ -80,6 +81,8 @@ class _Planner:
             self.piece = 0
         if self.piece and taps > 1:
             self.beyond = -self.loaded.view.shape[2] % (self.piece // shape.factors[0].itemsize)
+        if self.beyond and bundle > 1:  # packing would pad each member's channels
+            self.piece = self.beyond = 0
         self.channels = self.loaded.view.shape[2] + self.beyond
         self.workspace_bytes = self.staged_bytes
 

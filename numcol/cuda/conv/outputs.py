@@ -1,7 +1,7 @@
 """Plans where a pass's sums go: through the epilogue to the result, or to partial sums to be collected."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numcol.arithmetic import Finish
@@ -20,25 +20,9 @@ from numcol.cuda.conv.schedule import aligned, check_short
 from numcol.cuda.launch import CHUNK, Launch, Limits, Variant
 from numcol.indexmath import ceil_div, divisor
 from numcol.jit import conv_general, tables
-from numcol.plan import contiguous_strides
+from numcol.plan import Dimension, contiguous_strides, merge_dimensions
 
 _SPLITS_PER_THREAD = 16  # in collecting: two rounds of loads
-
-
-class Dimension(NamedTuple):
-    extent: int
-    steps: tuple[int, ...]  # in each of some arrays
-
-
-def coalesce(dimensions: Iterable[Dimension]) -> list[Dimension]:
-    """Innermost first. Drops those of one element; merges those that continue each other in every array."""
-    merged: list[Dimension] = []
-    for extent, steps in dimensions:
-        if merged and steps == tuple(step * merged[-1].extent for step in merged[-1].steps):
-            merged[-1] = merged[-1]._replace(extent=merged[-1].extent * extent)
-        elif extent != 1:
-            merged.append(Dimension(extent, steps))
-    return merged
 
 
 class Space(NamedTuple):
@@ -87,7 +71,7 @@ def _access(where: Space, array: int, itemsize: int, alignment: int, lanes: int,
 
 
 def _targets(where: Space, arrays: Sequence[int], slot: int, split_step: int, strip: int) -> list[Any]:
-    rows = coalesce(
+    rows = merge_dimensions(
         Dimension(extent, tuple(steps[array] for array in arrays)) for extent, steps in where.rows
     )
     rows = rows or [Dimension(1, (0,) * len(arrays))]
@@ -199,9 +183,9 @@ class Partials(NamedTuple):
         if not splits:
             dimensions = [Dimension(extent, (*steps[:-1], 0)) for extent, steps in dimensions]
         single = Dimension(1, (0,) * len(spread.starts))
-        columns, *rows = coalesce(sorted(dimensions, key=lambda d: (d.steps[-1], abs(d.steps[0])))) or [
-            single
-        ]
+        columns, *rows = merge_dimensions(
+            sorted(dimensions, key=lambda d: (d.steps[-1], abs(d.steps[0])))
+        ) or [single]
         where = Space(spread.starts, rows or [single], columns, single)
         if splits and columns.steps[-1] != itemsize:
             where = where._replace(rows=[columns, *rows], columns=single)

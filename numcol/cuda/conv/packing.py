@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.conv_plan import FIRST_OPERAND, WEIGHT, Pass, View
-from numcol.cuda.conv.outputs import Dimension, coalesce
 from numcol.cuda.conv.records import PACK_WORDS, PackDigit, Packer, Source
 from numcol.cuda.conv.schedule import check_short
 from numcol.cuda.launch import CHUNK, Launch, Limits, Variant
 from numcol.indexmath import ceil_div, divisor
 from numcol.jit import tables
 from numcol.jit.scalars import Conversion
+from numcol.plan import Dimension, merge_dimensions
 
 
 class Run(NamedTuple):
@@ -29,7 +29,10 @@ def merged(runs: Sequence[Run]) -> list[Run]:
     found: list[Run] = []
     for plain, some in itertools.groupby(runs, lambda run: not (run.zeros or run.mark)):
         found += (
-            [Run(extent, step) for extent, (step,) in coalesce(Dimension(r.extent, (r.step,)) for r in some)]
+            [
+                Run(extent, step)
+                for extent, (step,) in merge_dimensions(Dimension(r.extent, (r.step,)) for r in some)
+            ]
             if plain
             else some
         )

@@ -12,10 +12,11 @@ from typing import Any
 from numba.extending import register_jitable
 
 from numcol import indexmath
-from numcol.cuda import ptx, toolchain
+from numcol.cuda import toolchain
 from numcol.cuda.columns.col2im_boxes import MOST_THREADS, Course, Digit, Header, Member, Shape
 from numcol.cuda.columns.joining import PLAIN_AXES
-from numcol.cuda.int32 import Int32, i32, i64
+from numcol.cuda.primitives import loops, masks, overlap, shared
+from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import Lattice, ceil_div, divide, next_showing, reach, taps_at
 from numcol.jit import tables
@@ -53,7 +54,7 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
     )
     stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*window)
     at, most_taps = _COURSES + (PLAIN_AXES + axis) * _COURSE_WORDS, ceil_div(kernel, period)
-    within, get = ptx.mask_within(pixels), ptx.registers(len(shape.windows)).get
+    within, get = masks.mask_within(pixels), loops.queues(len(shape.windows)).get
     fixed = most_taps <= _UNROLLED_TAPS
     branchless = fixed and axis == len(shape.windows) - 1 and not shape.reduction.weighted
 
@@ -126,9 +127,9 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
 def build(shape: Shape) -> Any:
     rank, pixels, celled = len(shape.windows), shape.pixels, shape.celled
     start, add, finish, store, results_type = sums(shape.reduction, pixels, shape.parts, Int32)
-    no_pixel, push, get, _ = ptx.registers(rank)
-    put, take = ptx.exchange(results_type)
-    within, unit = ptx.mask_within(pixels), shape.parts * shape.reduction.result.itemsize
+    no_pixel, push, get, _ = loops.queues(rank)
+    put, take = shared.exchange(results_type)
+    within, unit = masks.mask_within(pixels), shape.parts * shape.reduction.result.itemsize
     strided = sum(1 << PLAIN_AXES + axis for axis, window in enumerate(shape.windows) if window[1] > 1)
     every_pixel = (1 << pixels) - 1
 
@@ -209,7 +210,7 @@ def build(shape: Shape) -> Any:
         written, target, left_to_write = pixel, image, left
         if header.transposed != 0:
             written, target, _, _, left_to_write, reader = locate(table, tile, thread, True)
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         done, stop = i32(0), header.rounds * header.spacing * pixels
         while done < stop:

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from numcol import indexmath
-from numcol.cuda import ptx, toolchain
+from numcol.cuda import toolchain
 from numcol.cuda.columns.col2im_gather import MOST_TAPS, Header, Plain, Shape, Slide
 from numcol.cuda.columns.joining import PLAIN_AXES
 from numcol.cuda.columns.repeats import THREADS
-from numcol.cuda.int32 import Int32, i32, stepped
-from numcol.cuda.loops import registers, rolled, unrolled
+from numcol.cuda.primitives import masks, overlap
+from numcol.cuda.primitives.int32 import Int32, i32, stepped
+from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import Lattice, ceil_div, divide, taps_at
 from numcol.jit import tables
@@ -101,7 +102,7 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
 @functools.cache
 def build(shape: Shape) -> Any:
     rank, batch, unit = len(shape.windows), shape.batch, shape.parts * shape.reduction.result.itemsize
-    within, flags_type = ptx.flags_within(batch)
+    within, flags_type = masks.flags_within(batch)
     start, add, finish, store, _ = sums(shape.reduction, batch, shape.parts, flags_type, Int32)
     new_numbers, rotates = registers(Int32, rank + 1), shape.rotates
     most = ceil_div(shape.windows[-1][0], indexmath.lattice(*shape.windows[-1][1:]).period)
@@ -144,7 +145,7 @@ def build(shape: Shape) -> Any:
         ):  # counting from the window's own number sends neighbours to the same window and cache line
             counts[rank] = firsts[rank - 1] % (i32(most) if most <= MOST_TAPS else max(counts[rank - 1], 1))
         image = stepped(word(table, TARGET), pixel, i32(unit))
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         first, stop = (
             (firsts[0], _read_slide(table, _SLIDES).windows) if header.window_jump != 0 else (i32(0), left)

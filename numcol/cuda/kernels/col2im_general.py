@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numcol.cuda import ptx
+from numcol.cuda.primitives import overlap
 from numcol.cuda.toolchain import cuda
 from numcol.dtypes import Reduction
 from numcol.jit import general
@@ -19,7 +19,7 @@ def build(reduction: Reduction) -> Any:
 
     @cuda.jit
     def kernel(table: Table) -> None:
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         state = cuda.local.array(STATE_WORDS, np.int64)
         for pixel in range(cuda.grid(1), read_header(table, FIRST_RECORD).elements, cuda.gridsize(1)):

@@ -9,11 +9,12 @@ from typing import Any
 from numba import types
 
 from numcol.conv_plan import WORKSPACE
-from numcol.cuda import ptx, runs, toolchain
+from numcol.cuda import toolchain
 from numcol.cuda.conv.records import Collector, Storing
-from numcol.cuda.int32 import Int32, i32
 from numcol.cuda.kernels.conv_outputs import mover, read_target, row_finder, writer
-from numcol.cuda.loops import registers, rolled, unrolled
+from numcol.cuda.primitives import overlap, runs
+from numcol.cuda.primitives.int32 import Int32, i32
+from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import ceil_div, divide
 from numcol.jit import scalars, tables
@@ -45,7 +46,7 @@ def build(storing: Storing) -> Any:
         wanted, (row, run) = item < job.items, divide(item, job.runs)
         partial, offsets, units, totals = new_partial(), new_offsets(), new_units(), new_totals()
         find_partial(table, row, i32(0), i32(0), partial)
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         for turn in rolled(ceil_div(job.splits, job.ways * _IN_FLIGHT)):
             for ahead in unrolled(_IN_FLIGHT):

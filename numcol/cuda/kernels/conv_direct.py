@@ -11,12 +11,13 @@ from typing import Any
 from numba import types
 
 from numcol.arithmetic import Product
-from numcol.cuda import ptx, runs, toolchain
+from numcol.cuda import toolchain
 from numcol.cuda.conv.records import TARGET_WORDS, Direct, DirectForm, Stencil, Storing
-from numcol.cuda.int32 import Int32, i32, stepped
 from numcol.cuda.kernels.conv_matrices import address_of
 from numcol.cuda.kernels.conv_outputs import read_target, targets_at, writer
-from numcol.cuda.loops import registers, rolled, unrolled
+from numcol.cuda.primitives import overlap, runs
+from numcol.cuda.primitives.int32 import Int32, i32, stepped
+from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import CONSTANT, ceil_div, divide, place, reach, source_pixel
 from numcol.jit import scalars, tables
@@ -116,7 +117,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
             address_of(table, job.weight) + group * job.weight_steps.group + column * job.weight_steps.column
         )
 
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         totals = new_totals()
         for turn in rolled(ceil_div(job.terms - split, job.splits)):

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from numcol.cuda import ptx
+from numcol.cuda.primitives import overlap
 from numcol.cuda.toolchain import cuda
 from numcol.jit import conv_general
 from numcol.jit.tables import Table, word
@@ -15,7 +15,7 @@ def build(form: conv_general.Form) -> Any:
 
     @cuda.jit
     def kernel(table: Table) -> None:
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         outputs, columns = word(table, at), word(table, at + 1)
         for output in range(cuda.grid(1), outputs, cuda.gridsize(1)):

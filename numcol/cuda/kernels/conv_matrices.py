@@ -12,7 +12,6 @@ from typing import NamedTuple
 from numba import types
 from numba.extending import register_jitable
 
-from numcol.cuda import runs
 from numcol.cuda.conv.records import (
     LINE,
     Digit,
@@ -24,9 +23,10 @@ from numcol.cuda.conv.records import (
     Source,
     side_words,
 )
-from numcol.cuda.int32 import Int32, i32, i64, stepped
 from numcol.cuda.launch import CHUNK
-from numcol.cuda.loops import registers, unrolled
+from numcol.cuda.primitives import runs
+from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
+from numcol.cuda.primitives.loops import registers, unrolled
 from numcol.indexmath import CONSTANT, divide, source_pixel
 from numcol.jit import tables
 from numcol.jit.primitives import inlined, is_within

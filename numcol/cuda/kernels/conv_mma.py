@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numcol.cuda import tensor_cores
 from numcol.cuda.conv.records import LINE, Multiplying
-from numcol.cuda.int32 import Int32, i32
 from numcol.cuda.kernels.conv_matrices import element_place
-from numcol.cuda.loops import registers, unrolled
-from numcol.cuda.tensor_cores import SLICE, load_word
+from numcol.cuda.primitives import tensor_cores
+from numcol.cuda.primitives.int32 import Int32, i32
+from numcol.cuda.primitives.loops import registers, unrolled
+from numcol.cuda.primitives.tensor_cores import SLICE, load_word
 from numcol.jit.primitives import inlined
 
 

@@ -12,7 +12,6 @@ from numba import types
 from numba.extending import register_jitable
 
 from numcol.arithmetic import working
-from numcol.cuda import runs
 from numcol.cuda.conv.records import (
     BY_VALUE,
     MOST_DIGITS,
@@ -23,8 +22,9 @@ from numcol.cuda.conv.records import (
     Storing,
     Target,
 )
-from numcol.cuda.int32 import Int32, i32
-from numcol.cuda.loops import pick, registers, rolled, unrolled
+from numcol.cuda.primitives import runs
+from numcol.cuda.primitives.int32 import Int32, i32
+from numcol.cuda.primitives.loops import pick, registers, rolled, unrolled
 from numcol.indexmath import Divisor, divide
 from numcol.jit import conv_general, memory, scalars, tables
 from numcol.jit.primitives import inlined

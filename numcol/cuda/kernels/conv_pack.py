@@ -10,12 +10,13 @@ from typing import Any
 from numba.extending import register_jitable
 
 from numcol.conv_plan import FIRST_OPERAND
-from numcol.cuda import ptx, runs, toolchain
+from numcol.cuda import toolchain
 from numcol.cuda.conv.records import PackDigit, Packer
-from numcol.cuda.int32 import Int32, i32, i64
 from numcol.cuda.kernels.conv_matrices import address_of
 from numcol.cuda.launch import CHUNK
-from numcol.cuda.loops import rolled, unrolled
+from numcol.cuda.primitives import overlap, runs
+from numcol.cuda.primitives.int32 import Int32, i32, i64
+from numcol.cuda.primitives.loops import rolled, unrolled
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import Divisor, divide
 from numcol.jit import tables
@@ -70,7 +71,7 @@ def build(conversion: Conversion, vector: bool) -> Any:
         offset, mark = _locate(table, others_at, job.column_digits - 1, rest)
         left = job.filled_columns - column if row < job.filled_rows else i32(0)
         offset += value * first.step
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         for element in unrolled(1 if vector else elements):
             if element > 0 and value == first.extent.value:

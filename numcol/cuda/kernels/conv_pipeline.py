@@ -14,10 +14,9 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol.cuda import ptx, runs, tensor_copies, tensor_cores, toolchain
+from numcol.cuda import toolchain
 from numcol.cuda.conv.records import LINE, Multiplying, Storing, matrix_words, side_words
 from numcol.cuda.conv.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
-from numcol.cuda.int32 import Int32, i32
 from numcol.cuda.kernels import conv_wgmma
 from numcol.cuda.kernels.conv_matrices import (
     GRID_WORDS,
@@ -29,7 +28,9 @@ from numcol.cuda.kernels.conv_matrices import (
     tile_at,
 )
 from numcol.cuda.kernels.conv_outputs import tile_writer
-from numcol.cuda.loops import registers, rolled, unrolled
+from numcol.cuda.primitives import overlap, runs, tensor_copies, tensor_cores
+from numcol.cuda.primitives.int32 import Int32, i32
+from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import divide
 from numcol.jit.primitives import inlined
@@ -128,7 +129,7 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
             tensor_copies.create(thread * 8 + empty, warps)
             conv_wgmma.publish()
         cuda.syncthreads()
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         index, stage, phase = i32(cuda.blockIdx.x), i32(0), i32(0)
         if warp == warps:

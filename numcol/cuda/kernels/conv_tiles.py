@@ -8,13 +8,14 @@ import functools
 import importlib
 from typing import Any
 
-from numcol.cuda import ptx, runs, tensor_cores, toolchain
+from numcol.cuda import toolchain
 from numcol.cuda.conv.records import LINE, WGMMA, Loading, Multiplying, Storing, matrix_words, side_words
-from numcol.cuda.int32 import i32
 from numcol.cuda.kernels import conv_wgmma
 from numcol.cuda.kernels.conv_matrices import GRID_WORDS, MATRIX_WORDS, loader, read_grid, read_side, tile_at
 from numcol.cuda.kernels.conv_outputs import tile_writer
-from numcol.cuda.loops import rolled
+from numcol.cuda.primitives import overlap, runs, tensor_cores
+from numcol.cuda.primitives.int32 import i32
+from numcol.cuda.primitives.loops import rolled
 from numcol.cuda.toolchain import cuda
 from numcol.jit.primitives import inlined
 from numcol.jit.tables import Table
@@ -52,7 +53,7 @@ def build(shape: Multiplying, image: Loading, weight: Loading, storing: Storing)
         weight_offsets, weight_positions = new_weight_offsets(), new_weight_positions()
         start_image(table, thread, top * rows, group, image_offsets, image_positions)
         start_weight(table, thread, left * columns, group, weight_offsets, weight_positions)
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         for step in rolled(i32(stages) - 1):
             if step < steps:

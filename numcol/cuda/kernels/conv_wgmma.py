@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numcol.cuda import runs, tensor_cores
 from numcol.cuda.conv.records import LINE, Multiplying
-from numcol.cuda.int32 import i32
-from numcol.cuda.loops import unrolled
-from numcol.cuda.tensor_cores import statement
+from numcol.cuda.primitives import runs, tensor_cores
+from numcol.cuda.primitives.int32 import i32
+from numcol.cuda.primitives.loops import unrolled
+from numcol.cuda.primitives.tensor_cores import statement
 from numcol.jit import scalars
 from numcol.jit.primitives import inlined
 

@@ -11,13 +11,14 @@ from typing import Any
 from numba import types
 from numba.extending import register_jitable
 
-from numcol.cuda import ptx, runs, toolchain
+from numcol.cuda import toolchain
 from numcol.cuda.columns.im2col_gather import Dealing, Header, Shape
 from numcol.cuda.columns.index_terms import Field, Term
 from numcol.cuda.columns.repeats import THREADS
-from numcol.cuda.int32 import Int32, i32, i64, stepped
 from numcol.cuda.launch import INDEX_LIMIT
-from numcol.cuda.loops import registers, rolled, unrolled
+from numcol.cuda.primitives import groups, overlap, runs
+from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
+from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import CONSTANT, ceil_div, divide, source_pixel
 from numcol.jit import memory, tables
@@ -129,7 +130,11 @@ def _word_copier(shape: Shape) -> Callable[..., None]:
     """For narrow entries that do not move. Their loads are so many that each instruction counts, and they go
     without a predicate: one of the pad value reads the image's first pixel, and is masked out."""
     itemsize, group, batch = shape[:3]
-    load, new_jumps, new_words = ptx.narrow_loader(itemsize), registers(Int32, group), registers(Int32, batch)
+    load, new_jumps, new_words = (
+        groups.narrow_loader(itemsize),
+        registers(Int32, group),
+        registers(Int32, batch),
+    )
     bits, ones = 8 * itemsize, (1 << 8 * itemsize) - 1
 
     @inlined(shape)
@@ -147,7 +152,7 @@ def _word_copier(shape: Shape) -> Callable[..., None]:
                 for member in unrolled(group):
                     words[turn] += load(stepped(pixels[member], repeat, jumps[member])) << member * bits
             for turn in unrolled(batch):
-                ptx.store_word(cols, words[turn] & kept | padding, start * batch + turn < count)
+                groups.store_word(cols, words[turn] & kept | padding, start * batch + turn < count)
                 cols += i64(header.dealing.jump.value) * itemsize
 
     return copy
@@ -167,7 +172,7 @@ def build(shape: Shape) -> Any:
         pixels, positions, moves = new_pixels(), new_positions(), (header.position_jump != 0) & (count > 0)
         locate(table, entry, pixels, positions, moves)
         cols = stepped(word(table, TARGET), entry, i32(itemsize))
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         if count < 0:
             for member in unrolled(group):

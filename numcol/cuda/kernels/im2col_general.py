@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from numcol.cuda import ptx
+from numcol.cuda.primitives import overlap
 from numcol.cuda.toolchain import cuda
 from numcol.jit import general
 from numcol.jit.general import read_header
@@ -16,7 +16,7 @@ def build(itemsize: int) -> Any:
 
     @cuda.jit
     def kernel(table: Table) -> None:
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         for entry in range(cuda.grid(1), read_header(table, FIRST_RECORD).elements, cuda.gridsize(1)):
             copy(table, word(table, SOURCE), word(table, TARGET), entry)

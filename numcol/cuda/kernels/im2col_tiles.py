@@ -11,12 +11,13 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol.cuda import ptx, toolchain
+from numcol.cuda import toolchain
 from numcol.cuda.columns.im2col_tiles import GUARD_BYTES, MOST_THREADS, Digit, Header, Lattice, Split, Staged
 from numcol.cuda.columns.tile_shape import group_size
-from numcol.cuda.int32 import Int32, i32, i64
 from numcol.cuda.launch import INDEX_LIMIT
-from numcol.cuda.ptx import ROW_BYTES, load_row, store_row
+from numcol.cuda.primitives import groups, loops, masks, overlap
+from numcol.cuda.primitives.int32 import Int32, i32, i64
+from numcol.cuda.primitives.shared import ROW_BYTES, load_row, store_row
 from numcol.cuda.toolchain import cuda
 from numcol.indexmath import ceil_div, divide, source_pixel
 from numcol.jit import memory, tables
@@ -85,7 +86,7 @@ def _written_spot(table: Table, at: int, stop: int, index: int) -> tuple[int, in
 
 def _stagers(itemsize: int, mirrors: bool) -> tuple[Callable[..., Any], Callable[..., None]]:
     """The functions that ask for a thread's pixels in four rows, and that put those into shared memory."""
-    load, repeat, scatter, *_ = ptx.groups(itemsize, group_size(itemsize))
+    load, repeat, scatter, *_ = groups.groups(itemsize, group_size(itemsize))
     pad = memory.units(itemsize).from_table
 
     @specialised(itemsize, mirrors)
@@ -123,8 +124,8 @@ def _stagers(itemsize: int, mirrors: bool) -> tuple[Callable[..., Any], Callable
 
 def _writer(itemsize: int) -> Callable[..., None]:
     count = group_size(itemsize)
-    *_, gather, run, store, store_some = ptx.groups(itemsize, count)
-    within, get = ptx.mask_within(count), ptx.registers(2 * count - 1).get
+    *_, gather, run, store, store_some = groups.groups(itemsize, count)
+    within, get = masks.mask_within(count), loops.queues(2 * count - 1).get
     group_bits, last, narrow = count * itemsize - 1, 2 * count - 2, itemsize < 4
 
     @specialised(itemsize)
@@ -158,8 +159,8 @@ def build(itemsize: int, mirrors: bool) -> Any:
         _writer(itemsize),
         _stagers(itemsize, mirrors),
     )
-    no_targets, push_target, *_ = ptx.registers(count)
-    no_sources, push_source, *_ = ptx.registers(2 * count - 1)
+    no_targets, push_target, *_ = loops.queues(count)
+    no_sources, push_source, *_ = loops.queues(2 * count - 1)
 
     @specialised(itemsize)
     def line_sources(table: Table, index: int) -> Any:
@@ -200,7 +201,7 @@ def build(itemsize: int, mirrors: bool) -> Any:
             line = _staged_spot(table, staged.first, staged.middle, entry, i32(0))
             targets = push_target(targets, line[1])
 
-        if not ptx.await_earlier_kernels():
+        if not overlap.await_earlier_kernels():
             return
         tile, rows_at, step = i32(cuda.blockIdx.x), staged.row_table, 4 * staged.height * ROW_BYTES
         cols, pending_rows = i64(0), i32(0)

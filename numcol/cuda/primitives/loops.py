@@ -6,7 +6,7 @@ In Python the loops are ranges and the arrays are lists.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -14,8 +14,9 @@ from numba.core import cgutils
 from numba.core.datamodel import default_manager
 from numba.extending import lower_builtin, models, register_model
 
-from numcol.cuda.int32 import Int32
-from numcol.jit.primitives import I32, Value, declare, hint_loop, primitive, typed
+from numcol.cuda.primitives.int32 import Int32
+from numcol.jit.memory import Opaque
+from numcol.jit.primitives import I32, Value, declare, hint_loop, pack, primitive, typed, unpack
 
 
 class _Counter(types.SimpleIteratorType):
@@ -144,3 +145,34 @@ def _emit_pick(builder: Any, arrays: Value, at: Value) -> Value:
 def pick(arrays: tuple[list[Any], ...], at: int) -> tuple[Any, ...]:
     """The same element of each array."""
     return tuple(array[at] for array in arrays)
+
+
+class Queues(NamedTuple):
+    """A short queue of Int32s. A loop can fill it without the run-time index that would send it to memory."""
+
+    empty: Callable[[], Any]
+    push: Callable[[Any, int], Any]
+    get: Callable[[Any, int], int]  # the index must be a constant
+    kind: Any
+
+
+@functools.cache
+def queues(count: int) -> Queues:
+    kind = Opaque(ir.VectorType(I32, count))
+
+    @primitive(typed(kind), lambda builder: kind.kind(None))
+    def empty() -> Any:
+        return (0,) * count
+
+    @primitive(
+        typed(kind, kind, Int32),
+        lambda builder, queue, last: pack(builder, [*unpack(builder, queue)[1:], last]),
+    )
+    def push(queue: Any, last: int) -> Any:
+        return (*queue[1:], last)
+
+    @primitive(typed(Int32, kind, Int32), lambda builder, queue, index: builder.extract_element(queue, index))
+    def get(queue: Any, index: int) -> int:
+        return int(queue[index])
+
+    return Queues(empty, push, get, kind)

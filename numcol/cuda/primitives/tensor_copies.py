@@ -7,9 +7,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from numcol.cuda import ptx
-from numcol.cuda.int32 import Int32
-from numcol.cuda.loops import Registers, read
+from numcol.cuda.primitives import shared
+from numcol.cuda.primitives.int32 import Int32
+from numcol.cuda.primitives.loops import Registers, read
 from numcol.jit.primitives import I16, I32, Value, assembly, compiled_only, typed
 from numcol.jit.tables import GPU_SYMBOL
 
@@ -17,7 +17,7 @@ from numcol.jit.tables import GPU_SYMBOL
 def _on_barrier(text: str, operands: int) -> Callable[..., None]:
     def emit(builder: Any, place: Value, *others: Value) -> None:
         constraints = "r," * (1 + operands) + "~{memory}"
-        assembly(builder, text, constraints, ir.VoidType(), ptx.shared_address(builder, place), *others)
+        assembly(builder, text, constraints, ir.VoidType(), shared.shared_address(builder, place), *others)
 
     return compiled_only(typed(types.none, *[Int32] * (1 + operands)), emit)
 
@@ -50,7 +50,7 @@ def copier(map_at: int, coordinates: int, windows: bool) -> Callable[..., None]:
         builder: Any, place: Value, barrier: Value, first: Value, middle: Value, last: Value, tap: Value
     ) -> None:
         offsets = [builder.trunc(value, I16) for value in read(builder, tap, I32(0), rank * windows)]
-        places = [ptx.shared_address(builder, at) for at in (place, barrier)]
+        places = [shared.shared_address(builder, at) for at in (place, barrier)]
         operands = *places, first, *read(builder, middle, I32(0), rank), last, *offsets
         assembly(
             builder,

@@ -10,10 +10,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numcol.cuda import ptx
 from numcol.cuda.conv.records import LINE, Multiplying
-from numcol.cuda.int32 import Int32
-from numcol.cuda.loops import Registers, read, write
+from numcol.cuda.primitives import shared
+from numcol.cuda.primitives.int32 import Int32
+from numcol.cuda.primitives.loops import Registers, read, write
 from numcol.jit.casts import F32
 from numcol.jit.primitives import I32, I64, Value, assembly, compiled_only, typed
 
@@ -57,14 +57,14 @@ def matrix_loader(transposed: bool) -> Callable[[list[int], int, int], None]:
             builder,
             words,
             at,
-            _many(builder, text, "=r,=r,=r,=r,r", [I32] * 4, ptx.shared_address(builder, place)),
+            _many(builder, text, "=r,=r,=r,=r,r", [I32] * 4, shared.shared_address(builder, place)),
         )
 
     return compiled_only(typed(types.none, _WORDS, Int32, Int32), emit)
 
 
 load_word = compiled_only(
-    typed(Int32, Int32), lambda builder, place: ptx.emit_load_shared(builder, place, I32)
+    typed(Int32, Int32), lambda builder, place: shared.emit_load_shared(builder, place, I32)
 )
 
 
@@ -109,7 +109,7 @@ def warp_product(shape: Multiplying) -> Callable[..., None]:
 def _descriptor(builder: Any, place: Value, line: int, panel: int) -> Value:
     """Of a tile whose lines have `line` bytes. A transposed one has its next columns `panel` bytes on."""
     swizzle = {128: 1, 64: 2, 32: 3}[line]
-    low = builder.add(builder.lshr(ptx.shared_address(builder, place), I32(4)), I32(panel >> 4 << 16))
+    low = builder.add(builder.lshr(shared.shared_address(builder, place), I32(4)), I32(panel >> 4 << 16))
     return builder.or_(builder.zext(low, I64), I64(8 * line >> 4 << 32 | swizzle << 62))
 
 

@@ -16,10 +16,10 @@ from numba.core import cgutils
 
 from numcol import dtypes
 from numcol.arithmetic import working
-from numcol.cuda import ptx
-from numcol.cuda.int32 import Int32
 from numcol.cuda.launch import CHUNK
-from numcol.cuda.loops import Registers, read, registers, write
+from numcol.cuda.primitives import shared
+from numcol.cuda.primitives.int32 import Int32
+from numcol.cuda.primitives.loops import Registers, read, registers, write
 from numcol.jit import casts, memory, scalars
 from numcol.jit.memory import Opaque, emit_load_if, emit_store_if, size_of, unit_type
 from numcol.jit.primitives import I32, I64, Value, assembly, gpu_has, pack, primitive, typed, unpack
@@ -107,18 +107,20 @@ def runs(itemsize: int, count: int) -> Runs:
             memory.poke(address + start, b"".join(units[at : at + count])[start : start + size])
 
     def emit_load_shared(builder: Any, units: Value, at: Value, place: Value) -> None:
-        write(builder, units, at, _split(builder, [ptx.emit_load_shared(builder, place, _piece(size))], unit))
+        write(
+            builder, units, at, _split(builder, [shared.emit_load_shared(builder, place, _piece(size))], unit)
+        )
 
     @primitive(typed(types.none, array, Int32, Int32), emit_load_shared)
     def load_shared(units: Units, at: int, place: int) -> None:
-        spread(units, at, ptx.peek_shared(place, total))
+        spread(units, at, shared.peek_shared(place, total))
 
     def emit_store_shared(builder: Any, units: Value, at: Value, place: Value) -> None:
-        ptx.emit_store_shared(builder, place, *_words(builder, read(builder, units, at, count)))
+        shared.emit_store_shared(builder, place, *_words(builder, read(builder, units, at, count)))
 
     @primitive(typed(types.none, array, Int32, Int32), emit_store_shared)
     def store_shared(units: Units, at: int, place: int) -> None:
-        ptx.poke_shared(place, b"".join(units[at : at + count]))
+        shared.poke_shared(place, b"".join(units[at : at + count]))
 
     return Runs(load, load_over, store, load_shared, store_shared)
 
@@ -191,16 +193,16 @@ def copier(size: int) -> Callable[[int, int, bool], None]:
 
     def emit(builder: Any, place: Value, address: Value, wanted: Value) -> None:
         if not gpu_has(builder, (8, 0)):
-            ptx.emit_store_shared(builder, place, emit_load_if(builder, address, size, wanted))
+            shared.emit_store_shared(builder, place, emit_load_if(builder, address, size, wanted))
             return
-        operands = ptx.shared_address(builder, place), address, builder.select(wanted, I32(size), I32(0))
+        operands = shared.shared_address(builder, place), address, builder.select(wanted, I32(size), I32(0))
         text = f"cp.async.{'cg' if size == CHUNK else 'ca'}.shared.global [$0], [$1], {size}, $2;"
         assembly(builder, text, "r,l,r", ir.VoidType(), *operands)
 
     @primitive(typed(types.none, Int32, types.int64, types.boolean), emit)
     def copy(place: int, address: int, wanted: bool) -> None:
         """Starts a copy to shared memory, of zeros if it is not wanted."""
-        ptx.poke_shared(place, memory.peek(address, size) if wanted else bytes(size))
+        shared.poke_shared(place, memory.peek(address, size) if wanted else bytes(size))
 
     return copy
 
