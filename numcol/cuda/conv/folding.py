@@ -105,7 +105,7 @@ class Folding(NamedTuple):
         return self._copy(weight, filters, axes, (first_tap(weight, self.courses), Source(PACKED)), limits)
 
 
-def fold(plan: ConvPlan, shape: Multiplying, converts: bool) -> Folding | None:
+def fold(plan: ConvPlan, shape: Multiplying) -> Folding | None:
     """If the copy engine can then take pixels that were too narrow for it."""
     (courses, *others), (_, groups, channels), itemsize = (
         plan.passes,
@@ -114,7 +114,7 @@ def fold(plan: ConvPlan, shape: Multiplying, converts: bool) -> Folding | None:
     )
     if (
         shape.tier != WGMMA
-        or converts
+        or shape.split
         or others
         or groups > 1
         or plan.border != CONSTANT

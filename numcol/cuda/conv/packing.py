@@ -124,12 +124,16 @@ class Job(NamedTuple):
         return list(tables.flatten([header, digits]))
 
 
-def launches(jobs: Sequence[Job], conversion: Conversion, limits: Limits) -> list[Launch]:
+def launches(jobs: Sequence[Job], conversion: Conversion, limits: Limits, terms: int = 1) -> list[Launch]:
+    """With two `terms`, each float32 is split, and a job's second terms follow all its first."""
     if not jobs:
         return []
     elements, threads, found = CHUNK // conversion.target.itemsize, limits.threads // 2, []
     vector = all(job.matrix.in_vectors(conversion.source.itemsize, elements) for job in jobs)
-    variant, tables_ = Variant("conv_pack", (conversion, vector), PACK_WORDS), [job.words() for job in jobs]
+    variant, tables_ = (
+        Variant("conv_pack", (conversion, vector, terms > 1), PACK_WORDS),
+        [job.words() for job in jobs],
+    )
     length, blocks = max(map(len, tables_)), max(ceil_div(job.size // CHUNK, threads) for job in jobs)
     most = (PACK_WORDS - FIRST_OPERAND - 4) // length
     for first in range(0, len(jobs), most):

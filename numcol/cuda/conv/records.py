@@ -17,6 +17,7 @@ from numcol.window import MAX_RANK
 
 LINE = 128  # bytes in a line of a tile in shared memory
 LEAST_PIECE = 32  # of a line: the bytes of depth that one product takes
+FILTER_BLOCK = 32  # the copy engine interleaves so many filters
 MOST_DIGITS = MAX_RANK + 3
 VECTOR, STRIDED, BY_VALUE = "vector", "strided", "by value"
 
@@ -180,8 +181,13 @@ class Multiplying(NamedTuple):
         return self.tile.rows + ceil_div((self.taps - 1) * self.dilation, 8) * 8
 
     @property
+    def weight_terms(self) -> int:
+        """Warpgroups read the weights from shared memory, so both terms of split ones must be there."""
+        return 2 if self.split and self.tier == WGMMA else 1
+
+    @property
     def stage_bytes(self) -> int:
-        return (self.lines + self.taps * self.tile.columns) * LINE
+        return (self.lines + self.taps * self.weight_terms * self.tile.columns) * LINE
 
     @property
     def depth(self) -> int:

@@ -7,12 +7,13 @@ import numpy as np
 
 from numcol import dtypes
 from numcol.arithmetic import INT32, Product
-from numcol.cuda.conv.records import LINE, MMA, PORTABLE, WGMMA, Multiplying, Tile
+from numcol.cuda.conv.records import FILTER_BLOCK, LINE, MMA, PORTABLE, WGMMA, Multiplying, Tile
 from numcol.cuda.launch import Limits
 from numcol.dtypes import FLOAT32
 from numcol.indexmath import ceil_div
 from numcol.jit.scalars import Conversion
 
+HOPPER = 9, 0
 FLOAT16 = np.dtype(np.float16)
 # Elsewhere three tf32 products take longer than one in float32.
 _FAST_TF32 = (8, 0), (9, 0), (10, 0), (10, 3)
@@ -48,7 +49,7 @@ def multiplying(product: Product, transposed: bool, depth: int, limits: Limits) 
     accumulator, tile = product.accumulator, Tile(0, 0, 0, 0, 0, 0)
     factors = _tensor_factors(product, transposed, limits) if limits.capability >= (8, 0) else None
     if factors:
-        hopper = limits.capability == (9, 0) and not (transposed and factors[0].itemsize > 2)
+        hopper = limits.capability == HOPPER and not (transposed and factors[0].itemsize > 2)
         return Multiplying(WGMMA if hopper else MMA, tile, factors, accumulator, False, transposed)
     split = accumulator == FLOAT32 and limits.capability in _FAST_TF32 and depth >= _LEAST_SPLIT_DEPTH
     return Multiplying(
@@ -87,9 +88,10 @@ _PIPELINED = (
     Tile(192, 128, 12, 1, 5, 1), Tile(192, 64, 12, 1, 6, 1), Tile(128, 128, 8, 1, 6, 1),
     Tile(64, 64, 4, 1, 6, 2),
 )  # fmt: skip
+# The image's terms take registers, and three warpgroups keep the tensor cores busy while each adds its sums.
+_PIPELINED_SPLIT = Tile(192, 64, 12, 1, 5, 1), Tile(192, 32, 12, 1, 6, 1), Tile(64, 64, 4, 1, 4, 2)
 
 
-_COLUMN_BLOCK = 32
 _SMALLEST = 64  # rows of the tile that any problem may take
 _RESERVED = 1024  # bytes of shared memory, for barriers
 
@@ -106,9 +108,10 @@ def _tiles(shape: Multiplying, columns: int, pipelined: bool, limits: Limits) ->
     if limits.warp < 32:
         return _SIMULATED
     found = []
-    for tile in _PIPELINED if pipelined else _SPLIT if shape.split else _TILES[shape.tier]:
+    plain, split = (_PIPELINED, _PIPELINED_SPLIT) if pipelined else (_TILES[shape.tier], _SPLIT)
+    for tile in split if shape.split else plain:
         if pipelined and not shape.transposed and tile.columns > 64:  # the columns in even shares
-            share = ceil_div(columns, ceil_div(columns, tile.columns) * _COLUMN_BLOCK) * _COLUMN_BLOCK
+            share = ceil_div(columns, ceil_div(columns, tile.columns) * FILTER_BLOCK) * FILTER_BLOCK
             if 2 * share <= tile.columns:
                 continue
             tile = tile._replace(columns=share)
@@ -149,7 +152,7 @@ def _cycles(shape: Multiplying, problem: Problem, choice: Choice, multiprocessor
     tiles = ceil_div(problem.rows, rows) * ceil_div(problem.columns, columns) * problem.groups * splits
     multiplying = rows * columns / _SUMS_PER_CYCLE[shape.tier] * (3 if shape.split else 1)
     loading = max(
-        (rows + shape.taps * columns) * LINE / _BYTES_PER_CYCLE,
+        (rows + shape.taps * shape.weight_terms * columns) * LINE / _BYTES_PER_CYCLE,
         rows * LINE / shape.piece * _CYCLES_PER_WINDOW,
     )
     step = max(multiplying * shape.taps, loading, _LEAST_STEP) + (multiplying * shape.taps + loading) / 8

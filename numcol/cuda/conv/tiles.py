@@ -81,7 +81,7 @@ def _piece(image: Factor, shape: Multiplying, courses: Pass) -> int:
     piece = math.gcd(size, LINE)
     if groups > 1 or shape.transposed:
         return piece
-    if all(course.kernel == 1 for course in courses):
+    if all(course.kernel == 1 for course in courses) or (shape.split and 2 * size >= LINE):
         return LINE
     return piece if piece >= LEAST_PIECE or size < LEAST_PIECE else 2 * LEAST_PIECE
 

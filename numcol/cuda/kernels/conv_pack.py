@@ -14,7 +14,7 @@ from numcol.cuda import toolchain
 from numcol.cuda.conv.records import PackDigit, Packer
 from numcol.cuda.kernels.conv_matrices import address_of
 from numcol.cuda.launch import CHUNK
-from numcol.cuda.primitives import overlap, runs
+from numcol.cuda.primitives import overlap, runs, tensor_cores
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.loops import rolled, unrolled
 from numcol.cuda.toolchain import cuda
@@ -43,8 +43,8 @@ def _locate(table: Table, at: int, digits: int, index: int) -> tuple[int, int]:
 
 
 @functools.cache
-def build(conversion: Conversion, vector: bool) -> Any:
-    """With `vector`, every chunk comes from aligned neighbours."""
+def build(conversion: Conversion, vector: bool, splits: bool) -> Any:
+    """With `vector`, every chunk comes from aligned neighbours. With `splits`, it makes two tf32 terms."""
     given, made = conversion.source.itemsize, conversion.target.itemsize
     elements = CHUNK // made
     new_given, new_made = runs.unit_registers(given, elements), runs.unit_registers(made, elements)
@@ -81,6 +81,11 @@ def build(conversion: Conversion, vector: bool) -> Any:
             load(units, element, source + offset, filled)
             value, offset = value + 1, offset + first.step
         convert(units, 0, chunk)
-        store(chunk, 0, address_of(table, job.target) + row * job.pitch + i64(column) * made, True)
+        target = address_of(table, job.target) + row * job.pitch + i64(column) * made
+        if splits:
+            rest = new_made()
+            tensor_cores.split_chunk(chunk, rest)
+            store(rest, 0, target + job.rows.value * job.pitch, True)
+        store(chunk, 0, target, True)
 
     return toolchain.jit(kernel, 256, 4)

@@ -57,6 +57,7 @@ def _stage_filler(shape: Multiplying, rank: int, at: int) -> Callable[..., None]
     copy_box = tensor_copies.copier(first_map + MAP_WORDS, 2 if shape.transposed else 5, False)
     new_positions, new_zeros = registers(Int32, rank), registers(Int32, 3)
     lines, taps, weight_depth_at = shape.lines, shape.taps, weight_at + MATRIX_WORDS + side_words(0)
+    terms = shape.weight_terms
     pieces, elements = shape.filled // piece, piece // shape.factors[0].itemsize
 
     def along_depth(
@@ -76,11 +77,10 @@ def _stage_filler(shape: Multiplying, rank: int, at: int) -> Callable[..., None]
         first_filter = left + i32(group * read_matrix(table, weight_at).group_step)
         side = read_side(table, weight_depth_at)
         rest, near = divide(step * depth, side.inner)
-        for shared in unrolled(taps):
-            deep = (rest * taps + shared) * side.inner.value + near
-            copy_box(
-                stage + (shared * columns + lines) * LINE, barrier, deep, zeros, first_filter >> 5, zeros
-            )
+        for slot in unrolled(i32(taps) * terms):
+            deep = (rest * taps + slot // terms) * side.inner.value + near
+            row = first_filter + slot % terms * read_side(table, weight_at + MATRIX_WORDS).length
+            copy_box(stage + (slot * columns + lines) * LINE, barrier, deep, zeros, row >> 5, zeros)
 
     def across_depth(
         table: Table, stage: int, barrier: int, top: int, left: int, group: int, step: int, stale: bool

@@ -15,6 +15,7 @@ from numcol.cuda.primitives import shared
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.primitives.loops import Registers, read, write
 from numcol.jit.casts import F32
+from numcol.jit.memory import Opaque
 from numcol.jit.primitives import I32, I64, Value, assembly, compiled_only, typed
 
 SLICE = 32  # bytes of depth that one instruction takes
@@ -74,6 +75,16 @@ def _tf32_terms(builder: Any, word: Value) -> tuple[Value, Value]:
     return high, builder.bitcast(builder.fsub(builder.bitcast(word, F32), builder.bitcast(high, F32)), I32)
 
 
+def _emit_split_chunk(builder: Any, high: Value, rest: Value) -> None:
+    terms = zip(*[_tf32_terms(builder, word) for word in read(builder, high, I32(0), 4)], strict=True)
+    for array, words in zip((high, rest), terms, strict=True):
+        write(builder, array, I32(0), list(words))
+
+
+# Leaves the first terms of four float32 in their place, and puts the second in another array.
+split_chunk = compiled_only(typed(types.none, *[Registers(Opaque(I32))] * 2), _emit_split_chunk)
+
+
 @functools.cache
 def warp_product(shape: Multiplying) -> Callable[..., None]:
     """(sums, at, rows, at, columns, at): adds one slice's products to a piece of 16 by 8."""
@@ -113,19 +124,34 @@ def _descriptor(builder: Any, place: Value, line: int, panel: int) -> Value:
     return builder.or_(builder.zext(low, I64), I64(8 * line >> 4 << 32 | swizzle << 62))
 
 
+def _start_product(
+    builder: Any, shape: Multiplying, sums: list[Value], left: list[Value], right: Value, adds: Value
+) -> list[Value]:
+    """Of one slice. `left` is a descriptor, or four words of a warp's rows."""
+    total, factors, letter = _names(shape)
+    itemsize, count, in_registers = shape.factors[0].itemsize, len(sums), len(left) > 1
+    options = "" if total == "s32" else ", 1, 1" + f", {shape.transposed:d}" * 2 * (itemsize == 2)
+    first, last = 2 * count, 2 * count + len(left)
+    text = (
+        f"{{.reg .pred p; setp.ne.u32 p, ${last + 1}, 0; wgmma.mma_async.sync.aligned."
+        f"m64n{shape.tile.columns}k{SLICE // itemsize}.{total}.{factors} {_list(0, count)}, "
+        f"{_list(first, 4) if in_registers else f'${first}'}, ${last}, p{options};}}"
+    )
+    constraints = [
+        *[f"={letter}"] * count,
+        *map(str, range(count)),
+        *("rrrr" if in_registers else "l"),
+        "l",
+        "r",
+    ]
+    return _many(builder, text, ",".join(constraints), [sums[0].type] * count, *sums, *left, right, adds)
+
+
 @functools.cache
 def warpgroup_product(shape: Multiplying) -> Callable[..., None]:
     """(sums, at, image's tile, first row, weight's tile, adds): starts one step's products, for 64 rows and
     every column. Unless it `adds`, they replace the sums."""
-    total, factors, letter = _names(shape)
-    columns, itemsize, count = shape.tile.columns, shape.factors[0].itemsize, shape.tile.columns // 2
-    options = "" if total == "s32" else ", 1, 1" + f", {shape.transposed:d}" * 2 * (itemsize == 2)
-    text = (
-        f"{{.reg .pred p; setp.ne.u32 p, ${2 * count + 2}, 0; wgmma.mma_async.sync.aligned."
-        f"m64n{columns}k{SLICE // itemsize}.{total}.{factors} {_list(0, count)}, "
-        f"${2 * count}, ${2 * count + 1}, p{options};}}"
-    )
-    constraints = ",".join([f"={letter}"] * count + [*map(str, range(count)), "l", "l", "r"])
+    itemsize, count = shape.factors[0].itemsize, shape.tile.columns // 2
     piece, panel = shape.piece, shape.depth * LINE if shape.transposed else 16
 
     def emit(
@@ -143,12 +169,36 @@ def warpgroup_product(shape: Multiplying) -> Callable[..., None]:
                 builder.add(start, I64(move >> 4)) for start, move in zip((left, right), moves, strict=True)
             ]
             keeps = I32(1) if deep else builder.zext(adds, I32)
-            sums = _many(builder, text, constraints, [sums[0].type] * count, *sums, *both, keeps)
+            sums = _start_product(builder, shape, sums, both[:1], both[1], keeps)
         write(builder, totals, at, sums)
 
     return compiled_only(
         typed(types.none, _sums_type(shape), Int32, Int32, Int32, Int32, types.boolean), emit
     )
+
+
+@functools.cache
+def warpgroup_split_product(shape: Multiplying) -> Callable[..., None]:
+    """(sums, the image's words, weight's tile): starts to replace the sums with one step's products of tf32
+    terms. The small ones go first, while the sums are small: tensor cores round towards zero."""
+    slices, count = LINE // SLICE, shape.tile.columns // 2
+
+    def emit(builder: Any, totals: Value, words: Value, weight: Value) -> None:
+        terms = [_tf32_terms(builder, word) for word in read(builder, words, I32(0), 4 * slices)]
+        high, rest = (
+            [assembly(builder, "", "=r,0", I32, word) for word in each] for each in zip(*terms, strict=True)
+        )
+        first, sums = _descriptor(builder, weight, LINE, 16), read(builder, totals, I32(0), count)
+        assembly(builder, "wgmma.fence.sync.aligned;", "~{memory}", ir.VoidType())
+        for turn, (left, term) in enumerate([(rest, 0), (high, 1), (high, 0)]):
+            for index in range(slices):
+                right = builder.add(first, I64(term * shape.tile.columns * LINE + index * SLICE >> 4))
+                sums = _start_product(
+                    builder, shape, sums, left[4 * index :][:4], right, I32(int(turn + index > 0))
+                )
+        write(builder, totals, I32(0), sums)
+
+    return compiled_only(typed(types.none, _sums_type(shape), _WORDS, Int32), emit)
 
 
 @functools.cache

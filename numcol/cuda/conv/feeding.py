@@ -1,0 +1,136 @@
+"""How the image reaches the tiled product: in place or staged, and by threads or by the copy engine."""
+
+import math
+
+from numcol.conv_plan import IMAGE, ConvPlan, Course, Pass
+from numcol.cuda.conv import bundles, folding, packing, tiers, tiles
+from numcol.cuda.conv.factors import Factor
+from numcol.cuda.conv.records import FILTER_BLOCK, LINE, WGMMA, Source
+from numcol.cuda.conv.schedule import aligned
+from numcol.cuda.conv.tiles import LEAST_ROOM, total_bytes
+from numcol.cuda.launch import Launch, Limits
+from numcol.indexmath import ceil_div
+from numcol.tiling import Unsuitable
+
+_MOST_SHARED_TAPS, _LONGEST_SHIFT = 4, 8  # beyond these, too few stages fit
+_EVEN_FILTERS = 128  # with so many, multiplying a whole line takes as long as loading it
+_BUSY_ROWS, _SHORT_STEPS = 256, 12
+_LEAST_SHARE = 0.85  # of the lines in a padded row, that are outputs
+
+
+def _used_share(course: Course) -> float:
+    """If its taps shared their lines; none where they cannot."""
+    shift = (course.kernel - 1) * course.dilation
+    possible = course.stride == 1 and 1 < course.kernel <= _MOST_SHARED_TAPS and shift <= _LONGEST_SHIFT
+    return possible * course.windows / (course.windows + shift)
+
+
+def over_whole_rows(courses: Pass) -> Pass:
+    *others, last = courses
+    return *others, last._replace(kernel=1, windows=last.windows + (last.kernel - 1) * last.dilation)
+
+
+class Feed:
+    """With `shares`, the taps along the last axis share their lines. A `bold` one counts on the copy engine,
+    to fold a stride or to multiply float32 in warpgroups, and is unsuitable if that cannot take the image."""
+
+    def __init__(self, plan: ConvPlan, limits: Limits, bold: bool, shares: bool = False) -> None:
+        self.plan, self.limits, self.shares = plan, limits, shares
+        self.passes = [courses for courses in plan.passes if all(course.kernel for course in courses)]
+        taps = max(math.prod(course.kernel for course in courses) for courses in self.passes)
+        shape = tiers.multiplying(plan.product, False, taps * plan.image.shape[2], limits)
+        self.shape = shape = (
+            shape._replace(tier=WGMMA)
+            if bold and shape.split and limits.capability == tiers.HOPPER
+            else shape
+        )
+        self.bundle = bundle = bundles.size(plan, shape)
+        to_image, self.to_weight = tiers.conversions(plan.product, shape)
+        self.image = Factor(bundles.bundled(plan.image, bundle), Source(IMAGE), to_image)
+        self.groups, self.filters = plan.result.shape[1] // bundle, plan.result.shape[2] * bundle
+        self.folding = (
+            folding.fold(plan, shape) if bold and to_image.copies and self.to_weight.copies else None
+        )
+        self.walked = [self.folding.walked] if self.folding else self.passes
+
+        packed = plan.weight.size * bundle * self.to_weight.target.itemsize * shape.weight_terms
+        room = total_bytes(plan.image, plan.weight) - packed
+        self.slice = self._slice_length(room)  # images that are staged at a time
+        first = self.image.some_images(0, self.slice or plan.result.shape[0])
+        self.loaded = self.staged(first) if self.slice else first
+        self.staged_bytes = aligned(total_bytes(self.loaded.view)) if self.slice else 0
+        self.piece, self.beyond = self._pieces(taps)
+        self.channels = self.loaded.view.shape[2] + self.beyond
+        if self.folding and not (self.slice and self.piece):
+            raise Unsuitable
+        if shape.weight_terms > 1 and (self.piece < LINE or room < -LEAST_ROOM):
+            raise Unsuitable
+
+    def _slice_length(self, room: int) -> int:
+        reads = sum(math.prod(c.kernel / c.stride for c in courses) for courses in self.passes)
+        if not (
+            self.folding or tiles.wants_staging(self.image, self.shape, reads * ceil_div(self.filters, 128))
+        ):
+            return 0
+        return tiles.slice_length(self.plan.result.shape[0], total_bytes(self.staged(self.image).view), room)
+
+    def _pieces(self, taps: int) -> tuple[int, int]:
+        """The bytes that the copy engine takes at a time, if any, and the zeros after a tap's channels."""
+        piece = min(
+            tiles.piece_bytes(self.loaded, self.shape, each, self.plan.border) for each in self.walked
+        )
+        if not piece or (self.groups > 1 and self.filters % FILTER_BLOCK):
+            return 0, 0
+        beyond = -self.loaded.view.shape[2] % (piece // self.shape.factors[0].itemsize) if taps > 1 else 0
+        return (0, 0) if beyond and self.bundle > 1 else (piece, beyond)  # packing would pad each member
+
+    def staged(self, image: Factor) -> Factor:
+        return self.folding.staged(image) if self.folding else image.staged(0)[0]
+
+    def staging(self, image: Factor) -> list[Launch]:
+        if self.folding:
+            return [self.folding.staging(image, self.limits)]
+        return packing.launches([image.staged(0)[1]], image.conversion, self.limits)
+
+    @property
+    def spans_taps(self) -> bool:
+        """Whether a line of the depth spans several taps, while those along the last axis share it."""
+        return self.shares and self.piece < LINE
+
+    @property
+    def mends(self) -> bool:
+        """Whether an infinity can meet a zero that is not in the true sum."""
+        plan, sizes = self.plan, self.plan.image.shape[3:]
+        padded = any(c.is_padded(size) for each in self.passes for c, size in zip(each, sizes, strict=True))
+        # A shared tap's last line can end among the next one's weights. No float8 is infinite.
+        overruns = self.spans_taps and not self.shape.promotes
+        invented = self.bundle > 1 or bool(self.folding) or overruns or (not plan.real_zeros and padded)
+        return self.shape.split or (invented and self.shape.accumulator.kind in "fc")
+
+    def shared_axis(self) -> int | None:
+        """The axis whose taps should share their lines, if the copy engine would hold up the tensor cores."""
+        plan = self.plan
+        if (
+            len(plan.passes) > 1
+            or self.shape.split
+            or not 0 < self.piece * self.filters < LINE * _EVEN_FILTERS
+        ):
+            return None
+        # Shared lines are never split along the depth, which few windows with a long sum need.
+        few = plan.result.size // self.filters < _BUSY_ROWS * self.limits.multiprocessors
+        (courses,), last = self.walked, len(plan.passes[0]) - 1
+        if few and math.prod(c.kernel for c in courses) * self.channels > _SHORT_STEPS * self.shape.depth:
+            return None
+        free = all(abs(view.strides[2]) == view.dtype.itemsize for view in (plan.image, plan.result))
+        axes = range(last, -1 if free else last - 1, -1)
+        return next((axis for axis in axes if _used_share(courses[axis]) >= _LEAST_SHARE), None)
+
+
+def choose(plan: ConvPlan, limits: Limits, bold: bool) -> Feed:
+    feed = Feed(plan, limits, bold)
+    if (axis := feed.shared_axis()) is not None:
+        turned = Feed(plan.with_last_axis(axis), limits, bold, shares=True)
+        rows = over_whole_rows(turned.walked[0])
+        if turned.piece and tiles.piece_bytes(turned.loaded, turned.shape, rows, plan.border):
+            return turned
+    return feed
