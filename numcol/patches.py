@@ -99,7 +99,9 @@ def map_patches(
         from numcol import chunked
 
         chunked.outline(image, "image", out)
-        return chunked.map_patches(func, image, window, layout, pad_mode, weights, batch_size, dtype, backend)
+        return chunked.map_patches(
+            map_patches, func, image, window, layout, pad_mode, weights, batch_size, dtype, backend
+        )
 
     source, target = arrays.view(image, "image"), None if out is None else arrays.view(out, "out")
     dtypes.check_movable("image", source.dtype)

@@ -7,10 +7,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from numcol import columns
 from numcol.arrays import Array
 from numcol.chunked import blocks, halos, merging, shares
 from numcol.chunked.inputs import backend_in_force
+from numcol.frontend import column_calls
 from numcol.frontend.operations import Col2im, Im2col
 from numcol.geometry import Geometry
 from numcol.layout import PLAIN_LETTERS, Atom, spatial_letters
@@ -50,7 +50,7 @@ def im2col(operation: Im2col, source: Array, backend: Any) -> da.Array:
             image = halos.under_windows(
                 image, axis, geometry.slides[atom[1]], chunks[atom], geometry.border, pad_value
             )
-    task = functools.partial(columns.im2col, kernel_size=blocks.unpadded_window(geometry.slides), **options)
+    task = functools.partial(column_calls.im2col, window=blocks.unpadded_window(geometry.slides), **options)
     return merging.merged(
         blocks.mapped("im2col", task, [(image, atoms)], chunks, operation.dtype), geometry, chunks
     )
@@ -65,15 +65,8 @@ def _col2im_block(
         parts[atom[1]].size if atom[0] == "L" else cols.shape[atoms.index(atom)] for atom in image_atoms
     )
     padding = tuple(part.padding for part in parts)
-    image = columns.col2im(
-        cols,
-        shape,
-        window.kernel_size,
-        stride=window.stride,
-        padding=padding,
-        dilation=window.dilation,
-        **options,
-    )
+    padded = Window(window.kernel_size, stride=window.stride, padding=padding, dilation=window.dilation)
+    image = column_calls.col2im(cols, shape, padded, **options)
     return image[tuple(parts[axis].kept if letter == "L" else slice(None) for letter, axis in image_atoms)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from numcol import arrays, indexmath, patches
+from numcol import arrays, indexmath
 from numcol.blending.outcome import Outcome, outcome
 from numcol.chunked import blocks, halos, shares
 from numcol.chunked.inputs import backend_in_force, host_copy, outline
@@ -55,16 +55,20 @@ def _patches_block(
 
 
 def map_patches(
-    func: Callable[[Any], Any], image: da.Array, window: Window, layout: str | None, pad_mode: str,
-    weights: Any, batch_size: int | None, dtype: np.dtype | None, backend: str | None,
+    in_memory: Callable[..., Any], func: Callable[[Any], Any], image: da.Array, window: Window,
+    layout: str | None, pad_mode: str, weights: Any, batch_size: int | None, dtype: np.dtype | None,
+    backend: str | None,
 ) -> da.Array:  # fmt: skip
-    """Each block maps every patch that touches its pixels, so it needs no results of its neighbours."""
+    """Each block maps every patch that touches its pixels, so it needs no results of its neighbours.
+
+    `in_memory` is the public function, which the tasks call.
+    """
     source = outline(image, "image")
     geometry = Geometry(source.shape, window, layout, None, pad_mode, False)
     if weights is not None and not isinstance(weights, str):
         weights = host_copy(arrays.read(weights, "weights"))
     blend = functools.partial(
-        patches.map_patches, kernel_size=blocks.unpadded_window(geometry.slides), layout=geometry.layout,
+        in_memory, kernel_size=blocks.unpadded_window(geometry.slides), layout=geometry.layout,
         weights=weights, batch_size=batch_size, dtype=dtype, progress=False,
         backend=backend_in_force(backend, source),
     )  # fmt: skip
