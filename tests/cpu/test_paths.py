@@ -286,7 +286,7 @@ def test_col2im_by_patterns(rng, patterns, reduction):
     for case in (
         Case((2, 9, 100), (3, 5), "CHW", stride=3, padding=1),
         Case((6, 70), (3, 3), "HW", order="L K"),
-        Case((6, 70), (3, 3), "HW", order="K L"),
+        Case((6, 600), (3, 3), "HW", order="K L"),
     ):
         if "weights" in options:
             options = options | {"weights": rng.integers(1, 4, case.kernel_size)}
