@@ -44,7 +44,8 @@ def _product(
         where = where._replace(rows=rows, unused=walked[-1].windows - courses[-1].windows)
     problem = Problem(where.row_count, feed.filters, feed.groups, weights.depth // shape.taps)
     if shape.piece < LINE:
-        shape = shape._replace(filled=min(LINE, problem.depth * shape.factors[0].itemsize))
+        depth_bytes = problem.depth * shape.factors[0].itemsize
+        shape = shape._replace(filled=min(LINE, depth_bytes + -depth_bytes % shape.piece))
     partials = Partials.beside(plan, courses, where, feed.staged_bytes)
     tile, splits = tiers.choose(shape, problem, pipelined, room // partials.split_bytes, feed.limits)
     shape = shape._replace(tile=tile)
