@@ -28,6 +28,7 @@ from numcol.cpu.conv import (
     products,
     schemes,
     scripts,
+    transforms,
     weight_gradient,
     winograd,
 )
@@ -61,8 +62,9 @@ SETTINGS = [
     (weight_gradient, "_SHARE_COST", [1]),
     (winograd, "_LEAST_CHANNELS", [1]),
     (winograd, "_LEAST_PATCHES", [1]),
-    (winograd, "_LEAST_FILLED", [0]),
-    (winograd, "_TILE_PATCHES", [2, 32]),
+    (winograd, "_MOST_PRODUCTS", [4]),
+    (winograd, "_TILE_PATCHES", [(2, 2, 2), (16, 32, 64)]),
+    (transforms, "ALGORITHMS", [[each] for each in transforms.ALGORITHMS]),
     (winograd, "_FILTER_BYTES", [64, 512]),
 ]
 

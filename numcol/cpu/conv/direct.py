@@ -108,7 +108,7 @@ class _Planner:
             return [groups, filters, *windows]
         units = scheme.groups, scheme.filters, *[1] * len(windows)
         sizes = panels.groups, panels.filters, *view.windows
-        return sharing.evenly(sizes, [groups, filters, *windows], units, self._cycles, len(self.phases))
+        return sharing.evenly(sizes, [groups, filters, *windows], units, self._cycles, len(self.phases))[0]
 
     def _cycles(self, groups: np.ndarray, filters: np.ndarray, *windows: np.ndarray) -> np.ndarray:
         """Of a tile, roughly."""

@@ -126,7 +126,7 @@ def _marching(plan: ConvPlan) -> list[Scheme]:
     return [_with_vectors(dtype, ALONG_GROUPS)[0]._replace(marches=True)]
 
 
-def _product_cycles(scheme: Scheme, groups: int, filters: int) -> float:
+def product_cycles(scheme: Scheme, groups: int, filters: int) -> float:
     """For each product that is wanted. Of equals, the shape with fewer loads wins."""
     shape = scheme.shape
     products, loads = shape.rows * shape.vectors, float(shape.rows + shape.vectors)
@@ -170,7 +170,7 @@ def _cycles(plan: ConvPlan, scheme: Scheme) -> float:
     pixels = channels / filters * math.prod(min(course.stride, course.kernel) for course in courses)
     moving = pixels * _moving_cycles(scheme, plan.image, scheme.groups)
     moving += _moving_cycles(scheme, plan.result, scheme.lanes)
-    return products * _product_cycles(scheme, groups, filters) + moving
+    return products * product_cycles(scheme, groups, filters) + moving
 
 
 def candidates(plan: ConvPlan) -> list[Scheme]:
@@ -185,11 +185,6 @@ def choose(plan: ConvPlan) -> Scheme:
     return min(candidates(plan), key=lambda scheme: _cycles(plan, scheme))
 
 
-def fullest(plan: ConvPlan, *along: int) -> Scheme:
-    """For the paths whose products outweigh all else."""
-    found = (
-        scheme
-        for scheme in candidates(plan)
-        if scheme.along in along and not scheme.marches and scheme.depth == 1
-    )
-    return min(found, key=lambda scheme: _product_cycles(scheme, *plan.weight.shape[:2]))
+def plain(plan: ConvPlan, *along: int) -> list[Scheme]:
+    """Those that take one number at a time through the microkernel."""
+    return [each for each in candidates(plan) if each.along in along and not each.marches and each.depth == 1]

@@ -28,15 +28,14 @@ def evenly(
     units: Sequence[int],
     cost: Callable[..., np.ndarray],
     copies: int = 1,
-) -> list[int]:
-    """Smaller extents, if they end sooner. `cost` tells a tile's time, from an array for each extent.
+) -> tuple[list[int], float]:
+    """Smaller extents if they end sooner, and when they end.
 
-    There are so many `copies` of each tile.
+    `cost` tells a tile's time, from an array for each extent. There are so many `copies` of each tile.
     """
     count = threads.available()
-    if count == 1 or copies * math.prod(map(ceil_div, sizes, extents)) >= _PLENTY * count:
-        return list(extents)
-    axes = [axis for axis, extent in enumerate(extents) if extent > units[axis]][:_SEARCHED_AXES]
+    scarce = count > 1 and copies * math.prod(map(ceil_div, sizes, extents)) < _PLENTY * count
+    axes = [axis for axis, extent in enumerate(extents) if scarce and extent > units[axis]][:_SEARCHED_AXES]
     choices = [
         _choices(size, extent, unit, 4 * count) if axis in axes else np.array([extent])
         for axis, (size, extent, unit) in enumerate(zip(sizes, extents, units, strict=True))
@@ -47,4 +46,4 @@ def evenly(
     mean = cost(*map(np.divide, sizes, parts))
     times = (copies * math.prod(parts) - 1) // count * mean + largest * (1 + _STRAGGLING)
     best = np.unravel_index(np.argmin(times), times.shape)
-    return [int(own[index]) for own, index in zip(choices, best, strict=True)]
+    return [int(own[index]) for own, index in zip(choices, best, strict=True)], float(times[best])

@@ -34,7 +34,10 @@ _SHORT_RUN = 8
 class _Planner:
     def __init__(self, plan: ConvPlan) -> None:
         self.plan, self.view = plan, geometry.geometry(plan, *plan.passes)
-        self.scheme = scheme = schemes.fullest(plan, ALONG_FILTERS, ALONG_GROUPS)
+        self.scheme = scheme = min(
+            schemes.plain(plan, ALONG_FILTERS, ALONG_GROUPS),
+            key=lambda scheme: schemes.product_cycles(scheme, *plan.weight.shape[:2]),
+        )
         self.dtype, view = plan.product.accumulator, self.view
         self.shape = *plan.weight.shape[:3], *(course.kernel for course in view.courses)
         # Of the sums, innermost first: the groups and filters, the taps, and the channels.

@@ -1,0 +1,141 @@
+"""The transforms of Winograd's algorithms for three taps, and the routines that apply them down and across.
+
+Patches and filters are polynomials. They are evaluated at a few points, and their products interpolated back.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from numcol import host
+from numcol.cpu.compiler import Compiled
+from numcol.cpu.conv import ending, scripts, vectors
+from numcol.cpu.conv.ending import Ending
+from numcol.cpu.conv.interpreter import routine, words_at
+from numcol.cpu.conv.scripts import Loop, Script, Strided
+from numcol.cpu.conv.vectors import Floats
+from numcol.cpu.loops import nest
+from numcol.dtypes import FLOAT32
+from numcol.indexmath import ceil_div
+from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.primitives import Value
+
+TAPS = 3
+# Six points are 0, infinity, and these with both signs. They lose a third as much as the usual 1 and 2.
+_NEAR, _FAR = 0.625, 1.5
+_OWN_LOOPS = 3
+_LOOP_WORDS = 4  # times, and the steps of the target, the source and the bias
+
+Transform = Callable[..., list[Floats]]
+
+
+class Algorithm(NamedTuple):
+    """Along one axis."""
+
+    outputs: int  # of a patch
+    of_pixels: Transform
+    of_taps: Transform
+    of_sums: Transform
+
+    @property
+    def points(self) -> int:
+        return self.outputs + TAPS - 1
+
+
+def _both_signs(point: float, even: Floats, odd: Floats) -> list[Floats]:
+    return [odd.times_plus(point, even), odd.times_plus(-point, even)]
+
+
+def _four_of_pixels(*x: Floats) -> list[Floats]:
+    return [x[0] - x[2], x[1] + x[2], x[2] - x[1], x[3] - x[1]]
+
+
+def _four_of_taps(*w: Floats) -> list[Floats]:
+    return [w[0], *_both_signs(0.5, (w[0] + w[2]) * 0.5, w[1]), w[2]]
+
+
+def _four_of_sums(*m: Floats) -> list[Floats]:
+    return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
+
+
+def _six_of_pixels(*x: Floats) -> list[Floats]:
+    product, total = (_NEAR * _FAR) ** 2, _NEAR**2 + _FAR**2
+    zero, infinity = (x[at].times_plus(product, x[at + 2].times_plus(-total, x[at + 4])) for at in (0, 1))
+    near, far = (
+        _both_signs(point, x[2].times_plus(-(other**2), x[4]), x[1].times_plus(-(other**2), x[3]))
+        for point, other in ((_NEAR, _FAR), (_FAR, _NEAR))
+    )
+    return [zero, *near, *far, infinity]
+
+
+def _six_of_taps(*w: Floats) -> list[Floats]:
+    values = [w[0] * (_NEAR * _FAR) ** -2]
+    for point, other in (_NEAR, _FAR), (_FAR, _NEAR):
+        scale = 1 / (2 * point**2 * (point**2 - other**2))
+        values += _both_signs(point * scale, w[2].times_plus(point**2, w[0]) * scale, w[1])
+    return [*values, w[2]]
+
+
+def _six_of_sums(*m: Floats) -> list[Floats]:
+    near_even, near_odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + near_even + far_even,
+        near_odd.times_plus(_NEAR, far_odd * _FAR),
+        near_even.times_plus(_NEAR**2, far_even * _FAR**2),
+        near_odd.times_plus(_NEAR**3, far_odd.times_plus(_FAR**3, m[5])),
+    ]
+
+
+ALGORITHMS = (
+    Algorithm(4, _six_of_pixels, _six_of_taps, _six_of_sums),
+    Algorithm(2, _four_of_pixels, _four_of_taps, _four_of_sums),
+)
+
+
+@functools.cache
+def _compiled(transform: Transform, side: int, ends: bool) -> Compiled:
+    kind = vectors.number_type(FLOAT32, vectors.lanes_of(FLOAT32))
+
+    def emit(builder: Any, record: Value, cursors: Value) -> None:
+        words = words_at(builder, record, 5 + _OWN_LOOPS * _LOOP_WORDS)
+        target_down, target_across, down, across, least = words[:5]
+        loops = [words[start : start + _LOOP_WORDS] for start in range(5, len(words), _LOOP_WORDS)]
+        floor = ending.floor_vector(builder, least, FLOAT32)
+
+        def load(address: Value) -> Floats:
+            return Floats(builder, emit_load(builder, address, kind))
+
+        with nest(builder, loops, words_at(builder, cursors, 3)) as (target, source, bias):
+            rows = [
+                transform(*map(load, vectors.spaced(builder, row, across, side)))
+                for row in vectors.spaced(builder, source, down, side)
+            ]
+            tops = vectors.spaced(builder, target, target_across, len(rows[0]))
+            for top, *column in zip(tops, *rows, strict=True):
+                places = vectors.spaced(builder, top, target_down, len(tops))
+                for at, number in zip(places, transform(*column), strict=True):
+                    value = (
+                        vectors.at_least(builder, (number + load(bias)).value, floor, FLOAT32)
+                        if ends
+                        else number.value
+                    )
+                    emit_store(builder, at, value)
+
+    return routine(emit, transform.__name__)
+
+
+def apply(
+    script: Script, transform: Transform, side: int, arrays: Sequence[Strided], size: int,
+    loops: Sequence[Loop], end: Ending | None = None,
+) -> None:  # fmt: skip
+    """The arrays are the target and the source, whose patches have so many elements on a `side`.
+
+    Their steps go down and across a patch. Each element is a run of `size` bytes.
+    """
+    bias = end.bias if end else None
+    along = ceil_div(size, host.VECTOR_BYTES), *[host.VECTOR_BYTES] * 2, host.VECTOR_BYTES if bias else 0
+    loops = [along, *((*loop, 0) for loop in loops), *[(1, 0, 0, 0)] * _OWN_LOOPS]
+    least = end.floor(FLOAT32) if end else 0
+    record = *arrays[0].steps, *arrays[1].steps, least, *sum(loops[:_OWN_LOOPS], ())
+    compiled = _compiled(transform, side, end is not None)
+    script.call(compiled, [*arrays, bias or scripts.zeros(0)], record, loops[_OWN_LOOPS:])
