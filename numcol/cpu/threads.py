@@ -28,7 +28,8 @@ _LEAST_TILES = 128  # so that any number of threads gets even shares
 _LEAST_TILE_BYTES = 64 << 10  # so that starting a tile costs next to nothing
 # In seconds. A call that loses a time slice takes from the least to about twice the usual.
 _LEAST_STALL, _USUAL_STALL = 1e-3, 4e-3
-_RESPITE = 0.25  # then the pool gets another try, which may cost one more stall
+_MOST_STALLS = 3  # in a row: fewer may come from waking the pool
+_RESPITE = 0.3  # seconds; then the pool gets another try
 _BYTES_PER_SECOND = 8e9  # of one thread, until a kernel has been timed
 PAGE = 4096
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
@@ -136,14 +137,13 @@ class _Crowding:
     """
 
     def __init__(self) -> None:
-        self.stalled, self.until = False, 0.0
+        self.stalls, self.until = 0, 0.0
 
     def note(self, start: float, stop: float, alone: float) -> None:
-        """Of a threaded call that takes `alone` seconds without the pool. One stall may be chance."""
-        stalled = stop - start > _LEAST_STALL + 2 * alone
-        if stalled and self.stalled:
-            self.until = stop + _RESPITE
-        self.stalled = stalled
+        """Of a threaded call that takes `alone` seconds without the pool."""
+        self.stalls = self.stalls + 1 if stop - start > _LEAST_STALL + 2 * alone else 0
+        if self.stalls >= _MOST_STALLS:
+            self.stalls, self.until = 0, stop + _RESPITE
 
 
 _crowding = _Crowding()
