@@ -94,8 +94,8 @@ def _share_out(
 
 
 @functools.cache
-def _pool() -> tuple[Compiled, Any]:
-    """The parallel loop, and what to hold while it runs."""
+def _pool() -> Compiled:
+    """The parallel loop."""
 
     # Starting the pool sets OpenMP's thread count for the thread that does it, and PyTorch reads the same.
     def start() -> None:
@@ -110,9 +110,14 @@ def _pool() -> tuple[Compiled, Any]:
     except RuntimeError:  # no new thread can start while the interpreter exits
         start()
     started.result()
+    compiled, guard = compile_function(_share_out, parallel=True), threading.Lock()
+
+    def one_at_a_time(*arguments: int) -> None:
+        with guard:
+            compiled.call(*arguments)
+
     # Numba's own pool, the workqueue, aborts the process when two threads enter it.
-    guard = threading.Lock() if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
-    return compile_function(_share_out, parallel=True), guard
+    return compiled._replace(call=one_at_a_time) if numba.threading_layer() == "workqueue" else compiled
 
 
 class _Scratch(threading.local):
@@ -174,7 +179,7 @@ def launcher(
     address, call, step = table.ctypes.data, kernel.call, -(-scratch_bytes // PAGE) * PAGE
     if not _forked:
         with _starting:  # even for a small call, so that a larger image finds everything compiled
-            share_out, guard = _pool()
+            share_out = _pool().call
 
     alone = moved_bytes / _BYTES_PER_SECOND
 
@@ -191,9 +196,8 @@ def launcher(
             call(address, source, target, weights, _scratch.address, 0, 1)
             alone = min(perf_counter() - start, 2 * alone)  # this thread too may have lost its core
             return
-        with guard:
-            share_out.call(kernel.address, address, source, target, weights, _scratch.address, step, threads)
-        if alone < _USUAL_STALL:
+        share_out(kernel.address, address, source, target, weights, _scratch.address, step, threads)
+        if alone < _USUAL_STALL and (perf_counter() - start > _LEAST_STALL or _crowding.stalls):
             _crowding.note(start, perf_counter(), alone)
 
     return launch

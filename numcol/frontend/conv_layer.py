@@ -6,12 +6,18 @@ snapshot. What can differ between two calls that agree in those is looked at eve
 
 from typing import Any
 
+import numpy as np
+
 from numcol import arrays, backend, epilogue
-from numcol.arrays import HOST, Array
+from numcol.arrays import HOST, NUMPY, Array
+from numcol.arrays.numpy import address_of, on_a_line
+from numcol.backend import Backend
 from numcol.conv_geometry import Options
 from numcol.conv_plan import FIRST_OPERAND, IMAGE, PACKED, RESULT, WORKSPACE, Program
 from numcol.frontend import conv_calls, conv_dispatch, dispatch, streams
 from numcol.frontend.conv_operations import FORWARD
+
+_ON_HOST = NUMPY.view(np.empty(0), "image")
 
 
 class _Repeat:
@@ -48,6 +54,28 @@ class _Repeat:
         return dispatch.deliver(target, out)
 
 
+class _NumPyRepeat(_Repeat):
+    """For a NumPy image alone, and no workspace. Making `Array`s would show in a small layer's time."""
+
+    def __init__(
+        self, program: Program, parameters: list[Array], packed: int, target: Array, chosen: Backend
+    ) -> None:
+        super().__init__(program, parameters, packed, target)
+        self.backend = chosen
+        self._empty: Any = np.empty if target.owner.base is None else on_a_line
+
+    def result(self, image: int) -> np.ndarray | None:
+        """Of the image at that address. None as for `run`."""
+        try:
+            result: np.ndarray = self._empty(self._shape, self._dtype)
+        except MemoryError:
+            return None
+        addresses = self._addresses.copy()
+        addresses[IMAGE], addresses[RESULT] = image, address_of(result)
+        self._run(addresses, 0)
+        return result
+
+
 class Layer:
     def __init__(self, parameters: list[Any], options: Options, function: Any, dtype: Any, name: Any) -> None:
         """`parameters` are private copies of the weight and perhaps a bias; `name` is the backend's."""
@@ -56,8 +84,17 @@ class Layer:
         self._named = None if callable(function) else epilogue.take(function)
         self._packed = conv_dispatch.PackedWeights()
         self._repeats: dict[Any, _Repeat] = {}
+        self._numpy_repeats: dict[Any, _NumPyRepeat] = {}
 
     def call(self, given: Any, extras: tuple[Any, ...], out: Any) -> Any:
+        if type(given) is np.ndarray and out is None and not extras:
+            bare = self._numpy_repeats.get((given.shape, given.strides, given.dtype))
+            if (
+                bare is not None
+                and bare.backend is backend.select(self._backend, _ON_HOST)
+                and (result := bare.result(address_of(given))) is not None
+            ):
+                return result
         image, operands = arrays.read(given, "image"), conv_calls.read_operands(extras) if extras else []
         target = None if out is None else arrays.view(out, "out")
         taken = self._named if self._function is None else epilogue.take(self._function)
@@ -78,7 +115,12 @@ class Layer:
         if program and _is_self_contained(image, [*operands, target]):
             packed = self._packed.find(program.packing, image.device) if program.packing else 0
             if packed is not None:
-                dispatch.remember(self._repeats, key, _Repeat(program, inputs[1 : 1 + count], packed, target))
+                kept = program, inputs[1 : 1 + count], packed, target
+                dispatch.remember(self._repeats, key, _Repeat(*kept))
+                alone = out is None and not (operands or self._function or program.workspace_bytes)
+                if alone and image.library is NUMPY and not chosen.needs_alignment:
+                    layout = image.shape, image.strides, image.dtype
+                    dispatch.remember(self._numpy_repeats, layout, _NumPyRepeat(*kept, chosen))
         return dispatch.deliver(target, out)
 
 
