@@ -143,6 +143,15 @@ def test_direct(rng, operation, along):
             check(rng, operation, problem)
 
 
+@pytest.mark.skipif(not schemes._HAS_HALF_VECTORS, reason="needs AVX-512")
+def test_filters_that_end_in_half_a_vector(rng, monkeypatch):
+    every = schemes.candidates
+    monkeypatch.setattr(schemes, "candidates", lambda plan: [s for s in every(plan) if s.shape.ends_short])
+    for _ in range(20):
+        with tuned(rng):
+            check(rng, "conv", layer(rng, filters=24))
+
+
 @pytest.mark.parametrize("along", ["filters", "groups"])
 def test_weight_gradient(rng, along):
     for problem in some_problems(rng, 40):

@@ -72,7 +72,7 @@ class _Planner:
     def _streams(self) -> bool:
         """Whether to write past the cache. It pays where sums are too short to hide fetching their lines."""
         scheme, (result, *_), plan = self.scheme, self.view.outputs, self.plan
-        run = host.VECTOR_BYTES * (scheme.shape.vectors if scheme.along == ALONG_FILTERS else 1)
+        run = scheme.shape.row_bytes if scheme.along == ALONG_FILTERS else host.VECTOR_BYTES
         others = (step for axis, step in enumerate(result.steps) if axis != scheme.along)
         return (
             scripts.bytes_in(plan.image, plan.result) > _STREAMED_BYTES

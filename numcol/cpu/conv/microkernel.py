@@ -40,10 +40,24 @@ class Shape(NamedTuple):
     lanewise: bool = False
     dot: Dot | None = None
     looks_ahead: bool = False  # for a right factor that comes from memory, in order
+    ends_short: bool = False  # whether the last vector is half as wide as a register
 
     @property
     def lanes(self) -> int:
         return vectors.lanes_of(self.dtype)
+
+    @property
+    def widths(self) -> list[int]:
+        """The lanes of each vector."""
+        return [*[self.lanes] * (self.vectors - 1), self.lanes // (1 + self.ends_short)]
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(self.widths) * self.dtype.itemsize
+
+    @property
+    def kinds(self) -> list[Any]:
+        return [vectors.number_type(self.dtype, width) for width in self.widths]
 
 
 class _Record(NamedTuple):
@@ -77,8 +91,8 @@ def _products(builder: Any, shape: Shape, lefts: list[Value], right: Value, sums
     kind = vectors.number_type(dtype, lanes)
     parts = kind.count // lanes
     loaded = [
-        emit_load(builder, builder.add(right, I64(index * host.VECTOR_BYTES)), kind)
-        for index in range(shape.vectors)
+        emit_load(builder, builder.add(right, I64(index * host.VECTOR_BYTES)), own)
+        for index, own in enumerate(shape.kinds)
     ]
     rights = [loaded, *([[vectors.times_i(builder, vector) for vector in loaded]] if parts == 2 else [])]
     sums = list(sums)
@@ -94,7 +108,8 @@ def _products(builder: Any, shape: Shape, lefts: list[Value], right: Value, sums
                 if shape.dot:
                     sums[index] = dots.multiply_add(builder, shape.dot, value, factor, sums[index])
                 else:
-                    sums[index] = vectors.multiply_add(builder, value, factor, sums[index])
+                    fitted = vectors.cut_to(builder, value, factor)
+                    sums[index] = vectors.multiply_add(builder, fitted, factor, sums[index])
     return sums
 
 
@@ -109,7 +124,7 @@ def _add_run(
             sums = list(before)
             for _ in range(count):
                 if shape.looks_ahead and count > 1:
-                    for at in range(0, shape.vectors * host.VECTOR_BYTES, host.LINE):
+                    for at in range(0, shape.row_bytes, host.LINE):
                         fetch_line(builder, builder.add(right, I64(_AHEAD_BYTES + at)))
                 sums = _products(builder, shape, [builder.add(row, left) for row in lefts], right, sums)
                 left, right = builder.add(left, left_step), builder.add(right, right_step)
@@ -120,7 +135,7 @@ def _add_run(
     state = [*starts, *sums]
     if not shape.lanewise and len(lefts) >= shape.rows - 1:  # most bands of a tile are that tall
         rest = builder.and_(terms, builder.or_(I64(_UNROLLED - 1), builder.sub(record.dense, I64(1))))
-        steps = I64(shape.dtype.itemsize), I64(shape.vectors * host.VECTOR_BYTES)
+        steps = I64(shape.dtype.itemsize), I64(shape.row_bytes)
         state, terms = fold(builder, terms, rest, -_UNROLLED, state, add_terms(_UNROLLED, *steps)), rest
     return fold(builder, terms, I64(0), -1, state, add_terms(1, record.left_step, record.right_step))[2:]
 
@@ -146,12 +161,16 @@ def _store(
         return vectors.spaced(builder, first, step, shape.vectors)
 
     def plus(addresses: list[Value]) -> list[Value]:
-        terms = {at: emit_load(builder, at, sums[0].type) for at in addresses}
+        kinds = dict(zip(addresses, (total.type for total in sums), strict=True))
+        terms = {at: emit_load(builder, at, kind) for at, kind in kinds.items()}
         return [vectors.add(builder, total, terms[at]) for total, at in zip(sums, addresses, strict=True)]
 
     def rectified() -> list[Value]:
         floor = ending.floor_vector(builder, record.floor, shape.dtype)
-        return [vectors.at_least(builder, total, floor, shape.dtype) for total in sums]
+        return [
+            vectors.at_least(builder, total, vectors.cut_to(builder, floor, total), shape.dtype)
+            for total in sums
+        ]
 
     adds, biased, rectifies = (
         builder.icmp_signed("!=", flag, I64(0)) for flag in (record.adds, record.biased, record.rectifies)
@@ -166,7 +185,6 @@ def _store(
 
 def _band(builder: Any, shape: Shape, rows: int, record: _Record, band: Value, cursors: Value) -> None:
     left, right, target, bias, table = words_at(builder, cursors, 5)
-    kind = vectors.number_type(shape.dtype, shape.lanes)
     _, first_run, last_run, *offsets = words_at(builder, band, _BAND_WORDS + rows)
     lefts = [builder.add(left, offset) for offset in offsets]
     runs = builder.add(table, first_run), builder.add(table, last_run)
@@ -179,7 +197,7 @@ def _band(builder: Any, shape: Shape, rows: int, record: _Record, band: Value, c
             starts = builder.add(moved, left_start), builder.add(right, right_start)
             return _add_run(builder, shape, record, lefts, [*starts, terms], list(sums))
 
-        sums = fold(builder, *runs, 8 * _RUN_WORDS, [kind(None)] * (rows * shape.vectors), add_run)
+        sums = fold(builder, *runs, 8 * _RUN_WORDS, [kind(None) for kind in shape.kinds] * rows, add_run)
         offsets = words_at(builder, band, _BAND_WORDS + shape.rows + rows)[-rows:]
         _store(builder, shape, record, [builder.add(target, offset) for offset in offsets], bias, sums)
 
@@ -281,7 +299,7 @@ def bands(job: Job, shape: Shape, regions: Iterable[Region], terms: Terms) -> Ba
         total += count * len(runs)
     table = np.concatenate(parts)
     table = table[table[:, -shape.rows].argsort()]  # so that memory is walked once, in order
-    dense = terms[1:] == (shape.dtype.itemsize, shape.vectors * host.VECTOR_BYTES)
+    dense = terms[1:] == (shape.dtype.itemsize, shape.row_bytes)
     return Bands(shape, (job.add(table), len(table), *terms[1:], dense), total)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import host
+from numcol import dtypes, host
 from numcol.conv_plan import ConvPlan, View
 from numcol.cpu.conv import dots, finishing, geometry, marching, microkernel, vectors
 from numcol.cpu.conv.dots import Dot
@@ -36,6 +36,7 @@ _RAGGED_RUN = 12  # to copy a pixel whose channels are not whole vectors
 _MOST_VECTORS = 3 if vectors.registers() == 16 else 4  # more would leave under four rows
 _LARGE_PANEL, _LARGE_CHARGE = 512 << 10, 1.05  # threads can share narrower ones out, and keep them in L2
 _USUAL_ROW = 24  # windows
+_HAS_HALF_VECTORS = host.VECTOR_BYTES == 64 and "avx512vl" in host.FEATURES
 
 
 class Scheme(NamedTuple):
@@ -56,7 +57,7 @@ class Scheme(NamedTuple):
     def filters(self) -> int:
         if self.along == ALONG_PIXELS:
             return self.shape.rows
-        return self.shape.vectors * (self.lanes if self.along == ALONG_FILTERS else 1)
+        return sum(self.shape.widths) if self.along == ALONG_FILTERS else self.shape.vectors
 
     @property
     def depth(self) -> int:
@@ -111,6 +112,17 @@ def _with_vectors(dtype: np.dtype, along: int, dot: Dot | None = None) -> list[S
     ]
 
 
+def _ending_short(dtype: np.dtype, filters: int) -> list[Scheme]:
+    """Those that take exactly so many filters, and so can write the result in place."""
+    if dtypes.is_complex(dtype) or not _HAS_HALF_VECTORS:
+        return []
+    short = (
+        each._replace(shape=each.shape._replace(ends_short=True))
+        for each in _with_vectors(dtype, ALONG_FILTERS)
+    )
+    return [each for each in short if each.filters == filters]
+
+
 def _with_filter_rows(dtype: np.dtype, filters: int) -> Scheme:
     rows = ceil_div(filters, ceil_div(filters, _MOST_FILTER_ROWS))
     fitting = (
@@ -136,7 +148,7 @@ def product_cycles(scheme: Scheme, groups: int, filters: int) -> float:
         loads = shape.rows * _MARCHING_LOADS
     cycles = max(products / 2, loads / 2, _LATENCY) + _LOAD_CHARGE * loads + _STREAM_CHARGE * shape.vectors
     padded = round_up(groups, scheme.groups) * round_up(filters, scheme.filters)
-    return cycles / (shape.rows * shape.vectors * shape.lanes) * padded / (groups * filters)
+    return cycles / (shape.rows * sum(shape.widths)) * padded / (groups * filters)
 
 
 def _moving_cycles(scheme: Scheme, view: View, whole: int) -> float:
@@ -169,16 +181,17 @@ def _cycles(plan: ConvPlan, scheme: Scheme) -> float:
         products *= _LARGE_CHARGE
     pixels = channels / filters * math.prod(min(course.stride, course.kernel) for course in courses)
     moving = pixels * _moving_cycles(scheme, plan.image, scheme.groups)
-    moving += _moving_cycles(scheme, plan.result, scheme.lanes)
+    moving += _moving_cycles(scheme, plan.result, scheme.shape.widths[-1])
     return products * product_cycles(scheme, groups, filters) + moving
 
 
 def candidates(plan: ConvPlan) -> list[Scheme]:
-    dtype = plan.product.accumulator
+    dtype, filters = plan.product.accumulator, plan.weight.shape[1]
     across = *_with_vectors(dtype, ALONG_FILTERS), *_with_vectors(dtype, ALONG_GROUPS)
     dot = dots.choose(plan.product) if plan.weight.shape[2] > 1 else None
     bundled = _with_vectors(dtype, ALONG_FILTERS, dot) if dot else []
-    return [*across, *bundled, *_marching(plan), _with_filter_rows(dtype, plan.weight.shape[1])]
+    special = *bundled, *_ending_short(dtype, filters), *_marching(plan)
+    return [*across, *special, _with_filter_rows(dtype, filters)]
 
 
 def choose(plan: ConvPlan) -> Scheme:
@@ -186,5 +199,9 @@ def choose(plan: ConvPlan) -> Scheme:
 
 
 def plain(plan: ConvPlan, *along: int) -> list[Scheme]:
-    """Those that take one number at a time through the microkernel."""
-    return [each for each in candidates(plan) if each.along in along and not each.marches and each.depth == 1]
+    """Those that take one number at a time through the microkernel, in whole vectors."""
+    return [
+        each
+        for each in candidates(plan)
+        if each.along in along and each.depth == 1 and not (each.marches or each.shape.ends_short)
+    ]

@@ -10,7 +10,19 @@ from numcol import dtypes, host
 from numcol.cpu.loops import first_match
 from numcol.jit import casts, scalars
 from numcol.jit.memory import emit_load, emit_store
-from numcol.jit.primitives import I32, I64, Value, call, constant, like, pack, shuffle, splat, unpack
+from numcol.jit.primitives import (
+    I32,
+    I64,
+    Value,
+    assembly,
+    call,
+    constant,
+    like,
+    pack,
+    shuffle,
+    splat,
+    unpack,
+)
 
 
 def lanes_of(dtype: np.dtype) -> int:
@@ -40,6 +52,14 @@ def _is_integer(vector: Value) -> bool:
 
 def add(builder: Any, first: Value, second: Value) -> Value:
     return (builder.add if _is_integer(first) else builder.fadd)(first, second)
+
+
+def cut_to(builder: Any, vector: Value, other: Value) -> Value:
+    """Its first lanes, as many as `other` has."""
+    if vector.type == other.type:
+        return vector
+    opaque = assembly(builder, "", "=v,0", vector.type, vector, pure=True)  # or LLVM would broadcast again
+    return shuffle(builder, opaque, opaque, range(other.type.count))
 
 
 def multiply_add(builder: Any, first: Value, second: Value, total: Value) -> Value:
