@@ -30,7 +30,7 @@ MOST_ROWS = 8  # each takes a general register; so many sums also hide the laten
 _UNROLLED = 4  # terms: a core that two threads share is short of instructions, not of products
 _AHEAD_BYTES = 4096
 _RUN_WORDS, _BAND_WORDS = 3, 3
-_LONGEST_RUN = 128  # so that the requests for the next tile, one for each run, come evenly
+_LONGEST_RUN = 2048 // host.VECTOR_BYTES  # one request for each run must keep up with what the rows read
 
 
 class Shape(NamedTuple):
