@@ -60,11 +60,12 @@ SETTINGS = [
     (weight_gradient, "_GRADIENT_BYTES", [1024, 1 << 20]),
     (weight_gradient, "_LEAST_WINDOWS", [4, 64]),
     (weight_gradient, "_SHARE_COST", [1]),
-    (winograd, "_LEAST_CHANNELS", [1]),
+    (winograd, "_LEAST_CHANNELS", [0]),
+    (winograd, "_DISTANT_BYTES", [0, 1 << 30]),
     (winograd, "_LEAST_PATCHES", [1]),
     (winograd, "_MOST_PRODUCTS", [4]),
     (winograd, "_TILE_PATCHES", [(2, 2, 2), (16, 32, 64)]),
-    (transforms, "ALGORITHMS", [[each] for each in transforms.ALGORITHMS]),
+    (transforms, "ALGORITHMS", [transforms.ALGORITHMS, transforms.ALGORITHMS[::-1]]),
     (winograd, "_FILTER_BYTES", [64, 512]),
 ]
 
@@ -178,10 +179,10 @@ def test_dtypes(rng, dtype, options):
                     check(rng, operation, layer(rng, filters=3), dtype, **options)
 
 
-@pytest.mark.parametrize("operation", ["conv", "conv_grad_image"])
-def test_winograd(rng, operation):
+@pytest.mark.parametrize(("operation", "stride"), [("conv", 1), ("conv", 2), ("conv_grad_image", 1)])
+def test_winograd(rng, operation, stride):
     for _ in range(25):
-        problem = layer(rng, kernel=(3, 3), stride=1, dilation=1)
+        problem = layer(rng, kernel=(3, 3), stride=stride, dilation=1)
         values, keywords = problem.factors(rng, operation), problem.keywords(operation)
         exact = getattr(reference, operation)(*values, **keywords)
         out = Guarded(rng, random_bits(rng, exact.shape, "float32"), rng.random() < 0.15)
@@ -315,7 +316,7 @@ def test_extra_memory_is_less_than_the_inputs(rng, operation):
 @pytest.mark.parametrize("width", [16, 64])
 def test_other_vector_widths(width):
     """With 16 bytes it has nothing but SSE2. LLVM splits vectors that are wider than the registers."""
-    tests = "test_direct[conv-filters]", "test_direct[conv-groups]", "test_winograd[conv]"
+    tests = "test_direct[conv-filters]", "test_direct[conv-groups]", "test_winograd[conv-1]"
     start = f"import sys, pytest, numcol.host; numcol.host.VECTOR_BYTES = {width}; sys.exit(pytest.main())"
     bare = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse,+sse2"} if width == 16 else {}
     child = subprocess.run(

@@ -28,7 +28,7 @@ from numcol.jit.primitives import I64, Value, shuffle, splat
 
 MOST_ROWS = 8  # each takes a general register; so many sums also hide the latency of two FMA units
 _UNROLLED = 4  # terms: a core that two threads share is short of instructions, not of products
-_AHEAD_BYTES = 4096
+_LEAST_BANDS = 2  # that look ahead: the hardware keeps up with a single one
 _RUN_WORDS, _BAND_WORDS = 3, 3
 _LONGEST_RUN = 2048 // host.VECTOR_BYTES  # one request for each run must keep up with what the rows read
 
@@ -39,7 +39,7 @@ class Shape(NamedTuple):
     vectors: int
     lanewise: bool = False
     dot: Dot | None = None
-    looks_ahead: bool = False  # for a right factor that comes from memory, in order
+    looks_ahead: bool = False  # the bands share out fetching as much again of the right factor, which follows
     ends_short: bool = False  # whether the last vector is half as wide as a register
 
     @property
@@ -66,6 +66,9 @@ class _Record(NamedTuple):
     left_step: Any  # along a run
     right_step: Any
     dense: Any  # whether the terms lie end to end in both factors
+    right_bytes: Any  # these three are for a kernel that looks ahead
+    share: Any  # of each band
+    fetch_step: Any
     vector_step: Any  # in the sums
     adds: Any  # to the sums that are there
     biased: Any
@@ -113,26 +116,38 @@ def _products(builder: Any, shape: Shape, lefts: list[Value], right: Value, sums
     return sums
 
 
+def _fetches(shape: Shape) -> int:
+    """For each term, if the kernel looks ahead."""
+    return ceil_div(shape.row_bytes, _LEAST_BANDS * host.LINE)
+
+
 def _add_run(
-    builder: Any, shape: Shape, record: _Record, lefts: list[Value], run: list[Value], sums: list[Value]
+    builder: Any,
+    shape: Shape,
+    record: _Record,
+    lefts: list[Value],
+    run: list[Value],
+    carried: Sequence[Value],
 ) -> list[Value]:
-    """`run` has where it starts in the rows and on the right, and its length."""
+    """`run` has where it starts in the rows and on the right, and its length. `carried` has the address that
+    is to be fetched next, and the sums."""
     *starts, terms = run
 
     def add_terms(count: int, left_step: Value, right_step: Value) -> Callable[..., list[Value]]:
-        def add(_: Value, left: Value, right: Value, *before: Value) -> list[Value]:
+        def add(_: Value, left: Value, right: Value, ahead: Value, *before: Value) -> list[Value]:
             sums = list(before)
             for _ in range(count):
                 if shape.looks_ahead and count > 1:
-                    for at in range(0, shape.row_bytes, host.LINE):
-                        fetch_line(builder, builder.add(right, I64(_AHEAD_BYTES + at)))
+                    for _ in range(_fetches(shape)):
+                        fetch_line(builder, ahead)
+                        ahead = builder.add(ahead, record.fetch_step)
                 sums = _products(builder, shape, [builder.add(row, left) for row in lefts], right, sums)
                 left, right = builder.add(left, left_step), builder.add(right, right_step)
-            return [left, right, *sums]
+            return [left, right, ahead, *sums]
 
         return add
 
-    state = [*starts, *sums]
+    state = [*starts, *carried]
     if not shape.lanewise and len(lefts) >= shape.rows - 1:  # most bands of a tile are that tall
         rest = builder.and_(terms, builder.or_(I64(_UNROLLED - 1), builder.sub(record.dense, I64(1))))
         steps = I64(shape.dtype.itemsize), I64(shape.row_bytes)
@@ -183,7 +198,9 @@ def _store(
     ending.store(builder, ending.can_stream(builder, record.streams, rows[0]), places, sums)
 
 
-def _band(builder: Any, shape: Shape, rows: int, record: _Record, band: Value, cursors: Value) -> None:
+def _band(
+    builder: Any, shape: Shape, rows: int, record: _Record, band: Value, cursors: Value, ahead: Value
+) -> None:
     left, right, target, bias, table = words_at(builder, cursors, 5)
     _, first_run, last_run, *offsets = words_at(builder, band, _BAND_WORDS + rows)
     lefts = [builder.add(left, offset) for offset in offsets]
@@ -191,13 +208,14 @@ def _band(builder: Any, shape: Shape, rows: int, record: _Record, band: Value, c
     starts = I64(0), right, target, bias
     with repeat(builder, record.repeats, starts, record[-4:]) as (moved, right, target, bias):
 
-        def add_run(run: Value, *sums: Value) -> list[Value]:
+        def add_run(run: Value, *carried: Value) -> list[Value]:
             fetching.make_request(builder, cursors)
             left_start, right_start, terms = words_at(builder, run, _RUN_WORDS)
             starts = builder.add(moved, left_start), builder.add(right, right_start)
-            return _add_run(builder, shape, record, lefts, [*starts, terms], list(sums))
+            return _add_run(builder, shape, record, lefts, [*starts, terms], carried)
 
-        sums = fold(builder, *runs, 8 * _RUN_WORDS, [kind(None) for kind in shape.kinds] * rows, add_run)
+        zeros = [kind(None) for kind in shape.kinds] * rows
+        _, *sums = fold(builder, *runs, 8 * _RUN_WORDS, [builder.add(right, ahead), *zeros], add_run)
         offsets = words_at(builder, band, _BAND_WORDS + shape.rows + rows)[-rows:]
         _store(builder, shape, record, [builder.add(target, offset) for offset in offsets], bias, sums)
 
@@ -207,12 +225,13 @@ def compiled(shape: Shape) -> Compiled:
     def emit(builder: Any, address: Value, cursors: Value) -> None:
         record = _Record(*words_at(builder, address, len(_Record._fields)))
         first = builder.add(words_at(builder, cursors, 5)[-1], record.first_band)
-        with repeat(builder, record.bands, [first], [I64(8 * (_BAND_WORDS + 2 * shape.rows))]) as (band,):
+        steps = I64(8 * (_BAND_WORDS + 2 * shape.rows)), record.share
+        with repeat(builder, record.bands, [first, record.right_bytes], steps) as (band, ahead):
             height = emit_load(builder, band, I64)
             with first_match(builder) as case:
                 for rows in range(shape.rows, 0, -1):
                     with case(builder.icmp_signed("==", height, I64(rows))):
-                        _band(builder, shape, rows, record, band, cursors)
+                        _band(builder, shape, rows, record, band, cursors, ahead)
         ending.end_streams(builder, record.streams)
 
     return routine(emit, "multiply", shape)
@@ -300,7 +319,9 @@ def bands(job: Job, shape: Shape, regions: Iterable[Region], terms: Terms) -> Ba
     table = np.concatenate(parts)
     table = table[table[:, -shape.rows].argsort()]  # so that memory is walked once, in order
     dense = terms[1:] == (shape.dtype.itemsize, shape.row_bytes)
-    return Bands(shape, (job.add(table), len(table), *terms[1:], dense), total)
+    right_bytes, sharers = terms.length * terms.right_step, max(len(table), _LEAST_BANDS)
+    ahead = right_bytes, right_bytes // sharers, ceil_div(terms.right_step, sharers * _fetches(shape))
+    return Bands(shape, (job.add(table), len(table), *terms[1:], dense, *ahead), total)
 
 
 def offsets(axes: Iterable[np.ndarray]) -> np.ndarray:

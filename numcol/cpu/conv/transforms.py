@@ -1,6 +1,7 @@
 """The transforms of Winograd's algorithms for three taps, and the routines that apply them down and across.
 
 Patches and filters are polynomials. They are evaluated at a few points, and their products interpolated back.
+At stride 2 only the outer taps share pixels, so the middle one multiplies as usual.
 """
 
 import functools
@@ -36,10 +37,12 @@ class Algorithm(NamedTuple):
     of_pixels: Transform
     of_taps: Transform
     of_sums: Transform
+    stride: int = 1
 
     @property
     def points(self) -> int:
-        return self.outputs + TAPS - 1
+        """As many as a patch has pixels."""
+        return (self.outputs - 1) * self.stride + TAPS
 
 
 def _both_signs(point: float, even: Floats, odd: Floats) -> list[Floats]:
@@ -86,9 +89,22 @@ def _six_of_sums(*m: Floats) -> list[Floats]:
     ]
 
 
+def _five_of_pixels(*x: Floats) -> list[Floats]:
+    return [x[0] - x[2], x[1], x[2], x[3], x[4] - x[2]]
+
+
+def _five_of_taps(*w: Floats) -> list[Floats]:
+    return [w[0], w[1], w[0] + w[2], w[1], w[2]]
+
+
+def _five_of_sums(*m: Floats) -> list[Floats]:
+    return [m[0] + m[1] + m[2], m[2] + m[3] + m[4]]
+
+
 ALGORITHMS = (
     Algorithm(4, _six_of_pixels, _six_of_taps, _six_of_sums),
     Algorithm(2, _four_of_pixels, _four_of_taps, _four_of_sums),
+    Algorithm(2, _five_of_pixels, _five_of_taps, _five_of_sums, stride=2),
 )
 
 

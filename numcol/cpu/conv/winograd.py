@@ -1,8 +1,8 @@
 """Winograd's algorithms for 3x3 windows, under `fastmath`.
 
 F(4x4) takes 36 products for a patch of 16 outputs, in place of 144. F(2x2) takes 16 for 4, and has less than
-half the weights, which suits few pixels. A tile transforms its patches, has the microkernel sum over the
-channels at each point, and transforms the sums back, all in the cache.
+half the weights, which suits few pixels; at stride 2 it takes 25. A tile transforms its patches, has the
+microkernel sum over the channels at each point, and transforms the sums back, all in the cache.
 """
 
 import math
@@ -37,18 +37,16 @@ from numcol.dtypes import FLOAT32
 from numcol.indexmath import ceil_div
 from numcol.tiling import Unsuitable, shrink
 
-_LEAST_CHANNELS = 16  # and filters: with fewer, the transforms cost what the products save
+_LEAST_CHANNELS = 16  # and filters, for each phase of the stride: fewer would not repay the transforms
 _LEAST_PATCHES = 8  # with fewer, the time goes into fetching the weights
-_MOST_PRODUCTS = 0.65  # of those that the patches replace
+_MOST_PRODUCTS = 0.7  # of those that the patches replace
 # A tile fetches all its weights, so it needs many patches; but then their values outgrow the cache.
 _TILE_PATCHES = 16, 32, 64  # if memory is short, usually, and at most
 _CHANNELS_PER_PATCH = 8  # deep layers fetch their weights from further away, and take more than the usual
 _FILTER_BYTES = 256  # of a tile: its sums at all the points should stay in the cache
 _DISTANT_BYTES = 2 << 20  # so many weights are in no core's own cache
-_TRANSFORM_CYCLES, _LINE_CYCLES = (
-    6,
-    4,
-)  # to stage and transform a vector of pixels; to fetch a line of weights
+_TRANSFORM_CYCLES = 6  # to stage and transform a vector of pixels
+_LINE_CYCLES = 4  # to fetch a line of weights
 _SIZE = FLOAT32.itemsize
 
 
@@ -154,7 +152,7 @@ class _Planner:
         patches, depth = np.arange(math.prod(counts)), round_up(panels.channels, scheme.lanes) * _SIZE
         values = self._by_point(script, len(patches) * depth)
         loops = [(times, own, step) for times, step, own in self._patch_loops(counts, pixels, depth)]
-        arrays = values, pixels._replace(steps=pixels.steps[-2:])
+        arrays = values, pixels._replace(steps=tuple(step // algorithm.stride for step in pixels.steps[-2:]))
         transforms.apply(script, algorithm.of_pixels, algorithm.points, arrays, depth, loops)
         script.end_opening()
 
@@ -193,12 +191,13 @@ def _pays(algorithm: Algorithm, windows: Sequence[int]) -> bool:
 
 def conv(plan: ConvPlan) -> Program:
     windows = [[course[:3] for course in courses] for courses in plan.passes]
-    if not (plan.fastmath and plan.product.accumulator == FLOAT32 and windows == [[(TAPS, 1, 1)] * 2]):
+    algorithms = [each for each in transforms.ALGORITHMS if windows == [[(TAPS, each.stride, 1)] * 2]]
+    if not (plan.fastmath and plan.product.accumulator == FLOAT32 and algorithms):
         raise Unsuitable
-    if min(plan.weight.shape[1:3]) < _LEAST_CHANNELS or not plan.image.size:
+    if min(plan.weight.shape[1:3]) < _LEAST_CHANNELS * algorithms[0].stride ** 2 or not plan.image.size:
         raise Unsuitable
     view = geometry.geometry(plan, *plan.passes)
-    for algorithm in transforms.ALGORITHMS:
+    for algorithm in algorithms:
         if _pays(algorithm, view.windows):
             return _Planner(plan, view, algorithm).program()
     raise Unsuitable
