@@ -132,7 +132,7 @@ def _lookahead(loops: Iterable[tuple[int, int]], work: int) -> int:
 def _cycles(
     action: int, run: int, loops: Sequence[Loop], sizes: Sequence[int], work: int, growth: tuple[int, int]
 ) -> float:
-    """Of a move, as fitted to timings on Zen 3. The arguments are those of `Program.append`."""
+    """Of a move, as fitted to timings on Zen 3 and 4. The arguments are those of `Program.append`."""
     first, *others = (loop.times for loop in loops)
     run, first = (
         count + more * (others[2] - 1) // 2 for count, more in zip((run, first), growth, strict=True)
@@ -140,11 +140,13 @@ def _cycles(
     starts, size = math.prod(others), max(sizes)
     vectors = ceil_div(run * size, VECTOR_BYTES)
     if action >= FIRST_TRANSPOSE:
-        each = 0.18 + 3.5 * size / VECTOR_BYTES
+        each = 0.07 + 1.4 * size / VECTOR_BYTES
     elif action in (GATHER, GATHER_MASKED, GATHER_PAIRS):
         vectors = ceil_div(run * max(2 * sizes[1], 4) if sizes[1] < 4 else run * sizes[1], VECTOR_BYTES)
         blocks = ceil_div(vectors, 4) if vectors > 3 else ceil_div(vectors, 2)
-        each = 3.5 * blocks + (work - sizes[0]) / sizes[1] * (2.2 * blocks + 0.5 * vectors)
+        taps = (work - sizes[0]) / sizes[1]
+        streams = 0.11 * min(taps, 32) * run * sizes[1] / LINE  # the more at once, the slower each
+        each = 3.5 * blocks + taps * (2.2 * blocks + 0.5 * vectors + streams)
     elif action in (FILL, FINISH, MERGE, MERGE_SPLAT):
         each = 4 + (1 + (action == FINISH)) * (
             vectors if vectors > 1 else ceil_div(run, 4) if run > 4 else run

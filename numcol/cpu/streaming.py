@@ -10,7 +10,7 @@ from numcol.cpu.runs import STREAMED_VECTOR, STREAMED_WORD
 from numcol.tiling import contiguous_bytes
 
 _LEAST_MOVED = host.CACHE_BYTES * 3 // 4  # a call that moves more cannot leave its result in the cache
-_SAVED_CYCLES = 0.05  # for each byte that is not read first
+_SAVED_CYCLES = 0.085  # for each byte that is not read first
 _LEAST_RUN = 64  # of whole vectors
 _LEAST_RAGGED_RUN = 256  # whose ends go a word at a time
 _LEAST_PIECE = 1024  # the lines at its two ends are only partly filled, which is slow

@@ -19,7 +19,8 @@ from numcol.jit import tables
 from numcol.jit.primitives import I64, Value, compiled_only, primitive, rename, typed
 from numcol.jit.tables import FIRST_RECORD
 
-_BYTE_CYCLES = 0.028  # for coming from the last-level cache
+# For each byte, and more as a call grows to `_FAR_BYTES`: moves prefetch too little to hide memory's latency.
+_BYTE_CYCLES, _FAR_BYTE_CYCLES, _FAR_BYTES = 0.023, 0.072, 32 << 20
 
 _read_header, _read_tile = tables.reader(moves.Header), tables.reader(moves.Tile)
 _read_move, _read_loop = tables.reader(moves.Move), tables.reader(moves.Loop)
@@ -88,7 +89,8 @@ def _kernel(actions: Actions, *name: object) -> Compiled:
 
 def launcher(kernel: Compiled, table: moves.Table, scratch: int, moved_bytes: int) -> Choice:
     bound = threads.launcher(kernel, table.words, scratch, table.tiles, moved_bytes)
-    return Choice(bound, table.cycles + _BYTE_CYCLES * moved_bytes)
+    each = _BYTE_CYCLES + _FAR_BYTE_CYCLES * min(moved_bytes / _FAR_BYTES, 1)
+    return Choice(bound, table.cycles + each * moved_bytes)
 
 
 def _rearranging(itemsize: int) -> Actions:

@@ -78,7 +78,7 @@ def patterned(
     for index, axis in enumerate(axes):
         chunk, extent = cuts[index]
         describe = functools.partial(_kind, chunk=chunk, effort=effort)
-        tiles.append(pixel_tiles.axis_tiles(axis, extent, plan.border, describe, max(chunk, 1)))
+        tiles.append(pixel_tiles.axis_tiles(axis, extent, plan.border, describe, cuts[index].least))
     phases = [
         (each.step // plan.pixel_bytes, each.size, each.phases)
         for index, each in digits.items()

@@ -6,7 +6,7 @@ The steps of planning are counted at their usual times. No clock is read, so a p
 from numcol.tiling import Unsuitable
 
 # Patterns take at least this many cycles for each byte moved, and should gain a few tens of microseconds.
-_LEAST_CYCLES, _LEAST_GAIN = 0.08, 50_000
+_LEAST_CYCLES, _LEAST_GAIN = 0.06, 50_000
 _MOST_MICROSECONDS = 100_000
 _MOST_CALLS, _CYCLES_IN_A_MICROSECOND = 100, 3000  # planning may take as long as so many calls on one core
 

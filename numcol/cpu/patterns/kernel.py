@@ -16,7 +16,7 @@ from numcol import dtypes
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.cpu.loops import fold
 from numcol.cpu.patterns import records
-from numcol.cpu.patterns.records import SHUFFLE_BYTES, TOGETHER, VBMI, VECTOR_BYTES
+from numcol.cpu.patterns.records import FETCHED, SHUFFLE_BYTES, TOGETHER, VBMI, VECTOR_BYTES
 from numcol.cpu.runs import fetch_line
 from numcol.dtypes import Reduction
 from numcol.host import LINE
@@ -41,6 +41,7 @@ Record = TypeVar("Record", bound=NamedTuple)
 _read_header, _read_tile = tables.reader(records.Header), tables.reader(records.Tile)
 _TILE_WORDS, _MOVE_WORDS = tables.words_in(records.Tile), tables.words_in(records.Move)
 _BYTES = ir.VectorType(I8, VECTOR_BYTES)
+_FRACTION_BITS = 16
 
 
 def _words(builder: Any, address: Value, count: int) -> list[Value]:
@@ -72,15 +73,12 @@ class _Block:
     """Writes the code that makes one vector at each of a few places."""
 
     def __init__(
-        self, builder: Any, table: Value, weights: Value, move: records.Move, shuffled: bool
-    ) -> None:
-        self.builder, self.table, self.weights, self.move, self.shuffled = (
-            builder,
-            table,
-            weights,
-            move,
-            shuffled,
-        )
+        self, builder: Any, table: Value, weights: Value, move: records.Move, step: Callable[[], None],
+        shuffled: bool,
+    ) -> None:  # fmt: skip
+        """`step` writes what goes with each vector of a copy, and with each term of a reduction."""
+        self.builder, self.table, self.weights, self.move = builder, table, weights, move
+        self.step, self.shuffled = step, shuffled
 
     def in_table(self, offset: Value, kind: Any) -> Value:
         return emit_load(self.builder, self.builder.add(self.table, offset), kind)
@@ -107,18 +105,10 @@ class _Block:
     def make(self, vector: records.Vector, sources: Sequence[Value], targets: Sequence[Value]) -> list[Value]:
         raise NotImplementedError
 
-    def apply(
-        self,
-        start: Value,
-        stop: Value,
-        sources: Sequence[Value],
-        pieces: Sequence[Value],
-        before: Callable[[], None],
-    ) -> None:
-        """A pattern, from its list of vectors. `before` writes what precedes each."""
+    def apply(self, start: Value, stop: Value, sources: Sequence[Value], pieces: Sequence[Value]) -> None:
+        """A pattern, from its list of vectors."""
 
         def store(vector: records.Vector) -> list[Value]:
-            before()
             targets = [self.builder.add(piece, vector.target) for piece in pieces]
             for address, bits in zip(targets, self.make(vector, sources, targets), strict=True):
                 emit_store(self.builder, address, bits)
@@ -140,8 +130,12 @@ class _Copy(_Block):
                 parts = [_shuffled(builder, address, mask) for address in addresses]
             else:
                 parts = [builder.and_(emit_load(builder, address, _BYTES), mask) for address in addresses]
+            if self.shuffled and VBMI:  # the shuffle itself can merge
+                kept = builder.icmp_signed("<", mask, _BYTES(None))
+                return [builder.select(kept, *pair) for pair in zip(parts, results, strict=True)]
             return [builder.or_(result, part) for result, part in zip(results, parts, strict=True)]
 
+        self.step()
         start = [self.in_table(vector.extra, _BYTES)] * TOGETHER
         return self.each(records.Term, vector.terms, vector.terms_stop, start, add)
 
@@ -208,6 +202,7 @@ class _Reduce(_Block):
                 *(casts.combine(builder, *pair, reduction) for pair in zip(totals, values, strict=True)),
             ]
 
+        self.step()
         first = add_tap(records.Tap(I64(0), self.move.weight), *state)
         return self.each(records.Tap, self.move.taps, self.move.taps_stop, first, add_tap)
 
@@ -238,48 +233,51 @@ class _Reduce(_Block):
         return results
 
 
-def _fetch(builder: Any, cursor: Value, stop: Value, pace: Value, source: Value, target: Value) -> None:
-    """Prefetches the next few lines of a list. `cursor` is a variable, and `pace` counts its bytes."""
+def _fetch(builder: Any, cursor: Value, pace: Value, table: Value, source: Value, target: Value) -> None:
+    """Prefetches the next few lines of a list. The variable `cursor` and `pace` count fractions of a byte."""
 
     def fetch(at: Value) -> list[Value]:
-        entry = resize(builder, emit_load(builder, at, I32), 64, signed=True)
+        entry = resize(builder, emit_load(builder, builder.add(table, at), I32), 64, signed=True)
         base = builder.select(builder.trunc(entry, ir.IntType(1)), target, source)
-        fetch_line(builder, builder.add(base, builder.mul(entry, I64(LINE // 2))), level=2)
+        first = builder.add(base, builder.mul(entry, I64(LINE // 2)))
+        for line in range(FETCHED):
+            fetch_line(builder, builder.add(first, I64(line * LINE)), level=2)
         return []
 
-    start = builder.load(cursor)
-    end = builder.add(start, pace)
-    end = builder.select(builder.icmp_signed("<", end, stop), end, stop)
-    builder.store(end, cursor)
-    fold(builder, start, end, 4, [], fetch)
+    before = builder.load(cursor)
+    after = builder.add(before, pace)
+    builder.store(after, cursor)
+    start, end = (
+        builder.and_(builder.lshr(at, I64(_FRACTION_BITS)), I64(-FETCHED)) for at in (before, after)
+    )
+    fold(builder, start, end, FETCHED, [], fetch)
 
 
 def _kernel(block_of: Callable[..., _Block], mixes: bool, *name: object) -> Compiled:
     def emit(
         builder: Any, table: Value, at: Value, source: Value, target: Value, weights: Value, scratch: Value,
-        line: Value, *fetching: Value,
+        line: Value, pace: Value, *ahead: Value,
     ) -> Value:  # fmt: skip
         move = _record(builder, records.Move, builder.add(table, builder.mul(at, I64(8))))
         cursor = cgutils.alloca_once(builder, I64)
         builder.store(line, cursor)
+        step = functools.partial(_fetch, builder, cursor, pace, table, *ahead)
 
         def at_places(block: _Block, address: Value) -> list[Value]:
             offsets = _words(builder, address, 2 * TOGETHER)
             pieces = [builder.add(target, offset) for offset in offsets[:TOGETHER]]
             sources = [builder.add(source, offset) for offset in offsets[TOGETHER:]]
-
-            fetch = functools.partial(_fetch, builder, cursor, *fetching)
             if not mixes:
-                block.apply(move.vectors, move.vectors_stop, sources, pieces, fetch)
+                block.apply(move.vectors, move.vectors_stop, sources, pieces)
                 return []
             direct = builder.icmp_signed("==", move.draft, I64(0))
             drafts = [
                 builder.select(direct, piece, builder.add(scratch, builder.mul(move.draft, I64(index))))
                 for index, piece in enumerate(pieces)
             ]
-            block.apply(move.vectors, move.vectors_stop, sources, drafts, fetch)
-            _Copy(builder, table, weights, move, True).apply(
-                move.mixed, move.mixed_stop, drafts, pieces, fetch
+            block.apply(move.vectors, move.vectors_stop, sources, drafts)
+            _Copy(builder, table, weights, move, step, True).apply(
+                move.mixed, move.mixed_stop, drafts, pieces
             )
             return []
 
@@ -287,11 +285,11 @@ def _kernel(block_of: Callable[..., _Block], mixes: bool, *name: object) -> Comp
         with builder.if_else(builder.icmp_signed("==", move.shuffled, I64(0))) as branches:
             for shuffled, branch in zip((False, True), branches, strict=True):
                 with branch:
-                    block = block_of(builder, table, weights, move, shuffled)
+                    block = block_of(builder, table, weights, move, step, shuffled)
                     fold(builder, first, stop, 16 * TOGETHER, [], functools.partial(at_places, block))
         return builder.load(cursor)
 
-    perform = compiled_only(typed(types.int64, *[types.int64] * 11), emit)
+    perform = compiled_only(typed(types.int64, *[types.int64] * 10), emit)
 
     def kernel(
         table: int, source: int, target: int, weights: int, scratch: int, thread: int, threads: int
@@ -301,12 +299,12 @@ def _kernel(block_of: Callable[..., _Block], mixes: bool, *name: object) -> Comp
         for index in range(header.tiles * thread // threads, stop):
             tile = _read_tile(table, header.first_tile + index * _TILE_WORDS)
             ahead = _read_tile(table, header.first_tile + min(index + 1, stop - 1) * _TILE_WORDS)
-            line, lines_stop = table + ahead.lines, table + ahead.lines_stop
-            pace = ((lines_stop - line) // (4 * tile.steps) + 1) * 4
+            line = ahead.lines << _FRACTION_BITS
+            pace = ((ahead.lines_stop - ahead.lines + 1 << _FRACTION_BITS) - 1) // max(tile.steps, 1)
             for at in range(tile.first_move, tile.stop_move, _MOVE_WORDS):
                 line = perform(
                     table, at, source + tile.source, target + tile.target, weights, scratch,
-                    line, lines_stop, pace, source + ahead.source, target + ahead.target,
+                    line, pace, source + ahead.source, target + ahead.target,
                 )  # fmt: skip
 
     return compile_function(rename(kernel, *name), light=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from numcol.cpu.patterns.records import FETCHED
 from numcol.host import LINE
 from numcol.indexmath import ceil_div
 
@@ -27,10 +28,10 @@ def of_elements(itemsize: int, axes: Iterable[np.ndarray]) -> Ranges:
 
 
 def _touched(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """Wherever in a line the array starts."""
+    """The first of every few lines, wherever in a line the array starts."""
     first = starts // LINE
-    counts = ceil_div(stops, LINE) + 1 - first
-    return np.arange(counts.sum()) + (first + counts - counts.cumsum()).repeat(counts)
+    counts = ceil_div(ceil_div(stops, LINE) + 1 - first, FETCHED)
+    return FETCHED * np.arange(counts.sum()) + (first + FETCHED * (counts - counts.cumsum())).repeat(counts)
 
 
 def listed(source: Ranges, target: Ranges) -> np.ndarray:

@@ -10,14 +10,14 @@ import numpy as np
 from numcol.cpu.patterns import records, terms
 from numcol.cpu.patterns.effort import Effort
 from numcol.cpu.patterns.parts import Piece, thawed
-from numcol.cpu.patterns.records import SHUFFLE_BYTES, TOGETHER, VECTOR_BYTES, Lanes
+from numcol.cpu.patterns.records import SHUFFLE_BYTES, TOGETHER, VBMI, VECTOR_BYTES, Lanes
 from numcol.cpu.patterns.terms import Bounds
 from numcol.host import LINE
 from numcol.indexmath import ceil_div
 from numcol.jit import tables
 
-# In cycles for all places together, as fitted to timings on Zen 3.
-_BLOCK_CYCLES, _VECTOR_CYCLES, _TERM_CYCLES = 6, 5, 4.3
+# In cycles for all places together, as fitted to timings on Zen 3 and 4.
+_BLOCK_CYCLES, _VECTOR_CYCLES, _TERM_CYCLES = (7, 3, 6.2) if VBMI else (7, 5, 4.5)
 
 
 class Job(NamedTuple):
@@ -51,14 +51,13 @@ class Pattern(NamedTuple):
     mixed_terms: int = 0
     draft: int = 0
 
-    @property
-    def steps(self) -> int:
-        return self.vectors.length + self.mixed.length
+    def steps(self, copies: bool) -> int:
+        return self.vectors.length if copies else self.terms + self.mixed.length
 
     def cycles(self, taps: int) -> float:
         return (
             _BLOCK_CYCLES
-            + _VECTOR_CYCLES * self.steps
+            + _VECTOR_CYCLES * (self.vectors.length + self.mixed.length)
             + _TERM_CYCLES * (self.terms * taps + self.mixed_terms)
         )
 

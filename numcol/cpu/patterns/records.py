@@ -16,6 +16,7 @@ VBMI = host.VECTOR_BYTES == 64 and "avx512vbmi" in host.FEATURES
 VECTOR_BYTES, SHUFFLE_BYTES = (64, 64) if VBMI else (32, 16)
 
 TOGETHER = 4  # places that share each term's mask and bookkeeping; four sums hide an addition's latency
+FETCHED = 4  # neighbouring cache lines to which one entry of a list refers; it has a byte for each
 
 
 class Header(NamedTuple):
@@ -28,7 +29,7 @@ class Tile(NamedTuple):
     first_move: int
     stop_move: int
     steps: int  # vectors that its moves make, for all places together
-    lines: int  # a list of the cache lines that it touches: twice the line, plus one in the target
+    lines: int  # a list of the cache lines that it touches: twice the first line, plus one in the target
     lines_stop: int
     source: int
     target: int

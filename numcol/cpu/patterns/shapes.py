@@ -33,6 +33,11 @@ class Cut(NamedTuple):
     chunk: int  # values in a pattern; none, for an index that is outside the patterns
     extent: int  # values in a tile
 
+    @property
+    def least(self) -> int:
+        """Values in a tile at either end. A smaller one would have no time to prefetch the next."""
+        return max(self.chunk, ceil_div(self.extent, 2))
+
 
 def _chunks(digits: Sequence[Digit], lanes: Lanes, wanted: int) -> list[int]:
     """Of patterns with about `wanted` elements. Each phase should fill its vectors."""

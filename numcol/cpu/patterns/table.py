@@ -19,7 +19,7 @@ from numcol.cpu.patterns.terms import Bounds
 from numcol.jit import tables
 from numcol.tiling import Unsuitable
 
-_MOVE_CYCLES, _LINE_CYCLES = 55, 3.3  # as fitted to timings on Zen 3
+_MOVE_CYCLES, _LINE_CYCLES = 90, 2.2  # as fitted to timings on Zen 3 and 4
 
 
 class _Move(NamedTuple):
@@ -61,7 +61,8 @@ def _move(lists: Lists, chosen: Sequence[Part], bounds: Bounds | None) -> _Move:
         *ends(places),
     )  # fmt: skip
     cycles = _MOVE_CYCLES + places.length * pattern.cycles(taps.length)
-    return _Move(record, places.length * pattern.steps, cycles, reach(pattern), (targets, targets + length))
+    steps = places.length * pattern.steps(lists.job.copies)
+    return _Move(record, steps, cycles, reach(pattern), (targets, targets + length))
 
 
 class _Writer:
@@ -79,7 +80,7 @@ class _Writer:
         tile = start // 8, stop // 8, sum(move.steps for move in found), *lists.add(touched)
         reach = [end for move in found for end in move.reach] or [0]
         return _Program(
-            tile, min(reach), max(reach), sum(move.cycles for move in found) + _LINE_CYCLES * len(touched)
+            tile, min(reach), max(reach), sum(move.cycles for move in found) + _LINE_CYCLES * touched.nbytes
         )
 
 
