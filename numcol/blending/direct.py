@@ -54,11 +54,23 @@ def _tap_shares(slide: Slide, taper: np.ndarray) -> np.ndarray:
 class DirectCanvas:
     """As `Canvas`."""
 
-    def __init__(self, result: Array, slides: Sequence[Slide], tapers: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self, result: Array, slides: Sequence[Slide], tapers: Sequence[np.ndarray], extents: Sequence[int]
+    ) -> None:
         self.result, self.slides, self.parts = result, slides, _parts(result)
         self.shares = [_tap_shares(*both).astype(result.dtype) for both in zip(slides, tapers, strict=True)]
         self.shares[-1] = self.shares[-1].repeat(self.parts, 1)
         self.ones = np.ones(max(result.shape[:PLAIN]), result.dtype)
+        # The images, and those of the groups and the channels that are not parts of a row.
+        self.plain = [axis for axis in range(PLAIN - (self.parts > 1)) if not axis or result.shape[axis] > 1]
+        entries = math.prod([*extents, *result.shape[1:PLAIN], *(slide.kernel for slide in slides)])
+        self.blender = blend.Blender(len(slides) + len(self.plain), result.dtype, entries)
+        self._axes: dict[tuple[object, ...], blend.Axis] = {}  # most recur from box to box
+
+    def _plain(self, index: int, images: range, patches: Array) -> blend.Axis:
+        first, count = 0 if index else images.start, patches.shape[index]
+        steps = self.result.strides[index], patches.strides[index], 0
+        return blend.Axis(first, count, 0, first, 1, 1, count, *steps, address_of(self.ones))
 
     def _spatial(self, index: int, windows: range, patches: Array) -> blend.Axis:
         slide, shares, rank = self.slides[index], self.shares[index], len(self.slides)
@@ -85,15 +97,13 @@ class DirectCanvas:
             )
             rows[...] = patches.numpy()
             patches = NUMPY.view(rows, "patches")
-        axes = [self._spatial(index, windows, patches) for index, windows in enumerate(box.windows)][::-1]
-        for axis in reversed(range(PLAIN if self.parts == 1 else 2)):
-            first, count = box.images.start if axis == 0 else 0, patches.shape[axis]
-            steps = self.result.strides[axis], patches.strides[axis], 0
-            axes += [blend.Axis(first, count, 0, first, 1, 1, count, *steps, address_of(self.ones))] * (
-                count > 1 or axis == 0
-            )
-        if math.prod(axis.pixels for axis in axes):
-            blend.blender(axes, self.result.dtype)(patches.address, self.result.address, 0, 0)
+        axes = []
+        for index, windows in enumerate(box.windows):
+            if (key := (index, windows, patches.strides)) not in self._axes:
+                self._axes[key] = self._spatial(index, windows, patches)
+            axes.append(self._axes[key])
+        axes = [self._plain(index, box.images, patches) for index in self.plain] + axes
+        self.blender.add(axes[::-1], patches.address, self.result.address)
 
     def finish(self) -> None:
         """The sums are the result."""

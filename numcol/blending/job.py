@@ -120,7 +120,7 @@ class Job:
         result = views.in_order(views.whole(target), layout, "NGC" + self.spatial)
         canvas: Canvas | direct.DirectCanvas
         if self.on_cpu and isinstance(shares, list) and direct.suits(result, slides, patch_dtype):
-            canvas = direct.DirectCanvas(result, slides, shares)
+            canvas = direct.DirectCanvas(result, slides, shares, self.extents)
         else:
             canvas = Canvas(
                 result, slides, self.extents, shares, patch_dtype, layout[-1] == "C", self.backend

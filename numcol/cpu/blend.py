@@ -1,10 +1,11 @@
 """Adds large patches straight into an image, each pixel weighted by its share, which is known beforehand.
 
-A thread owns rows of the image. It takes every patch that crosses a row while that is in the cache, and
-clears what no earlier call has reached, so the image is passed over once.
+A thread owns rows of the image. It adds every patch that crosses a strip of them while that is in the cache,
+and clears what no earlier call has reached, so the image is passed over once.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,15 +15,22 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import register_jitable
 
-from numcol import host
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.cpu.loops import fold
+from numcol.cpu.runs import fetch_line
+from numcol.host import LINE
 from numcol.indexmath import steps_within
 from numcol.jit import casts, tables
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, compiled_only, rename, splat, typed
-from numcol.plan import Kernel
+
+_STRIP_BYTES = 16 << 10  # stays in the first-level cache
+
+
+class Header(NamedTuple):
+    rows: int
+    axes: int
 
 
 class Axis(NamedTuple):
@@ -41,50 +49,65 @@ class Axis(NamedTuple):
     shares: int  # the address of an array (windows, kernel)
 
 
-_read_axis, _AXIS_WORDS = tables.reader(Axis), tables.words_in(Axis)
+_read_header, _read_axis = tables.reader(Header), tables.reader(Axis)
+_FIRST_AXIS, _AXIS_WORDS = tables.words_in(Header), tables.words_in(Axis)
 
 
 @register_jitable
-def _covering(axis: Axis, pixel: int) -> tuple[int, int]:
-    return steps_within(axis.start, axis.stride, pixel - axis.kernel + 1, pixel + 1, axis.windows)
+def _covering(axis: Axis, low: int, high: int) -> tuple[int, int]:
+    """The windows that reach any of the pixels from low to high - 1."""
+    return steps_within(axis.start, axis.stride, low - axis.kernel + 1, high, axis.windows)
+
+
+@register_jitable
+def _taps(axis: Axis, window: int, low: int, high: int) -> tuple[int, int, int]:
+    """Of a window's taps on those pixels: the first, its pixel, and their count."""
+    start = axis.start + window * axis.stride
+    pixel = max(low, start)
+    return pixel - start, pixel, max(min(high, start + axis.kernel) - pixel, 0)
 
 
 def _each(builder: Any, count: Value, dtype: np.dtype, body: Any) -> None:
-    """Calls `body(offset, type)` for whole vectors, and then for single numbers."""
+    """Calls `body(offset, type)` for whole cache lines, and then for single numbers."""
     size, at = builder.mul(count, I64(dtype.itemsize)), I64(0)
-    for step in 2 * host.VECTOR_BYTES, dtype.itemsize:
-        kind, stop = (
-            ir.VectorType(casts.number_type(dtype), step // dtype.itemsize),
-            builder.and_(size, I64(-step)),
-        )
+    for step in LINE, dtype.itemsize:
+        kind = ir.VectorType(casts.number_type(dtype), step // dtype.itemsize)
+        stop = builder.and_(size, I64(-step))
         fold(builder, at, stop, step, [], functools.partial(body, kind=kind))
         at = stop
+
+
+def _emit_add(
+    dtype: np.dtype, builder: Any, row: Value, patch: Value, shares: Value, factor: Value, count: Value,
+    row_ahead: Value, patch_ahead: Value,
+) -> None:  # fmt: skip
+    def body(at: Value, kind: Any) -> list[Value]:
+        if kind.count > 1:
+            fetch_line(builder, builder.add(builder.add(row, row_ahead), at), level=2)
+            fetch_line(builder, builder.add(builder.add(patch, patch_ahead), at), level=2)
+        old, value, share = (emit_load(builder, builder.add(base, at), kind) for base in (row, patch, shares))
+        share = builder.fmul(share, splat(builder, factor, kind.count))
+        emit_store(builder, builder.add(row, at), builder.fadd(old, builder.fmul(value, share)))
+        return []
+
+    _each(builder, count, dtype, body)
+
+
+def _emit_clear(dtype: np.dtype, builder: Any, row: Value, count: Value) -> None:
+    def body(at: Value, kind: Any) -> list[Value]:
+        emit_store(builder, builder.add(row, at), kind(None))
+        return []
+
+    _each(builder, count, dtype, body)
 
 
 @functools.cache
 def _kernel(dtype: np.dtype) -> Compiled:
     number, itemsize, one, long = numba.from_dtype(dtype), dtype.itemsize, dtype.type(1), numba.int64
-
-    def emit_add(builder: Any, row: Value, patch: Value, shares: Value, factor: Value, count: Value) -> None:
-        def body(at: Value, kind: Any) -> list[Value]:
-            old, value, share = (
-                emit_load(builder, builder.add(base, at), kind) for base in (row, patch, shares)
-            )
-            share = builder.fmul(share, splat(builder, factor, kind.count))
-            emit_store(builder, builder.add(row, at), builder.fadd(old, builder.fmul(value, share)))
-            return []
-
-        _each(builder, count, dtype, body)
-
-    def emit_clear(builder: Any, row: Value, count: Value) -> None:
-        def body(at: Value, kind: Any) -> list[Value]:
-            emit_store(builder, builder.add(row, at), kind(None))
-            return []
-
-        _each(builder, count, dtype, body)
-
-    add = compiled_only(typed(numba.none, long, long, long, number, long), emit_add)
-    clear = compiled_only(typed(numba.none, long, long), emit_clear)
+    add = compiled_only(
+        typed(numba.none, long, long, long, number, long, long, long), functools.partial(_emit_add, dtype)
+    )
+    clear = compiled_only(typed(numba.none, long, long), functools.partial(_emit_clear, dtype))
     load = compiled_only(
         typed(number, long), lambda builder, at: emit_load(builder, at, casts.number_type(dtype))
     )
@@ -92,52 +115,64 @@ def _kernel(dtype: np.dtype) -> Compiled:
     def kernel(
         table: int, patches: int, image: int, weights: int, scratch: int, thread: int, threads: int
     ) -> None:
-        rows, axes, last = tables.word(table, 0), tables.word(table, 1), _read_axis(table, 2)
-        end = last.first + last.pixels
-        for row in range(rows * thread // threads, rows * (thread + 1) // threads):
-            target, crossings, fresh, rest = image, 1, True, row
-            for index in range(1, axes):
-                axis = _read_axis(table, 2 + index * _AXIS_WORDS)
+        header = _read_header(table, 0)
+        across, down = _read_axis(table, _FIRST_AXIS), _read_axis(table, _FIRST_AXIS + _AXIS_WORDS)
+        left, right = across.first, across.first + across.pixels
+        cleared, strip = min(across.fresh, right), max(_STRIP_BYTES // (across.pixels * itemsize), 1)
+        row, stop = header.rows * thread // threads, header.rows * (thread + 1) // threads
+        while row < stop:
+            plane, top = row // down.pixels, down.first + row % down.pixels
+            bottom = min(top + min(strip, stop - row), down.first + down.pixels)
+            row += bottom - top
+
+            target, crossings, fresh, rest = image, 1, True, plane
+            for index in range(2, header.axes):
+                axis = _read_axis(table, _FIRST_AXIS + index * _AXIS_WORDS)
                 pixel, rest = axis.first + rest % axis.pixels, rest // axis.pixels
-                low, high = _covering(axis, pixel)
+                low, high = _covering(axis, pixel, pixel + 1)
                 target, crossings = target + pixel * axis.pixel_step, crossings * (high - low)
                 fresh &= pixel >= axis.fresh
-            if fresh and last.fresh < end:
-                clear(target + last.fresh * itemsize, end - last.fresh)
-            for crossing in range(crossings):
-                source, factor, rest, others = patches, one, row, crossing
-                for index in range(1, axes):
-                    axis = _read_axis(table, 2 + index * _AXIS_WORDS)
+            for pixel in range(max(top, down.fresh) if fresh else bottom, bottom):
+                clear(target + pixel * down.pixel_step + cleared * itemsize, right - cleared)
+
+            first, last = _covering(down, top, bottom)
+            for crossing in range(crossings * (last - first)):
+                above, others = first + crossing % (last - first), crossing // (last - first)
+                source, factor, rest = patches + above * down.window_step, one, plane
+                for index in range(2, header.axes):
+                    axis = _read_axis(table, _FIRST_AXIS + index * _AXIS_WORDS)
                     pixel, rest = axis.first + rest % axis.pixels, rest // axis.pixels
-                    low, high = _covering(axis, pixel)
+                    low, high = _covering(axis, pixel, pixel + 1)
                     window, others = low + others % (high - low), others // (high - low)
                     tap = pixel - axis.start - window * axis.stride
                     source += window * axis.window_step + tap * axis.tap_step
                     factor *= load(axis.shares + (window * axis.kernel + tap) * itemsize)
-                for window in range(last.windows):
-                    at = last.start + window * last.stride
-                    skipped, stop = max(last.first - at, 0), min(end - at, last.kernel)
-                    patch, shares = (
-                        source + window * last.window_step,
-                        last.shares + window * last.kernel * itemsize,
-                    )
-                    ahead = skipped * itemsize
-                    add(
-                        target + at * itemsize + ahead,
-                        patch + ahead,
-                        shares + ahead,
-                        factor,
-                        max(stop - skipped, 0),
-                    )
+                row_tap, row_pixel, rows = _taps(down, above, top, bottom)
+                source += row_tap * down.tap_step
+                row_shares = down.shares + (above * down.kernel + row_tap) * itemsize
+                for window in range(across.windows):
+                    tap, pixel, count = _taps(across, window, left, right)
+                    for step in range(rows):
+                        add(
+                            target + (row_pixel + step) * down.pixel_step + pixel * itemsize,
+                            source + step * down.tap_step + window * across.window_step + tap * itemsize,
+                            across.shares + (window * across.kernel + tap) * itemsize,
+                            factor * load(row_shares + step * itemsize),
+                            count, strip * down.pixel_step, strip * down.tap_step,
+                        )  # fmt: skip
 
     return compile_function(rename(kernel, dtype.name), light=True)
 
 
-def blender(axes: Sequence[Axis], dtype: np.dtype) -> Kernel:
-    """Innermost first. Along the first, pixels and taps lie side by side."""
-    rows, entries = (
-        math.prod(axis.pixels for axis in axes[1:]),
-        math.prod(axis.windows * axis.kernel for axis in axes),
-    )
-    table = np.array([rows, len(axes), *tables.flatten(axes)], np.int64)
-    return threads.launcher(_kernel(dtype), table, 0, rows, 2 * entries * dtype.itemsize)
+class Blender:
+    """For batches with so many axes, none of which has more entries than `most`."""
+
+    def __init__(self, axes: int, dtype: np.dtype, most: int) -> None:
+        self.itemsize, self.table = dtype.itemsize, np.empty(_FIRST_AXIS + axes * _AXIS_WORDS, np.int64)
+        self.launch = threads.launcher(_kernel(dtype), self.table, 0, most, 2 * most * dtype.itemsize)
+
+    def add(self, axes: Sequence[Axis], patches: int, image: int) -> None:
+        """The axes are innermost first. Along the first, pixels and taps lie side by side."""
+        if axes[0].pixels and (rows := math.prod(axis.pixels for axis in axes[1:])):
+            self.table[:] = *Header(rows, len(axes)), *itertools.chain(*axes)
+            self.launch(patches, image, 0, 0)
