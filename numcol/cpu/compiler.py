@@ -16,6 +16,8 @@ from numba.core.runtime import rtsys
 
 from numcol import cache, host
 
+binding.initialize_native_asmparser()  # for inline assembly
+
 if hasattr(os, "register_at_fork"):  # a child forked while another thread compiles would wait for ever
     os.register_at_fork(
         before=global_compiler_lock.acquire,

@@ -1,14 +1,17 @@
 """The CPU's dot-product instructions against the reference."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import numcol
 from numcol import host
-from numcol.cpu.conv import schemes
+from numcol.cpu.conv import dots, schemes
+from tests.conv import checks
 from tests.cpu.test_conv_paths import check, layer, tuned
 
 pytestmark = pytest.mark.skipif(not host.IS_X86, reason="needs an x86 processor")
+needs_bfloat16 = pytest.mark.skipif(not dots._has_fast_bfloat16(), reason="needs AVX-512 for bfloat16")
 PAIRS = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8")]
 
 
@@ -19,13 +22,36 @@ def _bundled(monkeypatch):
     monkeypatch.setattr(schemes, "candidates", lambda plan: [s for s in every(plan) if s.depth > 1][1:2])
 
 
-@pytest.mark.parametrize(("image", "weight"), PAIRS)
-def test_layers(rng, image, weight):
+def check_layers(rng, *dtypes):
     for channels in 2, 3, 4, 17, 32, 65, 130:
         for operation in "conv", "conv_grad_image":
             with tuned(rng):
                 problem = layer(rng, channels=channels, filters=max(channels % 32, 2), pad_mode="constant")
-                check(rng, operation, problem, image, weight, "int32")
+                check(rng, operation, problem, *dtypes)
+
+
+@pytest.mark.parametrize(("image", "weight"), PAIRS)
+def test_integers(rng, image, weight):
+    check_layers(rng, image, weight, "int32")
+
+
+@needs_bfloat16
+@pytest.mark.parametrize(("dtype", "compute_dtype"), [("bfloat16", None), ("float32", "float8_e4m3fn")])
+def test_floats(rng, dtype, compute_dtype):
+    check_layers(rng, dtype, None, None, compute_dtype)
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("operation", ["conv", "conv_grad_image"])
+def test_what_is_not_finite_stays_in_its_windows(rng, operation):
+    for index in range(12):
+        problem = layer(rng, 300_000, channels=5, filters=5, pad_mode="constant")
+        values = [each.astype(ml_dtypes.bfloat16) for each in problem.factors(rng, operation)]
+        values[index % 2].flat[rng.integers(values[index % 2].size)] = np.inf if index % 4 < 2 else np.nan
+        exact, slack = checks.expect(operation, *values, **problem.keywords(operation))
+        with tuned(rng):
+            result = getattr(numcol, operation)(*values, **problem.keywords(operation))
+        checks.assert_close(result, exact, slack, problem)
 
 
 @pytest.mark.parametrize(("image", "weight"), PAIRS)

@@ -1,6 +1,7 @@
-"""Instructions that multiply a few neighbouring 8-bit or 16-bit integers, and add them into one 32-bit lane.
+"""Instructions that multiply a few neighbouring numbers of 8 or 16 bits, and add them into one 32-bit lane.
 
-To the microkernel, such a bundle of channels is one number of 32 bits. The sums stay exact.
+To the microkernel, such a bundle of channels is one number of 32 bits. Sums of integers stay exact. In
+bfloat16, the hardware takes subnormal factors and sums for zero.
 """
 
 from typing import Any, NamedTuple
@@ -8,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from numcol import host
+from numcol import dtypes, host
 from numcol.arithmetic import INT32, Product
-from numcol.jit.primitives import I16, Value, call
+from numcol.jit.primitives import I16, Value, assembly, call
 
 _INT8, _UINT8, _INT16 = map(np.dtype, ("int8", "uint8", "int16"))
 # For each width of vector: the feature that it needs, and the instruction.
@@ -37,7 +38,19 @@ def _has_vnni() -> bool:
     return host.VECTOR_BYTES == 64 and "avx512vnni" in host.FEATURES
 
 
+def _has_fast_bfloat16() -> bool:
+    """Only AMD's processors have SSE4a."""
+    return host.VECTOR_BYTES == 64 and {"avx512bf16", "sse4a"} <= host.FEATURES
+
+
+def _fits_bfloat16(product: Product) -> bool:
+    names = (product.rounding or factor.name for factor in (product.image, product.weight))
+    return product.accumulator == dtypes.FLOAT32 and all(n.startswith(("bfloat16", "float8")) for n in names)
+
+
 def choose(product: Product) -> Dot | None:
+    if _has_fast_bfloat16() and _fits_bfloat16(product):
+        return Dot(*[dtypes.named("bfloat16")] * 2)
     if product.accumulator != INT32 or _PAIRS[host.VECTOR_BYTES][0] not in host.FEATURES:
         return None
     if _has_vnni() and {product.image, product.weight} == {_INT8, _UINT8}:
@@ -50,6 +63,10 @@ def spare_registers(dot: Dot | None) -> int:
 
 
 def multiply_add(builder: Any, dot: Dot, pixels: Value, weights: Value, total: Value) -> Value:
+    if dtypes.is_float(dot.image):  # the intrinsic's types differ between LLVM's releases
+        return assembly(
+            builder, "vdpbf16ps $3, $2, $0", "=v,0,v,v", total.type, total, pixels, weights, pure=True
+        )
     if dot.image != _INT16:
         unsigned_first = (pixels, weights) if dot.image == _UINT8 else (weights, pixels)
         return call(builder, "llvm.x86.avx512.vpdpbusd.512", total.type, total, *unsigned_first)

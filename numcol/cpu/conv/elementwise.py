@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numcol.arithmetic import working
 from numcol.cpu import transpose
 from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import vectors
@@ -17,7 +18,7 @@ from numcol.cpu.conv.interpreter import routine, words_at
 from numcol.cpu.conv.scripts import Loop, Script, Strided, zeros
 from numcol.cpu.loops import first_match, fold, in_blocks, nest
 from numcol.jit.memory import emit_load, emit_store
-from numcol.jit.primitives import I64, Value
+from numcol.jit.primitives import I64, Value, constant, resize
 
 _OWN_LOOPS = 3  # the interpreter runs the rest
 _MOST_LANES = 16  # the code that gathers them grows with their number
@@ -29,7 +30,7 @@ Compute = Callable[..., Value]
 
 class Conversion(NamedTuple):
     source: np.dtype
-    target: np.dtype  # one that kernels compute in, and that can hold the source
+    target: np.dtype  # one that kernels multiply, and that can hold the source
     rounding: str | None = None
     conjugated: bool = False
 
@@ -138,8 +139,14 @@ def compile_routine(
 @functools.cache
 def converter(conversion: Conversion) -> Compiled:
     def convert(builder: Any, bits: Value) -> Value:
-        numbers = vectors.decode(builder, bits, *conversion)
-        return builder.bitcast(numbers, vectors.bits_type(conversion.target, bits.type.count))
+        source, target, rounding, conjugated = conversion
+        if conversion.only_copies:
+            return bits
+        numbers = vectors.decode(builder, bits, source, working(target), rounding, conjugated)
+        bits = builder.bitcast(numbers, vectors.bits_type(working(target), bits.type.count))
+        if target == working(target):
+            return bits
+        return resize(builder, builder.lshr(bits, constant(bits.type, 16)), 16)  # bfloat16 is the upper half
 
     lanes = min(vectors.lanes_of(conversion.target), _MOST_LANES)
     return compile_routine(

@@ -16,6 +16,7 @@ import numpy as np
 from llvmlite import ir
 
 from numcol import dtypes, host
+from numcol.arithmetic import INT32, working
 from numcol.conv_plan import IMAGE, PACKED, WEIGHT, WORKSPACE, Addresses, ConvPlan, Packing, Program
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled
@@ -121,7 +122,8 @@ def _finite_checker(dtype: np.dtype) -> Compiled:
 
         def check(first: Value, count: int) -> Value:
             def look(at: Value, found: Value) -> list[Value]:
-                numbers = emit_load(builder, builder.add(start, at), vectors.number_type(dtype, count))
+                bits = emit_load(builder, builder.add(start, at), vectors.bits_type(dtype, count))
+                numbers = vectors.decode(builder, bits, dtype, working(dtype))
                 differences = builder.fsub(numbers, numbers)
                 odd = builder.fcmp_unordered("uno", differences, differences)
                 return [builder.or_(found, builder.bitcast(odd, found.type))]
@@ -238,8 +240,8 @@ def pack(script: Script, plan: ConvPlan, panels: Panels, box: Box, target: Strid
         if count % depth:
             elementwise.clear(script, how, [*outer, bundles * depth], narrow)
         elementwise.convert(script, how, [*outer, count], narrow, source)
-        how, source = Conversion(scheme.shape.dtype, scheme.shape.dtype), dense
-    fill(script, how, panels, shape, target, source)
+        source = dense
+    fill(script, Conversion(INT32, INT32) if depth > 1 else how, panels, shape, target, source)
     pieces = 1 if own.channels == panels.channels else own.size // own.tap_step
     _check_finite(script, how.target, target, own.size // pieces, (pieces, 0, panels.tap_step))
 
