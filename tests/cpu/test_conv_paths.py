@@ -64,6 +64,8 @@ SETTINGS = [
     (winograd, "_DISTANT_BYTES", [0, 1 << 30]),
     (winograd, "_LEAST_PATCHES", [1]),
     (winograd, "_MOST_PRODUCTS", [4]),
+    (winograd, "_MOST_PACKINGS", [0, 1 << 20]),
+    (winograd, "_CHUNK", [5, 64]),
     (winograd, "_TILE_PATCHES", [(2, 2, 2), (16, 32, 64)]),
     (transforms, "ALGORITHMS", [transforms.ALGORITHMS, transforms.ALGORITHMS[::-1]]),
     (winograd, "_FILTER_BYTES", [64, 512]),
@@ -191,6 +193,14 @@ def test_winograd(rng, operation, stride):
             getattr(numcol, operation)(*arrays, out=out.array, fastmath=True, **keywords)
         checks.assert_close(out.array, exact, 5e-5 * np.abs(exact).max(), problem)
         assert out.intact(), problem
+
+
+def test_winograd_rounds_alike_whoever_packs(rng):
+    problem = Problem("NHWC", (9, 14), (3, 3), 65, 17, padding=1)
+    (image, weight), options = problem.factors(rng, "conv"), problem.options | {"fastmath": True}
+    with tuned(rng, winograd.conv), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd, "_MOST_PACKINGS", 1 << 20)
+        assert_same_bits(numcol.conv(image, weight, **options), numcol.Conv(weight, **options)(image))
 
 
 @pytest.mark.parametrize("along", LANES)

@@ -40,6 +40,7 @@ class Shape(NamedTuple):
     lanewise: bool = False
     dot: Dot | None = None
     looks_ahead: bool = False  # the bands share out fetching as much again of the right factor, which follows
+    resumes: bool = False  # sums that are there come first, so that one made in parts rounds as if whole
     ends_short: bool = False  # whether the last vector is half as wide as a register
 
     @property
@@ -168,18 +169,24 @@ def changed_if(
     return merged
 
 
-def _store(
-    builder: Any, shape: Shape, record: _Record, rows: list[Value], bias: Value, sums: list[Value]
-) -> None:
-    def spread(first: Value) -> list[Value]:
-        step = record.vector_step if shape.lanewise else I64(host.VECTOR_BYTES)
-        return vectors.spaced(builder, first, step, shape.vectors)
+def _spread(builder: Any, shape: Shape, record: _Record, rows: list[Value]) -> list[Value]:
+    """The address of each vector of these rows of the sums."""
+    step = record.vector_step if shape.lanewise else I64(host.VECTOR_BYTES)
+    return [at for row in rows for at in vectors.spaced(builder, row, step, shape.vectors)]
 
-    def plus(addresses: list[Value]) -> list[Value]:
+
+def _plus_if(builder: Any, flag: Value, sums: list[Value], addresses: list[Value]) -> list[Value]:
+    def plus() -> list[Value]:
         kinds = dict(zip(addresses, (total.type for total in sums), strict=True))
         terms = {at: emit_load(builder, at, kind) for at, kind in kinds.items()}
         return [vectors.add(builder, total, terms[at]) for total, at in zip(sums, addresses, strict=True)]
 
+    return changed_if(builder, builder.icmp_signed("!=", flag, I64(0)), sums, plus)
+
+
+def _store(
+    builder: Any, shape: Shape, record: _Record, places: list[Value], bias: Value, sums: list[Value]
+) -> None:
     def rectified() -> list[Value]:
         floor = ending.floor_vector(builder, record.floor, shape.dtype)
         return [
@@ -187,15 +194,13 @@ def _store(
             for total in sums
         ]
 
-    adds, biased, rectifies = (
-        builder.icmp_signed("!=", flag, I64(0)) for flag in (record.adds, record.biased, record.rectifies)
-    )
-    places = [at for row in rows for at in spread(row)]
-    sums = changed_if(builder, adds, sums, lambda: plus(places))
-    sums = changed_if(builder, biased, sums, lambda: plus(spread(bias) * len(rows)))
+    if not shape.resumes:
+        sums = _plus_if(builder, record.adds, sums, places)
+    biases = _spread(builder, shape, record, [bias]) * (len(sums) // shape.vectors)
+    sums = _plus_if(builder, record.biased, sums, biases)
     if not dtypes.is_complex(shape.dtype):
-        sums = changed_if(builder, rectifies, sums, rectified)
-    ending.store(builder, ending.can_stream(builder, record.streams, rows[0]), places, sums)
+        sums = changed_if(builder, builder.icmp_signed("!=", record.rectifies, I64(0)), sums, rectified)
+    ending.store(builder, ending.can_stream(builder, record.streams, places[0]), places, sums)
 
 
 def _band(
@@ -214,10 +219,16 @@ def _band(
             starts = builder.add(moved, left_start), builder.add(right, right_start)
             return _add_run(builder, shape, record, lefts, [*starts, terms], carried)
 
-        zeros = [kind(None) for kind in shape.kinds] * rows
-        _, *sums = fold(builder, *runs, 8 * _RUN_WORDS, [builder.add(right, ahead), *zeros], add_run)
-        offsets = words_at(builder, band, _BAND_WORDS + shape.rows + rows)[-rows:]
-        _store(builder, shape, record, [builder.add(target, offset) for offset in offsets], bias, sums)
+        def places() -> list[Value]:
+            """Read where they are needed, or they would take registers from the products."""
+            offsets = words_at(builder, band, _BAND_WORDS + shape.rows + rows)[-rows:]
+            return _spread(builder, shape, record, [builder.add(target, offset) for offset in offsets])
+
+        sums = [kind(None) for kind in shape.kinds] * rows
+        if shape.resumes:
+            sums = _plus_if(builder, record.adds, sums, places())
+        _, *sums = fold(builder, *runs, 8 * _RUN_WORDS, [builder.add(right, ahead), *sums], add_run)
+        _store(builder, shape, record, places(), bias, sums)
 
 
 @functools.cache

@@ -57,6 +57,7 @@ class Panels(NamedTuple):
     filters: int
     channels: int  # or bundles of them: see `dots`
     taps: int
+    gap: int = 0  # unused channels after each tap, which spread the taps over the cache's sets
 
     @property
     def channel_step(self) -> int:
@@ -64,7 +65,7 @@ class Panels(NamedTuple):
 
     @property
     def tap_step(self) -> int:
-        return self.channels * self.channel_step
+        return (self.channels + self.gap) * self.channel_step
 
     @property
     def panel_bytes(self) -> int:
@@ -90,7 +91,7 @@ class Panels(NamedTuple):
 
     def part(self, box: Box) -> "Panels":
         """The panels of a box of groups, filters and channels alone."""
-        return Panels(self.scheme, len(box[0]), len(box[1]), len(box[2]), self.taps)
+        return Panels(self.scheme, len(box[0]), len(box[1]), len(box[2]), self.taps, self.gap)
 
     def within(self, size: int) -> tuple[int, int]:
         """How many groups and filters have panels of about `size` bytes in all: at least one panel's."""

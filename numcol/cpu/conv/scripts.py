@@ -5,10 +5,11 @@ the others run it with their buffers shifted.
 """
 
 import array
+import contextlib
 import itertools
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -115,15 +116,23 @@ class Script:
         self.words: list[int] = []
         self.opening_words = 0
         self.closing_start: int | None = None
-        self.scratch_bytes = 0
+        self.scratch_bytes = self._used_bytes = 0
         self.runs = 0  # of the microkernel
         self._boxes: list[tuple[Strided, Sequence[int]]] = []
         self._opening_boxes = 0
 
     def allocate(self, size: int) -> int:
-        start = self.scratch_bytes
-        self.scratch_bytes += round_up(size, host.LINE)
+        start = self._used_bytes
+        self._used_bytes += round_up(size, host.LINE)
+        self.scratch_bytes = max(self.scratch_bytes, self._used_bytes)
         return start
+
+    @contextlib.contextmanager
+    def temporaries(self) -> Iterator[None]:
+        """What is allocated in the block is free again after it."""
+        before = self._used_bytes
+        yield
+        self._used_bytes = before
 
     def array(self, shape: Sequence[int], order: Iterable[int], itemsize: int) -> Strided:
         steps, size = dense_steps(shape, order, itemsize)

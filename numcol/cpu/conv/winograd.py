@@ -5,6 +5,7 @@ half the weights, which suits few pixels; at stride 2 it takes 25. A tile transf
 microkernel sum over the channels at each point, and transforms the sums back, all in the cache.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,7 +32,7 @@ from numcol.cpu.conv.interpreter import SCRATCH
 from numcol.cpu.conv.microkernel import Region, Terms
 from numcol.cpu.conv.packing import Panels
 from numcol.cpu.conv.schemes import Scheme
-from numcol.cpu.conv.scripts import Box, Job, Script, Strided, even_extent, round_up
+from numcol.cpu.conv.scripts import Box, Job, Run, Script, Strided, even_extent, round_up
 from numcol.cpu.conv.transforms import TAPS, Algorithm
 from numcol.dtypes import FLOAT32
 from numcol.indexmath import ceil_div
@@ -47,6 +48,9 @@ _FILTER_BYTES = 256  # of a tile: its sums at all the points should stay in the 
 _DISTANT_BYTES = 2 << 20  # so many weights are in no core's own cache
 _TRANSFORM_CYCLES = 6  # to stage and transform a vector of pixels
 _LINE_CYCLES = 4  # to fetch a line of weights
+_PACKING_CYCLES = 10  # to make one
+_CHUNK = 64  # channels, whose weights a tile transforms at a time
+_MOST_PACKINGS = 2  # of each weight: so many cost less than one that goes through memory
 _SIZE = FLOAT32.itemsize
 
 
@@ -62,20 +66,21 @@ def _patches(windows: Sequence[int], algorithm: Algorithm) -> list[int]:
     return [batch, *(ceil_div(side, algorithm.outputs) for side in sides)]
 
 
-def _tiling(plan: ConvPlan, patches: Sequence[int], points: int, scheme: Scheme) -> _Tiling:
+def _tiling(plan: ConvPlan, patches: Sequence[int], points: int, scheme: Scheme, packs: bool) -> _Tiling:
     groups, filters, channels = plan.weight.shape[:3]
-    panels, (few, usual, many) = Panels(scheme, groups, filters, channels, points), _TILE_PATCHES
-    if panels.size > _DISTANT_BYTES:
-        panels = panels._replace(scheme=scheme._replace(shape=scheme.shape._replace(looks_ahead=True)))
+    panels, (few, usual, many) = Panels(scheme, groups, filters, channels, points, gap=packs), _TILE_PATCHES
+    shape = scheme.shape._replace(resumes=packs, looks_ahead=panels.size > _DISTANT_BYTES and not packs)
+    panels = panels._replace(scheme=scheme._replace(shape=shape))
     room = scripts.own_room(scripts.bytes_in(plan.image) + panels.size)
     fitting = room // (points * (channels * _SIZE + 2 * _FILTER_BYTES))
     most = max(min(max(channels // _CHANNELS_PER_PATCH, usual), many, fitting), few)
     box = shrink(patches, lambda box: math.prod(box) <= most, lambda box: -box[-1] - box[-2] / 2)
     product = schemes.product_cycles(scheme, 1, filters)
+    line = _PACKING_CYCLES if packs else _LINE_CYCLES
 
     def cycles(filters: np.ndarray, *counts: np.ndarray) -> np.ndarray:
         rows = np.maximum(math.prod(counts), scheme.shape.rows)
-        each = filters * (rows * product + _LINE_CYCLES * _SIZE / host.LINE)
+        each = filters * (rows * product + line * _SIZE / host.LINE)
         return np.asarray(points * channels * (each + rows * _TRANSFORM_CYCLES / scheme.lanes))
 
     extents, units = (round_up(filters, scheme.filters), *box), (scheme.filters, 1, 1, 1)
@@ -84,15 +89,15 @@ def _tiling(plan: ConvPlan, patches: Sequence[int], points: int, scheme: Scheme)
 
 
 class _Planner:
-    def __init__(self, plan: ConvPlan, view: Geometry, algorithm: Algorithm) -> None:
-        self.plan, self.view, self.algorithm = plan, view, algorithm
-        self.units, self.patches = (
-            (1, algorithm.outputs, algorithm.outputs),
-            _patches(view.windows, algorithm),
-        )
+    """If it `packs`, each tile transforms its own weights, a few channels at a time."""
+
+    def __init__(self, plan: ConvPlan, view: Geometry, algorithm: Algorithm, packs: bool) -> None:
+        self.plan, self.view, self.algorithm, self.packs = plan, view, algorithm, packs
+        self.units = 1, algorithm.outputs, algorithm.outputs
+        self.patches = _patches(view.windows, algorithm)
         # Narrow panels are slower, but with few patches only they give every thread some.
         tilings = (
-            _tiling(plan, self.patches, algorithm.points**2, scheme)
+            _tiling(plan, self.patches, algorithm.points**2, scheme, packs)
             for scheme in schemes.plain(plan, schemes.ALONG_FILTERS)
         )
         self.tiling = min(tilings, key=lambda tiling: tiling.cycles)
@@ -102,30 +107,34 @@ class _Planner:
         """With steps down and across the points."""
         return array._replace(steps=(self.algorithm.points * step, step))
 
-    def _packing(self) -> Packing:
-        panels, weight, how = self.panels, self.view.weight, self.scheme.conversion(self.plan, "weight")
+    def _pack(self, script: Script, panels: Panels, box: Box, target: Strided) -> None:
+        """Writes part of the panels, from a box of the weight's groups, filters and channels."""
+        weight, how = self.view.weight, self.scheme.conversion(self.plan, "weight")
         steps = *weight.steps[:2], *weight.steps[-2:], weight.steps[2]
+        plain = panels.part(box)._replace(taps=TAPS**2)
+        source = Strided(SCRATCH, script.allocate(plain.size), (TAPS * plain.tap_step, plain.tap_step))
+        shape = plain.groups, plain.filters, TAPS, TAPS, plain.channels
+        packing.fill(script, how, plain, shape, source, weight.within(box)._replace(steps=steps))
+        arrays = self._square(target, panels.tap_step), source
+        each = plain.size // plain.panel_bytes, panels.panel_bytes, plain.panel_bytes
+        transforms.apply(
+            script, self.algorithm.of_taps, TAPS, arrays, plain.channels * plain.channel_step, [each]
+        )
 
+    def packing(self) -> Packing:
         def write(script: Script, box: Box) -> None:
-            plain = panels.part(box)._replace(taps=TAPS**2)
-            source = Strided(SCRATCH, script.allocate(plain.size), (TAPS * plain.tap_step, plain.tap_step))
-            shape = plain.groups, plain.filters, TAPS, TAPS, plain.channels
-            packing.fill(script, how, plain, shape, source, weight.within(box)._replace(steps=steps))
-            target = self._square(panels.first.within(box), panels.tap_step)
-            each = plain.size // plain.panel_bytes, panels.panel_bytes, plain.panel_bytes
-            transforms.apply(script, self.algorithm.of_taps, TAPS, (target, source), plain.tap_step, [each])
+            self._pack(script, self.panels, box, self.panels.first.within(box))
 
-        return packing.packing(self.plan, panels, write, weight)
+        return packing.packing(self.plan, self.panels, write, self.view.weight)
 
-    def program(self) -> Program:
+    def runner(self) -> Run:
         view, panels = self.view, self.panels
         windows = [*map(math.prod, zip(self.tiling.patches, self.units, strict=True))]
         filters = even_extent(self.tiling.filters, _FILTER_BYTES // _SIZE, self.scheme.filters)
         job = Job(self.plan, [*view.pixel_cuts(windows), *panels.cuts(view, 1, filters)], self._write)
         products = math.prod(self.patches) * panels.size // _SIZE
         work = scripts.work_of(products, self.plan.result.size, FLOAT32)
-        batches = np.arange(len(job)) // ceil_div(panels.filters, filters)
-        return Program(job.runner(work, batches), 0, self._packing())
+        return job.runner(work, np.arange(len(job)) // ceil_div(panels.filters, filters))
 
     def _by_point(self, script: Script, size: int) -> Strided:
         """An array for each point. An odd number of lines apart, they spread over the cache's sets."""
@@ -138,36 +147,55 @@ class _Planner:
         strides = map(math.prod, zip(pixels.steps[FIRST_PIXEL:], self.units, strict=True))
         return [*zip(counts, strides, steps, strict=True)][::-1]
 
+    def _values(self, script: Script, box: Box, counts: Sequence[int], depth: int) -> Strided:
+        """Of the patches of a box of groups, channels and windows. They lie `depth` bytes apart."""
+        algorithm, how = self.algorithm, self.scheme.conversion(self.plan, "image")
+        values = self._by_point(script, math.prod(counts) * depth)
+        with script.temporaries():
+            pixels = staging.stage(script, self.view, how, box, CHANNEL, lanes=self.scheme.lanes).first
+            loops = [(times, own, step) for times, step, own in self._patch_loops(counts, pixels, depth)]
+            steps = tuple(step // algorithm.stride for step in pixels.steps[-2:])
+            arrays = values, pixels._replace(steps=steps)
+            transforms.apply(script, algorithm.of_pixels, algorithm.points, arrays, depth, loops)
+        return values
+
+    def _multiply(self, script: Script, box: Box, values: Strided, products: Strided, region: Region) -> None:
+        """`box` has the groups, the filters and the channels."""
+        panels, weights, channels = self.panels, self.panels.first.within(box), box[2]
+        if self.packs:
+            panels = panels.part(box)
+            weights = Strided(SCRATCH, script.allocate(panels.size))
+            self._pack(script, panels, box, weights)
+        terms = Terms(len(channels), _SIZE, panels.channel_step)
+        outer = [
+            (ceil_div(len(box[1]), self.scheme.filters), 0, panels.panel_bytes, panels.channel_step),
+            (panels.taps, values.steps[-1], panels.tap_step, products.steps[-1]),
+        ]
+        operands = values.shifted(channels.start * _SIZE), weights, products
+        bands = microkernel.bands(script.job, self.scheme.shape, [region], terms)
+        bands.multiply(script, operands, outer=outer, adds=channels.start > 0)
+
     def _write(self, script: Script, tile: Box) -> None:
         *windows, groups, filters = tile
         plan, panels, scheme, algorithm = self.plan, self.panels, self.scheme, self.algorithm
-        counts = _patches([*map(len, windows)], algorithm)
+        counts, channels = _patches([*map(len, windows)], algorithm), range(panels.channels)
         whole = [
             range(span.start, span.start + count * unit)
             for span, count, unit in zip(windows, counts, self.units, strict=True)
         ]
-        read, written = [groups, range(panels.channels), *whole], [groups, filters, *windows]
-        how = scheme.conversion(plan, "image")
-        pixels = staging.stage(script, self.view, how, read, CHANNEL, lanes=scheme.lanes).first
         patches, depth = np.arange(math.prod(counts)), round_up(panels.channels, scheme.lanes) * _SIZE
-        values = self._by_point(script, len(patches) * depth)
-        loops = [(times, own, step) for times, step, own in self._patch_loops(counts, pixels, depth)]
-        arrays = values, pixels._replace(steps=tuple(step // algorithm.stride for step in pixels.steps[-2:]))
-        transforms.apply(script, algorithm.of_pixels, algorithm.points, arrays, depth, loops)
+        values = self._values(script, [groups, channels, *whole], counts, depth)
         script.end_opening()
 
-        blocks = ceil_div(len(filters), scheme.filters)
-        width = blocks * panels.channel_step
+        width = round_up(len(filters), scheme.filters) * _SIZE
         products, start = self._by_point(script, len(patches) * width), np.zeros(1, np.int64)
         region = Region(patches * depth, patches * width, start, start)
-        terms = Terms(panels.channels, _SIZE, panels.channel_step)
-        outer = [
-            (blocks, 0, panels.panel_bytes, panels.channel_step),
-            (panels.taps, values.steps[-1], panels.tap_step, products.steps[-1]),
-        ]
-        operands = values, panels.first.within([groups, filters]), products
-        microkernel.bands(script.job, scheme.shape, [region], terms).multiply(script, operands, outer=outer)
+        chunk = _CHUNK if self.packs else len(channels)
+        for at in channels[::chunk]:
+            with script.temporaries():
+                self._multiply(script, [groups, filters, channels[at : at + chunk]], values, products, region)
 
+        written = [groups, filters, *windows]
         outputs: Sequence[Strided] = [output.within(written) for output in self.view.outputs]
         script.touches(outputs[0], [*map(len, written)])
         if whole == windows and scheme.can_write(plan, outputs[0]):
@@ -189,6 +217,16 @@ def _pays(algorithm: Algorithm, windows: Sequence[int]) -> bool:
     return patches >= _LEAST_PATCHES and patches * algorithm.points**2 <= _MOST_PRODUCTS * direct
 
 
+def _program(plan: ConvPlan, view: Geometry, algorithm: Algorithm) -> Program:
+    planner = _Planner(plan, view, algorithm, packs=False)
+    program = Program(planner.runner(), 0, planner.packing())
+    alone = _Planner(plan, view, algorithm, packs=True)
+    if math.prod(map(ceil_div, alone.patches, alone.tiling.patches)) > _MOST_PACKINGS:
+        return program
+    planned = functools.cache(alone.runner)
+    return program._replace(unpacked=lambda addresses, stream: planned()(addresses, stream))
+
+
 def conv(plan: ConvPlan) -> Program:
     windows = [[course[:3] for course in courses] for courses in plan.passes]
     algorithms = [each for each in transforms.ALGORITHMS if windows == [[(TAPS, each.stride, 1)] * 2]]
@@ -199,5 +237,5 @@ def conv(plan: ConvPlan) -> Program:
     view = geometry.geometry(plan, *plan.passes)
     for algorithm in algorithms:
         if _pays(algorithm, view.windows):
-            return _Planner(plan, view, algorithm).program()
+            return _program(plan, view, algorithm)
     raise Unsuitable
