@@ -28,6 +28,7 @@ from numcol.cpu.conv import (
     products,
     schemes,
     scripts,
+    staging,
     transforms,
     weight_gradient,
     winograd,
@@ -201,6 +202,17 @@ def test_winograd_rounds_alike_whoever_packs(rng):
     with tuned(rng, winograd.conv), pytest.MonkeyPatch.context() as patch:
         patch.setattr(winograd, "_MOST_PACKINGS", 1 << 20)
         assert_same_bits(numcol.conv(image, weight, **options), numcol.Conv(weight, **options)(image))
+
+
+@pytest.mark.parametrize("fastmath", [False, True])
+def test_tiles_that_would_pack_their_own_weights_may_prove_unsuitable(rng, monkeypatch, fastmath):
+    problem = Problem("NHWC", (12, 12), (3, 3), 96, 64, padding=1, pad_mode="reflect")
+    (image, weight), options = problem.factors(rng, "conv"), problem.options | {"backend": "cpu"}
+    conv_operations.convolution.cache_clear()
+    packed = numcol.Conv(weight, fastmath=fastmath, **options)(image)
+    monkeypatch.setattr(staging, "_MOST_PIECES", 0)
+    result = numcol.conv(image, weight, fastmath=fastmath, **options)
+    checks.assert_close(result, packed, 1e-4 * np.abs(packed).max(), problem)
 
 
 @pytest.mark.parametrize("along", LANES)

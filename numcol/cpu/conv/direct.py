@@ -5,7 +5,6 @@ the cache. Where no staged pixels are to be shared, each chunk is a tile of its 
 weights are fetched meanwhile; one thread takes them in order.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -255,8 +254,7 @@ def conv(plan: ConvPlan) -> Program:
     if len(plan.passes) > 1 or not (few and view.taps and panels.scheme.along == ALONG_FILTERS):
         return program
 
-    @functools.cache
-    def planned() -> Run:
+    def alone() -> Run:
         return packing.with_own_flag(_Planner(plan, [view], panels, packs=True).runner(), plan, careful)
 
-    return program._replace(unpacked=lambda addresses, stream: planned()(addresses, stream))
+    return program._replace(unpacked=packing.on_demand(plan, alone))

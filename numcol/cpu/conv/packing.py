@@ -17,7 +17,7 @@ from llvmlite import ir
 
 from numcol import dtypes, host
 from numcol.arithmetic import INT32, working
-from numcol.conv_plan import IMAGE, PACKED, WEIGHT, WORKSPACE, Addresses, ConvPlan, Packing, Program
+from numcol.conv_plan import IMAGE, PACKED, WEIGHT, WORKSPACE, Addresses, ConvPlan, Packing
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import elementwise, general, vectors
@@ -42,6 +42,7 @@ from numcol.indexmath import ceil_div
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value
 from numcol.plan import contiguous_strides
+from numcol.tiling import Unsuitable
 
 _FLAG = WORKSPACE  # while packing, this buffer is the flag: unlike PACKED, it does not move with the tile
 _FLAG_BYTES = host.LINE
@@ -149,9 +150,21 @@ def _flag(addresses: Addresses) -> ctypes.c_int64:
     return ctypes.c_int64.from_address(addresses[PACKED])
 
 
+def on_demand(plan: ConvPlan, runner: Callable[[], Run]) -> Run:
+    """Plans at the first run. By then no other path is left to try, so the general kernel stands in."""
+
+    @functools.cache
+    def planned() -> Run:
+        try:
+            return runner()
+        except Unsuitable:
+            return general.conv(plan).run
+
+    return lambda addresses, stream: planned()(addresses, stream)
+
+
 def _general(plan: ConvPlan) -> Run:
-    program: Callable[[], Program] = functools.cache(lambda: general.conv(plan))
-    return lambda addresses, stream: program().run(addresses, stream)
+    return on_demand(plan, lambda: general.conv(plan).run)
 
 
 def unless_finite(run: Run, plan: ConvPlan) -> Run:

@@ -5,7 +5,6 @@ half the weights, which suits few pixels; at stride 2 it takes 25. A tile transf
 microkernel sum over the channels at each point, and transforms the sums back, all in the cache.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -223,8 +222,7 @@ def _program(plan: ConvPlan, view: Geometry, algorithm: Algorithm) -> Program:
     alone = _Planner(plan, view, algorithm, packs=True)
     if math.prod(map(ceil_div, alone.patches, alone.tiling.patches)) > _MOST_PACKINGS:
         return program
-    planned = functools.cache(alone.runner)
-    return program._replace(unpacked=lambda addresses, stream: planned()(addresses, stream))
+    return program._replace(unpacked=packing.on_demand(plan, alone.runner))
 
 
 def conv(plan: ConvPlan) -> Program:
