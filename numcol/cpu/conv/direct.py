@@ -33,6 +33,8 @@ _GROUP_RUN_BYTES = 4 << 10  # where groups interleave, a tile takes so much of e
 _LEAST_WINDOWS = 40  # with fewer, fetching the weights outweighs using them
 _FEW_WINDOWS = 256  # for so few, a round trip of the packed weights through memory shows in the time
 _TILE_CYCLES, _BYTES_PER_CYCLE = 400, 32  # to start a tile, and to fetch what it reads
+_PIECE_CYCLES = 128  # for each window: threads that share its groups take neighbouring lines from each other
+_RESIDENT_BYTES = 512 << 10  # so many weights stay in a core's cache, whatever the order of the tiles
 _STREAMED_BYTES = host.CACHE_BYTES // 2  # a call that moves more would lose its result from the cache anyway
 
 
@@ -120,7 +122,8 @@ class _Planner:
         )
         moved = (weights * (packing.COST if self.packs else 1) + math.prod(reaches)) * self.itemsize
         each = weights * outputs / (2 * scheme.lanes) + moved / _BYTES_PER_CYCLE
-        return np.asarray(_TILE_CYCLES + groups * self.panels.channels * each)
+        pieces = outputs * _PIECE_CYCLES * (scheme.along == ALONG_GROUPS)
+        return np.asarray(_TILE_CYCLES + pieces + groups * self.panels.channels * each)
 
     def _channel_cut(self) -> Cut:
         panels, depth = self.panels, self.scheme.depth
@@ -134,6 +137,7 @@ class _Planner:
         groups, filters, *windows = self._extents()
         pixel_cuts, panel_cuts = view.pixel_cuts(windows), panels.cuts(view, groups, filters)
         heavy_weights = filters * panels.taps > math.prod(view.pixels_read(windows))
+        heavy_weights &= panels.size > _RESIDENT_BYTES  # or threads had better not share a window's filters
         weights_stay = self.packs or (self.reads_in_place and heavy_weights and filters < panels.filters)
         weights_stay &= len(self.phases) == 1
         fetches_weights = view.taps == panels.taps and not self.packs

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol import dtypes
+from numcol import dtypes, host
 from numcol.conv_plan import Course
 from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import ending, fetching, scripts, vectors
@@ -21,6 +21,7 @@ from numcol.cpu.conv.interpreter import TABLE, routine, words_at
 from numcol.cpu.conv.microkernel import Region, changed_if
 from numcol.cpu.conv.scripts import Job, Loop, Script, Strided
 from numcol.cpu.loops import first_match, fold, repeat
+from numcol.cpu.runs import fetch_line
 from numcol.indexmath import ceil_div
 from numcol.jit.memory import emit_load
 from numcol.jit.primitives import I64, Value
@@ -96,6 +97,8 @@ def _march(
 
     def add_place(offset: Value, phase: int, sums: list[Value]) -> list[Value]:
         sums = list(sums)
+        for start in rows[-gait.advance :]:  # for the next groups; the other rows were read before
+            fetch_line(builder, builder.add(builder.add(start, offset), I64(host.LINE)))
         for start, line in zip(rows, addresses, strict=True):
             pixel = emit_load(builder, builder.add(start, offset), kind)
             for age, at in enumerate(line[phase :: gait.advance]):
