@@ -6,27 +6,34 @@ import pytest
 
 import numcol
 from numcol import host
-from numcol.cpu.conv import dots, schemes
+from numcol.cpu.conv import dots, matrices, schemes
 from tests.conv import checks
 from tests.cpu.test_conv_paths import check, layer, tuned
 
 pytestmark = pytest.mark.skipif(not host.IS_X86, reason="needs an x86 processor")
-needs_bfloat16 = pytest.mark.skipif(not dots._has_fast_bfloat16(), reason="needs AVX-512 for bfloat16")
-PAIRS = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8")]
+HAS_BFLOAT16 = host.VECTOR_BYTES == 64 and "avx512bf16" in host.FEATURES
+needs_amx = pytest.mark.skipif(not matrices.is_available(), reason="needs AMX")
+needs_bfloat16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="needs AVX-512 for bfloat16")
+PAIRS = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8"), ("uint8", "uint8")]
 
 
-@pytest.fixture(autouse=True)
-def _bundled(monkeypatch):
+@pytest.fixture(autouse=True, params=[schemes.VECTORS, pytest.param(schemes.MATRICES, marks=needs_amx)])
+def _bundled(monkeypatch, request):
     """One shape of the microkernel is enough, and each is a compile."""
     every = schemes.candidates
-    monkeypatch.setattr(schemes, "candidates", lambda plan: [s for s in every(plan) if s.depth > 1][1:2])
+
+    def bundling(plan):
+        return [s for s in every(plan) if s.depth > 1 and s.kernel == request.param and s.shape.vectors == 2]
+
+    monkeypatch.setattr(schemes, "candidates", bundling)
+    monkeypatch.setattr(dots, "_has_fast_bfloat16", lambda: HAS_BFLOAT16)
 
 
 def check_layers(rng, *dtypes):
     for channels in 2, 3, 4, 17, 32, 65, 130:
         for operation in "conv", "conv_grad_image":
             with tuned(rng):
-                problem = layer(rng, channels=channels, filters=max(channels % 32, 2), pad_mode="constant")
+                problem = layer(rng, channels=channels, filters=max(channels % 48, 2), pad_mode="constant")
                 check(rng, operation, problem, *dtypes)
 
 

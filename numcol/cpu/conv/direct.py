@@ -19,7 +19,7 @@ from numcol.cpu.conv.geometry import CHANNEL, GROUP, Geometry
 from numcol.cpu.conv.interpreter import SCRATCH
 from numcol.cpu.conv.packing import Panels
 from numcol.cpu.conv.products import Factors, Multiplier
-from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
+from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, MATRICES
 from numcol.cpu.conv.scripts import Box, Cut, Job, Run, Script, Strided, cut, even_extent
 from numcol.cpu.conv.staging import Reading
 from numcol.indexmath import ceil_div
@@ -49,7 +49,7 @@ class _Planner:
         self.multiplier = Multiplier(view, scheme)
         self.reads_in_place = self._can_read_in_place()
         self.chunk = panels.channels
-        if scheme.along != ALONG_PIXELS and panels.channels > _CHUNK_UNIT:
+        if not scheme.joins_rows and panels.channels > _CHUNK_UNIT:
             most = _CHUNK_BYTES // (view.taps * panels.channel_step)
             self.chunk = min(even_extent(panels.channels, most, _CHUNK_UNIT), panels.channels)
         self.channels = self.chunk if self.reads_in_place or packs else panels.channels  # of a tile
@@ -60,7 +60,7 @@ class _Planner:
     def _can_read_in_place(self) -> bool:
         view, scheme, (groups, _, channels) = self.view, self.scheme, self.plan.weight.shape[:3]
         return (
-            scheme.along != ALONG_PIXELS
+            not scheme.joins_rows
             and self.how.only_copies
             and (self.multiplier.skips or not view.is_padded)
             and (
@@ -90,13 +90,13 @@ class _Planner:
         if 0 < group_step < abs(view.image.steps[-1]):
             most = min(most_groups, ceil_div(_GROUP_RUN_BYTES, group_step))
             groups = even_extent(panels.groups, most, groups)
-        most_sums = _SUMS_BYTES // self.itemsize
+        most_sums = _SUMS_BYTES * (1 + (scheme.kernel == MATRICES)) // self.itemsize
         # Where the next tile has other pixels, they arrive while this one's are still in use.
         turnover = filters >= panels.filters or self.channels < panels.channels
         most_pixels = _PIXEL_BYTES // (self.itemsize * self.channels * (1 + turnover))
         if not self.reads_in_place:
             most_pixels = min(most_pixels, scripts.own_room(self.room) // (2 * self.itemsize * self.channels))
-        least = max(_LEAST_WINDOWS, scheme.lanes * scheme.shape.vectors * 2 * (scheme.along == ALONG_PIXELS))
+        least = max(_LEAST_WINDOWS, 2 * scheme.windows)
         if self.packs:
             windows = view.windows
         else:
@@ -114,14 +114,14 @@ class _Planner:
     def _cycles(self, groups: np.ndarray, filters: np.ndarray, *windows: np.ndarray) -> np.ndarray:
         """Of a tile, roughly."""
         view, scheme = self.view, self.scheme
-        least = scheme.shape.vectors * scheme.lanes if scheme.along == ALONG_PIXELS else scheme.shape.rows
-        weights, outputs = filters * view.taps, np.maximum(math.prod(windows), least)
+        weights, outputs = filters * view.taps, np.maximum(math.prod(windows), scheme.windows)
         reaches = (
             (count - 1) * min(course.stride, course.kernel) + course.kernel
             for count, course in zip(windows, view.courses, strict=True)
         )
+        product = schemes.product_cycles(scheme, scheme.groups, scheme.filters)
         moved = (weights * (packing.COST if self.packs else 1) + math.prod(reaches)) * self.itemsize
-        each = weights * outputs / (2 * scheme.lanes) + moved / _BYTES_PER_CYCLE
+        each = weights * outputs * product + moved / _BYTES_PER_CYCLE
         pieces = outputs * _PIECE_CYCLES * (scheme.along == ALONG_GROUPS)
         return np.asarray(_TILE_CYCLES + pieces + groups * self.panels.channels * each)
 
@@ -171,10 +171,10 @@ class _Planner:
         if self.reads_in_place:
             reading = staging.in_place(script, self.view, read)
         else:
-            lanes = {ALONG_GROUPS: scheme.lanes, ALONG_PIXELS: scheme.lanes * scheme.shape.vectors}
+            lanes = {ALONG_GROUPS: scheme.lanes, ALONG_FILTERS: scheme.channels, ALONG_PIXELS: scheme.windows}
             reading = staging.stage(
-                script, self.view, self.how, read, scheme.along, lanes=lanes.get(scheme.along, scheme.depth),
-                zeros=not self.multiplier.skips, adjacent=scheme.along == ALONG_PIXELS,
+                script, self.view, self.how, read, scheme.along, lanes=lanes[scheme.along],
+                zeros=not self.multiplier.skips, adjacent=scheme.joins_rows,
             )  # fmt: skip
         group_step, channel_step, *steps = reading.first.steps
         return reading._replace(
@@ -202,7 +202,7 @@ class _Planner:
         # Tiles that share pixels, or sums, must find them in one place: so those come first.
         shared = self._read(script, box, channels) if self.channels == total else None
         script.end_opening()
-        if not (in_place or scheme.along == ALONG_PIXELS):
+        if not (in_place or scheme.joins_rows):
             sums = scheme.scratch_sums(script, box)
         reading = shared or self._read(script, box, channels)
         if not end.streams and channels.start == 0:
@@ -214,6 +214,8 @@ class _Planner:
             )
             if scheme.along == ALONG_PIXELS:
                 sums = self.multiplier.by_filters(script, factors, box)
+            elif scheme.kernel == MATRICES:
+                sums = self.multiplier.by_matrices(script, factors, box)
             else:
                 last = end if chunk.stop == total else PLAIN
                 self.multiplier.by_windows(script, factors, box, sums, last, adds=chunk.start > 0)

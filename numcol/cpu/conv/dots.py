@@ -43,13 +43,13 @@ def _has_fast_bfloat16() -> bool:
     return host.VECTOR_BYTES == 64 and {"avx512bf16", "sse4a"} <= host.FEATURES
 
 
-def _fits_bfloat16(product: Product) -> bool:
+def fits_bfloat16(product: Product) -> bool:
     names = (product.rounding or factor.name for factor in (product.image, product.weight))
     return product.accumulator == dtypes.FLOAT32 and all(n.startswith(("bfloat16", "float8")) for n in names)
 
 
 def choose(product: Product) -> Dot | None:
-    if _has_fast_bfloat16() and _fits_bfloat16(product):
+    if _has_fast_bfloat16() and fits_bfloat16(product):
         return Dot(*[dtypes.named("bfloat16")] * 2)
     if product.accumulator != INT32 or _PAIRS[host.VECTOR_BYTES][0] not in host.FEATURES:
         return None

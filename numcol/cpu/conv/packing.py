@@ -251,7 +251,7 @@ def pack(script: Script, plan: ConvPlan, panels: Panels, box: Box, target: Strid
         dense = script.array(shape, reversed(range(len(shape))), scheme.shape.dtype.itemsize)
         narrow = dense._replace(steps=(*dense.steps[:-1], how.target.itemsize))
         count = min(bundles * depth, channels - box[2].start * depth)
-        if count % depth:
+        if count < bundles * depth:
             elementwise.clear(script, how, [*outer, bundles * depth], narrow)
         elementwise.convert(script, how, [*outer, count], narrow, source)
         source = dense
@@ -262,7 +262,7 @@ def pack(script: Script, plan: ConvPlan, panels: Panels, box: Box, target: Strid
 
 def plain(plan: ConvPlan, scheme: Scheme) -> tuple[Panels, Packing]:
     groups, filters, channels, *taps = plan.weight.shape
-    panels = Panels(scheme, groups, filters, ceil_div(channels, scheme.depth), math.prod(taps))
+    panels = Panels(scheme, groups, filters, scheme.terms(channels), math.prod(taps))
     return panels, packing(
         plan, panels, lambda script, box: pack(script, plan, panels, box, panels.first.within(box))
     )

@@ -14,16 +14,17 @@ import numpy as np
 
 from numcol import host, indexmath
 from numcol.conv_plan import Course
-from numcol.cpu.conv import marching, microkernel, scripts
+from numcol.cpu.conv import marching, matrices, microkernel, scripts
 from numcol.cpu.conv.ending import Ending
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP, Geometry
 from numcol.cpu.conv.interpreter import SCRATCH
 from numcol.cpu.conv.marching import Gait, Marches
 from numcol.cpu.conv.microkernel import Bands, Region, Terms, offsets
 from numcol.cpu.conv.packing import Panels
-from numcol.cpu.conv.schemes import ALONG_PIXELS, Scheme
+from numcol.cpu.conv.schemes import MARCHING, Scheme
 from numcol.cpu.conv.scripts import Box, Job, Loop, Script, Strided, round_up
 from numcol.cpu.conv.staging import Reading
+from numcol.indexmath import ceil_div
 
 _MOST_REGIONS = 64  # beyond this, most would be too small to fill the microkernel
 
@@ -57,7 +58,7 @@ def _count_regions(view: Geometry) -> int:
 
 
 def skips_padding(view: Geometry, scheme: Scheme) -> bool:
-    return scheme.along != ALONG_PIXELS and view.has_zeros and _count_regions(view) <= _MOST_REGIONS
+    return not scheme.joins_rows and view.has_zeros and _count_regions(view) <= _MOST_REGIONS
 
 
 def _joined_rows(windows: Sequence[int], steps: Sequence[int], width: int) -> tuple[int, int]:
@@ -70,12 +71,23 @@ def _joined_rows(windows: Sequence[int], steps: Sequence[int], width: int) -> tu
     return min(runs, key=lambda each: math.prod(windows[: each[0]]) * each[1])
 
 
+def _outer_loops(
+    windows: Sequence[int], groups: int, arrays: Sequence[Strided], weights: Strided
+) -> list[Loop]:
+    """Through the rows that are not joined, and through the groups."""
+    loops = [
+        (count, *(0 if array is weights else array.steps[axis] for array in arrays))
+        for axis, count in enumerate(windows, FIRST_PIXEL)
+    ]
+    return [*reversed(loops), (groups, *(array.steps[GROUP] for array in arrays))]
+
+
 class Multiplier:
     """For the tiles of one job. A box has their groups, filters and windows."""
 
     def __init__(self, view: Geometry, scheme: Scheme) -> None:
         self.view, self.scheme, self.skips = view, scheme, skips_padding(view, scheme)
-        self.gait = marching.gait(scheme.shape.dtype, view.courses) if scheme.marches else None
+        self.gait = marching.gait(scheme.shape.dtype, view.courses) if scheme.kernel == MARCHING else None
         self._bands: dict[object, Bands] = {}
 
     def _terms(self, factors: Factors) -> Terms:
@@ -160,9 +172,40 @@ class Multiplier:
             terms = Terms(length, weight_step, pixel_step)
             self._bands[key] = microkernel.bands(script.job, shape, regions, terms)
         operands = weights, reading.first, sums
-        outer: list[Loop] = [
-            (windows[axis], 0, steps[axis], outer_steps[axis]) for axis in reversed(range(split))
-        ]
-        outer.append((groups, *(array.steps[GROUP] for array in operands)))
+        outer = _outer_loops(windows[:split], groups, operands, weights)
         self._bands[key].multiply(script, operands, (run // width, 0, width, width), outer)
+        return sums
+
+    def by_matrices(self, script: Script, factors: Factors, box: Box) -> Strided:
+        """Tells where the sums are."""
+        (reading, panels, weights, channels), shape, pixels = (
+            factors,
+            self.scheme.shape,
+            factors.reading.first,
+        )
+        assert shape.dot
+        groups, filters, *windows = map(len, box)
+        steps, count = pixels.steps[FIRST_PIXEL:], ceil_div(filters, self.scheme.filters)
+        split, run = _joined_rows(windows, steps, matrices.ROWS * steps[-1])
+        rows, width = run // steps[-1], count * panels.channel_step
+        (*outer_steps, plane), size = scripts.dense_steps(
+            [*windows[:split], groups], [*reversed(range(split)), split], rows * width
+        )
+        joined = (step // steps[-1] * width for step in steps[split:])
+        sums = Strided(SCRATCH, script.allocate(size), (plane, shape.dtype.itemsize, *outer_steps, *joined))
+        script.allocate(max(matrices.ROWS * steps[-1] - size, 0))  # the last block reads past the pixels
+        starts = np.arange(0, channels, matrices.SIDE)
+        lefts = offsets([*reading.taps, starts * pixels.steps[CHANNEL]])
+        rights = offsets([offsets(self.view.tap_numbers) * panels.tap_step, starts * panels.channel_step])
+        operands = pixels, weights, sums
+        outer = _outer_loops(windows[:split], groups, operands, weights)
+        matrices.multiply(
+            script,
+            shape.dot,
+            operands,
+            np.column_stack([lefts, rights]),
+            rows // matrices.ROWS,
+            (count, panels.panel_bytes),
+            outer,
+        )
         return sums

@@ -13,7 +13,7 @@ import numpy as np
 
 from numcol import dtypes, host
 from numcol.conv_plan import ConvPlan, View
-from numcol.cpu.conv import dots, finishing, geometry, marching, microkernel, vectors
+from numcol.cpu.conv import dots, finishing, geometry, marching, matrices, microkernel, vectors
 from numcol.cpu.conv.dots import Dot
 from numcol.cpu.conv.elementwise import SIDE, Conversion
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP
@@ -22,10 +22,12 @@ from numcol.cpu.conv.scripts import Box, Loop, Script, Strided, round_up
 from numcol.indexmath import ceil_div
 
 ALONG_GROUPS, ALONG_FILTERS, ALONG_PIXELS = GROUP, CHANNEL, FIRST_PIXEL
+VECTORS, MARCHING, MATRICES = "vectors", "marching", "matrices"  # the first takes passes that cannot march
 _MOST_FILTER_ROWS = 4
 # In cycles. A core does two products and two loads in each, and a product takes four from start to end.
 _LATENCY, _LOAD_CHARGE = 4, 0.1
 _STREAM_CHARGE = 0.15  # more, for a vector of the right factor, which comes from the second-level cache
+_MATRIX_CYCLES = 7  # for a block's term: four at best, but the factors come from the second-level cache
 _MARCHING_LOADS = 0.5  # for each product
 _MISALIGNED = 0.5  # more loads, for a vector of pixels
 _COPY_PER_NUMBER, _TRANSPOSE_PER_NUMBER, _GATHER_PER_NUMBER = 0.2, 0.25, 1.0
@@ -42,7 +44,7 @@ _HAS_HALF_VECTORS = host.VECTOR_BYTES == 64 and "avx512vl" in host.FEATURES
 class Scheme(NamedTuple):
     along: int
     shape: Shape
-    marches: bool = False  # see `marching`; the microkernel takes the passes that cannot
+    kernel: str = VECTORS
 
     @property
     def lanes(self) -> int:
@@ -63,6 +65,23 @@ class Scheme(NamedTuple):
     def depth(self) -> int:
         """The channels in each term of a sum."""
         return self.shape.dot.depth if self.shape.dot else 1
+
+    @property
+    def channels(self) -> int:
+        """How many the kernel takes at once."""
+        return self.depth * (matrices.SIDE if self.kernel == MATRICES else 1)
+
+    @property
+    def joins_rows(self) -> bool:
+        """Whether the kernel runs along a staged copy's pixels, halo and all."""
+        return self.along == ALONG_PIXELS or self.kernel == MATRICES
+
+    @property
+    def windows(self) -> int:
+        return self.shape.vectors * self.lanes if self.along == ALONG_PIXELS else self.shape.rows
+
+    def terms(self, channels: int) -> int:
+        return round_up(channels, self.channels) // self.depth
 
     def conversion(self, plan: ConvPlan, factor: str) -> Conversion:
         """Of the "image" or the "weight", to what the kernel multiplies."""
@@ -88,7 +107,7 @@ class Scheme(NamedTuple):
         """Whether sums can go straight into the result, to be finished there."""
         groups, filters = plan.weight.shape[:2]
         return (
-            self.along != ALONG_PIXELS
+            not self.joins_rows
             and finishing.is_vector_code(plan.finish)
             and plan.finish.result == self.shape.dtype
             and result.steps[self.along] == self.shape.dtype.itemsize
@@ -135,7 +154,7 @@ def _marching(plan: ConvPlan) -> list[Scheme]:
     dtype, view = plan.product.accumulator, geometry.geometry(plan, plan.passes[-1])
     if plan.weight.shape[2] > 1 or not marching.gait(dtype, view.courses):
         return []
-    return [_with_vectors(dtype, ALONG_GROUPS)[0]._replace(marches=True)]
+    return [_with_vectors(dtype, ALONG_GROUPS)[0]._replace(kernel=MARCHING)]
 
 
 def product_cycles(scheme: Scheme, groups: int, filters: int) -> float:
@@ -144,9 +163,11 @@ def product_cycles(scheme: Scheme, groups: int, filters: int) -> float:
     products, loads = shape.rows * shape.vectors, float(shape.rows + shape.vectors)
     if scheme.along == ALONG_PIXELS:
         loads += shape.vectors * _MISALIGNED
-    elif scheme.marches:
+    elif scheme.kernel == MARCHING:
         loads = shape.rows * _MARCHING_LOADS
     cycles = max(products / 2, loads / 2, _LATENCY) + _LOAD_CHARGE * loads + _STREAM_CHARGE * shape.vectors
+    if scheme.kernel == MATRICES:
+        cycles = _MATRIX_CYCLES
     padded = round_up(groups, scheme.groups) * round_up(filters, scheme.filters)
     return cycles / (shape.rows * sum(shape.widths)) * padded / (groups * filters)
 
@@ -161,6 +182,8 @@ def _moving_cycles(scheme: Scheme, view: View, whole: int) -> float:
             return _COPY_PER_NUMBER
         return 2 * _TRANSPOSE_PER_NUMBER if groups * channels >= SIDE else _GATHER_PER_NUMBER
     step, count = (group_step, groups) if scheme.along == ALONG_GROUPS else (channel_step, channels)
+    if step == nearest and scheme.kernel == MATRICES:
+        return _COPY_PER_NUMBER / 2
     if step == nearest:
         return _RAGGED_RUN / count if count % whole else 0
     return _TRANSPOSE_PER_NUMBER if count >= SIDE else _GATHER_PER_NUMBER
@@ -170,10 +193,10 @@ def _cycles(plan: ConvPlan, scheme: Scheme) -> float:
     """For each output. The image's size has next to no say, so a new one seldom compiles."""
     groups, filters, channels = plan.weight.shape[:3]
     courses = plan.passes[-1]
-    products: float = ceil_div(channels, scheme.depth) * math.prod(course.kernel for course in courses)
-    if scheme.along == ALONG_PIXELS:  # the halo between rows is computed too
-        if filters >= _MANY_VECTORS * scheme.lanes:
-            return math.inf
+    products: float = scheme.terms(channels) * math.prod(course.kernel for course in courses)
+    if scheme.along == ALONG_PIXELS and filters >= _MANY_VECTORS * scheme.lanes:
+        return math.inf
+    if scheme.joins_rows:
         halos = ((course.kernel - 1) * course.dilation // course.stride for course in courses)
         products *= math.prod(1 + min(halo / _USUAL_ROW, 1) for halo in halos)
         products *= scheme.lanes if all(course.windows == 1 < course.kernel for course in courses) else 1
@@ -185,12 +208,22 @@ def _cycles(plan: ConvPlan, scheme: Scheme) -> float:
     return products * product_cycles(scheme, groups, filters) + moving
 
 
+def _bundling(plan: ConvPlan) -> list[Scheme]:
+    dtype, found = plan.product.accumulator, []
+    if plan.weight.shape[2] > 1:
+        if dot := dots.choose(plan.product):
+            found += _with_vectors(dtype, ALONG_FILTERS, dot)
+        if dot := matrices.choose(plan.product):
+            found.append(
+                Scheme(ALONG_FILTERS, Shape(dtype, matrices.ROWS, matrices.VECTORS, dot=dot), MATRICES)
+            )
+    return found
+
+
 def candidates(plan: ConvPlan) -> list[Scheme]:
     dtype, filters = plan.product.accumulator, plan.weight.shape[1]
     across = *_with_vectors(dtype, ALONG_FILTERS), *_with_vectors(dtype, ALONG_GROUPS)
-    dot = dots.choose(plan.product) if plan.weight.shape[2] > 1 else None
-    bundled = _with_vectors(dtype, ALONG_FILTERS, dot) if dot else []
-    special = *bundled, *_ending_short(dtype, filters), *_marching(plan)
+    special = *_bundling(plan), *_ending_short(dtype, filters), *_marching(plan)
     return [*across, *special, _with_filter_rows(dtype, filters)]
 
 
@@ -203,5 +236,5 @@ def plain(plan: ConvPlan, *along: int) -> list[Scheme]:
     return [
         each
         for each in candidates(plan)
-        if each.along in along and each.depth == 1 and not (each.marches or each.shape.ends_short)
+        if each.along in along and each.kernel == VECTORS and each.depth == 1 and not each.shape.ends_short
     ]
