@@ -13,6 +13,7 @@ from numcol.cpu.conv import direct, weight_gradient
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda import driver
 from numcol.cuda.columns import paths as gpu_paths
+from numcol.cuda.columns import scattering
 from numcol.cuda.conv import paths as gpu_conv_paths
 from numcol.cuda.launch import Launch
 from numcol.frontend import conv_operations
@@ -97,6 +98,7 @@ class Route:
             return load(variant, *arguments)
 
         patch.setattr(cuda_backend, "_function", rationed)
+        patch.setattr(scattering, "_TILES_START", 0)  # or no trial would be large enough for tiles
         limits, small = real, rng.random() < 0.7
         if self.capability:
             shared_bytes = min(small_gpu(self.capability).most_shared_bytes, real.most_shared_bytes)
