@@ -33,6 +33,7 @@ LINE = 64  # bytes in a cache line
 CACHE_BYTES = _last_cache_bytes()
 FEATURES = _features()
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+IS_AMD = "sse4a" in FEATURES  # no other maker's processors have it
 VECTOR_BYTES = 64 if "avx512bw" in FEATURES else 32 if "avx2" in FEATURES else 16
 # Without these, LLVM converts float16 by calling a runtime library that Numba does not link.
 CONVERTS_HALF = "f16c" in FEATURES or platform.machine().lower() in ("aarch64", "arm64")

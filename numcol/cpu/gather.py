@@ -26,6 +26,8 @@ from numcol.tiling import Unsuitable, contiguous_bytes
 _MOST_TAPS = 64  # on one pixel
 # How many streams a core reads at once at full speed, as measured on Xeons with AVX-512 and on Zen 3.
 _MOST_STREAMS = 64 if host.VECTOR_BYTES == 64 else 18
+# A stride's phases take turns, so each reads scattered runs of channels. Zen 3 is slow at that.
+_SKIPS_WELL = host.VECTOR_BYTES == 64
 _SHORT_ROW = 24  # pixels; with shorter rows the groups skip about in memory, and scattering does not
 _SHORT_RUN = 256  # bytes; memory serves such pieces poorly unless they are asked for in order
 _MOST_MOVES = 256  # in one tile
@@ -193,10 +195,13 @@ def _run_axes(plan: Plan) -> list[int]:
 def _pays(plan: Plan, run_axes: Sequence[int]) -> bool:
     """Many taps on a pixel are more streams than memory serves well; scattering reads them one by one."""
     axes, inner = plan.axes, plan.axes[run_axes[0]]
-    on_a_pixel = math.prod(ceil_div(a.kernel, indexmath.lattice(a.stride, a.dilation).period) for a in axes)
-    if run_axes[0] < len(plan.plain) or len(run_axes) > 1:  # neighbouring taps lie close together
+    periods = [indexmath.lattice(axis.stride, axis.dilation).period for axis in axes]
+    on_a_pixel = math.prod(map(ceil_div, (axis.kernel for axis in axes), periods))
+    if run_axes[0] < len(plan.plain):  # neighbouring taps lie close together
+        return on_a_pixel <= _MOST_TAPS and (_SKIPS_WELL or max(periods) == 1)
+    if len(run_axes) > 1:
         return on_a_pixel <= _MOST_TAPS
-    streams = on_a_pixel * indexmath.lattice(inner.stride, inner.dilation).period
+    streams = on_a_pixel * periods[run_axes[0]]
     return streams <= _MOST_STREAMS and (inner.stride > 1 or inner.size >= _SHORT_ROW)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from numba import types
 
+from numcol import host
 from numcol.cpu import moves, runs, taps, threads, transpose
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.cpu.loops import first_match
@@ -19,8 +20,10 @@ from numcol.jit import tables
 from numcol.jit.primitives import I64, Value, compiled_only, primitive, rename, typed
 from numcol.jit.tables import FIRST_RECORD
 
-# For each byte, and more as a call grows to `_FAR_BYTES`: moves prefetch too little to hide memory's latency.
-_BYTE_CYCLES, _FAR_BYTE_CYCLES, _FAR_BYTES = 0.023, 0.072, 32 << 20
+_BYTE_CYCLES = 0.023  # for coming from the last-level cache
+# More as a call grows to `_FAR_BYTES`, where patterns' prefetching beats the hardware's: on Zen 4, but not on
+# Zen 3 or Xeons.
+_FAR_BYTE_CYCLES, _FAR_BYTES = 0.072 * (host.IS_AMD and host.VECTOR_BYTES == 64), 32 << 20
 
 _read_header, _read_tile = tables.reader(moves.Header), tables.reader(moves.Tile)
 _read_move, _read_loop = tables.reader(moves.Move), tables.reader(moves.Loop)

@@ -44,6 +44,7 @@ SETTINGS = [
     (col2im, "_LEAST_SCRATCH", [512, 4096, 64 << 10]),
     (col2im, "_IN_PLACE_BYTES", [512, 64 << 10]),
     (gather, "_MOST_STREAMS", [64]),
+    (gather, "_SKIPS_WELL", [True]),
     (gather, "_SHORT_ROW", [1]),
     (col2im, "_LEAST_SLANTED", [2, 12]),
     (gather, "_LONGEST_MASK", [64, 1024]),

@@ -39,8 +39,8 @@ def _has_vnni() -> bool:
 
 
 def _has_fast_bfloat16() -> bool:
-    """Only AMD's processors have SSE4a."""
-    return host.VECTOR_BYTES == 64 and {"avx512bf16", "sse4a"} <= host.FEATURES
+    """On Intel's processors the instruction is slower than float32."""
+    return host.IS_AMD and host.VECTOR_BYTES == 64 and "avx512bf16" in host.FEATURES
 
 
 def fits_bfloat16(product: Product) -> bool:
