@@ -69,6 +69,7 @@ class Route:
 
         with self._tuning(rng), pytest.MonkeyPatch.context() as patch:
             patch.setattr(self.home, TABLES[self.operation], [only])
+            patch.setattr(scattering, "_TILES_START", 0)  # or no trial would be large enough for tiles
             if self.backend == "cuda":
                 self._limit_gpu(rng, patch, kernels)
             try:
@@ -98,7 +99,6 @@ class Route:
             return load(variant, *arguments)
 
         patch.setattr(cuda_backend, "_function", rationed)
-        patch.setattr(scattering, "_TILES_START", 0)  # or no trial would be large enough for tiles
         limits, small = real, rng.random() < 0.7
         if self.capability:
             shared_bytes = min(small_gpu(self.capability).most_shared_bytes, real.most_shared_bytes)
