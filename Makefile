@@ -49,7 +49,7 @@ test: test-env
 	NUMBA_ENABLE_CUDASIM=1 $(PYTEST) -k cuda $(WITH_CUDASIM)
 
 # $(call test_in,name,python,requirements). The tests that need another package skip.
-test_in = $(2) -m venv --clear build/$(1) && build/$(1)/bin/pip install --quiet -e . pytest pytest-xdist $(3) \
+test_in = $(2) -m venv --clear build/$(1) && build/$(1)/bin/pip install --quiet -e ".[cu13]" pytest pytest-xdist $(3) \
 	&& build/$(1)/bin/python -m pytest $(SPREAD) tests
 
 test-range: test-env

@@ -14,6 +14,7 @@ from numcol.jit import conv_general
 from tests.conftest import SIMULATING
 from tests.cuda.conv_cases import ADA, AMPERE, BY_NAME, HOPPER, TURING
 
+pytest.importorskip("numba_cuda")
 pytestmark = pytest.mark.skipif(SIMULATING, reason="the simulator replaces the compiler")
 
 
