@@ -141,6 +141,8 @@ def _cycles(
     vectors = ceil_div(run * size, VECTOR_BYTES)
     if action >= FIRST_TRANSPOSE:
         each = 0.07 + 1.4 * size / VECTOR_BYTES
+        if first == 2:  # a block takes both turns, and many of the next loop
+            first, starts = first * others[0], starts // others[0]
     elif action in (GATHER, GATHER_MASKED, GATHER_PAIRS):
         vectors = ceil_div(run * max(2 * sizes[1], 4) if sizes[1] < 4 else run * sizes[1], VECTOR_BYTES)
         blocks = ceil_div(vectors, 4) if vectors > 3 else ceil_div(vectors, 2)

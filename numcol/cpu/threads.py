@@ -29,7 +29,7 @@ _LEAST_TILE_BYTES = 64 << 10  # so that starting a tile costs next to nothing
 # In seconds. A call that loses a time slice takes from the least to about twice the usual.
 _LEAST_STALL, _USUAL_STALL = 1e-3, 4e-3
 _MOST_STALLS = 3  # in a row: fewer may come from waking the pool
-_RESPITE = 0.3  # seconds; then the pool gets another try
+_LONGEST_RESPITE = 0.3  # then the pool gets another try
 _BYTES_PER_SECOND = 8e9  # of one thread, until a kernel has been timed
 PAGE = 4096
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
@@ -138,17 +138,22 @@ class _Crowding:
     """Notices when other programs keep the pool's threads off their cores.
 
     Every threaded call then waits out a time slice, however small it is. So for a while, the calls that
-    take less on one thread stay on it.
+    take less on one thread stay on it. That *respite* doubles while the stalls go on, so it never outlasts
+    the crowding by much: another library's pool may only be spinning down.
     """
 
     def __init__(self) -> None:
-        self.stalls, self.until = 0, 0.0
+        self.stalls, self.respite, self.until = 0, 0.0, 0.0
 
     def note(self, start: float, stop: float, alone: float) -> None:
         """Of a threaded call that takes `alone` seconds without the pool."""
-        self.stalls = self.stalls + 1 if stop - start > _LEAST_STALL + 2 * alone else 0
-        if self.stalls >= _MOST_STALLS:
-            self.stalls, self.until = 0, stop + _RESPITE
+        if stop - start <= _LEAST_STALL + 2 * alone:
+            self.stalls, self.respite = 0, 0.0
+            return
+        self.stalls += 1
+        if self.stalls % _MOST_STALLS == 0:
+            self.respite = min(max(2 * self.respite, _USUAL_STALL), _LONGEST_RESPITE)
+            self.until = stop + self.respite
 
 
 _crowding = _Crowding()

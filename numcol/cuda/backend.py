@@ -25,9 +25,8 @@ from numcol.errors import BackendError
 from numcol.plan import Kernel, Plan
 from numcol.tiling import first_suitable
 
-_MOST_READY = (
-    8  # streams, and sets of addresses, for which a kernel keeps its launch: allocators reuse theirs
-)
+# Streams, and sets of addresses, for which a kernel keeps its launch: allocators reuse theirs.
+_MOST_READY = 8
 
 
 @functools.cache

@@ -25,6 +25,7 @@ GUARD_BYTES = 32  # round the pixels in shared memory: a run is read from a litt
 # What a multiprocessor's blocks must write to pay for their set-up. Beyond that, more waves balance better.
 _BYTES_PER_WAVE, _MOST_WAVES = 320 << 10, 16
 _SHORT_LINE_BYTES = 2048
+_LONG_CALL_BYTES = 96 << 20  # of columns; such a call loses more than it gains by an early start
 _SHORT_TABLE, _LONG_TABLE = 300, 500  # words: parameters may fill 4 KB, but a launch copies them all
 _MOST_SHARED_BYTES = 48 << 10
 
@@ -320,6 +321,5 @@ def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
         written=writes,
     )
     records = [header, tile.splits, staged, written]
-    return Launch(
-        variant(plan), tile.tiles, tile.threads, shared_bytes, records, _waves(plan, header, limits)
-    )
+    waves, early = _waves(plan, header, limits), plan.entries * plan.cols_bytes < _LONG_CALL_BYTES
+    return Launch(variant(plan), tile.tiles, tile.threads, shared_bytes, records, waves, early=early)

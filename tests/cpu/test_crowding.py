@@ -1,5 +1,7 @@
 """When a small call gives up on the pool."""
 
+import pytest
+
 from numcol.cpu import threads
 
 QUICK, STALLED = 1e-4, 1e-2  # seconds
@@ -9,7 +11,7 @@ def respite_after(durations):
     crowding = threads._Crowding()
     for start, seconds in enumerate(durations, 1):
         crowding.note(start, start + seconds, alone=QUICK)
-    return crowding.until > len(durations)
+    return max(crowding.until - (start + seconds), 0)
 
 
 def test_only_stalls_in_a_row_keep_calls_off_the_pool():
@@ -19,3 +21,9 @@ def test_only_stalls_in_a_row_keep_calls_off_the_pool():
 
 def test_the_pool_may_stall_again_as_it_wakes_from_a_respite():
     assert not respite_after([STALLED] * 5)
+
+
+def test_a_respite_is_long_only_after_long_crowding():
+    brief, long = respite_after([STALLED] * 3), respite_after([STALLED] * 60)
+    assert brief < STALLED and 10 * STALLED < long < 1
+    assert respite_after([STALLED] * 60 + [QUICK] + [STALLED] * 3) == pytest.approx(brief)
