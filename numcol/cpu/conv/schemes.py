@@ -31,9 +31,8 @@ _MATRIX_CYCLES = 7  # for a block's term: four at best, but the factors come fro
 _MARCHING_LOADS = 0.5  # for each product
 _MISALIGNED = 0.5  # more loads, for a vector of pixels
 _COPY_PER_NUMBER, _TRANSPOSE_PER_NUMBER, _GATHER_PER_NUMBER = 0.2, 0.25, 1.0
-_MANY_VECTORS = (
-    2  # of filters: from here on, reading the pixels again for each few costs more than transposing
-)
+# Of filters: from here on, reading the pixels again for each few costs more than transposing.
+_MANY_VECTORS = 2
 _RAGGED_RUN = 12  # to copy a pixel whose channels are not whole vectors
 _MOST_VECTORS = 3 if vectors.registers() == 16 else 4  # more would leave under four rows
 _LARGE_PANEL, _LARGE_CHARGE = 512 << 10, 1.05  # threads can share narrower ones out, and keep them in L2

@@ -171,9 +171,8 @@ class Multiplying(NamedTuple):
     # One load of the image serves so many taps along its last axis, each `dilation` lines further on.
     taps: int = 1
     dilation: int = 1
-    filled: int = (
-        LINE  # bytes of the image's lines that are loaded and multiplied: fewer if that is all the depth
-    )
+    # Bytes of the image's lines that are loaded and multiplied: fewer if that is all the depth.
+    filled: int = LINE
 
     @property
     def lines(self) -> int:
