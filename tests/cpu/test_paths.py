@@ -189,7 +189,7 @@ def test_im2col_joins_short_rows_and_streams_long_ones(rng, actions):
 def test_every_block_of_a_transposition(rng, actions, dtype):
     blocks = transpose.blocks(np.dtype(dtype).itemsize)
     for block in blocks:
-        for more in 0, 1:
+        for more in 0, 1, 3:
             across = block.across + more * (block.packed != "source")
             along = block.along + more * (block.packed != "target")
             image = cases.random_bits(rng, (along, across), dtype)

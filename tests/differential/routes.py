@@ -10,6 +10,7 @@ import pytest
 from numcol.arrays import HOST
 from numcol.cpu import backend as cpu_paths
 from numcol.cpu.conv import direct, weight_gradient
+from numcol.cpu.patterns import records
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda import driver
 from numcol.cuda.columns import paths as gpu_paths
@@ -52,6 +53,8 @@ class Route:
         return driver.current_device() if self.backend == "cuda" else HOST
 
     def skip_unless_it_runs_here(self):
+        if self.path.__name__ == "patterned" and not records.AVAILABLE:
+            pytest.skip("needs byte shuffles")
         if self.capability:
             real = driver.device(self.device).capability
             if real < self.capability:

@@ -83,7 +83,7 @@ def run_family(rng, route, count, shuffled):
 def test_family(route, turn, count, request):
     if route.backend == "cuda":
         request.getfixturevalue("gpu")
-        route.skip_unless_it_runs_here()
+    route.skip_unless_it_runs_here()
     rng = np.random.default_rng([request.config.getoption("--seed"), zlib.crc32(str(route).encode()), turn])
     checked, kernels = run_family(rng, route, count, shuffled=turn > 0)
     assert checked, "no geometry takes this path: have trials.py draw some that do"
