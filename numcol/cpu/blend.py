@@ -168,7 +168,7 @@ class Blender:
     """For batches with so many axes, none of which has more entries than `most`."""
 
     def __init__(self, axes: int, dtype: np.dtype, most: int) -> None:
-        self.itemsize, self.table = dtype.itemsize, np.empty(_FIRST_AXIS + axes * _AXIS_WORDS, np.int64)
+        self.table = np.empty(_FIRST_AXIS + axes * _AXIS_WORDS, np.int64)
         self.launch = threads.launcher(_kernel(dtype), self.table, 0, most, 2 * most * dtype.itemsize)
 
     def add(self, axes: Sequence[Axis], patches: int, image: int) -> None:

@@ -70,6 +70,10 @@ def emit_word(builder: Any, table: Value, at: Value, kind: Any = I64) -> Value:
     return builder.load(builder.inttoptr(builder.add(table, builder.mul(at, I64(8))), kind.as_pointer()))
 
 
+def words_at(builder: Any, address: Value, count: int) -> list[Value]:
+    return [emit_word(builder, address, I64(index)) for index in range(count)]
+
+
 @primitive(typed(types.int64, types.int64, types.int64), emit_word)
 def word(table: Table, at: int) -> int:
     return int(table[at])

@@ -14,11 +14,12 @@ from numcol.arithmetic import working
 from numcol.cpu import transpose
 from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import vectors
-from numcol.cpu.conv.interpreter import routine, words_at
+from numcol.cpu.conv.interpreter import routine
 from numcol.cpu.conv.scripts import Loop, Script, Strided, zeros
 from numcol.cpu.loops import first_match, fold, in_blocks, nest
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, constant, resize
+from numcol.jit.tables import words_at
 
 _OWN_LOOPS = 3  # the interpreter runs the rest
 _MOST_LANES = 16  # the code that gathers them grows with their number

@@ -21,11 +21,10 @@ from numcol.conv_plan import ConvPlan
 from numcol.cpu.compiler import Compiled, compile_function
 from numcol.cpu.conv import activations, elementwise, vectors
 from numcol.cpu.conv.elementwise import SIDE, Conversion
-from numcol.cpu.conv.interpreter import words_at
 from numcol.cpu.conv.scripts import Box, Job, Run, Script, Strided, cut, dense_steps, work_of
 from numcol.jit import scalars
 from numcol.jit.primitives import Value, compiled_only, inlined, rename, typed
-from numcol.jit.tables import word
+from numcol.jit.tables import word, words_at
 
 _TILE_NUMBERS = 4096
 

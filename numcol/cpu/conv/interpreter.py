@@ -133,10 +133,6 @@ def kernel() -> Compiled:
     return compile_function(_run, light=True)
 
 
-def words_at(builder: Any, address: Value, count: int) -> list[Value]:
-    return [tables.emit_word(builder, address, I64(index)) for index in range(count)]
-
-
 def routine(emit: Callable[[Any, Value, Value], None], *name: object) -> Compiled:
     """Compiles `emit(builder, record, cursors)`. The cursors are the addresses of the call's operands."""
 

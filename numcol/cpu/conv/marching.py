@@ -17,7 +17,7 @@ from numcol.conv_plan import Course
 from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import ending, fetching, scripts, vectors
 from numcol.cpu.conv.ending import Ending
-from numcol.cpu.conv.interpreter import TABLE, routine, words_at
+from numcol.cpu.conv.interpreter import TABLE, routine
 from numcol.cpu.conv.microkernel import Region, changed_if
 from numcol.cpu.conv.scripts import Job, Loop, Script, Strided
 from numcol.cpu.loops import first_match, fold, repeat
@@ -25,6 +25,7 @@ from numcol.cpu.runs import fetch_line
 from numcol.indexmath import ceil_div
 from numcol.jit.memory import emit_load
 from numcol.jit.primitives import I64, Value
+from numcol.jit.tables import words_at
 
 _MOST_DEPTH = 9  # each row of taps takes a general register
 _SPARE_REGISTERS = 4  # for a pixel, a weight, the bias and the floor

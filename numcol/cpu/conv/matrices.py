@@ -22,10 +22,11 @@ from numcol.arithmetic import INT32, Product
 from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import dots, fetching
 from numcol.cpu.conv.dots import Dot
-from numcol.cpu.conv.interpreter import TABLE, routine, words_at
+from numcol.cpu.conv.interpreter import TABLE, routine
 from numcol.cpu.conv.scripts import Loop, Script, Strided
 from numcol.cpu.loops import repeat
 from numcol.jit.primitives import I64, Value, assembly
+from numcol.jit.tables import words_at
 
 SIDE = 16  # the rows of a register, and the 32-bit words in a row
 ROWS, VECTORS = 2 * SIDE, 2  # of a block

@@ -18,13 +18,14 @@ from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import dots, ending, fetching, vectors
 from numcol.cpu.conv.dots import Dot
 from numcol.cpu.conv.ending import PLAIN, Ending
-from numcol.cpu.conv.interpreter import TABLE, routine, words_at
+from numcol.cpu.conv.interpreter import TABLE, routine
 from numcol.cpu.conv.scripts import Job, Loop, Script, Strided, even_extent
 from numcol.cpu.loops import first_match, fold, repeat
 from numcol.cpu.runs import fetch_line
 from numcol.indexmath import ceil_div
 from numcol.jit.memory import emit_load
 from numcol.jit.primitives import I64, Value, shuffle, splat
+from numcol.jit.tables import words_at
 
 MOST_ROWS = 8  # each takes a general register; so many sums also hide the latency of two FMA units
 _UNROLLED = 4  # terms: a core that two threads share is short of instructions, not of products

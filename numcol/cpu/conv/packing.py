@@ -23,7 +23,7 @@ from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import elementwise, general, vectors
 from numcol.cpu.conv.elementwise import Conversion
 from numcol.cpu.conv.geometry import CHANNEL, GROUP, Geometry
-from numcol.cpu.conv.interpreter import routine, words_at
+from numcol.cpu.conv.interpreter import routine
 from numcol.cpu.conv.schemes import Scheme
 from numcol.cpu.conv.scripts import (
     Box,
@@ -41,6 +41,7 @@ from numcol.cpu.loops import fold
 from numcol.indexmath import ceil_div
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value
+from numcol.jit.tables import words_at
 from numcol.plan import contiguous_strides
 from numcol.tiling import Unsuitable
 

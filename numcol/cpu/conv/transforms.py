@@ -12,7 +12,7 @@ from numcol import host
 from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import ending, scripts, vectors
 from numcol.cpu.conv.ending import Ending
-from numcol.cpu.conv.interpreter import routine, words_at
+from numcol.cpu.conv.interpreter import routine
 from numcol.cpu.conv.scripts import Loop, Script, Strided
 from numcol.cpu.conv.vectors import Floats
 from numcol.cpu.loops import nest
@@ -20,6 +20,7 @@ from numcol.dtypes import FLOAT32
 from numcol.indexmath import ceil_div
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import Value
+from numcol.jit.tables import words_at
 
 TAPS = 3
 # Six points are 0, infinity, and these with both signs. They lose a third as much as the usual 1 and 2.

@@ -44,12 +44,8 @@ _BYTES = ir.VectorType(I8, VECTOR_BYTES)
 _FRACTION_BITS = 16
 
 
-def _words(builder: Any, address: Value, count: int) -> list[Value]:
-    return [emit_load(builder, builder.add(address, I64(8 * index)), I64) for index in range(count)]
-
-
 def _record(builder: Any, kind: type[Record], address: Value) -> Record:
-    return kind._make(_words(builder, address, len(kind._fields)))
+    return kind._make(tables.words_at(builder, address, len(kind._fields)))
 
 
 def _shuffled(builder: Any, address: Value, indices: Value) -> Value:
@@ -264,7 +260,7 @@ def _kernel(block_of: Callable[..., _Block], mixes: bool, *name: object) -> Comp
         step = functools.partial(_fetch, builder, cursor, pace, table, *ahead)
 
         def at_places(block: _Block, address: Value) -> list[Value]:
-            offsets = _words(builder, address, 2 * TOGETHER)
+            offsets = tables.words_at(builder, address, 2 * TOGETHER)
             pieces = [builder.add(target, offset) for offset in offsets[:TOGETHER]]
             sources = [builder.add(source, offset) for offset in offsets[TOGETHER:]]
             if not mixes:

@@ -28,7 +28,7 @@ class Header(NamedTuple):
 class Tile(NamedTuple):
     first_move: int
     stop_move: int
-    steps: int  # vectors that its moves make, for all places together
+    steps: int  # at which its moves prefetch: each vector of a copy, and each term of a reduction
     lines: int  # a list of the cache lines that it touches: twice the first line, plus one in the target
     lines_stop: int
     source: int
