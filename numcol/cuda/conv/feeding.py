@@ -59,7 +59,7 @@ class Feed:
         first = self.image.some_images(0, self.slice or plan.result.shape[0])
         self.loaded = self.staged(first) if self.slice else first
         self.staged_bytes = aligned(total_bytes(self.loaded.view)) if self.slice else 0
-        self.piece, self.beyond = self._pieces(taps)
+        self.piece, self.beyond = self._pieces()
         self.channels = self.loaded.view.shape[2] + self.beyond
         if self.folding and not (self.slice and self.piece):
             raise Unsuitable
@@ -74,13 +74,15 @@ class Feed:
             return 0
         return tiles.slice_length(self.plan.result.shape[0], total_bytes(self.staged(self.image).view), room)
 
-    def _pieces(self, taps: int) -> tuple[int, int]:
+    def _pieces(self) -> tuple[int, int]:
         """The bytes that the copy engine takes at a time, if any, and the zeros after a tap's channels."""
         piece = min(
             tiles.piece_bytes(self.loaded, self.shape, each, self.plan.border) for each in self.walked
         )
         if not piece or (self.groups > 1 and self.filters % FILTER_BLOCK):
             return 0, 0
+        # A fold can leave one tap of many, and its packed weights have no room for zeros.
+        taps = max(math.prod(course.kernel for course in courses) for courses in self.walked)
         beyond = -self.loaded.view.shape[2] % (piece // self.shape.factors[0].itemsize) if taps > 1 else 0
         return (0, 0) if beyond and self.bundle > 1 else (piece, beyond)  # packing would pad each member
 
