@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import tracemalloc
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -78,10 +79,21 @@ def need_openmp():
     pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)
 
 
-@pytest.fixture(params=["omp", "workqueue"])
-def layer(request):
+def need_tbb(monkeypatch):
+    """pip puts the library where the system does not look."""
+    try:
+        library = next(file for file in metadata.files("tbb") if file.name == "libtbb.so.12")
+    except (metadata.PackageNotFoundError, StopIteration):
+        pytest.skip("needs tbb")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(Path(library.locate()).parent), prepend=os.pathsep)
+
+
+@pytest.fixture(params=["omp", "workqueue", "tbb"])
+def layer(request, monkeypatch):
     if request.param == "omp":
         need_openmp()
+    if request.param == "tbb":
+        need_tbb(monkeypatch)
     return request.param
 
 
@@ -150,7 +162,7 @@ def test_forking_while_other_threads_call(python, layer):
     code = """
         from concurrent.futures import ThreadPoolExecutor
         work()
-        done = threading.Event()
+        done, statuses = threading.Event(), []
 
         def busy():
             while not done.is_set():
@@ -163,12 +175,13 @@ def test_forking_while_other_threads_call(python, layer):
                     if os.fork() == 0:
                         work(300)
                         os._exit(0)
-                    print(os.wait()[1], flush=True)
+                    statuses.append(os.wait()[1])
             finally:
                 done.set()
         [thread.result() for thread in threads]
+        assert statuses == [0] * 5, statuses
     """
-    assert python(code, NUMBA_THREADING_LAYER=layer).split() == ["0"] * 5
+    python(code, NUMBA_THREADING_LAYER=layer)
 
 
 @needs_fork
@@ -198,23 +211,73 @@ def test_forking_after_torchs_parallel_work(python):
     assert python(code).split() == ["0", "300", "400"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
-def test_a_spawned_worker_keeps_its_threads(python):
+counts_threads = pytest.mark.skipif(
+    sys.platform != "linux" or os.cpu_count() < 2, reason="counts threads in /proc"
+)
+
+
+@counts_threads
+def test_spawned_and_forkserver_workers_keep_their_threads(python):
     need_openmp()  # which starts its threads at the first parallel call
     code = """
+        import numcol
+
         def count_new_threads():
             work(8)
             before = set(os.listdir("/proc/self/task"))
             work()
             print(len(set(os.listdir("/proc/self/task")) - before), flush=True)
 
+        def family():
+            count_new_threads()
+            in_child("fork", count_new_threads)
+
         if __name__ == "__main__":
             count_new_threads()
+            multiprocessing.set_start_method("forkserver")  # numcol has left the choice open
             in_child("spawn", count_new_threads)
             in_child("fork", count_new_threads)
+            in_child("forkserver", family)
     """
-    parent, spawned, forked = map(int, python(code, NUMBA_THREADING_LAYER="omp").split())
-    assert parent == spawned > forked == 0
+    parent, spawned, forked, served, its_fork = map(int, python(code, NUMBA_THREADING_LAYER="omp").split())
+    assert parent == spawned == served > forked == its_fork == 0
+
+
+@needs_fork
+@pytest.mark.parametrize("preloaded", ["work()", "import torch; torch.rand(2000, 2000).exp().sum()"])
+def test_a_forkserver_that_has_used_threads(python, tmp_path, preloaded):
+    need_openmp()
+    if "torch" in preloaded:
+        pytest.importorskip("torch")
+    (tmp_path / "preloaded.py").write_text(PRELUDE + preloaded)
+    code = """
+        if __name__ == "__main__":
+            multiprocessing.set_forkserver_preload(["preloaded"])
+            in_child("forkserver", work)
+        else:
+            assert "preloaded" in sys.modules
+    """
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    python(code, NUMBA_THREADING_LAYER="omp", OMP_NUM_THREADS=2, PYTHONPATH=path)
+
+
+@counts_threads
+def test_with_tbb_a_forked_child_has_threads(python, monkeypatch):
+    need_tbb(monkeypatch)
+    code = """
+        import numba
+        os.dup2(1, 2)  # Numba's pool complains there of a fork that it could not prepare for
+
+        def has_threads():
+            work()
+            print(numba.threading_layer(), len(os.listdir("/proc/self/task")) > 1, flush=True)
+
+        for _ in range(2):
+            has_threads()
+            in_child("fork", has_threads)
+    """
+    output = python(code, NUMBA_THREADING_LAYER="default", OPENBLAS_NUM_THREADS=1, PYTHONWARNINGS="ignore")
+    assert output.splitlines() == ["tbb True"] * 4
 
 
 def test_torchs_thread_count_is_left_alone(python):

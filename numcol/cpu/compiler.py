@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
-from llvmlite import binding
+from llvmlite import binding, ir
 from numba.core import config, serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import Compiler, CompileResult
@@ -15,6 +15,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
 from numcol import cache, host
+from numcol.jit.primitives import I64, Value, compiled_only
 
 binding.initialize_native_asmparser()  # for inline assembly
 
@@ -75,6 +76,15 @@ class Compiled(NamedTuple):
     call: Callable[..., None]  # from Python; it releases the GIL
     address: int  # of the same code as a C function
     keep_alive: Any
+
+
+def _emit_call(builder: Any, address: Value, *arguments: Value) -> None:
+    kind = ir.FunctionType(I64.as_pointer(), [I64] * len(arguments))
+    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+
+# Calls a `Compiled.address` from compiled code.
+call_address = compiled_only(lambda *arguments: (numba.none, *[numba.int64] * len(arguments)), _emit_call)
 
 
 def compile_function(function: Callable[..., None], parallel: bool = False, light: bool = False) -> Compiled:

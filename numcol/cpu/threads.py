@@ -4,22 +4,17 @@ A kernel is a function of (table, source, target, weights, scratch, thread, thre
 share. One `parallel=True` loop calls any of them by address, so each is compiled once, not twice.
 """
 
-import contextlib
-import functools
-import multiprocessing
-import os
 import threading
-from concurrent.futures import Future
 from time import perf_counter
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba.np.ufunc import parallel
 
-from numcol.cpu.compiler import Compiled, compile_function
-from numcol.jit.primitives import I64, Value, compiled_only
+from numcol.cpu import slices
+from numcol.cpu.compiler import Compiled, call_address
+from numcol.cpu.pool import parallel_loop
 from numcol.plan import Kernel
 
 # A thread must have this much to move before waking it pays.
@@ -32,42 +27,6 @@ _MOST_STALLS = 3  # in a row: fewer may come from waking the pool
 _LONGEST_RESPITE = 0.3  # then the pool gets another try
 _BYTES_PER_SECOND = 8e9  # of one thread, until a kernel has been timed
 PAGE = 4096
-_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
-
-
-def _started_by_fork() -> bool:
-    """Covers a child that imports numcol only after the fork."""
-    with contextlib.suppress(OSError, IndexError, ValueError), open("/proc/self/stat", "rb") as status:
-        forked = int(status.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC
-        if forked or multiprocessing.parent_process() is None:
-            return bool(forked)
-    method = getattr(multiprocessing.current_process(), "_start_method", None)
-    return (
-        multiprocessing.parent_process() is not None
-        and (method or multiprocessing.get_start_method()) == "fork"
-    )
-
-
-# OpenMP kills or hangs a forked child that uses threads after its parent did.
-_forked = _started_by_fork()
-_starting = threading.Lock()
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
-
-def _emit_call(builder: Any, address: Value, *arguments: Value) -> None:
-    kind = ir.FunctionType(I64.as_pointer(), [I64] * len(arguments))
-    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
-
-
-call_address = compiled_only(lambda *arguments: (numba.none, *[numba.int64] * len(arguments)), _emit_call)
 
 
 def _share_out(
@@ -91,33 +50,6 @@ def _share_out(
             thread,
             threads,
         )
-
-
-@functools.cache
-def _pool() -> Compiled:
-    """The parallel loop."""
-
-    # Starting the pool sets OpenMP's thread count for the thread that does it, and PyTorch reads the same.
-    def start() -> None:
-        try:
-            started.set_result(numba.get_num_threads())
-        except Exception as error:
-            started.set_exception(error)
-
-    started: Future[int] = Future()
-    try:
-        threading.Thread(target=start).start()
-    except RuntimeError:  # no new thread can start while the interpreter exits
-        start()
-    started.result()
-    compiled, guard = compile_function(_share_out, parallel=True), threading.Lock()
-
-    def one_at_a_time(*arguments: int) -> None:
-        with guard:
-            compiled.call(*arguments)
-
-    # Numba's own pool, the workqueue, aborts the process when two threads enter it.
-    return compiled._replace(call=one_at_a_time) if numba.threading_layer() == "workqueue" else compiled
 
 
 class _Scratch(threading.local):
@@ -179,25 +111,32 @@ def launcher(
     """Binds a kernel to its table. `tasks` is the number of pieces into which its work can be split.
 
     The pool wakes all its threads or none. An `eager` kernel uses them all, and so more scratch memory.
+
+    A long call runs in slices, so that Ctrl-C can end it. A kernel is then called for each of many shares, as
+    if there were so many threads. An `eager` kernel deals its tasks out itself, so it is called again and
+    again with the true `thread` and `threads`, and with the number n of those calls in place of `weights`.
+    Each may return once it has done an n-th of all the tasks, rounded up.
     """
     most = tasks if eager and is_worth_sharing(moved_bytes) else min(tasks, moved_bytes // _BYTES_PER_THREAD)
     address, call, step = table.ctypes.data, kernel.call, -(-scratch_bytes // PAGE) * PAGE
-    if not _forked:
-        with _starting:  # even for a small call, so that a larger image finds everything compiled
-            share_out = _pool().call
+    # Even for a small call, so that a larger image finds everything compiled.
+    parallel_loop(_share_out)
+    slices.kernel()
 
     alone = moved_bytes / _BYTES_PER_SECOND
 
     def launch(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
         nonlocal alone
         start = perf_counter()
-        if most < 2 or _forked or (start < _crowding.until and alone < _USUAL_STALL):
+        if most < 2 or (start < _crowding.until and alone < _USUAL_STALL):
             threads = 1
         else:
-            threads = min(most, parallel._get_num_threads())  # the public function takes two locks
+            share_out = parallel_loop(_share_out)
+            # The public function takes two locks.
+            threads = min(most, parallel._get_num_threads()) if share_out else 1
         if _scratch.size < threads * step:
             _scratch.grow(threads * step)
-        if threads == 1:
+        if threads == 1 or not share_out:
             call(address, source, target, weights, _scratch.address, 0, 1)
             alone = min(perf_counter() - start, 2 * alone)  # this thread too may have lost its core
             return
@@ -205,4 +144,22 @@ def launcher(
         if alone < _USUAL_STALL and (perf_counter() - start > _LEAST_STALL or _crowding.stalls):
             _crowding.note(start, perf_counter(), alone)
 
-    return launch
+    if moved_bytes < slices.LEAST_BYTES:
+        return launch
+    slicer = slices.Slicer(kernel, address, tasks, moved_bytes, eager)
+
+    def launch_long(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
+        share_out = parallel_loop(_share_out)
+        threads = min(most, parallel._get_num_threads()) if share_out and most > 1 else 1
+
+        def on_threads(kernel: Compiled, table: int) -> None:
+            if _scratch.size < threads * step:
+                _scratch.grow(threads * step)
+            if share_out and threads > 1:
+                share_out(kernel.address, table, source, target, weights, _scratch.address, step, threads)
+            else:
+                kernel.call(table, source, target, weights, _scratch.address, 0, 1)
+
+        slicer.run(on_threads, threads)
+
+    return launch_long
