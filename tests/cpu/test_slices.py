@@ -41,6 +41,12 @@ def test_ctrl_c_ends_a_long_col2im():
     assert 0 < interrupted(lambda out: numcol.col2im(cols, out.shape, kernel, out=out), out) < 0.5
 
 
+def test_ctrl_c_ends_a_long_convolution():
+    image, weight = np.ones((1, 64, 1030, 1030), np.float32), np.ones((8, 64, 31, 31), np.float32)
+    out = np.empty((1, 8, 1000, 1000), np.float32)
+    assert 0 < interrupted(lambda out: numcol.conv(image, weight, out=out), out) < 0.5
+
+
 @pytest.mark.parametrize("pad_mode", ["constant", "wrap"])
 def test_slices_leave_nothing_out(monkeypatch, rng, pad_mode):
     image, weight = rng.random((3, 5, 150, 131), np.float32), rng.random((7, 5, 3, 3), np.float32)

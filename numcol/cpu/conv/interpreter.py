@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from numba import types
 
 from numcol import host
-from numcol.cpu.compiler import Compiled, compile_function
+from numcol.cpu.compiler import Compiled, call_address, compile_function
 from numcol.cpu.conv.fetching import BASES, END, NEXT
-from numcol.cpu.threads import call_address
+from numcol.indexmath import ceil_div
 from numcol.jit import tables
 from numcol.jit.memory import emit_store
 from numcol.jit.primitives import I64, Value, compiled_only, rename, typed
@@ -75,7 +75,10 @@ _count = compiled_only(
 )
 
 
-def _run(table: int, addresses: int, counters: int, _: int, scratch: int, thread: int, threads: int) -> None:
+def _run(
+    table: int, addresses: int, counters: int, shares: int, scratch: int, thread: int, threads: int
+) -> None:
+    """With `shares`, it returns after one such share of the tasks, and the next call goes on from there."""
     header = _read_header(table, 0)
     bases = scratch + header.own_scratch - 8 * TABLE
     next_bases = bases + 8 * header.buffers
@@ -85,7 +88,8 @@ def _run(table: int, addresses: int, counters: int, _: int, scratch: int, thread
     _set_word(bases, SCRATCH, scratch)
     _set_word(bases, TABLE, table)
     batch, visited = -1, 0
-    while visited < threads:
+    budget = ceil_div(header.tasks, max(shares, 1))
+    while visited < threads and budget > 0:
         owner = (thread + visited) % threads
         task, stop = header.tasks * owner // threads, header.tasks * (owner + 1) // threads
         counter = counters + owner * COUNTER_BYTES
@@ -94,6 +98,7 @@ def _run(table: int, addresses: int, counters: int, _: int, scratch: int, thread
         if task >= stop:
             visited += 1
             continue
+        budget -= 1
         for index in range(word(table, header.first_task + task), word(table, header.first_task + task + 1)):
             start = header.first_tile + index * tile_words
             tile, following = _read_tile(table, start), _read_tile(table, start + tile_words)
