@@ -15,6 +15,11 @@ class Lazy(TypeError):
     """A Dask collection has no memory to read. A caller that can, gives a lazy result."""
 
 
+def on_amd(name: str, remedy: str) -> BackendError:
+    """ROCm's builds of the array libraries call their devices CUDA's."""
+    return BackendError(f"{name} is on an AMD GPU (ROCm), and numcol runs only on NVIDIA's: pass {remedy}")
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     """Returns `value`, which must be one of `choices`."""
     if isinstance(value, str) and value in choices:

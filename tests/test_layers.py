@@ -11,7 +11,7 @@ import numcol
 PACKAGE = Path(numcol.__file__).parent
 # A module may import from its own layer and from those before it. A package's name stands for all of it.
 LAYERS = [
-    "errors stopwatch dtypes host cache jit.primitives indexmath window layout plan geometry tiling epilogue "
+    "errors floors stopwatch dtypes host cache jit.primitives indexmath window layout plan geometry tiling epilogue "
     "arithmetic conv_plan conv_geometry",
     "jit arrays.base arrays.numpy",
     "cpu cuda",

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from numcol import floors
 from numcol.arrays.base import HOST, Array, Library
 from numcol.arrays.numpy import NUMPY
 from numcol.errors import Lazy
@@ -26,6 +27,8 @@ _PLAUSIBLE_BYTES = 1 << 30
 def _library_of(value: Any, name: str) -> Library:
     for theirs, kind, ours, attribute in _KNOWN:
         if isinstance(value, getattr(sys.modules.get(theirs), kind, ())):
+            if theirs in floors.FLOORS:
+                floors.require(theirs)
             library: Library = getattr(importlib.import_module(f"{__name__}.{ours}"), attribute)
             return _libraries.setdefault(type(value), library)
     if hasattr(value, "__cuda_array_interface__"):

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from numcol import dtypes
 from numcol.arrays.base import HOST, Array, Library
 from numcol.arrays.numpy import on_a_line
-from numcol.errors import Tracked
+from numcol.errors import Tracked, on_amd
 from numcol.plan import contiguous_strides
 
 # NumPy asks for huge pages from so many bytes on, and those fill several times faster.
@@ -49,25 +49,65 @@ _current_stream = getattr(
 )
 
 
-def _tracks_gradients(tensor: Any) -> bool:
+_CPU = torch.device("cpu")
+_count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_KEYS = torch._C._TorchDispatchModeKey
+_TRACED = (
+    "only im2col, col2im, the convolutions and calls of a Conv work while PyTorch traces or fakes tensors, "
+    "and only where the first argument and any out are tensors"
+)
+
+
+def is_recording() -> bool:
+    """Whether PyTorch is building a graph, which would miss what a kernel does to memory."""
+    modes = map(torch._C._get_dispatch_mode, (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL))
+    return _is_tracing() or any(mode is not None for mode in modes)
+
+
+def refuse_tracked(tensor: Any, name: str) -> None:
+    if tracks_gradients(tensor):
+        raise Tracked(
+            f"{name} requires grad, and the result would not: pass {name}.detach(). numcol's functions "
+            "differentiate where the first argument is a tensor, and there is no out or epilogue function"
+        )
+
+
+def tracks_gradients(tensor: Any) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def dtype_of(tensor: Any, name: str) -> np.dtype:
+    if (dtype := _from_torch(tensor.dtype)) is None:
+        raise TypeError(f"{name} must have a dtype that NumPy or ml_dtypes has too; got {tensor.dtype}")
+    return dtype
+
+
+def torch_dtype(dtype: np.dtype) -> Any:
+    if (theirs := _to_torch(dtype)) is None:
+        raise TypeError(f"dtype must be one that PyTorch has; got {dtype}")
+    return theirs
+
+
 class PyTorch(Library):
     def view(self, value: Any, name: str) -> Array:
-        if _tracks_gradients(value):
-            raise Tracked(
-                f"{name} requires grad, and the result would not: pass {name}.detach(). numcol's functions "
-                "differentiate where the first argument is a tensor, and there is no out or epilogue function"
-            )
+        if value.requires_grad or forward_ad._current_level >= 0:
+            refuse_tracked(value, name)
+        if (_count_modes() or _is_tracing()) and is_recording():
+            raise TypeError(f"{name} cannot be used here: {_TRACED}")
         dtype = _from_torch(value.dtype)
         if dtype is None:
-            raise TypeError(f"{name} must have a dtype that NumPy or ml_dtypes has too; got {value.dtype}")
-        if not (value.is_cuda or value.is_cpu):
+            dtype = dtype_of(value, name)
+        if value.is_cuda:
+            if torch.version.hip:
+                raise on_amd(name, f"{name}.cpu()")
+            device = value.get_device()
+        elif value.is_cpu:
+            device = HOST
+        else:
             raise ValueError(f"{name} must be on the CPU or a CUDA device; got a tensor on {value.device}")
-        if value.is_neg() or value.is_conj():
+        if value.is_neg() or (dtype.kind == "c" and value.is_conj()):
             if name == "out":
                 raise ValueError("out must be a plain tensor; got a lazily negated or conjugated view")
             value = value.resolve_conj().resolve_neg()
@@ -75,26 +115,28 @@ class PyTorch(Library):
             address, shape, steps = value.data_ptr(), tuple(value.shape), value.stride()
         except RuntimeError as error:
             raise TypeError(f"{name} must be a dense tensor with memory of its own: {error}") from None
-        if address == value.storage_offset() * dtype.itemsize and 0 not in shape:
+        if (not address or address == value.storage_offset() * dtype.itemsize) and 0 not in shape:
+            if name != "out" and value._is_zerotensor():
+                return self.view(torch.zeros(shape, dtype=value.dtype, device=value.device), name)
             raise TypeError(f"{name} must be a dense tensor with memory of its own; its storage is empty")
-        return Array(
-            value, self, address, shape, _byte_strides(steps, dtype.itemsize), dtype, value.get_device()
-        )
+        return Array(value, self, address, shape, _byte_strides(steps, dtype.itemsize), dtype, device)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
-        theirs, device = _to_torch(dtype), like.device
-        if theirs is None:
-            raise TypeError(f"dtype must be one that PyTorch has; got {dtype}")
+        theirs, device = _to_torch(dtype) or torch_dtype(dtype), like.device
         if device == HOST and (size := math.prod(shape) * dtype.itemsize) >= _HUGE_PAGES_FROM:
             value = torch.from_numpy(on_a_line((size,), np.dtype(np.uint8))).view(theirs).view(shape).detach()
         else:
             try:
-                value = torch.empty(*shape, dtype=theirs, device="cpu" if device == HOST else device)
+                value = torch.empty(*shape, dtype=theirs, device=_CPU if device == HOST else device)
             except torch.cuda.OutOfMemoryError as error:
                 raise MemoryError from error
-        return Array(
-            value, self, value.data_ptr(), shape, _fresh_strides(shape, dtype.itemsize), dtype, device
-        )
+        try:
+            address = value.data_ptr()
+        except RuntimeError:
+            address = 0
+        if not address and 0 not in shape:
+            raise TypeError(f"PyTorch gave the result no memory: {_TRACED}")
+        return Array(value, self, address, shape, _fresh_strides(shape, dtype.itemsize), dtype, device)
 
     def stream(self, array: Array) -> int:
         return int(_current_stream(array.device))
