@@ -38,6 +38,14 @@ def by_loops(func, image, window, pad_mode, weights, scale=1):
     return (sums / np.where(shares == 0, 1, shares))[(..., *inside)]
 
 
+def patches_on_image(window, sizes):
+    steps = window.kernel_size, window.stride, window.dilation, window.pads(sizes), window.output_size(sizes)
+    return np.prod([
+        sum(-(kernel - 1) * dilation <= at * stride - before < size for at in range(count))
+        for size, kernel, stride, dilation, (before, _), count in zip(sizes, *steps, strict=True)
+    ])  # fmt: skip
+
+
 def random_case(rng, longest):
     rank, scale = pick(rng, [1, 2, 2, 3]), pick(rng, [1, 1, 2])
     size = tuple(int(rng.integers(1, longest // rank + 2)) for _ in range(rank))
@@ -82,7 +90,7 @@ def test_random_geometries(least_run, backend, simulated, rng, monkeypatch):
         np.testing.assert_allclose(
             np.einsum(f"{layout}->{letters}", result), expected, 2e-5, 1e-7, err_msg=str(window)
         )
-        assert sum(sizes) == shape[0] * np.prod(window.output_size(shape[2:]))
+        assert sum(sizes) == max(1, shape[0] * patches_on_image(window, shape[2:]))
         assert max(sizes) <= (most or np.inf)
 
 
@@ -104,6 +112,25 @@ def test_the_identity_gives_the_image_back(shape, kernel, options, weights, comp
     )
     result = map_patches(identity, image, kernel, weights=weights, backend=compiled_backend, **options)
     np.testing.assert_allclose(result, image, rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("pad_mode", ["reflect", "wrap", "constant"])
+@pytest.mark.parametrize("stride", [2, 7, 10**9 - 3])
+def test_patches_wholly_in_the_padding_are_never_cut(stride, pad_mode, compiled_backend, rng):
+    image, sizes = 1 + rng.random((9, 12), np.float32), []
+    result = map_patches(
+        lambda batch: sizes.append(len(batch)) or batch.repeat(2, 1), image, 4, stride=stride, padding=10**9,
+        pad_mode=pad_mode, out=np.full((18, 12), 7, np.float32), backend=compiled_backend,
+    )  # fmt: skip
+    down, across = ((np.arange(size) + 10**9) % stride < 4 for size in image.shape)
+    np.testing.assert_allclose(result, (image * np.outer(down, across)).repeat(2, 0), 1e-6)
+    starts = [sum((start + 10**9) % stride == 0 for start in range(-3, size)) for size in image.shape]
+    assert sum(sizes) == np.prod(starts)
+
+
+def test_no_patch_may_touch_the_image():
+    result = map_patches(lambda batch: batch[..., None] + 1, np.ones((3, 3)), 2, stride=100, padding=50)
+    np.testing.assert_array_equal(result, np.zeros((3, 3, 1)), strict=True)
 
 
 def test_a_window_larger_than_the_image_is_one_patch():

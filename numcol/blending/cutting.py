@@ -32,6 +32,17 @@ class Box(NamedTuple):
         return len(self.images), *map(len, self.windows)
 
 
+def on_image(slide: Slide) -> Slide:
+    """Without the windows that lie wholly in the padding. `before` is negative if the rest start inside."""
+    span = indexmath.span(slide.kernel, slide.dilation)
+    first, stop = indexmath.steps_within(-slide.before, slide.stride, 1 - span, slide.size, slide.windows)
+    if first == stop or not slide.size:
+        return slide._replace(before=0, after=0, windows=0)
+    before = slide.before - first * slide.stride
+    reach = indexmath.reach(stop - first, slide.kernel, slide.stride, slide.dilation)
+    return slide._replace(before=before, after=max(reach - before - slide.size, 0), windows=stop - first)
+
+
 def box_extents(counts: Sequence[int], most: int) -> list[int]:
     """Of boxes with at most so many windows, as even as can be. Later axes are taken whole first."""
     extents = []

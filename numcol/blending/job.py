@@ -1,7 +1,7 @@
 """One call of `map_patches`: batch after batch, from the image through the user's function to the canvas."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,14 @@ from numcol.arrays import HOST, Array
 from numcol.blending import cutting, direct, views
 from numcol.blending.canvas import Canvas
 from numcol.blending.cutting import Box
-from numcol.blending.outcome import outcome
+from numcol.blending.outcome import outcome, read_result
 from numcol.cpu.backend import BACKEND as CPU
-from numcol.errors import Tracked
 from numcol.frontend import dispatch, transfer
 from numcol.frontend import weights as tapers
 from numcol.geometry import Geometry
 from numcol.layout import spatial_letters
 from numcol.plan import contiguous_strides
+from numcol.window import Slide
 
 # Of a batch, unless the user says: one that the CPU's cache holds, or that keeps a GPU busy.
 _HOST_BYTES, _GPU_BYTES = 8 << 20, 64 << 20
@@ -33,6 +33,18 @@ def _as_windows(batch: Array, letters: str, counts: tuple[int, ...]) -> Array:
     )
     shape = counts[0], *patch.shape[:2], *counts[1:], *patch.shape[2:]
     return views.restrided(batch, shape, (steps[0], *patch.strides[:2], *steps[1:], *patch.strides[2:]))
+
+
+def _from_first_window(result: Array, slides: Sequence[Slide]) -> tuple[Array, tuple[Slide, ...]]:
+    """Clears the pixels before the first window that is cut, and returns the rest with their windows."""
+    rest = []
+    for axis, slide in enumerate(map(cutting.on_image, slides), cutting.PLAIN):
+        if slide.before < 0:
+            views.clear(views.cut(result, axis, 0, -slide.before))
+            result = views.cut(result, axis, -slide.before, slide.size)
+            slide = slide._replace(size=result.shape[axis], before=0)
+        rest.append(slide)
+    return result, tuple(rest)
 
 
 class Job:
@@ -51,7 +63,8 @@ class Job:
         sizes = dict(zip(geometry.layout, image.shape, strict=True))
         sizes |= dict(zip(self.spatial, geometry.kernel_shape, strict=True))
         self.patch_shape = tuple(sizes[letter] for letter in self.letters)
-        self.counts = self.image.shape[0], *(slide.windows for slide in geometry.slides)
+        self.slides = tuple(map(cutting.on_image, geometry.slides))
+        self.counts = self.image.shape[0], *(slide.windows for slide in self.slides)
         room, patch_bytes = (
             _HOST_BYTES if image.device == HOST else _GPU_BYTES,
             math.prod(self.patch_shape) * image.dtype.itemsize,
@@ -65,17 +78,13 @@ class Job:
         )
         image, patches = self.image, _as_windows(views.whole(batch), self.letters, box.counts)
         image = views.retyped(image, batch.dtype)  # in the other byte order, they move first and swap after
-        cutting.cut_out(image, self.geometry.slides, self.geometry.border, box, patches, self.backend)
+        if 0 in self.counts:
+            views.clear(patches)
+        else:
+            cutting.cut_out(image, self.slides, self.geometry.border, box, patches, self.backend)
         if not self.given.dtype.isnative:
             batch.owner.byteswap(inplace=True)
-        returned = self.func(batch.library.export(batch))
-        try:
-            result = arrays.read(returned, "func's result")
-        except Tracked:
-            raise ValueError(
-                "func's result requires grad, which map_patches would lose: call it under torch.no_grad()"
-            ) from None
-        dtypes.check_summable("func's result", result.dtype)
+        result = read_result(self.func(batch.library.export(batch)))
         return batch.shape, result if result.device == batch.device else transfer.copied(result, batch.device)
 
     def _tapers(self, weights: Any, shape: tuple[int, ...]) -> Any:
@@ -92,7 +101,8 @@ class Job:
     ) -> Array:
         """Returns the target, which it makes if there is none. `done` is told of each batch's patches."""
         boxes, geometry = cutting.boxes(self.counts, self.extents), self.geometry
-        box = next(boxes, None) or Box(range(0), tuple(map(range, self.counts[1:])))
+        # Where no patch touches the image, one of zeros tells the result's shape. An empty batch has none.
+        box = next(boxes, None) or Box(range(min(self.counts[0], 1)), (range(1),) * len(self.slides))
         given, first = self._mapped(box)
         layout, shape, slides = outcome(
             geometry.layout, self.given.shape, geometry.slides, given, first.shape
@@ -111,13 +121,15 @@ class Job:
             target = arrays.allocate(shape, dtype, self.given)
         else:
             dispatch.check_out(shape, dtype, self.given, target)
-        if 0 in shape:
+        result = views.in_order(views.whole(target), layout, "NGC" + self.spatial)
+        if 0 in shape or 0 in self.counts:
+            views.clear(result)
             return target
         if 0 not in self.given.shape and target.overlaps(self.given):
             image, self.image = self.image, views.scratch(self.image.shape, self.image.dtype, self.image)
             views.copy(image, self.image)
 
-        result = views.in_order(views.whole(target), layout, "NGC" + self.spatial)
+        result, slides = _from_first_window(result, slides)
         canvas: Canvas | direct.DirectCanvas
         if self.on_cpu and isinstance(shares, list) and direct.suits(result, slides, patch_dtype):
             canvas = direct.DirectCanvas(result, slides, shares, self.extents)

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from numcol import arrays, dtypes
+from numcol.arrays import Array
+from numcol.errors import Tracked
 from numcol.indexmath import ceil_div
 from numcol.layout import spatial_letters
 from numcol.window import Slide
@@ -12,6 +15,17 @@ class Outcome(NamedTuple):
     layout: str  # of the result
     shape: tuple[int, ...]
     slides: tuple[Slide, ...]  # over the result
+
+
+def read_result(returned: Any) -> Array:
+    try:
+        result = arrays.read(returned, "func's result")
+    except Tracked:
+        raise ValueError(
+            "func's result requires grad, which map_patches would lose: call it under torch.no_grad()"
+        ) from None
+    dtypes.check_summable("func's result", result.dtype)
+    return result
 
 
 def _scaled(slide: Slide, taps: int) -> Slide | None:

@@ -96,6 +96,14 @@ class _Copy(Operation):
 _copy = functools.lru_cache(maxsize=64)(_Copy)
 
 
+def clear(array: Array) -> None:
+    if array.device == HOST:
+        array.numpy()[...] = 0
+    elif 0 not in array.shape:
+        zero = from_host(np.zeros((), array.dtype), array)
+        copy(restrided(zero, array.shape, [0] * len(array.shape)), array)
+
+
 def copy(source: Array, target: Array) -> None:
     """On a GPU the work is only queued."""
     if target.device == HOST:
