@@ -195,6 +195,74 @@ def test_nothing_is_computed_and_blocks_stay_small():
     assert seen == [(1, 8, 8)]
 
 
+def on_every_route(image):
+    weight, window = np.ones((3,) * image.ndim, "f4"), {"padding": "same"}
+    cols = numcol.im2col(image, 3, **window)
+    yield cols
+    yield numcol.col2im(cols, image.shape, 3, **window)
+    yield numcol.conv(image, weight, pad_mode="wrap", epilogue=add_scaled, operands=(image, 2.0), **window)
+    yield numcol.Conv(weight, **window)(image)
+    yield numcol.map_patches(np.negative, image, 4)
+
+
+@pytest.mark.parametrize("shape", [(72_000,), (760, 760)])
+def test_no_task_is_written_until_the_graph_is_used(shape, monkeypatch):
+    monkeypatch.setattr("numcol.chunked.layers._Deferred._tasks", property(lambda _: pytest.fail("written")))
+    for lazy in on_every_route(untouchable(shape, 8)):
+        assert lazy.npartitions > 700 and len(lazy.dask.layers) < 20
+
+
+@pytest.mark.parametrize("shape", [(4000,), (400, 400)])
+def test_the_tasks_grow_with_the_chunks(shape):
+    image = untouchable(shape, 20)
+    for lazy in on_every_route(image):
+        assert len(lazy.dask) < 20 * image.npartitions
+
+
+def test_bands_of_windows_come_from_blocks_within_dasks_limit(rng):
+    image = whole_numbers(rng, (64, 96))
+    with dask.config.set({"array.chunk-size": 8 * 96 * 4}):
+        lazy = numcol.im2col(da.from_array(image, chunks=(32, 6)), 3)
+    blocks = dask.get(dict(lazy.dask), [key for key in lazy.dask if key[0].startswith("gather")])
+    assert max(block.nbytes for block in blocks) == 8 * 96 * 4
+    assert_same_bits(computed(lazy), numcol.im2col(image, 3))
+
+
+def test_results_that_differ_in_their_halos_share_no_task():
+    image = da.from_array(np.float32([1, 2, 3, 4]), chunks=2)
+    options = [{"pad_value": 0.0}, {"pad_value": -0.0}, {"pad_mode": "wrap"}, {"pad_mode": "edge"}]
+    results = dask.compute(*(numcol.im2col(image, 1, padding=1, **each) for each in options))
+    assert [str(cols[0, 0]) for cols in results] == ["0.0", "-0.0", "4.0", "1.0"]
+
+
+@pytest.mark.parametrize(
+    ("for_zeros", "message"),
+    [
+        (lambda batch: batch.astype(np.uint8), r"returned float64 of shape.*uint8 of shape \(1, 4, 4\)"),
+        (lambda batch: batch.repeat(2, 1), r"float64 of shape \(\d+, 4, 4\).*shape \(1, 8, 4\)"),
+        (lambda batch: batch[..., None], r"float64 of shape \(\d+, 4, 4\).*shape \(1, 4, 4, 1\)"),
+    ],
+)
+def test_a_function_must_treat_real_batches_as_it_treats_zeros(for_zeros, message):
+    lazy = numcol.map_patches(lambda b: b if b.any() else for_zeros(b), da.ones((16, 16), chunks=8), 4)
+    with pytest.raises(ValueError, match=message):
+        lazy.compute()
+
+
+def test_a_given_dtype_holds_whatever_the_function_returns():
+    image = da.ones((16, 16), chunks=8)
+    lazy = numcol.map_patches(lambda b: b / 2 if b.any() else b.astype(np.uint8), image, 4, dtype="float32")
+    assert_same_values(computed(lazy), np.full((16, 16), 0.5, np.float32))
+
+
+@pytest.mark.parametrize(("stride", "before"), [(2, 10**9), (7, 10**9), (10**9, 10**9 - 9), (10**9, 50)])
+def test_patches_wholly_in_the_padding_are_never_cut(stride, before):
+    image, options = np.arange(1.0, 25), {"stride": stride, "padding": [(before, 10**9)]}
+    lazy = numcol.map_patches(np.negative, da.from_array(image, chunks=5), 4, **options)
+    covered = (np.arange(24) + before) % stride < 4
+    assert_same_values(computed(lazy), np.where(covered, -image, 0))
+
+
 def test_later_changes_to_a_weight_do_not_reach_the_tasks():
     weight = KERNEL.copy()
     lazy = numcol.conv(da.ones((4, 4), dtype="float32", chunks=2), weight)

@@ -6,7 +6,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from numcol.chunked.shares import Chunks
+from numcol.chunked import layers
+from numcol.chunked.shares import Chunks, ranges
 from numcol.window import Slide, Window
 
 Labelled = tuple[
@@ -20,9 +21,15 @@ def unpadded_window(slides: Sequence[Slide]) -> Window:
     return Window(kernel, stride=stride, dilation=dilation)
 
 
-def one_for_each_block(values: Sequence[Any], label: Hashable) -> Labelled:
-    """A block along the axis gets its value as an array of one object."""
-    return da.from_array(np.fromiter(values, object, len(values)), chunks=1), (label,)
+def _boxing_tasks(name: str, describe: Callable[[range], Any], chunks: Chunks) -> layers.Tasks:
+    for index, run in enumerate(ranges(chunks)):
+        yield (name, index), np.fromiter([describe(run)], object, 1)
+
+
+def one_for_each_block(describe: Callable[[range], Any], chunks: Chunks, label: Hashable) -> Labelled:
+    """A block along the axis gets the description of its range, as an array of one object."""
+    ones = ((1,) * len(chunks),)
+    return layers.deferred("share", _boxing_tasks, (describe, chunks), ones, np.dtype(object)), (label,)
 
 
 def mapped(

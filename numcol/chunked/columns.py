@@ -43,6 +43,7 @@ def im2col(operation: Im2col, source: Array, backend: Any) -> da.Array:
             wanted[atom] = shares.without_empty(given)
     chunks = merging.mergeable(geometry, wanted)
 
+    image = halos.joined_early(image, {axis: len(chunks[atom]) for axis, atom in enumerate(atoms)})
     image = halos.rechunked(image, {axis: chunks[atom] for axis, atom in enumerate(atoms) if atom[0] != "L"})
     pad_value = np.frombuffer(operation.pad, operation.dtype)[0]
     for axis, atom in enumerate(atoms):
@@ -81,9 +82,10 @@ def col2im(operation: Col2im, source: Array, backend: Any, **reduction: Any) -> 
         chunks[atom] = shares.pixel_chunks(
             slide, (cut * slide.stride for cut in itertools.accumulate(chunks[atom]))
         )
-        parts = [shares.share(slide, geometry.border, pixels) for pixels in shares.ranges(chunks[atom])]
-        cols = halos.gathered(cols, atoms.index(atom), [part.windows for part in parts])
-        boxed.append(blocks.one_for_each_block(parts, atom))
+        share = functools.partial(shares.share, slide, geometry.border)
+        windows = [share(pixels).windows for pixels in shares.ranges(chunks[atom])]
+        cols = halos.gathered(cols, atoms.index(atom), windows)
+        boxed.append(blocks.one_for_each_block(share, chunks[atom], atom))
     task = functools.partial(_col2im_block, blocks.unpadded_window(geometry.slides), atoms, options)
     image_chunks = {atom: chunks[atom] for atom in _image_atoms(geometry.layout)}
     return blocks.mapped("col2im", task, [(cols, atoms), *boxed], image_chunks, operation.dtype)

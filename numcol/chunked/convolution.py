@@ -43,7 +43,7 @@ def _haloed_image(operation: Convolution, image: da.Array) -> tuple[da.Array, di
             chunks[letter] = shares.without_empty(image.chunks[axis])
             image = halos.rechunked(image, {axis: chunks[letter]})
         else:
-            chunks[letter], image = (operation.shape[axis],), halos.rechunked(image, {axis: -1})
+            chunks[letter], image = (operation.shape[axis],), halos.rechunked(image, {axis: None})
     return image, chunks
 
 
@@ -58,7 +58,7 @@ def _labelled(value: Any, name: str, chunks: dict[str, shares.Chunks] | None) ->
             own if size == 1 else letter
             for own, letter, size in zip(labels, letters, value.shape, strict=True)
         ]
-    return halos.rechunked(as_dask(value), tuple((chunks or {}).get(label, -1) for label in labels)), labels
+    return halos.rechunked(as_dask(value), dict(enumerate(map((chunks or {}).get, labels)))), labels
 
 
 def conv(

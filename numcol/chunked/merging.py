@@ -10,10 +10,8 @@ from collections.abc import Mapping, Sequence
 
 import dask.array as da
 import numpy as np
-from dask.base import tokenize
-from dask.core import flatten
-from dask.highlevelgraph import HighLevelGraph
 
+from numcol.chunked import layers
 from numcol.chunked.halos import rechunked
 from numcol.chunked.shares import Chunks, cut_at, without_empty
 from numcol.geometry import Geometry
@@ -62,17 +60,19 @@ def _merged_chunks(geometry: Geometry, chunks: AtomChunks) -> tuple[Chunks, ...]
     )
 
 
+def _reshaping_tasks(
+    name: str, source: str, counts: tuple[int, ...], chunks: tuple[Chunks, ...]
+) -> layers.Tasks:
+    blocks = zip(np.ndindex(*map(len, chunks)), np.ndindex(*counts), itertools.product(*chunks), strict=True)
+    return (((name, *new), (np.reshape, (source, *old), shape)) for new, old, shape in blocks)
+
+
 def _reshaped(array: da.Array, chunks: tuple[Chunks, ...]) -> da.Array:
     """Block by block, in row-major order."""
     if chunks == array.chunks:
         return array
-    name = f"reshape-{tokenize(array, chunks)}"
-    blocks = zip(
-        np.ndindex(*map(len, chunks)), flatten(array.__dask_keys__()), itertools.product(*chunks), strict=True
-    )
-    layer = {(name, *index): (np.reshape, key, shape) for index, key, shape in blocks}
-    graph = HighLevelGraph.from_collections(name, layer, dependencies=[array])
-    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), array.dtype))
+    arguments = array.name, array.numblocks, chunks
+    return layers.deferred("reshape", _reshaping_tasks, arguments, chunks, array.dtype, array)
 
 
 def merged(cols: da.Array, geometry: Geometry, chunks: AtomChunks) -> da.Array:
@@ -87,4 +87,5 @@ def split(cols: da.Array, geometry: Geometry) -> tuple[da.Array, AtomChunks]:
             chunks[atoms[0]] = without_empty(given)
         else:
             chunks |= _boxes(atoms, geometry.extents, max(given))
-    return _reshaped(rechunked(cols, _merged_chunks(geometry, chunks)), tuple(chunks.values())), chunks
+    cols = rechunked(cols, dict(enumerate(_merged_chunks(geometry, chunks))))
+    return _reshaped(cols, tuple(chunks.values())), chunks

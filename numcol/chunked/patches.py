@@ -3,13 +3,13 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 
 from numcol import arrays, indexmath
-from numcol.blending.outcome import Outcome, outcome
+from numcol.blending.outcome import Outcome, outcome, read_result
 from numcol.chunked import blocks, halos, shares
 from numcol.chunked.inputs import backend_in_force, host_copy, outline
 from numcol.geometry import Geometry
@@ -18,40 +18,77 @@ from numcol.layout import spatial_letters
 from numcol.window import Slide, Window
 
 
+class _Returned(NamedTuple):
+    """What the function makes of each patch."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
 def _trial(
     func: Callable[[Any], Any], blend: Callable[..., Any], geometry: Geometry, dtype: np.dtype
-) -> tuple[Outcome, np.dtype]:
+) -> tuple[_Returned, Outcome, np.dtype]:
     """The result's shape and dtype, from one patch of zeros. That checks the other arguments too."""
     found = []
 
     def watched(batch: np.ndarray) -> Any:
         with np.errstate(all="ignore"):  # the zeros are not the user's data
             returned = func(batch)
-        shape = tuple(np.shape(returned))
-        found.append(outcome(geometry.layout, geometry.image_shape, geometry.slides, batch.shape, shape))
+        array = read_result(returned)
+        made = outcome(geometry.layout, geometry.image_shape, geometry.slides, batch.shape, array.shape)
+        found.append((_Returned(array.shape[1:], array.dtype), made))
         return returned
 
     sizes = dict(zip(geometry.layout, geometry.image_shape, strict=True), N=1)
     for letter, slide in zip(spatial_letters(geometry.layout), geometry.slides, strict=True):
         sizes[letter] = indexmath.span(slide.kernel, slide.dilation)
-    result = blend(watched, np.zeros([sizes[letter] for letter in geometry.layout], dtype))
-    return found[0], result.dtype
+    zeros = np.zeros([sizes[letter] for letter in geometry.layout], dtype)
+    result = blend(watched, zeros, blocks.unpadded_window(geometry.slides))
+    return *found[0], result.dtype
 
 
-def _piece(slide: Slide, scaled: Slide, pixels: range) -> tuple[range, slice]:
-    """The positions that give some pixels of the result, and where those lie in what they give."""
+def _as_promised(func: Callable[[Any], Any], promised: _Returned, any_dtype: bool, batch: np.ndarray) -> Any:
+    """Dask does not check that a block has the shape and the dtype that its array declares."""
+    returned = func(batch)
+    array, shape = read_result(returned), (len(batch), *promised.shape)
+    if array.shape != shape or not (any_dtype or array.dtype == promised.dtype):
+        raise ValueError(
+            f"func was given a batch of shape {batch.shape} and returned {array.dtype} of shape "
+            f"{array.shape}, but the Dask array was declared from its result for one patch of zeros, "
+            f"{promised.dtype} of shape {(1, *promised.shape)}: it must return {promised.dtype} of shape "
+            f"{shape}" + ", unless dtype is given" * (array.shape == shape)
+        )
+    return returned
+
+
+class _Piece(NamedTuple):
+    """Along one axis, a block that gives some pixels of the result."""
+
+    positions: range
+    before: int  # its padding
+    kept: slice  # where those pixels are in what it gives
+
+
+def _piece(slide: Slide, scaled: Slide, pixels: range) -> _Piece:
     windows = shares.windows_over(scaled, pixels)
-    reached, origin = shares.positions(slide, windows), shares.positions(scaled, windows).start
-    stop = min(ceil_div(pixels.stop * slide.kernel, scaled.kernel), slide.size)
-    return range(reached.start, max(reached.stop, stop)), slice(pixels.start - origin, pixels.stop - origin)
+    reached, start = shares.positions(slide, windows), pixels.start * slide.kernel // scaled.kernel
+    stop = max(reached.stop, min(ceil_div(pixels.stop * slide.kernel, scaled.kernel), slide.size))
+    # A first window that ends before the pixels only aligns the others. It becomes padding, and is not cut.
+    if reached.start + indexmath.span(slide.kernel, slide.dilation) > start:
+        start = reached.start
+    skipped = pixels.start - start * scaled.kernel // slide.kernel
+    return _Piece(range(start, stop), start - reached.start, slice(skipped, skipped + len(pixels)))
 
 
 def _patches_block(
-    blend: Callable[..., Any], layout: str, block: np.ndarray, *boxed: np.ndarray
+    blend: Callable[..., Any], window: Window, layout: str, block: np.ndarray, *boxed: np.ndarray
 ) -> np.ndarray:
-    """`boxed` has the slice to keep along each spatial axis."""
-    kept = dict(zip(spatial_letters(layout), (box.item() for box in boxed), strict=True))
-    return blend(block)[tuple(kept.get(letter, slice(None)) for letter in layout)]
+    """`boxed` has a `_Piece` for each spatial axis."""
+    pieces = dict(zip(spatial_letters(layout), (box.item() for box in boxed), strict=True))
+    padding = tuple((piece.before, 0) for piece in pieces.values())
+    padded = Window(window.kernel_size, stride=window.stride, padding=padding, dilation=window.dilation)
+    kept = (pieces[letter].kept if letter in pieces else slice(None) for letter in layout)
+    return blend(block, padded)[tuple(kept)]
 
 
 def map_patches(
@@ -68,11 +105,10 @@ def map_patches(
     if weights is not None and not isinstance(weights, str):
         weights = host_copy(arrays.read(weights, "weights"))
     blend = functools.partial(
-        in_memory, kernel_size=blocks.unpadded_window(geometry.slides), layout=geometry.layout,
-        weights=weights, batch_size=batch_size, dtype=dtype, progress=False,
-        backend=backend_in_force(backend, source),
+        in_memory, layout=geometry.layout, weights=weights, batch_size=batch_size, dtype=dtype,
+        pad_mode="constant", progress=False, backend=backend_in_force(backend, source),
     )  # fmt: skip
-    made, result_dtype = _trial(func, blend, geometry, source.dtype)
+    promised, made, result_dtype = _trial(func, blend, geometry, source.dtype)
 
     chunks: dict[str, shares.Chunks] = {
         letter: (size,) for letter, size in zip(made.layout, made.shape, strict=True)
@@ -83,15 +119,16 @@ def map_patches(
             slide, scaled = geometry.slides[spatial.index(letter)], made.slides[spatial.index(letter)]
             cuts = (cut * scaled.kernel // slide.kernel for cut in itertools.accumulate(image.chunks[axis]))
             chunks[letter] = shares.pixel_chunks(scaled, cuts)
-            needed, kept = zip(
-                *(_piece(slide, scaled, run) for run in shares.ranges(chunks[letter])), strict=True
-            )
-            image = halos.haloed(image, axis, needed, geometry.border)
-            boxed.append(blocks.one_for_each_block(kept, letter))
+            piece = functools.partial(_piece, slide, scaled)
+            needed: halos.Blocks = [(piece(run).positions,) for run in shares.ranges(chunks[letter])]
+            image = halos.gathered(image, axis, needed, geometry.border)
+            boxed.append(blocks.one_for_each_block(piece, chunks[letter], letter))
         elif letter == "N":
             chunks[letter] = shares.without_empty(image.chunks[axis])
             image = halos.rechunked(image, {axis: chunks[letter]})
         else:
-            image = halos.rechunked(image, {axis: -1})
-    task = functools.partial(_patches_block, functools.partial(blend, func), made.layout)
+            image = halos.rechunked(image, {axis: None})
+    checked = functools.partial(_as_promised, func, promised, dtype is not None)
+    window = blocks.unpadded_window(geometry.slides)
+    task = functools.partial(_patches_block, functools.partial(blend, checked), window, made.layout)
     return blocks.mapped("map_patches", task, [(image, geometry.layout), *boxed], chunks, result_dtype)
