@@ -50,10 +50,11 @@ def _simulating() -> bool:
 
 def load(name: str) -> Backend:
     """The backend of that name, or BackendError."""
-    module = _MODULES["simulator" if name == "cuda" and _simulating() else name]
-    backend: Backend = importlib.import_module(module).BACKEND
+    simulated = name == "simulator" or (name == "cuda" and _simulating())
+    module = importlib.import_module(_MODULES["simulator" if simulated else name])
+    backend: Backend = module.chosen() if simulated else module.BACKEND
     backend.describe()
-    return _working.setdefault(name, backend)
+    return backend if simulated else _working.setdefault(name, backend)
 
 
 def is_simulated(name: str) -> bool:

@@ -28,6 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.pop("NUMCOL_BACKEND", None)
+    os.environ.pop("NUMCOL_SIMULATE", None)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
     if not os.environ.get("NUMCOL_CACHE_DIR"):  # workers and subprocesses inherit it, and share the kernels
         directory = os.environ["NUMCOL_CACHE_DIR"] = tempfile.mkdtemp(prefix="numcol-tests-")

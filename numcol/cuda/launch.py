@@ -22,6 +22,12 @@ class Limits(NamedTuple):
     most_shared_bytes: int = 48 << 10  # for a block that asks
 
 
+def limits_of(gpu: Any) -> Limits:
+    """Of a real GPU, or a simulated one."""
+    # A tile of columns, with its tables and gaps, must fit the 48 KB that every GPU grants a block.
+    return Limits(512, 32, 26 << 10, gpu.multiprocessors, gpu.capability, gpu.most_shared_bytes)
+
+
 class Variant(NamedTuple):
     """One compiled kernel."""
 

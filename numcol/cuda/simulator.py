@@ -1,6 +1,7 @@
 """The simulator backend: the GPU's planners and kernel source, run in Python on host memory.
 
-Every access is checked against the bounds of its array and for alignment.
+Every access is checked against the bounds of its array and for alignment. By default the blocks are tiny, and
+Numba's simulator runs them. With NUMCOL_SIMULATE they are a real GPU's, and `twins` runs them.
 """
 
 import functools
@@ -13,10 +14,12 @@ from numcol.conv_plan import FIRST_OPERAND, PACKED, RESULT, ConvPlan, Program
 from numcol.cuda.columns import paths
 from numcol.cuda.conv import paths as conv_paths
 from numcol.cuda.conv.schedule import Schedule, program
-from numcol.cuda.launch import Launch, Limits
-from numcol.cuda.primitives import shared
+from numcol.cuda.conv.tensor_maps import MAP_WORDS
+from numcol.cuda.launch import Launch, Limits, limits_of
+from numcol.cuda.twins import block
+from numcol.cuda.twins.gpus import GPUS, Gpu
 from numcol.dtypes import Reduction
-from numcol.errors import BackendError
+from numcol.errors import BackendError, check_choice
 from numcol.jit import memory
 from numcol.plan import Kernel, Plan
 from numcol.tiling import first_suitable
@@ -25,6 +28,7 @@ from numcol.tiling import first_suitable
 LIMITS = Limits(threads=16, warp=4, shared_bytes=1024, multiprocessors=1)
 CONV_LIMITS = LIMITS._replace(multiprocessors=3)  # so that sums are split
 _RESIDENT_BLOCKS = 2
+_VARIABLE = "NUMCOL_SIMULATE"
 
 _one_launch = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -60,66 +64,110 @@ def _ranges(plan: Plan, weight_bytes: int = 0) -> tuple[Range, Range, Range]:
     )
 
 
-def _run(launch: Launch, addresses: Sequence[int], readable: list[Range], writable: list[Range]) -> None:
-    compiled, table = launch.variant.build(), [*launch.addresses(addresses), *launch.table()]
-    with _one_launch:
-        memory.readable[:], memory.writable[:] = readable, writable
-        shared.simulated[:] = b"\xa5" * launch.shared_bytes
-        _toolchain().simulate(compiled, launch.blocks(_RESIDENT_BLOCKS), launch.threads, table)
-
-
 def _placed(addresses: Sequence[int], ranges: Sequence[Range]) -> list[Range]:
     return [(at + low, at + high) for at, (low, high) in zip(addresses, ranges, strict=True)]
 
 
-def _bind(launch: Launch, *ranges: Range) -> Kernel:
-    def kernel(source: int, target: int, weights: int, stream: int) -> None:
-        readable = _placed((source, target, weights), ranges)
-        _run(launch, (source, target, weights), readable, readable[1:2])
-
-    return kernel
-
-
-def _conv_program(plan: ConvPlan, schedule: Schedule, gradient: bool) -> Program:
-    seen = plan.weight_gradient_as_forward() if gradient else plan
-    ranges = [
-        _range(0, view.dtype.itemsize, zip(view.shape, view.strides, strict=True)) if view.size else (0, 0)
-        for view in (seen.image, seen.weight, seen.result, *seen.operands)
-    ]
-    ranges[PACKED:PACKED] = (0, schedule.packed_bytes), (0, schedule.workspace_bytes)
-
-    if plan.finish.epilogue:
-        plan.finish.epilogue.compile()  # here, and not in a simulated thread while the others spin
-
-    def kernel(launch: Launch, words: Sequence[int], stream: int) -> None:
-        readable = _placed([*words[:FIRST_OPERAND], *words[FIRST_OPERAND::2]], ranges)
-        _run(launch, words, readable, readable[RESULT:FIRST_OPERAND])
-
-    return program(plan, schedule, lambda launch: functools.partial(kernel, launch), gradient)
-
-
 class Simulator:
+    """With the quick, portable kernels."""
+
     on_host = True
     needs_alignment = True
+    limits, conv_limits = LIMITS, CONV_LIMITS
 
     def describe(self) -> str:
         _toolchain()
         return "the GPU kernels' source, run by Numba's CUDA simulator"
 
+    def execute(self, launch: Launch, addresses: Sequence[int]) -> None:
+        block.running = block.Block(0, 1, 1, launch.shared_bytes, self.limits.capability)
+        table = [*launch.addresses(addresses), *launch.table()]
+        _toolchain().simulate(launch.variant.build(), launch.blocks(_RESIDENT_BLOCKS), launch.threads, table)
+
+    def _run(self, launch: Launch, addresses: Sequence[int], readable: list[Range], writable: slice) -> None:
+        with _one_launch:
+            memory.readable[:], memory.writable[:] = readable, readable[writable]
+            self.execute(launch, addresses)
+
+    def _bind(self, launch: Launch, *ranges: Range) -> Kernel:
+        def kernel(source: int, target: int, weights: int, stream: int) -> None:
+            addresses = source, target, weights
+            self._run(launch, addresses, _placed(addresses, ranges), slice(1, 2))
+
+        return kernel
+
+    def _program(self, plan: ConvPlan, schedule: Schedule, gradient: bool) -> Program:
+        seen = plan.weight_gradient_as_forward() if gradient else plan
+        ranges = [
+            _range(0, view.dtype.itemsize, zip(view.shape, view.strides, strict=True))
+            if view.size
+            else (0, 0)
+            for view in (seen.image, seen.weight, seen.result, *seen.operands)
+        ]
+        ranges[PACKED:PACKED] = (0, schedule.packed_bytes), (0, schedule.workspace_bytes)
+
+        if plan.finish.epilogue:
+            plan.finish.epilogue.compile()  # here, and not in a simulated thread while the others spin
+
+        def kernel(launch: Launch, words: Sequence[int], stream: int) -> None:
+            readable = _placed([*words[:FIRST_OPERAND], *words[FIRST_OPERAND::2]], ranges)
+            self._run(launch, words, readable, slice(RESULT, FIRST_OPERAND))
+
+        return program(plan, schedule, lambda launch: functools.partial(kernel, launch), gradient)
+
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        return _bind(first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, LIMITS), *_ranges(plan))
+        launch = first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, self.limits)
+        return self._bind(launch, *_ranges(plan))
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
         image, cols, weights = _ranges(plan, reduction.accumulator.itemsize)
-        return _bind(
-            first_suitable(paths.COL2IM_PATHS, plan, reduction, fill, alignment, LIMITS), cols, image, weights
-        )
+        launch = first_suitable(paths.COL2IM_PATHS, plan, reduction, fill, alignment, self.limits)
+        return self._bind(launch, cols, image, weights)
 
     def conv(self, plan: ConvPlan, device: int) -> Program:
-        return _conv_program(plan, first_suitable(conv_paths.CONV_PATHS, plan, CONV_LIMITS), False)
+        return self._program(plan, first_suitable(conv_paths.CONV_PATHS, plan, self.conv_limits), False)
 
     def weight_gradient(self, plan: ConvPlan, device: int) -> Program:
-        return _conv_program(plan, first_suitable(conv_paths.WEIGHT_GRADIENT_PATHS, plan, CONV_LIMITS), True)
+        schedule = first_suitable(conv_paths.WEIGHT_GRADIENT_PATHS, plan, self.conv_limits)
+        return self._program(plan, schedule, True)
 
 
-BACKEND = Simulator()
+class SimulatedGpu(Simulator):
+    """With the kernels and tiles of a real one."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.limits = self.conv_limits = limits_of(gpu)
+
+    def describe(self) -> str:
+        _toolchain()
+        major, minor = self.gpu.capability
+        return (
+            f"the GPU kernels' source, run in Python as on the {self.gpu.name} ({_VARIABLE}={major}.{minor})"
+        )
+
+    def prepare(self, launch: Launch, addresses: Sequence[int]) -> tuple[int, list[Any]]:
+        """The grid and the table, if the driver would accept them."""
+        table: list[Any] = [*launch.addresses(addresses), *launch.table()]
+        for index, described in enumerate(launch.maps, -len(launch.maps)):
+            table[index * MAP_WORDS] = described.simulated(addresses)
+        blocks = launch.blocks(self.gpu.resident_blocks(launch.threads, launch.shared_bytes))
+        self.gpu.check_launch(blocks, launch.threads, launch.shared_bytes, 8 * len(table))
+        return blocks, table
+
+    def execute(self, launch: Launch, addresses: Sequence[int]) -> None:
+        blocks, table = self.prepare(launch, addresses)
+        for index in range(blocks):
+            block.running = block.Block(
+                index, blocks, launch.threads, launch.shared_bytes, self.gpu.capability
+            )
+            block.running.run(_toolchain().source_of(launch.variant.build(), cuda=block.running), table)
+
+
+BACKEND, _simulated_gpu = Simulator(), functools.cache(SimulatedGpu)
+
+
+def chosen() -> Simulator:
+    """The same object for each GPU, since programs are cached by backend."""
+    name = os.environ.get(_VARIABLE)
+    return _simulated_gpu(GPUS[check_choice(_VARIABLE, name, tuple(GPUS))]) if name else BACKEND

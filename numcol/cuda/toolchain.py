@@ -1,6 +1,7 @@
 """The only importer of numba.cuda: compiling, assembling, simulating, and Numba's device arrays."""
 
 import contextlib
+import functools
 import re
 import types
 import warnings
@@ -91,16 +92,22 @@ def assemble(ptx: str, capability: Capability) -> bytes:
     return bytes(Program(ptx, "ptx", options).compile("cubin").code)
 
 
+def source_of(kernel: Any, **names: Any) -> Any:
+    """A kernel's Python function, with its own globals: a compile in another thread needs the real `cuda`."""
+    source = kernel.py_func
+    return types.FunctionType(
+        source.__code__, source.__globals__ | names, source.__name__, None, source.__closure__
+    )
+
+
 def simulate(kernel: Any, blocks: int, threads: int, table: list[int]) -> None:
     """Runs a kernel's Python source in Numba's simulator. Only one may run at a time."""
     from numba.cuda.simulator.kernel import FakeCUDAKernel
 
-    # The simulator replaces `cuda` among the function's globals, which a compile in another thread would see.
-    source = kernel.py_func
-    private = types.FunctionType(
-        source.__code__, dict(source.__globals__), source.__name__, None, source.__closure__
-    )
-    FakeCUDAKernel(private, device=False)[blocks, threads](table)
+    source = source_of(kernel)
+    quiet: Any = functools.partial(np.errstate(all="ignore")(source))  # a GPU overflows in silence
+    quiet.__globals__ = source.__globals__  # where the simulator replaces `cuda`
+    FakeCUDAKernel(quiet, device=False)[blocks, threads](table)
 
 
 def jit(function: Any, threads: int, blocks: int) -> Any:
@@ -126,4 +133,4 @@ def device_array(shape: tuple[int, ...], dtype: np.dtype, device: int, stream: A
             raise
 
 
-__all__ = ["assemble", "cuda", "device_array", "is_device_array", "jit", "simulate", "to_ptx"]
+__all__ = ["assemble", "cuda", "device_array", "is_device_array", "jit", "simulate", "source_of", "to_ptx"]

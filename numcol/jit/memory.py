@@ -33,8 +33,8 @@ readable: list[tuple[int, int]] = []
 writable: list[tuple[int, int]] = []
 
 
-def _check(address: int, size: int, ranges: list[tuple[int, int]]) -> None:
-    if address % size:
+def _check(address: int, size: int, alignment: int, ranges: list[tuple[int, int]]) -> None:
+    if address % alignment:
         raise IndexError(f"a kernel touched {size} bytes at {address:#x}, which is not aligned")
     for low, high in ranges:
         if low <= address <= high - size:
@@ -42,13 +42,17 @@ def _check(address: int, size: int, ranges: list[tuple[int, int]]) -> None:
     raise IndexError(f"a kernel touched {size} bytes at {address:#x}, outside its arrays")
 
 
+def check_readable(address: int, size: int) -> None:
+    _check(address, size, 1, readable)
+
+
 def peek(address: int, size: int) -> bytes:
-    _check(address, size, readable)
+    _check(address, size, size, readable)
     return ctypes.string_at(int(address), size)
 
 
 def poke(address: int, data: bytes) -> None:
-    _check(address, len(data), writable)
+    _check(address, len(data), len(data), writable)
     ctypes.memmove(int(address), data, len(data))
 
 

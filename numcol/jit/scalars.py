@@ -20,6 +20,7 @@ from numcol.jit.memory import Opaque, Unit, unit_type
 from numcol.jit.primitives import I8, Value, call, inlined, pack, primitive, shuffle, typed, unpack
 
 Number = Any
+_REMEMBERED = 1 << 14  # elements: a simulated tile decodes each of its own many times
 
 
 def _parts(dtype: np.dtype) -> int:
@@ -112,12 +113,14 @@ def decoder(
     conversion = Conversion(dtype, target, rounding, conjugate)
     bits = ir.VectorType(casts.bits_type(dtypes.real_part(dtype)), _parts(dtype))
 
+    number_of = functools.lru_cache(_REMEMBERED)(lambda unit: values_of(unit, conversion)[0])
+
     def emit(builder: Any, unit: Value) -> Value:
         return _to_number(builder, _numbers(builder, builder.bitcast(unit, bits), conversion), target)
 
     @primitive(typed(numba.from_dtype(target), Opaque(unit_type(dtype.itemsize))), emit)
     def decode(unit: Unit) -> Number:
-        return np.frombuffer(unit, dtype)[0] if conversion.copies else values_of(unit, conversion)[0]
+        return number_of(unit)
 
     return decode
 
@@ -132,6 +135,16 @@ def emit_encode(builder: Any, number: Value, source: np.dtype, dtype: np.dtype) 
     )
 
 
+def elements_of(numbers: list[Number], source: np.dtype, dtype: np.dtype) -> np.ndarray:
+    """The twin of `emit_encode`."""
+    if source == dtype:
+        return np.array(numbers, source)
+    with np.errstate(all="ignore"):
+        parts = np.array(numbers, source).view(dtypes.real_part(source))
+        encoded = casts.encoded(parts, None, dtypes.real_part(dtype))
+    return encoded.view(dtype) if dtypes.is_complex(source) else encoded.astype(dtype)
+
+
 @functools.cache
 def encoder(source: np.dtype, dtype: np.dtype) -> Callable[[Number], Unit]:
     """The primitive from a number to an element: floats round once, and integers saturate."""
@@ -141,9 +154,7 @@ def encoder(source: np.dtype, dtype: np.dtype) -> Callable[[Number], Unit]:
         lambda builder, number: emit_encode(builder, number, source, dtype),
     )
     def encode(number: Number) -> Unit:
-        with np.errstate(all="ignore"):
-            parts = np.array([number], source).view(dtypes.real_part(source))
-            return casts.encoded(parts, None, dtypes.real_part(dtype)).tobytes().ljust(dtype.itemsize, b"\0")
+        return elements_of([number], source, dtype).tobytes()
 
     return encode
 
@@ -168,8 +179,7 @@ def multiply_add(dtype: np.dtype) -> Callable[[Number, Number, Number], Number]:
 
     @primitive(typed(*[numba.from_dtype(dtype)] * 4), emit)
     def fused(first: Number, second: Number, total: Number) -> Number:
-        with np.errstate(all="ignore"):
-            return first * second + total
+        return first * second + total
 
     return fused
 
@@ -177,6 +187,7 @@ def multiply_add(dtype: np.dtype) -> Callable[[Number, Number, Number], Number]:
 @functools.cache
 def adder(dtype: np.dtype) -> Callable[[Number, Number], Number]:
     """The primitive that converts two numbers to `dtype` and adds them."""
+    kind = dtype.type
 
     def emit(builder: Any, first: Value, second: Value) -> Value:
         add = builder.add if dtypes.is_integer(dtype) else builder.fadd
@@ -184,8 +195,7 @@ def adder(dtype: np.dtype) -> Callable[[Number, Number], Number]:
 
     @primitive(typed(*[numba.from_dtype(dtype)] * 3), emit)
     def add(first: Number, second: Number) -> Number:
-        with np.errstate(all="ignore"):
-            return dtype.type(first) + dtype.type(second)
+        return kind(first) + kind(second)
 
     return add
 

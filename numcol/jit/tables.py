@@ -23,6 +23,7 @@ SOURCE, TARGET, WEIGHTS, FIRST_RECORD = range(4)
 GPU_SYMBOL = "numcol_table"
 MOST_GPU_WORDS = 4094  # what a kernel's parameters may take
 _CONSTANT_MEMORY = 4
+_RECORDS_KEPT = 64  # every simulated thread reads the same few
 
 
 def flatten(record: Any) -> Iterator[int]:
@@ -111,9 +112,10 @@ def reader(record: type[Record], integer: Any = types.int64) -> Callable[[Table,
         return next(words) if form is None else form[0](*[rebuild(field, words) for field in form[1]])
 
     form, count = shape(record), words_in(record)
+    record_of = functools.lru_cache(_RECORDS_KEPT)(lambda *words: rebuild(form, iter(words)))
 
     @primitive(typed(numba_type(record), types.int64, types.int64), emit)
     def read(table: Table, at: int) -> Any:
-        return rebuild(form, iter(table[at : at + count]))
+        return record_of(*table[at : at + count])
 
     return read

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from numcol.conv_plan import Pass, View
 from numcol.cuda import driver
 from numcol.cuda.conv.records import LINE, Source
+from numcol.cuda.twins import tma
 
 MAP_WORDS = 16
 LOADER_THREADS = 32  # one of them works
@@ -40,37 +41,46 @@ class TensorMap(NamedTuple):
     def encode(self, words: Sequence[int]) -> bytes:
         return _encoded(self, words[self.source.slot] + self.source.start)
 
+    def simulated(self, words: Sequence[int]) -> tma.Map:
+        arguments = self._arguments(words[self.source.slot] + self.source.start)
+        return (tma.encode_im2col if self.corners else tma.encode_tiled)(*arguments)
 
-@functools.lru_cache(maxsize=512)
-def _encoded(described: TensorMap, address: int) -> bytes:
-    cuda, (_, itemsize, shape, strides, box, corners) = driver.api(), described
+    def _arguments(self, address: int) -> tuple[Any, ...]:
+        """For the driver or its twin: the tensor, any corners, the box, its steps and the swizzle."""
+        sizes = zip(self.shape[1:], self.strides, strict=True)
+        strides = [stride if size > 1 else 16 for size, stride in sizes]
+        steps = (1, *self.corners[2], 1) if self.corners else (1,) * len(self.shape)
+        tensor = tma.Tensor(self.itemsize, address, self.shape, strides)
+        return tensor, *self.corners[:2], self.box, steps, self.box[0] * self.itemsize
 
-    def longs(values: Sequence[int]) -> list[Any]:
-        return [cuda.cuuint64_t(value) for value in values]
 
-    def shorts(values: Sequence[int]) -> list[Any]:
-        return [cuda.cuuint32_t(value) for value in values]
-
+def by_driver(tensor: tma.Tensor, *arguments: Any) -> bytes:
+    """The arguments are those of `tma.encode_tiled` or `tma.encode_im2col`."""
+    cuda, (*corners, box, steps, swizzle) = driver.api(), arguments
     array = (
-        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"), len(shape), address,
-        longs(shape),
-        longs([stride if size > 1 else 16 for size, stride in zip(shape[1:], strides, strict=True)]),
-    )  # fmt: skip
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor.itemsize}"),
+        len(tensor.shape),
+        tensor.address,
+        *([*map(cuda.cuuint64_t, values)] for values in (tensor.shape, tensor.strides)),
+    )
     manner = (
+        [*map(cuda.cuuint32_t, steps)],
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[0] * itemsize}B"),
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}B"),
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     if corners:
-        lower, upper, steps = corners
-        made = cuda.cuTensorMapEncodeIm2col(
-            *array, list(lower), list(upper), *box, shorts([1, *steps, 1]), *manner
-        )
+        made = cuda.cuTensorMapEncodeIm2col(*array, *map(list, corners), *box, *manner)
     else:
-        made = cuda.cuTensorMapEncodeTiled(*array, shorts(box), shorts([1] * len(shape)), *manner)
+        made = cuda.cuTensorMapEncodeTiled(*array, [*map(cuda.cuuint32_t, box)], *manner)
     encoded = driver.check(made)
     return ctypes.string_at(encoded.getPtr(), 8 * MAP_WORDS)
+
+
+@functools.lru_cache(maxsize=512)
+def _encoded(described: TensorMap, address: int) -> bytes:
+    return by_driver(*described._arguments(address))
 
 
 def has_one_row_of_channels(view: View) -> bool:

@@ -6,10 +6,11 @@ from typing import Any
 
 from numcol.cuda.conv.records import LINE, Multiplying
 from numcol.cuda.kernels.conv_matrices import element_place
-from numcol.cuda.primitives import tensor_cores
+from numcol.cuda.primitives import runs, tensor_cores
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, unrolled
 from numcol.cuda.primitives.tensor_cores import SLICE, load_word
+from numcol.jit import scalars
 from numcol.jit.primitives import inlined
 
 
@@ -20,7 +21,9 @@ def multiplier(shape: Multiplying) -> Callable[..., None]:
     slices, half, by_words = LINE // SLICE, SLICE // itemsize // 2, transposed and itemsize == 4
     place, load_blocks = element_place(itemsize, transposed), tensor_cores.matrix_loader(transposed)
     new_rows, new_columns = registers(Int32, 4), registers(Int32, 2 * across)
-    product = tensor_cores.warp_product(shape)
+    product, splits, promotes = tensor_cores.warp_product(shape.factors), shape.split, shape.promotes
+    split_rows, split_columns = (tensor_cores.tf32_splitter(count) for count in (4, 2 * across))
+    new_short, add = runs.number_registers(shape.accumulator, 4), scalars.adder(shape.accumulator)
 
     @inlined(itemsize, transposed)
     def load(words: list[int], at: int, tile: int, first: int, deep: int, lane: int, of_rows: bool) -> None:
@@ -39,15 +42,33 @@ def multiplier(shape: Multiplying) -> Callable[..., None]:
             )
 
     @inlined(shape)
+    def add_short_sums(totals: Any, at: int, a: Any, a_rest: Any, b: Any, b_rest: Any, b_at: int) -> None:
+        short = new_short()
+        if splits:  # the small products first: tensor cores round towards zero
+            product(short, 0, a_rest, 0, b, b_at)
+            product(short, 0, a, 0, b_rest, b_at)
+        product(short, 0, a, 0, b, b_at)
+        for index in unrolled(4):
+            totals[at + index] = add(totals[at + index], short[index])
+
+    @inlined(shape)
     def multiply(totals: Any, image: int, weight: int, warp: int, lane: int, left: int) -> None:
         top, first = warp % warps_down * 16, warp // warps_down * across * 8
-        rows, columns = new_rows(), new_columns()
+        rows, columns, rest_of_rows, rest_of_columns = new_rows(), new_columns(), new_rows(), new_columns()
         for turn in unrolled(slices):
             for pair in unrolled(i32(across) >> 1):
                 load(columns, pair * 4, weight, first + pair * 16, turn * half * 2, lane, False)
+            if splits:
+                split_columns(columns, rest_of_columns)
             for row in unrolled(down):
                 load(rows, i32(0), image, top + row * warps_down * 16, turn * half * 2, lane, True)
+                if splits:
+                    split_rows(rows, rest_of_rows)
                 for column in unrolled(across):
-                    product(totals, (row * across + column) * 4, rows, 0, columns, column * 2)
+                    at = (row * across + column) * 4
+                    if promotes:
+                        add_short_sums(totals, at, rows, rest_of_rows, columns, rest_of_columns, column * 2)
+                    else:
+                        product(totals, at, rows, 0, columns, column * 2)
 
     return multiply

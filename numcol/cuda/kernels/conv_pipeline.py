@@ -127,7 +127,7 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
         if thread < stages:
             tensor_copies.create(thread * 8 + full, 1)
             tensor_copies.create(thread * 8 + empty, warps)
-            conv_wgmma.publish()
+            tensor_cores.publish()
         cuda.syncthreads()
         if not overlap.await_earlier_kernels():
             return
@@ -165,7 +165,7 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
             for step in rolled(steps):
                 tensor_copies.wait(stage * 8 + full, phase)
                 multiply(totals, stage * stage_bytes, stage * stage_bytes + weights_at, warp, lane, i32(0))
-                conv_wgmma.wait_for_earlier()
+                tensor_cores.wait_for_earlier()
                 if (lane == 0) & ((step > 0) | (not overlaps)):
                     tensor_copies.arrive((last if overlaps else stage) * 8 + empty)
                 last = stage

@@ -42,7 +42,7 @@ def build(shape: Multiplying, image: Loading, weight: Loading, storing: Storing)
         tile_writer(storing, shape),
     )
     wait, hopper = runs.copy_waiter(stages - 2), shape.tier == WGMMA
-    publish, settle = (conv_wgmma.publish, conv_wgmma.settler(shape)) if hopper else (_nothing, _nothing)
+    publish, settle = (tensor_cores.publish, conv_wgmma.settler(shape)) if hopper else (_nothing, _nothing)
     uniform = tensor_cores.uniform if hopper else i32
 
     def kernel(table: Table) -> None:

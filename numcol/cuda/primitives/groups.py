@@ -11,7 +11,8 @@ from numba.core import cgutils
 
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.primitives.loops import queues
-from numcol.cuda.primitives.shared import emit_load_shared, emit_store_shared, peek_shared, poke_shared
+from numcol.cuda.primitives.shared import emit_load_shared, emit_store_shared
+from numcol.cuda.twins.block import load_shared, store_shared
 from numcol.jit import memory
 from numcol.jit.memory import Opaque, emit_store, unit_type
 from numcol.jit.primitives import (
@@ -127,7 +128,7 @@ def groups(itemsize: int, count: int) -> Groups:
         for offset, item in list(zip(reversed(offsets), pieces(value), strict=True))[
             : 0 if base < 0 else count if grouped else 1
         ]:
-            poke_shared(base + offset, item)
+            store_shared(base + offset, item)
 
     def emit_gather(builder: Any, base: Value, offsets: Value, shift: Value) -> Value:
         for bit in reversed(range(count.bit_length() - 1)):  # a barrel shifter
@@ -144,7 +145,7 @@ def groups(itemsize: int, count: int) -> Groups:
     @primitive(typed(group, Int32, queues(2 * count - 1).kind, Int32), emit_gather)
     def gather(base: int, offsets: Any, shift: int) -> bytes:
         return b"".join(
-            peek_shared(base + offset, itemsize) for offset in offsets[count - 1 - shift :][:count]
+            load_shared(base + offset, itemsize) for offset in offsets[count - 1 - shift :][:count]
         )
 
     def emit_run(builder: Any, at: Value) -> Value:
@@ -163,8 +164,8 @@ def groups(itemsize: int, count: int) -> Groups:
 
     @primitive(typed(group, Int32), emit_run)
     def run(at: int) -> bytes:
-        peek_shared((at + count * itemsize) & -4, 4)
-        return b"".join(peek_shared(at + index * itemsize, itemsize) for index in range(count))
+        load_shared((at + count * itemsize) & -4, 4)
+        return b"".join(load_shared(at + index * itemsize, itemsize) for index in range(count))
 
     @primitive(typed(types.none, types.int64, group), emit_store)
     def store(address: int, value: bytes) -> None:

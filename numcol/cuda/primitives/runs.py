@@ -20,11 +20,13 @@ from numcol.cuda.launch import CHUNK
 from numcol.cuda.primitives import shared
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.primitives.loops import Registers, read, registers, write
+from numcol.cuda.twins import async_copies, block
 from numcol.jit import casts, memory, scalars
 from numcol.jit.memory import Opaque, emit_load_if, emit_store_if, size_of, unit_type
 from numcol.jit.primitives import I32, I64, Value, assembly, gpu_has, pack, primitive, typed, unpack
 
 Units = list[bytes]
+_ASYNCHRONOUS = 8, 0  # from this compute capability on, copies to shared memory are
 
 
 def _words(builder: Any, values: list[Value]) -> Iterator[Value]:
@@ -113,16 +115,20 @@ def runs(itemsize: int, count: int) -> Runs:
 
     @primitive(typed(types.none, array, Int32, Int32), emit_load_shared)
     def load_shared(units: Units, at: int, place: int) -> None:
-        spread(units, at, shared.peek_shared(place, total))
+        spread(units, at, block.load_shared(place, total))
 
     def emit_store_shared(builder: Any, units: Value, at: Value, place: Value) -> None:
         shared.emit_store_shared(builder, place, *_words(builder, read(builder, units, at, count)))
 
     @primitive(typed(types.none, array, Int32, Int32), emit_store_shared)
     def store_shared(units: Units, at: int, place: int) -> None:
-        shared.poke_shared(place, b"".join(units[at : at + count]))
+        block.store_shared(place, b"".join(units[at : at + count]))
 
     return Runs(load, load_over, store, load_shared, store_shared)
+
+
+def _units(elements: np.ndarray) -> Units:
+    return list(elements.view(f"V{elements.itemsize}").tolist())
 
 
 def _parts(builder: Any, values: list[Value], dtype: np.dtype) -> Value:
@@ -150,8 +156,8 @@ def converter(conversion: scalars.Conversion, count: int) -> Callable[[Units, in
 
     @primitive(typed(types.none, given, Int32, made), emit)
     def convert(given: Units, at: int, made: Units) -> None:
-        values = scalars.values_of(b"".join(given[at : at + count]), conversion)
-        made[:count] = [value.tobytes() for value in values]
+        units = given[at : at + count]
+        made[:count] = units if conversion.copies else _units(scalars.values_of(b"".join(units), conversion))
 
     return convert
 
@@ -159,7 +165,6 @@ def converter(conversion: scalars.Conversion, count: int) -> Callable[[Units, in
 @functools.cache
 def encoder(source: np.dtype, target: np.dtype, count: int) -> Callable[[list[Any], Units], None]:
     """`scalars.encoder` for a whole array, since the GPU rounds two numbers at a time."""
-    one = scalars.encoder(source, target)
 
     def emit(builder: Any, numbers: Value, made: Value) -> None:
         values = read(builder, numbers, I32(0), count)
@@ -182,7 +187,7 @@ def encoder(source: np.dtype, target: np.dtype, count: int) -> Callable[[list[An
 
     @primitive(typed(types.none, Registers(numba.from_dtype(working(source))), made), emit)
     def encode(numbers: list[Any], made: Units) -> None:
-        made[:count] = map(one, numbers[:count])
+        made[:count] = _units(scalars.elements_of(numbers[:count], source, target))
 
     return encode
 
@@ -192,7 +197,7 @@ def copier(size: int) -> Callable[[int, int, bool], None]:
     """For 4, 8 or 16 bytes. Whole chunks pass by the first-level cache; smaller pieces need it."""
 
     def emit(builder: Any, place: Value, address: Value, wanted: Value) -> None:
-        if not gpu_has(builder, (8, 0)):
+        if not gpu_has(builder, _ASYNCHRONOUS):
             shared.emit_store_shared(builder, place, emit_load_if(builder, address, size, wanted))
             return
         operands = shared.shared_address(builder, place), address, builder.select(wanted, I32(size), I32(0))
@@ -202,18 +207,24 @@ def copier(size: int) -> Callable[[int, int, bool], None]:
     @primitive(typed(types.none, Int32, types.int64, types.boolean), emit)
     def copy(place: int, address: int, wanted: bool) -> None:
         """Starts a copy to shared memory, of zeros if it is not wanted."""
-        shared.poke_shared(place, memory.peek(address, size) if wanted else bytes(size))
+        if block.running.capability >= _ASYNCHRONOUS:
+            async_copies.start(place, address, size, wanted)
+        else:
+            block.store_shared(place, memory.peek(address, size) if wanted else bytes(size))
 
     return copy
 
 
 def _if_asynchronous(text: str) -> Callable[[Any], Any]:
-    return lambda builder: gpu_has(builder, (8, 0)) and assembly(builder, text, "~{memory}", ir.VoidType())
+    return lambda builder: (
+        gpu_has(builder, _ASYNCHRONOUS) and assembly(builder, text, "~{memory}", ir.VoidType())
+    )
 
 
 @primitive(typed(types.none), _if_asynchronous("cp.async.commit_group;"))
 def commit_copies() -> None:
-    """Closes a group of copies. Python's are over at once."""
+    """Closes a group of copies."""
+    async_copies.commit_group()
 
 
 @functools.cache
@@ -221,5 +232,6 @@ def copy_waiter(pending: int) -> Callable[[], None]:
     @primitive(typed(types.none), _if_asynchronous(f"cp.async.wait_group {pending};"))
     def wait() -> None:
         """Until at most `pending` of this thread's groups are under way."""
+        async_copies.wait_group(pending)
 
     return wait

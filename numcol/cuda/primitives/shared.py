@@ -10,6 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from numcol.cuda.primitives.int32 import Int32
+from numcol.cuda.twins.block import load_shared, store_shared
 from numcol.jit.memory import size_of
 from numcol.jit.primitives import (
     I8,
@@ -24,21 +25,6 @@ from numcol.jit.primitives import (
 )
 
 _SHARED_MEMORY = 3
-
-# The simulator's shared memory: it runs one block at a time.
-simulated = bytearray()
-
-
-def peek_shared(at: int, size: int) -> bytes:
-    assert 0 <= at <= len(simulated) - size and at % size == 0, f"bad read of shared memory at {at}"
-    return bytes(simulated[at : at + size])
-
-
-def poke_shared(at: int, data: bytes) -> None:
-    assert 0 <= at <= len(simulated) - len(data) and at % len(data) == 0, (
-        f"bad write of shared memory at {at}"
-    )
-    simulated[at : at + len(data)] = data
 
 
 def _shared_pointer(builder: Any, at: Value, kind: Any) -> Value:
@@ -82,12 +68,12 @@ def _emit_store_row(builder: Any, at: Value, long: Value, *shorts: Value) -> Non
 @primitive(typed(types.Tuple([types.int64, Int32, Int32]), Int32), _emit_load_row)
 def load_row(at: int) -> tuple[int, int, int]:
     """A 64-bit and two 32-bit integers, in one access to shared memory."""
-    return _ROW.unpack(peek_shared(at, ROW_BYTES))
+    return _ROW.unpack(load_shared(at, ROW_BYTES))
 
 
 @primitive(typed(types.none, Int32, types.int64, Int32, Int32), _emit_store_row)
 def store_row(at: int, long: int, first: int, second: int) -> None:
-    poke_shared(at, _ROW.pack(long, first, second))
+    store_shared(at, _ROW.pack(long, first, second))
 
 
 @functools.cache
@@ -111,10 +97,10 @@ def exchange(results: Any) -> tuple[Callable[[int, int, Any], None], Callable[[i
     @primitive(typed(types.none, Int32, Int32, results), emit_put)
     def put(at: int, step: int, values: Any) -> None:
         for index, value in enumerate(values):
-            poke_shared(at + index * step, value)
+            store_shared(at + index * step, value)
 
     @primitive(typed(results, Int32, Int32), emit_take)
     def take(at: int, step: int) -> Any:
-        return [peek_shared(at + index * step, size_of(unit)) for index in range(count)]
+        return [load_shared(at + index * step, size_of(unit)) for index in range(count)]
 
     return put, take

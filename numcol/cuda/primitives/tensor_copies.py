@@ -1,4 +1,4 @@
-"""Hopper's copy engine, and the barriers in shared memory that it reports to. Like tensor cores, no twins."""
+"""Hopper's Tensor Memory Accelerator (TMA), and the barriers in shared memory that it reports to."""
 
 import functools
 from collections.abc import Callable
@@ -10,24 +10,39 @@ from numba import types
 from numcol.cuda.primitives import shared
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.primitives.loops import Registers, read
-from numcol.jit.primitives import I16, I32, Value, assembly, compiled_only, typed
+from numcol.cuda.twins import mbarriers, tma
+from numcol.jit.primitives import I16, I32, Value, assembly, primitive, typed
 from numcol.jit.tables import GPU_SYMBOL
 
 
-def _on_barrier(text: str, operands: int) -> Callable[..., None]:
+def _on_barrier(text: str, operands: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def emit(builder: Any, place: Value, *others: Value) -> None:
         constraints = "r," * (1 + operands) + "~{memory}"
         assembly(builder, text, constraints, ir.VoidType(), shared.shared_address(builder, place), *others)
 
-    return compiled_only(typed(types.none, *[Int32] * (1 + operands)), emit)
+    return primitive(typed(types.none, *[Int32] * (1 + operands)), emit)
 
 
-create = _on_barrier("mbarrier.init.shared::cta.b64 [$0], $1;", 1)  # (place, arrivals in a phase)
-arrive = _on_barrier("mbarrier.arrive.shared::cta.b64 _, [$0];", 0)
-expect = _on_barrier("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", 1)  # (place, bytes)
-wait = _on_barrier(  # (place, parity of the phase that must be over)
-    "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again;}", 1
-)
+@_on_barrier("mbarrier.init.shared::cta.b64 [$0], $1;", 1)
+def create(place: int, arrivals: int) -> None:
+    mbarriers.create(place, arrivals)
+
+
+@_on_barrier("mbarrier.arrive.shared::cta.b64 _, [$0];", 0)
+def arrive(place: int) -> None:
+    mbarriers.find(place).arrive()
+
+
+@_on_barrier("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", 1)
+def expect(place: int, size: int) -> None:
+    """Arrives, and holds the phase open until so many bytes have been copied."""
+    mbarriers.find(place).arrive(size)
+
+
+@_on_barrier("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again;}", 1)
+def wait(place: int, parity: int) -> None:
+    """Until the phase of that parity is over."""
+    mbarriers.find(place).wait(parity)
 
 
 @functools.cache
@@ -60,6 +75,8 @@ def copier(map_at: int, coordinates: int, windows: bool) -> Callable[..., None]:
             *operands,
         )
 
-    return compiled_only(
-        typed(types.none, Int32, Int32, Int32, Registers(Int32), Int32, Registers(Int32)), emit
-    )
+    @primitive(typed(types.none, Int32, Int32, Int32, Registers(Int32), Int32, Registers(Int32)), emit)
+    def copy(place: int, barrier: int, first: int, middle: list[int], last: int, tap: list[int]) -> None:
+        tma.copy(place, map_at, (first, *middle[:rank], last), barrier, tap[:rank] if windows else None)
+
+    return copy

@@ -1,0 +1,147 @@
+"""The Tensor Memory Accelerator: the driver's tensor maps, and `cp.async.bulk.tensor` into shared memory.
+
+Maps have no interleave, and fill with zeros. Axes are listed innermost first.
+"""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from numcol.cuda.twins import block, mbarriers, require
+from numcol.cuda.twins.shared_memory import POISON, swizzled
+from numcol.jit import memory
+
+Numbers = Sequence[int]
+_CORNER_BITS = {3: 16, 4: 8, 5: 5}  # by the tensor's rank; also those of an im2col offset
+
+
+class Tensor(NamedTuple):
+    itemsize: int
+    address: int
+    shape: Numbers
+    strides: Numbers  # in bytes, of all axes but the first
+
+
+class Map(NamedTuple):
+    """In im2col mode, the box is (channels, pixels)."""
+
+    tensor: Tensor
+    box: Numbers
+    steps: Numbers
+    swizzle: int  # bytes
+    corners: tuple[Numbers, Numbers] | None = None
+
+
+def _checked(made: Map) -> Map:
+    (itemsize, address, shape, strides), box, steps, swizzle, _ = made
+    require(itemsize in (1, 2, 4, 8), "a tensor's elements have 1, 2, 4 or 8 bytes")
+    require(1 <= len(shape) == len(strides) + 1 == len(steps) <= 5, "a tensor has 1 to 5 axes")
+    require(address % 16 == 0, "a tensor's address must be aligned to 16 bytes")
+    require(all(1 <= size <= 2**32 for size in shape), "a tensor's sizes are from 1 to 2**32")
+    require(
+        all(0 <= stride < 2**40 and stride % 16 == 0 for stride in strides),
+        "a tensor's strides must be multiples of 16 bytes, under 2**40",
+    )
+    require(all(1 <= step <= 8 for step in steps), "traversal strides are from 1 to 8")
+    require(1 <= box[0] <= 256 and box[0] * itemsize % 16 == 0, "a box's rows are multiples of 16 bytes")
+    require(swizzle in (32, 64, 128) and box[0] * itemsize <= swizzle, "a box's rows must fit the swizzle")
+    return made
+
+
+def encode_tiled(tensor: Tensor, box: Numbers, steps: Numbers, swizzle: int) -> Map:
+    """`cuTensorMapEncodeTiled`."""
+    require(len(box) == len(tensor.shape), "a box has the tensor's rank")
+    require(all(1 <= extent <= 256 for extent in box), "a box's extents are from 1 to 256")
+    return _checked(Map(tensor, box, steps, swizzle))
+
+
+def encode_im2col(
+    tensor: Tensor, lower: Numbers, upper: Numbers, box: Numbers, steps: Numbers, swizzle: int
+) -> Map:
+    """`cuTensorMapEncodeIm2col`."""
+    require(len(tensor.shape) in _CORNER_BITS, "im2col mode takes 3 to 5 axes")
+    limit = 1 << _CORNER_BITS[len(tensor.shape)] - 1
+    require(all(-limit <= at < limit for at in (*lower, *upper)), f"corners are from {-limit} to {limit - 1}")
+    ends = zip(lower, upper, tensor.shape[1:-1], strict=True)
+    require(all(low < size + high for low, high, size in ends), "the corners enclose no pixel")
+    require(1 <= box[1] <= 1024, "a column has from 1 to 1024 pixels")
+    return _checked(Map(tensor, box, steps, swizzle, (lower, upper)))
+
+
+def _tiled_rows(described: Map, start: Numbers) -> list[np.ndarray]:
+    """For each axis but the first, the coordinate of each of the box's rows."""
+    along = [
+        np.arange(first, first + extent, step)
+        for first, extent, step in list(zip(start, described.box, described.steps, strict=True))[1:]
+    ]
+    return [grid.ravel("F") for grid in np.meshgrid(*along, indexing="ij")]
+
+
+def _im2col_rows(
+    described: Map, corners: tuple[Numbers, Numbers], start: Numbers, offsets: Numbers
+) -> list[np.ndarray]:
+    """The filter's base walks the bounding box, and on into the next image."""
+    limit = 1 << _CORNER_BITS[len(start)]
+    require(all(0 <= offset < limit for offset in offsets), f"im2col offsets are from 0 to {limit - 1}")
+    rows, moves = [], np.arange(described.box[1])
+    spatial = (values[1:-1] for values in (start, described.tensor.shape, described.steps))
+    for low, high, offset, first, size, step in zip(*corners, offsets, *spatial, strict=True):
+        require(low <= first < size + high, "the filter's base must start within the bounding box")
+        first_lap, lap = (len(range(at, size + high, step)) for at in (first, low))
+        laps, within = np.divmod(moves - first_lap, lap)
+        rows.append(offset + np.where(moves < first_lap, first + moves * step, low + within * step))
+        moves = np.where(moves < first_lap, 0, laps + 1)
+    return [*rows, start[-1] + moves * described.steps[-1]]
+
+
+def _read(described: Map, first: int, rows: list[np.ndarray]) -> np.ndarray:
+    """The bytes of each row, with zeros where it leaves the tensor."""
+    itemsize, address, (width, *sizes), strides = described.tensor
+    starts = np.full(len(rows[0]) if rows else 1, address)
+    inside = np.ones(starts.shape, bool)
+    for coordinates, size, stride in zip(rows, sizes, strides, strict=True):
+        starts, inside = starts + coordinates * stride, inside & (coordinates >= 0) & (coordinates < size)
+    data = np.zeros((len(starts), described.box[0] * itemsize), np.uint8)
+    low, high = max(first, 0) * itemsize, min(first + described.box[0], width) * itemsize
+    if low < high and inside.any():
+        starts = starts[inside] + low
+        base, length = int(starts.min()), int(np.ptp(starts)) + high - low
+        memory.check_readable(base, length)
+        source = np.asarray((ctypes.c_uint8 * length).from_address(base))
+        skipped = low - first * itemsize
+        data[inside, skipped : skipped + high - low] = source[
+            (starts - base)[:, None] + np.arange(high - low)
+        ]
+    return data
+
+
+def copy(at: int, map_word: int, start: Numbers, barrier: int, offsets: Numbers | None) -> None:
+    """By the map among the kernel's parameters. With `offsets`, in im2col mode."""
+    running = block.running
+    running.needs((9, 0), "cp.async.bulk.tensor")
+    described = running.table[map_word]
+    require(isinstance(described, Map) and map_word % 8 == 0, "there is no tensor map, aligned to 64 bytes")
+    require((offsets is None) == (described.corners is None), "the tensor map is of the other mode")
+    require(len(start) == len(described.tensor.shape), "the tensor map is of another rank")
+    require(all(-(2**31) <= each < 2**31 for each in start), "coordinates have 32 bits")
+    require(start[0] * described.tensor.itemsize % 16 == 0, "a box must start on a multiple of 16 bytes")
+    require(at % 128 == 0, "a box in shared memory must be aligned to 128 bytes")
+    rows = (
+        _tiled_rows(described, start)
+        if offsets is None
+        else _im2col_rows(described, described.corners, start, offsets)
+    )
+    data = _read(described, start[0], rows)
+    # In shared memory, a row takes all of the swizzle's span.
+    places = at + np.arange(len(data))[:, None] * described.swizzle + np.arange(0, data.shape[1], 16)
+    places = swizzled(places, described.swizzle)
+    running.shared.store_chunks(places, POISON[0])
+
+    def land() -> int:
+        running.shared.store_chunks(places, data.reshape(*places.shape, 16))
+        return math.prod(data.shape)
+
+    mbarriers.find(barrier).track(land)
