@@ -9,6 +9,7 @@ import numpy as np
 
 FLOAT32, FLOAT64, INT64, UINT64 = map(np.dtype, (np.float32, np.float64, np.int64, np.uint64))
 REDUCTIONS = ("sum", "mean", "max", "min")
+_LONGEST_FLOAT32_SUM = 256  # equal terms, whose roundings do not cancel, then err by less than 1e-5
 
 # The floats under 32 bits that kernels can decode and round to. All but the first are ml_dtypes'.
 _SMALL_FLOATS = frozenset({
@@ -124,15 +125,23 @@ class Reduction(NamedTuple):
     accumulate: bool
     imaginary: bool = False  # the imaginary part of real columns: every entry reads as zero
     few_taps: bool = False  # on any pixel: so few that integers of 16 bits can be summed in 32
+    long_sums: bool = False  # so many that float32's roundings would add up
 
     def with_taps(self, most: int) -> "Reduction":
         """For pixels that get at most so many."""
         narrow = self.source.itemsize <= 2 and self.accumulator in (INT64, UINT64)
         return self._replace(few_taps=True) if narrow and most <= 2**15 else self
 
+    def with_overlap(self, taps: int) -> "Reduction":
+        """For pixels that get about so many."""
+        rounds = self.accumulator == FLOAT32 and self.reduce in ("sum", "mean")
+        return self._replace(long_sums=True) if rounds and taps > _LONGEST_FLOAT32_SUM else self
+
     @property
     def accumulator(self) -> np.dtype:
         source, result = self.source, self.result
+        if self.long_sums:
+            return FLOAT64
         if is_float(source):
             return FLOAT64 if FLOAT64 in (source, result) else FLOAT32
         if self.reduce in ("max", "min"):
@@ -160,5 +169,5 @@ class Reduction(NamedTuple):
         return low if self.reduce == "max" else high
 
     def __repr__(self) -> str:
-        flags = [name for name in ("weighted", "accumulate", "imaginary", "few_taps") if getattr(self, name)]
+        flags = [name for name, value in self._asdict().items() if value is True]
         return "_".join([self.source.name, self.reduce, self.result.name, *flags])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from numcol import indexmath
 from numcol.errors import check_choice
+from numcol.indexmath import ceil_div
 from numcol.layout import PLAIN_LETTERS, Atom, parse_layout, parse_order, spatial_letters
 from numcol.plan import Axis, Plan, coalesce, contiguous_strides, plain_axis
 from numcol.window import MAX_LENGTH, Slide, Window, slides
@@ -24,6 +25,18 @@ def tamed(slide: Slide) -> Slide:
     if steps.period * max(steps.inverse, slide.dilation) > MAX_LENGTH:
         raise ValueError(f"stride {slide.stride} with dilation {slide.dilation} is too large to index")
     return slide
+
+
+def _overlap(slide: Slide, border: int) -> int:
+    taps = ceil_div(slide.kernel, indexmath.lattice(slide.stride, slide.dilation).period)
+    if border == indexmath.CONSTANT:
+        return taps
+    if border == indexmath.EDGE:
+        reach = indexmath.reach(slide.windows, slide.kernel, slide.stride, slide.dilation)
+        padding = max(slide.before, reach - slide.before - slide.size)
+        windows = ceil_div(padding + 1, slide.stride)  # that reach an end pixel
+        taps = max(taps, windows * min(slide.kernel, ceil_div(padding + 1, slide.dilation)) // 2)
+    return max(taps, slide.windows * slide.kernel // slide.size)
 
 
 class Geometry:
@@ -59,6 +72,11 @@ class Geometry:
             raise ValueError(
                 f"kernel_size and padding give columns of shape {self.cols_shape}, too large to index"
             )
+
+    @property
+    def overlap(self) -> int:
+        """About how many taps the busiest pixel gets."""
+        return math.prod(_overlap(slide, self.border) for slide in self.slides)
 
     def weight_repeats(self, parts: int) -> int:
         """How often each weight is stored in a row: once for every channel and part that follows a tap."""

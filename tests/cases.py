@@ -156,6 +156,15 @@ class Guarded:
         return self._block[self._guards].tobytes() == self._before
 
 
+def spoiled_under_zeros(rng, cols, case, weights):
+    """The columns, with NaN and infinities at every tap whose weight is zero."""
+    form = reference.Arrangement(case.shape, **case.options)
+    entries = form.from_cols(cols).copy()
+    idle = entries[:, :, :, weights == 0]
+    entries[:, :, :, weights == 0] = rng.choice([np.nan, np.inf, -np.inf], idle.shape)
+    return form.to_cols(entries)
+
+
 def assert_same_bits(actual, expected, note=""):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), note
     unit = f"u{min(expected.itemsize, 8)}"

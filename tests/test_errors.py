@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
+import numcol
 from numcol import col2im, im2col
 
 IMAGE, COLS = (2, 3, 5, 6), (2, 27, 12)
@@ -177,6 +178,29 @@ def test_values_that_the_dtype_cannot_hold(dtype, value):
         im2col(np.ones(3, dtype), 2, padding=1, pad_value=value)
     with pytest.raises(ValueError, match=f"fill_value.*{dtype}"):
         col2im(np.ones((2, 2), dtype), (3,), 2, reduce="max", fill_value=value)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("nearest", "edge"),
+        ("mirror", "reflect"),
+        ("replicate", "edge"),
+        ("circular", "wrap"),
+        ("zeros", "constant"),
+    ],
+)
+def test_other_libraries_pad_modes_get_the_name_that_means_the_same(theirs, ours):
+    signal = np.ones(5)
+    for call in (
+        lambda **mode: im2col(signal, 2, **mode),
+        lambda **mode: col2im(np.ones((2, 4)), (5,), 2, **mode),
+        lambda **mode: numcol.conv(signal, signal, **mode),
+        lambda **mode: numcol.Conv(signal, **mode),
+        lambda **mode: numcol.map_patches(np.negative, signal, 2, **mode),
+    ):
+        with pytest.raises(ValueError, match=f"{theirs}.*pass pad_mode='{ours}'$"):
+            call(pad_mode=theirs)
 
 
 @pytest.mark.parametrize("pad_mode", ["edge", "reflect", "symmetric", "wrap"])

@@ -131,7 +131,7 @@ def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[i
             counts.append((digit.step, whole if extent == axis.size else min(whole, ceil_div(extent, step))))
             if digit.is_tap and extent < axis.size and abs(axis.tap_step) < abs(axis.window_step):
                 overlap = max(0, span(axis.kernel, axis.dilation) - axis.stride)
-                cut += min(1, overlap / extent) * 256 / (digit.step * axis.kernel)
+                cut += min(1, overlap / extent) * 256 / (max(digit.step, plan.cols_bytes) * axis.kernel)
         read = contiguous_bytes(plan.cols_bytes, counts)
         written = contiguous_bytes(plan.pixel_bytes, [(abs(axes[i].pixel_step), extents[i]) for i in order])
         return 512 / read + cut + plan.pixels / max(plan.entries, 1) * 256 / written

@@ -224,7 +224,7 @@ def reduce(builder: Any, box: Box, reduction: Reduction, one_weight: bool) -> No
         bits = emit_load(builder, taps, ir.VectorType(casts.bits_type(reduction.source), lanes))
         value = casts.tap_value(builder, bits, reduction)
         if reduction.weighted:
-            value = builder.fmul(value, _numbers(builder, weights, reduction, lanes, one_weight))
+            value = casts.weighted(builder, value, _numbers(builder, weights, reduction, lanes, one_weight))
         return casts.combine(builder, _numbers(builder, totals, reduction, lanes), value, reduction)
 
     size = reduction.accumulator.itemsize

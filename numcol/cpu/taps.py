@@ -87,7 +87,7 @@ def _phase(
         if reduction.weighted:
             weight = emit_load(builder, builder.add(box.addresses[2], tap.weight), identity.type.element)
             weights = splat(builder, weight, lanes)
-            value, count = builder.fmul(value, weights), builder.fadd(count, kept(weights, mask))
+            value, count = casts.weighted(builder, value, weights), builder.fadd(count, kept(weights, mask))
         elif masked:
             count = builder.sub(count, mask)  # a set mask is -1
         return [casts.combine(builder, total, kept(value, mask), reduction), count]

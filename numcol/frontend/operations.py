@@ -55,7 +55,8 @@ class Col2im(Operation):
         source, result = reduction.source, reduction.result
         self.geometry, self.shape, self.dtype = geometry, geometry.image_shape, result
         self.accumulate, self.complex_source = reduction.accumulate, dtypes.is_complex(source)
-        self.reduction = reduction._replace(source=dtypes.real_part(source), result=dtypes.real_part(result))
+        real = reduction._replace(source=dtypes.real_part(source), result=dtypes.real_part(result))
+        self.reduction = real.with_overlap(geometry.overlap)
         part = self.reduction.result.itemsize
         self.fills = [fill[start : start + part] for start in range(0, len(fill), part)]
         # The halves of complex numbers go in one pass if they are treated alike.

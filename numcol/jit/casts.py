@@ -314,6 +314,12 @@ def tap_value(builder: Any, bits: Value, reduction: Reduction) -> Value:
     return convert(builder, decode(builder, bits, source), number_dtype(source), reduction.accumulator)
 
 
+def weighted(builder: Any, value: Value, weights: Value) -> Value:
+    """A tap of weight zero does not count, even if it is NaN or infinite."""
+    zeros = value.type(None)
+    return builder.fmul(builder.select(builder.fcmp_unordered("!=", weights, zeros), value, zeros), weights)
+
+
 def combine(builder: Any, total: Value, value: Value, reduction: Reduction) -> Value:
     floats = dtypes.is_float(reduction.accumulator)
     if reduction.reduce in ("sum", "mean"):

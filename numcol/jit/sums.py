@@ -74,7 +74,7 @@ def sums(
             share = pack(builder, [emit_load(builder, address, number.element) for address in addresses])
         for pixel, address, wanted in each_pixel(builder, tap, step, mask):
             value = casts.tap_value(builder, load(builder, address, source, wanted), reduction)
-            value = builder.fmul(value, share) if reduction.weighted else value
+            value = casts.weighted(builder, value, share) if reduction.weighted else value
             for index, addend in [(pixel, value), (pixels + pixel, share)][: 1 + reduction.counted]:
                 before = builder.extract_value(totals, index)
                 after = casts.combine(builder, before, addend, reduction)
@@ -122,7 +122,8 @@ def sums(
         with np.errstate(all="ignore"):
             for pixel, address in taps:
                 value = np.zeros(parts) if reduction.imaginary else peek(address, source)
-                totals[0, pixel] = combine(totals[0, pixel], value.astype(accumulator) * share)
+                value = np.where(share != 0, value.astype(accumulator) * share, 0)
+                totals[0, pixel] = combine(totals[0, pixel], value)
                 totals[1, pixel] = combine(totals[1, pixel], share)
         return totals
 

@@ -38,6 +38,7 @@ FAST = [
     Variant("im2col_gather", (im2col_gather.Shape(16, 1, 4, 6, indexmath.REFLECT),), 200),
     gather(reduction("uint8", "uint8").with_taps(9), ((3, 1, 1),) * 2, batch=1, parts=16),
     gather(reduction("float16", "float16", "mean", weighted=True), ((4, 2, 3), (40, 3, 1)), rotates=True),
+    gather(reduction("float32", "float32", weighted=True).with_overlap(31**2), ((31, 1, 1),) * 2, batch=2),
     boxes(FLOAT32, ((3, 1, 1),) * 2, celled=True),
     boxes(
         reduction("float16", "float16", "mean", weighted=True),

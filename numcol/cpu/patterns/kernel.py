@@ -186,7 +186,7 @@ class _Reduce(_Block):
                 weight = emit_load(builder, address, self.identity.type.element)
                 weights = self._kept(splat(builder, weight, self.lanes.number), mask)
                 values, count = (
-                    [builder.fmul(value, weights) for value in values],
+                    [casts.weighted(builder, value, weights) for value in values],
                     builder.fadd(count, weights),
                 )
             elif reduction.reduce == "mean":
