@@ -41,6 +41,13 @@ class Axis(NamedTuple):
             return self.dilation, self.before
         return -self.dilation, self.before - (self.kernel - 1) * self.dilation
 
+    def transposed(self) -> "Axis":
+        """The same entries, with the taps as windows and the windows as taps."""
+        return Axis(
+            self.size, self.windows, self.dilation, self.stride, self.before, self.kernel, self.pixel_step,
+            self.window_step, self.tap_step, self.window_weight_step, self.tap_weight_step,
+        )  # fmt: skip
+
     def thinned(self, every: int) -> "Axis":
         """The axis of one pixel in `every`, which must divide the steps that its windows and taps take."""
         return self._replace(

@@ -8,7 +8,7 @@ import numba
 
 from numcol import host
 from numcol.conv_plan import ConvPlan, Program
-from numcol.cpu import col2im, gather, general, im2col, narrow_sums, pixel_tiles
+from numcol.cpu import budget, col2im, gather, general, im2col, narrow_sums, pixel_tiles, strips
 from numcol.cpu.conv import direct, weight_gradient, winograd
 from numcol.cpu.conv import general as general_conv
 from numcol.cpu.moves import Choice
@@ -26,6 +26,7 @@ COL2IM_PATHS: list[Callable[..., Choice]] = [
     col2im.in_place,
     col2im.tiled,
     col2im_patterns.patterned,
+    strips.in_strips,
     general.col2im,
 ]
 # These are tried even after another path has taken a plan, and take it over if they can beat its cycles.
@@ -34,15 +35,16 @@ CONV_PATHS = [winograd.conv, direct.conv, general_conv.conv]
 WEIGHT_GRADIENT_PATHS = [weight_gradient.weight_gradient, general_conv.weight_gradient]
 
 
-def _fastest(paths: Sequence[Callable[..., Choice]], *arguments: Any) -> Kernel:
+def _fastest(paths: Sequence[Callable[..., Choice]], plan: Plan, *arguments: Any) -> Kernel:
     choice = None
-    for path in paths[:-1]:
-        with contextlib.suppress(Unsuitable):
-            if choice is None:
-                choice = path(*arguments)
-            elif path in _CHALLENGERS:
-                choice = path(*arguments, choice.cycles)
-    return (choice or paths[-1](*arguments)).kernel
+    with budget.for_call(pixel_tiles.moved_bytes(plan)):
+        for path in paths[:-1]:
+            with contextlib.suppress(Unsuitable):
+                if choice is None:
+                    choice = path(plan, *arguments)
+                elif path in _CHALLENGERS:
+                    choice = path(plan, *arguments, choice.cycles)
+    return (choice or paths[-1](plan, *arguments)).kernel
 
 
 class Cpu:

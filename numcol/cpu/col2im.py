@@ -6,10 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from numcol import indexmath
-from numcol.cpu import moves, pixel_tiles, staging, streaming, threads, tile_kernel
+from numcol.cpu import budget, moves, pixel_tiles, staging, streaming, threads, tile_kernel
 from numcol.cpu.moves import Choice, Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
 from numcol.dtypes import Reduction
@@ -50,11 +48,15 @@ def _patches(axis: Axis, low: int, high: int, at: int, may_grow: bool) -> Iterat
     def in_line(start: int, slant: int, growth: int) -> int:
         """How many indices from `start` on have ranges that change so much from each to the next."""
         first, count = within(start)
-        return bisect.bisect(
-            range(end - start),
-            False,
-            key=lambda i: within(start + i) != (first + i * slant, count + i * growth),
-        )
+
+        def differs(i: int) -> bool:
+            return within(start + i) != (first + i * slant, count + i * growth)
+
+        bound = 1  # most lines are short
+        while bound < end - start and not differs(bound):
+            bound *= 4
+        budget.spend(4 + 3 * bound.bit_length())
+        return bisect.bisect(range(end - start), False, bound // 4 + 1, min(bound, end - start), key=differs)
 
     index, end = steps_within(0, jump, low - (inner - 1) * step, high, outer)
     while index < end:
@@ -63,6 +65,7 @@ def _patches(axis: Axis, low: int, high: int, at: int, may_grow: bool) -> Iterat
         alike = in_line(index, slant, growth) if jump % step == 0 and (may_grow or not growth) else 0
         if alike < _LEAST_SLANTED:
             alike, slant, growth = in_line(index, 0, 0), 0, 0
+        budget.spend(8)
         if count:
             outside, inside = (index, alike), (first, count)
             (tap, tap_count), (window, window_count) = (
@@ -246,12 +249,9 @@ def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choi
     copies = 1 + reduction.counted + (writer.arrangement is not None)
     phases = staging.rounded_extents([1] * len(plan.axes), writer.arrangement)
     tiles = _tiles(plan, _tile_extents(plan, scratch // (copies * writer.size), phases), _SPARE_MARGIN)
-    constants = [
-        tables.element_words(np.array(n, reduction.accumulator).tobytes())[0] for n in (reduction.identity, 1)
-    ]
     origin = plan.cols_start, 0, plan.weights_start
     table = moves.assemble(
-        tiles, writer, (*tables.element_words(fill), *constants), origin, costly_setup=reduction.counted
+        tiles, writer, pixel_tiles.constants(reduction, fill), origin, costly_setup=reduction.counted
     )
     if writer.scratch > _SCRATCH_LIMIT:
         raise Unsuitable

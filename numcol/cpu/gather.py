@@ -4,16 +4,16 @@ Along each axis a tile's pixels fall into *groups* that have the same taps, and 
 one move. Along the runs, masks take the place of groups, so that a run is never cut short.
 """
 
+import functools
 import itertools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from numcol import host, indexmath
-from numcol.cpu import moves, pixel_tiles, staging, taps, threads, tile_kernel
+from numcol.cpu import budget, moves, pixel_tiles, staging, taps, threads, tile_kernel
 from numcol.cpu.moves import Choice, Loop, Program
 from numcol.cpu.staging import Segment
 from numcol.cpu.taps import Tap
@@ -34,6 +34,7 @@ _MOST_MOVES = 256  # in one tile
 _LONGEST_MASK = 1024  # pixels, so that the masks of a row stay in the first-level cache
 _SMALL_PLANE = 256  # pixels; a plane needs a mask for every tap
 _TILE_BYTES = 512 << 10  # the moves of one tile share cache lines, which must last from one to the next
+_ORIGIN = np.array([Tap(0, 0, 0, 0)], np.int64)
 
 
 class _Stretch(NamedTuple):
@@ -83,6 +84,7 @@ def _kind(axis: Axis, low: int, high: int, padding: Sequence[Segment]) -> tuple[
             for window in range(*steps_within(start, axis.stride, *ends, axis.windows)):
                 pixel = part.pixel + part.slope * (start + window * axis.stride - part.position)
                 found.append(_Stretch(pixel - low, tap, window, 1))
+    budget.spend(2 * axis.kernel * (1 + len(shown)) + 3 * len(found))
     base = min((stretch.window for stretch in found), default=0)
     return _Kind(high - low, tuple(stretch._replace(window=stretch.window - base) for stretch in found)), base
 
@@ -104,12 +106,16 @@ def _taps(axis: Axis, stretches: Sequence[_Stretch], pixel: int, short: bool) ->
     ]
 
 
-def _summed(first: Tap, second: Tap) -> Tap:
-    return Tap._make(map(operator.add, first, second))
+def _summed(first: np.ndarray, second: Sequence[Tap]) -> np.ndarray:
+    """Every sum of one tap from each, as rows."""
+    width = len(Tap._fields)
+    listed = np.fromiter(itertools.chain(*second), np.int64).reshape(-1, width)
+    return (first[:, None] + listed).reshape(-1, width)
 
 
 def _groups(axis: Axis, kind: _Kind, short: bool) -> Iterator[_Group]:
     stride = axis.stride
+    budget.spend(min(stride, kind.pixels) * (3 + 0.1 * len(kind.stretches)))
     for phase in range(min(stride, kind.pixels)):
         ends = {
             each: each.pixel + each.windows * stride
@@ -121,10 +127,12 @@ def _groups(axis: Axis, kind: _Kind, short: bool) -> Iterator[_Group]:
             sorted({phase, end, *(each.pixel for each in ends), *ends.values()})
         ):
             found = [each for each in ends if each.pixel <= low < ends[each]]
+            budget.spend(5 + 0.1 * len(ends) + 1.5 * len(found))
             yield _Group(low, (high - low) // stride, _taps(axis, found, low, short))
 
 
 def _run(axis: Axis, kind: _Kind, pixel: int, length: int) -> _Run:
+    budget.spend(10 + 12 * len(kind.stretches))
     run = _Run(pixel, length, [{} for _ in range(axis.stride)])
     for stretch in kind.stretches:
         index, phase = divmod(stretch.pixel - pixel, axis.stride)
@@ -277,10 +285,9 @@ class _Writer:
             math.prod(counts) * max(map(len, lists)) >= 2 * _MOST_TAPS
         ):  # padding adds some; a byte counts them
             raise Unsuitable
-        outer = [Tap(0, 0, 0, 0)]
-        for _, group in groups:
-            outer = [_summed(before, tap) for before in outer for tap in group.taps]
-        phases = [[_summed(before, tap) for before in outer for tap in each] for each in lists]
+        budget.spend(5 * (len(groups) + len(lists)))
+        outer = functools.reduce(_summed, [group.taps for _, group in groups], _ORIGIN)
+        phases = [_summed(outer, each) for each in lists]
         target = run.pixel * plan.pixel_bytes + sum(group.pixel * axis.pixel_step for axis, group in groups)
         loops = [
             Loop(group.pixels, axis.stride * axis.pixel_step, axis.window_step) for axis, group in groups

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numcol.cpu import budget
 from numcol.host import LINE, VECTOR_BYTES
 from numcol.indexmath import ceil_div
 from numcol.jit import tables
@@ -32,6 +33,7 @@ _LOOKAHEAD = 2048  # bytes of work between a prefetch and its use: about memory'
 _LONGEST_LOOKAHEAD = 16 << 10  # what is fetched earlier leaves the first-level cache unused
 # A few turns of so short a copy cost less than starting their loop, so a longer loop goes inside it.
 _TINY_RUN, _FEW_TURNS = 16, 5
+MOVE_MICROSECONDS = 30  # to plan one
 _MOST_PROGRAMS = 1024
 _MOST_WORDS = 1 << 19
 
@@ -203,6 +205,7 @@ class Program:
 
         For prefetching, `sizes` are the operands' steps along a run, and `work` is the bytes for each step.
         """
+        budget.spend(MOVE_MICROSECONDS)
         ahead = [0, 0]
         for side, ((buffer, _), size) in enumerate(zip(places[:2], sizes, strict=False)):
             if buffer in (SOURCE, TARGET) and size:
@@ -293,6 +296,7 @@ def assemble(
     words: list[int] = []
     programs, cycles, data = [], [], Data()
     for kinds in itertools.product(*(axis.kinds for axis in axes)):
+        budget.spend(MOVE_MICROSECONDS)
         program, at = Program(data, stream_unit), len(words)
         write(program, kinds)
         words += program.words

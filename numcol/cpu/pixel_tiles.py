@@ -6,12 +6,15 @@ No two tiles share a pixel, and they depend on the plan alone, so any number of 
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
+from numba.extending import register_jitable
 
 from numcol import indexmath
-from numcol.cpu import staging
+from numcol.cpu import budget, staging
 from numcol.cpu.moves import AxisTiles
 from numcol.cpu.staging import Segment
+from numcol.dtypes import Reduction
 from numcol.indexmath import ceil_div, span, steps_within
+from numcol.jit import tables
 from numcol.plan import Axis, Plan
 from numcol.tiling import Unsuitable
 
@@ -35,10 +38,19 @@ def most_taps(plan: Plan) -> int:
     return taps
 
 
+def constants(reduction: Reduction, fill: bytes) -> list[int]:
+    """Those of a `moves.Header`."""
+    numbers = (np.array(number, reduction.accumulator).tobytes() for number in (reduction.identity, 1))
+    return [*tables.element_words(fill), *(tables.element_words(number).low for number in numbers)]
+
+
+@register_jitable
 def showing(segment: Segment, low: int, high: int) -> Segment:
     """The part of a segment that shows pixels low to high - 1."""
     if segment.slope == 0:
-        return segment._replace(length=segment.length * (low <= segment.pixel < high))
+        return Segment(
+            segment.position, segment.length if low <= segment.pixel < high else 0, segment.pixel, 0
+        )
     start, low, high = (
         (segment.pixel, low, high) if segment.slope > 0 else (-segment.pixel, 1 - high, 1 - low)
     )
@@ -72,6 +84,7 @@ def axis_tiles(axis: Axis, extent: int, border: int, describe: Describe, least: 
     if len(examples) > _MOST_BORDER_TILES:
         raise Unsuitable
 
+    budget.spend(100 + len(examples) * (20 + 3 * len(padding)))
     kinds: dict[Hashable, int] = {}
     found = [describe(axis, int(low[i]), int(high[i]), padding) for i in examples]
     kind = np.array([kinds.setdefault(tile, len(kinds)) for tile, _ in found])[example_of]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from numcol import indexmath
-from numcol.cpu import moves, streaming, transpose
+from numcol.cpu import budget, moves, streaming, transpose
 from numcol.cpu.moves import Loop, Place, Program
 from numcol.indexmath import ceil_div, source_pixel
 from numcol.plan import Axis, image_order
@@ -29,7 +29,7 @@ class Segment(NamedTuple):
     slope: int
 
 
-def segments(low: int, high: int, size: int, border: int) -> list[Segment]:
+def segments(low: int, high: int, size: int, border: int, most: int = _MOST_SEGMENTS) -> list[Segment]:
     """What the positions from low to high - 1 show. Those that show the pad value are left out."""
     found: list[Segment] = []
     while low < high:
@@ -43,7 +43,7 @@ def segments(low: int, high: int, size: int, border: int) -> list[Segment]:
             length = min(length, size - pixel if slope > 0 else pixel + 1)
         if pixel >= 0:
             found.append(Segment(low, length, pixel, slope))
-        if len(found) > _MOST_SEGMENTS:
+        if len(found) > most:
             raise Unsuitable
         low += length
     return found
@@ -225,12 +225,14 @@ def _pieces(axis: Axis, index: int, patch: Patch, staged: Staged) -> Iterator[Pi
     fast = fast._replace(target=staged.offset(index, fast.target))
 
     def piece(first: int, times: int, every: int) -> Piece:
+        budget.spend(4)
         at = staged.offset(index, patch.at + first * slow.target)
         loop = Loop(times, staged.offset(index, every * slow.target), every * slow.source, every * slow.extra)
         return Piece(
             (at, cols + first * slow.source, weights + first * slow.extra), [fast, loop], patch.growth
         )
 
+    budget.spend(6)
     period = indexmath.lattice(phases, slow.target).period
     cuts = [0, *range(phases - patch.at % phases, slow.times, phases), slow.times] if phases > 1 else []
     if slow.target == 1 and 0 < len(cuts) - 1 < period:
@@ -247,8 +249,7 @@ def boxes(axes: Sequence[Axis], patches: Sequence[Sequence[Patch]], staged: Stag
         [piece for patch in patches[index] for piece in _pieces(axis, index, patch, staged)]
         for index, axis in enumerate(axes)
     ]
-    if math.prod(map(len, per_axis)) > 4096:
-        raise Unsuitable
+    budget.require(math.prod(map(len, per_axis)) * moves.MOVE_MICROSECONDS)
     for pieces in itertools.product(*per_axis):
         tile, cols, weights = map(
             sum, zip((staged.origin, 0, 0), *(piece.offsets for piece in pieces), strict=True)

@@ -32,12 +32,9 @@ class Tap(NamedTuple):
 _TAP_BYTES = 8 * len(Tap._fields)
 
 
-def tap_lists(phases: Sequence[Sequence[Tap]]) -> np.ndarray:
-    """For each phase, the length of its list in bytes, and then the list."""
-    words = []
-    for taps in phases:
-        words += [len(taps) * _TAP_BYTES, *(word for tap in taps for word in tap)]
-    return np.array(words, np.int64)
+def tap_lists(phases: Sequence[np.ndarray]) -> np.ndarray:
+    """For each phase, the length of its list in bytes, and then the list: its taps, as rows."""
+    return np.concatenate([part for taps in phases for part in ([taps.nbytes], taps.ravel())])
 
 
 def widths(reduction: Reduction) -> list[int]:

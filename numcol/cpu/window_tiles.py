@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol import indexmath
-from numcol.cpu import staging
+from numcol.cpu import budget, staging
 from numcol.cpu.moves import AxisTiles
 from numcol.cpu.staging import Segment
 from numcol.indexmath import ceil_div, reach
@@ -55,6 +55,7 @@ def axis_tiles(
             segment._replace(position=segment.position - start, pixel=segment.pixel - base)
             for segment in staging.segments(start, start + int(extent[index]), axis.size, border)
         )
+        budget.spend(8 + 5 * len(shown))
         found = Kind(int(window_counts[index]), int(tap_counts[index]), shown, bool(inside[index]))
         kind[index] = kinds.setdefault(found, len(kinds))
     cols = window * axis.window_step + tap * axis.tap_step

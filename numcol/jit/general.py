@@ -4,7 +4,7 @@ All arithmetic has 64 bits, and nothing but the dtypes is compiled in.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from numba.extending import register_jitable
@@ -35,17 +35,26 @@ class Record(NamedTuple):
     steps: Lattice
 
 
-read_header, _read_record = tables.reader(Header), tables.reader(Record)
-_ELEMENT = FIRST_RECORD + tables.words_in(Header)  # the pad value or the fill value
-_AXES, _RECORD_WORDS = _ELEMENT + 2, tables.words_in(Record)
-TABLE_WORDS = _AXES + MOST_AXES * _RECORD_WORDS
+read_header, read_record = tables.reader(Header), tables.reader(Record)
+ELEMENT = FIRST_RECORD + tables.words_in(Header)  # the pad value or the fill value
+AXES, RECORD_WORDS = ELEMENT + 2, tables.words_in(Record)
+TABLE_WORDS = AXES + MOST_AXES * RECORD_WORDS
 
 
-def table(plan: Plan, elements: int, element: bytes) -> list[int]:
-    axes = sorted(plan.axes, key=lambda axis: abs(axis.pixel_step))
+def table(plan: Plan, elements: int, element: bytes, axes: Sequence[Axis] = ()) -> list[int]:
+    """`axes` are the plan's, by default innermost in the image first."""
+    axes = axes or sorted(plan.axes, key=lambda axis: abs(axis.pixel_step))
     header = Header(elements, len(axes), plan.border, plan.cols_start, plan.weights_start)
     records = [Record(axis, indexmath.lattice(axis.stride, axis.dilation)) for axis in axes]
     return list(tables.flatten([[0] * FIRST_RECORD, header, tables.element_words(element), records]))
+
+
+@register_jitable
+def locate(axis: Axis, border: int, entry: int) -> tuple[int, int, int]:
+    """Takes an axis' digits off an entry's index: the rest, the pixel or -1, and the columns' offset."""
+    window, tap = entry % axis.windows, entry // axis.windows % axis.kernel
+    pixel = source_pixel(place(window, tap, axis.stride, axis.dilation) - axis.before, axis.size, border)
+    return entry // (axis.windows * axis.kernel), pixel, window * axis.window_step + tap * axis.tap_step
 
 
 @functools.cache
@@ -57,21 +66,18 @@ def copy_entry(itemsize: int) -> Callable[[Table, int, int, int], None]:
         header = read_header(table, FIRST_RECORD)
         inside = True
         for index in range(header.axes):
-            axis = _read_record(table, _AXES + index * _RECORD_WORDS).axis
-            window, tap = entry % axis.windows, entry // axis.windows % axis.kernel
-            entry //= axis.windows * axis.kernel
-            position = place(window, tap, axis.stride, axis.dilation) - axis.before
-            pixel = source_pixel(position, axis.size, header.border)
+            axis = read_record(table, AXES + index * RECORD_WORDS).axis
+            entry, pixel, offset = locate(axis, header.border, entry)
             inside &= pixel >= 0
             image += pixel * axis.pixel_step
-            cols += window * axis.window_step + tap * axis.tap_step
-        store(cols + header.cols_start, load(image) if inside else from_table(table, _ELEMENT))
+            cols += offset
+        store(cols + header.cols_start, load(image) if inside else from_table(table, ELEMENT))
 
     return copy
 
 
 @register_jitable
-def _seek(record: Record, border: int, state: Any, at: int, start: int) -> bool:
+def seek(record: Record, border: int, state: Any, at: int, start: int) -> bool:
     """Moves one axis to its pixel's first tap from position `start` on, if there is one."""
     axis = record.axis
     stop = reach(axis.windows, axis.kernel, axis.stride, axis.dilation) - axis.before
@@ -90,15 +96,15 @@ def _seek(record: Record, border: int, state: Any, at: int, start: int) -> bool:
 
 
 @register_jitable
-def _advance(record: Record, border: int, state: Any, at: int) -> bool:
+def advance(record: Record, border: int, state: Any, at: int) -> bool:
     """Moves one axis to its pixel's next tap; after the last, back to the first, and returns False."""
     state[at + 2] += record.steps.period
     state[at + 3] -= record.steps.retreat
     if state[at + 2] < record.axis.kernel and state[at + 3] >= 0:
         return True
-    if _seek(record, border, state, at, state[at + 1] + 1):
+    if seek(record, border, state, at, state[at + 1] + 1):
         return True
-    _seek(record, border, state, at, -record.axis.before)
+    seek(record, border, state, at, -record.axis.before)
     return False
 
 
@@ -112,21 +118,21 @@ def gather_pixel(reduction: Reduction) -> Callable[[Table, int, int, int, int, A
         header = read_header(table, FIRST_RECORD)
         more = True
         for index in range(header.axes):
-            record = _read_record(table, _AXES + index * _RECORD_WORDS)
+            record = read_record(table, AXES + index * RECORD_WORDS)
             state[4 * index] = pixel % record.axis.size
             pixel //= record.axis.size
             image += state[4 * index] * record.axis.pixel_step
-            more &= _seek(record, header.border, state, 4 * index, -record.axis.before)
+            more &= seek(record, header.border, state, 4 * index, -record.axis.before)
         totals = start()
         while more:
             entry, weight, more = cols + header.cols_start, weights + header.weights_start, False
             for index in range(header.axes):
-                record = _read_record(table, _AXES + index * _RECORD_WORDS)
+                record = read_record(table, AXES + index * RECORD_WORDS)
                 axis, tap, window = record.axis, state[4 * index + 2], state[4 * index + 3]
                 entry += tap * axis.tap_step + window * axis.window_step
                 weight += tap * axis.tap_weight_step + window * axis.window_weight_step
-                more = more or _advance(record, header.border, state, 4 * index)
+                more = more or advance(record, header.border, state, 4 * index)
             totals = add(totals, entry, 0, 1, weight, 0)
-        store(finish(totals, image, 0, 1, word(table, _ELEMENT)), image, 0, 1)
+        store(finish(totals, image, 0, 1, word(table, ELEMENT)), image, 0, 1)
 
     return gather

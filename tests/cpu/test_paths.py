@@ -19,7 +19,20 @@ import pytest
 
 import numcol
 from numcol import host
-from numcol.cpu import backend, col2im, gather, general, im2col, moves, paging, streaming, threads, transpose
+from numcol.cpu import (
+    backend,
+    budget,
+    col2im,
+    gather,
+    general,
+    im2col,
+    moves,
+    paging,
+    streaming,
+    strips,
+    threads,
+    transpose,
+)
 from numcol.cpu.patterns import col2im as col2im_patterns
 from numcol.cpu.patterns import im2col as im2col_patterns
 from numcol.cpu.patterns import lists, records, shapes
@@ -49,6 +62,9 @@ SETTINGS = [
     (col2im, "_LEAST_SLANTED", [2, 12]),
     (gather, "_LONGEST_MASK", [64, 1024]),
     (shapes, "_MOST_VECTORS", [1, 2, 24]),
+    (strips, "_LONGEST_STRIP", [1, 7, 1024]),
+    (general, "_LONG_LINE", [1, 16]),
+    (budget, "_LEAST_MICROSECONDS", [math.inf]),
     (paging, "LEAST_BYTES", [0, 1 << 40]),
     (paging, "_HUGE_PAGE", [256]),
     (streaming, "_LEAST_MOVED", [0, 1 << 40]),
@@ -157,7 +173,7 @@ def check_im2col(rng, case, dtype):
     check(rng, call, cases.random_bits(rng, case.shape, dtype), [im2col.tiled], case)
 
 
-def check_col2im(rng, case, reduction, path):
+def check_col2im(rng, case, reduction, path, others=(col2im.tiled,)):
     dtype, options = REDUCTIONS[reduction]
     if "weights" in options:
         options = options | {"weights": rng.integers(0, 4, case.kernel_size)}
@@ -168,7 +184,7 @@ def check_col2im(rng, case, reduction, path):
         return numcol.col2im(cols, case.shape, **case.options, **options, out=out)
 
     cols = cases.whole_numbers(rng, case.cols_shape, dtype)
-    check(rng, call, cols, [path, col2im.tiled], case, "accumulate" in options)
+    check(rng, call, cols, [path, *others], case, "accumulate" in options)
 
 
 @pytest.mark.parametrize("dtype", ITEMS)
@@ -207,6 +223,12 @@ def test_col2im_scatters(rng, actions, reduction):
     for case in some_cases(rng, 36):
         check_col2im(rng, case, reduction, col2im.tiled)
     assert {moves.REDUCE, moves.MERGE, moves.FINISH} <= set(actions)
+
+
+@pytest.mark.parametrize("reduction", ["narrow", "mean", "weighted", "max"])
+def test_col2im_in_strips(rng, reduction):
+    for case in some_cases(rng, 36):
+        check_col2im(rng, case, reduction, strips.in_strips, [])
 
 
 @pytest.mark.parametrize("reduction", ["sum", "scaled"])
@@ -337,17 +359,23 @@ def test_masks_hide_what_is_not_finite(rng):
     assert np.isfinite(numcol.col2im(cols, case.shape, **case.options, backend="cpu")).all()
 
 
-def test_broadcast_columns(rng):
-    for case in some_cases(rng, 20):
-        cols = np.broadcast_to(np.float32(1), case.cols_shape)
-        with tuned(rng, gather.gathered, col2im.tiled):
-            actual = numcol.col2im(cols, case.shape, **case.options)
-        with tuned():
-            cases.assert_same_bits(actual, numcol.col2im(cols, case.shape, **case.options), case)
+@pytest.mark.parametrize("path", backend.COL2IM_PATHS[1:])
+@pytest.mark.parametrize("reduction", ["scaled", "weighted"])
+def test_no_path_counts_a_tap_of_weight_zero(rng, path, reduction):
+    dtype, options = REDUCTIONS[reduction]
+    for case in some_cases(rng, 12):
+        weights = rng.integers(0, 3, case.kernel_size)
+        clean = cases.whole_numbers(rng, case.cols_shape, dtype)
+        spoiled = cases.spoiled_under_zeros(rng, clean, case, weights)
+        arguments = case.options | options | {"weights": weights}
+        with tuned(rng, path):
+            found = numcol.col2im(spoiled, case.shape, **arguments)
+        exact = reference.fast_col2im(clean, case.shape, **arguments)
+        cases.assert_same_values(found, exact.astype(dtype), case, roundings=1)
 
 
 @pytest.mark.skipif(numba.config.NUMBA_NUM_THREADS < 2, reason="needs two threads")
-@pytest.mark.parametrize("path", [gather.gathered, col2im.in_place, col2im.tiled, col2im_patterns.patterned])
+@pytest.mark.parametrize("path", backend.COL2IM_PATHS[1:-1])
 def test_same_bits_for_any_number_of_threads(rng, path):
     before = numba.get_num_threads()
     for case in some_cases(rng, 30):

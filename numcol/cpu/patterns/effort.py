@@ -1,13 +1,10 @@
-"""Decides whether patterns are worth planning, and for how long.
+"""Decides whether patterns are worth planning, and for how much of the call's budget."""
 
-The steps of planning are counted at their usual times. No clock is read, so a plan never depends on one.
-"""
-
+from numcol.cpu import budget
 from numcol.tiling import Unsuitable
 
 # Patterns take at least this many cycles for each byte moved, and should gain a few tens of microseconds.
 _LEAST_CYCLES, _LEAST_GAIN = 0.06, 50_000
-_MOST_MICROSECONDS = 100_000
 _MOST_CALLS, _CYCLES_IN_A_MICROSECOND = 100, 3000  # planning may take as long as so many calls on one core
 
 
@@ -16,23 +13,21 @@ class Effort:
         """`rival` is the cycles of the best path so far."""
         if rival < _LEAST_CYCLES * moved_bytes + _LEAST_GAIN:
             raise Unsuitable
-        self.rival, self._left = (
-            rival,
-            min(_MOST_CALLS * rival / _CYCLES_IN_A_MICROSECOND, _MOST_MICROSECONDS),
-        )
+        self.rival, self._left = rival, _MOST_CALLS * rival / _CYCLES_IN_A_MICROSECOND
 
     def _spend(self, microseconds: float) -> None:
         self._left -= microseconds
         if self._left < 0:
             raise Unsuitable
+        budget.spend(microseconds)
 
     def on_entries(self, count: int) -> None:
         """Sorting those of a pattern, or of a tile along one axis."""
         self._spend(180 + 0.2 * count)
 
-    def on_a_round(self) -> None:
+    def on_a_round(self, lanes: int) -> None:
         """Finding one term for each vector of a pattern."""
-        self._spend(15)
+        self._spend(15 + 0.012 * lanes)
 
     def on_taps(self, count: int) -> None:
         self._spend(20 + 0.1 * count)

@@ -62,7 +62,7 @@ class _Queues:
         """
         heads, count, rounds = self.heads.copy(), 0, []
         while True:
-            effort.on_a_round()
+            effort.on_a_round(heads.size)
             keys = self.keys[heads] - skew
             first = keys.min(1, keepdims=True)
             live = first < _END // 2

@@ -1,0 +1,56 @@
+"""However long the window, planning is brief, and a vector kernel does the work."""
+
+import cProfile
+import math
+import pstats
+
+import numpy as np
+import pytest
+
+import numcol
+from numcol.cpu import backend, general
+from tests import cases, reference
+from tests.cases import Case
+from tests.cpu.test_paths import forget_plans, tuned
+
+_MOST_CALLS = 150_000  # of functions, Python's own included: about 50 ms
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((258, 260), (255, 255), "HW"),
+        Case((400, 400), (255, 255), "HW", stride=32),
+        Case((200, 200), (5, 5), "HW", dilation=100, padding="same", pad_mode="reflect"),
+        Case((60, 60, 60), (3, 3, 3), "DHW", dilation=100, padding="same", pad_mode="wrap", stride=3),
+        Case((16000,), (16001,), "T", stride=160, padding="same", pad_mode="reflect"),
+        Case((100,), (16001,), "T", padding="same", pad_mode="reflect"),
+    ],
+    ids=str,
+)
+def test_long_windows(rng, monkeypatch, case):
+    monkeypatch.setattr(backend, "COL2IM_PATHS", [*backend.COL2IM_PATHS[:-1], None])
+    image, cols = (cases.whole_numbers(rng, shape) for shape in (case.shape, case.cols_shape))
+    found = []
+    for call in (
+        lambda: numcol.im2col(image, **case.options, backend="cpu"),
+        lambda: numcol.col2im(cols, case.shape, **case.options, backend="cpu"),
+    ):
+        found.append(call())  # which compiles
+        forget_plans()
+        with cProfile.Profile() as profile:
+            call()
+        assert pstats.Stats(profile).total_calls < _MOST_CALLS
+
+    # The two are adjoints, and whole numbers make that exact.
+    cases.assert_same_bits(found[0], reference.fast_im2col(image, **case.options))
+    assert np.vdot(found[0].astype(float), cols) == np.vdot(image.astype(float), found[1])
+
+
+def test_the_general_im2col_cuts_long_lines(rng):
+    case = Case((2, math.ceil(2.5 * general._PIECE)), (3,), "CT", padding=5, pad_mode="reflect")
+    image = cases.random_bits(rng, case.shape, "float32")
+    with tuned():
+        cases.assert_same_bits(
+            numcol.im2col(image, **case.options), reference.fast_im2col(image, **case.options)
+        )
