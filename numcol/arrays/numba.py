@@ -1,13 +1,30 @@
 """Numba's device arrays, real and simulated, and other arrays with the CUDA Array Interface."""
 
+import math
+import sys
 from typing import Any
 
 import numpy as np
 
 from numcol.arrays.base import Array, Library
 from numcol.arrays.numpy import NUMPY
-from numcol.cuda import driver, toolchain
+from numcol.cuda import driver, graphs, toolchain
 from numcol.plan import contiguous_strides
+
+
+def _lasting_stream(value: Any, handle: int) -> Any:
+    """An array's stream as Numba takes it, such that whoever holds it keeps the stream alive."""
+    own = getattr(value, "stream", None) if toolchain.is_device_array(value) else None
+    if own is not None and (not getattr(own, "external", False) or hasattr(own, "kept_by")):
+        return own
+    if handle <= driver.PER_THREAD_STREAM:
+        return handle and toolchain.stream_kept_by(None, handle)
+    # The CUDA Array Interface promises a stream for as long as the array that names it. CuPy's arrays name
+    # the current stream, and do not keep it.
+    cupy = sys.modules.get("cupy")
+    if cupy and (current := cupy.cuda.get_current_stream()).ptr == handle:
+        return toolchain.stream_kept_by((value, current), handle)
+    return toolchain.stream_kept_by(value, handle)
 
 
 class DeviceArrays(Library):
@@ -21,16 +38,23 @@ class DeviceArrays(Library):
         dtype = own if isinstance(own, np.dtype) else np.dtype(interface["typestr"])
         shape, address = tuple(interface["shape"]), interface["data"][0]
         strides = tuple(interface.get("strides") or contiguous_strides(shape, dtype.itemsize))
-        return Array(value, self, address, shape, strides, dtype, driver.device_of(address))
+        if (device := driver.device_of(address)) is None:
+            raise ValueError(
+                f"{name} must be in a GPU's memory; its own has been freed, as by numba.cuda.close(), "
+                "or is the host's"
+            )
+        return Array(value, self, address, shape, strides, dtype, device)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
-        stream = getattr(like.owner, "stream", None) if toolchain.is_device_array(like.owner) else None
-        value = toolchain.device_array(
-            shape, dtype, like.device, self.stream(like) if stream is None else stream
-        )
-        result = self.view(value, "result")
-        result.device = like.device  # an empty array has no address to tell it by
-        return result
+        handle, size = self.stream(like), math.prod(shape) * dtype.itemsize
+        with driver.using(like.device):  # Numba takes the current context
+            driver.check_usable(like.device, handle)
+            stream = _lasting_stream(like.owner, handle)
+            if size and driver.is_capturing(like.device, handle):
+                value = toolchain.array_over(graphs.Loan(size, like.device, handle), shape, dtype, stream)
+            else:
+                value = toolchain.device_array(shape, dtype, stream)
+            return self.view(value, "result")  # here, since an empty array is on the current device
 
     def check_writable(self, array: Array, name: str) -> None:
         if array.owner.__cuda_array_interface__["data"][1]:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import gc
-import importlib.metadata
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from numcol import cache
 from numcol.conv_plan import ConvPlan, Program
-from numcol.cuda import driver
+from numcol.cuda import driver, graphs, memory, toolkit
 from numcol.cuda.columns import paths
 from numcol.cuda.conv import paths as conv_paths
 from numcol.cuda.conv.schedule import Bound, program
@@ -21,26 +20,11 @@ from numcol.cuda.conv.tensor_maps import MAP_WORDS
 from numcol.cuda.driver import check
 from numcol.cuda.launch import Launch, Limits, Variant
 from numcol.dtypes import Reduction
-from numcol.errors import BackendError
 from numcol.plan import Kernel, Plan
 from numcol.tiling import first_suitable
 
 # Streams, and sets of addresses, for which a kernel keeps its launch: allocators reuse theirs.
 _MOST_READY = 8
-
-
-@functools.cache
-def _toolchain_versions() -> str:
-    try:
-        from cuda import pathfinder
-
-        version = importlib.metadata.version("numba-cuda")
-        pathfinder.load_nvidia_dynamic_lib("nvvm")
-    except (ImportError, RuntimeError):
-        raise BackendError(
-            f'backend "cuda" needs numba-cuda and NVIDIA\'s compiler: {driver.INSTALL}'
-        ) from None
-    return f"numba-cuda {version}"
 
 
 @contextlib.contextmanager
@@ -56,7 +40,7 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 def machine_code(variant: Variant, capability: tuple[int, int]) -> bytes:
-    key = repr(("cuda", variant, capability, _toolchain_versions()))
+    key = repr(("cuda", variant, capability, toolkit.installed().key))
     code = cache.read(key)
     if code is None:
         with global_compiler_lock, _no_garbage_collection():
@@ -69,8 +53,8 @@ def machine_code(variant: Variant, capability: tuple[int, int]) -> bytes:
 
 
 @functools.cache
-def _function(variant: Variant, device: int) -> Any:
-    gpu = driver.device(device)
+def _function(variant: Variant, device: int, gpu: driver.Device) -> Any:
+    """`gpu` is another after a reset, which unloads every kernel."""
     code = machine_code(variant, gpu.capability)
     with driver.using(device) as cuda:
         function = check(cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(code)), b"kernel"))
@@ -92,8 +76,9 @@ def conv_limits(device: int) -> Limits:
 
 
 def _bind_words(launch: Launch, device: int) -> Bound:
-    function, gpu = _function(launch.variant, device), driver.device(device)
-    threads, shared, context = launch.threads, launch.shared_bytes, gpu.context
+    gpu = toolkit.usable(device)
+    function = _function(launch.variant, device, gpu)
+    threads, shared, context_id = launch.threads, launch.shared_bytes, gpu.context_id
     with driver.using(device) as cuda:
         resident = check(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared))
     grid = launch.blocks(resident * gpu.multiprocessors), threads, shared, launch.early and gpu.overlaps
@@ -103,7 +88,9 @@ def _bind_words(launch: Launch, device: int) -> Bound:
         struct.pack(f"<{len(words)}q", *words),
         struct.Struct(f"<{launch.first_record}q").pack,
     )
-    current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
+    id_of, is_capturing, launch_kernel = cuda.cuCtxGetId, cuda.cuStreamIsCapturing, cuda.cuLaunchKernelEx
+    has_none_of_ours = memory.blocks.keys().isdisjoint
+    after_reset = functools.cache(lambda gpu: _bind_words(launch, device))
 
     @functools.lru_cache(_MOST_READY)
     def parameters(*addresses: int) -> ctypes.c_char_p:
@@ -111,11 +98,17 @@ def _bind_words(launch: Launch, device: int) -> Bound:
         return ctypes.c_char_p(b"".join([pack_addresses(*launch.addresses(addresses)), records, *maps]))
 
     def kernel(addresses: Sequence[int], stream: int) -> None:
-        if int(current_context()[1] or 0) != context:
+        if id_of(None)[1] != context_id:  # of the current context
             with driver.using(device):
-                return kernel(addresses, stream)
+                if (now := driver.device(device)) == gpu:
+                    return kernel(addresses, stream)
+                memory.check_alive(addresses)
+                return after_reset(now)(addresses, stream)
+        if stream > driver.LEGACY_STREAM and not has_none_of_ours(addresses) and is_capturing(stream)[1]:
+            graphs.hold(addresses, device, stream)
         table = parameters(*addresses)  # a name keeps it alive, should another thread evict it
-        check(launch_kernel(on_stream(stream), function, ctypes.addressof(table), 0))
+        if (answer := launch_kernel(on_stream(stream), function, ctypes.addressof(table), 0))[0]:
+            check(answer)
         return None
 
     return kernel
@@ -131,15 +124,15 @@ class Cuda:
     needs_alignment = True
 
     def describe(self) -> str:
-        gpu = driver.device(driver.current_device())
+        gpu = toolkit.any_usable()
         return (
-            f"{gpu.name}, compute capability {gpu.capability[0]}.{gpu.capability[1]}, {_toolchain_versions()}"
+            f"{gpu.name}, compute capability {gpu.capability[0]}.{gpu.capability[1]}, {toolkit.installed()}"
         )
 
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
         room = limits(driver.device(device).multiprocessors)
         for variant in paths.im2col_at_other_sizes(plan, alignment, room):
-            _function(variant, device)
+            _function(variant, device, toolkit.usable(device))
         return bind(first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, room), device)
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:

@@ -5,31 +5,60 @@ import ctypes
 import functools
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from numcol.cuda import driver
 from numcol.cuda.driver import check
+from numcol.errors import BackendError
 
 # Two buffers take turns: the bus works on one while the CPU fills or drains the other.
 _CHUNK_BYTES = 8 << 20
 
 
-def _free(address: int, device: int) -> None:
-    with contextlib.suppress(RuntimeError), driver.using(device) as cuda:
-        cuda.cuCtxSynchronize()  # a kernel on any stream may still be reading it
-        cuda.cuMemFree(address)
+# By address. A plain dictionary, since a launch looks into it.
+blocks: dict[int, weakref.ref["DeviceBlock"]] = {}
+
+
+class _Address(int):
+    """It knows its context, since after a reset the same number may be another array's."""
+
+    gpu: driver.Device
+
+
+def _free(address: _Address, device: int) -> None:
+    """cuMemFree itself waits for the kernels of every stream; cuCtxSynchronize would invalidate a capture."""
+    with contextlib.suppress(RuntimeError):
+        if not address.gpu.was_reset():
+            del blocks[address]
+            with driver.using(device) as cuda:
+                cuda.cuMemFree(int(address))
 
 
 class DeviceBlock:
     def __init__(self, size: int, device: int) -> None:
         with driver.using(device) as cuda:
-            self.address = int(check(cuda.cuMemAlloc(max(size, 1))))
-        weakref.finalize(self, _free, self.address, device).atexit = False
+            address = _Address(check(cuda.cuMemAlloc(max(size, 1))))
+        self.address, self.size, address.gpu = address, size, driver.device(device)
+        blocks[address] = weakref.ref(self)
+        weakref.finalize(self, _free, address, device).atexit = False
+
+
+def check_alive(addresses: Iterable[int]) -> None:
+    if any(isinstance(address, _Address) and address.gpu.was_reset() for address in addresses):
+        raise BackendError(
+            "the GPU has been reset, as by numba.cuda.close(), and that destroyed this Conv's weights: "
+            "make a new Conv"
+        )
+
+
+def blocks_at(addresses: Iterable[int]) -> list[DeviceBlock]:
+    return [block for address in addresses if (ref := blocks.get(address)) and (block := ref())]
 
 
 @functools.cache
-def _staging(device: int) -> list[tuple[int, Any]]:
-    """The pinned buffers, each with the event that marks the end of its last copy."""
+def _staging(device: int, context_id: int) -> list[tuple[int, Any]]:
+    """The pinned buffers, each with the event that marks the end of its last copy. A reset destroys them."""
     with driver.using(device) as cuda:
         return [
             (int(check(cuda.cuMemHostAlloc(_CHUNK_BYTES, 0))), check(cuda.cuEventCreate(0))) for _ in range(2)
@@ -40,7 +69,7 @@ _staging_lock = threading.Lock()
 
 
 def _chunks(size: int, device: int) -> list[tuple[int, int, int, Any]]:
-    buffers = _staging(device)
+    buffers = _staging(device, driver.device(device).context_id)
     return [
         (start, min(_CHUNK_BYTES, size - start), *buffers[turn % 2])
         for turn, start in enumerate(range(0, size, _CHUNK_BYTES))
@@ -48,6 +77,7 @@ def _chunks(size: int, device: int) -> list[tuple[int, int, int, Any]]:
 
 
 def upload(source: int, target: int, size: int, device: int, stream: int) -> None:
+    driver.check_waitable(device, stream)
     with _staging_lock, driver.using(device) as cuda:
         try:
             for start, length, pinned, done in _chunks(size, device):
@@ -60,6 +90,7 @@ def upload(source: int, target: int, size: int, device: int, stream: int) -> Non
 
 
 def download(source: int, target: int, size: int, device: int, stream: int) -> None:
+    driver.check_waitable(device, stream)
     with _staging_lock, driver.using(device) as cuda:
         chunks = _chunks(size, device)
         try:

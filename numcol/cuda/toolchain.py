@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 import types
 import warnings
@@ -17,6 +18,7 @@ from numcol.cuda.launch import OVERLAPPING
 from numcol.errors import BackendError
 from numcol.jit.primitives import gpu_target
 from numcol.jit.tables import GPU_SYMBOL
+from numcol.plan import contiguous_strides
 
 Capability = tuple[int, int]
 
@@ -120,17 +122,31 @@ def is_device_array(value: Any) -> bool:
     return bool(getattr(value, "__cuda_ndarray__", False))
 
 
-def device_array(shape: tuple[int, ...], dtype: np.dtype, device: int, stream: Any) -> Any:
-    """`stream` is Numba's own object, or a handle."""
-    with cuda.gpus[device]:
-        if isinstance(stream, int) and stream:
-            stream = cuda.external_stream(stream)
-        try:
-            return cuda.device_array(shape, dtype, stream=stream)
-        except Exception as error:
-            if "OUT_OF_MEMORY" in str(error):
-                raise MemoryError from error
-            raise
+def stream_kept_by(owner: Any, handle: int) -> Any:
+    """Numba's name for a stream of another library's, which lives only as long as `owner`."""
+    stream = cuda.external_stream(handle)
+    stream.kept_by = owner
+    return stream
 
 
-__all__ = ["assemble", "cuda", "device_array", "is_device_array", "jit", "simulate", "source_of", "to_ptx"]
+def array_over(owner: Any, shape: tuple[int, ...], dtype: np.dtype, stream: Any) -> Any:
+    """A contiguous device array of the memory at `owner.address`."""
+    size, strides = math.prod(shape) * dtype.itemsize, contiguous_strides(shape, dtype.itemsize)
+    interface = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (owner.address, False)}
+    memory = cuda.from_cuda_array_interface(interface, owner).gpu_data
+    return cuda.devicearray.DeviceNDArray(shape, strides, dtype, stream, memory)
+
+
+def device_array(shape: tuple[int, ...], dtype: np.dtype, stream: Any) -> Any:
+    try:
+        return cuda.device_array(shape, dtype, stream=stream)
+    except Exception as error:
+        if "OUT_OF_MEMORY" in str(error):
+            raise MemoryError from error
+        raise
+
+
+__all__ = [
+    "array_over", "assemble", "cuda", "device_array", "is_device_array", "jit", "simulate", "source_of",
+    "stream_kept_by", "to_ptx",
+]  # fmt: skip

@@ -11,7 +11,7 @@ from numcol.arrays import HOST, Array
 from numcol.arrays.numpy import address_of
 from numcol.backend import Backend
 from numcol.conv_plan import PACKED, WORKSPACE, WORKSPACE_ALIGNMENT, Packing, Program
-from numcol.cuda import driver
+from numcol.cuda import driver, graphs, memory
 from numcol.frontend import dispatch, streams, transfer
 from numcol.frontend.conv_operations import GRAD_WEIGHT, Convolution
 
@@ -26,13 +26,16 @@ class PackedWeights:
         self._lock = threading.Lock()
 
     def address(self, packing: Packing, addresses: list[int], like: Array, stream: int) -> int | None:
-        """None while a CUDA graph is being captured, since work that is queued then does not run."""
+        """None if there is no room, or in a CUDA graph's capture, where work that is queued does not run."""
         key = like.device, packing.key
         if key not in self._forms:
             if like.device != HOST and driver.is_capturing(like.device, stream):
                 return None
             with self._lock:
-                block, address = borrow(packing.size, like)
+                try:
+                    block, address = _lasting(packing.size, like)
+                except MemoryError:
+                    return None
                 packing.run([*addresses[:PACKED], address, *addresses[PACKED + 1 :]], stream)
                 if like.device != HOST:  # other streams will read it
                     driver.synchronize(like.device, stream)
@@ -44,11 +47,21 @@ class PackedWeights:
         return self._forms.get((device, packing.key), (None, None))[1]
 
 
+def _lasting(size: int, like: Array) -> tuple[Any, int]:
+    """As `borrow`, for any stream and any graph: a library's pool knows only the stream that asked."""
+    if like.device == HOST:
+        return borrow(size, like)
+    block = transfer.empty((size,), _BYTE, like.device)
+    return block, block.address
+
+
 def borrow(size: int, like: Array) -> tuple[Any, int]:
-    """A block and an address in it. A GPU's is from the array's library, which reuses it in stream order."""
+    """A block and an address in it. A GPU's is reused in stream order, by its library or within its graph."""
     if like.device == HOST:
         block: Any = np.empty(size + WORKSPACE_ALIGNMENT, _BYTE)
         address = address_of(block)
+    elif driver.is_capturing(like.device, stream := like.library.stream(like)):
+        address = (block := graphs.Loan(size, like.device, stream)).address
     elif (address := (block := like.library.empty((size,), _BYTE, like)).address) % WORKSPACE_ALIGNMENT:
         address = (block := like.library.empty((size + WORKSPACE_ALIGNMENT,), _BYTE, like)).address
     return block, address + -address % WORKSPACE_ALIGNMENT
@@ -84,6 +97,8 @@ def fill(
     if first.device == HOST:
         _launch(operation, program, inputs, target, packed, 0)
     else:
+        if packed:
+            memory.check_alive([inputs[1].address])
         launch = functools.partial(_launch, operation, program, inputs, target, packed)
         streams.run_in_order(first, [*_stored(operation, inputs), target], launch)
     return program

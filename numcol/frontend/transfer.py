@@ -7,7 +7,7 @@ import numpy as np
 
 from numcol import dtypes
 from numcol.arrays import HOST, NUMPY, Array, Library
-from numcol.cuda import driver, memory
+from numcol.cuda import driver, graphs, memory
 from numcol.plan import Kernel, contiguous_strides, copy_plan
 
 
@@ -15,6 +15,7 @@ class _OwnMemory(Library):
     idle = True
 
     def stream(self, array: Array) -> int:
+        memory.check_alive([array.address])
         return driver.PER_THREAD_STREAM
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
@@ -29,6 +30,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype, device: int) -> Array:
     if device == HOST:
         return NUMPY.view(np.empty(shape, dtype), "copy")
     size = math.prod(shape) * dtype.itemsize
+    graphs.release_ended()
     try:
         block = memory.DeviceBlock(size, device)
     except MemoryError:
@@ -62,7 +64,8 @@ def queue_copy(source: Array, target: Array, stream: int) -> None:
 
 def _copy_on_gpu(source: Array, target: Array) -> None:
     stream = target.library.stream(target)
-    driver.synchronize(source.device, source.library.stream(source))
+    for each in {stream, source.library.stream(source)}:
+        driver.synchronize(source.device, each)
     queue_copy(source, target, stream)
     driver.synchronize(target.device, stream)
 
@@ -107,17 +110,16 @@ class Constant:
     """A small host array, with a copy on each GPU that has used it."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self._copies = {HOST: NUMPY.view(values, "values")}
+        self._values = NUMPY.view(values, "values")
+        self._copies: dict[int, Array] = {}  # by the id of the GPU's context, which a reset changes
 
     def address(self, device: int, stream: int) -> int:
-        if device not in self._copies:
-            self._copies.setdefault(device, copied(self._copies[HOST], device))
-        if device != HOST and driver.is_capturing(device, stream):
-            _in_graphs.add(self)
-        return self._copies[device].address
-
-
-_in_graphs: set[Constant] = set()  # a CUDA graph may be replayed at any time, so these stay for good
+        if device == HOST:
+            return self._values.address
+        key = driver.device(device).context_id
+        if key not in self._copies:
+            self._copies.setdefault(key, copied(self._values, device))
+        return self._copies[key].address
 
 
 def constant(values: np.ndarray, repeats: int) -> Constant:
