@@ -14,6 +14,7 @@ from numcol.layout import parse_layout, spatial_letters
 from numcol.window import MAX_RANK, Slide, Window, per_axis, slides
 
 Shape = tuple[int, ...]
+_VOLUMES = "DHW", "TDHW", "ATDHW", "ABTDHW"  # layouts of three or more axes, all spatial
 
 
 class Options(NamedTuple):
@@ -79,7 +80,13 @@ class ConvGeometry:
         self.weight_layout = _weight_layout(options.weight_layout, self.layout, known, weight)
         self.spatial = spatial_letters(self.layout)
         sizes = dict(zip(self.layout, known, strict=True))
-        self._count_channels(sizes, options.groups, output_padding is not None)
+        try:
+            self._count_channels(sizes, options.groups, output_padding is not None)
+        except ValueError as error:
+            if options.layout or options.weight_layout or not 3 <= len(known) <= len(_VOLUMES) + 2:
+                raise
+            axes, layout = len(known), _VOLUMES[len(known) - 3]
+            raise ValueError(f'{error}. If all {axes} axes are spatial, pass layout="{layout}"') from None
 
         kernel = tuple(weight[self.weight_layout.index(letter)] for letter in self.spatial)
         if 0 in kernel:

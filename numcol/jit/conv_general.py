@@ -11,11 +11,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 
+from numcol import dtypes
 from numcol.arithmetic import Finish, Product, working
 from numcol.conv_plan import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Addresses, ConvPlan, Course, Pass, View
 from numcol.indexmath import place, source_pixel
-from numcol.jit import memory, scalars, tables
+from numcol.jit import carrying, memory, scalars, tables
 from numcol.jit.primitives import inlined
 from numcol.jit.tables import Long, Table, word
 from numcol.window import MAX_RANK
@@ -25,7 +27,7 @@ class Header(NamedTuple):
     rank: int
     border: int
     real_zeros: int
-    taps: int
+    rows: int  # of taps, along the last axis
     filters: int  # of a group
     channels: int
     windows: int  # of an image
@@ -60,6 +62,7 @@ class Width(NamedTuple):
 
 
 WIDE = Width(numba.int64, range)
+_BLOCK = 16  # products: see `carrying`
 _HEADER_WORDS, _AXIS_WORDS = tables.words_in(Header), tables.words_in(Axis)
 
 
@@ -88,7 +91,8 @@ def records(plan: ConvPlan, courses: Pass) -> list[int]:
     """The header, the axes, and the strides of the result and of each operand. Last axes come first."""
     image, weight = plan.image, plan.weight
     taps, windows = (math.prod(getattr(course, name) for course in courses) for name in ("kernel", "windows"))
-    counts = len(courses), plan.border, plan.real_zeros, taps, *weight.shape[1:3], windows
+    rows = taps // courses[-1].kernel if taps and weight.shape[2] else 0
+    counts = len(courses), plan.border, plan.real_zeros, rows, *weight.shape[1:3], windows
     header = Header._make((*counts, *image.strides[:3], *weight.strides[:3]))
     axes = list(map(Axis, courses, image.shape[3:], image.strides[3:], weight.strides[3:]))
     strides = [(*view.strides[:3], *view.strides[:2:-1]) for view in (plan.result, *plan.operands)]
@@ -145,11 +149,36 @@ def _operands(
 
 
 @functools.cache
+def _product_adder(dtype: np.dtype) -> Callable[..., tuple[Any, Any]]:
+    """Adds a product to a total and its current block. `count` tells how many products that makes."""
+    multiply_add, add = scalars.multiply_add(dtype), scalars.adder(dtype)
+
+    @inlined(str(dtype))
+    def add_exactly(value: Any, factor: Any, total: Any, block: Any, count: int) -> tuple[Any, Any]:
+        return total, multiply_add(value, factor, block)
+
+    if dtypes.is_integer(dtype):
+        return add_exactly
+    rest = carrying.rest_finder(dtype)
+
+    @inlined(str(dtype))
+    def add_in_blocks(value: Any, factor: Any, total: Any, block: Any, count: int) -> tuple[Any, Any]:
+        block = multiply_add(value, factor, block)
+        if count & (_BLOCK - 1):
+            return total, block
+        after = add(total, block)
+        return after, rest(total, after, block)
+
+    return add_in_blocks
+
+
+@functools.cache
 def convolve_one(form: Form, width: Width = WIDE) -> Callable[[Table, int, Table, int, int], None]:
     product, finish = form.product, form.finish
     load_pixel, load_weight = (memory.units(dtype.itemsize).load for dtype in product[:2])
     decode_pixel, decode_weight = scalars.factor_decoders(product)
-    multiply_add, zero = scalars.multiply_add(product.accumulator), product.accumulator.type(0)
+    add_product, add = _product_adder(product.accumulator), scalars.adder(product.accumulator)
+    zero = product.accumulator.type(0)
     store, finished = memory.units(finish.result.itemsize).store, scalars.finisher(finish)
     operands, real = _operands(finish.operands, form.by_value, width), product.accumulator.kind == "f"
     read_header, read_axis = tables.reader(Header, width.kind), tables.reader(Axis, width.kind)
@@ -164,12 +193,15 @@ def convolve_one(form: Form, width: Width = WIDE) -> Callable[[Table, int, Table
         image += pixel // header.windows * header.image_batch_step
         weights = word(addresses, WEIGHT) + group * header.weight_group_step
         weights += column % header.filters * header.weight_filter_step
-        total = zero
-        for tap in steps(header.taps * min(header.channels, 1)):
-            source, weight, taps, windows, inside = image, weights, tap, pixel, True
-            for index in steps(header.rank):
+        total, block, count = zero, zero, 0
+        for row in steps(header.rows):
+            source, weight, taps, windows, inside = image, weights, row, pixel, True
+            last = read_axis(table, at + _HEADER_WORDS)
+            start = windows % last.course.windows * last.course.stride - last.course.before
+            windows //= last.course.windows
+            for index in steps(header.rank - 1):
                 course, size, pixel_step, tap_step = read_axis(
-                    table, at + _HEADER_WORDS + index * _AXIS_WORDS
+                    table, at + _HEADER_WORDS + (index + 1) * _AXIS_WORDS
                 )
                 here = taps % course.kernel
                 position = place(windows % course.windows, here, course.stride, course.dilation)
@@ -177,15 +209,19 @@ def convolve_one(form: Form, width: Width = WIDE) -> Callable[[Table, int, Table
                 source, inside = source + shown * pixel_step, inside & (shown >= 0)
                 weight += (course.first_tap + here * course.tap_stride) * tap_step
                 taps, windows = taps // course.kernel, windows // course.windows
-            for channel in steps(header.channels if inside else header.channels * header.real_zeros):
-                value = (
-                    decode_pixel(load_pixel(source + channel * header.image_channel_step)) if inside else zero
-                )
-                factor = decode_weight(load_weight(weight + channel * header.weight_channel_step))
-                total = multiply_add(value, factor, total)
-            if real and total != total:  # NaN stays NaN
+            weight += last.course.first_tap * last.tap_step
+            for tap in steps(last.course.kernel):
+                shown = source_pixel(start + tap * last.course.dilation, last.size, header.border)
+                present, first = inside & (shown >= 0), source + shown * last.pixel_step
+                for channel in steps(header.channels if present else header.channels * header.real_zeros):
+                    address, count = first + channel * header.image_channel_step, count + 1
+                    value = decode_pixel(load_pixel(address)) if present else zero
+                    factor = decode_weight(load_weight(weight + channel * header.weight_channel_step))
+                    total, block = add_product(value, factor, total, block, count)
+                weight += last.course.tap_stride * last.tap_step
+            if real and (total != total or block != block):  # NaN stays NaN
                 break
-        element = finished(total, operands(table, at, addresses, pixel, column))
+        element = finished(add(total, block), operands(table, at, addresses, pixel, column))
         store(word(addresses, RESULT) + offset_of(table, at, 0, pixel, column), element)
 
     return convolve

@@ -10,10 +10,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numcol import host
+from numcol import dtypes, host
 from numcol.conv_plan import IMAGE, PACKED, WEIGHT, Addresses, ConvPlan, Program
 from numcol.cpu import threads
-from numcol.cpu.conv import ending, finishing, geometry, packing, products, schemes, scripts, sharing, staging
+from numcol.cpu.conv import (
+    ending,
+    finishing,
+    geometry,
+    microkernel,
+    packing,
+    products,
+    schemes,
+    scripts,
+    sharing,
+    staging,
+)
 from numcol.cpu.conv.ending import PLAIN
 from numcol.cpu.conv.geometry import CHANNEL, GROUP, Geometry
 from numcol.cpu.conv.interpreter import SCRATCH
@@ -29,6 +40,11 @@ from numcol.tiling import Unsuitable
 _SUMS_BYTES, _PIXEL_BYTES, _CHUNK_BYTES = 64 << 10, 256 << 10, 160 << 10
 _SMALL_WEIGHT_BYTES = 160 << 10  # panels up to this size take turns on each band, whose pixels stay in L1
 _CHUNK_UNIT = 16  # channels: whole lines of the pixels, and whole turns of the microkernel
+_MOST_CHUNKS = 64  # their sums are added up plainly
+_FEW_OUTPUTS, _MANY_TERMS = (
+    8,
+    1 << 16,
+)  # the general kernel makes so few sums while their terms would be listed
 _GROUP_RUN_BYTES = 4 << 10  # where groups interleave, a tile takes so much of each pixel
 _LEAST_WINDOWS = 40  # with fewer, fetching the weights outweighs using them
 _FEW_WINDOWS = 256  # for so few, a round trip of the packed weights through memory shows in the time
@@ -46,13 +62,18 @@ class _Planner:
         self.view = view = phases[0]
         self.scheme = scheme = panels.scheme
         self.how, self.itemsize = scheme.conversion(plan, "image"), scheme.shape.dtype.itemsize
-        self.multiplier = Multiplier(view, scheme)
-        self.reads_in_place = self._can_read_in_place()
-        self.chunk = panels.channels
+        cached = self.chunk = panels.channels
         if not scheme.joins_rows and panels.channels > _CHUNK_UNIT:
-            most = _CHUNK_BYTES // (view.taps * panels.channel_step)
-            self.chunk = min(even_extent(panels.channels, most, _CHUNK_UNIT), panels.channels)
-        self.channels = self.chunk if self.reads_in_place or packs else panels.channels  # of a tile
+            least = scripts.round_up(ceil_div(panels.channels, _MOST_CHUNKS), _CHUNK_UNIT)
+            most = max(_CHUNK_BYTES // (view.taps * panels.channel_step), least)
+            cached = self.chunk = min(even_extent(panels.channels, most, _CHUNK_UNIT), panels.channels)
+            most = microkernel.PLAIN_TERMS // view.taps
+            if least <= most < cached and not dtypes.is_integer(scheme.shape.dtype):
+                self.chunk = even_extent(cached, most, _CHUNK_UNIT)
+                cached = min(scripts.round_up(cached, self.chunk), panels.channels)
+        self.multiplier = Multiplier(view, scheme, self.chunk)
+        self.reads_in_place = self._can_read_in_place()
+        self.channels = cached if self.reads_in_place or packs else panels.channels  # of a tile
         self.room = scripts.bytes_in(plan.image, *[plan.weight] * packs)  # or panels take the weights' share
         outputs = math.prod((len(phases), panels.groups, panels.filters, *view.windows))
         self.work = scripts.work_of(outputs * view.taps * panels.channels, outputs, scheme.shape.dtype)
@@ -156,7 +177,7 @@ class _Planner:
             job.repeat(filter_tiles * chunks, [*map(self._shifts, self.phases)])
         tiles = np.arange(len(job))
         if weights_stay or chunks > 1:
-            return job.runner(self.work, tiles // chunks, in_order=True, room=self.room)
+            return job.runner(self.work, tiles // chunks, tiles // chunks, room=self.room)
         return job.runner(self.work, tiles // (filter_tiles * len(self.phases)), room=self.room)
 
     def _shifts(self, phase: Geometry) -> dict[int, int]:
@@ -239,6 +260,8 @@ def _in_turn(runners: Sequence[Run]) -> Run:
 
 def conv(plan: ConvPlan) -> Program:
     if not (plan.image.size and plan.weight.size):
+        raise Unsuitable
+    if plan.result.size <= _FEW_OUTPUTS and plan.weight.size >= _MANY_TERMS * plan.result.size:
         raise Unsuitable
     panels, packer = packing.plain(plan, schemes.choose(plan))
     groups = geometry.phases(plan)

@@ -56,10 +56,14 @@ class _Record(NamedTuple):
 @functools.cache
 def is_available() -> bool:
     """Linux lends the registers only to a process that asks."""
-    if host.VECTOR_BYTES != _ROW_BYTES or not {"amx-int8", "amx-bf16"} <= host.FEATURES:
+    if (
+        sys.platform != "linux"
+        or host.VECTOR_BYTES != _ROW_BYTES
+        or not {"amx-int8", "amx-bf16"} <= host.FEATURES
+    ):
         return False
     request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
+    return bool(ctypes.CDLL(None).syscall(*request) == 0)
 
 
 def choose(product: Product) -> Dot | None:

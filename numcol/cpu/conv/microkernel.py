@@ -3,7 +3,8 @@
     sums[row][vector] = the sum over k of left[row's offset + k] * right[k][vector]
 
 Tables give each row's offset, and k as *runs* of evenly spaced terms, so the kernel knows nothing of rank,
-window or layout. Of `left` it takes one number for all lanes or, if `lanewise`, one for each lane.
+window or layout. Of `left` it takes one number for all lanes or, if `lanewise`, one for each lane. A kernel
+for long sums `carries` them into memory a block at a time: see `jit.carrying`.
 """
 
 import functools
@@ -23,14 +24,17 @@ from numcol.cpu.conv.scripts import Job, Loop, Script, Strided, even_extent
 from numcol.cpu.loops import first_match, fold, repeat
 from numcol.cpu.runs import fetch_line
 from numcol.indexmath import ceil_div
-from numcol.jit.memory import emit_load
+from numcol.jit import carrying
+from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, shuffle, splat
 from numcol.jit.tables import words_at
 
 MOST_ROWS = 8  # each takes a general register; so many sums also hide the latency of two FMA units
 _UNROLLED = 4  # terms: a core that two threads share is short of instructions, not of products
 _LEAST_BANDS = 2  # that look ahead: the hardware keeps up with a single one
-_RUN_WORDS, _BAND_WORDS = 3, 3
+_RUN_WORDS, _BAND_WORDS = 3, 3  # a kernel that carries has one more for each run: whether it ends a block
+PLAIN_TERMS = 640  # a float32 sum of so many errs by at most 1.5e-5 if all are equal, and else far less
+BLOCK, _SHORT_BLOCK = 256, 64  # terms. A kernel that waits for its loads has time to carry more often
 _LONGEST_RUN = 2048 // host.VECTOR_BYTES  # one request for each run must keep up with what the rows read
 
 
@@ -43,6 +47,7 @@ class Shape(NamedTuple):
     looks_ahead: bool = False  # the bands share out fetching as much again of the right factor, which follows
     resumes: bool = False  # sums that are there come first, so that one made in parts rounds as if whole
     ends_short: bool = False  # whether the last vector is half as wide as a register
+    carries: bool = False
 
     @property
     def lanes(self) -> int:
@@ -60,6 +65,14 @@ class Shape(NamedTuple):
     @property
     def kinds(self) -> list[Any]:
         return [vectors.number_type(self.dtype, width) for width in self.widths]
+
+    @property
+    def block(self) -> int:
+        return _SHORT_BLOCK if 1 in (self.rows, self.vectors) else BLOCK
+
+    def for_sums_of(self, terms: int) -> "Shape":
+        most = BLOCK if self.block == _SHORT_BLOCK else PLAIN_TERMS
+        return self._replace(carries=terms > most and not dtypes.is_integer(self.dtype))
 
 
 class _Record(NamedTuple):
@@ -185,6 +198,15 @@ def _plus_if(builder: Any, flag: Value, sums: list[Value], addresses: list[Value
     return changed_if(builder, builder.icmp_signed("!=", flag, I64(0)), sums, plus)
 
 
+def _carry(builder: Any, places: list[Value], sums: list[Value]) -> list[Value]:
+    rests = []
+    for at, block in zip(places, sums, strict=True):
+        before = emit_load(builder, at, block.type)
+        emit_store(builder, at, after := builder.fadd(before, block))
+        rests.append(carrying.emit_rest(builder, before, after, block))
+    return rests
+
+
 def _store(
     builder: Any, shape: Shape, record: _Record, places: list[Value], bias: Value, sums: list[Value]
 ) -> None:
@@ -196,7 +218,7 @@ def _store(
         ]
 
     if not shape.resumes:
-        sums = _plus_if(builder, record.adds, sums, places)
+        sums = _plus_if(builder, I64(1) if shape.carries else record.adds, sums, places)
     biases = _spread(builder, shape, record, [bias]) * (len(sums) // shape.vectors)
     sums = _plus_if(builder, record.biased, sums, biases)
     if not dtypes.is_complex(shape.dtype):
@@ -218,7 +240,11 @@ def _band(
             fetching.make_request(builder, cursors)
             left_start, right_start, terms = words_at(builder, run, _RUN_WORDS)
             starts = builder.add(moved, left_start), builder.add(right, right_start)
-            return _add_run(builder, shape, record, lefts, [*starts, terms], carried)
+            ahead, *sums = _add_run(builder, shape, record, lefts, [*starts, terms], carried)
+            if shape.carries:
+                ends_block = builder.icmp_signed("!=", words_at(builder, run, _RUN_WORDS + 1)[-1], I64(0))
+                sums = changed_if(builder, ends_block, sums, lambda: _carry(builder, places(), sums))
+            return [ahead, *sums]
 
         def places() -> list[Value]:
             """Read where they are needed, or they would take registers from the products."""
@@ -228,7 +254,13 @@ def _band(
         sums = [kind(None) for kind in shape.kinds] * rows
         if shape.resumes:
             sums = _plus_if(builder, record.adds, sums, places())
-        _, *sums = fold(builder, *runs, 8 * _RUN_WORDS, [builder.add(right, ahead), *sums], add_run)
+        if shape.carries:
+            with builder.if_then(builder.icmp_signed("==", record.adds, I64(0))):
+                for at, zero in zip(places(), sums, strict=True):
+                    emit_store(builder, at, zero)
+        _, *sums = fold(
+            builder, *runs, 8 * (_RUN_WORDS + shape.carries), [builder.add(right, ahead), *sums], add_run
+        )
         _store(builder, shape, record, places(), bias, sums)
 
 
@@ -297,14 +329,34 @@ class Bands(NamedTuple):
         )
 
 
-def _runs(region: Region, terms: Terms) -> np.ndarray:
+def _run_edges(region: Region, terms: Terms) -> np.ndarray:
     """Terms that continue each other share a run."""
     left, right = region.left_terms, region.right_terms
     starts = np.ones(len(left) + 1, bool)
     starts[1:-1] = (left[1:] - left[:-1] != terms.length * terms.left_step) | (
         right[1:] - right[:-1] != terms.length * terms.right_step
     )
-    (edges,) = starts.nonzero()
+    return starts.nonzero()[0]
+
+
+def _runs_in_blocks(region: Region, terms: Terms, block: int, row: int) -> np.ndarray:
+    """A block is some whole rows of so many terms, or part of one. Which runs continue each other depends on
+    a tile's extents, and so must have no say."""
+    total, period = len(region.left_terms) * terms.length, row * max(block // row, 1)
+    within = np.arange(0, period, even_extent(period, block, _UNROLLED))
+    firsts = np.add.outer(np.arange(0, total, period), within).ravel()
+    firsts = firsts[firsts < total]
+    edges = np.sort(np.concatenate([firsts, _run_edges(region, terms) * terms.length]), kind="stable")
+    lengths = np.diff(edges)
+    (kept,) = lengths.nonzero()
+    term, offset = np.divmod(edges[kept], terms.length)
+    left, right = region.left_terms[term] + offset * terms.left_step, region.right_terms[term]
+    ends_block = firsts.take(firsts.searchsorted(edges[kept + 1]), mode="clip") == edges[kept + 1]
+    return np.column_stack([left, right + offset * terms.right_step, lengths[kept], ends_block])
+
+
+def _runs(region: Region, terms: Terms) -> np.ndarray:
+    left, right, edges = region.left_terms, region.right_terms, _run_edges(region, terms)
     runs = np.array([left[edges[:-1]], right[edges[:-1]], (edges[1:] - edges[:-1]) * terms.length]).T
     if not len(runs) or (longest := runs[:, 2].max()) <= _LONGEST_RUN:
         return runs
@@ -314,10 +366,18 @@ def _runs(region: Region, terms: Terms) -> np.ndarray:
     return np.asarray(pieces[pieces[..., 2] > 0])
 
 
-def bands(job: Job, shape: Shape, regions: Iterable[Region], terms: Terms) -> Bands:
+def bands(
+    job: Job, shape: Shape, regions: Iterable[Region], terms: Terms, row: int = 1, block: int = 0
+) -> Bands:
+    """For a kernel that carries: runs mostly end after every `row` terms, and `block` overrides its own."""
     parts, total = [], 0
     for region in regions:
-        runs, rows = _runs(region, terms), len(region.left_rows)
+        runs = (
+            _runs_in_blocks(region, terms, block or shape.block, row)
+            if shape.carries
+            else _runs(region, terms)
+        )
+        rows = len(region.left_rows)
         count = ceil_div(rows, shape.rows)
         edges = np.arange(count + 1) * rows // count
         members = edges[:-1, None] + np.arange(shape.rows)

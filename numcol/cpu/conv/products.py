@@ -85,7 +85,9 @@ def _outer_loops(
 class Multiplier:
     """For the tiles of one job. A box has their groups, filters and windows."""
 
-    def __init__(self, view: Geometry, scheme: Scheme) -> None:
+    def __init__(self, view: Geometry, scheme: Scheme, chunk: int) -> None:
+        """Each call of the kernel sums a `chunk` of the channels."""
+        self.shape = scheme.shape.for_sums_of(view.taps * chunk)
         self.view, self.scheme, self.skips = view, scheme, skips_padding(view, scheme)
         self.gait = marching.gait(scheme.shape.dtype, view.courses) if scheme.kernel == MARCHING else None
         self._bands: dict[object, Bands] = {}
@@ -99,6 +101,10 @@ class Multiplier:
             if len(pixels) > 1:
                 return Terms(1, int(pixels[1] - pixels[0]), int(numbers[1] - numbers[0]) * panels.tap_step)
         return Terms(1, 0, 0)
+
+    def _row(self, factors: Factors) -> int:
+        """The terms in a row of taps."""
+        return factors.channels * self.view.courses[-1].kernel
 
     def _regions(self, factors: Factors, windows: Box, sums: Strided) -> Iterator[Region]:
         view, reading, axes = self.view, factors.reading, []
@@ -144,7 +150,7 @@ class Multiplier:
         key = *places, terms, factors.panels.tap_step, pixels.steps, sums.steps
         if key not in self._bands:
             regions = self._regions(factors, windows, sums)
-            self._bands[key] = microkernel.bands(script.job, self.scheme.shape, regions, terms)
+            self._bands[key] = microkernel.bands(script.job, self.shape, regions, terms, self._row(factors))
         self._bands[key].multiply(script, operands, inner, outer, end, adds)
 
     def by_filters(self, script: Script, factors: Factors, box: Box) -> Strided:
@@ -170,7 +176,7 @@ class Multiplier:
                 for rows in [np.arange(min(shape.rows, filters - start))]
             ]
             terms = Terms(length, weight_step, pixel_step)
-            self._bands[key] = microkernel.bands(script.job, shape, regions, terms)
+            self._bands[key] = microkernel.bands(script.job, self.shape, regions, terms, self._row(factors))
         operands = weights, reading.first, sums
         outer = _outer_loops(windows[:split], groups, operands, weights)
         self._bands[key].multiply(script, operands, (run // width, 0, width, width), outer)

@@ -28,6 +28,7 @@ _MOST_FILTER_ROWS = 4
 _LATENCY, _LOAD_CHARGE = 4, 0.1
 _STREAM_CHARGE = 0.15  # more, for a vector of the right factor, which comes from the second-level cache
 _MATRIX_CYCLES = 7  # for a block's term: four at best, but the factors come from the second-level cache
+_MOST_MATRIX_TERMS = 1 << 15  # it cannot carry, and a longer sum could err by as much as bfloat16's rounding
 _MARCHING_LOADS = 0.5  # for each product
 _MISALIGNED = 0.5  # more loads, for a vector of pixels
 _COPY_PER_NUMBER, _TRANSPOSE_PER_NUMBER, _GATHER_PER_NUMBER = 0.2, 0.25, 1.0
@@ -212,7 +213,8 @@ def _bundling(plan: ConvPlan) -> list[Scheme]:
     if plan.weight.shape[2] > 1:
         if dot := dots.choose(plan.product):
             found += _with_vectors(dtype, ALONG_FILTERS, dot)
-        if dot := matrices.choose(plan.product):
+        short = dtypes.is_integer(dtype) or math.prod(plan.weight.shape[2:]) <= _MOST_MATRIX_TERMS
+        if short and (dot := matrices.choose(plan.product)):
             found.append(
                 Scheme(ALONG_FILTERS, Shape(dtype, matrices.ROWS, matrices.VECTORS, dot=dot), MATRICES)
             )

@@ -234,31 +234,37 @@ class Job:
         return [closing, *calls, *map(self.add, script.requests()), 8 * self._words]
 
     def runner(
-        self, work: int, batches: np.ndarray | None = None, in_order: bool = False, room: int | None = None
+        self,
+        work: int,
+        batches: np.ndarray | None = None,
+        tasks: np.ndarray | None = None,
+        room: int | None = None,
     ) -> Run:
-        """`work` counts as so many bytes moved. `batches` numbers each tile's batch, rising from zero; with
-        `in_order`, one thread takes all the tiles of a batch. Only as many threads run as have `room`
+        """`work` counts as so many bytes moved. `batches` numbers each tile's batch, rising from zero, and
+        `tasks` its task, whose tiles one thread takes in order. Only as many threads run as have `room`
         for their scratch memory."""
         tiles = np.arange(len(self))
         batches = tiles if batches is None else batches
         last = np.append(batches[1:] != batches[:-1], True)
-        edges = np.append(0, (np.flatnonzero(last) if in_order else tiles) + 1)
+        edges = np.concatenate(
+            [[0], tiles[1:] if tasks is None else np.diff(tasks).nonzero()[0] + 1, [len(tiles)]]
+        )
         closing, opening, body, stop, *requests = np.array(self._scripts)[self._kinds].T
         records = np.column_stack(
             [batches, opening, body, np.where(last, stop, closing), *requests, self.shifts]
         )
         records = np.vstack([records, 0 * records[:1]])  # the last tile too looks at the next
-        tasks, first_task, first_tile = len(edges) - 1, self.add(edges) // 8, self.add(records) // 8
+        count, first_task, first_tile = len(edges) - 1, self.add(edges) // 8, self.add(records) // 8
         table = np.concatenate(self._parts)
-        table[:_HEADER_WORDS] = Header(self._buffers, tasks, first_task, first_tile, self._scratch_bytes)
+        table[:_HEADER_WORDS] = Header(self._buffers, count, first_task, first_tile, self._scratch_bytes)
         scratch = round_up(self._scratch_bytes + interpreter.own_scratch_bytes(self._buffers), threads.PAGE)
-        most = tasks
+        most = count
         if room is not None:
             most = min(
-                tasks, max((int(own_room(room) * threads.available() * _FILLED) - table.nbytes) // scratch, 2)
+                count, max((int(own_room(room) * threads.available() * _FILLED) - table.nbytes) // scratch, 2)
             )
         launch = threads.launcher(interpreter.kernel(), table, scratch, most, work, eager=True)
-        counters = COUNTER_BYTES * (min(threads.available(), tasks) + 1)
+        counters = COUNTER_BYTES * (min(threads.available(), count) + 1)
         pack, first_counter = (
             struct.Struct(f"{self._buffers}Q{counters}x").pack,
             8 * self._buffers + COUNTER_BYTES,

@@ -2,8 +2,10 @@
 
 A task owns a box of the weights and a *share* of the windows, and adds tile after tile into its own sums. A
 second job adds the shares up, in order. Nothing here depends on the number of threads, and so no bit does.
+So that the error hardly grows with the windows, a long task adds its sums to its share a batch at a time.
 """
 
+import ctypes
 import math
 from collections.abc import Sequence
 
@@ -27,8 +29,11 @@ _FILTER_BYTES = 256  # so many filters repay staging a pixel
 _GROUP_RUN_BYTES = 512  # where groups interleave, a tile takes so much of each pixel
 _LEAST_WINDOWS, _LEAST_ROWS = 48, 48  # of a tile: fewer would not repay staging the other factor
 _TASKS = 32  # enough for the threads of most machines
+_TASK_WORK, _MOST_TASKS = 2 << 30, 256  # about a tenth of a second: Ctrl-C is seen between tasks
 _SHARE_COST = 64  # a share's sums travel to memory and back, and may take only a small part of the time
 _SHORT_RUN = 8
+_PLAIN_TILES = 128  # so many are added up in one batch
+_PLAIN_WINDOWS = 768  # and so many in one tile without carrying
 
 
 class _Planner:
@@ -58,22 +63,27 @@ class _Planner:
         if 0 < group_step < abs(view.image.steps[-1]):
             most = min(_GROUP_RUN_BYTES // group_step, room // (filters * channels) * groups)
             groups = even_extent(self.shape[0], most, groups)
+        most_windows = _GRADIENT_BYTES // (size * groups * filters)
         self.windows = view.tile_extents(
-            _GRADIENT_BYTES // (size * groups * filters),
-            _PIXEL_BYTES // (size * groups * channels),
-            _LEAST_WINDOWS,
+            most_windows, _PIXEL_BYTES // (size * groups * channels), _LEAST_WINDOWS
+        )
+        self.kernel = (
+            scheme.shape.for_sums_of(most_windows) if most_windows > _PLAIN_WINDOWS else scheme.shape
         )
         most_shares = min(
             view.count_tiles(self.windows),
             min(self.input_bytes // 2, self.work // _SHARE_COST) // self.share_bytes,
         )
+        tasks = min(max(_TASKS, self.work // _TASK_WORK), _MOST_TASKS)
         while True:
             self.extents = groups, filters, channels
-            wanted = ceil_div(_TASKS, math.prod(map(ceil_div, self.shape, self.extents)))
+            wanted = ceil_div(tasks, math.prod(map(ceil_div, self.shape, self.extents)))
             if wanted <= max(most_shares, 1) or channels // 2 * view.taps < _LEAST_ROWS:
                 break
             channels = ceil_div(channels, 2)
         self.shares = 1 << max(min(wanted, most_shares), 1).bit_length() - 1
+        self.task_tiles = ceil_div(view.count_tiles(self.windows), self.shares)
+        self.in_batches = self.task_tiles > _PLAIN_TILES
 
     def program(self) -> Program:
         view, weight = self.view, self.view.weight
@@ -95,16 +105,22 @@ class _Planner:
         )
         tasks = np.arange(len(job)) * self.shares // tiles
         job.shifts[:, WORKSPACE] += tasks % self.shares * self.share_bytes
-        workspace = self.shares * self.share_bytes * (self.shares > 1)
-        accumulate = job.runner(self.work, tasks, in_order=True, room=self.input_bytes - workspace)
+        workspace = self.shares * self.share_bytes * (self.shares > 1 or self.in_batches)
+        batches = tasks
+        if self.in_batches:
+            counted = np.arange(len(job)) % tiles // math.isqrt(self.task_tiles * _PLAIN_TILES // 4)
+            batches = np.append(0, np.cumsum((np.diff(tasks) | np.diff(counted)) != 0))
+        accumulate = job.runner(self.work, batches, tasks, room=self.input_bytes - workspace)
         finishing.adder(self.dtype)  # so that a larger image finds it compiled
-        if self.shares == 1:
+        if not workspace:
             return Program(accumulate)
         finish = finishing.of_sums(
             self.plan, self.shape, [weight], self._add_shares, self.first_share, self.shares
         )
 
         def run(addresses: Addresses, stream: int) -> None:
+            if self.in_batches:
+                ctypes.memset(addresses[WORKSPACE], 0, workspace)
             accumulate(addresses, stream)
             finish(addresses, stream)
 
@@ -126,10 +142,13 @@ class _Planner:
         script.end_opening()
         self._multiply(script, tile, sums)
         script.start_closing()
-        if self.shares == 1:
+        share = self.first_share.within(box)
+        if self.in_batches:
+            elementwise.apply(script, finishing.adder(self.dtype), shape, (share, share, sums))
+        elif self.shares == 1:
             finishing.finish_tile(script, self.plan.finish, shape, sums, [self.view.weight.within(box)])
         else:
-            elementwise.convert(script, copy, shape, self.first_share.within(box), sums)
+            elementwise.convert(script, copy, shape, share, sums)
 
     def _multiply(self, script: Script, tile: Box, sums: Strided) -> None:
         plan, view, scheme = self.plan, self.view, self.scheme
@@ -162,7 +181,9 @@ class _Planner:
                 ),
             )
             terms = Terms(counts[inner], pixels.steps[FIRST_PIXEL + inner], right.steps[-1])
-            self.bands[key] = microkernel.bands(script.job, scheme.shape, [region], terms)
+            self.bands[key] = microkernel.bands(
+                script.job, self.kernel, [region], terms, terms.length, microkernel.BLOCK
+            )
         loops = scheme.loops(shape, pixels, right, sums)
         self.bands[key].multiply(script, (pixels, right, sums), outer=loops, adds=True)
 

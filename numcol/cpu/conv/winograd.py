@@ -38,6 +38,7 @@ from numcol.indexmath import ceil_div
 from numcol.tiling import Unsuitable, shrink
 
 _LEAST_CHANNELS = 16  # and filters, for each phase of the stride: fewer would not repay the transforms
+_MOST_CHANNELS = 2048  # their sums are plain, and the transform back magnifies the error
 _LEAST_PATCHES = 8  # with fewer, the time goes into fetching the weights
 _MOST_PRODUCTS = 0.7  # of those that the patches replace
 # A tile fetches all its weights, so it needs many patches; but then their values outgrow the cache.
@@ -231,6 +232,8 @@ def conv(plan: ConvPlan) -> Program:
     if not (plan.fastmath and plan.product.accumulator == FLOAT32 and algorithms):
         raise Unsuitable
     if min(plan.weight.shape[1:3]) < _LEAST_CHANNELS * algorithms[0].stride ** 2 or not plan.image.size:
+        raise Unsuitable
+    if plan.weight.shape[2] > _MOST_CHANNELS:
         raise Unsuitable
     view = geometry.geometry(plan, *plan.passes)
     for algorithm in algorithms:
