@@ -2,7 +2,8 @@
 #
 #   make demo [IMAGE=photo.jpg]              cut a photograph into patches and put it back
 #   make test                                the tests, then some of them under Numba's simulator
-#   make test-range                          the tests on the oldest and newest releases, and on older processors
+#   make test-range                          the tests on the oldest and newest releases, older processors and Arm
+#   make test-arm                            the CPU's kernels on an emulated 64-bit Arm; needs Debian or Ubuntu
 #   make lint                                ruff and mypy
 #   make docs                                the manual, in build/html; a warning is an error
 #   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, geometries, autograd,
@@ -23,6 +24,8 @@ PYTEST := $(BIN)/python -m pytest $(SPREAD)
 # The first pass has run the kernels in the simulator; these show that Numba's own switch gets there too.
 WITH_CUDASIM := tests/test_backends.py tests/test_gpu_arrays.py tests/test_known_cases.py \
 	tests/conv/test_gpu_arrays.py tests/conv/test_known_cases.py
+ON_ARM := tests/differential tests/test_known_cases.py tests/conv/test_known_cases.py tests/test_sums.py \
+	tests/test_broadcast.py
 PACKAGING := setup.cfg pyproject.toml
 FLOORS := $(shell sed -nE 's/^ +(ml_dtypes|numba|numpy)>=/\1==/p' setup.cfg)
 SSE := +sse,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt
@@ -36,7 +39,7 @@ COMMA := ,
 # Most installed modules are never imported, so pip compiles none, and Python must keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-env test-range lint docs bench
+.PHONY: demo test test-env test-range test-arm lint docs bench
 .NOTPARALLEL:  # two installs must not share the environment
 
 demo: $(VENV)/.installed-demo$(GPU_EXTRA)
@@ -57,6 +60,11 @@ test-range: test-env
 	$(call test_in,newest,$(NEWEST_PYTHON),)
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=$(SSE),+avx,+avx2,+fma,+f16c $(PYTEST) -k "not simulator" tests
 	NUMBA_CPU_NAME=nehalem NUMBA_CPU_FEATURES=$(SSE) $(PYTEST) -k "not simulator" tests
+	$(MAKE) test-arm
+
+# Emulation makes compiling ten times slower, and a test cannot start another Python.
+test-arm:
+	PYTHON=$(PYTHON) .ci/test-arm -k "not simulator and not cuda" $(ON_ARM)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -1,7 +1,6 @@
 """What the CPU that Numba compiles for can do."""
 
 import contextlib
-import platform
 from pathlib import Path
 
 from llvmlite import binding
@@ -32,10 +31,12 @@ def _last_cache_bytes() -> int:
 LINE = 64  # bytes in a cache line
 CACHE_BYTES = _last_cache_bytes()
 FEATURES = _features()
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+# Not `platform.machine()`: Windows on Arm says "ARM64" even to a Python that it emulates.
+_ARCHITECTURE = binding.get_process_triple().partition("-")[0]
+IS_X86 = _ARCHITECTURE == "x86_64"
 IS_AMD = "sse4a" in FEATURES  # no other maker's processors have it
 VECTOR_BYTES = 64 if "avx512bw" in FEATURES else 32 if "avx2" in FEATURES else 16
 # Without these, LLVM converts float16 by calling a runtime library that Numba does not link.
-CONVERTS_HALF = "f16c" in FEATURES or platform.machine().lower() in ("aarch64", "arm64")
+CONVERTS_HALF = "f16c" in FEATURES or _ARCHITECTURE in ("aarch64", "arm64")
 NAME = config.CPU_NAME or binding.get_host_cpu_name()
 VECTOR_NAME = {64: "AVX-512", 32: "AVX2", 16: "SSE" if IS_X86 else "128-bit vectors"}[VECTOR_BYTES]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ def too_old(subject: str, needed: int, found: tuple[int, int]) -> str:
 @functools.cache
 def api() -> Any:
     global _owner
+    if sys.platform == "darwin":
+        raise BackendError('backend "cuda" cannot run on macOS, for which NVIDIA has no driver: use "cpu"')
     try:
         from cuda.bindings import driver
     except ImportError:
