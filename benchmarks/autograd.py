@@ -1,7 +1,7 @@
 """Times ``fold(unfold(x))``, forward and backward, beside PyTorch's, on the channels-first column cases.
 
-A signal is an image of height 1 to PyTorch, which has no 3-D case. Times include the host's: on the GPU they
-lie between two events.
+A signal is an image of height 1 to PyTorch, which has no 3-D case. On the GPU the speed is that of CUDA-graph
+replays, which spare PyTorch a launch for each image; "eager" is the speed with the host's time.
 """
 
 import argparse
@@ -28,8 +28,8 @@ def _round_trip(module: Any, case: cases.Case, image: torch.Tensor, grad: torch.
 
 
 def _measure(device: Device, options: argparse.Namespace, report: Report) -> None:
-    say(f"\n{device.name + ' float32':14}{'numcol us':>12}{'PyTorch us':>12}{'speed':>8}")
-    speeds = {}
+    say(f"\n{device.name + ' float32':14}{'numcol us':>12}{'PyTorch us':>12}{'speed':>8}{'eager':>8}")
+    speeds, eager = {}, {}
     for case in cases.select(device.name, options.cases, ["first"], options.shrink):
         if case.rank > 2:
             continue
@@ -44,7 +44,8 @@ def _measure(device: Device, options: argparse.Namespace, report: Report) -> Non
                 theirs, functools.partial(torch.testing.assert_close, mine(), atol=1e-3, rtol=1e-4)
             )
             if device.name == "cuda":
-                times = [timing.event_time(call) for call in (mine, theirs)]
+                eager[case.name] = timing.event_time(theirs) / timing.event_time(mine)
+                times = [timing.graph_time(call) for call in (mine, theirs)]
             else:
                 times = list(timing.race({"numcol": mine}, {"PyTorch": peer}).values())
             speeds[case.name] = times[1] / times[0]
@@ -52,9 +53,15 @@ def _measure(device: Device, options: argparse.Namespace, report: Report) -> Non
                 f"{case.name:14}"
                 + "".join(cell(1e6 * time, 12, 0) for time in times)
                 + cell(speeds[case.name], 8)
+                + cell(eager.get(case.name), 8)
             )
     mean = statistics.geometric_mean(speeds.values())
-    say(measured := f"mean {mean:.2f} of {len(speeds)}, worst {min(speeds.values()):.2f}")
+    measured = f"mean {mean:.2f} of {len(speeds)}, worst {min(speeds.values()):.2f}"
+    if eager:
+        measured += (
+            f"; eager {statistics.geometric_mean(eager.values()):.2f}, worst {min(eager.values()):.2f}"
+        )
+    say(measured)
     if device.name == "cuda":
         report.target(
             f"cuda fold(unfold(x)) with its gradient >= {_GPU_TARGET}", measured, mean >= _GPU_TARGET

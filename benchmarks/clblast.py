@@ -1,5 +1,7 @@
 """numcol.compat.clblast against the real CLBlast on the CPU, in float32, with the buffers already in place.
 
+CLBlast has the parameters that it ships with: its tuners, which can gain much on a new device, are not run.
+
 It needs pyopencl, and Debian's libclblast1 and pocl-opencl-icd or their like.
 """
 

@@ -1,8 +1,11 @@
-"""Times im2col and col2im beside the floor, PyTorch and NumPy or CuPy, after checking every result.
+"""Times im2col and col2im beside the best peer and the floor, after checking every result.
+
+"best" is the fastest peer in each case: PyTorch's unfold and fold, or strided views and slices in PyTorch and
+in NumPy or CuPy. `--compiled` adds torch.compile, which takes many seconds for each case.
 
 The floor is a plain copy that reads half, and writes half, of the bytes of the image and the columns.
 "out" is numcol writing into an existing array; "fresh" and the peers allocate their results. CPU times are
-the least of interleaved repeats. GPU times are medians of CUDA-graph replays, but CuPy's lie between events.
+the least of interleaved repeats, and GPU times are medians of CUDA-graph replays.
 
 The exit status is 1 if a result was wrong or a call failed; a missed target does not change it.
 
@@ -10,6 +13,7 @@ The exit status is 1 if a result was wrong or a call failed; a missed target doe
 """
 
 import argparse
+import functools
 import sys
 
 from benchmarks import cases, command, latency, throughput, variants
@@ -29,7 +33,7 @@ def _measure(device: Device, options: argparse.Namespace, report: Report) -> Non
     for section in options.sections:
         with stopwatch(f"{device.name} {section}"):
             if section == "main":
-                throughput.run(device, chosen, options.dtypes, not options.no_peers, report)
+                throughput.run(device, chosen, options.dtypes, options.rivals, report)
             elif section == "variants":
                 variants.run(device, chosen, report)
             else:
@@ -38,7 +42,9 @@ def _measure(device: Device, options: argparse.Namespace, report: Report) -> Non
 
 def main() -> int:
     flags = command.parser("benchmarks.columns", __doc__, _LISTS)
-    flags.add_argument("--no-peers", action="store_true", help="check and time numcol and the floor alone")
+    rivals = functools.partial(flags.add_argument, dest="rivals", action="store_const", default="eager")
+    rivals("--no-peers", const="none", help="check and time numcol and the floor alone")
+    rivals("--compiled", const="compiled", help="also time the peer under torch.compile")
     return command.run(flags, _measure)
 
 

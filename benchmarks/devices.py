@@ -4,6 +4,7 @@ Data is held in PyTorch's tensors on both. On the CPU, numcol gets NumPy's views
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import math
@@ -32,6 +33,22 @@ def _threaded_copy(source: np.ndarray, target: np.ndarray) -> None:
         target[index] = source[index]
 
 
+_memcpy = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_size_t] * 3)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value
+)
+
+
+@numba.njit(parallel=True)
+def _threaded_memcpy(source: np.ndarray, target: np.ndarray, threads: int) -> None:
+    """The C library writes a large copy past the cache."""
+    for share in numba.prange(threads):
+        start, stop = (
+            source.nbytes * np.int64(share) // threads,
+            source.nbytes * np.int64(share + 1) // threads,
+        )
+        _memcpy(np.int64(target.ctypes.data) + start, np.int64(source.ctypes.data) + start, stop - start)
+
+
 class Cpu:
     name = "cpu"
     array_peer = "NumPy"
@@ -57,9 +74,14 @@ class Cpu:
 
     def copies(self, moved_bytes: int) -> dict[str, Call]:
         source = self.random((moved_bytes // 8,), "float32").numpy()
-        copy = functools.partial(_threaded_copy, source, np.empty_like(source))
-        copy()
-        return {"prange": copy}
+        target = np.empty_like(source)
+        copies = {
+            "prange": functools.partial(_threaded_copy, source, target),
+            "memcpy": functools.partial(_threaded_memcpy, source, target, numba.get_num_threads()),
+        }
+        for copy in copies.values():
+            copy()
+        return copies
 
     def time(self, ours: dict[str, Call], peers: dict[str, Peer]) -> dict[str, float]:
         return timing.race(ours, peers)
@@ -81,6 +103,12 @@ class Cpu:
 
     def release(self) -> None:
         pass
+
+
+def _on_pytorchs_stream(call: Call) -> None:
+    """For CuPy, so that a graph captures it."""
+    with sys.modules["cupy"].cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+        call()
 
 
 class Cuda:
@@ -117,11 +145,9 @@ class Cuda:
 
     def time(self, ours: dict[str, Call], peers: dict[str, Peer]) -> dict[str, float]:
         calls = ours | {name: peer.call for name, peer in peers.items()}
-        # CuPy shares the default stream with PyTorch, and a graph cannot capture that one.
-        return {
-            name: (timing.event_time if name == self.array_peer else timing.graph_time)(call)
-            for name, call in calls.items()
-        }
+        if self.array_peer in calls:
+            calls[self.array_peer] = functools.partial(_on_pytorchs_stream, calls[self.array_peer])
+        return {name: timing.graph_time(call) for name, call in calls.items()}
 
     def time_evenly(self, calls: dict[str, Call]) -> dict[str, float]:
         return self.time(calls, {})

@@ -1,6 +1,7 @@
 """What the figures were measured on."""
 
 import contextlib
+import ctypes
 import platform
 import re
 from importlib import metadata
@@ -19,10 +20,21 @@ _PACKAGES = (
     "scipy",
     "torch",
     "onnxruntime",
+    "opencv-python-headless",
+    "monai",
     "cupy",
     "cupy-cuda12x",
     "cupy-cuda13x",
 )
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's
+
+
+def keep_freed_memory() -> None:
+    """ONNX Runtime reuses its results' pages. With this PyTorch and numcol do too."""
+    with contextlib.suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def why_not(device: str) -> str | None:

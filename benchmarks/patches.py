@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 import numcol
-from benchmarks import command, timing
+from benchmarks import cases, command, timing
+from benchmarks import peers as column_peers
 from benchmarks.devices import Device
 from benchmarks.report import Report, say
 
@@ -81,47 +82,63 @@ def _mapped(shrink: int, report: Report) -> None:
     )
 
 
-def _race(name: str, ours: timing.Call, theirs: timing.Call, goal: float, report: Report) -> None:
-    peer = timing.Peer(theirs, functools.partial(_check, np.asarray(ours())))
-    times = timing.race({"ours": ours}, {"theirs": peer})
-    times["theirs"] = min(times["theirs"], *(timing.seconds(theirs) for _ in range(3)))
-    speed = times["theirs"] / times["ours"]
-    measured = f"{speed:.1f} ({times['ours'] * 1e3:.1f} ms against {times['theirs'] * 1e3:.0f})"
-    report.target(f"{name}: at least {goal} times as fast", measured, speed >= goal)
+def _race(name: str, ours: timing.Call, peers: dict[str, timing.Call], goal: float, report: Report) -> None:
+    expected = np.asarray(ours())
+    for peer in peers.values():
+        _check(expected, np.asarray(peer()))
+    times = timing.even_race({"numcol": ours, **peers})
+    speeds = {peer: times[peer] / times["numcol"] for peer in sorted(peers, key=times.__getitem__)}
+    measured = "; ".join(f"{speed:.1f} over {peer}" for peer, speed in speeds.items())
+    report.target(
+        f"{name}: at least {goal} times as fast as the best peer",
+        f"{measured}; numcol takes {times['numcol'] * 1e3:.1f} ms",
+        min(speeds.values()) >= goal,
+    )
 
 
-def _scikit_learn(shrink: int, report: Report) -> None:
+def _small_patches(shrink: int, report: Report) -> None:
     from sklearn.feature_extraction.image import extract_patches_2d, reconstruct_from_patches_2d
 
     image = _photo(512 // shrink, 512)
-    _race(
-        "scikit-learn, 8x8 on 512x512",
-        lambda: numcol.map_patches(_identity, image, 8, stride=1, progress=False),
-        lambda: reconstruct_from_patches_2d(extract_patches_2d(image, (8, 8)), image.shape), 30, report,
-    )  # fmt: skip
+    case, tensor = cases.Case("patches", 1, 1, image.shape, 8), torch.from_numpy(image)[None, None]
+
+    def there_and_back(way: str, values: torch.Tensor) -> torch.Tensor:
+        cols = getattr(column_peers, f"{way}_im2col")(case, values)
+        return getattr(column_peers, f"{way}_col2im")(case, cols)[0, 0]
+
+    counts = there_and_back("strided", torch.ones_like(tensor))
+    peers = {
+        "PyTorch's fold": lambda: there_and_back("torch", tensor) / counts,
+        "PyTorch's views": lambda: there_and_back("strided", tensor) / counts,
+        "scikit-learn": lambda: reconstruct_from_patches_2d(extract_patches_2d(image, (8, 8)), image.shape),
+    }
+    ours = functools.partial(numcol.map_patches, _identity, image, 8, stride=1, progress=False)
+    _race("8x8 on 512x512", ours, peers, 1, report)
 
 
 def _monai(shrink: int, report: Report) -> None:
-    from monai.inferers import sliding_window_inference
+    from monai.inferers import SlidingWindowInferer
 
     for shape, tile in (
         ((1, 3, 2048 // shrink, 2048), (256, 256)),
         ((1, 1, 256, 256 // min(shrink, 4), 256), (64, 64, 64)),
     ):
         image = torch.from_numpy(_photo(*shape))
-        peers = [
-            functools.partial(
-                sliding_window_inference, image, tile, batch, torch.neg, overlap=0.5, mode="gaussian"
+        peers = {
+            f"batch {batch}": functools.partial(
+                SlidingWindowInferer(tile, batch, 0.5, "gaussian", cache_roi_weight_map=True),
+                image,
+                torch.neg,
             )
             for batch in (1, 4, 16)
-        ]
+        }
         ours = functools.partial(
             numcol.map_patches, torch.neg, image, tile, weights="gaussian", progress=False
         )
-        _race(f"MONAI, {len(tile)}-D", ours, min(peers, key=timing.seconds), 2, report)
+        _race(f"MONAI, {len(tile)}-D", ours, peers, 2, report)
 
 
-_SECTIONS = {"dense": _dense, "mapped": _mapped, "scikit-learn": _scikit_learn, "monai": _monai}
+_SECTIONS = {"dense": _dense, "mapped": _mapped, "small": _small_patches, "monai": _monai}
 
 
 def _measure(device: Device, options: argparse.Namespace, report: Report) -> None:

@@ -40,13 +40,15 @@ class Comparison(NamedTuple):
 
 _COMPARISONS = {
     "cpu": [
+        Comparison("best", "fresh", None, 1),
         Comparison("out", "floor", 1.5, 3),
-        Comparison("PyTorch", "fresh", 7, 3),
+        Comparison("unfold", "fresh", 7, 3),
         Comparison("NumPy", "fresh", None, 1),
     ],
     "cuda": [
+        Comparison("best", "out", None, 1),
         Comparison("out", "floor", 1.2, 1.5),
-        Comparison("PyTorch", "out", 6, 1),
+        Comparison("unfold", "out", 6, 1),
         Comparison("CuPy", "out"),
     ],
 }
@@ -60,13 +62,15 @@ class Result(NamedTuple):
     times: dict[str, float]
 
 
-def _measure(work: Workload, with_peers: bool) -> dict[str, float]:
+def _measure(work: Workload, rivals: str) -> dict[str, float]:
     ours = {"out": work.into_out()}
     if "fresh" in _TIMES[work.device.name]:
         ours["fresh"] = work.fresh()
-    peers = work.peers() if with_peers else {}
+    peers = {} if rivals == "none" else work.peers(compiled=rivals == "compiled")
     copies = work.floors()
     times = work.device.time(copies | ours, peers)
+    if peers:
+        times["best"] = min(times[name] for name in peers)
     return times | {"floor": min(times[name] for name in copies)}
 
 
@@ -108,9 +112,9 @@ def _summarise(device: Device, results: list[Result], dtypes: list[str], report:
                     )
 
 
-def run(device: Device, cases: list[Case], dtypes: list[str], with_peers: bool, report: Report) -> None:
+def run(device: Device, cases: list[Case], dtypes: list[str], rivals: str, report: Report) -> None:
     comparisons = _COMPARISONS[device.name]
-    titles = [*_TIMES[device.name], "/floor", "torch", device.array_peer]
+    titles = [*_TIMES[device.name], "best", "/floor", "unfold", device.array_peer]
     heading = "".join(f"{title:>7}" for title in titles)
     say(f"\n{device.name}: microseconds, then the ratios {', '.join(each.name for each in comparisons)}")
     say(f"{'':16}" + " |".join(f"{operation:^{len(heading)}}" for operation in OPERATIONS))
@@ -123,7 +127,7 @@ def run(device: Device, cases: list[Case], dtypes: list[str], with_peers: bool, 
                 halves.append(f"{'failed':>{len(heading)}}")
                 with report.attempt(f"{device.name} {operation} {case.label} {dtype}"):
                     device.release()
-                    times = _measure(Workload(device, case, operation, dtype), with_peers)
+                    times = _measure(Workload(device, case, operation, dtype), rivals)
                     results.append(Result(case, dtype, operation, times))
                     halves[-1] = _cells(device, times)
             say(f"{case.label:16}" + " |".join(halves))

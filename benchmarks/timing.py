@@ -134,7 +134,8 @@ def graph_time(call: Call) -> float:
         call()
         calls = min(_MOST_GRAPH_CALLS, math.ceil(_GRAPH_LENGTH / max(_between_events(call), 1e-6)))
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin()  # `torch.cuda.graph` would also empty the allocator's cache every time
+        # `torch.cuda.graph` would also empty the allocator's cache every time. CuPy's pool may have to grow.
+        graph.capture_begin(capture_error_mode="relaxed")
         try:
             for _ in range(calls):
                 call()

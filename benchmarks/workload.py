@@ -68,11 +68,17 @@ class Workload:
         """Plain copies of as many bytes; the floor is the fastest."""
         return self.device.copies(self.source.nbytes + self.out.nbytes)
 
-    def peers(self) -> dict[str, Peer]:
-        device, calls = self.device, {}
-        if peers.torch_can_run(self.case, self.dtype):
-            function = getattr(peers, f"torch_{self.operation}")
-            calls["PyTorch"] = functools.partial(function, self.case, self.source)
+    def peers(self, compiled: bool) -> dict[str, Peer]:
+        device, case = self.device, self.case
+        calls = {"strided": functools.partial(getattr(peers, f"strided_{self.operation}"), case, self.source)}
+        if peers.torch_can_run(case, self.dtype):
+            calls["unfold"] = functools.partial(getattr(peers, f"torch_{self.operation}"), case, self.source)
+        if compiled:
+            torch.compiler.reset()  # or it would give up after a few cases
+            # Inductor makes one kernel of the view's copy, and a scatter of `F.fold`.
+            chosen = calls.get("unfold" if self.operation == "col2im" else "strided", calls["strided"])
+            calls["compiled"] = torch.compile(lambda: chosen(), dynamic=False)
+            calls["compiled"]()
         if device.xp is not None:
             function, source = getattr(peers, f"array_{self.operation}"), device.for_array_peer(self.source)
             calls[device.array_peer] = functools.partial(function, device.xp, self.case, source)

@@ -1,10 +1,18 @@
-"""Times convolution and its gradients beside PyTorch (oneDNN, cuDNN) and SciPy, after checking every result.
+"""Times convolution and its gradients beside the best peer for each layer, after checking every result.
 
 Speeds are the peer's time over ours. "plain" is the function, which packs its weights at every call, and
-"Conv" the object, which has packed them. The peer has the better of its two layouts, prepacked weights on the
-CPU, and cudnn.benchmark without TF32. Everyone allocates the result. CPU times are the least of interleaved
-repeats, and GPU times are medians of CUDA-graph replays. Use an idle machine: another process slows
-PyTorch more than numcol, and so flatters it.
+"Conv" the object, which has packed them. The peer is the fastest of these, on as many threads as numcol:
+
+  first, last    eager PyTorch with the channels there; on the GPU, with cudnn.benchmark and without TF32
+  fused          cuDNN's convolution with the bias, any residual and the ReLU in one kernel
+  triton         cuDNN's bare convolution, and the rest in one kernel from torch.compile
+  cublas         a 1x1 layer as a matrix product, with any bias and ReLU fused
+  packed         oneDNN with prepacked weights, and any bias and ReLU fused
+  onnx           ONNX Runtime, in its own blocked layout unless the section is for channels first
+  opencv, scipy  filter2D and ndimage.correlate, for one filter on one photograph
+
+CPU times are the least of interleaved repeats, and GPU times are medians of CUDA-graph replays. Use an idle
+machine: another process slows PyTorch more than numcol, and so flatters it.
 
 "memory" is the plain call's peak beyond its result, over the bytes of its inputs. "error" is our largest
 difference from the peer, over the largest output.
@@ -15,7 +23,7 @@ The exit status is 1 if a result was wrong or a call failed; a missed target doe
 import argparse
 import sys
 
-from benchmarks import command, warm
+from benchmarks import command, machine, warm
 from benchmarks.conv import first_calls, layers, ours, sections, speed
 from benchmarks.devices import Device
 from benchmarks.report import Report, stopwatch
@@ -37,4 +45,5 @@ def _measure(device: Device, options: argparse.Namespace, report: Report) -> Non
 
 
 if __name__ == "__main__":
+    machine.keep_freed_memory()
     sys.exit(command.run(command.parser("benchmarks.conv", __doc__, _LISTS), _measure))

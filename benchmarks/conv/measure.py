@@ -8,6 +8,7 @@ import torch
 from benchmarks.conv import inputs, ours, peers
 from benchmarks.conv.sections import Job
 from benchmarks.devices import Device
+from benchmarks.report import say
 
 # Of the largest output. Both sides round, and the peer may use Winograd's algorithm; TF32 would not pass.
 _TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
@@ -47,10 +48,18 @@ def measure(device: Device, job: Job) -> Figures:
     our_calls, their_calls = ours.calls(device, job, data), peers.calls(job, data)
     # The peer is timed on the data as it is, but can only confirm a `compute_dtype` on rounded data.
     judges = peers.calls(job, data.rounded(section.compute_dtype)) if section.compute_dtype else their_calls
-    verdicts = {name: peers.with_pytorchs_axes(job, call()) for name, call in judges.items()}
-    expected, tolerance = list(verdicts.values())[-1], _TOLERANCE[section.dtype]
-    for name, verdict in verdicts.items():
-        _checked_error(f'the peer\'s "{name}"', verdict, expected, 2 * tolerance)
+    eager = judges.get("last", judges["first"])
+    expected, tolerance = peers.with_pytorchs_axes(job, eager()), _TOLERANCE[section.dtype]
+    for name, call in list(judges.items()):
+        torch.zeros_like(expected)  # cuDNN's fused kernels multiply their result's old values by zero
+        try:
+            verdict = peers.with_pytorchs_axes(job, call())
+            _checked_error(f'the peer\'s "{name}"', verdict, expected, 2 * tolerance)
+        except (AssertionError, RuntimeError) as error:
+            if name not in peers.MAY_REFUSE:
+                raise
+            say(f'LEFT OUT, the peer\'s "{name}" on {job.label}: {str(error).strip()[:200]}')
+            del their_calls[name]
 
     errors = []
     for name, call in our_calls.items():

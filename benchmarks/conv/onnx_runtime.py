@@ -1,7 +1,8 @@
-"""A convolution with bias and ReLU in ONNX Runtime, as it runs inside a network.
+"""A convolution, perhaps with bias and ReLU, in ONNX Runtime, as it runs inside a network.
 
 ONNX Runtime keeps a network's images in blocks of channels, and converts only at its two ends. So the
-conversions that it puts round a lone layer are cut off here, and run outside the clock.
+conversions that it puts round a lone layer are cut off here, and run outside the clock. Where the job
+is one on channels-first arrays, they stay.
 """
 
 import tempfile
@@ -10,8 +11,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from benchmarks.conv import layers
 from benchmarks.conv.inputs import Inputs
+from benchmarks.conv.sections import Job
 
 _SPIN_MICROSECONDS = 5000  # outlasts the gap between two runs, and ends before a rival's turn
 _ERRORS_ONLY = 3
@@ -40,16 +41,17 @@ def _model(nodes: list[Any], constants: list[Any], opsets: Any, shape: Any = Non
     return helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
 
-def _optimised(layer: layers.Layer, inputs: Inputs) -> Any:
+def _optimised(job: Job, inputs: Inputs) -> Any:
     import onnx
     from onnx import helper, numpy_helper
 
+    layer, relu = job.layer, job.section.operation == "relu"
     geometry = {"strides": [layer.stride] * layer.rank, "pads": [layer.padding] * 2 * layer.rank}
-    nodes = [
-        helper.make_node("Conv", ["image", "weight", "bias"], ["sums"], group=layer.groups, **geometry),
-        helper.make_node("Relu", ["sums"], ["result"]),
-    ]
-    constants = [numpy_helper.from_array(getattr(inputs, name).numpy(), name) for name in ("weight", "bias")]
+    names = ["weight", "bias"] if relu else ["weight"]
+    nodes = [helper.make_node("Conv", ["image", *names], ["sums"], group=layer.groups, **geometry)]
+    if relu:
+        nodes.append(helper.make_node("Relu", ["sums"], ["result"]))
+    constants = [numpy_helper.from_array(getattr(inputs, name).numpy(), name) for name in names]
     with tempfile.TemporaryDirectory() as folder:
         file = f"{folder}/optimised.onnx"
         _session(_model(nodes, constants, [helper.make_opsetid("", 17)], layer.image_shape), file)
@@ -59,11 +61,13 @@ def _optimised(layer: layers.Layer, inputs: Inputs) -> Any:
 class Layer:
     """A call runs the layer, and leaves its result for `unblocked`."""
 
-    def __init__(self, layer: layers.Layer, inputs: Inputs) -> None:
-        model = _optimised(layer, inputs)
+    def __init__(self, job: Job, inputs: Inputs) -> None:
+        model = _optimised(job, inputs)
         self._opsets, nodes = model.opset_import, list(model.graph.node)
-        self._last = [node for node in nodes if node.op_type == "ReorderOutput"]
-        first = [node for node in nodes if node.op_type == "ReorderInput"]
+        first, self._last = (
+            [node for node in nodes if node.op_type == kind and job.section.channels_last]
+            for kind in ("ReorderInput", "ReorderOutput")
+        )
         core = [node for node in nodes if node not in first + self._last]
         self._image = self._converted(first, inputs.image.numpy())
         self._session = _session(_model(core, model.graph.initializer, self._opsets, self._image.shape))

@@ -1,8 +1,9 @@
-"""The same results as a user of PyTorch, ONNX Runtime or SciPy gets them, in each way that may be fastest."""
+"""The same results as a user of PyTorch, ONNX Runtime, OpenCV or SciPy gets them, in each promising way."""
 
 import functools
 from typing import Any
 
+import numba
 import torch
 import torch.nn.functional as F
 from scipy import ndimage
@@ -13,7 +14,9 @@ from benchmarks.conv.layers import Layer
 from benchmarks.conv.sections import Job
 from benchmarks.timing import Call
 
-ONNX_RUNTIME = "onnx"
+EAGER = ("first", "last")  # by where the channels are
+CUDNN_FUSED, ONNX_RUNTIME = "fused", "onnx"
+MAY_REFUSE = (CUDNN_FUSED, "cublas", "triton")  # not every layer, GPU or installation has these
 
 
 def _stored(inputs: Inputs, channels_last: bool) -> Inputs:
@@ -40,7 +43,7 @@ def _pytorch(job: Job, inputs: Inputs) -> Call:
     image, weight, bias, like_result = inputs
     operation, groups, geometry = job.section.operation, job.layer.groups, _geometry(job.layer)
     convolve = F.conv3d if job.layer.rank == 3 else F.conv2d
-    if operation == "forward":
+    if operation in ("forward", "filter"):
         return functools.partial(convolve, image, weight, None, *geometry, groups)
     if operation == "relu":
         return lambda: convolve(image, weight, bias, *geometry, groups).relu_()
@@ -62,20 +65,87 @@ def _prepacked(job: Job, inputs: Inputs) -> Call:
     return lambda: onednn._convolution_pointwise(inputs.image, weight, bias, *geometry, epilogue, [], "")
 
 
-def calls(job: Job, inputs: Inputs) -> dict[str, Call]:
-    if job.section.operation == "filter":
-        photo, blur = inputs.image[0, 0].numpy(), inputs.weight[0, 0].numpy()
-        return {"scipy": lambda: ndimage.correlate(photo, blur, mode="constant")[None, None]}
-    ways = {"first": _pytorch(job, _stored(inputs, channels_last=False))}
-    if job.section.channels_last:
-        last = _stored(inputs, channels_last=True)
-        ways["last"] = _pytorch(job, last)
-        has_onednn = last.image.is_cpu and torch.backends.mkldnn.is_available()
-        if has_onednn and job.section.operation in ("forward", "relu"):
-            ways["packed"] = _prepacked(job, last)
-    if inputs.image.is_cpu and job.section.operation == "relu":
-        ways[ONNX_RUNTIME] = onnx_runtime.Layer(job.layer, inputs)
+def _cudnn_fused(job: Job, inputs: Inputs) -> Call:
+    image, weight, bias, residual = inputs
+    options = *_geometry(job.layer), job.layer.groups
+    if job.section.operation == "relu":
+        return functools.partial(torch.cudnn_convolution_relu, image, weight, bias, *options)
+    return functools.partial(torch.cudnn_convolution_add_relu, image, weight, residual, 1, bias, *options)
+
+
+def _rows(tensor: torch.Tensor) -> torch.Tensor:
+    """A channels-last tensor as a matrix, with a row for each pixel."""
+    return tensor.movedim(1, -1).view(-1, tensor.shape[1])
+
+
+def _cublas(job: Job, inputs: Inputs) -> Call:
+    """A 1x1 layer as the matrix product that it is. cuBLASLt fuses a bias and a ReLU."""
+    factors, like = (_rows(inputs.image), _rows(inputs.weight).T), inputs.like_result.movedim(1, -1)
+    relu = job.section.operation == "relu"
+    multiply = functools.partial(torch._addmm_activation, inputs.bias) if relu else torch.mm
+    return lambda: multiply(*factors).view(like.shape).movedim(-1, 1)
+
+
+def _finish(sums: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+    return (sums + bias if residual is None else sums + bias + residual).relu()
+
+
+@functools.cache
+def _compiled_finish() -> Any:
+    return torch.compile(_finish, dynamic=True, fullgraph=True)
+
+
+def _triton(job: Job, inputs: Inputs) -> Call:
+    """What `torch.compile` makes of a layer on a GPU: cuDNN's bare convolution, and one pass for the rest."""
+    bare = _pytorch(job._replace(section=job.section._replace(operation="forward")), inputs)
+    residual = _rows(inputs.like_result).detach() if job.section.operation == "fused" else None
+    shape = inputs.like_result.movedim(1, -1).shape
+    # Detached, a matrix has no base whose rank would call for another compile.
+    return lambda: (
+        _compiled_finish()(_rows(bare()).detach(), inputs.bias, residual).view(shape).movedim(-1, 1)
+    )
+
+
+def _filters(inputs: Inputs) -> dict[str, Call]:
+    import cv2
+
+    cv2.setNumThreads(numba.get_num_threads())
+    photo, blur = inputs.image[0, 0].numpy(), inputs.weight[0, 0].numpy()
+    return {
+        "opencv": lambda: cv2.filter2D(photo, -1, blur, borderType=cv2.BORDER_CONSTANT)[None, None],
+        "scipy": lambda: ndimage.correlate(photo, blur, mode="constant")[None, None],
+    }
+
+
+def _on_cpu(job: Job, inputs: Inputs, first: Inputs, last: Inputs) -> dict[str, Call]:
+    ways: dict[str, Call] = {}
+    if job.section.operation in ("grad-image", "grad-weight"):
+        return ways
+    if torch.backends.mkldnn.is_available():
+        packed = _prepacked(job, last if job.section.channels_last else first)
+        ways["packed"] = packed if job.section.channels_last else lambda: packed().contiguous()
+    ways[ONNX_RUNTIME] = onnx_runtime.Layer(job, inputs)
+    return ways | (_filters(inputs) if job.section.operation == "filter" else {})
+
+
+def _on_gpu(job: Job, last: Inputs) -> dict[str, Call]:
+    ways: dict[str, Call] = {}
+    operation, layer = job.section.operation, job.layer
+    if operation in ("relu", "fused"):
+        ways |= {CUDNN_FUSED: _cudnn_fused(job, last), "triton": _triton(job, last)}
+    if operation in ("forward", "relu") and layer.kernel == layer.stride == layer.groups == 1:
+        ways["cublas"] = _cublas(job, last)
     return ways
+
+
+def calls(job: Job, inputs: Inputs) -> dict[str, Call]:
+    first, last = _stored(inputs, channels_last=False), _stored(inputs, channels_last=True)
+    ways = {"first": _pytorch(job, first)}
+    if job.section.channels_last:
+        ways["last"] = _pytorch(job, last)
+    if inputs.image.is_cpu:
+        return ways | _on_cpu(job, inputs, first, last)
+    return ways | (_on_gpu(job, last) if job.section.channels_last else {})
 
 
 def with_pytorchs_axes(job: Job, result: Any) -> torch.Tensor:

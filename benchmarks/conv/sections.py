@@ -49,7 +49,7 @@ _SECTIONS = {
     "cpu": [
         Section("float32", "float32", 1.0, 0.8),
         Section("fastmath", "float32", 2, fastmath=True),
-        Section("scipy", "float32", 10, operation="filter", channels_last=False),
+        Section("filter", "float32", 1.0, operation="filter", channels_last=False),
         *_on_both("float32"),
     ],
     "cuda": [

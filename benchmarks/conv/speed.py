@@ -1,5 +1,6 @@
 """A table for each section, and the targets for speed and memory."""
 
+import collections
 import itertools
 import statistics
 
@@ -31,17 +32,27 @@ def _speeds(results: dict[Job, Figures], call: str) -> dict[Job, float]:
     return {job: speed for job, figures in results.items() if (speed := figures.speed(call)) is not None}
 
 
+def _over_each_way(section: Section, results: dict[Job, Figures]) -> str:
+    speeds = collections.defaultdict(list)
+    for figures in results.values():
+        for way, seconds in figures.ways.items():
+            speeds[way].append(seconds / figures.seconds[section.headline])
+    means = (f"{way} {statistics.geometric_mean(each):.2f} of {len(each)}" for way, each in speeds.items())
+    return f"over each way alone: {', '.join(means)}"
+
+
 def _speed_target(device: Device, section: Section, results: dict[Job, Figures], report: Report) -> None:
     speeds = _speeds(results, section.headline)
     mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
-    measured = f"mean {mean:.2f} of {len(speeds)}, worst {speeds[worst]:.2f} ({worst.layer.name})"
+    measured = f"over the best peer, mean {mean:.2f} of {len(speeds)}"
+    measured += f", worst {speeds[worst]:.2f} ({worst.layer.name})"
     for call in _CALLS:
         if call != section.headline and (others := _speeds(results, call)):
             measured += f"; {call} {statistics.geometric_mean(others.values()):.2f}"
     ungrouped = [speed for job, speed in speeds.items() if job.layer.groups == 1]
     if section.fastmath and ungrouped:  # Winograd's algorithm gains little on a narrow group
         measured += f"; ungrouped {statistics.geometric_mean(ungrouped):.2f}"
-    say(measured)
+    say(f"{measured}\n{_over_each_way(section, results)}")
     goal = f"{device.name} {section.name}, {section.headline}: mean >= {section.mean_limit}"
     goal += f", each >= {section.case_limit}" if section.case_limit else ""
     report.target(goal, measured, mean >= section.mean_limit and speeds[worst] >= (section.case_limit or 0))

@@ -41,6 +41,7 @@ def _mobilenet_v2() -> Iterator[Convolution]:
 
 _NETWORKS = {"resnet50": _resnet50, "mobilenet_v2": _mobilenet_v2}
 NAMES = tuple(_NETWORKS)
+BATCHES = {"cpu": {"single": 1, "many": 32}, "cuda": {"single": 1, "many": 128}}
 
 
 def counted(network: str, batch: int) -> dict[Layer, int]:

@@ -1,16 +1,17 @@
 """A network's table of layers, and its sums."""
 
+import math
 from typing import NamedTuple
 
 from benchmarks.conv.layers import Layer
 from benchmarks.conv.measure import measure
-from benchmarks.conv.peers import ONNX_RUNTIME
+from benchmarks.conv.peers import CUDNN_FUSED, EAGER, ONNX_RUNTIME
 from benchmarks.conv.sections import Job, Section
 from benchmarks.devices import Device
 from benchmarks.report import Report, cell, say
 
 _OURS = ("Conv", "plain")
-_PEERS = ("PyTorch", "ONNX")
+_PEERS = ("PyTorch", "cuDNN", "eager", "ONNX")
 Times = dict[str, float]
 
 
@@ -29,8 +30,12 @@ def _times(device: Device, job: Job) -> Times:
     device.release()
     figures = measure(device, job)
     ways = dict(figures.ways)
-    onnx = {"ONNX": ways.pop(ONNX_RUNTIME)} if ONNX_RUNTIME in ways else {}
-    return figures.seconds | {"PyTorch": min(ways.values())} | onnx
+    times = figures.seconds | {"eager": min(ways[way] for way in EAGER)}
+    if device.name == "cuda":
+        times["cuDNN"] = min(times["eager"], ways.get(CUDNN_FUSED, math.inf))
+    else:
+        times["ONNX"] = ways.pop(ONNX_RUNTIME)
+    return times | {"PyTorch": min(ways.values())}
 
 
 def _speed(times: Times, call: str = "Conv") -> float:
@@ -59,9 +64,8 @@ def run(device: Device, chosen: Run, report: Report) -> None:
     whole, distinct = _sum(rows, list(chosen.layers.values())), _sum(rows, [1] * len(rows))
     say(f"{_row('the network', whole)}\n{_row('each layer once', distinct)}")
     limit, worst = chosen.section.mean_limit, min(map(_speed, rows))
-    measured = f"{_speed(whole):.2f}; each layer once {_speed(distinct):.2f}; worst layer {worst:.2f}"
-    measured += f"; plain {_speed(whole, 'plain'):.2f}"
-    if "ONNX" in whole:
-        measured += "".join(f"; over {peer} {whole[peer] / whole['Conv']:.2f}" for peer in _PEERS)
+    measured = f"{_speed(whole):.2f} over the best peer; each layer once {_speed(distinct):.2f}"
+    measured += f"; worst layer {worst:.2f}; plain {_speed(whole, 'plain'):.2f}"
+    measured += "".join(f"; over {who} {whole[who] / whole['Conv']:.2f}" for who in _PEERS if who in whole)
     met = min(_speed(whole), _speed(distinct)) >= limit
     report.target(f"{device.name} {chosen.label} >= {limit}", measured, met)
