@@ -67,6 +67,12 @@ def im2col(
     >>> im2col(np.zeros((8, 3, 32, 32)), 4, stride=4).shape
     (8, 48, 64)
     """
+    if routing.is_observed(image, None, None, out, False):
+        return routing.observed(
+            im2col, image, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation,
+            layout=layout, order=order, pad_mode=pad_mode, pad_value=pad_value, flip=flip, out=out,
+            backend=backend,
+        )  # fmt: skip
     window = window_key(kernel_size, stride, padding, dilation)
     try:
         return column_calls.im2col(image, window, layout, order, pad_mode, flip, pad_value, out, backend)
@@ -139,6 +145,13 @@ def col2im(
     >>> np.array_equal(col2im(cols, image.shape, 2, reduce="mean"), image)
     True
     """
+    if routing.is_observed(cols, weights, None, out, False):
+        return routing.observed(
+            col2im, cols, image_shape=image_shape, kernel_size=kernel_size, stride=stride, padding=padding,
+            dilation=dilation, layout=layout, order=order, pad_mode=pad_mode, flip=flip, reduce=reduce,
+            weights=weights, fill_value=fill_value, dtype=dtype, out=out, accumulate=accumulate,
+            backend=backend,
+        )  # fmt: skip
     window = window_key(kernel_size, stride, padding, dilation)
     try:
         return column_calls.col2im(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numcol import arrays, routing
+from numcol import arrays, handles, routing
 from numcol.errors import Lazy, Tracked
 from numcol.frontend import conv_calls, transfer
 from numcol.frontend.arguments import whole_shape
@@ -98,6 +98,13 @@ def conv(
     >>> conv(image, np.float32([[-1]]), epilogue=lambda value, limit: max(value, limit), operands=(-2,))[0]
     array([-1., -2., -2.], dtype=float32)
     """
+    if routing.is_observed(image, weight, bias, out, True):
+        return routing.observed(
+            conv, image, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups,
+            layout=layout, weight_layout=weight_layout, pad_mode=pad_mode, flip=flip, epilogue=epilogue,
+            operands=operands, compute_dtype=compute_dtype, fastmath=fastmath, dtype=dtype, out=out,
+            backend=backend,
+        )  # fmt: skip
     options = conv_calls.options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
@@ -136,6 +143,14 @@ class Conv:
         dtype: Any = None,
         backend: str | None = None,
     ) -> None:
+        if routing.is_compiling():  # the weights must be real, to be copied
+            routing.observed(
+                Conv.__init__, self, weight, bias, stride=stride, padding=padding, dilation=dilation,
+                groups=groups, layout=layout, weight_layout=weight_layout, pad_mode=pad_mode, flip=flip,
+                epilogue=epilogue, compute_dtype=compute_dtype, fastmath=fastmath, dtype=dtype,
+                backend=backend,
+            )  # fmt: skip
+            return
         self._options = conv_calls.options(
             stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
         )
@@ -148,9 +163,23 @@ class Conv:
 
     def _start_layer(self) -> None:
         self._layer = Layer(self._parameters, self._options, self._epilogue, self._dtype, self._backend)
+        self._handle = handles.issue(self)
+        self._autocast: dict[str, Conv] = {}
+
+    def _cast_to(self, dtype: str) -> "Conv":
+        """A twin that shares the weights, and rounds both inputs and the result to `dtype`."""
+        if dtype not in self._autocast:
+            twin = object.__new__(type(self))
+            rounding = self._options.rounding or (None if dtype == "float32" else dtype)
+            vars(twin).update(vars(self), _options=self._options._replace(rounding=rounding), _dtype=dtype)
+            twin._start_layer()
+            self._autocast[dtype] = twin
+        return self._autocast[dtype]
 
     def __call__(self, image: Any, *operands: Any, out: Any = None) -> Any:
         """Convolves an image, as `conv` does."""
+        if routing.is_observed(image, None, None, out, True):
+            return routing.observed(_call_layer, image, handle=self._handle, operands=operands, out=out)
         try:
             return self._layer.call(image, operands, out)
         except Lazy as refusal:
@@ -165,7 +194,7 @@ class Conv:
             (transfer.to_numpy(value), value.device) if isinstance(value, arrays.Array) else (value, None)
             for value in self._parameters
         ]
-        return vars(self) | {"_parameters": kept, "_layer": None}
+        return vars(self) | {"_parameters": kept, "_layer": None, "_handle": None, "_autocast": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         kept = [
@@ -174,6 +203,11 @@ class Conv:
         ]
         vars(self).update(state, _parameters=kept)
         self._start_layer()
+
+
+def _call_layer(image: Any, *, handle: str, operands: tuple[Any, ...], out: Any) -> Any:
+    """A call of a `Conv`, with arguments that PyTorch's graphs can hold."""
+    return Conv.__call__(handles.find(handle), image, *operands, out=out)
 
 
 def conv_transpose(
@@ -225,6 +259,13 @@ def conv_transpose(
     >>> conv_transpose(np.float32([1, 2, 3]), np.float32([1, 10]), stride=2).tolist()
     [1.0, 10.0, 2.0, 20.0, 3.0, 30.0]
     """
+    if routing.is_observed(image, weight, bias, out, True):
+        return routing.observed(
+            conv_transpose, image, weight, bias, output_padding=output_padding, stride=stride,
+            padding=padding, dilation=dilation, groups=groups, layout=layout, weight_layout=weight_layout,
+            pad_mode=pad_mode, flip=flip, epilogue=epilogue, operands=operands, compute_dtype=compute_dtype,
+            fastmath=fastmath, dtype=dtype, out=out, backend=backend,
+        )  # fmt: skip
     options = conv_calls.options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
@@ -274,6 +315,12 @@ def conv_grad_image(
     >>> conv_grad_image(np.float32([1, 1, 1]), np.float32([1, 10]), (4,)).tolist()
     [1.0, 11.0, 11.0, 10.0]
     """
+    if routing.is_observed(grad, weight, None, out, True):
+        return routing.observed(
+            conv_grad_image, grad, weight, image_shape=image_shape, stride=stride, padding=padding,
+            dilation=dilation, groups=groups, layout=layout, weight_layout=weight_layout, pad_mode=pad_mode,
+            flip=flip, compute_dtype=compute_dtype, fastmath=fastmath, dtype=dtype, out=out, backend=backend,
+        )  # fmt: skip
     options = conv_calls.options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
@@ -321,6 +368,12 @@ def conv_grad_weight(
     >>> conv_grad_weight(np.float32([1, 1, 1]), np.float32([1, 2, 3, 4]), (2,)).tolist()
     [6.0, 9.0]
     """
+    if routing.is_observed(grad, image, None, out, True):
+        return routing.observed(
+            conv_grad_weight, grad, image, weight_shape=weight_shape, stride=stride, padding=padding,
+            dilation=dilation, groups=groups, layout=layout, weight_layout=weight_layout, pad_mode=pad_mode,
+            flip=flip, compute_dtype=compute_dtype, fastmath=fastmath, dtype=dtype, out=out, backend=backend,
+        )  # fmt: skip
     options = conv_calls.options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )

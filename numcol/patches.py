@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numcol import arrays, dtypes
+from numcol import arrays, dtypes, routing
 from numcol.blending import progress as bars
 from numcol.errors import check_choice
 from numcol.frontend import weights as tapers
@@ -83,6 +83,12 @@ def map_patches(
     >>> map_patches(lambda batch: batch.repeat(2, 1).repeat(2, 2), image, 4, weights="hann").shape
     (10, 14)
     """
+    if routing.is_compiling():  # its loop over batches is no graph
+        return routing.observed(
+            map_patches, func, image, kernel_size, stride=stride, padding=padding, layout=layout,
+            pad_mode=pad_mode, weights=weights, batch_size=batch_size, dtype=dtype, out=out,
+            progress=progress, backend=backend,
+        )  # fmt: skip
     if not callable(func):
         raise TypeError(f"func must be a function of a batch of patches; got {type(func).__name__}")
     window = _window(kernel_size, stride, padding)

@@ -1,11 +1,14 @@
 """Calls on arrays that are no plain memory: Dask's get a lazy result, and tracked tensors a derivative.
 
-Reading such an array raises `Lazy` or `Tracked`, so an ordinary call pays nothing for this.
+Reading such an array raises `Lazy` or `Tracked`, so an ordinary call pays nothing for this. PyTorch's
+tracers, modes and transforms leave no mark on the arrays, so a call first asks `is_observed`.
 """
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
-from numcol import arrays, epilogue
+from numcol import arrays, epilogue, floors
 from numcol.conv_geometry import Options
 from numcol.errors import Lazy
 from numcol.frontend import column_calls
@@ -13,6 +16,46 @@ from numcol.frontend.arguments import WindowKey, keyed_window
 from numcol.frontend.conv_operations import FORWARD
 
 Four = tuple[Any, Any, Any, Any]
+_checks: dict[type, Callable[..., bool] | None] = {}
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing this call. It traces NumPy's arrays too."""
+    try:
+        return sys.modules["torch"].compiler.is_dynamo_compiling()  # type: ignore[no-any-return]
+    except (KeyError, AttributeError):
+        return False
+
+
+def _check_for(first: Any) -> Callable[..., bool] | None:
+    if not (arrays.is_tensor(first) or isinstance(first, getattr(sys.modules.get("torch.fx"), "Proxy", ()))):
+        return None
+    floors.require("torch")
+    from numcol.autograd.observers import is_observed
+
+    return is_observed
+
+
+def is_observed(first: Any, second: Any, third: Any, out: Any, autocasts: bool) -> bool:
+    """Whether PyTorch must see a call with these arrays. If so, `observed` makes it."""
+    if "torch._dynamo" in sys.modules and is_compiling():
+        return True
+    try:
+        check = _checks[type(first)]
+    except KeyError:
+        check = _checks[type(first)] = _check_for(first)
+    return check is not None and check(first, second, third, out, autocasts)
+
+
+def observed(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """`function` is the public one, which may be called again once an observer has stepped aside."""
+    if is_compiling():
+        from numcol.autograd import compiled
+
+        return compiled.call(function, arguments, options)
+    from numcol.autograd import interception
+
+    return interception.call(function, arguments, options)
 
 
 def _taker(refusal: Exception, first: Any, can_defer: bool, can_differentiate: bool) -> Any:

@@ -12,7 +12,7 @@ PACKAGE = Path(numcol.__file__).parent
 # A module may import from its own layer and from those before it. A package's name stands for all of it.
 LAYERS = [
     "errors floors stopwatch dtypes host cache jit.primitives indexmath window layout plan geometry tiling "
-    "epilogue arithmetic conv_plan conv_geometry",
+    "handles epilogue arithmetic conv_plan conv_geometry",
     "jit arrays.base arrays.numpy",
     "cpu cuda",
     "arrays backend",

@@ -3,9 +3,11 @@
 Each is linear in both of its factors, and its derivatives are the other two: so there is any order of them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from numcol.autograd import flops
 from numcol.autograd.columns import in_pairs
 from numcol.autograd.registry import Rules, Tensor, register
 from numcol.conv_geometry import ConvGeometry, Options
@@ -48,6 +50,12 @@ _LAYER = (
 )
 
 
+def operations(geometry: ConvGeometry) -> int:
+    """As PyTorch counts them: a product and a sum for each tap, and none for the bias."""
+    taps = math.prod(slide.kernel for slide in geometry.slides)
+    return 2 * math.prod(geometry.result_shape) * geometry.channels * taps
+
+
 def _for_gradients(constants: Sequence[Any]) -> Layer:
     """A gradient passes straight through `compute_dtype`, in whose range it need not lie."""
     return Layer(*constants[-len(Layer._fields) :])._replace(compute_dtype=None)
@@ -75,6 +83,23 @@ class _Product(Rules):
 
     def saved(self, *arguments: Any) -> Sequence[Tensor]:
         return arguments[:2]
+
+    def empty(self, shape: Sequence[int], *arguments: Any) -> Tensor:
+        """A tensor on the meta device sends the whole call here, and must not yield a real, unfilled one."""
+        first, *others = (tensor for tensor in arguments[: self.tensors] if tensor is not None)
+        for other in others:
+            if other.device != first.device:
+                raise ValueError(
+                    f"{self.name}'s tensors must be on {first.device}; got one on {other.device}"
+                )
+        return first.new_empty(shape)
+
+    def count(self, *arguments: Any, out_val: Tensor) -> int:
+        """The floating-point operations. A gradient has those of its convolution."""
+        shapes = [tensor.shape for tensor in (*arguments[:2], out_val)]
+        roles = self.roles.replace("b", "")
+        image = shapes[0] if self.name == "conv" else shapes[roles.rindex("i")]
+        return operations(Layer(*arguments[-len(Layer._fields) :]).geometry(image, shapes[roles.index("w")]))
 
     def again(self, *arguments: Any) -> Tensor:
         return _CALLS[self.name](*arguments)
@@ -121,7 +146,7 @@ class _Conv(_Product):
 
     def fake(self, *arguments: Any) -> Tensor:
         image, weight, _, *layer = arguments
-        return image.new_empty(Layer(*layer).geometry(image.shape, weight.shape).result_shape)
+        return self.empty(Layer(*layer).geometry(image.shape, weight.shape).result_shape, *arguments)
 
     def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
         (image, weight), needs = context.saved_tensors, context.needs_input_grad
@@ -144,7 +169,7 @@ class _Gradient(_Product):
         return Layer._make(layer).convolve(self.name, (grad, other, None), whole_shape("shape", tuple(shape)))
 
     def fake(self, *arguments: Any) -> Tensor:
-        return arguments[0].new_empty(arguments[2])
+        return self.empty(arguments[2], *arguments)
 
     def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
         """`grad` has the shape of the factor whose gradient this is, and stands in for it."""
@@ -159,8 +184,7 @@ class _Gradient(_Product):
         ]
 
 
-_CALLS = {
-    rules.name: register(rules)
-    for rules in (_Conv(), _Gradient("image", "weight"), _Gradient("weight", "image"))
-}
+_RULES = _Conv(), _Gradient("image", "weight"), _Gradient("weight", "image")
+_CALLS = {rules.name: register(rules) for rules in _RULES}
+flops.add({rules.name: rules.count for rules in _RULES})
 conv, grad_image, grad_weight = _CALLS.values()

@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
+from numcol.autograd import flops
 from numcol.autograd.observers import is_unobserved
 
 Tensor = Any
 Arguments = Sequence[Any]
+_LIBRARY = torch.library.Library("numcol", "FRAGMENT")
 
 
 class Rules:
@@ -44,7 +47,9 @@ class Rules:
 
 
 def _derivatives(rules: Rules) -> tuple[Callable[..., None], Callable[..., tuple[Any, ...]]]:
-    def setup_context(ctx: Any, inputs: Arguments, output: Tensor) -> None:
+    """For a function whose arguments are the tensors, and then all the constants as one."""
+
+    def setup_context(ctx: Any, inputs: Arguments) -> None:
         tensors, ctx.constants = inputs[: rules.tensors], inputs[rules.tensors :]
         ctx.shapes = [None if tensor is None else tensor.shape for tensor in tensors]
         ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
@@ -59,7 +64,7 @@ def _derivatives(rules: Rules) -> tuple[Callable[..., None], Callable[..., tuple
             else (found if dtype.is_complex else torch.real(found)).to(dtype)
             for found, dtype in zip(rules.backward(ctx, grad), ctx.dtypes, strict=True)
         ]
-        return *grads, *[None] * len(ctx.constants)
+        return *grads, None
 
     return setup_context, backward
 
@@ -80,66 +85,91 @@ def _batching(rules: Rules, operator: Any) -> Callable[..., tuple[Tensor, int]]:
     return batch
 
 
-def register(rules: Rules) -> Callable[..., Tensor]:
-    """Returns the function that calls the operator."""
-    name, (setup_context, backward) = f"numcol::{rules.name}", _derivatives(rules)
+def _tracking(rules: Rules, operator: Any) -> Callable[..., Tensor]:
+    """The operator's autograd kernel. `torch.library`'s own has no forward mode and no `torch.func.grad`.
 
-    def run(*arguments: Any) -> Tensor:
-        with torch.no_grad():
-            return rules.run(*arguments)
+    Like the kernels of PyTorch's operators, it records one level of derivatives and passes the call down.
+    """
+    setup_context, backward = _derivatives(rules)
 
-    torch.library.define(name, rules.schema, tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.impl(name, "default", run)
-    operator = getattr(torch.ops.numcol, rules.name).default
-    torch.library.register_fake(name, rules.fake)
-    torch.library.register_autograd(name, backward, setup_context=setup_context)
-    torch.library.register_vmap(name, _batching(rules, operator))
+    def below(keys: Any, *arguments: Any) -> Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
-    # `torch.library` has no forward mode and no `torch.func.grad`; `torch.compile` takes no function with
-    # one.
-    transformable = _function(
+    def forward(ctx: Any, *tensors_and_rest: Any) -> Tensor:
+        *tensors, (keys, constants) = tensors_and_rest
+        setup_context(ctx, (*tensors, *constants))
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # for the levels below
+            return below(keys, *tensors, *constants)
+
+    function = _function(
         rules.name,
-        forward=lambda *arguments: operator(*arguments),
-        setup_context=setup_context,
+        torch.autograd.function._SingleLevelFunction,
+        forward=forward,
         backward=backward,
         jvp=lambda ctx, *tangents: rules.tangent(ctx, *tangents[: rules.tensors]),
-        vmap=_batching(rules, lambda *arguments: call(*arguments)),
     )
 
-    def untracked(*arguments: Any) -> Tensor:
-        return (rules.run if is_unobserved(arguments[: rules.tensors]) else operator)(*arguments)
+    def kernel(keys: Any, *arguments: Any) -> Tensor:
+        tensors = arguments[: rules.tensors]
+        if forward_ad._current_level < 0 and not _require_grad(tensors):
+            return below(keys, *arguments)
+        with enable_single_level_autograd_function():
+            return function.apply(*tensors, (keys, arguments[rules.tensors :]))
+
+    return kernel
+
+
+def _require_grad(tensors: Arguments) -> bool:
+    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)
+
+
+def define(name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    """Returns the operator, which has yet no derivative and no batching."""
+
+    def body(*arguments: Any) -> Tensor:
+        with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
+            return run(*arguments)
+
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"numcol::{name}", fake)
+    return getattr(torch.ops.numcol, name).default
+
+
+def register(rules: Rules) -> Callable[..., Tensor]:
+    """Returns the function that calls the operator."""
+    operator, (setup_context, backward) = (
+        define(rules.name, rules.schema, rules.run, rules.fake),
+        _derivatives(rules),
+    )
+    _LIBRARY.impl(rules.name, _tracking(rules, operator), "Autograd", with_keyset=True)
+    torch.library.register_vmap(operator, _batching(rules, operator))
+
+    def dispatched(*arguments: Any) -> Tensor:
+        flops.teach_counters()
+        return operator(*arguments)
 
     def forward(ctx: Any, *tensors_and_constants: Any) -> Tensor:
         arguments = *tensors_and_constants[:-1], *tensors_and_constants[-1]
-        setup_context(ctx, arguments, None)
-        return untracked(*arguments)
+        setup_context(ctx, arguments)
+        return rules.run(*arguments)
 
-    # The operator's own derivative reads its whole schema at every call, which takes longer than the rest.
-    # And `apply` looks at each argument, so here the constants are one.
-    eager = _function(
-        rules.name, forward=forward, backward=lambda ctx, grad: backward(ctx, grad)[: rules.tensors + 1]
-    )
+    # `apply` looks at each argument, so here the constants are one.
+    eager = _function(rules.name, torch.autograd.Function, forward=forward, backward=backward)
 
     def call(*arguments: Any) -> Tensor:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return operator(*arguments)
-        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-            return transformable.apply(
-                *[_Opaque(each) if type(each) is tuple else each for each in arguments]
-            )
         tensors = arguments[: rules.tensors]
-        if not (torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)):
-            return untracked(*arguments)
-        if torch.jit.is_tracing():
-            return operator(*arguments)
-        return eager.apply(*tensors, arguments[rules.tensors :])
+        if forward_ad._current_level >= 0 or not is_unobserved(tensors):
+            return dispatched(*arguments)
+        if _require_grad(tensors):
+            return eager.apply(*tensors, arguments[rules.tensors :])
+        return rules.run(*arguments)
 
     return call
 
 
-def _function(name: str, **methods: Callable[..., Any]) -> Any:
-    return type(name, (torch.autograd.Function,), {key: staticmethod(each) for key, each in methods.items()})
-
-
-class _Opaque(tuple[Any, ...]):
-    """Keeps PyTorch's transforms from taking a tuple of sizes for so many arguments."""
+def _function(name: str, base: type, **methods: Callable[..., Any]) -> Any:
+    return type(name, (base,), {key: staticmethod(each) for key, each in methods.items()})

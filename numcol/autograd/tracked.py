@@ -8,24 +8,27 @@ import numpy as np
 import torch
 
 from numcol import arithmetic, arrays, dtypes
-from numcol.autograd import columns, convolution
+from numcol.arrays.torch import dtype_of, torch_dtype
+from numcol.autograd import columns, convolution, sizes
 from numcol.autograd.columns import Windows
 from numcol.autograd.convolution import Layer
+from numcol.autograd.observers import is_dispatched
 from numcol.autograd.registry import Tensor
 from numcol.conv_geometry import ConvGeometry, Options
 from numcol.errors import check_choice
-from numcol.frontend import operations
+from numcol.frontend import conv_calls, operations, transfer
 from numcol.frontend import weights as tapers
-from numcol.frontend.arguments import check_options, whole_shape
-from numcol.frontend.conv_operations import FORWARD, GRAD_IMAGE, GRAD_WEIGHT, Typed
+from numcol.frontend.arguments import check_options
+from numcol.frontend.conv_operations import FACTORS, FORWARD, GRAD_IMAGE, GRAD_WEIGHT, Convolution
 from numcol.frontend.conv_operations import convolution as checked_convolution
 from numcol.geometry import Geometry
+from numcol.layout import spatial_letters
 from numcol.window import Slide, Window
 
 
 def _steps(slides: Sequence[Slide]) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
     """Stride, padding and dilation, as the operators take them."""
-    padding = tuple(pad for slide in slides for pad in (slide.before, slide.after))
+    padding = tuple(int(pad) for slide in slides for pad in (slide.before, slide.after))
     return tuple(slide.stride for slide in slides), padding, tuple(slide.dilation for slide in slides)
 
 
@@ -39,11 +42,32 @@ def _windows(shape: Sequence[int], window: Window, *options: Any) -> tuple[Geome
     )
 
 
-def _as_tensor(value: Any, name: str) -> Tensor:
+def as_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, torch.Tensor):
         return value
     array = arrays.read(value, name)
-    return torch.from_numpy(array.numpy().copy()) if array.device == arrays.HOST else torch.as_tensor(value)
+    if array.device != arrays.HOST:
+        return torch.as_tensor(value)
+    dtypes.check_summable(name, array.dtype)
+    values, dtype = array.numpy().copy(), torch_dtype(array.dtype)
+    if dtypes.is_small_float(array.dtype):  # PyTorch reads none of ml_dtypes'
+        return torch.from_numpy(values.astype(np.float32)).to(dtype)
+    return torch.from_numpy(values)
+
+
+def number(name: str, value: Any, dtype: np.dtype) -> Any:
+    """As a Python number that `dtype` holds."""
+    return np.frombuffer(dtypes.scalar_bytes(name, value, dtype), dtype).item()
+
+
+def _at_its_size(image: Tensor, padding: Any, layout: str, slides: Sequence[Slide]) -> Tensor:
+    """`jit.trace` has no guards: where the pads depend on the size, its graph must fail on another."""
+    if not (torch._C._is_tracing() and padding in ("same", "same_lower", "cover")):
+        return image
+    for letter, slide in zip(spatial_letters(layout), slides, strict=True):
+        if slide.stride > 1:
+            image = image.unflatten(axis := layout.index(letter), (1, slide.size)).squeeze(axis)
+    return image
 
 
 def _torch_dtype(dtype: np.dtype) -> Any:
@@ -55,31 +79,25 @@ def _torch_dtype(dtype: np.dtype) -> Any:
 
 
 def im2col(image: Tensor, window: Window, pad_value: Any, *options: Any) -> Tensor:
-    dtype = dtypes.as_dtype(image.dtype)
-    pad = np.frombuffer(dtypes.scalar_bytes("pad_value", pad_value, dtype), dtype).item()
-    return columns.im2col(image, pad, *_windows(image.shape, window, *options)[1])
+    pad = number("pad_value", pad_value, dtype_of(image, "image"))
+    geometry, windows = _windows(sizes.of(image), window, *options)
+    return columns.im2col(
+        _at_its_size(image, window.padding, geometry.layout, geometry.slides), pad, *windows
+    )
 
 
-class _WithValue(torch.autograd.Function):
-    """One tensor's values, with another's derivatives."""
+def _only_derivatives(tensor: Tensor) -> Tensor:
+    """Zeros, with the derivatives of the tensor's finite entries."""
+    return torch.where(tensor.isfinite(), tensor - tensor.detach(), 0)
 
-    generate_vmap_rule = True
 
-    @staticmethod
-    def forward(tracked: Tensor, exact: Tensor) -> Tensor:
-        return exact.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, unused: Tensor) -> Tensor:
-        return tangent
+def _values(weights: Any, taps: Tensor) -> np.ndarray:
+    """To check. A tensor that the dispatcher watches may have none, and zeros stand in for them."""
+    if weights is not taps:
+        return transfer.to_numpy(arrays.read(weights, "weights"))
+    if is_dispatched(taps):
+        return np.zeros([int(size) for size in sizes.of(taps)], dtype_of(taps, "weights"))
+    return np.array(taps.detach().tolist())
 
 
 def _tap_weights(weights: Any, cols: Tensor, geometry: Geometry) -> Tensor:
@@ -88,13 +106,29 @@ def _tap_weights(weights: Any, cols: Tensor, geometry: Geometry) -> Tensor:
     if isinstance(weights, str):
         taps = torch.tensor(tapers.taper(weights, shape, real))
     else:
-        taps = _as_tensor(weights, "weights")
-        tapers.checked_weights(np.array(taps.detach().tolist()), shape, real)
+        taps = as_tensor(weights, "weights")
+        tapers.checked_weights(_values(weights, taps), shape, real)
     atoms = [atom for atoms in geometry.order for atom in atoms]
     taps = taps.to(cols.device, _torch_dtype(real)).reshape(
         [geometry.extents[a] if a[0] == "K" else 1 for a in atoms]
     )
     return taps.expand([geometry.extents[atom] for atom in atoms]).reshape(geometry.cols_shape)
+
+
+def checked_col2im(
+    cols: Tensor, image_shape: Any, window: Window, reduce: Any, weighted: bool, dtype: Any,
+    options: Sequence[Any],
+) -> tuple[Geometry, Windows, np.dtype]:  # fmt: skip
+    """With the result's dtype."""
+    shape, given = sizes.whole_shape("image_shape", image_shape), dtype_of(cols, "cols")
+    check_choice("reduce", reduce, dtypes.REDUCTIONS)
+    result = dtypes.default_result(given, reduce, weighted) if dtype is None else dtypes.as_dtype(dtype)
+    check_options(*options[:-1])
+    reduction = given, result, reduce, weighted, False
+    sizes.through_cache(
+        operations.col2im_operation, sizes.of(cols), shape, window, *options[:-1], reduction, b""
+    )
+    return *_windows(shape, window, *options), result
 
 
 def col2im(
@@ -108,14 +142,10 @@ def col2im(
     *options: Any,
 ) -> Tensor:
     """Every reduction is a weighted sum: the taps that tie for a maximum share its gradient evenly."""
-    geometry, windows = _windows(shape := whole_shape("image_shape", image_shape), window, *options)
-    extreme = check_choice("reduce", reduce, dtypes.REDUCTIONS) in ("max", "min")
-    given, weighted = dtypes.as_dtype(cols.dtype), weights is not None
-    result = dtypes.default_result(given, reduce, weighted) if dtype is None else dtypes.as_dtype(dtype)
-    reduction = given, result, reduce, weighted, False
-    operations.col2im_operation(
-        tuple(cols.shape), shape, window, *options[:-1], reduction, b""
-    )  # to check them
+    geometry, windows, result = checked_col2im(
+        cols, image_shape, window, reduce, weights is not None, dtype, options
+    )
+    shape, given, extreme = geometry.image_shape, dtypes.as_dtype(cols.dtype), reduce in ("max", "min")
     if reduce == "sum" and weights is None and result == given:
         return columns.col2im(cols, shape, "sum", *windows)
 
@@ -127,7 +157,7 @@ def col2im(
     if extreme:
         exact = columns.col2im(cols.detach(), shape, reduce, *windows)
         shares = (cols == columns.im2col(exact, 0, *windows)).to(cols.dtype)
-        total = _WithValue.apply(summed(cols * shares) / summed(shares).clamp(min=1), exact)
+        total = exact - summed(_only_derivatives(-cols) * shares) / summed(shares).clamp(min=1)
         counts = summed(cols.new_ones(()).expand(cols.shape))
     else:
         shares = (
@@ -135,41 +165,61 @@ def col2im(
             if weights is None
             else _tap_weights(weights, cols, geometry)
         )
-        total = summed(cols if weights is None else cols * shares)
+        if weights is not None:  # a tap of weight zero does not count, whatever it holds
+            cols = torch.where((shares == 0) & ~cols.isfinite(), 0, cols) * shares
+        total = summed(cols)
         if reduce == "sum":
             return total.to(wanted)
         counts = summed(shares)
         total = total / torch.where(counts == 0, 1, counts)
-    fill = np.frombuffer(dtypes.scalar_bytes("fill_value", fill_value, result), result).item()
-    return torch.where(counts == 0, fill, total).to(wanted)
+    return torch.where(counts == 0, number("fill_value", fill_value, result), total).to(wanted)
 
 
 def _bias_in_layout(bias: Any, geometry: ConvGeometry, shape: Sequence[int]) -> Any:
     if not getattr(bias, "ndim", 0):
         return bias
-    sizes = {letter: size for letter, size in zip(geometry.layout, shape, strict=True) if letter in "GC"}
-    bias = bias.reshape([sizes[letter] for letter in "GC" if letter in sizes])
-    return (bias.T if list(sizes) == ["C", "G"] else bias).reshape(
-        [sizes.get(letter, 1) for letter in geometry.layout]
+    lengths = {letter: size for letter, size in zip(geometry.layout, shape, strict=True) if letter in "GC"}
+    bias = bias.reshape([lengths[letter] for letter in "GC" if letter in lengths])
+    return (bias.T if list(lengths) == ["C", "G"] else bias).reshape(
+        [lengths.get(letter, 1) for letter in geometry.layout]
     )
+
+
+def as_inputs(kind: str, given: Sequence[Any], operands: Any = ()) -> list[Any]:
+    """The factors, any bias and the operands: each a tensor, or past the factors a Python number."""
+
+    def read(value: Any, name: str) -> Any:
+        if type(value) in (bool, int, float, complex) and name not in FACTORS[kind]:
+            return value
+        tensor = as_tensor(value, name)
+        return tensor if tensor is value or tensor.ndim else tensor.to(given[0].device)
+
+    return [*map(read, given, (*FACTORS[kind], "bias")), *conv_calls.read_operands(operands, read)]
+
+
+def checked_conv(
+    kind: str, inputs: Sequence[Any], biased: bool, options: Options, extra: Any, taken: Any, dtype: Any
+) -> Convolution:
+    types = tuple(
+        (sizes.of(value), dtype_of(value, "each tensor"), False)
+        if isinstance(value, torch.Tensor)
+        else conv_calls.typed(value)
+        for value in inputs
+    )
+    result = None if dtype is None else dtypes.as_dtype(dtype)
+    operation: Convolution = sizes.through_cache(
+        checked_convolution, kind, types, biased, options, extra, taken, result
+    )
+    return operation
 
 
 def conv(
     kind: str, given: Sequence[Any], options: Options, extra: Any, epilogue: Any, dtype: Any, backend: Any
 ) -> Tensor:
     """`given` has the two factors, and then any bias."""
-    tensors: list[Any] = [
-        value if isinstance(value, int | float | complex) else _as_tensor(value, "weight or bias")
-        for value in given
-    ]
-    inputs = tuple(
-        Typed(tuple(value.shape), dtypes.as_dtype(value.dtype))
-        if isinstance(value, torch.Tensor)
-        else Typed((), type(value), True)
-        for value in tensors
-    )
-    result = None if dtype is None else dtypes.as_dtype(dtype)
-    operation = checked_convolution(kind, inputs, len(given) > 2, options, extra, epilogue, result)
+    tensors = as_inputs(kind, given)
+    operation = checked_conv(kind, tensors, len(given) > 2, options, extra, epilogue, dtype)
+    inputs = operation.inputs
     geometry, wanted = operation.geometry, _torch_dtype(operation.dtype)
     common = _torch_dtype(
         functools.reduce(arithmetic.promote, (inputs[0].dtype, inputs[1].dtype, operation.dtype))
@@ -182,6 +232,7 @@ def conv(
     )  # fmt: skip
     if kind == FORWARD:
         fused = getattr(bias, "ndim", 0) == 1 and "G" not in geometry.layout and bias.dtype == common
+        first = _at_its_size(first, options.padding, geometry.layout, geometry.slides)
         value = convolution.conv(first, second, bias if fused else None, *layer)
         bias = None if fused else bias
     elif kind in (GRAD_IMAGE, GRAD_WEIGHT):
@@ -190,10 +241,10 @@ def conv(
         )
     else:
         # An output padding as long as the stride has room for more windows, which hold zeros.
-        whole = layer.geometry(operation.shape, second.shape).result_shape
-        if whole != first.shape:
+        whole = layer.geometry(operation.shape, inputs[1].shape).result_shape
+        if whole != (have := inputs[0].shape):
             first = torch.nn.functional.pad(
-                first, [p for a, b in zip(whole[::-1], first.shape[::-1], strict=True) for p in (0, a - b)]
+                first, [p for a, b in zip(whole[::-1], have[::-1], strict=True) for p in (0, a - b)]
             )
         value = convolution.grad_image(first, second.conj(), operation.shape, *layer)
     if bias is not None:

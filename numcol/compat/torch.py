@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx import Proxy
 
 from numcol.autograd import columns, convolution
 
@@ -16,6 +17,11 @@ __all__ = ["Fold", "Unfold", "conv1d", "conv2d", "conv3d", "fold", "unfold"]
 Tensor = Any
 Sizes = int | Sequence[int]
 _SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
+
+
+def _node(function: Any, *arguments: Any, **options: Any) -> Tensor:
+    """For `torch.fx.symbolic_trace`, whose stand-ins have no shape to check."""
+    return torch.overrides.handle_torch_function(function, arguments[:3], *arguments, **options)
 
 
 def _rank(default: int, *arguments: Sizes) -> int:
@@ -35,7 +41,7 @@ def _each(name: str, value: Any, rank: int) -> tuple[int, ...]:
     for entry in entries:
         if type(entry) is not int and (isinstance(entry, bool | float | str) or entry is None):
             raise TypeError(f"{name} takes integers; got {value!r}")
-    return entries * (rank // len(entries))
+    return (tuple(map(int, entries)) if torch.jit.is_tracing() else entries) * (rank // len(entries))
 
 
 def _both_sides(padding: Sizes, rank: int) -> tuple[int, ...]:
@@ -85,6 +91,8 @@ def unfold(
     >>> unfold(torch.arange(4).reshape(1, 1, 4), (2,)).tolist()
     [[[0, 1, 2], [1, 2, 3]]]
     """
+    if isinstance(input, Proxy):
+        return _node(unfold, input, kernel_size, dilation, padding, stride, backend=backend)
     ndim = getattr(input, "ndim", 4)
     rank = _rank(ndim - 2 if ndim > 3 else ndim - 1, kernel_size, dilation, padding, stride)
     batched = _is_batched("input", input, rank + 2)
@@ -118,6 +126,8 @@ def fold(
     >>> fold(torch.ones(1, 2, 3), (4,), 2).tolist()
     [[[1.0, 2.0, 2.0, 1.0]]]
     """
+    if isinstance(input, Proxy):
+        return _node(fold, input, output_size, kernel_size, dilation, padding, stride, backend=backend)
     rank = _rank(2, output_size, kernel_size, dilation, padding, stride)
     batched = _is_batched("input", input, 3)
     windows = _windows(rank, kernel_size, dilation, padding, stride, backend)
@@ -130,6 +140,8 @@ def fold(
             f"got shape {tuple(input.shape)}"
         )
     shape = cols.shape[0], cols.shape[1] // taps, *_each("output_size", output_size, rank)
+    if torch.jit.is_tracing():  # which makes tensors of sizes
+        shape = tuple(map(int, shape))
     image = columns.col2im(cols, shape, "sum", *windows)
     return image if batched else image.squeeze(0)
 
@@ -210,6 +222,9 @@ def _conv(
     rank: int, input: Tensor, weight: Tensor, bias: Tensor, stride: Sizes, padding: Sizes | str,
     dilation: Sizes, groups: int, backend: str | None,
 ) -> Tensor:  # fmt: skip
+    if isinstance(input, Proxy) or isinstance(weight, Proxy) or isinstance(bias, Proxy):
+        function = (conv1d, conv2d, conv3d)[rank - 1]
+        return _node(function, input, weight, bias, stride, padding, dilation, groups, backend=backend)
     batched, spatial = _is_batched("input", input, rank + 2), _SPATIAL[rank]
     image = _autocast(input if batched else input.unsqueeze(0))
     weight, bias = _autocast(weight), _autocast(bias)

@@ -50,6 +50,17 @@ class Function(NamedTuple):
     by_position: int  # so many parameters come before any that is given by keyword
 
 
+@dataclass(frozen=True)
+class Frozen:
+    """Stands for a function as it was when a graph was traced."""
+
+    taken: Any
+    function: Any = field(compare=False)
+
+    def __call__(self, *values: Any) -> Any:
+        return self.function(*values)
+
+
 def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
@@ -161,4 +172,6 @@ def take(function: Any) -> Any:
         taken, loaded = _alone(function.__code__)
         if function.__globals__.keys().isdisjoint(loaded) and not _is_stable(function):
             return taken
+    if type(function) is Frozen:
+        return function.taken
     return _take(function, getattr(function, "__name__", "a callable object"), (), ())
