@@ -28,6 +28,7 @@ ON_ARM := tests/differential tests/test_known_cases.py tests/conv/test_known_cas
 	tests/test_broadcast.py
 PACKAGING := setup.cfg pyproject.toml
 FLOORS := $(shell sed -nE 's/^ +(ml_dtypes|numba|numpy)>=/\1==/p' setup.cfg)
+LIBRARY_FLOORS := $(shell sed -nE 's/^ +(dask\[array\]|jax|torch)>=(.*)/"\1==\2"/p' setup.cfg)
 SSE := +sse,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt
 
 # 12 or 13, the newest CUDA that the driver runs; empty without one.
@@ -56,7 +57,7 @@ test_in = $(2) -m venv --clear build/$(1) && build/$(1)/bin/pip install --quiet 
 	&& build/$(1)/bin/python -m pytest $(SPREAD) tests
 
 test-range: test-env
-	$(call test_in,oldest,$(OLDEST_PYTHON),$(FLOORS))
+	$(call test_in,oldest,$(OLDEST_PYTHON),$(FLOORS) $(LIBRARY_FLOORS))
 	$(call test_in,newest,$(NEWEST_PYTHON),)
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=$(SSE),+avx,+avx2,+fma,+f16c $(PYTEST) -k "not simulator" tests
 	NUMBA_CPU_NAME=nehalem NUMBA_CPU_FEATURES=$(SSE) $(PYTEST) -k "not simulator" tests

@@ -6,7 +6,7 @@ import sys
 FLOORS = {
     "torch": ("PyTorch", "2.5"),
     "jax": ("JAX", "0.8.1"),
-    "cupy": ("CuPy", "13.0"),
+    "cupy": ("CuPy", "13.2"),
     "dask": ("Dask", "2024.8"),
 }
 

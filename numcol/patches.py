@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numcol import arrays, dtypes, routing
+from numcol import arrays, dtypes, floors, routing
 from numcol.blending import progress as bars
 from numcol.errors import check_choice
 from numcol.frontend import weights as tapers
@@ -102,6 +102,7 @@ def map_patches(
     if dtype is not None:
         dtypes.check_summable("dtype", dtype := dtypes.as_dtype(dtype))
     if arrays.is_dask(image):
+        floors.require("dask")
         from numcol import chunked
 
         chunked.outline(image, "image", out)

@@ -22,7 +22,7 @@ _checks: dict[type, Callable[..., bool] | None] = {}
 def is_compiling() -> bool:
     """Whether `torch.compile` is tracing this call. It traces NumPy's arrays too."""
     try:
-        return sys.modules["torch"].compiler.is_dynamo_compiling()  # type: ignore[no-any-return]
+        return sys.modules["torch"].compiler.is_dynamo_compiling()
     except (KeyError, AttributeError):
         return False
 
@@ -30,7 +30,6 @@ def is_compiling() -> bool:
 def _check_for(first: Any) -> Callable[..., bool] | None:
     if not (arrays.is_tensor(first) or isinstance(first, getattr(sys.modules.get("torch.fx"), "Proxy", ()))):
         return None
-    floors.require("torch")
     from numcol.autograd.observers import is_observed
 
     return is_observed
@@ -62,6 +61,7 @@ def _taker(refusal: Exception, first: Any, can_defer: bool, can_differentiate: b
     """The module that takes the call. The refusal stands unless the first argument is of its library."""
     if isinstance(refusal, Lazy):
         if can_defer and arrays.is_dask(first):
+            floors.require("dask")
             from numcol import chunked
 
             return chunked

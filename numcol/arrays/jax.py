@@ -11,6 +11,7 @@ import numpy as np
 from numcol.arrays.base import HOST, Array, Library
 from numcol.arrays.numpy import NUMPY, address_of, on_a_line
 from numcol.cuda import driver
+from numcol.errors import on_amd
 from numcol.plan import contiguous_strides
 
 
@@ -29,6 +30,8 @@ class Jax(Library):
         if device.platform == "cpu":
             host = NUMPY.view(np.asarray(value), name)
             return Array((value, host.owner), self, host.address, host.shape, host.strides, host.dtype, HOST)
+        if "rocm" in device.client.platform_version.lower():
+            raise on_amd(name, f"numpy.asarray({name})")
         if jax.dtypes.itemsize_bits(value.dtype) < 8:
             raise TypeError(f"{name} must have whole bytes as elements; JAX packs {value.dtype} on a GPU")
         order = value.format.layout.major_to_minor
