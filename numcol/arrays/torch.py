@@ -61,7 +61,8 @@ _TRACED = (
 def is_recording() -> bool:
     """Whether PyTorch is building a graph, which would miss what a kernel does to memory."""
     modes = map(torch._C._get_dispatch_mode, (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL))
-    return _is_tracing() or any(mode is not None for mode in modes)
+    before_dispatch = torch._ops._len_torch_dispatch_stack_pre_dispatch()
+    return bool(_is_tracing() or before_dispatch or any(mode is not None for mode in modes))
 
 
 def refuse_tracked(tensor: Any, name: str) -> None:

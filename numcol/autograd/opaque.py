@@ -23,9 +23,9 @@ def _col2im(
 ) -> Tensor:
     """`start` is what to add to, if anything."""
     out = None if start is None else start.clone(memory_format=torch.contiguous_format)
-    placed = Windows(*windows)
+    placed, (reduce, weights, fill) = Windows(*windows), reduction
     return column_calls.col2im(
-        cols, shape, *placed.placing(), *reduction, dtype, out, out is not None, placed.backend
+        cols, shape, *placed.placing(), reduce, weights, fill, dtype, out, out is not None, placed.backend
     )
 
 

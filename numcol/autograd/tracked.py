@@ -86,11 +86,6 @@ def im2col(image: Tensor, window: Window, pad_value: Any, *options: Any) -> Tens
     )
 
 
-def _only_derivatives(tensor: Tensor) -> Tensor:
-    """Zeros, with the derivatives of the tensor's finite entries."""
-    return torch.where(tensor.isfinite(), tensor - tensor.detach(), 0)
-
-
 def _values(weights: Any, taps: Tensor) -> np.ndarray:
     """To check. A tensor that the dispatcher watches may have none, and zeros stand in for them."""
     if weights is not taps:
@@ -156,8 +151,10 @@ def col2im(
     cols = cols.to(_torch_dtype(arithmetic.working(arithmetic.promote(given, result))))
     if extreme:
         exact = columns.col2im(cols.detach(), shape, reduce, *windows)
-        shares = (cols == columns.im2col(exact, 0, *windows)).to(cols.dtype)
-        total = exact - summed(_only_derivatives(-cols) * shares) / summed(shares).clamp(min=1)
+        ties = cols == columns.im2col(exact, 0, *windows)
+        # These zeros carry the derivatives, and leave the value as it is. So does an infinity's opposite.
+        carriers = torch.where(ties, torch.where(cols.isinf(), 0, cols.detach()) - cols, 0)
+        total = exact - summed(carriers) / summed(ties.to(cols.dtype)).clamp(min=1)
         counts = summed(cols.new_ones(()).expand(cols.shape))
     else:
         shares = (

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Proxy
 
 from numcol.autograd import columns, convolution
 
 __all__ = ["Fold", "Unfold", "conv1d", "conv2d", "conv3d", "fold", "unfold"]
 
 Tensor = Any
+_Proxy = torch.fx.Proxy
 Sizes = int | Sequence[int]
 _SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
 
@@ -91,7 +91,7 @@ def unfold(
     >>> unfold(torch.arange(4).reshape(1, 1, 4), (2,)).tolist()
     [[[0, 1, 2], [1, 2, 3]]]
     """
-    if isinstance(input, Proxy):
+    if isinstance(input, _Proxy):
         return _node(unfold, input, kernel_size, dilation, padding, stride, backend=backend)
     ndim = getattr(input, "ndim", 4)
     rank = _rank(ndim - 2 if ndim > 3 else ndim - 1, kernel_size, dilation, padding, stride)
@@ -126,7 +126,7 @@ def fold(
     >>> fold(torch.ones(1, 2, 3), (4,), 2).tolist()
     [[[1.0, 2.0, 2.0, 1.0]]]
     """
-    if isinstance(input, Proxy):
+    if isinstance(input, _Proxy):
         return _node(fold, input, output_size, kernel_size, dilation, padding, stride, backend=backend)
     rank = _rank(2, output_size, kernel_size, dilation, padding, stride)
     batched = _is_batched("input", input, 3)
@@ -222,7 +222,7 @@ def _conv(
     rank: int, input: Tensor, weight: Tensor, bias: Tensor, stride: Sizes, padding: Sizes | str,
     dilation: Sizes, groups: int, backend: str | None,
 ) -> Tensor:  # fmt: skip
-    if isinstance(input, Proxy) or isinstance(weight, Proxy) or isinstance(bias, Proxy):
+    if isinstance(input, _Proxy) or isinstance(weight, _Proxy) or isinstance(bias, _Proxy):
         function = (conv1d, conv2d, conv3d)[rank - 1]
         return _node(function, input, weight, bias, stride, padding, dilation, groups, backend=backend)
     batched, spatial = _is_batched("input", input, rank + 2), _SPATIAL[rank]

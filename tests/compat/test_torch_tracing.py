@@ -361,6 +361,14 @@ def test_a_tracked_tap_of_weight_zero_does_not_count():
     assert (image.tolist(), cols.grad.tolist()) == ([0, 1, 2], [[0, 0], [1, 1]])
 
 
+def test_a_tracked_maximum_keeps_values_that_are_not_finite():
+    cols = torch.tensor([[torch.inf, -torch.inf, -0.0], [1, -2, torch.nan]], requires_grad=True)
+    image = numcol.col2im(cols, (4,), 2, reduce="max")
+    image.sum().backward()
+    assert str(image.tolist()) == "[inf, 1.0, -0.0, nan]"
+    assert cols.grad.tolist() == [[1, 0, 1], [1, 0, 0]]
+
+
 @pytest.mark.parametrize("wrapper", ["make_fx", "compile", "vmap"])
 def test_on_a_gpu(gpu, wrapper):
     image, weight = whole(*SHAPE).cuda(), WEIGHT.cuda()
