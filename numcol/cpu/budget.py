@@ -6,11 +6,14 @@ The steps of planning are counted at their usual times. No clock is read, so a p
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from numcol.tiling import Unsuitable
 
-_LEAST_MICROSECONDS = 35_000
+Item = TypeVar("Item")
+# A small call gets the least, since the kernels that need no plan are soon done with it too.
+_LEAST_MICROSECONDS, _MORE_MICROSECONDS, _LARGE_BYTES = 16_000, 22_000, 16_000_000
 _BYTES_IN_A_MICROSECOND = 5_000  # a large call may plan for as long again as it runs
 
 
@@ -23,7 +26,8 @@ _meter = _Meter()
 
 @contextlib.contextmanager
 def for_call(moved_bytes: int) -> Iterator[None]:
-    _meter.left = _LEAST_MICROSECONDS + moved_bytes / _BYTES_IN_A_MICROSECOND
+    more = _MORE_MICROSECONDS * min(moved_bytes / _LARGE_BYTES, 1)
+    _meter.left = _LEAST_MICROSECONDS + more + moved_bytes / _BYTES_IN_A_MICROSECOND
     try:
         yield
     finally:
@@ -39,3 +43,12 @@ def require(microseconds: float) -> None:
 def spend(microseconds: float) -> None:
     require(microseconds)
     _meter.left -= microseconds
+
+
+def paced(items: Sequence[Item]) -> Iterator[Item]:
+    """Gives up as soon as the items that are left would not fit even at half the cost of those so far."""
+    start = _meter.left
+    for done, item in enumerate(items):
+        if done and start < math.inf:
+            require((start - _meter.left) / done * (len(items) - done) / 2)
+        yield item

@@ -127,6 +127,7 @@ def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[i
 
     def cost(extents: Extents) -> float:
         """Per byte read: the breaks in both streams, and the windows that the tile's edges cut."""
+        budget.spend(5 + 3 * len(axes))
         counts, cut = [], 0.0
         for digit in digits:
             axis, extent = axes[digit.axis], extents[digit.axis]
@@ -184,6 +185,8 @@ class _Writer:
         size, weighted = self.size, self.reduction.weighted
         phased = staging.in_scratch(spare, extents, size, self.arrangement) if self.arrangement else tile
         self.scratch = max(self.scratch, phased.end, spare)
+        if self.scratch > _SCRATCH_LIMIT:
+            raise Unsuitable
         sizes = size, self.reduction.source.itemsize, size * weighted
         staging.fill(program, phased, moves.IDENTITY, size)
         for (at, cols, weights), loops, growth in staging.boxes(
@@ -253,8 +256,6 @@ def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choi
     table = moves.assemble(
         tiles, writer, pixel_tiles.constants(reduction, fill), origin, costly_setup=reduction.counted
     )
-    if writer.scratch > _SCRATCH_LIMIT:
-        raise Unsuitable
     return tile_kernel.launcher(
         tile_kernel.reducing(reduction), table, writer.scratch, pixel_tiles.moved_bytes(plan)
     )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol import host, indexmath
-from numcol.cpu import moves, paging, staging, streaming, threads, tile_kernel, window_tiles
+from numcol.cpu import budget, moves, paging, staging, streaming, threads, tile_kernel, window_tiles
 from numcol.cpu.moves import Choice, Loop, Program
 from numcol.cpu.staging import Arrangement, Patch, Segment, Staged
 from numcol.cpu.window_tiles import Kind
@@ -53,6 +53,7 @@ def _tile_extents(axes: Sequence[Axis], itemsize: int, arrangement: Arrangement 
 
     def cost(extents: Extents) -> float:
         """Per byte written: the byte itself, the pixels read, and the breaks in both streams."""
+        budget.spend(10 + 4 * len(axes))
         box, entries = pixels(extents), math.prod(extents)
         written = contiguous_bytes(itemsize, [(d.step, extents[2 * d.axis + d.is_tap]) for d in digits])
         read = contiguous_bytes(itemsize, [(abs(axes[i].pixel_step), box[i]) for i in order])
@@ -103,6 +104,7 @@ class _Writer:
 
     def __call__(self, program: Program, kinds: Sequence[Kind]) -> None:
         axes = self.axes
+        budget.spend(15 * len(axes))
         spans = [reach(k.windows, k.taps, a.stride, a.dilation) for k, a in zip(kinds, axes, strict=True)]
         patches = [[Patch(0, kind.taps, 0, kind.windows, 0)] for kind in kinds]
         if self._joins_rows(program, kinds):

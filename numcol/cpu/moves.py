@@ -33,7 +33,7 @@ _LOOKAHEAD = 2048  # bytes of work between a prefetch and its use: about memory'
 _LONGEST_LOOKAHEAD = 16 << 10  # what is fetched earlier leaves the first-level cache unused
 # A few turns of so short a copy cost less than starting their loop, so a longer loop goes inside it.
 _TINY_RUN, _FEW_TURNS = 16, 5
-MOVE_MICROSECONDS = 30  # to plan one
+MOVE_MICROSECONDS = 25  # to plan one
 _MOST_PROGRAMS = 1024
 _MOST_WORDS = 1 << 19
 
@@ -103,6 +103,8 @@ ELEMENT, IDENTITY, ONE = (
 
 def coalesced(loops: Iterable[Loop], by_source: bool) -> list[Loop]:
     """Innermost first in the source or the target, less idle loops, merged where one continues another."""
+    loops = list(loops)
+    budget.spend(3 + len(loops))
     merged: list[Loop] = []
     side = 2 if by_source else 1
     for loop in sorted((loop for loop in loops if loop.times > 1), key=lambda loop: abs(loop[side])):
@@ -295,7 +297,7 @@ def assemble(
         stream_unit = math.gcd(stream_unit, origin[1], *(np.gcd.reduce(axis.offsets[:, 1]) for axis in axes))
     words: list[int] = []
     programs, cycles, data = [], [], Data()
-    for kinds in itertools.product(*(axis.kinds for axis in axes)):
+    for kinds in budget.paced([*itertools.product(*(axis.kinds for axis in axes))]):
         budget.spend(MOVE_MICROSECONDS)
         program, at = Program(data, stream_unit), len(words)
         write(program, kinds)

@@ -18,8 +18,6 @@ from numcol.indexmath import ceil_div
 from numcol.plan import Axis, Plan, image_order
 from numcol.tiling import Unsuitable
 
-_MOST_TAPS = 1 << 10  # along one axis
-
 
 def _entries(axis: Axis, shown: Segment, effort: Effort) -> np.ndarray:
     """(pixel, tap, window) for all that land on a segment."""
@@ -61,8 +59,8 @@ def patterned(
         raise Unsuitable
     axes, moved, copies = plan.axes, pixel_tiles.moved_bytes(plan), _copies(plan, reduction)
     compiled = kernel.copying() if copies else kernel.reducing(reduction)
-    effort = Effort(rival, moved)
-    if not plan.entries or any(axis.kernel > _MOST_TAPS for axis in axes):
+    effort = Effort(plan, rival, moved)
+    if not plan.entries:
         raise Unsuitable
     counts = [pair for a in axes for pair in ((a.kernel, a.tap_step), (a.windows, a.window_step))]
     bounds = terms.dense_bounds(plan.cols_start, plan.cols_bytes, counts)

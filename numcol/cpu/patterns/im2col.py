@@ -45,7 +45,7 @@ def patterned(plan: Plan, pad: bytes, alignment: int, rival: float = math.inf) -
     if not records.AVAILABLE:
         raise Unsuitable
     axes, moved, compiled = plan.axes, (plan.entries + plan.pixels) * plan.pixel_bytes, kernel.copying()
-    effort = Effort(rival, moved)
+    effort = Effort(plan, rival, moved)
     if not plan.pixels or any(axis.window_step < 0 for axis in axes):
         raise Unsuitable
     bounds = terms.dense_bounds(0, plan.pixel_bytes, [(axis.size, axis.pixel_step) for axis in axes])

@@ -91,6 +91,7 @@ class Lists:
         return found
 
     def _rows(self, array: np.ndarray) -> np.ndarray:
+        self.effort.on_masks(len(array))
         content, step = array.tobytes(), array.shape[1] * array.itemsize
         return np.array(
             [self._offset(content[at : at + step]) for at in range(0, len(content), step)], np.int64
