@@ -109,9 +109,10 @@ def convolve(
     refusal: Exception, kind: str, given: tuple[Any, ...], operands: Any, options: Options, extra: Any,
     function: Any, dtype: Any, out: Any, backend: Any,
 ) -> Any:  # fmt: skip
+    taken = epilogue.take(function)  # for PyTorch's own activation, its advice is better than the refusal
     plain = out is None and not callable(function) and isinstance(operands, tuple | list) and not operands
     taker = _taker(refusal, given[0], kind == FORWARD, plain)
     given = given[:2] if given[-1] is None else given
     if isinstance(refusal, Lazy):
         return taker.conv(given, operands, options, function, dtype, out, backend)
-    return taker.conv(kind, given, options, extra, epilogue.take(function), dtype, backend)
+    return taker.conv(kind, given, options, extra, taken, dtype, backend)

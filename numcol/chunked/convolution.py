@@ -1,5 +1,6 @@
 """conv, block by block."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -69,7 +70,10 @@ def conv(
     inputs = [source, *map(_read, given[1:], ("weight", "bias")), *conv_calls.read_operands(operands, _read)]
     result = None if dtype is None else dtypes.as_dtype(dtype)
     typed = tuple(map(conv_calls.typed, inputs))
-    operation = convolution(FORWARD, typed, biased, options, None, epilogue.take(function), result)
+    operation = None
+    while operation is None:
+        with contextlib.suppress(epilogue.NeedsConstants):
+            operation = convolution(FORWARD, typed, biased, options, None, epilogue.take(function), result)
     for index, value in enumerate(inputs[2:], 2):
         if type(value) is not Array:
             conv_calls.scalar_as_array(operation, index, value)  # refuses one that its dtype cannot hold

@@ -1,28 +1,31 @@
 """An epilogue: from a name or a user's function to one that kernels can call on either backend."""
 
-import builtins
 import contextlib
 import functools
 import hashlib
 import inspect
 import re
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import overload
 
 from numcol import cache, dtypes
 from numcol.dtypes import FLOAT32, FLOAT64
-from numcol.epilogue import division, snapshot
+from numcol.epilogue import captured, snapshot
 from numcol.epilogue.activations import ACTIVATIONS
-from numcol.epilogue.scalar_math import SUBSTITUTES
+from numcol.epilogue.building import Builder, compile_as
+from numcol.epilogue.captured import WithNumbers
 from numcol.errors import check_choice
 
-_FLOAT32_RANGE = 2.0**-126, 2.0**127
+_FAILED = b"failed"  # in the disk cache
+_need_constants: set[WithNumbers] = set()
+
+
+class NeedsConstants(Exception):
+    """A function does not compile with its numbers as run-time values: `settled` now leaves out fewer."""
 
 
 def take(epilogue: Any) -> Any:
@@ -35,70 +38,20 @@ def take(epilogue: Any) -> Any:
         names = ", ".join(map(repr, ACTIVATIONS))
         raise TypeError(f"epilogue must be a function or one of {names}; got {epilogue!r}")
     try:
-        return snapshot.take(epilogue)
+        whole = snapshot.take(epilogue)
     except snapshot.Uncapturable as error:
         raise TypeError(f"epilogue cannot be compiled: it {error}") from None
+    captures = type(whole) is snapshot.Function and (whole.globals or whole.cells or whole.defaults)
+    return settled(whole) if captures and not numba.config.DISABLE_JIT else whole
 
 
-def _compile_as(function: Any, body: Any) -> None:
-    """Dividing by zero must give infinity. The CPU's compiler has to be told, and the GPU's cannot be."""
-
-    def choose(*values: Any, **named: Any) -> Any:
-        division.install()
-        return body
-
-    for target, options in ("cpu", {"error_model": "numpy"}), ("generic", {}):
-        overload(function, jit_options=options, strict=False, target=target)(choose)
-
-
-class _Builder:
-    """Makes jitable functions of snapshots. Where `single`, Python's floats become float32, as they do
-    beside a float32 in NumPy; Numba would carry on in float64."""
-
-    def __init__(self, symbol: str, single: bool) -> None:
-        self.symbol, self.single, self.count = symbol, single, 0
-
-    def constant(self, value: Any) -> Any:
-        if isinstance(value, types.CodeType):
-            return value.replace(co_consts=tuple(map(self.constant, value.co_consts)))
-        if type(value) is float and self.single:
-            low, high = _FLOAT32_RANGE
-            return value if 0 < abs(value) < low or high < abs(value) < np.inf else np.float32(value)
-        return SUBSTITUTES.get(value, value) if callable(value) else value
-
-    def build(self, part: Any) -> Any:
-        if isinstance(part, snapshot.Constant):
-            return self.constant(part.value)
-        if isinstance(part, snapshot.Record):
-            kind, entries = part.kind.value, map(self.build, part.entries)
-            return tuple(entries) if kind is tuple else kind(*entries)
-        if isinstance(part, snapshot.Module):
-            module = types.ModuleType(self.fresh_name())
-            vars(module).update({name: self.build(value) for name, value in part.attributes})
-            return module
-        return self.function(part)
-
-    def fresh_name(self) -> str:
-        self.count += 1
-        return f"{self.symbol}_{self.count}"
-
-    def function(self, part: snapshot.Function) -> Any:
-        code = self.constant(part.code.value)
-        code = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
-        scope = {"__name__": __name__, "max": SUBSTITUTES[builtins.max], "min": SUBSTITUTES[builtins.min]}
-        scope[division.MARK] = True
-        scope |= {name: self.build(value) for name, value in part.globals}
-        given, parameters = dict(part.defaults), code.co_varnames[: code.co_argcount]
-        if set(given) != set(parameters[len(parameters) - len(given) :]):
-            raise TypeError(
-                f"epilogue must have its defaults last; got them for {sorted(given)} of {parameters}"
-            )
-        defaults = tuple(self.build(given[name]) for name in parameters if name in given)
-        cells = tuple(types.CellType(self.build(cell)) for cell in part.cells)
-        function = types.FunctionType(code, scope, None, defaults, cells)
-        function.__qualname__ = self.fresh_name()
-        _compile_as(function, function)
-        return function
+def settled(whole: snapshot.Function) -> Any:
+    """With all the run-time numbers that it can do with. An index or a bound may have to be a constant."""
+    for integers in True, False:
+        taken = captured.separated(whole, integers)
+        if not _need_constants or taken not in _need_constants:
+            return taken
+    return whole
 
 
 def _cause(error: Exception) -> str:
@@ -124,17 +77,37 @@ def _raises_or_allocates(code: str, symbol: str) -> bool:
 
 
 class Epilogue:
-    """A function for arguments of given dtypes. Its repr names all that its code depends on."""
+    """A function for arguments of given dtypes. Its repr names all that its code depends on.
+
+    After those arguments it takes its run-time numbers, whose dtypes are `numbers`.
+    """
 
     def __init__(self, taken: Any, arguments: tuple[np.dtype, ...]) -> None:
         self.name = taken if isinstance(taken, str) else None
         self.arguments = arguments
+        self.numbers: tuple[np.dtype, ...] = ()
         self._digest = hashlib.sha256(repr((taken, arguments)).encode()).hexdigest()[:24]
         single = arguments[0] == FLOAT32 and not {FLOAT64, np.dtype(np.complex128)} & {*arguments}
-        part = snapshot.take(ACTIVATIONS[taken]) if self.name else taken
-        body = _Builder(f"epilogue_{self._digest}", single).build(part)
-        self._check_parameters(part, body)
+        builder = Builder(f"epilogue_{self._digest}", single)
+        if type(taken) is not WithNumbers:
+            part = snapshot.take(ACTIVATIONS[taken]) if self.name else taken
+            self._check_parameters(part, body := builder.build(part))
+            self._set_body(body)
+            return
+        weak = FLOAT32 if single else FLOAT64
+        self.numbers = tuple(weak if kind == captured.WEAK_FLOAT else np.dtype(kind) for kind in taken.kinds)
+        self._check_parameters(taken.function, plain := builder.function(taken.function))
+        if cache.read(f"epilogue {self}") != _FAILED:
+            with contextlib.suppress(TypeError, ValueError):
+                self._set_body(
+                    builder.taking_numbers(taken.function, plain, len(arguments), len(taken.kinds))
+                )
+                return
+            cache.write(f"epilogue {self}", _FAILED)
+        _need_constants.add(taken)
+        raise NeedsConstants
 
+    def _set_body(self, body: Any) -> None:
         def call(*values: Any) -> Any:
             return body(*values)
 
@@ -144,7 +117,7 @@ class Epilogue:
 
         call.__qualname__ = f"epilogue_{self._digest}"
         self._compiled = numba.njit(error_model="numpy")(call)
-        _compile_as(function, call)
+        compile_as(function, call)
         self.function: Callable[..., Any] = function
         self.returns = self._named_result() if self.name else self._checked_result()
 
@@ -155,7 +128,8 @@ class Epilogue:
         """For the CPU, on its own."""
         if numba.config.DISABLE_JIT:
             return None
-        signature = (numba.types.BaseTuple.from_types([numba.from_dtype(dtype) for dtype in self.arguments]),)
+        kinds = [numba.from_dtype(dtype) for dtype in (*self.arguments, *self.numbers)]
+        signature = (numba.types.BaseTuple.from_types(kinds),)
         with warnings.catch_warnings(action="ignore"):
             self._compiled.compile(signature)
         return self._compiled.overloads[signature]

@@ -15,8 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numcol.epilogue import foreign
+
 # The functions of these packages do not change, and Numba knows them by identity.
 _STABLE = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", "_operator"})
+_NOT_THE_USERS = _STABLE | foreign.LIBRARIES
 _MOST_ENTRIES = 1000  # Numba's limit on a tuple
 
 
@@ -35,6 +38,7 @@ Named = tuple[tuple[str, Any], ...]
 
 class Module(NamedTuple):
     attributes: Named
+    stable: bool  # its numbers, such as pi, never change
 
 
 class Record(NamedTuple):
@@ -81,6 +85,12 @@ def _inspected(code: types.CodeType) -> tuple[Constant, tuple[str, ...], tuple[s
     names = {name for part in parts for name in part.co_names}
     digest = hashlib.sha256(repr(meaning).encode()).hexdigest()
     return Constant(digest, code), tuple(sorted(loaded)), tuple(sorted(names))
+
+
+@functools.lru_cache(maxsize=256)
+def names_in_nested_code(code: types.CodeType) -> frozenset[str]:
+    _, *nested = _with_nested(code)
+    return frozenset(name for part in nested for name in (*part.co_names, *part.co_freevars))
 
 
 def _is_stable(value: Any) -> bool:
@@ -143,7 +153,10 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...])
     elif isinstance(value, types.ModuleType):
         held, outer = vars(value), (*outer, value)
         used = [key for key in names if key in held and not any(held[key] is seen for seen in outer)]
-        return Module(tuple([(key, _take(held[key], f"{name}.{key}", names, outer)) for key in used]))
+        attributes = tuple([(key, _take(held[key], f"{name}.{key}", names, outer)) for key in used])
+        return Module(attributes, value.__name__.partition(".")[0] in _STABLE)
+    elif complaint := foreign.complaint(value):
+        raise Uncapturable(complaint)
     else:
         keywords = {}
         if isinstance(value, functools.partial) and not value.args:
@@ -170,7 +183,8 @@ def take(function: Any) -> Any:
         function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__
     ):
         taken, loaded = _alone(function.__code__)
-        if function.__globals__.keys().isdisjoint(loaded) and not _is_stable(function):
+        home = str(function.__module__).partition(".")[0]
+        if function.__globals__.keys().isdisjoint(loaded) and home not in _NOT_THE_USERS:
             return taken
     if type(function) is Frozen:
         return function.taken

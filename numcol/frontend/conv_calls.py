@@ -106,12 +106,20 @@ def checked(
     kind: str, inputs: list[Any], biased: bool, chosen: Options, extra: Any, taken: Any, dtype: Any,
     target: Array | None,
 ) -> Convolution:  # fmt: skip
-    """`inputs` are the two factors, any bias and the operands, as `read` yields them. They become arrays."""
+    """`inputs` are the two factors, any bias and the operands, as `read` yields them.
+
+    They become arrays, and the epilogue's run-time numbers join them.
+    """
     result = dtypes.as_dtype(dtype) if dtype is not None else target and dtypes.native(target.dtype)
     types = tuple(map(typed, inputs))
-    operation = convolution(kind, types, biased, chosen, extra, taken, result)
-    if result is None and (own := inputs[0].library.default_dtype(operation.dtype)) != operation.dtype:
-        operation = convolution(kind, types, biased, chosen, extra, taken, own)
+    try:
+        operation = convolution(kind, types, biased, chosen, extra, taken, result)
+        if result is None and (own := inputs[0].library.default_dtype(operation.dtype)) != operation.dtype:
+            operation = convolution(kind, types, biased, chosen, extra, taken, own)
+    except epilogue.NeedsConstants:
+        return checked(kind, inputs, biased, chosen, extra, epilogue.settled(taken.whole), dtype, target)
+    if type(taken) is epilogue.WithNumbers:
+        inputs += taken.values
     _place(operation, inputs)
     return operation
 

@@ -1,7 +1,8 @@
 """What a `Conv` keeps between calls, so that one like an earlier one goes straight to its program.
 
 All that the checks and the plan depend on is in the arrays' signatures, the backend and the epilogue's
-snapshot. What can differ between two calls that agree in those is looked at every time.
+snapshot less its numbers. What can differ between two calls that agree in those
+is looked at every time.
 """
 
 from typing import Any
@@ -23,6 +24,8 @@ _ON_HOST = NUMPY.view(np.empty(0), "image")
 class _Repeat:
     """A program, and the addresses that stay."""
 
+    numbers: tuple[np.dtype, ...] = ()  # of the epilogue's run-time numbers
+
     def __init__(self, program: Program, parameters: list[Array], packed: int, target: Array) -> None:
         self._run, self._workspace_bytes = program.run, program.workspace_bytes
         self._shape, self._dtype, self._alignment = target.shape, target.dtype, target.alignment
@@ -31,7 +34,7 @@ class _Repeat:
         self._addresses = [0, weight, *[0] * (FIRST_OPERAND - 2), *bias]
         self._addresses[PACKED] = packed
 
-    def run(self, image: Array, operands: list[Array], out: Any, target: Array | None) -> Any:
+    def run(self, image: Array, operands: list[Array], taken: Any, out: Any, target: Array | None) -> Any:
         """None, with nothing done, where the call must go the long way after all."""
         if target is None:
             try:
@@ -48,6 +51,9 @@ class _Repeat:
         addresses[IMAGE], addresses[RESULT] = image.address, target.address
         for operand in operands:
             addresses.append(operand.address)
+        if self.numbers:
+            numbers = list(map(np.array, taken.values, self.numbers))
+            addresses += map(address_of, numbers)
         if self._workspace_bytes:
             _block, addresses[WORKSPACE] = conv_dispatch.borrow(self._workspace_bytes, image)
         self._run(addresses, 0 if image.device == HOST else image.library.stream(image))
@@ -103,7 +109,7 @@ class Layer:
         for operand in operands:
             key += (type(operand) is Array and operand.signature(),)  # type: ignore[assignment]
         repeat = self._repeats.get(key)
-        if repeat is not None and (result := repeat.run(image, operands, out, target)) is not None:
+        if repeat is not None and (result := repeat.run(image, operands, taken, out, target)) is not None:
             return result
 
         inputs, count = [image, *self._parameters, *operands], len(self._parameters)
@@ -112,11 +118,15 @@ class Layer:
         )
         target = dispatch.target_for(operation.shape, operation.dtype, image, target)
         program = conv_dispatch.fill(operation, chosen, inputs, target, out is None, self._packed)
-        if program and _is_self_contained(image, [*operands, target]):
+        numbers = operation.finish.epilogue.numbers if operation.finish.epilogue else ()
+        as_taken = len(numbers) == len(getattr(taken, "values", ()))  # or some have just become constants
+        if program and as_taken and _is_self_contained(image, [*operands, target]):
             packed = self._packed.find(program.packing, image.device) if program.packing else 0
             if packed is not None:
                 kept = program, inputs[1 : 1 + count], packed, target
-                dispatch.remember(self._repeats, key, _Repeat(*kept))
+                repeat = _Repeat(*kept)
+                repeat.numbers = numbers
+                dispatch.remember(self._repeats, key, repeat)
                 alone = out is None and not (operands or self._function or program.workspace_bytes)
                 if alone and image.library is NUMPY and not chosen.needs_alignment:
                     layout = image.shape, image.strides, image.dtype

@@ -120,6 +120,11 @@ class Convolution:
         if operands and (taken is None or isinstance(taken, str)):
             raise ValueError(f"operands need an epilogue that is a function of them; got epilogue={taken!r}")
         chosen = taken and epilogue.specialise(taken, (finish.value, *map(working, operands)))
+        for number in chosen.numbers if chosen else ():  # to the kernels, these are scalar operands
+            operands.append(number)
+            self.inputs += (Typed((), number, True),)
+            self.names.append("epilogue")
+            self.operand_axes.append((None,) * len(self.shape))
         self.finish = finish._replace(operands=(*finish.operands, *operands), epilogue=chosen)
         if dtypes.is_complex(self.finish.returned) and not dtypes.is_complex(self.dtype):
             raise TypeError(

@@ -1,7 +1,9 @@
 """The bias, the named activations and a user's own function, fused into the kernel."""
 
+import functools
 import math
 import types
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 from numba.core import event
 
 import numcol
+from numcol import epilogue
 from tests.cases import Guarded, assert_same_values, whole_numbers
 from tests.conv import reference
 from tests.conv.checks import assert_close
@@ -214,18 +217,122 @@ def compiles(tmp_path, monkeypatch):
 
 
 def test_only_a_new_function_compiles(rng, backend, compiles):
-    def check(captured, operand, size):
+    def check(literal, captured, operand, size):
         values = np.arange(size, dtype=np.float32)
-        result = applied(lambda v, d: v * captured + d, values, backend, operand)
-        assert_same_values(result, values * captured + operand)
+        function = eval(f"lambda v, d: v * {literal} + captured * d", {"captured": captured})
+        assert_same_values(applied(function, values, backend, operand), values * literal + captured * operand)
 
     unique = int(rng.integers(2, 10_000))  # or another backend's run would have compiled it
-    assert compiles(check, unique, 0.5, 5)
-    assert not compiles(check, unique, 0.5, 5)
-    assert not compiles(check, unique, -7.25, 5)
-    assert not compiles(check, unique, 0.5, 6)
-    assert compiles(check, unique + 1, 0.5, 5)
-    assert not compiles(check, unique, 0.5, 5)
+    assert compiles(check, unique, 3, 0.5, 5)
+    assert not compiles(check, unique, 3, 0.5, 5)
+    assert not compiles(check, unique, 3, -7.25, 5)
+    assert not compiles(check, unique, 3, 0.5, 6)
+    assert not compiles(check, unique, -4, 0.5, 5)
+    assert compiles(check, unique + 1, 3, 0.5, 5)
+    assert not compiles(check, unique, 3, 0.5, 5)
+
+
+class Pair(NamedTuple):
+    low: float
+    high: int
+
+
+def capturing_everywhere(number):
+    """From a cell, a default, a keyword, a module, a global, a named tuple, an array and a helper's own."""
+    module, pair, table = types.ModuleType("tuning"), Pair(number / 4, number), np.float32([number])
+    module.gain = np.int16(number)
+    scope = {"offset": number + 0.5, "module": module}
+    exec("def helper(x, by=1): return x * by + offset * module.gain", scope)
+    helper = scope["helper"]
+
+    def epilogue(value, operand, slope=number / 2, *, shift):
+        for _ in range(pair.high % 3):
+            value += helper(operand) - helper(value, by=slope)
+        return value + pair.low * pair.high - table[0] * shift
+
+    return functools.partial(epilogue, shift=2.0 * number)
+
+
+def test_captured_numbers_are_run_time_values(backend, compiles):
+    values, operand = np.float32([1, -2, 3]), np.float32([4, 0, -1])
+
+    def check(number):
+        function = capturing_everywhere(number)
+        expected = np.float32(list(map(function, values.tolist(), operand.tolist())))
+        assert_same_values(applied(function, values, backend, operand), expected)
+
+    check(1)
+    kept = epilogue.specialise.cache_info().currsize
+    assert not any(compiles(check, number) for number in range(2, 12))
+    assert epilogue.specialise.cache_info().currsize == kept
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_a_layer_and_a_transpose_follow_a_captured_number(rng, compiled_backend, compiles, layout):
+    problem, slope = Problem(layout, (15, 17), (3, 3), 32, 40, batch=2, padding=1), 0.0
+    image, weight = whole_factors(rng, problem)
+    bias, sums = whole_numbers(rng, 40), reference.conv(image, weight, **problem.options)
+    options = problem.options | {"backend": compiled_backend, "epilogue": lambda v: max(v, slope * v)}
+    layer, folded = numcol.Conv(weight, bias, **options), {"pad_mode": "reflect"}
+    forward = reference.conv(image, weight, bias, **problem.options)
+    back = reference.conv_transpose(sums, weight, **problem.options | folded)
+
+    def check():
+        transposed = numcol.conv_transpose(sums.astype(np.float32), weight, **options | folded)
+        for result, value in (layer(image), forward), (transposed, back):
+            assert_same_values(result, np.maximum(value, slope * value).astype(np.float32))
+
+    check()
+    for slope in 0.25, -0.5, 2.0:  # noqa: B007
+        assert not compiles(check)
+
+
+def test_a_number_that_keeps_an_index_in_range_is_compiled_in(compiles):
+    table, last, gain = np.arange(20.0), 19, 2.0
+    layer = numcol.Conv(ONE, epilogue=lambda v: table[min(max(int(v), 0), last)] * gain)
+    values = np.float32([-3, 7, 50])
+    assert layer(values).tolist() == [0, 14, 38]
+    gain = 3.0
+    assert not compiles(lambda: np.testing.assert_array_equal(layer(values), [0, 21, 57]))
+    last = 5
+    assert layer(values).tolist() == [0, 15, 15]
+
+
+def test_numbers_beyond_the_room_and_those_of_inner_functions_are_compiled_in():
+    def made(numbers, inner):
+        a, b, c, d, e, f, g, h, i, j = numbers
+        return lambda v: (lambda x: x * inner)(v) + a + b + c + d + e + f + g + h + i + j
+
+    for numbers, inner in (range(10), 2.0), (range(5, 15), 3.0):
+        assert applied(made(numbers, inner), [1], "simulator").item() == inner + sum(numbers)
+
+
+def test_a_captured_float_keeps_the_digits_and_the_range_that_the_value_has():
+    for number, data, value in (0.1, "float32", 3), (0.1, "float64", 3), (1e-60, "float32", 1e30):
+        result = applied(lambda v: v * number, [value], "simulator", data=data)  # noqa: B023
+        factor = np.float32(number) if number > 1e-38 and data == "float32" else np.float64(number)
+        assert_same_values(result, (np.array([value], data) * factor).astype(data))
+
+
+@pytest.mark.parametrize(
+    ("library", "source", "offer"),
+    [
+        *(("torch", f"torch.nn.functional.{name}", f'"{name}"') for name in ACTIVATIONS),
+        *(("torch", source, '"relu"') for source in ("torch.relu_", "torch.nn.ReLU()", "torch.Tensor.relu")),
+        ("torch", "lambda v: torch.nn.functional.relu(v)", '"relu"'),
+        ("torch", "functools.partial(torch.nn.functional.silu, inplace=True)", '"silu"'),
+        ("torch", "torch.special.expit", '"sigmoid"'),
+        ("torch", "torch.nn.functional.leaky_relu", "one of 'relu'.*one number"),
+        ("jax", "jax.nn.relu", '"relu"'),
+        ("jax", "jax.nn.swish", '"silu"'),
+        ("jax", "jax.numpy.tanh", '"tanh"'),
+        ("scipy", "scipy.special.expit", '"sigmoid"'),
+    ],
+)
+def test_another_librarys_activation_is_answered_with_our_name(library, source, offer):
+    function = eval(source, {library: pytest.importorskip(library), "functools": functools})
+    with pytest.raises(TypeError, match=f"epilogue.*{library}'s.*{offer}"):
+        applied(function, [1], "cpu")
 
 
 GAIN = 1
@@ -305,3 +412,9 @@ def test_an_unfit_function_gets_a_short_error(backend, function, words):
         applied(function, [1, 2], backend, out=out)
     assert len(str(caught.value)) < 600
     assert (out == 7).all()
+
+
+def test_our_name_is_offered_beside_a_weight_that_requires_grad():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(TypeError, match='epilogue="relu"'):
+        numcol.conv(torch.ones(3), torch.ones(1, requires_grad=True), epilogue=torch.nn.functional.relu)

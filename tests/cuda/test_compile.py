@@ -1,10 +1,12 @@
 """The GPU kernels compile to PTX and assemble, which needs NVIDIA's compiler but no GPU."""
 
+import functools
 import re
 
 import numpy as np
 import pytest
 
+import numcol
 from numcol import epilogue, indexmath
 from numcol.arithmetic import Finish, Product
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather
@@ -12,6 +14,7 @@ from numcol.cuda.launch import Variant
 from numcol.dtypes import Reduction, named
 from numcol.jit import conv_general
 from tests.conftest import SIMULATING
+from tests.conv.test_epilogues import capturing_everywhere
 from tests.cuda.conv_cases import ADA, AMPERE, BY_NAME, HOPPER, TURING
 
 pytest.importorskip("numba_cuda")
@@ -129,3 +132,16 @@ def test_an_epilogue_may_use_numpys_scalar_functions():
     finish = Finish(named("float32"), named("float16"), epilogue=chosen)
     form = conv_general.Form(Product(*[named("float32")] * 3), finish, ())
     assert "ex2.approx" in to_ptx(Variant("conv_general", (form,), 200))
+
+
+@pytest.mark.parametrize("name", ["wide", "depthwise"])
+def test_an_epilogues_numbers_fit_a_kernels_parameters(name, monkeypatch):
+    from numcol.cuda import toolchain
+
+    options = {"epilogue": capturing_everywhere(5), "operands": (1.0,)}
+    monkeypatch.setattr(numcol, "conv", functools.partial(numcol.conv, **options))
+    assert len(epilogue.take(options["epilogue"]).values) == epilogue.captured.MOST_NUMBERS
+    for launch in BY_NAME[name].launches(HOPPER, monkeypatch):
+        ptx = to_ptx(launch.variant)
+        assert 8 * launch.variant.table_words <= 4096 and ".local" not in ptx
+        assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")

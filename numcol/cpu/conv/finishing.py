@@ -82,13 +82,15 @@ def _nothing(addresses: tuple[int, ...], index: int) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _numbers(kinds: tuple[np.dtype, ...]) -> Callable[[tuple[int, ...], int], tuple[Any, ...]]:
-    """Reads one element of each array but the first, which is the target."""
+def _numbers(
+    kinds: tuple[np.dtype, ...], after: int = 0
+) -> Callable[[tuple[int, ...], int], tuple[Any, ...]]:
+    """Reads one element of each array that follows the one at `after`. The first is the target."""
     if not kinds:
         return _nothing
-    earlier, array, (load, _) = _numbers(kinds[:-1]), len(kinds), _indexing(kinds[-1])
+    earlier, array, (load, _) = _numbers(kinds[:-1], after), after + len(kinds), _indexing(kinds[-1])
 
-    @inlined(*map(str, kinds))
+    @inlined(after, *map(str, kinds))
     def numbers(addresses: tuple[int, ...], index: int) -> tuple[Any, ...]:
         return earlier(addresses, index) + (load(addresses[array], index),)  # noqa: RUF005
 
@@ -97,7 +99,9 @@ def _numbers(kinds: tuple[np.dtype, ...]) -> Callable[[tuple[int, ...], int], tu
 
 @functools.cache
 def _flat_finisher(finish: Finish) -> Compiled:
-    read = _numbers((finish.accumulator, *map(working, finish.operands)))
+    single = finish.epilogue.numbers if finish.epilogue else ()
+    kinds = (finish.accumulator, *map(working, finish.operands))[: 1 + len(finish.operands) - len(single)]
+    read, read_single = _numbers(kinds), _numbers(single, len(kinds))
     activate, (_, store) = scalars.activator(finish), _indexing(finish.returned)
     count = 2 + len(finish.operands)
 
@@ -108,8 +112,9 @@ def _flat_finisher(finish: Finish) -> Compiled:
 
     def finish_all(record: int, cursors: int) -> None:
         addresses = addresses_at(cursors)
+        fixed = read_single(addresses, 0)
         for index in range(word(record, 0)):
-            numbers = read(addresses, index)
+            numbers = read(addresses, index) + fixed
             store(addresses[0], index, activate(numbers[0], numbers[1:]))
 
     return compile_function(rename(finish_all, finish))
@@ -149,7 +154,9 @@ def finish_tile(
     result, *operands = outputs
     tile = _Tile(script, shape, result)
     if not is_vector_code(finish):
-        arrays = [*map(tile.numbers, (sums, *operands), (finish.accumulator, *finish.operands))]
+        spread = len(operands) - len(finish.epilogue.numbers if finish.epilogue else ())
+        arrays = [*map(tile.numbers, (sums, *operands[:spread]), (finish.accumulator, *finish.operands))]
+        arrays += operands[spread:]  # the epilogue's own numbers are read once
         last = finish.returned == finish.result and tile.is_dense(result, finish.result)
         sums = result if last else tile.empty(finish.returned)
         script.call(_flat_finisher(finish), [sums, *arrays], [math.prod(shape)])
