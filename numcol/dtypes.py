@@ -9,7 +9,7 @@ import numpy as np
 
 FLOAT32, FLOAT64, INT64, UINT64 = map(np.dtype, (np.float32, np.float64, np.int64, np.uint64))
 REDUCTIONS = ("sum", "mean", "max", "min")
-_LONGEST_FLOAT32_SUM = 256  # equal terms, whose roundings do not cancel, then err by less than 1e-5
+LONGEST_FLOAT32_SUM = 256  # equal terms, whose roundings do not cancel, then err by less than 1e-5
 
 # The floats under 32 bits that kernels can decode and round to. All but the first are ml_dtypes'.
 _SMALL_FLOATS = frozenset({
@@ -135,7 +135,7 @@ class Reduction(NamedTuple):
     def with_overlap(self, taps: int) -> "Reduction":
         """For pixels that get about so many."""
         rounds = self.accumulator == FLOAT32 and self.reduce in ("sum", "mean")
-        return self._replace(long_sums=True) if rounds and taps > _LONGEST_FLOAT32_SUM else self
+        return self._replace(long_sums=True) if rounds and taps > LONGEST_FLOAT32_SUM else self
 
     @property
     def accumulator(self) -> np.dtype:

@@ -148,6 +148,78 @@ def test_narrow_dtypes_come_back_exactly(dtype, size, kernel, compiled_backend, 
     np.testing.assert_array_equal(result, image, strict=True)
 
 
+@pytest.mark.parametrize("batch_size", [None, 3])
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("float32", -1.7e38), ("int64", 2**53 + 1), ("uint64", 2**64 - 1)]
+)
+def test_a_sum_may_exceed_what_its_dtype_holds(dtype, value, batch_size, backend):
+    image = np.full((8, 8), value, dtype)
+    result = map_patches(identity, image, 4, stride=1, batch_size=batch_size, backend=backend)
+    np.testing.assert_array_equal(result, image, strict=True)
+
+
+@pytest.mark.parametrize("weights", [None, "gaussian", "array"])
+@pytest.mark.parametrize(("kernel", "stride"), [(6, 1), (48, 20)], ids=["band", "direct"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_ends_of_the_range_among_ordinary_numbers(dtype, kernel, stride, weights, compiled_backend, rng):
+    """They first appear in a late batch."""
+    image, weights = (
+        1 + rng.random((150, 70)).astype(dtype),
+        9 + rng.random((kernel,) * 2) if weights == "array" else weights,
+    )
+    image[100:, :30], image[110:, 40:] = np.finfo(dtype).min, np.finfo(dtype).max
+    image[140, 33:36] = np.inf, -np.inf, np.nan
+    options = {"stride": stride, "weights": weights, "batch_size": 400 // kernel, "backend": compiled_backend}
+    result = map_patches(identity, image, kernel, **options)
+    np.testing.assert_allclose(result, image, 16 * np.finfo(dtype).eps, strict=True)
+
+
+def test_tiny_numbers_and_deep_overlaps_come_back(compiled_backend):
+    for value, kernel in (1e-44, 4), (0.3, 64):
+        image = np.full((130, 130), value, np.float32)
+        result = map_patches(identity, image, kernel, stride=1, backend=compiled_backend)
+        np.testing.assert_array_equal(result, image)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64", ">i8"])
+def test_long_integers_keep_their_last_digits(dtype, compiled_backend, rng):
+    limits = np.iinfo(dtype)
+    image = rng.integers(limits.min, limits.max, (33, 40), limits.dtype.newbyteorder("="))
+    image >>= rng.integers(0, 64, image.shape).astype(image.dtype)
+    image[0, :4] = limits.min, limits.max, limits.min + 1, limits.max - 1
+    for weights in None, "gaussian", rng.random((6, 6)):
+        options = {"stride": 2, "weights": weights, "batch_size": 20, "backend": compiled_backend}
+        result = map_patches(lambda batch: batch.astype(dtype), image, 6, **options)
+        np.testing.assert_array_equal(result, image)
+
+
+def test_long_integers_that_disagree_get_their_mean():
+    ramp, image = np.array([0, 2, 10, 20]), np.full(8, 2**60 + 1)
+    result = map_patches(lambda batch: batch + ramp, image, 4) - image
+    assert result.tolist() == [0, 2, 5, 11, 5, 11, 10, 20]
+    far = map_patches(lambda batch: batch * np.array([1, 1, -3, -3]), image, 4)
+    np.testing.assert_allclose(far, image * [1, 1, -1, -1, -1, -1, -3, -3], 1e-14)
+
+
+@pytest.mark.parametrize("rim", [np.nan, np.inf])
+@pytest.mark.parametrize("kernel", [6, 40])
+def test_a_rim_under_zero_weights_does_not_count(kernel, rim, compiled_backend, rng):
+    def func(batch):
+        return np.pad(batch[:, 1:-1, 1:-1], [(0, 0), (1, 1), (1, 1)], constant_values=rim)
+
+    image, weights = rng.random((50, 61), np.float32), np.pad(np.ones((kernel - 2,) * 2), 1)
+    result = map_patches(func, image, kernel, padding=kernel, weights=weights, backend=compiled_backend)
+    np.testing.assert_allclose(result, image, 1e-6)
+    unpadded = map_patches(func, image, kernel, weights=weights, backend=compiled_backend)
+    assert not unpadded[0].any() and not unpadded[:, 0].any()
+
+
+@pytest.mark.parametrize("ends", [(1e-300, 1e-300), (1e300, 1e300), (1e-80, 1)])
+def test_the_size_of_the_weights_does_not_matter(ends, rng):
+    image = 1 + rng.random(30, np.float32)
+    np.testing.assert_allclose(map_patches(identity, image, 4, weights=np.geomspace(*ends, 4)), image, 1e-6)
+
+
 def test_a_function_may_return_complex_numbers(compiled_backend, rng):
     image = rng.random((9, 11), np.float32)
     result = map_patches(lambda batch: batch * (1 + 2j), image, 4, weights="hann", backend=compiled_backend)

@@ -4,6 +4,7 @@ So the memory is that of two rows of boxes, however long that axis is. The band 
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from numcol import arithmetic, dtypes, indexmath
 from numcol.arrays import Array
-from numcol.blending import views
+from numcol.blending import means, views
 from numcol.blending.cutting import PLAIN, Box
 from numcol.columns import col2im
 from numcol.convolution import conv
@@ -19,59 +20,111 @@ from numcol.layout import SPATIAL_LETTERS
 from numcol.window import Slide
 
 _WIDEST = 16  # bytes in an element
+_LEAST_FLOAT32_WEIGHT = 2.0**-60  # beside a largest of 1
 
 
-def accumulator(given: np.dtype, result: np.dtype) -> np.dtype:
-    """float32, unless the patches or the result have more digits."""
+def overlap(slides: Sequence[Slide]) -> int:
+    """The most patches on one pixel."""
+    return math.prod(
+        min(
+            slide.windows,
+            indexmath.ceil_div(slide.kernel, slide.stride // math.gcd(slide.stride, slide.dilation)),
+        )
+        for slide in slides
+    )
+
+
+def accumulator(given: np.dtype, result: np.dtype, terms: int) -> np.dtype:
+    """float32, unless the patches or the result have more digits, or so many roundings would add up."""
     wanted = result if dtypes.is_float(result) or dtypes.is_complex(result) else given
-    return functools.reduce(arithmetic.promote, (given, wanted), dtypes.FLOAT32)
+    least = dtypes.FLOAT64 if terms > dtypes.LONGEST_FLOAT32_SUM else dtypes.FLOAT32
+    return functools.reduce(arithmetic.promote, (given, wanted), least)
 
 
-def _divided(total: Any, down: Any, across: Any) -> Any:
-    share = down * across
-    return total / share if share != 0 else total * share
+def _can_overflow(given: np.dtype, sums: np.dtype) -> bool:
+    """Whether the patches have the range of their sums."""
+    real = dtypes.FLOAT32 if given.type.__name__ == "bfloat16" else dtypes.real_part(given)
+    return real == dtypes.real_part(sums)
 
 
-def _scaled(total: Any, down: Any, across: Any) -> Any:
-    """For complex sums, whose division could raise."""
-    share = down * across
-    return total * (1 / share if share != 0 else share)
+def _low_halves(integers: Array) -> Array:
+    order = integers.dtype.str[0]
+    halves = views.retyped(integers, np.dtype(f"{order}i4"))
+    return views.restrided(halves, halves.shape, halves.strides, 4 * (order == ">"))
 
 
 class Canvas:
-    """Blends into `result`, whose axes are (N, G, C, *pixels). Its boxes must come in row-major order."""
+    """Blends into `result`, whose axes are (N, G, C, *pixels). Its boxes must come in row-major order.
+
+    A sum may overflow though its mean would not. Sums with *headroom* cannot, but are slower: so the CPU goes
+    without until one is not finite. A GPU starts with it, since looking would make the host wait.
+    """
 
     def __init__(
         self, result: Array, slides: Sequence[Slide], extents: Sequence[int], tapers: Any, given: np.dtype,
-        channels_last: bool, backend: Any,
+        channels_last: bool, backend: Any, on_cpu: bool,
     ) -> None:  # fmt: skip
         """`tapers` has a factor of the weights for each axis, or is one array if they have none."""
-        self.result, self.slides, self.backend = result, slides, backend
-        dtype, first = accumulator(given, dtypes.native(result.dtype)), slides[0]
-        real = dtypes.real_part(dtype)
-        self.one, self.real_one = (views.from_host(np.ones((), kind), result) for kind in (dtype, real))
-        self.zeros = views.from_host(np.zeros(_WIDEST, np.uint8), result)
+        self.result, self.slides, self.backend, self.channels_last = result, slides, backend, channels_last
+        given, wanted, first = dtypes.native(given), dtypes.native(result.dtype), slides[0]
+        self.terms = overlap(slides)
+        dtype = accumulator(given, wanted, self.terms)
+        if isinstance(tapers, np.ndarray):
+            tapers = np.ldexp(tapers, -np.frexp(np.abs(tapers).max())[1])  # exact, and the mean is the same
+            if np.abs(tapers).min(initial=1, where=tapers != 0) < _LEAST_FLOAT32_WEIGHT:
+                dtype = arithmetic.promote(dtype, dtypes.FLOAT64)
+        self.tapers, self.zeros = tapers, views.from_host(np.zeros(_WIDEST, np.uint8), result)
         lengths = [max(_reach(slide, slide.windows), slide.before + slide.size) for slide in slides]
         lengths[0] = min(lengths[0], 2 * max(_reach(first, extents[1]), extents[1] * first.stride))
-        self.sums = _band((extents[0], *result.shape[1:PLAIN], *lengths), dtype, channels_last, result)
+        self.shape = extents[0], *result.shape[1:PLAIN], *lengths
+        risky = self.terms > 1 and _can_overflow(given, dtype)
+        self.watchful = risky and on_cpu
+        self._prepare(*(self._headroom(dtype) if risky and not on_cpu else (dtype, 1.0)))
+        self.lows: Array | None = None
+        if all(kind in (dtypes.INT64, dtypes.UINT64) for kind in (given, wanted)):
+            self.lows = _band(self.shape, dtype, channels_last, result)
+            self.mean = means.of_long_integers(given, self.terms)
+        self.images, self.top, self.filled, self.written = range(0), 0, 0, 0
+
+    def _headroom(self, dtype: np.dtype) -> tuple[np.dtype, float]:
+        """A wider dtype, or failing that a factor for the weights."""
+        wider = arithmetic.promote(dtype, dtypes.FLOAT64)
+        return wider, 1.0 if wider != dtype else 0.5 ** (self.terms.bit_length() + 1)
+
+    def _prepare(self, dtype: np.dtype, factor: float) -> None:
+        """The bands and the weights, for sums of that dtype."""
+        real, result, tapers = dtypes.real_part(dtype), self.result, self.tapers
+        self.one, self.real_one = (views.from_host(np.ones((), kind), result) for kind in (dtype, real))
+        self.sums, self.mean = _band(self.shape, dtype, self.channels_last, result), means.of_floats(dtype)
         self.shares: Array | None = None
         self.weights: np.ndarray | None
         if isinstance(tapers, np.ndarray):
-            self.weights, self.shares = tapers.astype(real), _band((1, 1, 1, *lengths), real, False, result)
-        else:
-            even = all((taper == 1).all() for taper in tapers)
-            self.weights = None if even else functools.reduce(np.multiply.outer, tapers).astype(real)
-            down, *others = (axis_shares(*both).astype(real) for both in zip(slides, tapers, strict=True))
-            self.down = views.from_host(down, result)
-            self.across = views.from_host(
-                functools.reduce(np.multiply.outer, others, np.ones((), real)), result
-            )
-        self.images, self.top, self.filled, self.written = range(0), 0, 0, 0
+            self.weights = (tapers * factor).astype(real)
+            self.shares = _band((1, 1, 1, *self.shape[PLAIN:]), real, False, result)
+            return
+        tapers = [tapers[0] * factor, *tapers[1:]]
+        even = all((taper == 1).all() for taper in tapers)
+        self.weights = None if even else functools.reduce(np.multiply.outer, tapers).astype(real)
+        down, *others = (axis_shares(*both).astype(real) for both in zip(self.slides, tapers, strict=True))
+        self.down = views.from_host(down, result)
+        self.across = views.from_host(functools.reduce(np.multiply.outer, others, np.ones((), real)), result)
+
+    def _gain_headroom(self) -> None:
+        dtype, factor = self._headroom(self.sums.dtype)
+        self.watchful, before = False, self._bands
+        self._prepare(dtype, factor)
+        for bands in zip(before, self._bands, strict=True):
+            old, new = (self._rows(band, self.top, self.filled).numpy() for band in bands)
+            new[...] = old
+            for part in (new.real, new.imag) if np.iscomplexobj(new) else (new,):
+                with np.errstate(all="ignore"):
+                    part *= factor
 
     @property
     def _bands(self) -> list[Array]:
-        sums = views.cut(self.sums, 0, 0, len(self.images))
-        return [sums] if self.shares is None else [sums, self.shares]
+        """The sums come first, and any shares last."""
+        sums = [views.cut(band, 0, 0, len(self.images)) for band in (self.sums, self.lows) if band]
+        return sums if self.shares is None else [*sums, self.shares]
 
     def add(self, box: Box, patches: Array) -> None:
         """`patches` is (N, G, C, *windows, *taps)."""
@@ -80,17 +133,32 @@ class Canvas:
             self.images, self.top, self.filled, self.written = box.images, 0, 0, 0
         start = box.windows[0].start * self.slides[0].stride
         self._make_room(start, start + _reach(self.slides[0], len(box.windows[0])))
-        spatial, rank = SPATIAL_LETTERS[: len(self.slides)], len(self.slides)
-        ones = views.restrided(self.real_one, (1, 1, 1, *patches.shape[PLAIN:]), [0] * (PLAIN + 2 * rank))
-        for band, entries in zip(self._bands, (patches, ones), strict=False):
-            for axis, (slide, windows) in enumerate(zip(self.slides, box.windows, strict=True), PLAIN):
-                at = windows.start * slide.stride - (self.top if axis == PLAIN else 0)
-                band = views.cut(band, axis, at, at + _reach(slide, len(windows)))
-            kernel, stride, dilation = (tuple(slide[field] for slide in self.slides) for field in (1, 2, 3))
-            col2im(
-                entries, band.shape, kernel, stride=stride, dilation=dilation, layout="NGC" + spatial,
-                order="N G C *L *K", weights=self.weights, out=band, accumulate=True, backend=self.backend,
-            )  # fmt: skip
+        sums = self._under(box, self._bands[0])
+        before = sums.numpy().copy("K") if self.watchful else None
+        self._add_to(sums, patches)
+        if before is not None and not np.isfinite(sums.numpy()).all():
+            sums.numpy()[...] = before
+            self._gain_headroom()
+            self._add_to(self._under(box, self._bands[0]), patches)
+        if self.lows:
+            self._add_to(self._under(box, self._bands[1]), _low_halves(patches))
+        if self.shares:
+            ones = views.restrided(self.real_one, (1, 1, 1, *patches.shape[PLAIN:]), [0] * len(patches.shape))
+            self._add_to(self._under(box, self.shares), ones)
+
+    def _under(self, box: Box, band: Array) -> Array:
+        for axis, (slide, windows) in enumerate(zip(self.slides, box.windows, strict=True), PLAIN):
+            at = windows.start * slide.stride - (self.top if axis == PLAIN else 0)
+            band = views.cut(band, axis, at, at + _reach(slide, len(windows)))
+        return band
+
+    def _add_to(self, sums: Array, entries: Array) -> None:
+        kernel, stride, dilation = (tuple(slide[field] for slide in self.slides) for field in (1, 2, 3))
+        col2im(
+            entries, sums.shape, kernel, stride=stride, dilation=dilation,
+            layout="NGC" + SPATIAL_LETTERS[: len(self.slides)], order="N G C *L *K", weights=self.weights,
+            out=sums, accumulate=True, backend=self.backend,
+        )  # fmt: skip
 
     def _make_room(self, start: int, stop: int) -> None:
         """For the places from `start` to `stop` along the first axis. Earlier ones are complete."""
@@ -145,21 +213,20 @@ class Canvas:
             )
         else:
             shares = (
-                views.restrided(bands[1], bands[1].shape[PLAIN:], bands[1].strides[PLAIN:]),
+                views.restrided(bands[-1], bands[-1].shape[PLAIN:], bands[-1].strides[PLAIN:]),
                 self.real_one,
             )
         # Element by element: a convolution with the number one, for its epilogue and its rounding.
         spatial = SPATIAL_LETTERS[: len(self.slides)]
-        mean = _scaled if dtypes.is_complex(self.one.dtype) else _divided
         one = views.restrided(self.one, [1] * len(spatial), [0] * len(spatial))
         for group in range(target.shape[1]):
-            sums, out = (
+            out, sums, *lows = (
                 views.in_order(views.cut(array, 1, group, group + 1), "NGC" + spatial, "NC" + spatial)
-                for array in (bands[0], target)
+                for array in (target, *bands[: 2 if self.lows else 1])
             )
             conv(
-                sums, one, layout="NC" + spatial, weight_layout=spatial, epilogue=mean, operands=shares,
-                out=out, backend=self.backend,
+                sums, one, layout="NC" + spatial, weight_layout=spatial, epilogue=self.mean,
+                operands=(*shares, *lows), out=out, backend=self.backend,
             )  # fmt: skip
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numcol import dtypes, indexmath
 from numcol.arrays import NUMPY, Array
 from numcol.arrays.numpy import address_of
-from numcol.blending.canvas import axis_shares
+from numcol.blending.canvas import accumulator, axis_shares, overlap
 from numcol.blending.cutting import PLAIN, Box
 from numcol.cpu import blend
 from numcol.window import Slide
@@ -33,6 +33,7 @@ def suits(result: Array, slides: Sequence[Slide], given: np.dtype) -> bool:
     return (
         given == result.dtype
         and given in (dtypes.FLOAT32, dtypes.FLOAT64)
+        and given == accumulator(given, given, overlap(slides))
         and _has_rows(result, parts)
         and slides[-1].kernel * parts >= _LEAST_RUN
         and all(

@@ -135,7 +135,14 @@ class Job:
             canvas = direct.DirectCanvas(result, slides, shares, self.extents)
         else:
             canvas = Canvas(
-                result, slides, self.extents, shares, patch_dtype, layout[-1] == "C", self.backend
+                result,
+                slides,
+                self.extents,
+                shares,
+                patch_dtype,
+                layout[-1] == "C",
+                self.backend,
+                self.on_cpu,
             )
         letters, mapped = layout.replace("N", ""), first
         del first

@@ -77,6 +77,21 @@ def _each(builder: Any, count: Value, dtype: np.dtype, body: Any) -> None:
         at = stop
 
 
+def _saturating_sum(builder: Any, dtype: np.dtype, first: Value, second: Value) -> Value:
+    """Rounded shares may add up to more than one, which must not make an infinity of finite numbers."""
+
+    def larger(one: Value, other: Value) -> Value:
+        return builder.select(builder.fcmp_ordered(">", one, other), one, other)
+
+    def smaller(one: Value, other: Value) -> Value:
+        return builder.select(builder.fcmp_ordered("<", one, other), one, other)
+
+    largest = float(np.finfo(dtype).max)
+    top, bottom = (first.type([bound] * first.type.count) for bound in (largest, -largest))
+    top, bottom = larger(first, larger(second, top)), smaller(first, smaller(second, bottom))
+    return larger(bottom, smaller(top, builder.fadd(first, second)))
+
+
 def _emit_add(
     dtype: np.dtype, builder: Any, row: Value, patch: Value, shares: Value, factor: Value, count: Value,
     row_ahead: Value, patch_ahead: Value,
@@ -87,7 +102,9 @@ def _emit_add(
             fetch_line(builder, builder.add(builder.add(patch, patch_ahead), at), level=2)
         old, value, share = (emit_load(builder, builder.add(base, at), kind) for base in (row, patch, shares))
         share = builder.fmul(share, splat(builder, factor, kind.count))
-        emit_store(builder, builder.add(row, at), builder.fadd(old, builder.fmul(value, share)))
+        emit_store(
+            builder, builder.add(row, at), _saturating_sum(builder, dtype, old, builder.fmul(value, share))
+        )
         return []
 
     _each(builder, count, dtype, body)

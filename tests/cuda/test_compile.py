@@ -9,6 +9,7 @@ import pytest
 import numcol
 from numcol import epilogue, indexmath
 from numcol.arithmetic import Finish, Product
+from numcol.blending import means
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather
 from numcol.cuda.launch import Variant
 from numcol.dtypes import Reduction, named
@@ -145,3 +146,15 @@ def test_an_epilogues_numbers_fit_a_kernels_parameters(name, monkeypatch):
         ptx = to_ptx(launch.variant)
         assert 8 * launch.variant.table_words <= 4096 and ".local" not in ptx
         assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint64"])
+def test_the_means_of_patches_compile(dtype):
+    whole = dtype == "uint64"
+    sums = named("float64" if whole else dtype)
+    function = means.of_long_integers(named(dtype), 16) if whole else means.of_floats(sums)
+    chosen = epilogue.specialise(epilogue.take(function), (sums,) * (3 + whole))
+    operands = (*chosen.arguments[1:], *chosen.numbers)
+    finish = Finish(sums, named(dtype), operands, epilogue=chosen)
+    form = conv_general.Form(Product(sums, sums, sums), finish, (False,) * len(operands))
+    assert ".local" not in to_ptx(Variant("conv_general", (form,), 300))
