@@ -1,6 +1,7 @@
 """From layouts, groups and a window to a convolution's shapes, views and passes."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from numcol.layout import parse_layout, spatial_letters
 from numcol.window import MAX_RANK, Slide, Window, per_axis, slides
 
 Shape = tuple[int, ...]
+_SAMPLED_PHASES = 64
 _VOLUMES = "DHW", "TDHW", "ATDHW", "ABTDHW"  # layouts of three or more axes, all spatial
 
 
@@ -102,6 +104,7 @@ class ConvGeometry:
             raise ValueError(
                 f"pad_mode {options.pad_mode!r} cannot extend an empty axis; the image's shape is {known}"
             )
+        self.short_slides = tuple(_shortened(slide, self.border) for slide in self.slides)
         self.batch = sizes.get("N", 1)
         self.image_shape = self.shape_of(self.channels, pixels)
         self.result_shape = self.shape_of(self.filters, [slide.windows for slide in self.slides])
@@ -164,18 +167,26 @@ class ConvGeometry:
             self._flipped(
                 Course(slide.kernel, slide.stride, slide.dilation, slide.before, slide.windows), slide
             )
-            for slide in self.slides
+            for slide in self.short_slides
         )
 
     def transposed_passes(self, unpadded: bool) -> tuple[Pass, ...]:
         """Pixels a stride apart see the same taps, so each such phase is a convolution at stride 1.
         Where `unpadded`, the padding counts among the pixels."""
-        axes = [padded_out(slide) if unpadded else slide for slide in self.slides]
+        axes = [padded_out(slide) if unpadded else slide for slide in self.short_slides]
         phases = [[self._flipped(course, slide) for course in _phases(slide)] for slide in axes]
         passes = tuple(itertools.product(*phases))
         if all(sum(c.windows for c in courses) == s.size for courses, s in zip(phases, axes, strict=True)):
             return passes
         return tuple(Course(0, 1, 1, 0, slide.size) for slide in axes), *passes
+
+    def count_phases(self) -> tuple[int, int]:
+        """About how many `transposed_passes` there are, and how many differ in more than their starts."""
+        counts, forms = [], []
+        for slide in self.short_slides:
+            counts.append(min(slide.kernel, slide.stride // math.gcd(slide.stride, slide.dilation)))
+            forms.append(len({course[:5] for course in itertools.islice(_phases(slide), _SAMPLED_PHASES)}))
+        return math.prod(counts), math.prod(forms)
 
     def _flipped(self, course: Course, slide: Slide) -> Course:
         if not self.flip:
@@ -186,6 +197,25 @@ class ConvGeometry:
 def _canonical(axes: dict[str, tuple[int, int]], letters: str) -> tuple[Shape, Shape]:
     found = [axes.get(letter, (1, 0)) for letter in letters]
     return tuple(size for size, _ in found), tuple(stride if size > 1 else 0 for size, stride in found)
+
+
+def _shortened(slide: Slide, border: int) -> Slide:
+    """A course whose taps show the same pixels, with less padding where that is far wider than the image."""
+    size, kernel, stride, dilation, before, after, windows = slide
+    if max(before, after) <= 2 * size:
+        return slide
+    if border > indexmath.EDGE:
+        period = indexmath.border_period(size, border)
+        stride, dilation, before = (stride - 1) % period + 1, (dilation - 1) % period + 1, before % period
+    elif dilation > size + (run := indexmath.span(windows, stride)):
+        # At most one tap meets the image: it stays where it is, and the others move closer.
+        tap = min(max(ceil_div(before - run + 1, dilation), 0), kernel - 1)
+        start, dilation = min(max(tap * dilation - before, -run), size), size + run
+        before = tap * dilation - start
+    else:
+        return slide
+    after = max(indexmath.reach(windows, kernel, stride, dilation) - before - size, 0)
+    return Slide(size, kernel, stride, dilation, before, after, windows)
 
 
 def padded_out(slide: Slide) -> Slide:

@@ -1,6 +1,7 @@
 """Convolutions with their arguments checked, for one set of shapes and dtypes. Each keeps its programs."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from numcol import arithmetic, dtypes, epilogue, indexmath
 from numcol.arithmetic import Finish, Product, working
 from numcol.backend import Backend
-from numcol.conv_geometry import ConvGeometry, Options, Shape
+from numcol.conv_geometry import ConvGeometry, Options, Shape, padded_out
 from numcol.conv_plan import ConvPlan, Pass, Program, View
 from numcol.plan import contiguous_strides
 
@@ -21,6 +22,12 @@ FACTORS = {
     GRAD_WEIGHT: ("grad", "image"),
 }
 Placed = tuple[Shape, int]  # an array's strides, and what divides its address
+_FEW_PHASES, _FEW_FORMS = (
+    64,
+    8,
+)  # so many passes are quick to plan, if so few differ in more than their starts
+_PHASE_NUMBERS = 1 << 17  # a pass that makes so many repays its planning
+_MOST_OVERLAP, _FEW_NUMBERS = 16, 1 << 23  # of columns: beside the result, or in any case
 
 
 class Typed(NamedTuple):
@@ -97,10 +104,31 @@ class Convolution:
                     f"the result, with a weight of shape {second}; got shape {self.inputs[2].shape}"
                 )
         # Under a pad mode, a transposed convolution yields the padding too, which must then be folded back.
-        padded = any(slide.before or slide.after for slide in geometry.slides)
+        padded = any(slide.before or slide.after for slide in geometry.short_slides)
         self.folds = self.transposed and padded and geometry.border != indexmath.CONSTANT
+        self.by_columns = self.transposed and self._prefers_columns()
+        self.folds |= self.by_columns
         # One filter for every channel has one gradient, the sum of theirs.
         self.pools = self.kind == GRAD_WEIGHT and geometry.shared and geometry.groups != 1
+
+    def _prefers_columns(self) -> bool:
+        """Whether a transposed convolution had better yield every tap of every window, for col2im to add up:
+        where a pass for each phase of the stride would take long to plan, or the padding would be larger."""
+        geometry, slides = self.geometry, self.geometry.short_slides
+        padded = [padded_out(slide) for slide in slides]
+        if 0 in (*self.shape, *self.inputs[0].shape) or any(
+            indexmath.window_count(*s[:4]) != s.windows for s in padded
+        ):
+            return False
+        taps = math.prod(slide.kernel * slide.windows for slide in slides)
+        if self.folds and 2 * taps < math.prod(slide.size for slide in padded):
+            return True
+        (phases, forms), numbers = (
+            geometry.count_phases(),
+            taps * geometry.batch * geometry.groups * geometry.channels,
+        )
+        room = min(phases * _PHASE_NUMBERS, max(_MOST_OVERLAP * math.prod(self.shape), _FEW_NUMBERS))
+        return (phases > _FEW_PHASES or forms > _FEW_FORMS) and numbers <= room
 
     def _set_dtypes(self, rounding: str | None, taken: Any, dtype: np.dtype | None) -> None:
         first, second, *others = (given.dtype for given in self.inputs)

@@ -82,6 +82,7 @@ def tuned(rng, path=direct.conv, along=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend, "CONV_PATHS", [path])
         patch.setattr(backend, "WEIGHT_GRADIENT_PATHS", [weight_gradient.weight_gradient])
+        patch.setattr(direct, "_layers", {})
         for module, name, choices in SETTINGS:
             patch.setattr(module, name, pick(rng, choices))
         if along is not None:
@@ -313,6 +314,7 @@ def test_usual_layers_take_their_own_paths(rng, problem, along, monkeypatch):
         packing, "plain", lambda plan, scheme: chosen.append(scheme.along) or plain(plan, scheme)
     )
     monkeypatch.setattr(general, "conv", None)
+    monkeypatch.setattr(direct, "_layers", {})
     conv_operations.convolution.cache_clear()
     numcol.conv(*problem.factors(rng, "conv"), **problem.options, backend="cpu")
     assert chosen == [along]

@@ -3,36 +3,49 @@
 Channels-last arrays are read and written in place. A long sum goes in *chunks* of channels, whose weights fit
 the cache. Where no staged pixels are to be shared, each chunk is a tile of its own, so that the next one's
 weights are fetched meanwhile; one thread takes them in order.
+
+Such tiles take milliseconds to plan. Until a plan has run often enough to repay that, a *stopgap* may serve:
+`stencils` for a known layer at a new image size, or a `padded` copy where many tiles touch the padding.
 """
 
+import contextlib
+import functools
 import math
 from collections.abc import Sequence
+from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
 from numcol import dtypes, host
-from numcol.conv_plan import IMAGE, PACKED, WEIGHT, Addresses, ConvPlan, Program
+from numcol.arithmetic import Finish
+from numcol.conv_plan import IMAGE, PACKED, WEIGHT, Addresses, ConvPlan, Packing, Program, View
 from numcol.cpu import threads
 from numcol.cpu.conv import (
+    clipping,
     ending,
     finishing,
     geometry,
     microkernel,
+    non_finite,
     packing,
+    padded,
     products,
     schemes,
     scripts,
     sharing,
     staging,
+    stencils,
 )
-from numcol.cpu.conv.ending import PLAIN
-from numcol.cpu.conv.geometry import CHANNEL, GROUP, Geometry
+from numcol.cpu.conv.ending import PLAIN, Ending
+from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP, Geometry, Phases
 from numcol.cpu.conv.interpreter import SCRATCH
 from numcol.cpu.conv.packing import Panels
 from numcol.cpu.conv.products import Factors, Multiplier
 from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, MATRICES
 from numcol.cpu.conv.scripts import Box, Cut, Job, Run, Script, Strided, cut, even_extent
-from numcol.cpu.conv.staging import Reading
+from numcol.cpu.conv.staging import Copy, Reading
+from numcol.cpu.conv.stencils import Stencil
 from numcol.indexmath import ceil_div
 from numcol.tiling import Unsuitable
 
@@ -52,14 +65,27 @@ _TILE_CYCLES, _BYTES_PER_CYCLE = 400, 32  # to start a tile, and to fetch what i
 _PIECE_CYCLES = 128  # for each window: threads that share its groups take neighbouring lines from each other
 _RESIDENT_BYTES = 512 << 10  # so many weights stay in a core's cache, whatever the order of the tiles
 _STREAMED_BYTES = host.CACHE_BYTES // 2  # a call that moves more would lose its result from the cache anyway
+_STENCIL_WINDOWS = 100  # at least
+_STOPGAP_CALLS, _STOPGAP_SECONDS = 8, 0.25  # stencils serve for so many calls, and any stopgap for so long
+_MOST_STENCIL_PASSES = 8
+_MOST_STENCIL_WORK = 1 << 30  # for each thread: a longer call loses more by stencils than it saves
+_MOST_LATER_KINDS = 100  # with more, the padded copy stays
+_MOST_LAYERS, _MOST_STENCILS = 256, 64  # that are kept; the second for each layer
+
+
+def _work(phases: Phases, panels: Panels) -> int:
+    outputs = math.prod((len(phases.passes), panels.groups, panels.filters, *phases.view.windows))
+    return scripts.work_of(outputs * phases.view.taps * panels.channels, outputs, panels.scheme.shape.dtype)
 
 
 class _Planner:
     """Of passes that are phases of each other. If it `packs`, each tile packs its own weights."""
 
-    def __init__(self, plan: ConvPlan, phases: Sequence[Geometry], panels: Panels, packs: bool) -> None:
+    def __init__(
+        self, plan: ConvPlan, phases: Phases, panels: Panels, packs: bool = False, skips: bool = True
+    ) -> None:
         self.plan, self.phases, self.panels, self.packs = plan, phases, panels, packs
-        self.view = view = phases[0]
+        self.view, self.copies = view, _ = phases.view, len(phases.passes)
         self.scheme = scheme = panels.scheme
         self.how, self.itemsize = scheme.conversion(plan, "image"), scheme.shape.dtype.itemsize
         cached = self.chunk = panels.channels
@@ -71,12 +97,11 @@ class _Planner:
             if least <= most < cached and not dtypes.is_integer(scheme.shape.dtype):
                 self.chunk = even_extent(cached, most, _CHUNK_UNIT)
                 cached = min(scripts.round_up(cached, self.chunk), panels.channels)
-        self.multiplier = Multiplier(view, scheme, self.chunk)
+        self.multiplier = Multiplier(view, scheme, self.chunk, skips)
         self.reads_in_place = self._can_read_in_place()
         self.channels = cached if self.reads_in_place or packs else panels.channels  # of a tile
         self.room = scripts.bytes_in(plan.image, *[plan.weight] * packs)  # or panels take the weights' share
-        outputs = math.prod((len(phases), panels.groups, panels.filters, *view.windows))
-        self.work = scripts.work_of(outputs * view.taps * panels.channels, outputs, scheme.shape.dtype)
+        self.work = _work(phases, panels)
 
     def _can_read_in_place(self) -> bool:
         view, scheme, (groups, _, channels) = self.view, self.scheme, self.plan.weight.shape[:3]
@@ -103,14 +128,20 @@ class _Planner:
             and self.view.taps * self.chunk <= scheme.lanes**2 // 2
         )
 
-    def _extents(self) -> list[int]:
-        """A tile's groups, filters and windows."""
+    def _panel_extents(self, channels: int) -> tuple[int, int, int]:
+        """A tile's groups at least and at most, and its filters."""
         view, panels, scheme = self.view, self.panels, self.scheme
-        most_groups, filters = panels._replace(channels=self.channels).within(_SMALL_WEIGHT_BYTES)
+        most_groups, filters = panels._replace(channels=channels).within(_SMALL_WEIGHT_BYTES)
         groups, group_step = scheme.groups, abs(view.image.steps[GROUP])
         if 0 < group_step < abs(view.image.steps[-1]):
             most = min(most_groups, ceil_div(_GROUP_RUN_BYTES, group_step))
             groups = even_extent(panels.groups, most, groups)
+        return groups, most_groups, filters
+
+    def _extents(self) -> list[int]:
+        """A tile's groups, filters and windows."""
+        view, panels, scheme = self.view, self.panels, self.scheme
+        groups, most_groups, filters = self._panel_extents(self.channels)
         most_sums = _SUMS_BYTES * (1 + (scheme.kernel == MATRICES)) // self.itemsize
         # Where the next tile has other pixels, they arrive while this one's are still in use.
         turnover = filters >= panels.filters or self.channels < panels.channels
@@ -130,7 +161,7 @@ class _Planner:
             return [groups, filters, *windows]
         units = scheme.groups, scheme.filters, *[1] * len(windows)
         sizes = panels.groups, panels.filters, *view.windows
-        return sharing.evenly(sizes, [groups, filters, *windows], units, self._cycles, len(self.phases))[0]
+        return sharing.evenly(sizes, [groups, filters, *windows], units, self._cycles, self.copies)[0]
 
     def _cycles(self, groups: np.ndarray, filters: np.ndarray, *windows: np.ndarray) -> np.ndarray:
         """Of a tile, roughly."""
@@ -152,15 +183,23 @@ class _Planner:
         middle = range(1, panels.channels - 1)  # the first chunk starts the sums, and the last ends them
         return cut(panels.channels, self.channels, steps | {PACKED: panels.channel_step}, middle)
 
+    @functools.cached_property
+    def _cuts(self) -> tuple[list[int], list[Cut], list[Cut]]:
+        groups, filters, *windows = extents = self._extents()
+        return extents, self.view.pixel_cuts(windows), self.panels.cuts(self.view, groups, filters)
+
+    def count_kinds(self) -> int:
+        _, pixel_cuts, panel_cuts = self._cuts
+        return scripts.count_kinds([*pixel_cuts, *panel_cuts, self._channel_cut()])
+
     def runner(self) -> Run:
         """Of a tile's pixels and its weights, the larger should stay in the cache for the next tile."""
         view, panels = self.view, self.panels
-        groups, filters, *windows = self._extents()
-        pixel_cuts, panel_cuts = view.pixel_cuts(windows), panels.cuts(view, groups, filters)
+        (_, filters, *windows), pixel_cuts, panel_cuts = self._cuts
         heavy_weights = filters * panels.taps > math.prod(view.pixels_read(windows))
         heavy_weights &= panels.size > _RESIDENT_BYTES  # or threads had better not share a window's filters
         weights_stay = self.packs or (self.reads_in_place and heavy_weights and filters < panels.filters)
-        weights_stay &= len(self.phases) == 1
+        weights_stay &= self.copies == 1
         fetches_weights = view.taps == panels.taps and not self.packs
         fetches_weights &= self.channels < panels.channels or not weights_stay
 
@@ -173,34 +212,29 @@ class _Planner:
         cuts = [*panel_cuts, *pixel_cuts] if weights_stay else [*pixel_cuts, *panel_cuts]
         job = Job(self.plan, [*cuts, self._channel_cut()], write)
         chunks, filter_tiles = ceil_div(panels.channels, self.channels), ceil_div(panels.filters, filters)
-        if len(self.phases) > 1:
-            job.repeat(filter_tiles * chunks, [*map(self._shifts, self.phases)])
+        if self.copies > 1:
+            job.repeat(filter_tiles * chunks, self.phases.shifts(self.plan, panels.tap_step))
         tiles = np.arange(len(job))
         if weights_stay or chunks > 1:
             return job.runner(self.work, tiles // chunks, tiles // chunks, room=self.room)
-        return job.runner(self.work, tiles // (filter_tiles * len(self.phases)), room=self.room)
+        return job.runner(self.work, tiles // (filter_tiles * self.copies), room=self.room)
 
-    def _shifts(self, phase: Geometry) -> dict[int, int]:
-        pairs = zip(phase.outputs, self.view.outputs, strict=True)
-        shifts = {own.buffer: own.offset - first.offset for own, first in pairs}
-        return shifts | {PACKED: (phase.first_tap - self.view.first_tap) * self.panels.tap_step}
+    def _allocate(self, script: Script, box: Box) -> Copy:
+        scheme = self.scheme
+        lanes = {ALONG_GROUPS: scheme.lanes, ALONG_FILTERS: scheme.channels, ALONG_PIXELS: scheme.windows}
+        return staging.allocate(
+            script, self.view, self.how, box, scheme.along, lanes[scheme.along], scheme.joins_rows
+        )
 
     def _read(self, script: Script, box: Box, channels: range) -> Reading:
         scheme, (groups, _, *windows) = self.scheme, box
         stop = min(channels.stop * scheme.depth, self.plan.weight.shape[2])
         read = [groups, range(channels.start * scheme.depth, stop), *windows]
         if self.reads_in_place:
-            reading = staging.in_place(script, self.view, read)
-        else:
-            lanes = {ALONG_GROUPS: scheme.lanes, ALONG_FILTERS: scheme.channels, ALONG_PIXELS: scheme.windows}
-            reading = staging.stage(
-                script, self.view, self.how, read, scheme.along, lanes=lanes[scheme.along],
-                zeros=not self.multiplier.skips, adjacent=scheme.joins_rows,
-            )  # fmt: skip
-        group_step, channel_step, *steps = reading.first.steps
-        return reading._replace(
-            first=reading.first._replace(steps=(group_step, channel_step * scheme.depth, *steps))
-        )
+            return staging.in_place(script, self.view, read)
+        copy = self._allocate(script, read)
+        staging.fill(script, self.view, self.how, read, copy, zeros=not self.multiplier.skips)
+        return copy.reading
 
     def _factors(self, script: Script, reading: Reading, box: Box) -> Factors:
         """`box` has the groups, the filters and a chunk."""
@@ -211,14 +245,35 @@ class _Planner:
         packing.pack(script, self.plan, own, box, weights)
         return Factors(reading, own, weights, own.channels)
 
+    def _multiply(
+        self, script: Script, reading: Reading, box: Box, channels: range, sums: Strided, end: Ending
+    ) -> Strided:
+        """Tells where the sums are: a kernel that joins rows has its own place for them."""
+        scheme, (group_step, channel_step, *steps) = self.scheme, reading.first.steps
+        pixels = reading.first._replace(steps=(group_step, channel_step * scheme.depth, *steps))
+        for at in range(0, len(channels), self.chunk):
+            chunk = channels[at : at + self.chunk]
+            factors = self._factors(script, reading._replace(first=pixels.at([0, at])), [*box[:2], chunk])
+            if scheme.along == ALONG_PIXELS:
+                sums = self.multiplier.by_filters(script, factors, box)
+            elif scheme.kernel == MATRICES:
+                sums = self.multiplier.by_matrices(script, factors, box)
+            else:
+                last = end if chunk.stop == self.panels.channels else PLAIN
+                self.multiplier.by_windows(script, factors, box, sums, last, adds=chunk.start > 0)
+        return sums
+
+    def _split(self, outputs: Sequence[Strided]) -> tuple[Ending, Finish, Sequence[Strided]]:
+        axes = [self.scheme.along, *[CHANNEL] * (self.scheme.shape.vectors > 1)]
+        return ending.split(self.plan.finish, outputs, axes)
+
     def _write(self, script: Script, box: Box, channels: range) -> None:
         scheme, total = self.scheme, self.panels.channels
         finish, end = self.plan.finish, PLAIN
         outputs: Sequence[Strided] = [output.within(box) for output in self.view.outputs]
         sums = outputs[0]
         if in_place := scheme.can_write(self.plan, sums):
-            axes = [scheme.along, *[CHANNEL] * (scheme.shape.vectors > 1)]
-            end, finish, outputs = ending.split(finish, outputs, axes)
+            end, finish, outputs = self._split(outputs)
             end = end._replace(streams=self._streams() and finishing.changes_nothing(finish))
         # Tiles that share pixels, or sums, must find them in one place: so those come first.
         shared = self._read(script, box, channels) if self.channels == total else None
@@ -228,26 +283,84 @@ class _Planner:
         reading = shared or self._read(script, box, channels)
         if not end.streams and channels.start == 0:
             script.touches(outputs[0], [*map(len, box)])
-        for at in range(0, len(channels), self.chunk):
-            chunk = channels[at : at + self.chunk]
-            factors = self._factors(
-                script, reading._replace(first=reading.first.at([0, at])), [*box[:2], chunk]
-            )
-            if scheme.along == ALONG_PIXELS:
-                sums = self.multiplier.by_filters(script, factors, box)
-            elif scheme.kernel == MATRICES:
-                sums = self.multiplier.by_matrices(script, factors, box)
-            else:
-                last = end if chunk.stop == total else PLAIN
-                self.multiplier.by_windows(script, factors, box, sums, last, adds=chunk.start > 0)
+        sums = self._multiply(script, reading, box, channels, sums, end)
         if channels.stop == total:
             finishing.finish_tile(script, finish, [*map(len, box)], sums, outputs)
 
+    def stencil_limits(self) -> tuple[int, int, int]:
+        """The groups and the filters of a stencil, and about how many windows."""
+        # A kernel that carries would end its blocks elsewhere than where it skips the padding, and a user's
+        # function must not see the sums beyond the image.
+        if self.multiplier.shape.carries or not finishing.is_vector_code(self.plan.finish):
+            raise Unsuitable
+        groups, _, filters = self._panel_extents(self.panels.channels)
+        pixels = self.panels.channels * math.prod(min(course[:2]) for course in self.view.courses)
+        most = min(_SUMS_BYTES // filters, _PIXEL_BYTES // (2 * pixels)) // (groups * self.itemsize)
+        return groups, filters, max(most, _STENCIL_WINDOWS)
 
-def _without_taps(plan: ConvPlan, view: Geometry) -> Run:
-    shape = *plan.result.shape[1:3], *view.windows
+    def stencil(self, sizes: Sequence[int]) -> Stencil:
+        def allocate(script: Script, box: Box) -> Copy:
+            return self._allocate(script, [box[GROUP], range(self.plan.weight.shape[2]), *box[FIRST_PIXEL:]])
+
+        return Stencil(self.plan, self.view, self.panels, sizes, allocate, self._compute_in_scratch)
+
+    def _compute_in_scratch(self, script: Script, box: Box, copy: Copy) -> Strided:
+        plan, scheme, channels = self.plan, self.scheme, range(self.panels.channels)
+        finish, end, (sums, *biases) = (
+            plan.finish,
+            PLAIN,
+            (output.within(box) for output in self.view.outputs),
+        )
+        if not scheme.joins_rows:
+            sums = scheme.scratch_sums(script, box)
+        if scheme.can_write(plan, self.view.outputs[0]):
+            end, finish, (_, *biases) = self._split([sums, *biases])
+        result = sums = self._multiply(script, copy.reading, box, channels, sums, end)
+        if self.view.taps == self.panels.taps:
+            self.panels.note_use(script, [*box[:FIRST_PIXEL], channels])
+        shape = [*map(len, box)]
+        if finish.result != finish.accumulator:
+            result = script.array(shape, np.argsort(sums.steps).tolist(), finish.result.itemsize)
+        finishing.finish_tile(script, finish, shape, sums, [result, *biases])
+        return result
+
+
+class _Layer(NamedTuple):
+    """What the plans for all image sizes share."""
+
+    panels: Panels
+    packer: Packing
+    image: View  # the first
+    limits: dict[object, tuple[int, int, int]]  # for each form of pass
+    stencils: dict[object, Stencil]
+
+
+_layers: dict[object, _Layer] = {}
+
+
+def _layer_key(plan: ConvPlan, view: Geometry) -> object:
+    """All that the choice of a scheme, the packing and a stencil depend on."""
+
+    def form(array: View) -> tuple[int, ...]:
+        _, group_step, channel_step, *steps = (abs(step) or math.inf for step in array.strides)
+        nearest = min(group_step, channel_step, *steps)
+        return group_step == nearest, channel_step == nearest, min(steps) == nearest
+
+    return (
+        plan.weight, plan.product, plan.finish, form(plan.image), form(plan.result),
+        plan.finish.biased and plan.operands[0].strides,
+        *((*course[:3], course.windows == 1) for course in plan.passes[-1]),
+        *(course[:3] for course in view.courses),
+    )  # fmt: skip
+
+
+def _without_taps(plan: ConvPlan, phases: Phases) -> Run:
+    views = [geometry.geometry(plan, courses) for courses in phases.passes]
+    shape = *plan.result.shape[1:3], *phases.view.windows
     zeros = scripts.zeros(len(shape))
-    return finishing.of_sums(plan, shape, view.outputs, lambda script, box: zeros)
+    return _in_turn(
+        [finishing.of_sums(plan, shape, view.outputs, lambda script, box: zeros) for view in views]
+    )
 
 
 def _in_turn(runners: Sequence[Run]) -> Run:
@@ -258,32 +371,138 @@ def _in_turn(runners: Sequence[Run]) -> Run:
     return runners[0] if len(runners) == 1 else run
 
 
+def _for_now(stopgap: Run, lasting: Run, calls: float = math.inf) -> Run:
+    seconds = _STOPGAP_SECONDS
+
+    def run(addresses: Addresses, stream: int) -> None:
+        nonlocal calls, seconds
+        if calls <= 0:
+            return lasting(addresses, stream)
+        start = perf_counter()
+        stopgap(addresses, stream)
+        seconds -= perf_counter() - start
+        calls = calls - 1 if seconds > 0 else 0
+
+    return run
+
+
+def _planners(plan: ConvPlan, panels: Panels, skips: bool) -> list[_Planner | Phases]:
+    return [
+        _Planner(plan, each, panels, skips=skips) if each.view.taps else each
+        for each in geometry.phases(plan)
+    ]
+
+
+def _runner(plan: ConvPlan, planners: Sequence[_Planner | Phases]) -> Run:
+    return _in_turn(
+        [each.runner() if isinstance(each, _Planner) else _without_taps(plan, each) for each in planners]
+    )
+
+
+def _tiled(plan: ConvPlan, panels: Panels, skips: bool = True, guarded: bool = True) -> Run:
+    """If `guarded`, it minds that only finite weights make a zero in the padding the same as no tap."""
+    every = _planners(plan, panels, skips)
+    planners = [each for each in every if isinstance(each, _Planner)]
+
+    def guard(run: Run, skipping: set[bool]) -> Run:
+        return _guarded(run, plan, panels, skipping) if guarded else run
+
+    def fitted() -> Run:
+        return guard(
+            _runner(plan, every), {each.multiplier.skips for each in planners if each.view.has_zeros}
+        )
+
+    def from_copy() -> Run:
+        inner, copying = padded.with_copy(plan)
+        run = copying(_runner(inner, _planners(inner, panels, skips)))
+        return guard(run, {False for each in planners if each.view.has_zeros})
+
+    try:
+        kinds = sum(each.count_kinds() for each in planners)
+        if scripts.is_quick_to_plan(kinds, sum(each.work for each in planners)):
+            return fitted()
+    except Unsuitable:
+        return from_copy()
+    try:
+        copied = from_copy()
+    except Unsuitable:
+        return fitted()
+    return _for_now(copied, packing.on_demand(plan, fitted)) if kinds <= _MOST_LATER_KINDS else copied
+
+
+def _guarded(run: Run, plan: ConvPlan, panels: Panels, skipping: set[bool]) -> Run:
+    """`skipping` tells whether the passes that have constant padding skip it."""
+    if plan.real_zeros not in skipping:
+        return run
+    if plan.real_zeros:
+        exact = packing.on_demand(plan, lambda: _tiled(plan, panels, skips=False))
+    else:
+        exact = non_finite.in_parts(plan, panels, lambda parts: _tiled(parts, panels, guarded=False))
+    return packing.unless_finite(run, exact)
+
+
+def _from_stencils(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> Run:
+    runners, panels = [], layer.panels
+    if len(plan.passes) > _MOST_STENCIL_PASSES or len(plan.image.shape) > clipping.AXES:
+        raise Unsuitable
+    if any(view.is_padded != view.has_zeros for view, _ in groups):
+        raise Unsuitable
+    for first, passes in groups:
+        for index, courses in enumerate(passes):
+            phases = Phases(view := geometry.geometry(plan, courses) if index else first, [courses])
+            if not view.taps:
+                runners.append(_without_taps(plan, phases))
+                continue
+            planner = functools.partial(_Planner, plan, phases, panels, skips=False)
+            key = (
+                view.weight,
+                *((*course[:3], course.first_tap, course.tap_stride) for course in view.courses),
+            )
+            *extents, most = layer.limits.get(key) or layer.limits.setdefault(key, planner().stencil_limits())
+            sizes = *extents, *stencils.extents(view.windows, most)
+            if not (stencil := layer.stencils.get((key, sizes))):
+                if len(layer.stencils) >= _MOST_STENCILS:
+                    layer.stencils.clear()
+                stencil = layer.stencils[key, sizes] = planner().stencil(sizes)
+            runners.append(stencil.runner(view, _work(phases, panels)))
+    return _guarded(_in_turn(runners), plan, panels, {False for view, _ in groups if view.has_zeros})
+
+
+def _unpacked(plan: ConvPlan, phases: Phases, panels: Panels) -> Run | None:
+    """Tiles that pack their own weights, where that pays."""
+    view = phases.view
+    few = math.prod(view.windows) <= _FEW_WINDOWS and not panels.stay_cached
+    if len(plan.passes) > 1 or not (few and view.taps and panels.scheme.along == ALONG_FILTERS):
+        return None
+    careful = view.has_zeros and products.skips_padding(view, panels.scheme) == plan.real_zeros
+    if careful and not plan.real_zeros:
+        return None
+
+    def alone(skips: bool) -> Run:
+        return packing.on_demand(plan, lambda: _Planner(plan, phases, panels, True, skips).runner())
+
+    return packing.with_own_flag(alone(True), alone(False) if careful else None)
+
+
 def conv(plan: ConvPlan) -> Program:
     if not (plan.image.size and plan.weight.size):
         raise Unsuitable
     if plan.result.size <= _FEW_OUTPUTS and plan.weight.size >= _MANY_TERMS * plan.result.size:
         raise Unsuitable
-    panels, packer = packing.plain(plan, schemes.choose(plan))
     groups = geometry.phases(plan)
-    # Only finite weights make a zero in the padding the same as no tap.
-    careful = any(
-        view.has_zeros and products.skips_padding(view, panels.scheme) == plan.real_zeros
-        for view, *_ in groups
-    )
-    runners = []
-    for phases in groups:
-        if phases[0].taps:
-            runners.append(_Planner(plan, phases, panels, packs=False).runner())
-        else:
-            runners += [_without_taps(plan, view) for view in phases]
-    run = _in_turn(runners)
-    program = Program(packing.unless_finite(run, plan) if careful else run, 0, packer)
-    view = groups[0][0]
-    few = math.prod(view.windows) <= _FEW_WINDOWS and not panels.stay_cached
-    if len(plan.passes) > 1 or not (few and view.taps and panels.scheme.along == ALONG_FILTERS):
-        return program
-
-    def alone() -> Run:
-        return packing.with_own_flag(_Planner(plan, [view], panels, packs=True).runner(), plan, careful)
-
-    return program._replace(unpacked=packing.on_demand(plan, alone))
+    key = _layer_key(plan, groups[-1].view)
+    if not (layer := _layers.get(key)):
+        if len(_layers) >= _MOST_LAYERS:
+            _layers.clear()
+        layer = _layers[key] = _Layer(*packing.plain(plan, schemes.choose(plan)), plan.image, {}, {})
+        clipping.compiled()  # so that another size finds it compiled
+    panels, packer, *_ = layer
+    unpacked = _unpacked(plan, groups[0], panels)
+    work = sum(_work(each, panels) for each in groups)
+    if layer.image.shape != plan.image.shape and work <= _MOST_STENCIL_WORK * threads.available():
+        with contextlib.suppress(Unsuitable):
+            stopgap = _from_stencils(plan, groups, layer)
+            run = _for_now(stopgap, packing.on_demand(plan, lambda: _tiled(plan, panels)), _STOPGAP_CALLS)
+            unpacked = unpacked and _for_now(packing.after_packing(stopgap, packer), unpacked, _STOPGAP_CALLS)
+            return Program(run, 0, packer, unpacked)
+    return Program(_tiled(plan, panels), 0, packer, unpacked)

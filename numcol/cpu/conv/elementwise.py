@@ -21,7 +21,7 @@ from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, constant, resize
 from numcol.jit.tables import words_at
 
-_OWN_LOOPS = 3  # the interpreter runs the rest
+OWN_LOOPS = 3  # the interpreter runs the rest
 _MOST_LANES = 16  # the code that gathers them grows with their number
 SIDE = 4  # of the narrowest vector, and of a transposed block
 
@@ -123,7 +123,7 @@ def compile_routine(
 
     def emit(builder: Any, record: Value, addresses: Value) -> None:
         cursors, width = words_at(builder, addresses, len(kinds)), 1 + len(kinds)
-        words = words_at(builder, record, _OWN_LOOPS * width)
+        words = words_at(builder, record, OWN_LOOPS * width)
         loops = [words[start : start + width] for start in range(0, len(words), width)]
         along, across, *_ = loops
         with first_match(builder) as case:
@@ -155,6 +155,17 @@ def converter(conversion: Conversion) -> Compiled:
     )
 
 
+def for_transposing(loops: list[Loop]) -> list[Loop]:
+    """Of loops in the target's order, moves the one through the first source's nearest neighbours inwards."""
+    if len(loops) > 1:
+        nearest = min(range(len(loops)), key=lambda index: abs(loops[index][2]) or np.inf)
+        if nearest:
+            loops.insert(1, loops.pop(nearest))
+        if loops[0][0] < SIDE:  # too short for a vector, so any long loop does better
+            loops[:OWN_LOOPS] = sorted(loops[:OWN_LOOPS], key=lambda loop: loop[0] < SIDE)
+    return loops
+
+
 def _loops(shape: Sequence[int], arrays: Sequence[Strided]) -> list[Loop]:
     """Innermost first: the target's nearest neighbours, then the first source's. Loops merge if they can."""
     loops: list[Loop] = []
@@ -164,13 +175,7 @@ def _loops(shape: Sequence[int], arrays: Sequence[Strided]) -> list[Loop]:
             loops[-1] = (loops[-1][0] * loop[0], *loops[-1][1:])
         else:
             loops.append(loop)
-    if len(loops) > 1:
-        nearest = min(range(len(loops)), key=lambda index: abs(loops[index][2]) or np.inf)
-        if nearest:
-            loops.insert(1, loops.pop(nearest))
-        if loops[0][0] < SIDE:  # too short for a vector, so any long loop does better
-            loops[:_OWN_LOOPS] = sorted(loops[:_OWN_LOOPS], key=lambda loop: loop[0] < SIDE)
-    return loops + [(1, *[0] * len(arrays))] * (_OWN_LOOPS - len(loops))
+    return for_transposing(loops) + [(1, *[0] * len(arrays))] * (OWN_LOOPS - len(loops))
 
 
 def apply(
@@ -180,7 +185,7 @@ def apply(
         loops = _loops(shape, arrays)
         for array in arrays:
             script.touches(array, shape)
-        script.call(compiled, arrays, sum(loops[:_OWN_LOOPS], ()), [*loops[_OWN_LOOPS:], *outer])
+        script.call(compiled, arrays, sum(loops[:OWN_LOOPS], ()), [*loops[OWN_LOOPS:], *outer])
 
 
 def convert(script: Script, how: Conversion, shape: Sequence[int], target: Strided, source: Strided) -> None:

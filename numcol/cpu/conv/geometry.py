@@ -1,6 +1,7 @@
 """One pass of a plan, as the tiled paths see it. The batch is one more axis of pixels, with one tap."""
 
 import collections
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol import indexmath, tiling
-from numcol.conv_plan import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, ConvPlan, Course, Pass, View
+from numcol.conv_plan import FIRST_OPERAND, IMAGE, PACKED, RESULT, WEIGHT, ConvPlan, Course, Pass, View
 from numcol.cpu.conv.scripts import Cut, Strided, cut
 from numcol.indexmath import ceil_div
 from numcol.plan import contiguous_strides
 
 GROUP, CHANNEL, FIRST_PIXEL = range(3)  # the axes of an image; in an output, filters take the channels' place
+_FEW_TAPS = 64
 _ROW_OVERHEAD = 32  # starting a row of a tile costs about as much as so many pixels
 
 
@@ -35,10 +37,6 @@ class Geometry(NamedTuple):
         return math.prod(course.kernel for course in self.courses)
 
     @property
-    def first_tap(self) -> int:
-        return sum(int(numbers[0]) for numbers in self.tap_numbers)
-
-    @property
     def has_zeros(self) -> bool:
         """Whether any tap falls in constant padding."""
         return self.border == indexmath.CONSTANT and self.is_padded
@@ -52,6 +50,22 @@ class Geometry(NamedTuple):
         course = self.courses[axis]
         starts = self.sizes[axis] - indexmath.span(course.kernel, course.dilation) + 1
         return range(*indexmath.steps_within(-course.before, course.stride, 0, starts, course.windows))
+
+    def _alike(self, axis: int, extent: int) -> list[range]:
+        """Stretches of windows within which tiles differ only in where they lie. Where taps are further apart
+        than two tiles, each is read on its own: so it is enough that none of them crosses an edge."""
+        course = self.courses[axis]
+        if (
+            self.border != indexmath.CONSTANT
+            or course.dilation < 2 * extent * course.stride
+            or course.kernel > _FEW_TAPS
+        ):
+            return [self.inside(axis)]
+        edges = {0, course.windows}
+        for tap in range(course.kernel):
+            start = tap * course.dilation - course.before
+            edges.update(indexmath.steps_within(start, course.stride, 0, self.sizes[axis], course.windows))
+        return [range(*pair) for pair in itertools.pairwise(sorted(edges))]
 
     def pixels_read(self, extents: Sequence[int]) -> list[int]:
         """About how many pixels of each axis so many windows need."""
@@ -80,7 +94,7 @@ class Geometry(NamedTuple):
         for axis, (course, extent) in enumerate(zip(self.courses, extents, strict=True)):
             steps = self.output_steps(FIRST_PIXEL + axis)
             steps[IMAGE] = course.stride * self.image.steps[FIRST_PIXEL + axis]
-            cuts.append(cut(course.windows, extent, steps, self.inside(axis)))
+            cuts.append(cut(course.windows, extent, steps, *self._alike(axis, extent)))
         return cuts
 
     def output_steps(self, axis: int) -> dict[int, int]:
@@ -125,13 +139,28 @@ def geometry(plan: ConvPlan, courses: Pass) -> Geometry:
     return view
 
 
-def phases(plan: ConvPlan) -> list[list[Geometry]]:
-    """The passes, in groups that differ only in their first tap and their first output."""
+class Phases(NamedTuple):
+    """Passes that differ only in their first tap and their first output."""
+
+    view: Geometry  # of the first
+    passes: list[Pass]
+
+    def shifts(self, plan: ConvPlan, tap_step: int) -> dict[int, np.ndarray]:
+        """How far from the first pass's each one's buffers lie."""
+        firsts = np.array([[(c.first_tap, c.first_output) for c in courses] for courses in self.passes])
+        taps, outputs = (firsts - firsts[0]).transpose(2, 0, 1)
+        views = {RESULT: plan.result, **dict(enumerate(plan.operands, FIRST_OPERAND))}
+        shifts = {buffer: outputs @ view.strides[3:] for buffer, view in views.items()}
+        return shifts | {PACKED: taps @ contiguous_strides(plan.weight.shape[3:], tap_step)}
+
+
+def phases(plan: ConvPlan) -> list[Phases]:
     found = collections.defaultdict(list)
     for courses in plan.passes:
-        key = tuple(course._replace(first_tap=0, first_output=0) for course in courses)
-        found[key].append(geometry(plan, courses))
-    return list(found.values())
+        found[tuple((*course[:5], course.tap_stride, course.output_stride) for course in courses)].append(
+            courses
+        )
+    return [Phases(geometry(plan, passes[0]), passes) for passes in found.values()]
 
 
 def _axis_by_axis(plan: ConvPlan, courses: Pass) -> Geometry:

@@ -17,6 +17,7 @@ from llvmlite import ir
 
 from numcol import dtypes, host
 from numcol.arithmetic import INT32, working
+from numcol.arrays.numpy import address_of
 from numcol.conv_plan import IMAGE, PACKED, WEIGHT, WORKSPACE, Addresses, ConvPlan, Packing
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled
@@ -164,27 +165,42 @@ def on_demand(plan: ConvPlan, runner: Callable[[], Run]) -> Run:
     return lambda addresses, stream: planned()(addresses, stream)
 
 
-def _general(plan: ConvPlan) -> Run:
-    return on_demand(plan, lambda: general.conv(plan).run)
-
-
-def unless_finite(run: Run, plan: ConvPlan) -> Run:
-    """Leaves weights that are not all finite to the general kernel."""
-    exact = _general(plan)
+def unless_finite(run: Run, exact: Run) -> Run:
+    """Leaves packed weights that are not all finite to `exact`."""
     return lambda addresses, stream: (exact if _flag(addresses).value else run)(addresses, stream)
 
 
-def with_own_flag(run: Run, plan: ConvPlan, careful: bool) -> Run:
-    """For tiles that pack their own weights. Only afterwards is it known whether those were finite."""
-    exact = _general(plan)
+def with_own_flag(run: Run, exact: Run | None) -> Run:
+    """The same for tiles that pack their own weights. Only afterwards is it known whether those were finite,
+    so a call first expects what the one before it found."""
+    spoiled = False
 
-    def checked(addresses: Addresses, stream: int) -> None:
+    def finds_any(run: Run, addresses: Addresses, stream: int) -> bool:
         flag = ctypes.c_int64()
         run([*addresses[:_FLAG], ctypes.addressof(flag), *addresses[_FLAG + 1 :]], stream)
-        if careful and flag.value:
-            exact(addresses, stream)
+        return bool(flag.value)
+
+    def checked(addresses: Addresses, stream: int) -> None:
+        nonlocal spoiled
+        if exact and spoiled and finds_any(exact, addresses, stream):
+            return
+        spoiled = found = finds_any(run, addresses, stream)
+        if exact and found:
+            finds_any(exact, addresses, stream)
 
     return checked
+
+
+def after_packing(run: Run, packer: Packing) -> Run:
+    """For a caller that brings no packed weights."""
+
+    def both(addresses: Addresses, stream: int) -> None:
+        block = np.empty(packer.size + host.LINE, np.uint8)
+        addresses = [*addresses[:PACKED], round_up(address_of(block), host.LINE), *addresses[PACKED + 1 :]]
+        packer.run(addresses, stream)
+        run(addresses, stream)
+
+    return both
 
 
 def _blocks(total: int, size: int) -> list[tuple[int, int, int]]:

@@ -19,7 +19,7 @@ from numcol.conv_plan import FIRST_OPERAND, IMAGE, RESULT, Addresses, ConvPlan, 
 from numcol.cpu import threads
 from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import fetching, interpreter
-from numcol.cpu.conv.interpreter import CALL_WORDS, COUNTER_BYTES, SCRATCH, TABLE, Call, Header
+from numcol.cpu.conv.interpreter import CALL_WORDS, COUNTER_BYTES, SCRATCH, TABLE, TILE_WORDS, Call, Header
 from numcol.indexmath import ceil_div
 from numcol.tiling import Unsuitable
 
@@ -28,11 +28,13 @@ Box = Sequence[range]
 Loop = tuple[int, ...]  # times, then each operand's step
 
 _MOST_KINDS = 4096  # more take seconds to plan; only absurd padding has them
+_QUICK_KINDS, _KIND_WORK = 28, 64 << 20  # planning a kind takes no longer than so much work
 _CACHED_BYTES = max(8 << 20, host.CACHE_BYTES // 4)  # an image and a result of this size need no fetching
 _LEAST_ROOM, _LEAST_OWN_ROOM = 1 << 20, 192 << 10  # in all, and for a thread: not worth losing threads for
 _FILLED = 0.85  # of the room; the rest is for the other jobs, and for planning
 _HEADER_WORDS = len(Header._fields)
 _ZERO_WORDS = host.LINE // 8  # they follow the header, and hold a vector of zeros
+_NOTHING = np.zeros(0, np.int64)
 
 
 def round_up(number: int, unit: int) -> int:
@@ -96,16 +98,28 @@ class Cut(NamedTuple):
     steps: Mapping[int, int]  # for each buffer that moves, its bytes from one index to the next
 
 
-def cut(total: int, extent: int, steps: Mapping[int, int], alike: range | None = None) -> Cut:
-    """Whole tiles that lie within `alike` are of one kind, and every other has its own."""
-    alike = range(total) if alike is None else alike
-    low = min(round_up(alike.start, extent), round_up(total, extent))
-    count = max(0, (alike.stop - low) // extent)
-    if ceil_div(total, extent) - count > _MOST_KINDS:
-        raise Unsuitable
-    runs = [(start, 1) for start in range(0, low, extent)] + [(low, count)] * (count > 0)
-    runs += [(start, 1) for start in range(low + count * extent, total, extent)]
+def cut(total: int, extent: int, steps: Mapping[int, int], *alike: range) -> Cut:
+    """Whole tiles that lie within one range of `alike` are of one kind, and every other has its own. The
+    ranges rise, and by default there is one for all."""
+    runs: list[tuple[int, int]] = []
+    done = 0
+    for same in (*(alike or [range(total)]), range(total, total)):
+        low = max(round_up(min(same.start, total), extent), done)
+        count = max(0, (same.stop - low) // extent)
+        if len(runs) + (low - done) // extent > _MOST_KINDS:
+            raise Unsuitable
+        runs += [(start, 1) for start in range(done, low, extent)] + [(low, count)] * (count > 0)
+        done = low + count * extent
     return Cut([range(start, min(start + extent, total)) for start, _ in runs], [n for _, n in runs], steps)
+
+
+def count_kinds(cuts: Iterable[Cut]) -> int:
+    return math.prod(len(axis.firsts) for axis in cuts)
+
+
+def is_quick_to_plan(kinds: int, work: int) -> bool:
+    """Whether so many kinds of tile take under 50 ms, beside the time of the call itself."""
+    return kinds <= _QUICK_KINDS + work // _KIND_WORK
 
 
 class Script:
@@ -163,12 +177,13 @@ class Script:
 
     def requests(self) -> list[np.ndarray]:
         """For the opening and for the body."""
-        boxes = self._boxes if self.runs else []
+        if not (self.runs and (boxes := self._boxes)):
+            return [_NOTHING, _NOTHING]
         opening, body = (
             [need for array, shape in some for need in fetching.need(*array[:2], shape, array.steps)]
             for some in (boxes[: self._opening_boxes], boxes[self._opening_boxes :])
         )
-        lines = fetching.lines_per_request(opening + body, max(self.runs, 1))
+        lines = fetching.lines_per_request(opening + body, self.runs)
         return [fetching.requests(needs, lines) for needs in (opening, body)]
 
     def end_opening(self) -> None:
@@ -184,7 +199,7 @@ class Job:
     """Tiles that can run side by side: each box of `cuts`, with the last axis counting fastest."""
 
     def __init__(self, plan: ConvPlan, cuts: Sequence[Cut], write: Callable[[Script, Box], None]) -> None:
-        if math.prod(len(axis.firsts) for axis in cuts) > _MOST_KINDS:
+        if count_kinds(cuts) > _MOST_KINDS:
             raise Unsuitable
         self.cached = {SCRATCH, TABLE}  # buffers that are not worth fetching
         if bytes_in(plan.image, plan.result) <= _CACHED_BYTES:
@@ -200,9 +215,9 @@ class Job:
         kinds, shifts = np.zeros(1, np.int64), np.zeros((1, self._buffers), np.int64)
         for axis in cuts:
             if axis.counts != [1]:
-                own = np.repeat(np.arange(len(axis.counts)), axis.counts)
+                own = np.arange(len(axis.counts)).repeat(axis.counts)
                 moved = np.concatenate([np.arange(count) for count in axis.counts]) * len(axis.firsts[0])
-                steps = np.outer(moved, [axis.steps.get(buffer, 0) for buffer in range(self._buffers)])
+                steps = moved[:, None] * [axis.steps.get(buffer, 0) for buffer in range(self._buffers)]
                 kinds = np.add.outer(kinds * len(axis.counts), own).ravel()
                 shifts = (shifts[:, None] + steps).reshape(-1, self._buffers)
         self._kinds = kinds
@@ -211,9 +226,9 @@ class Job:
     def __len__(self) -> int:
         return len(self._kinds)
 
-    def repeat(self, run: int, shifts: Sequence[Mapping[int, int]]) -> None:
+    def repeat(self, run: int, shifts: Mapping[int, np.ndarray]) -> None:
         """Does each `run` of tiles once for each of the further `shifts` of the buffers."""
-        moved = np.array([[each.get(buffer, 0) for buffer in range(self._buffers)] for each in shifts])
+        moved = np.column_stack([shifts.get(buffer, 0 * shifts[RESULT]) for buffer in range(self._buffers)])
         self._kinds = self._kinds.reshape(-1, run).repeat(len(moved), axis=0).ravel()
         self.shifts = (self.shifts.reshape(-1, 1, run, self._buffers) + moved[:, None]).reshape(
             -1, self._buffers
@@ -244,19 +259,39 @@ class Job:
         `tasks` its task, whose tiles one thread takes in order. Only as many threads run as have `room`
         for their scratch memory."""
         tiles = np.arange(len(self))
-        batches = tiles if batches is None else batches
-        last = np.append(batches[1:] != batches[:-1], True)
-        edges = np.concatenate(
-            [[0], tiles[1:] if tasks is None else np.diff(tasks).nonzero()[0] + 1, [len(tiles)]]
+        edges = np.append(
+            0, tiles + 1 if tasks is None else np.append(np.diff(tasks).nonzero()[0] + 1, len(tiles))
         )
+        return self._launcher(edges, self._records(tiles if batches is None else batches), work, room)
+
+    def repeater(self, batches: np.ndarray, counted: int) -> Callable[[int, int], Run]:
+        """From a number of tiles and their work, the runner that goes through this job's again and again. The
+        buffer `counted` moves on by one for each tile."""
+        records, self._parts = self._records(batches), [np.concatenate(self._parts)]
+        change = np.zeros(records.shape[1], np.int64)
+        change[0], change[TILE_WORDS + counted] = batches[-1] + 1, len(self)
+
+        def runner(tiles: int, work: int) -> Run:
+            edges = np.arange(tiles + 1)
+            return self._launcher(
+                edges, records + edges[: tiles // len(self), None, None] * change, work, None
+            )
+
+        return runner
+
+    def _records(self, batches: np.ndarray) -> np.ndarray:
+        last = np.append(batches[1:] != batches[:-1], True)
         closing, opening, body, stop, *requests = np.array(self._scripts)[self._kinds].T
-        records = np.column_stack(
+        return np.column_stack(
             [batches, opening, body, np.where(last, stop, closing), *requests, self.shifts]
         )
-        records = np.vstack([records, 0 * records[:1]])  # the last tile too looks at the next
-        count, first_task, first_tile = len(edges) - 1, self.add(edges) // 8, self.add(records) // 8
-        table = np.concatenate(self._parts)
-        table[:_HEADER_WORDS] = Header(self._buffers, count, first_task, first_tile, self._scratch_bytes)
+
+    def _launcher(self, edges: np.ndarray, records: np.ndarray, work: int, room: int | None) -> Run:
+        beyond = np.zeros(records.shape[-1], np.int64)  # the last tile too looks at the next
+        table, count = np.concatenate([*self._parts, edges, records.ravel(), beyond]), len(edges) - 1
+        table[:_HEADER_WORDS] = Header(
+            self._buffers, count, self._words, self._words + len(edges), self._scratch_bytes
+        )
         scratch = round_up(self._scratch_bytes + interpreter.own_scratch_bytes(self._buffers), threads.PAGE)
         most = count
         if room is not None:

@@ -4,15 +4,17 @@ Along each axis the copy is made of *strands* of evenly spaced pixels: one for t
 phase of the stride, or one for each tap. So neither a stride nor a dilation copies what no tap reads.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from numcol import indexmath
-from numcol.conv_plan import Course
+from numcol.conv_plan import IMAGE, Course
 from numcol.cpu.conv import elementwise
 from numcol.cpu.conv.elementwise import Conversion
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP, Geometry
@@ -46,6 +48,16 @@ class _Piece(NamedTuple):
     length: int
     pixel: int  # -1 for zeros
     pixel_step: int
+    strands: int = 1  # so many strands have such a piece, each a dilation further on
+
+
+class Copy(NamedTuple):
+    """Room for a tile's pixels."""
+
+    array: Strided  # (groups, channels, *places in a strand, *strands)
+    shape: list[int]
+    strands: list[_Strands]
+    reading: Reading
 
 
 def in_place(script: Script, view: Geometry, box: Box) -> Reading:
@@ -73,9 +85,11 @@ def _strands(course: Course, windows: int, adjacent: bool) -> _Strands:
     kernel, stride, dilation = course[:3]
     places, step = range(0, kernel * dilation, dilation), math.gcd(stride, dilation * (kernel > 1))
     choices = [
-        _Strands([0], step, ceil_div(indexmath.reach(windows, kernel, stride, dilation), step)),
+        _Strands((0,), step, ceil_div(indexmath.reach(windows, kernel, stride, dilation), step)),
         _Strands(
-            sorted({place % stride for place in places[:stride]}), stride, windows + places[-1] // stride
+            tuple(sorted({place % stride for place in places[:stride]})),
+            stride,
+            windows + places[-1] // stride,
         ),
         _Strands(places, stride, windows),
     ]
@@ -87,31 +101,36 @@ def _mirrored(positions: range, size: int, border: int) -> Iterator[tuple[int, i
     if border == indexmath.CONSTANT:
         yield len(positions), -1, 0
         return
-    pixels, start = [indexmath.source_pixel(position, size, border) for position in positions], 0
-    while start < len(pixels):
-        stop = min(start + 2, len(pixels))
-        step = pixels[stop - 1] - pixels[start]
-        while stop < len(pixels) and pixels[stop] - pixels[stop - 1] == step:
-            stop += 1
-        yield stop - start, pixels[start], step
-        start = stop
+    period = indexmath.border_period(size, border)
+    step = 0 if border == indexmath.EDGE else positions.step % period
+    while positions:
+        phase = positions[0] % period
+        stop, direction = (size, 1) if phase < size else (period, -1)
+        length = min(ceil_div(stop - phase, step), len(positions)) if step else len(positions)
+        yield length, indexmath.source_pixel(positions[0], size, border), direction * step
+        positions = positions[length:]
 
 
+@functools.lru_cache(maxsize=64)  # a job's kinds of tile combine a few of each axis
 def _pieces(course: Course, size: int, border: int, windows: range, strands: _Strands) -> list[_Piece]:
     first = windows.start * course.stride - course.before
     stop = first + indexmath.reach(len(windows), *course[:3])
-    pieces = []
+    if isinstance(strands.starts, range) and first >= 0 and stop <= size:
+        return [_Piece(0, 0, strands.length, first, strands.step, course.kernel)]
+    pieces: list[_Piece] = []
     for strand, start in enumerate(strands.starts):
         positions = range(first + start, stop, strands.step)[: strands.length]
         low, high = indexmath.steps_within(positions.start, strands.step, 0, size, len(positions))
         at = 0
-        for length, pixel, step in (
-            *_mirrored(positions[:low], size, border),
-            (high - low, positions.start + low * strands.step, strands.step),
-            *_mirrored(positions[high:], size, border),
+        for length, pixel, step in itertools.chain(
+            _mirrored(positions[:low], size, border),
+            [(high - low, positions.start + low * strands.step, strands.step)],
+            _mirrored(positions[high:], size, border),
         ):
             if length:
                 pieces.append(_Piece(strand, at, length, pixel, step))
+            if len(pieces) > _MOST_PIECES:
+                raise Unsuitable
             at += length
     return pieces
 
@@ -125,21 +144,17 @@ def _tap_offsets(course: Course, strands: _Strands, strand_step: int, step: int)
     )
 
 
-def stage(
+def allocate(
     script: Script,
     view: Geometry,
     how: Conversion,
     box: Box,
     innermost: int,
-    *,
-    lanes: int = 1,
-    zeros: bool = True,
+    lanes: int,
     adjacent: bool = False,
-) -> Reading:
-    """Copies what `box` reads, with the GROUP, CHANNEL or FIRST_PIXEL axes innermost.
-
-    Vectors of `lanes` may be read along those, past their end. Without `zeros`, constant padding is left out.
-    """
+) -> Copy:
+    """For what `box` reads, with the GROUP, CHANNEL or FIRST_PIXEL axes innermost. Vectors of `lanes` may be
+    read along those, past their end."""
     groups, channels, *windows = box
     strands = [
         _strands(course, len(span), adjacent) for course, span in zip(view.courses, windows, strict=True)
@@ -164,12 +179,20 @@ def stage(
         copy = script.array(padded, [innermost, GROUP + CHANNEL - innermost, *pixel_axes], itemsize)
         if padded != shape:  # stale bits may be subnormal, which is slow
             elementwise.clear(script, how, padded, copy)
+    axes = list(zip(view.courses, strands, copy.steps[-rank:], copy.steps[FIRST_PIXEL:-rank], strict=True))
+    advances = (course.stride // own.step * step for course, own, _, step in axes)
+    first = copy._replace(steps=(*copy.steps[:FIRST_PIXEL], *advances))
+    return Copy(copy, shape, strands, Reading(first, [_tap_offsets(*axis) for axis in axes]))
 
+
+def fill(script: Script, view: Geometry, how: Conversion, box: Box, copy: Copy, zeros: bool = True) -> None:
+    """Without `zeros`, constant padding is left out."""
+    (groups, channels, *windows), (array, shape, strands, _) = box, copy
     pieces = [
         _pieces(course, size, view.border, span, own)
         for course, size, span, own in zip(view.courses, view.sizes, windows, strands, strict=True)
     ]
-    shown = [[piece for piece in axis if piece.pixel >= 0] for axis in pieces]
+    shown, rank = [[piece for piece in axis if piece.pixel >= 0] for axis in pieces], len(windows)
     if math.prod(map(len, shown)) > _MOST_PIECES:
         raise Unsuitable
     for axis, own in enumerate(pieces, FIRST_PIXEL):
@@ -177,17 +200,20 @@ def stage(
             if piece.pixel < 0 and zeros:
                 slab = list(shape)
                 slab[axis], slab[axis + rank] = piece.length, 1
-                start = piece.start * copy.steps[axis] + piece.strand * copy.steps[axis + rank]
-                elementwise.clear(script, how, slab, copy.shifted(start))
+                start = piece.start * array.steps[axis] + piece.strand * array.steps[axis + rank]
+                elementwise.clear(script, how, slab, array.shifted(start))
+    plain, along = view.image.steps[:FIRST_PIXEL], view.image.steps[FIRST_PIXEL:]
+    across = [course.dilation * step for course, step in zip(view.courses, along, strict=True)]
     for chosen in itertools.product(*shown):
-        strand, starts, lengths, pixels, steps = zip(*chosen, strict=True)
-        source = view.image.at([groups.start, channels.start, *pixels])
-        source = source._replace(steps=tuple(map(math.prod, zip(source.steps, (1, 1, *steps), strict=True))))
-        target = copy.at([0, 0, *starts, *strand])._replace(steps=copy.steps[:-rank])
-        elementwise.convert(script, how, [*shape[:FIRST_PIXEL], *lengths], target, source)
+        strand, starts, lengths, pixels, steps, counts = zip(*chosen, strict=True)
+        offset = view.image.at([groups.start, channels.start, *pixels]).offset
+        source = Strided(IMAGE, offset, (*plain, *map(operator.mul, along, steps), *across))
+        target = array.at([0, 0, *starts, *strand])
+        elementwise.convert(script, how, [*shape[:FIRST_PIXEL], *lengths, *counts], target, source)
 
-    axes = list(zip(view.courses, strands, copy.steps[-rank:], copy.steps[FIRST_PIXEL:-rank], strict=True))
-    advances = (course.stride // own.step * step for course, own, _, step in axes)
-    return Reading(
-        copy._replace(steps=(*copy.steps[:FIRST_PIXEL], *advances)), [_tap_offsets(*axis) for axis in axes]
-    )
+
+def stage(script: Script, view: Geometry, how: Conversion, box: Box, innermost: int, lanes: int) -> Reading:
+    """Copies what `box` reads."""
+    copy = allocate(script, view, how, box, innermost, lanes)
+    fill(script, view, how, box, copy)
+    return copy.reading

@@ -5,6 +5,7 @@ second job adds the shares up, in order. Nothing here depends on the number of t
 So that the error hardly grows with the windows, a long task adds its sums to its share a batch at a time.
 """
 
+import contextlib
 import ctypes
 import math
 from collections.abc import Sequence
@@ -12,7 +13,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from numcol.conv_plan import IMAGE, RESULT, WEIGHT, WORKSPACE, Addresses, ConvPlan, Program
-from numcol.cpu.conv import elementwise, finishing, geometry, microkernel, packing, schemes, scripts, staging
+from numcol.cpu.conv import (
+    elementwise,
+    finishing,
+    geometry,
+    microkernel,
+    packing,
+    padded,
+    schemes,
+    scripts,
+    staging,
+)
 from numcol.cpu.conv.elementwise import Conversion
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP
 from numcol.cpu.conv.interpreter import SCRATCH
@@ -85,6 +96,12 @@ class _Planner:
         self.task_tiles = ceil_div(view.count_tiles(self.windows), self.shares)
         self.in_batches = self.task_tiles > _PLAIN_TILES
 
+    def is_quick(self) -> bool:
+        boxes = (cut(size, extent, {}) for size, extent in zip(self.shape, self.extents, strict=False))
+        return scripts.is_quick_to_plan(
+            scripts.count_kinds([*boxes, *self.view.pixel_cuts(self.windows)]), self.work
+        )
+
     def program(self) -> Program:
         view, weight = self.view, self.view.weight
         image_steps = view.image.steps[GROUP], 0, view.image.steps[CHANNEL]
@@ -136,9 +153,9 @@ class _Planner:
     def _write(self, script: Script, tile: Box) -> None:
         scheme, box = self.scheme, tile[:3]
         shape = *map(len, box), *self.shape[3:]
-        padded = round_up(shape[0], scheme.groups), round_up(shape[1], scheme.filters), *shape[2:]
-        sums, copy = script.array(padded, self.order, self.dtype.itemsize), Conversion(self.dtype, self.dtype)
-        elementwise.clear(script, copy, padded, sums)
+        whole = round_up(shape[0], scheme.groups), round_up(shape[1], scheme.filters), *shape[2:]
+        sums, copy = script.array(whole, self.order, self.dtype.itemsize), Conversion(self.dtype, self.dtype)
+        elementwise.clear(script, copy, whole, sums)
         script.end_opening()
         self._multiply(script, tile, sums)
         script.start_closing()
@@ -156,7 +173,7 @@ class _Planner:
         lanewise = scheme.along == ALONG_GROUPS
         reading = staging.stage(
             script, view, scheme.conversion(plan, "image"), [groups, channels, *windows],
-            GROUP if lanewise else FIRST_PIXEL, lanes=scheme.groups,
+            GROUP if lanewise else FIRST_PIXEL, scheme.groups,
         )  # fmt: skip
         counts = [len(span) for span in windows]
         inner = len(counts) - 1 if counts[-1] >= _SHORT_RUN else counts.index(max(counts))
@@ -206,4 +223,13 @@ class _Planner:
 def weight_gradient(plan: ConvPlan) -> Program:
     if not (plan.image.size and plan.result.size and plan.real_zeros):
         raise Unsuitable
-    return _Planner(plan).program()
+    planner = _Planner(plan)
+    with contextlib.suppress(Unsuitable):
+        if planner.is_quick():
+            return planner.program()
+    try:
+        inner, copying = padded.with_copy(plan)
+    except Unsuitable:
+        return planner.program()
+    program = _Planner(inner).program()
+    return program._replace(run=copying(program.run))

@@ -152,7 +152,7 @@ class _Planner:
         algorithm, how = self.algorithm, self.scheme.conversion(self.plan, "image")
         values = self._by_point(script, math.prod(counts) * depth)
         with script.temporaries():
-            pixels = staging.stage(script, self.view, how, box, CHANNEL, lanes=self.scheme.lanes).first
+            pixels = staging.stage(script, self.view, how, box, CHANNEL, self.scheme.lanes).first
             loops = [(times, own, step) for times, step, own in self._patch_loops(counts, pixels, depth)]
             steps = tuple(step // algorithm.stride for step in pixels.steps[-2:])
             arrays = values, pixels._replace(steps=steps)

@@ -1,0 +1,55 @@
+"""Pads the whole image beforehand, where too many tiles touch the padding to plan each."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from numcol import indexmath
+from numcol.arrays.base import HOST, Array
+from numcol.arrays.numpy import NUMPY, address_of
+from numcol.conv_plan import IMAGE, Addresses, ConvPlan
+from numcol.cpu.conv.scripts import Run, bytes_in, dense_steps
+from numcol.tiling import Unsuitable
+
+_MODES = {border: name for name, border in indexmath.BORDERS.items()}
+_MOST_GROWTH, _SMALL_BYTES = 8, 64 << 20  # of the copy: beside the image and the result, or in any case
+
+
+def _pads(plan: ConvPlan, axis: int) -> tuple[int, int]:
+    courses = [courses[axis] for courses in plan.passes if courses[axis].kernel]
+    stops = (indexmath.reach(course.windows, *course[:3]) - course.before for course in courses)
+    return max([0, *(course.before for course in courses)]), max(
+        [0, *(s - plan.image.shape[3 + axis] for s in stops)]
+    )
+
+
+def with_copy(plan: ConvPlan) -> tuple[ConvPlan, Callable[[Run], Run]]:
+    """The plan for a padded copy of the image, and what makes a runner of that plan one of this."""
+    image = plan.image
+    pads = [(0, 0)] * 3 + [_pads(plan, axis) for axis in range(len(image.shape) - 3)]
+    shape = tuple(size + sum(pad) for size, pad in zip(image.shape, pads, strict=True))
+    order = sorted(range(len(shape)), key=lambda axis: -abs(image.strides[axis]) or -math.inf)
+    steps, size = dense_steps(shape, order[::-1], image.dtype.itemsize)
+    if shape == image.shape or size > max(_MOST_GROWTH * bytes_in(image, plan.result), _SMALL_BYTES):
+        raise Unsuitable
+    passes = tuple(
+        tuple(
+            course._replace(before=course.before - pad[0])
+            for course, pad in zip(courses, pads[3:], strict=True)
+        )
+        for courses in plan.passes
+    )
+    strides = tuple(step * (length > 1) for step, length in zip(steps, shape, strict=True))
+    bits = np.dtype(f"u{image.dtype.itemsize}") if image.dtype.itemsize <= 8 else image.dtype
+
+    def copying(runner: Run) -> Run:
+        def run(addresses: Addresses, stream: int) -> None:
+            pixels = Array(None, NUMPY, addresses[IMAGE], image.shape, image.strides, bits, HOST).numpy()
+            copy = np.pad(pixels.transpose(order), [pads[axis] for axis in order], _MODES[plan.border])  # type: ignore[call-overload]
+            copy = np.ascontiguousarray(copy)
+            runner([address_of(copy), *addresses[IMAGE + 1 :]], stream)
+
+        return run
+
+    return plan._replace(image=image._replace(shape=shape, strides=strides), passes=passes), copying
