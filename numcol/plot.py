@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import io
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,9 +27,14 @@ _UNCOVERED_COLOUR = "#f4b6a0"
 _SEAM_COLOUR = "#56a0e0"
 # Beyond these, marks would run into each other.
 _MOST_RULED_PIXELS = 64
+_MOST_DOTS = 32
 _MOST_NUMBERED_PIXELS = 20
 _MOST_ROWS = 16
 _CHANNEL_COUNTS = (1, 3, 4)
+_LEAST_ZOOM = 7  # a window that would gain less is not shown enlarged
+_IMAGE_OPACITY = 0.6  # pale, so that the marks stand out
+
+View = tuple[range, ...]  # the positions that are drawn, along each axis
 
 
 def _matplotlib(module: str) -> Any:
@@ -85,25 +91,25 @@ def _padded(slide: Slide) -> int:
     return slide.before + slide.size + slide.after
 
 
-def _draw_pixels(ax: Axes, down: Slide, across: Slide) -> None:
+def _whole_view(*course: Slide) -> View:
+    return tuple(range(-slide.before, slide.size + slide.after) for slide in course)
+
+
+def _shows_pixels(view: View) -> bool:
+    return max(map(len, view)) <= _MOST_RULED_PIXELS
+
+
+def _draw_pixels(ax: Axes, down: Slide, across: Slide, view: View) -> None:
     """The image in white on its padding in grey, with pixels centred on whole numbers."""
-    left, right = -across.before - 0.5, across.size + across.after - 0.5
-    top, bottom = -down.before - 0.5, down.size + down.after - 0.5
+    (top, bottom), (left, right) = ((seen.start - 0.5, seen.stop - 0.5) for seen in view)
     image = (across.size - 1) / 2, (down.size - 1) / 2, across.size, down.size
     _boxes(ax, *image, facecolor="white", edgecolor="black", linewidth=1, zorder=0.5)
-    if max(_padded(down), _padded(across)) <= _MOST_RULED_PIXELS:
+    if _shows_pixels(view):
         rule = {"color": "black", "alpha": 0.15, "linewidth": 0.6, "zorder": 0.6}
         ax.vlines(np.arange(left, right), top, bottom, **rule)
         ax.hlines(np.arange(top, bottom), left, right, **rule)
-    _boxes(
-        ax,
-        (left + right) / 2,
-        (top + bottom) / 2,
-        right - left,
-        bottom - top,
-        color=_PADDING_COLOUR,
-        zorder=0,
-    )
+    y, x = ((slide.size - 1 + slide.after - slide.before) / 2 for slide in (down, across))
+    _boxes(ax, x, y, _padded(across), _padded(down), color=_PADDING_COLOUR, zorder=0)
     # Without a margin, outlines at the edge would be cut.
     across_margin, down_margin = (right - left) / 100, (bottom - top) / 100
     ax.set(xlim=(left - across_margin, right + across_margin), ylim=(bottom + down_margin, top - down_margin))
@@ -115,44 +121,108 @@ def _positions(slide: Slide, window: Any, tap: Any) -> Any:
     return indexmath.place(window, tap, slide.stride, slide.dilation) - slide.before
 
 
+def _span(slide: Slide) -> int:
+    return indexmath.span(slide.kernel, slide.dilation)
+
+
 def _draw_window(
-    ax: Axes, course: tuple[Slide, Slide], index: tuple[int, int], colour: str, mark: float, label: str
+    ax: Axes,
+    course: Sequence[Slide],
+    view: View,
+    index: tuple[int, int],
+    colour: str,
+    mark: float,
+    label: str,
 ) -> None:
     """Its outline, and a square of side `mark` on each tap."""
     pairs = list(zip(course, index, strict=True))
     y, x = (_positions(slide, window, (slide.kernel - 1) / 2) for slide, window in pairs)
-    height, width = (indexmath.span(slide.kernel, slide.dilation) - (1 - mark) / 2 for slide in course)
-    tint = _matplotlib("colors").to_rgba(colour, 0.12)
+    height, width = (_span(slide) - (1 - mark) / 2 for slide in course)
+    tint = _matplotlib("colors").to_rgba(colour, 0.12 if _shows_pixels(view) else 0.35)
     _boxes(ax, x, y, width, height, facecolor=tint, edgecolor=colour, linewidth=1.2, label=label)
-    if max(slide.kernel for slide in course) <= _MOST_RULED_PIXELS:
+    if _shows_pixels(view):
         ys, xs = (_positions(slide, window, np.arange(slide.kernel)) for slide, window in pairs)
         _boxes(ax, xs, ys, mark, mark, facecolor=colour, linewidth=0, zorder=2, gid="taps")
 
 
 def _draw_rows(ax: Axes, slide: Slide, shown: list[int]) -> None:
     rows = Slide(size=len(shown), kernel=1, stride=1, dilation=1, before=0, after=0, windows=len(shown))
-    _draw_pixels(ax, rows, slide)
+    view = _whole_view(rows, slide)
+    _draw_pixels(ax, rows, slide, view)
     for row, window in enumerate(shown):
-        _draw_window(ax, (rows, slide), (row, window), _WINDOW_COLOURS[0], 0.6, "")
+        _draw_window(ax, (rows, slide), view, (row, window), _WINDOW_COLOURS[0], 0.6, "")
     ax.set_yticks(range(len(shown)), map(str, shown))
     ax.set(xlabel="pixel", ylabel="window", aspect="equal" if _padded(slide) <= 4 * len(shown) else "auto")
 
 
-def _draw_plane(ax: Axes, down: Slide, across: Slide, shown: list[int]) -> None:
-    _draw_pixels(ax, down, across)
+def _draw_first_taps(ax: Axes, course: Sequence[Slide], view: View) -> None:
+    density = max(map(len, view)) / min(
+        (slide.stride for slide in course if slide.windows > 1), default=math.inf
+    )
+    if density <= _MOST_DOTS:
+        ys, xs = (
+            _positions(
+                slide,
+                np.arange(
+                    *indexmath.steps_within(-slide.before, slide.stride, seen.start, seen.stop, slide.windows)
+                ),
+                0,
+            )
+            for slide, seen in zip(course, view, strict=True)
+        )
+        dots = {"markersize": 4 if density <= _MOST_DOTS / 2 else 3, "mec": "white", "mew": 0.4, "zorder": 3}
+        ax.plot(*map(np.ravel, np.meshgrid(xs, ys)), "ko", label="first taps", **dots)
+
+
+def _draw_view(ax: Axes, course: Sequence[Slide], view: View, shown: list[int], levels: Any) -> None:
+    down, across = course
+    if levels is not None:
+        extent = -0.5, across.size - 0.5, down.size - 0.5, -0.5
+        ax.imshow(levels, "gray", vmin=0, vmax=1, extent=extent, alpha=_IMAGE_OPACITY, zorder=0.55)
+    _draw_pixels(ax, down, across, view)
     # Each is smaller than the one before, so that taps on the same pixel all show.
     marks = np.linspace(0.76, 0.36, len(shown))
     for turn, window in enumerate(shown):
         colour = _WINDOW_COLOURS[turn % len(_WINDOW_COLOURS)]
         _draw_window(
-            ax, (down, across), divmod(window, across.windows), colour, marks[turn], f"window {window}"
+            ax, course, view, divmod(window, across.windows), colour, marks[turn], f"window {window}"
         )
-    if max(down.windows, across.windows) <= _MOST_RULED_PIXELS:
-        xs, ys = np.meshgrid(*(_positions(slide, np.arange(slide.windows), 0) for slide in (across, down)))
-        dot = 3 if max(down.windows, across.windows) <= _MOST_NUMBERED_PIXELS else 1
-        ax.plot(xs.ravel(), ys.ravel(), "ko", markersize=dot, zorder=3, label="first taps")
+    _draw_first_taps(ax, course, view)
     ax.set_aspect("equal")
+
+
+def _draw_plane(ax: Axes, course: Sequence[Slide], shown: list[int], levels: Any) -> None:
+    view = _whole_view(*course)
+    _draw_view(ax, course, view, shown, levels)
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small", handlelength=1)
+    side = max(_span(slide) + min(slide.stride, _span(slide)) for slide in course) + 2
+    if max(map(len, view)) > max(_MOST_DOTS, _LEAST_ZOOM * side):
+        corner = map(_positions, course, divmod(shown[0], course[1].windows), (0, 0))
+        inset = ax.inset_axes((0.05, 0.05, 0.5, 0.5), anchor="SW")
+        _draw_view(inset, course, tuple(range(at - 1, at - 1 + side) for at in corner), shown, levels)
+        inset.spines[:].set_visible(True)
+        inset.set(xticks=[], yticks=[])
+        ax.indicate_inset_zoom(inset, edgecolor="black")
+
+
+def _picture(image: Any) -> np.ndarray:
+    """Its levels, from 0 to 1."""
+    shape = tuple(image.shape)
+    layouts = (
+        ["HW"]
+        if len(shape) == 2
+        else [
+            name for name in ("HWC", "CHW") if len(shape) == 3 and shape[name.index("C")] in _CHANNEL_COUNTS
+        ]
+    )
+    if not layouts or 0 in shape:
+        raise ValueError(
+            f"image_size must hold sizes, or be a grey, RGB or RGBA image; got an array of shape {shape}"
+        )
+    values = transfer.to_numpy(
+        arrays.read(image.detach() if arrays.is_tensor(image) else image, "image_size")
+    )
+    return _levels(_channels_last(values[None], layouts[0]))[0]
 
 
 def _shown(show: Sizes | None, count: int, first: int) -> list[int]:
@@ -165,16 +235,17 @@ def _shown(show: Sizes | None, count: int, first: int) -> list[int]:
 
 
 def windows(
-    image_size: Sizes, window: Sizes | Window, *, show: Sizes | None = None, ax: Axes | None = None
+    image_size: Any, window: Sizes | Window, *, show: Sizes | None = None, ax: Axes | None = None
 ) -> Axes:
     """Draws where a window's taps fall on an image, in white, and its padding, in grey.
 
     On one axis, each window has a row. On two, each has a colour, and a dot marks every window's first tap.
+    Marks that would be too small to tell apart are left out, and a small window is shown again, enlarged.
 
     Parameters
     ----------
-    image_size : int or sequence of int
-        One or two spatial sizes.
+    image_size : int, sequence of int or array
+        One or two spatial sizes. Or the image itself, to draw over: grey, or with 1, 3 or 4 channels.
     window : Window, int or sequence of int
         A window, or its ``kernel_size``.
     show : int or sequence of int, optional
@@ -193,14 +264,15 @@ def windows(
     >>> ax.get_legend_handles_labels()[1]
     ['window 0', 'window 1', 'window 19', 'first taps']
     """
-    course = _course(image_size, _as_window(window))
+    levels = _picture(image_size) if getattr(image_size, "ndim", 0) > 1 else None
+    course = _course(image_size if levels is None else levels.shape[:2], _as_window(window))
     counts = [slide.windows for slide in course]
     shown = _shown(show, math.prod(counts), _MOST_ROWS - 1 if len(course) == 1 else 2)
     ax = _axes(ax)
     if len(course) == 1:
         _draw_rows(ax, course[0], shown)
     else:
-        _draw_plane(ax, course[0], course[1], shown)
+        _draw_plane(ax, course, shown, levels)
     taps, pixels = _by(slide.kernel for slide in course), _by(slide.size for slide in course)
     ax.set_title(f"{_by(counts)} windows of {taps} on {pixels} pixels", fontsize="medium")
     return ax
@@ -236,7 +308,9 @@ def coverage(image_size: Sizes, window: Sizes | Window, *, ax: Axes | None = Non
 
     Parameters
     ----------
-    image_size, window, ax
+    image_size : int or sequence of int
+        One or two spatial sizes.
+    window, ax
         As for `windows`.
 
     Returns

@@ -82,6 +82,32 @@ def test_a_huge_image_takes_few_marks(ax, size):
     assert sum(len(boxes.get_paths()) for boxes in ax.collections) < 100 and not ax.lines
 
 
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (16, 8), (64, 32), (64, 4)])
+def test_marks_too_fine_for_the_screen_are_left_out(ax, kernel, stride):
+    plot.windows((512, 512), Window(kernel, stride=stride), ax=ax)
+    assert not taps(ax).size and len(ax.lines) == (stride == 32)
+
+
+def test_a_small_window_is_shown_enlarged(ax):
+    window = Window((3, 3), stride=(2, 2), dilation=(1, 2), padding=1)
+    ys, xs = (each[300] for each in positions((512, 512), window))
+    (inset,) = plot.windows((512, 512), window, show=300, ax=ax).child_axes
+    np.testing.assert_array_equal(taps(inset), [np.stack([xs, ys], -1)])
+    (left, right), (bottom, top) = inset.get_xlim(), inset.get_ylim()
+    assert left < xs.min() <= xs.max() < right < left + 12 and top < ys.min() <= ys.max() < bottom
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_windows_are_drawn_over_an_image(ax, rng, first):
+    photo = rng.integers(0, 256, (40, 50, 3), np.uint8)
+    plot.windows(np.moveaxis(photo, -1, 0) if first else photo, 16, ax=ax)
+    np.testing.assert_allclose(sheet(ax), photo / 255, 1e-6)
+    assert tuple(ax.images[0].get_extent()) == (-0.5, 49.5, 39.5, -0.5)
+    assert taps(ax)[-1, -1].tolist() == [49, 39]
+    with pytest.raises(ValueError, match=r"image_size.*\(40, 50, 2\)"):
+        plot.windows(photo[..., :2], 16, ax=ax)
+
+
 @pytest.mark.parametrize("size", [(6, 7), (30, 41)])
 def test_coverage_shows_the_counts_and_marks_holes(ax, size):
     window = Window(3, stride=2)
