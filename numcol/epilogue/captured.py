@@ -1,5 +1,6 @@
 """Takes the numbers out of a snapshot, so that the kernel gets them at run time, like scalar operands."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +30,13 @@ class WithNumbers:
     kinds: tuple[str, ...]
     values: tuple[Any, ...] = field(compare=False, repr=False)
     whole: Function = field(compare=False, repr=False)  # with the values as constants
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.function)
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 def fits_float32(value: float) -> bool:
@@ -77,6 +85,7 @@ class _Taker:
         return tuple([(name, part if name in kept else self.part(part)) for name, part in pairs])
 
 
+@functools.lru_cache(maxsize=256)
 def separated(whole: Function, integers: bool) -> WithNumbers | Function:
     """Single numbers come first, and sequences get the room that is left."""
     taker = _Taker(integers)

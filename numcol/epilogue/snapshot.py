@@ -20,6 +20,7 @@ from numcol.epilogue import foreign
 # The functions of these packages do not change, and Numba knows them by identity.
 _STABLE = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", "_operator"})
 _NOT_THE_USERS = _STABLE | foreign.LIBRARIES
+_NUMPY_NUMBERS, _PLAIN_VALUES = (np.number, np.bool_), (int, float, complex, str)
 _MOST_ENTRIES = 1000  # Numba's limit on a tuple
 
 
@@ -105,13 +106,19 @@ def _function(function: Any, keywords: dict[str, Any], outer: tuple[Any, ...]) -
         raise Uncapturable("calls itself, which a kernel cannot")
     outer += (function,)
     code, loaded, names = _inspected(function.__code__)
-    scope, positional = function.__globals__, function.__defaults__ or ()
-    parameters = code.value.co_varnames[code.value.co_argcount - len(positional) : code.value.co_argcount]
-    defaults = dict(zip(parameters, positional, strict=True)) | (function.__kwdefaults__ or {}) | keywords
+    scope, defaults = function.__globals__, (function.__kwdefaults__ or {}) | keywords
+    if positional := function.__defaults__:
+        parameters = code.value.co_varnames[code.value.co_argcount - len(positional) : code.value.co_argcount]
+        defaults = dict(zip(parameters, positional, strict=True)) | defaults
     try:
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:
         raise Uncapturable("captures a variable that has no value yet") from None
+    by_position = code.value.co_argcount
+    if keywords:
+        by_position = min(
+            [by_position, *(at for at, name in enumerate(code.value.co_varnames) if name in keywords)]
+        )
     return Function(
         code,
         tuple([(name, _take(scope[name], name, names, outer)) for name in loaded if name in scope]),
@@ -122,26 +129,23 @@ def _function(function: Any, keywords: dict[str, Any], outer: tuple[Any, ...]) -
             ]
         ),
         tuple([(name, _take(value, name, names, outer)) for name, value in defaults.items()]),
-        min(
-            [
-                code.value.co_argcount,
-                *(at for at, name in enumerate(code.value.co_varnames) if name in keywords),
-            ]
-        ),
+        by_position,
     )
 
 
 def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...]) -> Any:
     """`names` are those that may be attributes of a module; `outer`, what led here."""
+    if type(value) in (float, int):
+        return Constant(repr(value), value)
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
-    if isinstance(value, np.number | np.bool_):
-        return Constant(f"{value.dtype}({value.tobytes().hex()})", value)
+    if isinstance(value, _NUMPY_NUMBERS):
+        return Constant(f"{value.dtype.str}({value.tobytes().hex()})", value)
     if isinstance(value, enum.Enum):
         return _take(value.value, name, names, outer)
-    if value is None or isinstance(value, int | float | complex | str):
+    if value is None or isinstance(value, _PLAIN_VALUES):
         return Constant(repr(value), value)
-    if isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim == 1):
+    if isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim == 1):
         if len(value) <= _MOST_ENTRIES:
             if isinstance(value, list) and all(isinstance(entry, int | float) for entry in value):
                 value = np.array(value).tolist()  # one type, so that any index will do
