@@ -63,7 +63,7 @@ SETTINGS = [
     (weight_gradient, "_LEAST_WINDOWS", [4, 64]),
     (weight_gradient, "_SHARE_COST", [1]),
     (weight_gradient, "_PLAIN_TILES", [4, 128]),
-    (microkernel, "PLAIN_TERMS", [64, 640]),
+    (microkernel, "PLAIN_TERMS", [64, 1280]),
     (winograd, "_LEAST_CHANNELS", [0]),
     (winograd, "_DISTANT_BYTES", [0, 1 << 30]),
     (winograd, "_LEAST_PATCHES", [1]),

@@ -97,7 +97,7 @@ class _Planner:
             if least <= most < cached and not dtypes.is_integer(scheme.shape.dtype):
                 self.chunk = even_extent(cached, most, _CHUNK_UNIT)
                 cached = min(scripts.round_up(cached, self.chunk), panels.channels)
-        self.multiplier = Multiplier(view, scheme, self.chunk, skips)
+        self.multiplier = Multiplier(view, panels, self.chunk, skips)
         self.reads_in_place = self._can_read_in_place()
         self.channels = cached if self.reads_in_place or packs else panels.channels  # of a tile
         self.room = scripts.bytes_in(plan.image, *[plan.weight] * packs)  # or panels take the weights' share

@@ -33,7 +33,8 @@ MOST_ROWS = 8  # each takes a general register; so many sums also hide the laten
 _UNROLLED = 4  # terms: a core that two threads share is short of instructions, not of products
 _LEAST_BANDS = 2  # that look ahead: the hardware keeps up with a single one
 _RUN_WORDS, _BAND_WORDS = 3, 3  # a kernel that carries has one more for each run: whether it ends a block
-PLAIN_TERMS = 640  # a float32 sum of so many errs by at most 1.5e-5 if all are equal, and else far less
+PLAIN_TERMS = 1280  # a float32 sum of so many errs by up to 3e-5 if all are equal, and else far less
+_DEEP_TERMS = 1 << 14  # beyond any usual layer's, whose speed counts for more
 BLOCK, _SHORT_BLOCK = 256, 64  # terms. A kernel that waits for its loads has time to carry more often
 _LONGEST_RUN = 2048 // host.VECTOR_BYTES  # one request for each run must keep up with what the rows read
 
@@ -70,9 +71,12 @@ class Shape(NamedTuple):
     def block(self) -> int:
         return _SHORT_BLOCK if 1 in (self.rows, self.vectors) else BLOCK
 
-    def for_sums_of(self, terms: int) -> "Shape":
+    def for_sums_of(self, terms: int, parts: int = 1) -> "Shape":
+        """A sum has some `parts` of so many terms, each of which is a call of the kernel."""
         most = BLOCK if self.block == _SHORT_BLOCK else PLAIN_TERMS
-        return self._replace(carries=terms > most and not dtypes.is_integer(self.dtype))
+        return self._replace(
+            carries=(terms > most or terms * parts > _DEEP_TERMS) and not dtypes.is_integer(self.dtype)
+        )
 
 
 class _Record(NamedTuple):
@@ -357,11 +361,15 @@ def _runs_in_blocks(region: Region, terms: Terms, block: int, row: int) -> np.nd
 
 def _runs(region: Region, terms: Terms) -> np.ndarray:
     left, right, edges = region.left_terms, region.right_terms, _run_edges(region, terms)
-    runs = np.array([left[edges[:-1]], right[edges[:-1]], (edges[1:] - edges[:-1]) * terms.length]).T
+    return np.array([left[edges[:-1]], right[edges[:-1]], (edges[1:] - edges[:-1]) * terms.length]).T
+
+
+def _shortened(runs: np.ndarray, terms: Terms) -> np.ndarray:
     if not len(runs) or (longest := runs[:, 2].max()) <= _LONGEST_RUN:
         return runs
-    length = even_extent(longest, _LONGEST_RUN, _UNROLLED)
-    pieces = runs[:, None] + np.outer(np.arange(0, longest, length), (terms.left_step, terms.right_step, -1))
+    length, steps = even_extent(longest, _LONGEST_RUN, _UNROLLED), (terms.left_step, terms.right_step, -1, 0)
+    pieces = runs[:, None] + np.outer(np.arange(0, longest, length), steps[: runs.shape[1]])
+    pieces[..., _RUN_WORDS:] *= pieces[..., 2:3] <= length  # only the last piece ends a block
     pieces[..., 2] = np.minimum(pieces[..., 2], length)
     return np.asarray(pieces[pieces[..., 2] > 0])
 
@@ -372,12 +380,11 @@ def bands(
     """For a kernel that carries: runs mostly end after every `row` terms, and `block` overrides its own."""
     parts, total = [], 0
     for region in regions:
-        runs = (
-            _runs_in_blocks(region, terms, block or shape.block, row)
-            if shape.carries
-            else _runs(region, terms)
-        )
-        rows = len(region.left_rows)
+        if shape.carries:
+            runs = _runs_in_blocks(region, terms, block or shape.block, row)
+        else:
+            runs = _runs(region, terms)
+        runs, rows = _shortened(runs, terms), len(region.left_rows)
         count = ceil_div(rows, shape.rows)
         edges = np.arange(count + 1) * rows // count
         members = edges[:-1, None] + np.arange(shape.rows)

@@ -85,9 +85,10 @@ def _outer_loops(
 class Multiplier:
     """For the tiles of one job. A box has their groups, filters and windows."""
 
-    def __init__(self, view: Geometry, scheme: Scheme, chunk: int, skips: bool) -> None:
+    def __init__(self, view: Geometry, panels: Panels, chunk: int, skips: bool) -> None:
         """Each call of the kernel sums a `chunk` of the channels. Padding is skipped only with `skips`."""
-        self.shape = scheme.shape.for_sums_of(view.taps * chunk)
+        scheme = panels.scheme
+        self.shape = scheme.shape.for_sums_of(view.taps * chunk, ceil_div(panels.channels, chunk))
         self.view, self.scheme, self.skips = view, scheme, skips and skips_padding(view, scheme)
         self.gait = marching.gait(scheme.shape.dtype, view.courses) if scheme.kernel == MARCHING else None
         self._bands: dict[object, Bands] = {}

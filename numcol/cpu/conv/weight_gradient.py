@@ -44,7 +44,6 @@ _TASK_WORK, _MOST_TASKS = 2 << 30, 256  # about a tenth of a second: Ctrl-C is s
 _SHARE_COST = 64  # a share's sums travel to memory and back, and may take only a small part of the time
 _SHORT_RUN = 8
 _PLAIN_TILES = 128  # so many are added up in one batch
-_PLAIN_WINDOWS = 768  # and so many in one tile without carrying
 
 
 class _Planner:
@@ -78,9 +77,8 @@ class _Planner:
         self.windows = view.tile_extents(
             most_windows, _PIXEL_BYTES // (size * groups * channels), _LEAST_WINDOWS
         )
-        self.kernel = (
-            scheme.shape.for_sums_of(most_windows) if most_windows > _PLAIN_WINDOWS else scheme.shape
-        )
+        carries = most_windows > microkernel.PLAIN_TERMS
+        self.kernel = scheme.shape.for_sums_of(most_windows) if carries else scheme.shape
         most_shares = min(
             view.count_tiles(self.windows),
             min(self.input_bytes // 2, self.work // _SHARE_COST) // self.share_bytes,
