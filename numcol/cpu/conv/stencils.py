@@ -6,7 +6,6 @@ have the same bits as those of tiles that are fitted to the image, which are som
 """
 
 import array
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -24,22 +23,25 @@ from numcol.cpu.conv.staging import Copy
 from numcol.indexmath import ceil_div
 from numcol.tiling import Unsuitable
 
-_EIGHTHS = 8, 7, 6  # of the longest extent: a choice among a few wastes less at the end of an axis
-_SHRINKING = 5  # eighths again, for an axis that is shorter than any of those
+_EIGHTHS = 8, 7, 9, 6, 10, 5  # of the usual extent: the first that wastes little at an axis's end is taken
+_LITTLE_WASTE = 1.06
 _ROW_FACTOR = 1.7  # rows are longer than a square's, for the sake of planar images
 _MOST_STRANDS = 16
+
+
+def _extent(size: int, usual: int) -> int:
+    choices = (ceil_div(usual * eighths, 8) for eighths in _EIGHTHS)
+    return min(choices, key=lambda extent: max(round_up(size, extent), size * _LITTLE_WASTE))
 
 
 def extents(windows: Sequence[int], most: int) -> tuple[int, ...]:
     """Of a tile of about `most` windows. There are few answers for all image sizes."""
     found: list[int] = []
     for axis, size in reversed(list(enumerate(windows))):
-        longest = most if axis <= 1 else min(round(_ROW_FACTOR * most ** (1 / axis)), most)
-        while size <= longest * _SHRINKING // 8:
-            longest = longest * _SHRINKING // 8
-        choices = (ceil_div(longest * eighths, 8) for eighths in _EIGHTHS)
-        found.append(min(choices, key=functools.partial(round_up, size)))
-        most = max(most // longest, 1)
+        usual = most if axis <= 1 else min(round(_ROW_FACTOR * most ** (1 / axis)), most)
+        usual //= 1 << max(usual // size, 1).bit_length() - 1
+        found.append(_extent(size, usual))
+        most = max(most // usual, 1)
     return tuple(found[::-1])
 
 
