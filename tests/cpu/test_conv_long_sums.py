@@ -7,6 +7,7 @@ import numcol
 from numcol.cpu import backend
 from numcol.cpu.conv import general
 from numcol.frontend import conv_operations
+from tests.conv.checks import check
 from tests.conv.problems import Problem
 
 
@@ -49,6 +50,12 @@ def test_every_kernel(name, monkeypatch):
     for value in np.float32([0.3, 0.7, 1.1]):
         result = getattr(numcol, operation)(filled(shapes[0], value), filled(shapes[1], 1), **keywords)
         np.testing.assert_allclose(result, float(value) * depth, rtol=7e-6)
+
+
+@pytest.mark.parametrize("channels", [200, 2000])
+def test_deep_layers(rng, channels):
+    for layout, filters in ("NHWC", 16), ("NCHW", 32):
+        check(rng, "conv", Problem(layout, (5, 6), (3, 3), channels, filters, padding=1), "cpu", biased=True)
 
 
 @pytest.mark.parametrize("path", backend.CONV_PATHS[1:], ids=lambda path: path.__module__)

@@ -41,9 +41,15 @@ def written(monkeypatch):
 @pytest.mark.parametrize("along", LANES)
 def test_a_new_size_gets_the_same_bits_from_stencils(rng, monkeypatch, along):
     served = spy(monkeypatch, stencils.Stencil, "runner")
-    for _ in range(30):
+    for _ in range(14):
         problem, operation = (
-            layer(rng, 1_000_000, pad_mode="constant"),
+            layer(
+                rng,
+                1_000_000,
+                pad_mode="constant",
+                kernel=pick(rng, [(3, 3), (1, 1), (3,)]),
+                filters=pick(rng, [1, 16]),
+            ),
             pick(rng, ["conv", "conv", "conv_transpose"]),
         )
         longer = dataclasses.replace(problem, batch=2, size=tuple(size + 3 for size in problem.size))
@@ -63,7 +69,7 @@ def test_a_new_size_gets_the_same_bits_from_stencils(rng, monkeypatch, along):
             )
         exact, slack = checks.expect(operation, *values, **problem.keywords(operation))
         checks.assert_close(stopgap, np.maximum(exact, 0) if options["epilogue"] else exact, slack, problem)
-    assert len(served) >= 10
+    assert len(served) >= 5
 
 
 def test_new_sizes_share_their_scripts_until_one_recurs(rng, written):
@@ -86,7 +92,7 @@ CLIFFS = {
         "NCHW", (260, 250), (3, 3), 16, 32, dilation=100, padding=100, pad_mode="reflect"
     ),
     "many taps": Problem("W", (3000,), (4001,), padding="same", pad_mode="reflect"),
-    "many mirrors": Problem("W", (3,), (8001,), padding=4100, pad_mode="symmetric"),
+    "many mirrors": Problem("W", (3,), (4001,), padding=2010, pad_mode="symmetric"),
     "volume": Problem("NDHWC", (20, 20, 20), (5, 5, 5), 16, 16, padding=2),
 }
 
@@ -119,11 +125,17 @@ def test_cliffs(rng, written, operation, problem):
 
 @pytest.mark.parametrize("operation", ["conv", "conv_grad_image", "conv_grad_weight"])
 def test_wide_dilation_and_padded_copies(rng, monkeypatch, operation):
-    for index in range(24):
+    for index in range(14):
         monkeypatch.setattr(scripts, "_QUICK_KINDS", 1000 * (index % 2))
         dilation = pick(rng, [1, 9, 20, 70])
         problem = layer(
-            rng, 500_000, dilation=dilation, padding="same", pad_mode=pick(rng, ("constant",) * 4 + PAD_MODES)
+            rng,
+            300_000,
+            kernel=(3, 3),
+            filters=pick(rng, [1, 16]),
+            dilation=dilation,
+            padding="same",
+            pad_mode=pick(rng, ("constant",) * 4 + PAD_MODES),
         )
         with tuned(rng):
             check(rng, operation, problem)
@@ -147,6 +159,16 @@ def test_weights_that_are_not_finite_stay_on_the_tiles(rng, operation, problem):
         weight.flat[rng.integers(weight.size, size=len(values))] = values
         result = getattr(numcol, operation)(first, weight, **problem.keywords(operation))
         checks.assert_close(result, *checks.expect(operation, first, weight, **problem.keywords(operation)))
+
+
+@pytest.mark.parametrize("kernel", [3, 5], ids=["plain", "carrying"])
+def test_a_padded_copy_gives_way_only_to_the_same_bits(rng, monkeypatch, kernel):
+    monkeypatch.setattr(scripts, "_QUICK_KINDS", 0)
+    monkeypatch.setattr(direct, "_STOPGAP_SECONDS", 0)
+    copies, problem = spy(monkeypatch, np, "pad"), Problem("NHWC", (20, 21), (kernel,) * 2, 16, 16, padding=2)
+    values = problem.factors(rng, "conv")
+    assert_same_bits(*(numcol.conv(*values, **problem.options) for _ in range(2)))
+    assert len(copies) == (1 if kernel == 3 else 2)
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])

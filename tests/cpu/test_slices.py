@@ -47,6 +47,11 @@ def test_ctrl_c_ends_a_long_convolution():
     assert 0 < interrupted(lambda out: numcol.conv(image, weight, out=out), out) < 0.5
 
 
+def test_ctrl_c_ends_a_convolution_of_few_windows_and_many_taps():
+    signal, weight, out = (np.ones(size, np.float32) for size in (2**20 + 2**16 - 1, 2**20, 2**16))
+    assert 0 < interrupted(lambda out: numcol.conv(signal, weight, out=out), out) < 0.5
+
+
 @pytest.mark.parametrize("pad_mode", ["constant", "wrap"])
 def test_slices_leave_nothing_out(monkeypatch, rng, pad_mode):
     image, weight = rng.random((3, 5, 150, 131), np.float32), rng.random((7, 5, 3, 3), np.float32)

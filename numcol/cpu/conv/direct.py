@@ -61,6 +61,7 @@ _FEW_OUTPUTS, _MANY_TERMS = (
 _GROUP_RUN_BYTES = 4 << 10  # where groups interleave, a tile takes so much of each pixel
 _LEAST_WINDOWS = 40  # with fewer, fetching the weights outweighs using them
 _FEW_WINDOWS = 256  # for so few, a round trip of the packed weights through memory shows in the time
+_TILE_PRODUCTS = 1 << 30  # at most, since Ctrl-C is seen only between tiles
 _TILE_CYCLES, _BYTES_PER_CYCLE = 400, 32  # to start a tile, and to fetch what it reads
 _PIECE_CYCLES = 128  # for each window: threads that share its groups take neighbouring lines from each other
 _RESIDENT_BYTES = 512 << 10  # so many weights stay in a core's cache, whatever the order of the tiles
@@ -143,6 +144,7 @@ class _Planner:
         view, panels, scheme = self.view, self.panels, self.scheme
         groups, most_groups, filters = self._panel_extents(self.channels)
         most_sums = _SUMS_BYTES * (1 + (scheme.kernel == MATRICES)) // self.itemsize
+        most_sums = min(most_sums, _TILE_PRODUCTS // (view.taps * panels.channels))
         # Where the next tile has other pixels, they arrive while this one's are still in use.
         turnover = filters >= panels.filters or self.channels < panels.channels
         most_pixels = _PIXEL_BYTES // (self.itemsize * self.channels * (1 + turnover))
@@ -427,7 +429,12 @@ def _tiled(plan: ConvPlan, panels: Panels, skips: bool = True, guarded: bool = T
         copied = from_copy()
     except Unsuitable:
         return fitted()
-    return _for_now(copied, packing.on_demand(plan, fitted)) if kinds <= _MOST_LATER_KINDS else copied
+    # Where a kernel that carries skips the padding, its blocks end elsewhere, and so its bits would change.
+    if kinds > _MOST_LATER_KINDS or any(
+        each.multiplier.shape.carries and each.multiplier.skips for each in planners
+    ):
+        return copied
+    return _for_now(copied, packing.on_demand(plan, fitted))
 
 
 def _guarded(run: Run, plan: ConvPlan, panels: Panels, skipping: set[bool]) -> Run:

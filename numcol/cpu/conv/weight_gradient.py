@@ -40,7 +40,7 @@ _FILTER_BYTES = 256  # so many filters repay staging a pixel
 _GROUP_RUN_BYTES = 512  # where groups interleave, a tile takes so much of each pixel
 _LEAST_WINDOWS, _LEAST_ROWS = 48, 48  # of a tile: fewer would not repay staging the other factor
 _TASKS = 32  # enough for the threads of most machines
-_TASK_WORK, _MOST_TASKS = 2 << 30, 256  # about a tenth of a second: Ctrl-C is seen between tasks
+_TASK_WORK, _MOST_TASKS = 2 << 30, 512  # about a tenth of a second: Ctrl-C is seen between tasks
 _SHARE_COST = 64  # a share's sums travel to memory and back, and may take only a small part of the time
 _SHORT_RUN = 8
 _PLAIN_TILES = 128  # so many are added up in one batch
@@ -83,7 +83,8 @@ class _Planner:
             view.count_tiles(self.windows),
             min(self.input_bytes // 2, self.work // _SHARE_COST) // self.share_bytes,
         )
-        tasks = min(max(_TASKS, self.work // _TASK_WORK), _MOST_TASKS)
+        lanes = round_up(self.shape[0], scheme.groups) * round_up(self.shape[1], scheme.filters)
+        tasks = min(max(_TASKS, self.work * lanes // math.prod(self.shape[:2]) // _TASK_WORK), _MOST_TASKS)
         while True:
             self.extents = groups, filters, channels
             wanted = ceil_div(tasks, math.prod(map(ceil_div, self.shape, self.extents)))
