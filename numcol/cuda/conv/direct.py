@@ -3,7 +3,7 @@
 import math
 
 from numcol.conv_plan import IMAGE, PACKED, WEIGHT, ConvPlan, Course, Pass, View
-from numcol.cuda.conv import bundles, outputs, packing, tiers
+from numcol.cuda.conv import bundles, chains, outputs, packing, tiers
 from numcol.cuda.conv.outputs import Partials, Space, Stored
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import Direct, DirectForm, Source, Stencil, Steps, Strip
@@ -20,7 +20,8 @@ _LANES = 4
 _FEW_OUTPUTS, _OUTPUTS, _MORE_OUTPUTS = 2, 8, 14  # in a strip
 _STRIP_START = 4  # what a strip costs besides its outputs, in outputs
 _TAPS = 8
-_THREADS_PER_MULTIPROCESSOR = 768  # at which a gradient is split enough
+_THREADS_PER_MULTIPROCESSOR = 768  # at which sums are split enough
+_SPLIT_TERMS, _SPLIT_GRADIENT_TERMS = 64, 4  # in a split, at least
 
 
 def _check_suits(plan: ConvPlan, gradient: bool, limits: Limits) -> None:
@@ -100,6 +101,7 @@ class _Pass:
             plan.image.shape[0] * self.runs * math.prod(stencil.windows.value for stencil in self.stencils)
         )
         self.terms = plan.image.shape[2] * math.prod(stencil.taps.value for stencil in self.stencils)
+        self.partials = Partials.beside(plan, courses, self.where, 0)
 
     def _stencil(self, axis: int) -> Stencil:
         course, image = self.courses[axis], self.plan.image
@@ -113,6 +115,16 @@ class _Pass:
             image.shape[3 + axis], steps[0], steps[1],
             math.prod(later.windows for later in self.courses[axis + 1 :]),
         )  # fmt: skip
+
+    def splits(self, least_terms: int, limits: Limits) -> int:
+        """As many as fill the GPU, if their partial sums take no more room than the factors."""
+        filling = limits.multiprocessors * _THREADS_PER_MULTIPROCESSOR // self.threads
+        room = total_bytes(self.plan.image, self.plan.weight) // self.partials.split_bytes
+        return max(1, min(filling, self.terms // least_terms, room))
+
+    def split_launches(self, splits: int, limits: Limits) -> list[Launch]:
+        stored = self.partials.stored(self.lanes, strip=self.row_axis)
+        return [self.launch(splits, stored, limits), self.partials.collected(splits, False, limits)]
 
     def launch(self, splits: int, stored: Stored, limits: Limits) -> Launch:
         plan, (storing, records), one = self.plan, stored, divisor(1)
@@ -131,7 +143,10 @@ class _Pass:
             batch_step, image_steps, weight_steps,
         )  # fmt: skip
         real_zeros = plan.real_zeros or plan.product.accumulator.kind not in "fc"
-        form = DirectForm(self.strip, len(self.courses), plan.border, real_zeros, self.whole, by_groups)
+        carries = ceil_div(self.terms, splits) * self.strip.taps > chains.longest(plan)
+        form = DirectForm(
+            self.strip, len(self.courses), plan.border, real_zeros, self.whole, by_groups, carries
+        )
         constants, records = (plan.product, form, storing), [records, header, self.stencils]
         return outputs.launch("conv_direct", constants, storing, records, ceil_div(threads, block), block, 0)
 
@@ -153,7 +168,7 @@ def _with_filters_last(weight: View) -> tuple[View, Job]:
 
 def conv(plan: ConvPlan, limits: Limits) -> Schedule:
     _check_suits(plan, False, limits)
-    lanes, slot, jobs, launches = _lanes(plan), WEIGHT, [], []
+    lanes, slot, jobs, launches, workspace = _lanes(plan), WEIGHT, [], [], 0
     if lanes > 1 and not _has_vectors(plan.weight, int(plan.weight.shape[1] > 1), lanes):
         weight, job = _with_filters_last(plan.weight)
         plan, slot, jobs = plan._replace(weight=weight), PACKED, [job]
@@ -164,11 +179,16 @@ def conv(plan: ConvPlan, limits: Limits) -> Schedule:
         one = _Pass(
             plan, courses, packing.first_tap(plan.weight, courses)._replace(slot=slot), lanes, False, limits
         )
-        launches.append(
-            one.launch(1, outputs.finished(plan, courses, one.where, lanes, False, one.row_axis), limits)
-        )
+        if (splits := one.splits(_SPLIT_TERMS, limits)) > 1:
+            launches += one.split_launches(splits, limits)
+            workspace = max(workspace, splits * one.partials.split_bytes)
+        else:
+            stored = outputs.finished(plan, courses, one.where, lanes, False, one.row_axis)
+            launches.append(one.launch(1, stored, limits))
     copying = Conversion(plan.weight.dtype, plan.weight.dtype)
-    return Schedule(launches, 0, packing.launches(jobs, copying, limits), sum(job.size for job in jobs))
+    return Schedule(
+        launches, workspace, packing.launches(jobs, copying, limits), sum(job.size for job in jobs)
+    )
 
 
 def weight_gradient(forward: ConvPlan, limits: Limits) -> Schedule:
@@ -177,12 +197,5 @@ def weight_gradient(forward: ConvPlan, limits: Limits) -> Schedule:
     (courses,), lanes = plan.passes, _lanes(plan)
     lanes = lanes if _has_vectors(plan.weight, int(plan.weight.shape[1] > 1), lanes) else 1
     one = _Pass(plan, courses, Source(WEIGHT), lanes, True, limits)
-    partials = Partials.beside(plan, courses, one.where, 0)
-    room = total_bytes(plan.image, plan.weight)
-    filling = limits.multiprocessors * _THREADS_PER_MULTIPROCESSOR // one.threads
-    splits = max(1, min(filling, one.terms // 4, room // partials.split_bytes))
-    launches = [
-        one.launch(splits, partials.stored(lanes, strip=one.row_axis), limits),
-        partials.collected(splits, False, limits),
-    ]
-    return Schedule(launches, splits * partials.split_bytes)
+    splits = one.splits(_SPLIT_GRADIENT_TERMS, limits)
+    return Schedule(one.split_launches(splits, limits), splits * one.partials.split_bytes)

@@ -1,7 +1,7 @@
 """Plans a convolution as tiled matrix products: one for each pass, and for each slice of a staged batch."""
 
 from numcol.conv_plan import ConvPlan, Pass
-from numcol.cuda.conv import bundles, feeding, filters, outputs, tiers, tiles
+from numcol.cuda.conv import bundles, chains, feeding, filters, outputs, tiers, tiles
 from numcol.cuda.conv.factors import Factor
 from numcol.cuda.conv.feeding import Feed
 from numcol.cuda.conv.filters import Filters
@@ -42,13 +42,14 @@ def _product(
         walked = feeding.over_whole_rows(walked)
         rows = [where.rows[0]._replace(extent=walked[-1].windows), *where.rows[1:]]
         where = where._replace(rows=rows, unused=walked[-1].windows - courses[-1].windows)
-    problem = Problem(where.row_count, feed.filters, feed.groups, weights.depth // shape.taps)
+    problem = Problem(
+        where.row_count, feed.filters, feed.groups, weights.depth // shape.taps, chains.longest(plan)
+    )
     if shape.piece < LINE:
         depth_bytes = problem.depth * shape.factors[0].itemsize
         shape = shape._replace(filled=min(LINE, depth_bytes + -depth_bytes % shape.piece))
     partials = Partials.beside(plan, courses, where, feed.staged_bytes)
-    tile, splits = tiers.choose(shape, problem, pipelined, room // partials.split_bytes, feed.limits)
-    shape = shape._replace(tile=tile)
+    shape, splits = tiers.choose(shape, problem, pipelined, room // partials.split_bytes, feed.limits)
     windows = tiles.windows_of(image._replace(beyond=feed.beyond), shape, walked, plan.border, pipelined)
     stored = (
         partials.stored(_LANES) if splits > 1 else outputs.finished(plan, courses, where, _LANES, feed.mends)

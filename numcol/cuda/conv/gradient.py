@@ -6,7 +6,7 @@ A row is a tap's channel. The depth runs through all the batch's windows, and is
 import math
 
 from numcol.conv_plan import IMAGE, WEIGHT, ConvPlan, Course
-from numcol.cuda.conv import bundles, outputs, packing, tensor_maps, tiers, tiles
+from numcol.cuda.conv import bundles, chains, outputs, packing, tensor_maps, tiers, tiles
 from numcol.cuda.conv.factors import Factor, even_side, plain_side
 from numcol.cuda.conv.outputs import Partials
 from numcol.cuda.conv.packing import Run, dimensions, merged, spatial_axes
@@ -101,9 +101,15 @@ def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
         pipelined = bool(
             tiles.piece_bytes(image, shape, courses, plan.border) and _tensor_map(grad, shape.depth)
         )
-        problem = Problem(partials.written.row_count, filters, groups, image.view.shape[0] * windows)
-        tile, splits = tiers.choose(shape, problem, pipelined, most_splits, limits)
-        tiled, alone = shape._replace(tile=tile), splits == slices == 1 and problem.rows == where.row_count
+        problem = Problem(
+            partials.written.row_count,
+            filters,
+            groups,
+            image.view.shape[0] * windows,
+            chains.longest(swapped),
+        )
+        tiled, splits = tiers.choose(shape, problem, pipelined, most_splits, limits)
+        alone = splits == slices == 1 and problem.rows == where.row_count
         stored = (
             outputs.finished(swapped, partials.courses, where, _LANES, shape.split)
             if alone

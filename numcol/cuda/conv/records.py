@@ -173,6 +173,7 @@ class Multiplying(NamedTuple):
     dilation: int = 1
     # Bytes of the image's lines that are loaded and multiplied: fewer if that is all the depth.
     filled: int = LINE
+    carries: bool = False  # see `kernels.conv_carry`
 
     @property
     def lines(self) -> int:
@@ -192,6 +193,13 @@ class Multiplying(NamedTuple):
     def depth(self) -> int:
         """Of one step."""
         return LINE // self.factors[0].itemsize
+
+    @property
+    def step_additions(self) -> int:
+        """That each sum takes in one step."""
+        if self.tier == PORTABLE:
+            return self.depth
+        return self.taps * (1 if self.promotes and self.tier == WGMMA else LINE // LEAST_PIECE)
 
     @property
     def promotes(self) -> bool:
@@ -261,6 +269,7 @@ class DirectForm(NamedTuple):
     real_zeros: bool
     whole: bool  # whether the strip's taps divide the kernel
     by_groups: bool  # whether a thread's lanes are groups, each with its own pixels, or filters
+    carries: bool
 
 
 class Steps(NamedTuple):

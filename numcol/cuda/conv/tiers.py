@@ -99,8 +99,9 @@ _RESERVED = 1024  # bytes of shared memory, for barriers
 def _fits_registers(shape: Multiplying, tile: Tile) -> bool:
     down, across = tile.fragments
     short_sums = 4 * across if shape.promotes and shape.tier == WGMMA else 0
-    roomy = shape.tier != PORTABLE and tile.threads * tile.blocks <= 256
-    return down * across * shape.accumulator.itemsize + short_sums <= (128 if roomy else 64)
+    roomy = (shape.carries or shape.tier != PORTABLE) and tile.threads * tile.blocks <= 256
+    sums = down * across * shape.accumulator.itemsize * (1 + shape.carries)
+    return sums + short_sums <= (128 if roomy else 64)
 
 
 def _tiles(shape: Multiplying, columns: int, pipelined: bool, limits: Limits) -> Sequence[Tile]:
@@ -133,10 +134,11 @@ class Problem(NamedTuple):
     columns: int
     groups: int
     depth: int
+    longest_chain: int
 
 
 class Choice(NamedTuple):
-    tile: Tile
+    shape: Multiplying
     splits: int
 
 
@@ -147,8 +149,8 @@ _CYCLES_PER_WINDOW = 4
 _LEAST_STEP, _TILE_START, _COLLECT_START = 200, 1000, 4000
 
 
-def _cycles(shape: Multiplying, problem: Problem, choice: Choice, multiprocessors: int) -> float:
-    (rows, columns), splits = choice.tile[:2], choice.splits
+def _cycles(choice: Choice, problem: Problem, multiprocessors: int) -> float:
+    (shape, splits), (rows, columns) = choice, choice.shape.tile[:2]
     tiles = ceil_div(problem.rows, rows) * ceil_div(problem.columns, columns) * problem.groups * splits
     multiplying = rows * columns / _SUMS_PER_CYCLE[shape.tier] * (3 if shape.split else 1)
     loading = max(
@@ -164,10 +166,17 @@ def _cycles(shape: Multiplying, problem: Problem, choice: Choice, multiprocessor
 
 def choose(shape: Multiplying, problem: Problem, pipelined: bool, most_splits: int, limits: Limits) -> Choice:
     steps, choices = ceil_div(problem.depth, shape.depth), []
+    # Tensor cores have few registers to spare for carrying, and each of their additions has many products.
+    most_steps = problem.longest_chain * (1 if shape.tier == PORTABLE else 2) // shape.step_additions
+    enough = ceil_div(steps, most_steps)
     for tile in _tiles(shape, problem.columns, pipelined, limits):
         tiles = ceil_div(problem.rows, tile.rows) * ceil_div(problem.columns, tile.columns) * problem.groups
         filling = max(1, min(limits.multiprocessors * tile.blocks // tiles, most_splits, steps // 2))
-        choices += [Choice(tile, splits) for splits in (1, ceil_div(steps, ceil_div(steps, filling)))]
+        for wanted in 1, filling, *[enough] * (filling < enough <= min(most_splits, 4 * filling)):
+            splits = ceil_div(steps, ceil_div(steps, wanted))
+            made = shape._replace(tile=tile, carries=splits < enough)
+            if _fits_registers(made, tile) or tile.rows <= _SMALLEST:
+                choices.append(Choice(made, splits))
     if limits.warp < 32:  # so that small tests meet splits too
         return choices[-1]
-    return min(choices, key=lambda choice: _cycles(shape, problem, choice, limits.multiprocessors))
+    return min(choices, key=lambda choice: _cycles(choice, problem, limits.multiprocessors))

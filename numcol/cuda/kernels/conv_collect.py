@@ -49,6 +49,7 @@ def build(storing: Storing) -> Any:
         if not overlap.await_earlier_kernels():
             return
         for turn in rolled(ceil_div(job.splits, job.ways * _IN_FLIGHT)):
+            short = new_totals()  # a long list errs less when it is summed in blocks
             for ahead in unrolled(_IN_FLIGHT):
                 split = (turn * _IN_FLIGHT + ahead) * job.ways + way
                 address = (
@@ -56,7 +57,9 @@ def build(storing: Storing) -> Any:
                 )
                 load(table, units, address, run * lanes, wanted & (split < job.splits))
                 for lane in unrolled(lanes):
-                    totals[lane] = add(totals[lane], decode(units[lane]))
+                    short[lane] = add(short[lane], decode(units[lane]))
+            for lane in unrolled(lanes):
+                totals[lane] = add(totals[lane], short[lane])
         if job.ways > 1:
             encode(totals, units)
             store_shared(units, 0, thread * run_bytes)

@@ -13,6 +13,7 @@ from numba import types
 from numcol.arithmetic import Product
 from numcol.cuda import toolchain
 from numcol.cuda.conv.records import TARGET_WORDS, Direct, DirectForm, Stencil, Storing
+from numcol.cuda.kernels.conv_carry import carrier
 from numcol.cuda.kernels.conv_matrices import address_of
 from numcol.cuda.kernels.conv_outputs import read_target, targets_at, writer
 from numcol.cuda.primitives import overlap, runs
@@ -30,7 +31,7 @@ _STENCIL_WORDS = tables.words_in(Stencil)
 
 @functools.cache
 def build(product: Product, form: DirectForm, storing: Storing) -> Any:
-    (outputs, taps, stride, dilation), rank, border, real_zeros, whole, by_groups = form
+    (outputs, taps, stride, dilation), rank, border, real_zeros, whole, by_groups, carries = form
     at, dtype, lanes = storing.end, product.accumulator, storing.lanes
     shares, pixel_lanes = stride > 0, lanes if by_groups else 1
     stride, dilation = (stride, dilation) if shares else (taps, 1)  # among the registers
@@ -52,6 +53,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
     )
     new_corner, new_flags = registers(Int32, rank), registers(types.boolean, places)
     constant = border == CONSTANT
+    new_carried, period, carry, gather = carrier(dtype, lanes * outputs * carries, taps)
 
     @inlined(border)
     def shown(position: int, size: int) -> tuple[int, bool]:
@@ -119,7 +121,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
 
         if not overlap.await_earlier_kernels():
             return
-        totals = new_totals()
+        totals, carried = new_totals(), new_carried()
         for turn in rolled(ceil_div(job.terms - split, job.splits)):
             index, source, factor, inside = split + turn * job.splits, image, weight, True
             for other in unrolled(i32(rank) - 1):
@@ -133,6 +135,9 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
             factor = stepped(factor + channel * job.weight_steps.channel, tap * taps, along.tap_step)
             start = place(first, tap * taps, along.stride, along.dilation) - along.before
             add_taps(table, totals, source, factor, start, along.kernel - tap * taps, inside)
+            if (turn + 1) % period == 0:
+                carry(totals, carried)
+        gather(totals, carried)
 
         offsets, sums = new_offsets(), new_run()
         find_row(table, row + first * along.row_step + batch * job.batch_rows, group, split, offsets)

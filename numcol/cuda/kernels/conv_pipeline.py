@@ -18,6 +18,7 @@ from numcol.cuda import toolchain
 from numcol.cuda.conv.records import LINE, Multiplying, Storing, matrix_words, side_words
 from numcol.cuda.conv.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
 from numcol.cuda.kernels import conv_wgmma
+from numcol.cuda.kernels.conv_carry import carrier
 from numcol.cuda.kernels.conv_matrices import (
     GRID_WORDS,
     MATRIX_WORDS,
@@ -115,6 +116,10 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
     fill, write_tile = _stage_filler(shape, rank, grid_at + GRID_WORDS), tile_writer(storing, shape)
     multiply, settle = conv_wgmma.multiplier(shape), conv_wgmma.settler(shape)
     new_totals = runs.number_registers(shape.accumulator, 4 * down * across)
+    carries = shape.carries
+    new_carried, period, carry, gather = carrier(
+        shape.accumulator, 4 * down * across * carries, shape.step_additions
+    )
     overlaps, image_bytes, weight_bytes = (
         not shape.promotes,
         shape.lines * shape.filled,
@@ -160,7 +165,7 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
 
         while index < grid.tiles:
             top, left, group, split, _, steps = tile_at(grid, index)
-            totals, last = new_totals(), stage
+            totals, carried, last = new_totals(), new_carried(), stage
             settle(totals)
             for step in rolled(steps):
                 tensor_copies.wait(stage * 8 + full, phase)
@@ -168,11 +173,15 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
                 tensor_cores.wait_for_earlier()
                 if (lane == 0) & ((step > 0) | (not overlaps)):
                     tensor_copies.arrive((last if overlaps else stage) * 8 + empty)
+                if carries and (step + 1) % period == 0:
+                    settle(totals)
+                    carry(totals, carried)
                 last = stage
                 stage, phase = _following(stage, phase, grid.ring)
             settle(totals)
             if (lane == 0) & overlaps:
                 tensor_copies.arrive(last * 8 + empty)
+            gather(totals, carried)
             write_tile(table, totals, warp, lane, top, left, group, split)
             index += i32(cuda.gridDim.x)
 

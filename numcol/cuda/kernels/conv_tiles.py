@@ -11,6 +11,7 @@ from typing import Any
 from numcol.cuda import toolchain
 from numcol.cuda.conv.records import LINE, WGMMA, Loading, Multiplying, Storing, matrix_words, side_words
 from numcol.cuda.kernels import conv_wgmma
+from numcol.cuda.kernels.conv_carry import carrier
 from numcol.cuda.kernels.conv_matrices import GRID_WORDS, MATRIX_WORDS, loader, read_grid, read_side, tile_at
 from numcol.cuda.kernels.conv_outputs import tile_writer
 from numcol.cuda.primitives import overlap, runs, tensor_cores
@@ -44,6 +45,9 @@ def build(shape: Multiplying, image: Loading, weight: Loading, storing: Storing)
     wait, hopper = runs.copy_waiter(stages - 2), shape.tier == WGMMA
     publish, settle = (tensor_cores.publish, conv_wgmma.settler(shape)) if hopper else (_nothing, _nothing)
     uniform = tensor_cores.uniform if hopper else i32
+    new_carried, period, carry, gather = carrier(
+        shape.accumulator, 4 * down * across * shape.carries, shape.step_additions
+    )
 
     def kernel(table: Table) -> None:
         thread = i32(cuda.threadIdx.x)
@@ -68,7 +72,7 @@ def build(shape: Multiplying, image: Loading, weight: Loading, storing: Storing)
                 )
             runs.commit_copies()
 
-        totals, full, empty = new_totals(), i32(0), (i32(stages) - 1) * stage_bytes
+        totals, carried, full, empty = new_totals(), new_carried(), i32(0), (i32(stages) - 1) * stage_bytes
         for step in rolled(steps):
             wait()
             publish()
@@ -85,7 +89,10 @@ def build(shape: Multiplying, image: Loading, weight: Loading, storing: Storing)
             if not hopper:
                 multiply(totals, full, full + weights_at, warp, lane, remaining)
             settle(totals)
+            if (step + 1) % period == 0:
+                carry(totals, carried)
             full, empty = i32(0) if full == (i32(stages) - 1) * stage_bytes else full + stage_bytes, full
+        gather(totals, carried)
         write_tile(table, totals, warp, lane, top, left, group, split)
 
     return toolchain.jit(kernel, shape.tile.threads, blocks)

@@ -54,7 +54,7 @@ def _advance(context: Any, builder: Any, signature: Any, arguments: list[Value])
 
 @primitive(typed(_Counter("llvm.loop.unroll.full"), Int32), _emit_counter)
 def unrolled(count: int) -> range:
-    """`count` must be a constant."""
+    """`count` must be a constant. A `continue` inside can keep the loops around it from unrolling."""
     return range(count)
 
 

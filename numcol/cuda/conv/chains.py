@@ -1,0 +1,18 @@
+"""How many additions one running sum may take. Beyond that it is split, or its kernel *carries*."""
+
+from numcol import dtypes
+from numcol.conv_plan import ConvPlan
+from numcol.cuda.launch import INDEX_LIMIT
+
+# Adding n equal terms errs by about n / 10 last places.
+_SINGLE, _COARSE, _DOUBLE = 1 << 9, 1 << 13, 1 << 16
+
+
+def longest(plan: ConvPlan) -> int:
+    """Errors may grow where the factors or the result are rounded far more."""
+    accumulator = dtypes.real_part(plan.product.accumulator)
+    if dtypes.is_integer(accumulator):
+        return INDEX_LIMIT
+    if accumulator != dtypes.FLOAT32:
+        return _DOUBLE
+    return _COARSE if plan.product.rounding or dtypes.is_small_float(plan.finish.result) else _SINGLE
