@@ -2,6 +2,8 @@
 #
 #   make demo [IMAGE=photo.jpg]              cut a photograph into patches and put it back
 #   make test                                the tests, then some of them under Numba's simulator
+#   make test-gpu [SWEEP=10000]              the tests on a GPU, then so many calls at real sizes
+#   make sanitize                            each family of GPU kernels under NVIDIA's compute-sanitizer
 #   make test-range                          the tests on the oldest and newest releases, older processors and Arm
 #   make test-arm                            the CPU's kernels on an emulated 64-bit Arm; needs Debian or Ubuntu
 #   make lint                                ruff and mypy
@@ -16,6 +18,7 @@ VENV ?= .venv
 IMAGE =
 SUITE = columns
 ARGS =
+SWEEP = 10000
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --no-compile
@@ -24,6 +27,7 @@ PYTEST := $(BIN)/python -m pytest $(SPREAD)
 # The first pass has run the kernels in the simulator; these show that Numba's own switch gets there too.
 WITH_CUDASIM := tests/test_backends.py tests/test_gpu_arrays.py tests/test_known_cases.py \
 	tests/conv/test_gpu_arrays.py tests/conv/test_known_cases.py
+EVERY_FAMILY := tests/cuda/test_paths.py tests/cuda/test_conv_paths.py
 ON_ARM := tests/differential tests/test_known_cases.py tests/conv/test_known_cases.py tests/test_sums.py \
 	tests/test_broadcast.py
 PACKAGING := setup.cfg pyproject.toml
@@ -40,7 +44,7 @@ COMMA := ,
 # Most installed modules are never imported, so pip compiles none, and Python must keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-env test-range test-arm lint docs bench
+.PHONY: demo test test-env test-gpu sanitize test-range test-arm lint docs bench
 .NOTPARALLEL:  # two installs must not share the environment
 
 demo: $(VENV)/.installed-demo$(GPU_EXTRA)
@@ -51,6 +55,16 @@ test-env: $(VENV)/.installed-test
 test: test-env
 	$(PYTEST)
 	NUMBA_ENABLE_CUDASIM=1 $(PYTEST) -k cuda $(WITH_CUDASIM)
+
+# Most of the time goes into compiling, so these take every core.
+test-gpu: $(VENV)/.installed-test$(GPU_EXTRA) $(if $(CUDA),$(VENV)/.installed-cupy$(CUDA))
+	NUMCOL_REQUIRE_GPU=1 $(BIN)/python -m pytest -n auto --dist worksteal
+	NUMCOL_REQUIRE_GPU=1 $(BIN)/python -m pytest -n auto --dist worksteal -m gpu tests/real_sizes --sweep $(SWEEP)
+
+# Libraries probe the driver with calls that fail, which are no errors.
+sanitize: $(VENV)/.installed-test$(GPU_EXTRA)
+	for tool in memcheck racecheck; do NUMCOL_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		--report-api-errors no $(PYTEST) -m gpu $(EVERY_FAMILY) || exit; done
 
 # $(call test_in,name,python,requirements). The tests that need another package skip.
 test_in = $(2) -m venv --clear build/$(1) && build/$(1)/bin/pip install --quiet -e ".[cu13]" pytest pytest-xdist $(3) \

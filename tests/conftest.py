@@ -23,7 +23,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--geometries", type=int, default=0, help="how many tests/differential draws for each backend"
     )
-    parser.addoption("--seed", type=int, default=0, help="other seeds make tests/differential draw others")
+    parser.addoption(
+        "--sweep", type=int, default=0, help="how many calls tests/real_sizes draws for each backend"
+    )
+    parser.addoption("--seed", type=int, default=0, help="other seeds make those two draw others")
 
 
 def pytest_configure(config):
@@ -35,20 +38,25 @@ def pytest_configure(config):
         config.add_cleanup(functools.partial(shutil.rmtree, directory, ignore_errors=True))
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if "gpu" in getattr(item, "fixturenames", ()) or "cuda" in item.name.partition("[")[2]:
+            item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("huge") and not config.getoption("--huge"):
             item.add_marker(pytest.mark.skip(reason="needs --huge"))
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if config.getoption("--geometries"):
-        counts = collections.Counter()
-        for report in terminalreporter.getreports("passed"):
-            counts.update(dict(report.user_properties).get("geometries", {}))
-        terminalreporter.section("geometries that agree with the references")
-        for name, count in sorted(counts.items()):
-            terminalreporter.line(f"{count:7} {name}")
+    for option, what in ("--geometries", "geometries"), ("--sweep", "calls"):
+        if config.getoption(option):
+            counts = collections.Counter()
+            for report in terminalreporter.getreports("passed"):
+                for name, each in report.user_properties:
+                    counts.update(each if name == what else {})
+            terminalreporter.section(f"{what} that agree with the references")
+            for name, count in sorted(counts.items()):
+                terminalreporter.line(f"{count:7} {name}")
 
 
 @functools.cache

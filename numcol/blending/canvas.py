@@ -134,11 +134,10 @@ class Canvas:
         start = box.windows[0].start * self.slides[0].stride
         self._make_room(start, start + _reach(self.slides[0], len(box.windows[0])))
         sums = self._under(box, self._bands[0])
-        if self.watchful:
-            before = (values := sums.numpy()).copy("K")
+        before = sums.numpy().copy("K") if self.watchful else None
         self._add_to(sums, patches)
-        if self.watchful and not np.isfinite(values).all():
-            values[...] = before
+        if before is not None and not np.isfinite(sums.numpy()).all():
+            sums.numpy()[...] = before
             self._gain_headroom()
             self._add_to(self._under(box, self._bands[0]), patches)
         if self.lows:

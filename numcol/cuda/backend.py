@@ -18,7 +18,7 @@ from numcol.cuda.conv import paths as conv_paths
 from numcol.cuda.conv.schedule import Bound, program
 from numcol.cuda.conv.tensor_maps import MAP_WORDS
 from numcol.cuda.driver import check
-from numcol.cuda.launch import Launch, Limits, Variant
+from numcol.cuda.launch import Launch, Limits, Variant, limits_of
 from numcol.dtypes import Reduction
 from numcol.plan import Kernel, Plan
 from numcol.tiling import first_suitable
@@ -63,16 +63,8 @@ def _function(variant: Variant, device: int, gpu: driver.Device) -> Any:
     return function
 
 
-def limits(multiprocessors: int) -> Limits:
-    # A tile of columns, with its tables and gaps, must fit the 48 KB that every GPU grants a block.
-    return Limits(threads=512, warp=32, shared_bytes=26 << 10, multiprocessors=multiprocessors)
-
-
-def conv_limits(device: int) -> Limits:
-    gpu = driver.device(device)
-    return limits(gpu.multiprocessors)._replace(
-        capability=gpu.capability, most_shared_bytes=gpu.most_shared_bytes
-    )
+def limits(device: int) -> Limits:
+    return limits_of(driver.device(device))
 
 
 def _bind_words(launch: Launch, device: int) -> Bound:
@@ -130,21 +122,21 @@ class Cuda:
         )
 
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        room = limits(driver.device(device).multiprocessors)
+        room = limits(device)
         for variant in paths.im2col_at_other_sizes(plan, alignment, room):
             _function(variant, device, toolkit.usable(device))
         return bind(first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, room), device)
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
-        room = limits(driver.device(device).multiprocessors)
+        room = limits(device)
         return bind(first_suitable(paths.COL2IM_PATHS, plan, reduction, fill, alignment, room), device)
 
     def conv(self, plan: ConvPlan, device: int) -> Program:
-        schedule = first_suitable(conv_paths.CONV_PATHS, plan, conv_limits(device))
+        schedule = first_suitable(conv_paths.CONV_PATHS, plan, limits(device))
         return program(plan, schedule, functools.partial(_bind_words, device=device), False)
 
     def weight_gradient(self, plan: ConvPlan, device: int) -> Program:
-        schedule = first_suitable(conv_paths.WEIGHT_GRADIENT_PATHS, plan, conv_limits(device))
+        schedule = first_suitable(conv_paths.WEIGHT_GRADIENT_PATHS, plan, limits(device))
         return program(plan, schedule, functools.partial(_bind_words, device=device), True)
 
 

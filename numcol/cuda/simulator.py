@@ -89,7 +89,7 @@ class Simulator:
             memory.readable[:], memory.writable[:] = readable, readable[writable]
             self.execute(launch, addresses)
 
-    def _bind(self, launch: Launch, *ranges: Range) -> Kernel:
+    def bind(self, launch: Launch, *ranges: Range) -> Kernel:
         def kernel(source: int, target: int, weights: int, stream: int) -> None:
             addresses = source, target, weights
             self._run(launch, addresses, _placed(addresses, ranges), slice(1, 2))
@@ -117,12 +117,12 @@ class Simulator:
 
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
         launch = first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, self.limits)
-        return self._bind(launch, *_ranges(plan))
+        return self.bind(launch, *_ranges(plan))
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
         image, cols, weights = _ranges(plan, reduction.accumulator.itemsize)
         launch = first_suitable(paths.COL2IM_PATHS, plan, reduction, fill, alignment, self.limits)
-        return self._bind(launch, cols, image, weights)
+        return self.bind(launch, cols, image, weights)
 
     def conv(self, plan: ConvPlan, device: int) -> Program:
         return self._program(plan, first_suitable(conv_paths.CONV_PATHS, plan, self.conv_limits), False)

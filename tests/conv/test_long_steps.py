@@ -10,9 +10,13 @@ from tests.conv import checks, problems
 
 
 def test_a_transpose_whose_stride_is_its_kernel(rng, compiled_backend):
-    image, weight = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(1, 2, 2, 3), (2, 3, 256, 256)])
+    image, weight = (
+        rng.integers(-9, 9, shape).astype(np.float32) for shape in [(1, 2, 2, 3), (2, 3, 256, 256)]
+    )
     result = numcol.conv_transpose(image, weight, stride=256, backend=compiled_backend)
-    np.testing.assert_array_equal(result, np.einsum("ncyx,cfij->nfyixj", image, weight).reshape(1, 3, 512, 768))
+    np.testing.assert_array_equal(
+        result, np.einsum("ncyx,cfij->nfyixj", image, weight).reshape(1, 3, 512, 768)
+    )
 
 
 def test_transposes_by_columns(rng, monkeypatch, backend, most, rounds):
@@ -20,7 +24,9 @@ def test_transposes_by_columns(rng, monkeypatch, backend, most, rounds):
     conv_operations.convolution.cache_clear()
     for _ in range(2 * rounds):
         operation = pick(rng, ["conv_transpose", "conv_grad_image"])
-        checks.check(rng, operation, problems.draw(rng, most), backend, biased=rng.random() < 0.5, strided=0.2)
+        checks.check(
+            rng, operation, problems.draw(rng, most), backend, biased=rng.random() < 0.5, strided=0.2
+        )
     conv_operations.convolution.cache_clear()
 
 
@@ -32,9 +38,12 @@ def test_dilation_and_padding_of_a_million(rng, compiled_backend, pad_mode):
         for size in 5, 8:  # for each window and tap, which pixel it reads
             line = np.pad(np.arange(1, size + 1), padding, pad_mode)
             shown.append(np.lib.stride_tricks.sliding_window_view(line, 2 * 10**6 + 1)[::stride, :: 10**6])
-        rows, columns = (each[..., None] == np.arange(1, size + 1) for each, size in zip(shown, (5, 8), strict=True))
+        rows, columns = (
+            each[..., None] == np.arange(1, size + 1) for each, size in zip(shown, (5, 8), strict=True)
+        )
         image, weight, grad = (
-            rng.integers(-9, 9, shape).astype(np.float32) for shape in [(5, 8), (3, 3), (len(rows), len(columns))]
+            rng.integers(-9, 9, shape).astype(np.float32)
+            for shape in [(5, 8), (3, 3), (len(rows), len(columns))]
         )
         for result, formula, factors in (
             (numcol.conv(image, weight, **options), "hw,ij->yx", (image, weight)),

@@ -4,23 +4,30 @@ import dataclasses
 
 import ml_dtypes  # noqa: F401 (for the names of its dtypes)
 import numpy as np
+import pytest
 
 import numcol
-from numcol import backend
-from numcol.conv_plan import Program
-from numcol.cuda.backend import limits
-from numcol.cuda.conv import paths
-from numcol.frontend import conv_operations
-from numcol.tiling import first_suitable
+from numcol.cuda import simulator
+from numcol.cuda.launch import limits_of
+from numcol.cuda.twins.gpus import GPUS
 from tests.conv.problems import Problem
 
-HOPPER, ADA, AMPERE, TURING = (9, 0), (8, 9), (8, 0), (7, 5)
-_SHARED_KIBIBYTES = {HOPPER: 227, ADA: 99, AMPERE: 163, TURING: 64}
+BLACKWELL, HOPPER, ADA, AMPERE, TURING = (12, 0), (9, 0), (8, 9), (8, 0), (7, 5)
+
+
+def _small(capability):
+    """With two multiprocessors, a small problem counts as a large one."""
+    return GPUS["{}.{}".format(*capability)]._replace(multiprocessors=2)
 
 
 def small_gpu(capability):
-    """With two multiprocessors, a small problem counts as a large one."""
-    return limits(2)._replace(capability=capability, most_shared_bytes=_SHARED_KIBIBYTES[capability] << 10)
+    return limits_of(_small(capability))
+
+
+def simulate_small_gpu(capability, monkeypatch):
+    """Few blocks are resident, so that one which stays takes several tiles."""
+    backend = simulator.SimulatedGpu(_small(capability)._replace(resident_threads=1))
+    monkeypatch.setattr(simulator, "chosen", lambda: backend)
 
 
 def features(launches):
@@ -38,6 +45,7 @@ def features(launches):
                 first.factors[0].name,
             }
             found |= {"split"} if first.split else set()
+        found |= {"carries" for each in launch.variant.constants if getattr(each, "carries", False)}
         if launch.variant.module == "conv_tiles":
             found.add(f"gathers={others[0].gathers}")
     return found
@@ -48,38 +56,44 @@ class Case:
     name: str
     operation: str
     problem: Problem
-    on_hopper: str  # some of its features there
+    has: str  # some of its features, on Hopper unless it names another GPU
     dtype: str = "float16"
     options: dict = dataclasses.field(default_factory=dict)
 
-    def launches(self, capability, monkeypatch):
-        """As planned for such a GPU, which need not be here."""
-        found = []
-
-        class Planner:
-            on_host = needs_alignment = True
-
-            def plan(self, table, plan):
-                schedule = first_suitable(table, plan, small_gpu(capability))
-                found.extend([*schedule.packing, *schedule.launches])
-                return Program(lambda addresses, stream: None)
-
-            def conv(self, plan, device):
-                return self.plan(paths.CONV_PATHS, plan)
-
-            def weight_gradient(self, plan, device):
-                return self.plan(paths.WEIGHT_GRADIENT_PATHS, plan)
-
-        monkeypatch.setattr(backend, "select", lambda name, data: Planner())
-        first, second = self.problem.factor_shapes(self.operation)
-        getattr(numcol, self.operation)(
-            np.zeros(first, self.dtype),
-            np.zeros(second, self.options.get("second_dtype", self.dtype)),
-            compute_dtype=self.options.get("compute_dtype"),
-            **self.problem.keywords(self.operation),
-        )
-        conv_operations.convolution.cache_clear()
+    def launches(self, capability):
+        """As planned for such a GPU."""
+        found, (first, second) = [], self.problem.factor_shapes(self.operation)
+        with pytest.MonkeyPatch.context() as patch:
+            simulate_small_gpu(capability, patch)
+            patch.setattr(
+                simulator.SimulatedGpu, "execute", lambda self, launch, addresses: found.append(launch)
+            )
+            getattr(numcol, self.operation)(
+                np.zeros(first, self.dtype),
+                np.zeros(second, self.options.get("second_dtype", self.dtype)),
+                compute_dtype=self.options.get("compute_dtype"),
+                backend="simulator",
+                **self.problem.keywords(self.operation),
+            )
         return found
+
+    def shrunk(self, capability):
+        """With fewer pixels, as long as it keeps its kernels, and each keeps a few tiles."""
+
+        def kernels(case):
+            return {(launch.variant, min(launch.tiles, 3)) for launch in case.launches(capability)}
+
+        case, wanted = self, kernels(self)
+        for axis, taps in enumerate((1, *self.problem.kernel)):
+            while True:
+                counts = [case.problem.batch, *case.problem.size]
+                counts[axis] = counts[axis] * 2 // 3
+                problem = dataclasses.replace(case.problem, batch=counts[0], size=tuple(counts[1:]))
+                smaller = dataclasses.replace(case, problem=problem)
+                if counts[axis] < 2 * taps or kernels(smaller) != wanted:
+                    break
+                case = smaller
+        return case
 
 
 def layer(channels, filters, size=(9, 11), layout="NHWC", kernel=3, batch=3, padding=1, **options):
@@ -142,6 +156,14 @@ CASES = [
     Case("float64", FORWARD, layer(17, 65), "portable", "float64"),
     Case("complex", IMAGE, layer(17, 9), "portable", "complex128"),
     Case("depthwise", FORWARD, layer(1, 1, (30, 9), groups=20), "direct pack", options=BIASED),
+    Case(
+        "long filter",
+        FORWARD,
+        layer(2, 1, (2100,), "NCW", 2090, 1),
+        "direct carries collect",
+        "float32",
+        BIASED,
+    ),
     Case("small groups", FORWARD, layer(3, 4, layout="NCHW", groups=5, stride=2), "direct", "float32"),
     Case("phases", TRANSPOSE, layer(64, 64, stride=2), "pipeline", options=BIASED),
     Case("gaps", IMAGE, layer(32, 64, kernel=1, stride=3, padding=0), "pipeline collect"),

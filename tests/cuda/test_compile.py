@@ -112,10 +112,10 @@ def test_compiling_leaves_numpy_as_it_was(monkeypatch):
         ("depthwise", TURING, "fma.rn.f32"),
     ],
 )
-def test_a_convolution_compiles_and_assembles(name, capability, instruction, monkeypatch):
+def test_a_convolution_compiles_and_assembles(name, capability, instruction):
     from numcol.cuda import toolchain
 
-    variants = {launch.variant for launch in BY_NAME[name].launches(capability, monkeypatch)}
+    variants = {launch.variant for launch in BY_NAME[name].launches(capability)}
     texts = [to_ptx(variant, capability) for variant in variants]
     assert any(instruction in ptx for ptx in texts)
     for ptx in texts:

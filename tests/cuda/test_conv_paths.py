@@ -32,7 +32,7 @@ def tier(request, gpu, monkeypatch):
         pytest.skip(f"needs compute capability {capability}")
     limits = small_gpu(capability)
     limits = limits._replace(most_shared_bytes=min(limits.most_shared_bytes, real.most_shared_bytes))
-    monkeypatch.setattr(cuda_backend, "conv_limits", lambda device: limits)
+    monkeypatch.setattr(cuda_backend, "limits", lambda device: limits)
     # So that a block that stays takes several tiles.
     monkeypatch.setattr(
         Launch, "blocks", lambda launch, resident: min(launch.tiles, 2) if launch.waves else launch.tiles
@@ -40,11 +40,11 @@ def tier(request, gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES, ids=by_name)
-def test_a_case_is_planned_as_it_says(case, monkeypatch):
-    assert set(case.on_hopper.split()) <= features(case.launches(HOPPER, monkeypatch))
-    on_ampere, on_turing = (features(case.launches(older, monkeypatch)) for older in (AMPERE, TURING))
+def test_a_case_is_planned_as_it_says(case):
+    assert set(case.has.split()) <= features(case.launches(HOPPER))
+    on_ampere, on_turing = (features(case.launches(older)) for older in (AMPERE, TURING))
     assert not {"wgmma", "general"} & on_ampere
-    assert ("mma" in on_ampere) == (not {"portable", "direct"} & set(case.on_hopper.split()))
+    assert ("mma" in on_ampere) == (not {"portable", "direct"} & set(case.has.split()))
     assert not {"wgmma", "mma", "general"} & on_turing
 
 

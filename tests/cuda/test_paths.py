@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cuda import backend as cuda_backend
 from numcol.cuda.columns import paths
+from numcol.cuda.launch import limits_of
+from numcol.cuda.twins.gpus import GPUS
 from numcol.dtypes import Reduction
 from numcol.frontend import operations
 from numcol.geometry import Geometry
@@ -52,7 +53,7 @@ def launches(monkeypatch):
 
 
 def launches_on_a_large_gpu(case, dtype):
-    limits = cuda_backend.limits(multiprocessors=132)
+    limits = limits_of(GPUS["9.0"])
     window = numcol.Window(case.kernel_size, stride=case.stride, padding=case.padding, dilation=case.dilation)
     geometry = Geometry(case.shape, window, case.layout, case.order, case.pad_mode, case.flip)
     strides = (contiguous_strides(shape, dtype.itemsize) for shape in (case.shape, case.cols_shape))

@@ -92,7 +92,7 @@ class Route:
         return cpu_conv_tests.tuned(rng, along=lanes.get(pick(rng, [None, *choices.get(self.path, [])])))
 
     def _limit_gpu(self, rng, patch, kernels):
-        load, real = cuda_backend._function, cuda_backend.conv_limits(self.device)
+        load, real = cuda_backend._function, cuda_backend.limits(self.device)
         full = len(kernels) >= _MOST_KERNELS
 
         def rationed(variant, *arguments):
@@ -109,7 +109,8 @@ class Route:
         if small:  # so that small problems get large tiles, and a block that stays takes several
             limits, blocks = limits._replace(multiprocessors=2), Launch.blocks
             patch.setattr(Launch, "blocks", lambda launch, resident: blocks(launch, 2))
-        patch.setattr(cuda_backend, "conv_limits", lambda device: limits)
+        if self.operation.startswith("conv"):
+            patch.setattr(cuda_backend, "limits", lambda device: limits)
 
 
 def _name(path):
