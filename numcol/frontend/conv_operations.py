@@ -22,10 +22,7 @@ FACTORS = {
     GRAD_WEIGHT: ("grad", "image"),
 }
 Placed = tuple[Shape, int]  # an array's strides, and what divides its address
-_FEW_PHASES, _FEW_FORMS = (
-    64,
-    8,
-)  # so many passes are quick to plan, if so few differ in more than their starts
+_FEW_PHASES, _FEW_FORMS = 64, 8  # passes that are quick to plan, and those that differ beyond their starts
 _PHASE_NUMBERS = 1 << 17  # a pass that makes so many repays its planning
 _MOST_OVERLAP, _FEW_NUMBERS = 16, 1 << 23  # of columns: beside the result, or in any case
 

@@ -14,6 +14,7 @@ from tests.conv.problems import Problem, random_values
 from tests.cpu.test_conv_paths import LANES, check, layer, placed, tuned
 
 pytestmark = pytest.mark.usefixtures("afresh")
+GENERAL = general.conv
 
 
 @pytest.fixture
@@ -161,14 +162,38 @@ def test_weights_that_are_not_finite_stay_on_the_tiles(rng, operation, problem):
         checks.assert_close(result, *checks.expect(operation, first, weight, **problem.keywords(operation)))
 
 
-@pytest.mark.parametrize("kernel", [3, 5], ids=["plain", "carrying"])
-def test_a_padded_copy_gives_way_only_to_the_same_bits(rng, monkeypatch, kernel):
-    monkeypatch.setattr(scripts, "_QUICK_KINDS", 0)
+@pytest.mark.parametrize("along", ["filters", "groups"])
+def test_weights_that_are_not_finite_amid_much_padding(rng, monkeypatch, along):
+    monkeypatch.setattr(general, "conv", GENERAL)
+    for count in 1, 1, 2, 2, 3, 30:
+        problem = Problem(
+            "NHWC",
+            (9, 8),
+            (3, 3),
+            3,
+            17,
+            2,
+            19,
+            stride=pick(rng, [1, 2]),
+            dilation=6,
+            padding=6,
+            flip=count == 2,
+        )
+        values = *problem.factors(rng, "conv"), random_values(rng, problem.bias_shape("conv"))
+        values[1].flat[rng.integers(values[1].size, size=count)] = np.inf
+        with tuned(rng, along=LANES[along]):
+            result = numcol.Conv(*values[1:], **problem.options)(values[0])
+        checks.assert_close(result, *checks.expect("conv", *values, **problem.options), problem)
+
+
+@pytest.mark.parametrize("channels", [16, 2000], ids=["plain", "carrying"])
+def test_a_padded_copy_gives_way_only_to_the_same_bits(rng, monkeypatch, channels):
+    monkeypatch.setattr(scripts, "is_quick_to_plan", lambda kinds, work: False)
     monkeypatch.setattr(direct, "_STOPGAP_SECONDS", 0)
-    copies, problem = spy(monkeypatch, np, "pad"), Problem("NHWC", (20, 21), (kernel,) * 2, 16, 16, padding=2)
+    copies, problem = spy(monkeypatch, np, "pad"), Problem("NHWC", (5, 6), (3, 3), channels, 16, padding=2)
     values = problem.factors(rng, "conv")
     assert_same_bits(*(numcol.conv(*values, **problem.options) for _ in range(2)))
-    assert len(copies) == (1 if kernel == 3 else 2)
+    assert len(copies) == (1 if channels == 16 else 2)
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])

@@ -51,6 +51,18 @@ class Geometry(NamedTuple):
         starts = self.sizes[axis] - indexmath.span(course.kernel, course.dilation) + 1
         return range(*indexmath.steps_within(-course.before, course.stride, 0, starts, course.windows))
 
+    @property
+    def share_inside(self) -> float:
+        """Of all the taps of all the windows, those in the image."""
+        share = 1.0
+        for course, size in zip(self.courses, self.sizes, strict=True):
+            starts = (tap * course.dilation - course.before for tap in range(course.kernel))
+            inside = (
+                range(*indexmath.steps_within(at, course.stride, 0, size, course.windows)) for at in starts
+            )
+            share *= sum(map(len, inside)) / (course.kernel * course.windows)
+        return share
+
     def _alike(self, axis: int, extent: int) -> list[range]:
         """Stretches of windows within which tiles differ only in where they lie. Where taps are further apart
         than two tiles, each is read on its own: so it is enough that none of them crosses an edge."""

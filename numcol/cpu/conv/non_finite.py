@@ -1,24 +1,40 @@
-"""A transposed convolution whose weights are not all finite, on kernels that multiply its padding.
-
-Such a weight must not meet a zero there. So each pass is split where its tap leaves the image, and beyond
-that place goes without it and without the taps further out.
-"""
+"""Weights that are not all finite: only finite ones make a zero in the padding the same as no tap."""
 
 import ctypes
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from numcol import indexmath
-from numcol.conv_plan import PACKED, Addresses, ConvPlan, Course
+from numcol.conv_plan import FIRST_OPERAND, PACKED, RESULT, WEIGHT, Addresses, ConvPlan, Course, Pass
 from numcol.cpu.conv import general, packing
 from numcol.cpu.conv.packing import Panels
 from numcol.cpu.conv.scripts import Run
+from numcol.indexmath import ceil_div
 
 _MOST_PARTS = 64  # of a pass: more would take too long to plan
+_MOST_MENDED = 4  # weights
+
+
+def _finite(plan: ConvPlan, panels: Panels, addresses: Addresses) -> np.ndarray:
+    """Of the packed weights: (panels of groups, of filters, taps, channels, filters, groups, a bundle)."""
+    scheme = panels.scheme
+    packed = (ctypes.c_char * panels.size).from_address(addresses[PACKED] + panels.first.offset)
+    weights = np.frombuffer(memoryview(packed), scheme.conversion(plan, "weight").target)
+    inner = panels.taps, panels.channels, scheme.filters, scheme.groups, scheme.depth
+    return np.asarray(np.isfinite(weights)).reshape(ceil_div(panels.groups, scheme.groups), -1, *inner)
+
+
+def _some_windows(course: Course, start: int, stop: int) -> Course:
+    return course._replace(
+        before=course.before - start * course.stride,
+        windows=stop - start,
+        first_output=course.first_output + start * course.output_stride,
+    )
 
 
 def _parts(course: Course, size: int, spoiled: Sequence[int]) -> Iterator[Course]:
@@ -34,18 +50,21 @@ def _parts(course: Course, size: int, spoiled: Sequence[int]) -> Iterator[Course
     for start, stop in itertools.pairwise(sorted({0, course.windows, *itertools.chain(*insides.values())})):
         low = max((tap + 1 for tap, inside in insides.items() if start < inside[0]), default=0)
         high = min((tap for tap, inside in insides.items() if start >= inside[1]), default=course.kernel)
-        yield course._replace(
+        some = course._replace(
             kernel=max(high - low, 0),
-            before=course.before - start * course.stride - low * course.dilation,
-            windows=stop - start,
+            before=course.before - low * course.dilation,
             first_tap=course.first_tap + low * course.tap_stride,
-            first_output=course.first_output + start * course.output_stride,
         )
+        yield _some_windows(some, start, stop)
 
 
 def in_parts(plan: ConvPlan, panels: Panels, runner: Callable[[ConvPlan], Run]) -> Run:
-    """`runner` plans passes that use these panels."""
-    dtype, kernel = panels.scheme.conversion(plan, "weight").target, plan.weight.shape[3:]
+    """For a transposed convolution on kernels that multiply its padding. Each pass is split where the tap of
+    such a weight leaves the image, and beyond that place goes without it and without the taps further out.
+
+    `runner` plans passes that use these panels.
+    """
+    kernel = plan.weight.shape[3:]
 
     @functools.lru_cache(maxsize=8)
     def planned(finite: bytes) -> Run:
@@ -62,10 +81,63 @@ def in_parts(plan: ConvPlan, panels: Panels, runner: Callable[[ConvPlan], Run]) 
         return packing.on_demand(plan, lambda: runner(split))
 
     def run(addresses: Addresses, stream: int) -> None:
-        packed = (ctypes.c_char * panels.size).from_address(addresses[PACKED] + panels.first.offset)
-        weights = np.frombuffer(memoryview(packed), dtype).reshape(
-            -1, panels.taps, panels.tap_step // dtype.itemsize
+        planned(_finite(plan, panels, addresses).all((0, 1, 3, 4, 5, 6)).tobytes())(addresses, stream)
+
+    return run
+
+
+def _outside(courses: Pass, sizes: Sequence[int], taps: Sequence[int]) -> Iterator[Pass]:
+    """Passes of one tap of the weight, over the windows that have it in the padding."""
+    alone = [
+        course._replace(
+            kernel=1,
+            before=course.before - (tap - course.first_tap) // course.tap_stride * course.dilation,
+            first_tap=tap,
         )
-        planned(np.isfinite(weights).all((0, 2)).tobytes())(addresses, stream)
+        for course, tap in zip(courses, taps, strict=True)
+    ]
+    for axis, (course, size) in enumerate(zip(tuple(alone), sizes, strict=True)):
+        low, high = indexmath.steps_within(-course.before, course.stride, 0, size, course.windows)
+        for start, stop in (0, low), (high, course.windows):
+            alone[axis] = _some_windows(course, start, stop)
+            if all(each.windows for each in alone):
+                yield tuple(alone)
+        alone[axis] = _some_windows(course, low, high)
+
+
+def mended(plan: ConvPlan, panels: Panels, skipping: Run, exact: Run) -> Run:
+    """For a convolution that is mostly padding, and so far slower if it is `exact`. After `skipping` that,
+    the general kernel makes the NaN of each weight that meets a zero."""
+    scheme = panels.scheme
+    image, weight, result, *operands = (
+        view._replace(shape=(1 if index == WEIGHT else view.shape[0], 1, 1, *view.shape[3:]))
+        for index, view in enumerate((*plan[:3], *plan.operands))
+    )
+
+    @functools.lru_cache(maxsize=8)
+    def at_tap(tap: int) -> Run:
+        taps = [*map(int, np.unravel_index(tap, weight.shape[3:]))]
+        passes = tuple(_outside(plan.passes[0], image.shape[3:], taps))
+        return general.conv(
+            plan._replace(image=image, weight=weight, result=result, operands=tuple(operands), passes=passes)
+        ).run
+
+    def run(addresses: Addresses, stream: int) -> None:
+        finite = _finite(plan, panels, addresses)
+        if finite.size - np.count_nonzero(finite) > _MOST_MENDED:
+            return exact(addresses, stream)
+        skipping(addresses, stream)
+        for place in np.flatnonzero(~finite):
+            groups, filters, tap, bundle, row, lane, within = map(int, np.unravel_index(place, finite.shape))
+            indices = (
+                groups * scheme.groups + lane,
+                filters * scheme.filters + row,
+                bundle * scheme.depth + within,
+            )
+            moved = list(addresses)
+            moved[WEIGHT] += sum(map(operator.mul, indices, weight.strides))
+            for buffer, view in (RESULT, result), *enumerate(operands, FIRST_OPERAND):
+                moved[buffer] += sum(map(operator.mul, indices, view.strides[1:3]))
+            at_tap(tap)(moved, stream)
 
     return run
