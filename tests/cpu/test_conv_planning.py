@@ -190,7 +190,7 @@ def test_weights_that_are_not_finite_amid_much_padding(rng, monkeypatch, along):
 def test_a_padded_copy_gives_way_only_to_the_same_bits(rng, monkeypatch, channels):
     monkeypatch.setattr(scripts, "is_quick_to_plan", lambda kinds, work: False)
     monkeypatch.setattr(direct, "_STOPGAP_SECONDS", 0)
-    copies, problem = spy(monkeypatch, np, "pad"), Problem("NHWC", (5, 6), (3, 3), channels, 16, padding=2)
+    copies, problem = spy(monkeypatch, np, "pad"), Problem("NHWC", (20, 21), (3, 3), channels, 16, padding=2)
     values = problem.factors(rng, "conv")
     assert_same_bits(*(numcol.conv(*values, **problem.options) for _ in range(2)))
     assert len(copies) == (1 if channels == 16 else 2)

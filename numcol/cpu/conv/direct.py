@@ -34,7 +34,7 @@ from numcol.cpu.conv.stencils import Stencil
 from numcol.cpu.conv.tiles import Planner, work_of
 from numcol.tiling import Unsuitable
 
-_FEW_OUTPUTS, _MANY_TERMS = 8, 1 << 16  # the general kernel makes so few sums before their terms are listed
+_FEW_OUTPUTS, _MANY_TERMS = 32, 1 << 16  # the general kernel makes so few sums before their terms are listed
 _FEW_WINDOWS = 256  # for so few, a round trip of the packed weights through memory shows in the time
 _STOPGAP_CALLS, _STOPGAP_SECONDS = 8, 0.25  # stencils serve for so many calls, and any stopgap for so long
 _MOST_STENCIL_PASSES = 8
@@ -66,7 +66,7 @@ def _layer_key(plan: ConvPlan, view: Geometry) -> object:
         return group_step == nearest, channel_step == nearest, min(steps) == nearest
 
     return (
-        plan.weight, plan.product, plan.finish, form(plan.image), form(plan.result),
+        plan.weight[:3], plan.product, plan.finish, form(plan.image), form(plan.result),
         plan.finish.biased and plan.operands[0].strides,
         *((*course[:3], course.windows == 1) for course in plan.passes[-1]),
         *(course[:3] for course in view.courses),
