@@ -1,6 +1,9 @@
 """Convolution, its transpose and its gradients: the public functions."""
 
+from sys import modules
 from typing import Any
+
+from numpy import ndarray
 
 from numcol import arrays, handles, routing
 from numcol.errors import Lazy, Tracked
@@ -178,7 +181,9 @@ class Conv:
 
     def __call__(self, image: Any, *operands: Any, out: Any = None) -> Any:
         """Convolves an image, as `conv` does."""
-        if routing.is_observed(image, None, None, out, True):
+        # Even asking would show in a tiny layer's time.
+        may_be_observed = type(image) is not ndarray or "torch._dynamo" in modules
+        if may_be_observed and routing.is_observed(image, None, None, out, True):
             return routing.observed(_call_layer, image, handle=self._handle, operands=operands, out=out)
         try:
             return self._layer.call(image, operands, out)

@@ -18,6 +18,8 @@ from numcol.plan import contiguous_strides
 
 # NumPy asks for huge pages from so many bytes on, and those fill several times faster.
 _HUGE_PAGES_FROM = 4 << 20
+# A tensor without memory has its offset for an address, and no storage is as long as this.
+_PAST_ANY_OFFSET = 1 << 44
 
 
 @functools.cache
@@ -31,17 +33,22 @@ def _from_torch(theirs: Any) -> np.dtype | None:
     return None
 
 
-@functools.cache
-def _to_torch(dtype: np.dtype) -> Any:
-    return getattr(torch, dtype.name, None)
+@functools.lru_cache(maxsize=256)
+def _described(size: Any, steps: tuple[int, ...], theirs: Any) -> tuple[Any, Any, np.dtype | None, bool]:
+    """The shape, the strides in bytes, the dtype and whether it is complex: one look-up for all."""
+    return (
+        tuple(size),
+        tuple(step * theirs.itemsize for step in steps),
+        _from_torch(theirs),
+        theirs.is_complex,
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def _byte_strides(steps: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    return tuple(step * itemsize for step in steps)
+def _fresh(shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, tuple[int, ...], int]:
+    """PyTorch's dtype, the strides and the bytes of a new tensor."""
+    return torch_dtype(dtype), contiguous_strides(shape, dtype.itemsize), math.prod(shape) * dtype.itemsize
 
-
-_fresh_strides = functools.lru_cache(maxsize=256)(contiguous_strides)
 
 # The public call builds a Stream object, which costs as much as the launch.
 _current_stream = getattr(
@@ -49,7 +56,7 @@ _current_stream = getattr(
 )
 
 
-_CPU = torch.device("cpu")
+_Tensor, _CPU = torch.Tensor, torch.device("cpu")
 _count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _KEYS = torch._C._TorchDispatchModeKey
 _TRACED = (
@@ -86,7 +93,7 @@ def dtype_of(tensor: Any, name: str) -> np.dtype:
 
 
 def torch_dtype(dtype: np.dtype) -> Any:
-    if (theirs := _to_torch(dtype)) is None:
+    if (theirs := getattr(torch, dtype.name, None)) is None:
         raise TypeError(f"dtype must be one that PyTorch has; got {dtype}")
     return theirs
 
@@ -97,9 +104,6 @@ class PyTorch(Library):
             refuse_tracked(value, name)
         if (_count_modes() or _is_tracing()) and is_recording():
             raise TypeError(f"{name} cannot be used here: {_TRACED}")
-        dtype = _from_torch(value.dtype)
-        if dtype is None:
-            dtype = dtype_of(value, name)
         if value.is_cuda:
             if torch.version.hip:
                 raise on_amd(name, f"{name}.cpu()")
@@ -108,36 +112,47 @@ class PyTorch(Library):
             device = HOST
         else:
             raise ValueError(f"{name} must be on the CPU or a CUDA device; got a tensor on {value.device}")
-        if value.is_neg() or (dtype.kind == "c" and value.is_conj()):
-            if name == "out":
-                raise ValueError("out must be a plain tensor; got a lazily negated or conjugated view")
-            value = value.resolve_conj().resolve_neg()
         try:
-            address, shape, steps = value.data_ptr(), tuple(value.shape), value.stride()
-        except RuntimeError as error:
+            address = value.data_ptr()
+            shape, strides, dtype, is_complex = _described(value.shape, value.stride(), value.dtype)
+        except (RuntimeError, TypeError) as error:  # a symbolic size cannot be hashed
             raise TypeError(f"{name} must be a dense tensor with memory of its own: {error}") from None
-        if (not address or address == value.storage_offset() * dtype.itemsize) and 0 not in shape:
+        if dtype is None:
+            dtype = dtype_of(value, name)
+        if (
+            address < _PAST_ANY_OFFSET
+            and address in (0, value.storage_offset() * dtype.itemsize)
+            and all(shape)
+        ):
             if name != "out" and value._is_zerotensor():
                 return self.view(torch.zeros(shape, dtype=value.dtype, device=value.device), name)
             raise TypeError(f"{name} must be a dense tensor with memory of its own; its storage is empty")
-        return Array(value, self, address, shape, _byte_strides(steps, dtype.itemsize), dtype, device)
+        if value.is_neg() or (is_complex and value.is_conj()):
+            if name == "out":
+                raise ValueError("out must be a plain tensor; got a lazily negated or conjugated view")
+            return self.view(value.resolve_conj().resolve_neg(), name)
+        return Array(value, self, address, shape, strides, dtype, device)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
-        theirs, device = _to_torch(dtype) or torch_dtype(dtype), like.device
-        if device == HOST and (size := math.prod(shape) * dtype.itemsize) >= _HUGE_PAGES_FROM:
-            value = torch.from_numpy(on_a_line((size,), np.dtype(np.uint8))).view(theirs).view(shape).detach()
-        else:
-            try:
+        theirs, strides, size = _fresh(shape, dtype)
+        owner, device = like.owner, like.device
+        try:
+            if size >= _HUGE_PAGES_FROM and device == HOST:
+                block = torch.from_numpy(on_a_line((size,), np.dtype(np.uint8)))
+                value = block.view(theirs).view(shape).detach()
+            elif type(owner) is _Tensor and owner.dtype is theirs:
+                value = owner.new_empty(*shape)  # keywords take PyTorch long to parse
+            else:
                 value = torch.empty(*shape, dtype=theirs, device=_CPU if device == HOST else device)
-            except torch.cuda.OutOfMemoryError as error:
-                raise MemoryError from error
+        except torch.cuda.OutOfMemoryError as error:
+            raise MemoryError from error
         try:
             address = value.data_ptr()
         except RuntimeError:
             address = 0
-        if not address and 0 not in shape:
+        if size and not address:
             raise TypeError(f"PyTorch gave the result no memory: {_TRACED}")
-        return Array(value, self, address, shape, _fresh_strides(shape, dtype.itemsize), dtype, device)
+        return Array(value, self, address, shape, strides, dtype, device)
 
     def stream(self, array: Array) -> int:
         return int(_current_stream(array.device))

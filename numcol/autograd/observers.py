@@ -45,7 +45,7 @@ def _has_own_dispatch(tensor: Any) -> bool:
 
 def is_observed(first: Any, second: Any, third: Any, out: Any, autocasts: bool) -> bool:
     """For a public function whose first argument is a tensor, or `torch.fx`'s stand-in for one."""
-    return bool(
+    return (
         _overrides(first, second, third)
         or _count_modes()
         or _is_transformed()

@@ -12,7 +12,7 @@ from numcol import epilogue, handles
 from numcol.arrays.torch import is_recording, refuse_tracked, torch_dtype
 from numcol.autograd import flops
 from numcol.autograd.columns import Windows
-from numcol.autograd.registry import Tensor, define
+from numcol.autograd.registry import Tensor, add_kernels, below_autograd, define, one_by_one, vmapped
 from numcol.epilogue import snapshot
 from numcol.frontend import column_calls, conv_calls
 from numcol.frontend.conv_operations import GRAD_IMAGE, GRAD_WEIGHT
@@ -73,34 +73,22 @@ def _fake(tensors: Sequence[Tensor], shape: Sequence[int], dtype: Any, *constant
     return first.new_empty(shape, dtype=dtype)
 
 
-def _untracked(tensors: Sequence[Tensor], *constants: Any) -> Tensor:
+def _tracking(keys: Any, tensors: Sequence[Tensor], *constants: Any) -> Tensor:
     for tensor in tensors:
-        refuse_tracked(tensor, "an argument")
-    flops.teach_counters()
-    return _operator(tensors, *constants)
+        refuse_tracked(tensor, "an input")
+    return below_autograd(_operator, keys, tensors, *constants)
 
 
-def _batched(
-    info: Any, axes: Sequence[Any], tensors: Sequence[Tensor], *constants: Any
-) -> tuple[Tensor, int]:
-    pairs = list(zip(tensors, axes[0], strict=True))
-    calls = (
-        [tensor if axis is None else tensor.select(axis, index) for tensor, axis in pairs]
-        for index in range(info.batch_size)
-    )
-    return torch.stack([_untracked(each, *constants) for each in calls]), 0
+def _batching(tensors: Sequence[Tensor], *constants: Any) -> Tensor:
+    def batch(count: int, pairs: Sequence[Any]) -> Tensor:
+        return torch.stack([_operator(each, *constants) for each in one_by_one(count, pairs)])
 
-
-def _backward(context: Any, grad: Tensor) -> None:
-    raise ValueError(
-        "a Conv, or a call with out or an epilogue function, has no derivative: detach its inputs"
-    )
+    return vmapped(tensors, lambda: _operator(tensors, *constants), batch)
 
 
 _SCHEMA = "(Tensor[] tensors, SymInt[] shape, ScalarType dtype, SymInt operations, str call) -> Tensor"
 _operator = define("opaque", _SCHEMA, _run, _fake)
-torch.library.register_autograd(_operator, _backward)
-torch.library.register_vmap(_operator, _batched)
+add_kernels("opaque", _tracking, _batching)
 flops.add({"opaque": lambda tensors, shape, dtype, operations, text, out_val: operations})
 
 
@@ -127,4 +115,5 @@ def call(name: str, shape: Sequence[int], dtype: np.dtype, operations: int, *arg
         return {"function": handles.keep(handle) if is_recording() else handle}
 
     text = json.dumps([name, *arguments], default=encoded)
-    return _untracked(tensors, tuple(shape), torch_dtype(dtype), operations, text)
+    flops.teach_counters()
+    return _operator(tensors, tuple(shape), torch_dtype(dtype), operations, text)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
@@ -13,6 +15,7 @@ from numcol.autograd.observers import is_unobserved
 Tensor = Any
 Arguments = Sequence[Any]
 _LIBRARY = torch.library.Library("numcol", "FRAGMENT")
+_BATCHED = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
 
 
 class Rules:
@@ -69,20 +72,44 @@ def _derivatives(rules: Rules) -> tuple[Callable[..., None], Callable[..., tuple
     return setup_context, backward
 
 
-def _batching(rules: Rules, operator: Any) -> Callable[..., tuple[Tensor, int]]:
-    def batch(info: Any, axes: Arguments, *arguments: Any) -> tuple[Tensor, int]:
-        count, constants = info.batch_size, arguments[rules.tensors :]
-        pairs = [
-            (tensor, False) if axis is None else (tensor.movedim(axis, 0), True)
-            for tensor, axis in zip(arguments[: rules.tensors], axes, strict=False)
-        ]
-        result = rules.batched(count, *pairs, *constants)
-        if result is None:
-            each = ([tensor[index] if has else tensor for tensor, has in pairs] for index in range(count))
-            result = torch.stack([operator(*tensors, *constants) for tensors in each])
-        return result, 0
+def _batching(rules: Rules, operator: Any) -> Callable[..., Tensor]:
+    def batch(count: int, *arguments: Any) -> Tensor:
+        result = rules.batched(count, *arguments)
+        if result is not None:
+            return result
+        pairs, constants = arguments[: rules.tensors], arguments[rules.tensors :]
+        return torch.stack([operator(*tensors, *constants) for tensors in one_by_one(count, pairs)])
 
-    return batch
+    def kernel(*arguments: Any) -> Tensor:
+        tensors, constants = arguments[: rules.tensors], arguments[rules.tensors :]
+        return vmapped(
+            tensors, lambda: operator(*arguments), lambda count, pairs: batch(count, *pairs, *constants)
+        )
+
+    return kernel
+
+
+def one_by_one(count: int, pairs: Arguments) -> list[list[Tensor]]:
+    return [[tensor[index] if has else tensor for tensor, has in pairs] for index in range(count)]
+
+
+def vmapped(tensors: Arguments, single: Callable[[], Tensor], batch: Callable[..., Tensor]) -> Tensor:
+    """Takes one level of `vmap` off a call. PyTorch 2.5's `register_vmap` would lose the gradient."""
+    interpreter = retrieve_current_functorch_interpreter()
+    level = interpreter.level()
+    with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
+        found: Arguments = [
+            (None, None) if each is None else _functorch._unwrap_batched(each, level) for each in tensors
+        ]
+        if all(axis is None for _, axis in found):
+            return single()
+        pairs = [(each, False) if axis is None else (each.movedim(axis, 0), True) for each, axis in found]
+        return _functorch._add_batch_dim(batch(interpreter.batch_size(), pairs), 0, level)
+
+
+def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
 def _tracking(rules: Rules, operator: Any) -> Callable[..., Tensor]:
@@ -92,15 +119,11 @@ def _tracking(rules: Rules, operator: Any) -> Callable[..., Tensor]:
     """
     setup_context, backward = _derivatives(rules)
 
-    def below(keys: Any, *arguments: Any) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
     def forward(ctx: Any, *tensors_and_rest: Any) -> Tensor:
         *tensors, (keys, constants) = tensors_and_rest
         setup_context(ctx, (*tensors, *constants))
         with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # for the levels below
-            return below(keys, *tensors, *constants)
+            return below_autograd(operator, keys, *tensors, *constants)
 
     function = _function(
         rules.name,
@@ -113,7 +136,7 @@ def _tracking(rules: Rules, operator: Any) -> Callable[..., Tensor]:
     def kernel(keys: Any, *arguments: Any) -> Tensor:
         tensors = arguments[: rules.tensors]
         if forward_ad._current_level < 0 and not _require_grad(tensors):
-            return below(keys, *arguments)
+            return below_autograd(operator, keys, *arguments)
         with enable_single_level_autograd_function():
             return function.apply(*tensors, (keys, arguments[rules.tensors :]))
 
@@ -125,7 +148,7 @@ def _require_grad(tensors: Arguments) -> bool:
 
 
 def define(name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
-    """Returns the operator, which has yet no derivative and no batching."""
+    """Returns the operator, which still needs `add_kernels`."""
 
     def body(*arguments: Any) -> Tensor:
         with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
@@ -137,14 +160,18 @@ def define(name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..
     return getattr(torch.ops.numcol, name).default
 
 
+def add_kernels(name: str, tracking: Callable[..., Tensor], batching: Callable[..., Tensor]) -> None:
+    _LIBRARY.impl(name, tracking, "Autograd", with_keyset=True)
+    _LIBRARY.impl(name, batching, "FuncTorchBatched")
+
+
 def register(rules: Rules) -> Callable[..., Tensor]:
     """Returns the function that calls the operator."""
     operator, (setup_context, backward) = (
         define(rules.name, rules.schema, rules.run, rules.fake),
         _derivatives(rules),
     )
-    _LIBRARY.impl(rules.name, _tracking(rules, operator), "Autograd", with_keyset=True)
-    torch.library.register_vmap(operator, _batching(rules, operator))
+    add_kernels(rules.name, _tracking(rules, operator), _batching(rules, operator))
 
     def dispatched(*arguments: Any) -> Tensor:
         flops.teach_counters()

@@ -15,6 +15,7 @@ from numcol.autograd.convolution import Layer
 from numcol.autograd.observers import is_dispatched
 from numcol.autograd.registry import Tensor
 from numcol.conv_geometry import ConvGeometry, Options
+from numcol.epilogue import NeedsConstants, settled
 from numcol.errors import check_choice
 from numcol.frontend import conv_calls, operations, transfer
 from numcol.frontend import weights as tapers
@@ -204,9 +205,12 @@ def checked_conv(
         for value in inputs
     )
     result = None if dtype is None else dtypes.as_dtype(dtype)
-    operation: Convolution = sizes.through_cache(
-        checked_convolution, kind, types, biased, options, extra, taken, result
-    )
+    try:
+        operation: Convolution = sizes.through_cache(
+            checked_convolution, kind, types, biased, options, extra, taken, result
+        )
+    except NeedsConstants:
+        return checked_conv(kind, inputs, biased, options, extra, settled(taken.whole), dtype)
     return operation
 
 

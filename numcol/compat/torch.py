@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from numcol.autograd import columns, convolution
+from numcol.autograd import columns, convolution, opaque  # noqa: F401 (a saved graph may name its operator)
 
 __all__ = ["Fold", "Unfold", "conv1d", "conv2d", "conv3d", "fold", "unfold"]
 
@@ -215,7 +215,9 @@ def _conv_padding(
 
 
 def _has_channels_last(tensor: Tensor) -> bool:
-    return bool(tensor.shape[1] > 1 and tensor.stride(1) == 1 and tensor.stride(-1) > 1)
+    if tensor.shape[1] > 1 and tensor.stride(1) == 1 and tensor.stride(-1) > 1:  # noqa: SIM103
+        return True  # PyTorch 2.5 cannot compile `bool` of a symbol
+    return False
 
 
 def _conv(

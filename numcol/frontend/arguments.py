@@ -23,9 +23,11 @@ def is_plain(value: Any) -> bool:
     return True
 
 
-def window_key(*arguments: Any) -> WindowKey:
-    """Of the kernel's size, the stride, the padding and the dilation."""
-    return arguments if is_plain(arguments) else as_window(*arguments)
+def window_key(kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> WindowKey:
+    key = kernel_size, stride, padding, dilation
+    if type(kernel_size) is type(stride) is type(padding) is type(dilation) is int or is_plain(key):
+        return key
+    return as_window(*key)
 
 
 def keyed_window(key: WindowKey) -> Window:

@@ -35,10 +35,9 @@ def options(
         check_pattern("weight_layout", weight_layout)
     if type(fastmath) is not bool:
         check_flag("fastmath", fastmath)
-    rounding = arithmetic.rounding(compute_dtype)
-    return Options(
-        stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, rounding, fastmath
-    )
+    rounding = None if compute_dtype is None else arithmetic.rounding(compute_dtype)
+    fields = stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, rounding, fastmath
+    return tuple.__new__(Options, fields)  # half the time of its constructor
 
 
 def check_early(chosen: Options, dtype: Any, backend: Any) -> None:

@@ -70,7 +70,7 @@ def test_what_has_no_operator_is_refused_under_a_tracer(size):
     image = torch.ones(size, size)
 
     def blend(_):
-        return numcol.map_patches(lambda batch: batch, image, 2)
+        return numcol.map_patches(lambda batch: batch, image, 2, dtype=np.float64)
 
     for run in make_fx(blend), torch.func.functionalize(blend), lambda x: torch.jit.trace(blend, x):
         with pytest.raises(TypeError, match="while PyTorch traces"):

@@ -168,8 +168,10 @@ def test_a_graph_without_a_derivative_says_so(name):
     graph = make_fx(function)(image)
     with pytest.raises(ValueError, match="requires grad"):
         torch.vmap(function)(image[None].requires_grad_())
-    with pytest.raises(ValueError, match="no derivative"):
-        graph(image.requires_grad_()).sum().backward()
+    with pytest.raises(ValueError, match="requires grad"):
+        torch.func.jvp(graph, (image,), (image,))
+    with pytest.raises(ValueError, match="requires grad"):
+        graph(image.requires_grad_())
 
 
 def there_and_back(conv, transpose, unfold, fold):
