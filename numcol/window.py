@@ -106,7 +106,7 @@ def _slide(axis: int, size: int, kernel: int, stride: int, dilation: int, paddin
             f"kernel_size {kernel} with dilation {dilation} spans {span} pixels, but spatial axis {axis} "
             f"has only {padded} (size {size}, padding {before} and {after})"
         )
-    if padded > MAX_LENGTH:
+    if type(padded) is int and padded > MAX_LENGTH:  # a traced size is checked when its graph runs
         raise ValueError(
             f"spatial axis {axis} must have at most 2**60 pixels with its padding; "
             f"got size {size}, padding {before} and {after}"

@@ -100,13 +100,22 @@ class Convolution:
                     f"bias must have shape {' or '.join(map(str, allowed))}, one number for each channel of "
                     f"the result, with a weight of shape {second}; got shape {self.inputs[2].shape}"
                 )
-        # Under a pad mode, a transposed convolution yields the padding too, which must then be folded back.
-        padded = any(slide.before or slide.after for slide in geometry.short_slides)
-        self.folds = self.transposed and padded and geometry.border != indexmath.CONSTANT
-        self.by_columns = self.transposed and self._prefers_columns()
-        self.folds |= self.by_columns
         # One filter for every channel has one gradient, the sum of theirs.
         self.pools = self.kind == GRAD_WEIGHT and geometry.shared and geometry.groups != 1
+
+    # These two wait until the call runs: PyTorch's tracers ask only for shapes, whose sizes may be symbols.
+    @functools.cached_property
+    def folds(self) -> bool:
+        """Under a pad mode, a transposed convolution yields the padding too, which must be folded back."""
+        return self._mirrors_padding() or self.by_columns
+
+    @functools.cached_property
+    def by_columns(self) -> bool:
+        return self.transposed and self._prefers_columns()
+
+    def _mirrors_padding(self) -> bool:
+        padded = any(slide.before or slide.after for slide in self.geometry.short_slides)
+        return self.transposed and padded and self.geometry.border != indexmath.CONSTANT
 
     def _prefers_columns(self) -> bool:
         """Whether a transposed convolution had better yield every tap of every window, for col2im to add up:
@@ -118,7 +127,7 @@ class Convolution:
         ):
             return False
         taps = math.prod(slide.kernel * slide.windows for slide in slides)
-        if self.folds and 2 * taps < math.prod(slide.size for slide in padded):
+        if self._mirrors_padding() and 2 * taps < math.prod(slide.size for slide in padded):
             return True
         (phases, forms), numbers = (
             geometry.count_phases(),

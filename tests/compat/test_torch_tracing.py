@@ -197,7 +197,7 @@ def test_an_exported_graph_is_saved_and_serves_other_sizes():
     def mixed(x):
         return THERE_AND_BACK(x) + CALLS["integers"][0](x).sum()
 
-    sizes = {0: torch.export.Dim("batch", max=64), 2: torch.export.Dim("height", min=5, max=999)}
+    sizes = {0: torch.export.Dim("batch"), 2: torch.export.Dim("height", min=5)}
     program = torch.export.export(Module(mixed), (whole(*SHAPE),), dynamic_shapes=(sizes,), strict=False)
     torch.export.save(program, file := io.BytesIO())
     file.seek(0)
