@@ -1,6 +1,6 @@
 """Seeded families of calls. For a long run, with a count of what was checked:
 
-    python -m pytest tests/real_sizes -n auto --sweep 10000 --seed 1 -k cuda
+    python -m pytest tests/real_sizes -n auto --sweep 10000 --seed 1 -m gpu
 
 A family depends only on the seed and its own name, so a failure recurs alone, with the same options.
 """
@@ -30,7 +30,7 @@ _SCALES = {
     "planned": Scale(100, 2, 2e10, 1 << 23),
     "simulated": Scale(2, 1, 2e5, 1 << 12),
 }
-_SWEPT_MEMBERS = {"cpu": 12, "cuda": 20, "planned": 10, "simulated": 1}
+_SWEPT_MEMBERS = {"cpu": 12, "cuda": 30, "planned": 10, "simulated": 1}
 _CALLS = 6  # of a member of each kind of family
 # Every third family has another of all dtypes.
 _DTYPES = [

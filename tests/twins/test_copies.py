@@ -7,7 +7,6 @@ import math
 import numpy as np
 import pytest
 
-import numcol
 from numcol.cuda import driver, memory
 from numcol.cuda.primitives import runs, tensor_copies
 from numcol.cuda.primitives.int32 import Int32, i32
@@ -21,6 +20,10 @@ from tests.twins import probes
 from tests.twins.probes import MAP_AT, Map, Probe, array_address, number, swizzle
 
 on_twin = functools.partial(probes.run, False)
+
+
+def refusal(on_gpu):
+    return pytest.raises(RuntimeError, match="INVALID_VALUE") if on_gpu else pytest.raises(Fault)
 
 
 def async_probe(size, pending):
@@ -217,7 +220,7 @@ def test_the_edges_of_what_a_map_may_be(on_gpu, needs, base, field, accepted, re
             return made.encode([0, 0, block.address])
 
     assert encode(accepted)
-    with pytest.raises(numcol.BackendError if on_gpu else Fault):
+    with refusal(on_gpu):
         encode(refused)
 
 
@@ -238,7 +241,7 @@ def test_the_twin_of_tma_checks_a_copy(numbers, complaint):
 def test_the_most_shared_memory(run, on_gpu):
     probe, most = Probe(lambda table, thread: None, 256), GPUS["9.0"].most_shared_bytes
     assert run(probe, np.ones(most, np.uint8)).all()
-    with pytest.raises(numcol.BackendError if on_gpu else Fault):
+    with refusal(on_gpu):
         run(probe, np.ones(most + 16, np.uint8))
 
 

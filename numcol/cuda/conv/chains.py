@@ -4,8 +4,8 @@ from numcol import dtypes
 from numcol.conv_plan import ConvPlan
 from numcol.cuda.launch import INDEX_LIMIT
 
-# Adding n equal terms errs by about n / 10 last places.
-_SINGLE, _COARSE, _DOUBLE = 1 << 9, 1 << 13, 1 << 16
+# Adding n equal terms errs by about n / 10 last places: for the first limit, by 7e-6 of the sum.
+_SINGLE, _COARSE, _DOUBLE = 576, 1 << 14, 1 << 16
 
 
 def longest(plan: ConvPlan) -> int:

@@ -166,9 +166,7 @@ def _cycles(choice: Choice, problem: Problem, multiprocessors: int) -> float:
 
 def choose(shape: Multiplying, problem: Problem, pipelined: bool, most_splits: int, limits: Limits) -> Choice:
     steps, choices = ceil_div(problem.depth, shape.depth), []
-    # Tensor cores have few registers to spare for carrying, and each of their additions has many products.
-    most_steps = problem.longest_chain * (1 if shape.tier == PORTABLE else 2) // shape.step_additions
-    enough = ceil_div(steps, most_steps)
+    enough = ceil_div(steps, problem.longest_chain // shape.step_additions)  # splits, to need no carrying
     for tile in _tiles(shape, problem.columns, pipelined, limits):
         tiles = ceil_div(problem.rows, tile.rows) * ceil_div(problem.columns, tile.columns) * problem.groups
         filling = max(1, min(limits.multiprocessors * tile.blocks // tiles, most_splits, steps // 2))
