@@ -34,6 +34,7 @@ def overlap(slides: Sequence[Slide]) -> int:
     )
 
 
+@functools.lru_cache(maxsize=64)
 def accumulator(given: np.dtype, result: np.dtype, terms: int) -> np.dtype:
     """float32, unless the patches or the result have more digits, or so many roundings would add up."""
     wanted = result if dtypes.is_float(result) or dtypes.is_complex(result) else given
@@ -94,7 +95,8 @@ class Canvas:
     def _prepare(self, dtype: np.dtype, factor: float) -> None:
         """The bands and the weights, for sums of that dtype."""
         real, result, tapers = dtypes.real_part(dtype), self.result, self.tapers
-        self.one, self.real_one = (views.from_host(np.ones((), kind), result) for kind in (dtype, real))
+        self.one = views.from_host(np.ones((), dtype), result)
+        self.real_one = views.retyped(self.one, real)
         self.sums, self.mean = _band(self.shape, dtype, self.channels_last, result), means.of_floats(dtype)
         self.shares: Array | None = None
         self.weights: np.ndarray | None
@@ -131,13 +133,15 @@ class Canvas:
         if box.images != self.images:
             self.finish()
             self.images, self.top, self.filled, self.written = box.images, 0, 0, 0
-        start = box.windows[0].start * self.slides[0].stride
+        start, filled = box.windows[0].start * self.slides[0].stride, self.filled
         self._make_room(start, start + _reach(self.slides[0], len(box.windows[0])))
         sums = self._under(box, self._bands[0])
-        before = sums.numpy().copy("K") if self.watchful else None
+        if self.watchful:
+            values = sums.numpy().swapaxes(0, PLAIN)
+            before = values[: max(filled - start, 0)].copy("K")  # the other rows are zero
         self._add_to(sums, patches)
-        if before is not None and not np.isfinite(sums.numpy()).all():
-            sums.numpy()[...] = before
+        if self.watchful and not np.isfinite(values).all():
+            values[: len(before)], values[len(before) :] = before, 0
             self._gain_headroom()
             self._add_to(self._under(box, self._bands[0]), patches)
         if self.lows:

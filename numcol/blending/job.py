@@ -13,10 +13,12 @@ from numcol.blending import cutting, direct, views
 from numcol.blending.canvas import Canvas
 from numcol.blending.cutting import Box
 from numcol.blending.outcome import outcome, read_result
+from numcol.cpu import budget
 from numcol.cpu.backend import BACKEND as CPU
 from numcol.frontend import dispatch, transfer
 from numcol.frontend import weights as tapers
 from numcol.geometry import Geometry
+from numcol.indexmath import ceil_div
 from numcol.layout import spatial_letters
 from numcol.plan import contiguous_strides
 from numcol.window import Slide
@@ -70,6 +72,7 @@ class Job:
             math.prod(self.patch_shape) * image.dtype.itemsize,
         )
         self.extents = cutting.box_extents(self.counts, batch_size or max(1, room // max(patch_bytes, 1)))
+        self.batches = math.prod(map(ceil_div, self.counts, self.extents))
 
     def _mapped(self, box: Box) -> tuple[tuple[int, ...], Array]:
         """The shape of a box's batch, and what the function makes of it. Each batch is a new array."""
@@ -81,7 +84,8 @@ class Job:
         if 0 in self.counts:
             views.clear(patches)
         else:
-            cutting.cut_out(image, self.slides, self.geometry.border, box, patches, self.backend)
+            with budget.repeated(self.batches):
+                cutting.cut_out(image, self.slides, self.geometry.border, box, patches, self.backend)
         if not self.given.dtype.isnative:
             batch.owner.byteswap(inplace=True)
         result = read_result(self.func(batch.library.export(batch)))
@@ -147,7 +151,8 @@ class Job:
         letters, mapped = layout.replace("N", ""), first
         del first
         while True:
-            canvas.add(box, _as_windows(views.whole(mapped), letters, box.counts))
+            with budget.repeated(self.batches):
+                canvas.add(box, _as_windows(views.whole(mapped), letters, box.counts))
             done(given[0])
             del mapped  # so that the next batch reuses its memory, which is in the cache
             if (following := next(boxes, None)) is None:

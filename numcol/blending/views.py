@@ -76,6 +76,8 @@ def scratch(shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
 
 def from_host(values: np.ndarray, like: Array) -> Array:
     """A copy, on the device of `like`."""
+    if like.device == HOST:
+        return whole(NUMPY.view(np.array(values, order="C"), "values"))
     there = like.library.empty((values.size,), values.dtype, like)
     transfer.copy(NUMPY.view(values.ravel(), "values"), there)
     return restrided(there, values.shape, contiguous_strides(values.shape, values.itemsize))

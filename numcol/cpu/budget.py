@@ -19,13 +19,25 @@ _BYTES_IN_A_MICROSECOND = 5_000  # a large call may plan for as long again as it
 
 class _Meter(threading.local):
     left = math.inf
+    repeats = 1
 
 
 _meter = _Meter()
 
 
 @contextlib.contextmanager
+def repeated(times: int) -> Iterator[None]:
+    """For a job that will run each of its plans about so often, and may plan as one call of that size."""
+    outer, _meter.repeats = _meter.repeats, times
+    try:
+        yield
+    finally:
+        _meter.repeats = outer
+
+
+@contextlib.contextmanager
 def for_call(moved_bytes: int) -> Iterator[None]:
+    moved_bytes *= _meter.repeats
     more = _MORE_MICROSECONDS * min(moved_bytes / _LARGE_BYTES, 1)
     _meter.left = _LEAST_MICROSECONDS + more + moved_bytes / _BYTES_IN_A_MICROSECOND
     try:
