@@ -24,13 +24,12 @@ from numcol.cpu.conv import (
     products,
     schemes,
     scripts,
-    stencils,
 )
 from numcol.cpu.conv.geometry import Geometry, Phases
 from numcol.cpu.conv.packing import Panels
 from numcol.cpu.conv.schemes import ALONG_FILTERS
 from numcol.cpu.conv.scripts import Run
-from numcol.cpu.conv.stencils import Stencil
+from numcol.cpu.conv.stencils import Stock
 from numcol.cpu.conv.tiles import Planner, work_of
 from numcol.tiling import Unsuitable
 
@@ -41,7 +40,7 @@ _MOST_STENCIL_PASSES = 8
 _MOST_STENCIL_WORK = 1 << 30  # for each thread: a longer call loses more by stencils than it saves
 _LEAST_INSIDE = 0.65  # of the taps: with fewer, multiplying the padding too could take twice as long
 _MOST_LATER_KINDS = 100  # with more, the padded copy stays
-_MOST_LAYERS, _MOST_STENCILS = 256, 64  # that are kept; the second for each layer
+_MOST_LAYERS = 256  # that are kept
 
 
 class _Layer(NamedTuple):
@@ -50,8 +49,7 @@ class _Layer(NamedTuple):
     panels: Panels
     packer: Packing
     image: View  # the first
-    limits: dict[object, tuple[int, int, int]]  # for each form of pass
-    stencils: dict[object, Stencil]
+    stocks: dict[object, Stock]  # for each form of pass
 
 
 _layers: dict[object, _Layer] = {}
@@ -171,6 +169,14 @@ def _guarded(run: Run, plan: ConvPlan, panels: Panels, skipping: set[bool]) -> R
     return packing.unless_finite(run, exact)
 
 
+def _from_stock(plan: ConvPlan, phases: Phases, layer: _Layer) -> Run:
+    view, work = phases.view, work_of(phases, layer.panels)
+    planner = functools.partial(Planner, plan, phases, layer.panels, skips=False)
+    key = view.weight, *((*course[:3], course.first_tap, course.tap_stride) for course in view.courses)
+    stock = layer.stocks.get(key) or layer.stocks.setdefault(key, Stock(*planner().stencil_limits()))
+    return stock.choose(view.windows, work, lambda sizes: planner().stencil(sizes)).runner(view, work)
+
+
 def _from_stencils(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> Run:
     runners, panels = [], layer.panels
     if len(plan.passes) > _MOST_STENCIL_PASSES or len(plan.image.shape) > clipping.AXES:
@@ -179,22 +185,8 @@ def _from_stencils(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> R
         raise Unsuitable
     for first, passes in groups:
         for index, courses in enumerate(passes):
-            phases = Phases(view := geometry.geometry(plan, courses) if index else first, [courses])
-            if not view.taps:
-                runners.append(_without_taps(plan, phases))
-                continue
-            planner = functools.partial(Planner, plan, phases, panels, skips=False)
-            key = (
-                view.weight,
-                *((*course[:3], course.first_tap, course.tap_stride) for course in view.courses),
-            )
-            *extents, most = layer.limits.get(key) or layer.limits.setdefault(key, planner().stencil_limits())
-            sizes = *extents, *stencils.extents(view.windows, most)
-            if not (stencil := layer.stencils.get((key, sizes))):
-                if len(layer.stencils) >= _MOST_STENCILS:
-                    layer.stencils.clear()
-                stencil = layer.stencils[key, sizes] = planner().stencil(sizes)
-            runners.append(stencil.runner(view, work_of(phases, panels)))
+            phases = Phases(geometry.geometry(plan, courses) if index else first, [courses])
+            runners.append(_from_stock(plan, phases, layer) if first.taps else _without_taps(plan, phases))
     return _guarded(_in_turn(runners), plan, panels, {False for view, _ in groups if view.has_zeros})
 
 
@@ -224,7 +216,7 @@ def conv(plan: ConvPlan) -> Program:
     if not (layer := _layers.get(key)):
         if len(_layers) >= _MOST_LAYERS:
             _layers.clear()
-        layer = _layers[key] = _Layer(*packing.plain(plan, schemes.choose(plan)), plan.image, {}, {})
+        layer = _layers[key] = _Layer(*packing.plain(plan, schemes.choose(plan)), plan.image, {})
         clipping.compiled()  # so that another size finds it compiled
     panels, packer, *_ = layer
     unpacked = _unpacked(plan, groups[0], panels)

@@ -27,6 +27,9 @@ _EIGHTHS = 8, 7, 9, 6, 10, 5  # of the usual extent: the first that wastes littl
 _LITTLE_WASTE = 1.06
 _ROW_FACTOR = 1.7  # rows are longer than a square's, for the sake of planar images
 _MOST_STRANDS = 16
+_MOST_KEPT = 32  # for a pass
+_PLANNING_WORK = 48 << 20  # planning a stencil takes as long as so much work
+_EDGE = 0.5  # a tile's halo costs about so many more windows along each axis
 
 
 def _extent(size: int, usual: int) -> int:
@@ -34,7 +37,7 @@ def _extent(size: int, usual: int) -> int:
     return min(choices, key=lambda extent: max(round_up(size, extent), size * _LITTLE_WASTE))
 
 
-def extents(windows: Sequence[int], most: int) -> tuple[int, ...]:
+def _extents(windows: Sequence[int], most: int) -> tuple[int, ...]:
     """Of a tile of about `most` windows. There are few answers for all image sizes."""
     found: list[int] = []
     for axis, size in reversed(list(enumerate(windows))):
@@ -123,3 +126,27 @@ class Stencil:
             runner(own, stream)
 
         return run
+
+
+class Stock:
+    """The stencils of one pass. The best of them serves until what they waste has paid for a better one."""
+
+    def __init__(self, groups: int, filters: int, windows: int) -> None:
+        self._panel, self._most, self._wasted = (groups, filters), windows, 0.0
+        self._kept: dict[tuple[int, ...], Stencil] = {}
+
+    def choose(self, windows: Sequence[int], work: int, make: Callable[[Sequence[int]], Stencil]) -> Stencil:
+        def cost(extents: Sequence[int]) -> float:
+            return math.prod(
+                ceil_div(size, own) * (own + _EDGE) for size, own in zip(windows, extents, strict=True)
+            )
+
+        wanted, kept = _extents(windows, self._most), self._kept
+        if kept:
+            best = min(kept, key=cost)
+            self._wasted += max(cost(best) / cost(wanted) - 1, 0) * work
+            if self._wasted < _PLANNING_WORK:
+                return kept[best]
+        stencil = make([*self._panel, *wanted])
+        self._kept, self._wasted = dict([*kept.items(), (wanted, stencil)][-_MOST_KEPT:]), 0.0
+        return stencil
