@@ -81,7 +81,7 @@ def _tracking(keys: Any, tensors: Sequence[Tensor], *constants: Any) -> Tensor:
 
 def _batching(tensors: Sequence[Tensor], *constants: Any) -> Tensor:
     def batch(count: int, pairs: Sequence[Any]) -> Tensor:
-        return torch.stack([_operator(each, *constants) for each in one_by_one(count, pairs)])
+        return one_by_one(lambda each: _operator(each, *constants), count, pairs)
 
     return vmapped(tensors, lambda: _operator(tensors, *constants), batch)
 

@@ -74,11 +74,11 @@ def _derivatives(rules: Rules) -> tuple[Callable[..., None], Callable[..., tuple
 
 def _batching(rules: Rules, operator: Any) -> Callable[..., Tensor]:
     def batch(count: int, *arguments: Any) -> Tensor:
-        result = rules.batched(count, *arguments)
+        result = rules.batched(count, *arguments) if count else None
         if result is not None:
             return result
         pairs, constants = arguments[: rules.tensors], arguments[rules.tensors :]
-        return torch.stack([operator(*tensors, *constants) for tensors in one_by_one(count, pairs)])
+        return one_by_one(lambda tensors: operator(*tensors, *constants), count, pairs)
 
     def kernel(*arguments: Any) -> Tensor:
         tensors, constants = arguments[: rules.tensors], arguments[rules.tensors :]
@@ -89,8 +89,12 @@ def _batching(rules: Rules, operator: Any) -> Callable[..., Tensor]:
     return kernel
 
 
-def one_by_one(count: int, pairs: Arguments) -> list[list[Tensor]]:
-    return [[tensor[index] if has else tensor for tensor, has in pairs] for index in range(count)]
+def one_by_one(call: Callable[[list[Tensor]], Tensor], count: int, pairs: Arguments) -> Tensor:
+    if count == 0:  # one call on zeros tells the shape
+        return call([tensor.sum(0, dtype=tensor.dtype) if has else tensor for tensor, has in pairs])[None][:0]
+    return torch.stack(
+        [call([tensor[at] if has else tensor for tensor, has in pairs]) for at in range(count)]
+    )
 
 
 def vmapped(tensors: Arguments, single: Callable[[], Tensor], batch: Callable[..., Tensor]) -> Tensor:

@@ -140,6 +140,12 @@ def test_ordinary_tensors_give_a_fake_result_in_fake_mode(name):
     assert (result.fake_mode, result.shape, result.dtype) == (mode, expected.shape, expected.dtype)
 
 
+@pytest.mark.parametrize("name", ["grad_weight", "integers"])
+def test_vmap_over_no_calls(name):
+    function, reference = CALLS[name]
+    close(torch.vmap(function)(torch.zeros(0, *SHAPE)), reference(whole(*SHAPE))[None][:0])
+
+
 def chain(conv, unfold):
     return lambda x, weight=WEIGHT: unfold(conv(x, weight, padding=1).tanh(), 2).square().sum()
 
