@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import numcol
 from tests import cases, reference
+from tests.conv import checks, problems
 from tests.cpu.test_paths import usual_case
 
 
@@ -30,6 +31,18 @@ def test_any_axes_may_be_broadcast(rng, backend, simulated):
         found = numcol.col2im(cols, case.shape, **case.options, backend=backend)
         expected = reference.fast_col2im(cols, case.shape, **case.options).astype(np.float32)
         cases.assert_same_values(found, expected, case)
+
+
+@pytest.mark.parametrize("operation", ["conv", "conv_transpose", "conv_grad_image", "conv_grad_weight"])
+def test_both_factors_of_a_convolution_may_be_broadcast(rng, operation):
+    for _ in range(8):
+        problem = problems.draw(rng, 100_000, 200)
+        factors, keywords = (
+            [broadcast(rng, s) for s in problem.factor_shapes(operation)],
+            problem.keywords(operation),
+        )
+        found = getattr(numcol, operation)(*factors, **keywords, backend="cpu")
+        checks.assert_close(found, checks.expect(operation, *factors, **keywords)[0], note=problem)
 
 
 def test_a_sliding_view_goes_back_to_its_image(rng, compiled_backend):

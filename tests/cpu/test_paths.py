@@ -64,7 +64,6 @@ SETTINGS = [
     (shapes, "_MOST_VECTORS", [1, 2, 24]),
     (strips, "_LONGEST_STRIP", [1, 7, 1024]),
     (general, "_LONG_LINE", [1, 16]),
-    (budget, "_LEAST_MICROSECONDS", [math.inf]),
     (paging, "LEAST_BYTES", [0, 1 << 40]),
     (paging, "_HUGE_PAGE", [256]),
     (streaming, "_LEAST_MOVED", [0, 1 << 40]),
@@ -86,6 +85,7 @@ def tuned(rng=None, *paths):
         for name in "IM2COL_PATHS", "COL2IM_PATHS":
             *fast, last = getattr(backend, name)
             patch.setattr(backend, name, [*(path for path in fast if path in paths), last])
+        patch.setattr(budget, "_LEAST_MICROSECONDS", math.inf)
         for module, name, choices in SETTINGS if rng else []:
             patch.setattr(module, name, pick(rng, choices))
         forget_plans()
