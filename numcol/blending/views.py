@@ -68,7 +68,11 @@ def in_order(array: Array, letters: str, wanted: str) -> Array:
 
 
 def scratch(shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
-    if like.device != HOST or math.prod(shape) * dtype.itemsize <= _MOST_HEAP_BYTES:
+    size = math.prod(shape) * dtype.itemsize
+    if like.device != HOST:  # as bytes, since JAX may have no 64-bit dtypes
+        block = retyped(like.library.empty((size,), np.dtype(np.uint8), like), dtype)
+        return restrided(block, shape, contiguous_strides(shape, dtype.itemsize))
+    if size <= _MOST_HEAP_BYTES:
         return like.library.empty(shape, dtype, like)
     with tempfile.TemporaryFile() as file:
         return whole(NUMPY.view(np.memmap(file, dtype, "w+", shape=shape), "scratch"))
@@ -78,7 +82,7 @@ def from_host(values: np.ndarray, like: Array) -> Array:
     """A copy, on the device of `like`."""
     if like.device == HOST:
         return whole(NUMPY.view(np.array(values, order="C"), "values"))
-    there = like.library.empty((values.size,), values.dtype, like)
+    there = scratch((values.size,), values.dtype, like)
     transfer.copy(NUMPY.view(values.ravel(), "values"), there)
     return restrided(there, values.shape, contiguous_strides(values.shape, values.itemsize))
 

@@ -196,9 +196,7 @@ class _Tile:
             room, shared = room // pixels, shared + 1
         span = self.spans[shared]
         whole = per_thread // math.gcd(per_thread, span.phases) if shared == 0 else 1
-        most = room // (span.phases * whole) * whole
-        if not most:
-            raise Unsuitable
+        most = room // (span.phases * whole) * whole  # a block has a thread for each phase
 
         def usefulness(jumps: int) -> float:
             """Little staged in vain, few threads idle, and a line not much narrower than the block."""

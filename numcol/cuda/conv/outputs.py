@@ -187,8 +187,6 @@ class Partials(NamedTuple):
             sorted(dimensions, key=lambda d: (d.steps[-1], abs(d.steps[0])))
         ) or [single]
         where = Space(spread.starts, rows or [single], columns, single)
-        if splits and columns.steps[-1] != itemsize:
-            where = where._replace(rows=[columns, *rows], columns=single)
         lanes = CHUNK // itemsize
         if where.columns.extent % lanes or (splits and _access(where, -1, itemsize, CHUNK, lanes) != VECTOR):
             lanes = 1
