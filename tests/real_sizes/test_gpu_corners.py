@@ -75,7 +75,7 @@ def test_sums_of_nothing(place):
         ("im2col", Case((13371, 13375), (13371, 13371), "HW", (1, 13372), 1, order="(K L)"), 1, "tiles"),
         ("col2im", Case((9,), (2,), "W", stride=2**30), 1, "general"),
         ("col2im", Case((2, 9), (2,), "NW"), 2**28, "boxes"),
-        ("col2im", Case((2**28, 2**28), (2,), "NW"), 1, "general"),
+        ("col2im", Case((2**26, 2**26), (2,), "NW"), 1, "general"),
     ],
 )
 def test_indices_past_32_bits_go_to_other_kernels(operation, case, step, kernel, monkeypatch):
