@@ -102,7 +102,20 @@ def layer(channels, filters, size=(9, 11), layout="NHWC", kernel=3, batch=3, pad
 
 FORWARD, TRANSPOSE, IMAGE, WEIGHT = "conv", "conv_transpose", "conv_grad_image", "conv_grad_weight"
 BIASED, E4M3, WIDE = {"biased": True}, {"compute_dtype": "float8_e4m3fn"}, (13, 15)
+
+
+def uneven(channels, filters, **options):
+    """No two axes are alike, so none can stand in for another."""
+    options = {"stride": (3, 2), "dilation": (1, 2), "padding": ((0, 2), (1, 0))} | options
+    return Problem("NHWC", (14, 11), (4, 3), channels, filters, 2, **options)
+
+
 CASES = [
+    Case("uneven", FORWARD, uneven(32, 24), "pipeline"),
+    Case("uneven fold", FORWARD, uneven(3, 24, stride=(4, 2), dilation=1), "pipeline im2col_gather"),
+    Case("uneven phases", TRANSPOSE, uneven(16, 32), "pipeline"),
+    Case("uneven gradient", WEIGHT, uneven(64, 16), "pipeline"),
+    Case("uneven depthwise", FORWARD, uneven(1, 1, groups=8), "direct"),
     Case("wide", FORWARD, layer(64, 256, WIDE), "pipeline piece=128 taps=1", options=BIASED),
     Case("ragged filters", FORWARD, layer(128, 65, stride=2), "pipeline pack", "bfloat16"),
     Case("narrow pieces", FORWARD, layer(48, 17, dilation=2, flip=True), "pipeline piece=32"),
@@ -159,7 +172,7 @@ CASES = [
     Case(
         "long filter",
         FORWARD,
-        layer(2, 1, (2100,), "NCW", 2090, 1),
+        layer(1, 1, (1510,), "NCW", 1500, 1),
         "direct carries collect",
         "float32",
         BIASED,

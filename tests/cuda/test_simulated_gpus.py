@@ -77,7 +77,12 @@ def check(case, capability, rng, monkeypatch):
     checks.check(rng, case.operation, case.problem, "simulator", case.dtype, **case.options)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+# Others run these two's code in a fraction of the time.
+@pytest.mark.parametrize(
+    "case",
+    [case for case in CASES if case.name not in ("float32", "narrow float32")],
+    ids=lambda case: case.name,
+)
 def test_hopper(case, rng, monkeypatch):
     check(case.shrunk(HOPPER), HOPPER, rng, monkeypatch)
 

@@ -43,7 +43,9 @@ def _window(rng, rank):
         kernel = tuple(pick(rng, _KERNELS[rank][:-3]) for _ in kernel)
     if _chance(rng, 0.25):  # patches
         return kernel, {"stride": kernel, "padding": pick(rng, [0, 0, 0, "cover"])}
-    stride = pick(rng, [1, 1, 1, 1, 2, 2, 3, 4, tuple(max(1, size // 2) for size in kernel)])
+    stride = pick(
+        rng, [1, 1, 1, 1, 2, 2, 4, tuple(pick(rng, [1, 2, 3, max(1, size // 2)]) for size in kernel)]
+    )
     dilation = pick(rng, [1] * 8 + [2, 3, 12 if rank < 3 else 2])
     halves = tuple(dilation * (size - 1) // 2 for size in kernel)
     causal = tuple((dilation * (size - 1), 0) for size in kernel)

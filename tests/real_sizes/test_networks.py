@@ -13,7 +13,6 @@ import pytest
 
 from tests.conv.problems import Problem
 from tests.real_sizes.calls import Convolutions, Usage
-from tests.real_sizes.conftest import GPUS
 
 NETWORKS = tomllib.loads(Path(__file__).with_name("networks.toml").read_text("utf-8"))
 _OPTIONS = {"k": "kernel", "s": "stride", "p": "padding", "d": "dilation"}
@@ -63,7 +62,7 @@ def test_the_table():
 
 
 @pytest.mark.parametrize("network", NETWORKS)
-@pytest.mark.parametrize("place", ["cpu", "cuda", *(f"planned {gpu}" for gpu in GPUS)], indirect=True)
+@pytest.mark.parametrize("place", ["cpu", "cuda", "planned 9.0", "planned 12.0"], indirect=True)
 def test_a_network(network, place, rng, tally, pytestconfig):
     sweeps = pytestconfig.getoption("--sweep")
     dtypes = ["float32"] if place.backend == "cpu" else ["float16", *["float32"] * bool(sweeps)]

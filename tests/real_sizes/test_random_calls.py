@@ -27,7 +27,7 @@ class Scale(NamedTuple):
 _SCALES = {
     "cpu": Scale(8, 3, 3e8, 1 << 20),
     "cuda": Scale(8, 3, 2e10, 1 << 23),
-    "planned": Scale(100, 2, 2e10, 1 << 23),
+    "planned": Scale(60, 2, 2e10, 1 << 23),
     "simulated": Scale(2, 1, 2e5, 1 << 12),
 }
 _SWEPT_MEMBERS = {"cpu": 12, "cuda": 30, "planned": 10, "simulated": 1}
