@@ -132,13 +132,13 @@ def whole_numbers(rng, shape, dtype="float32"):
 class Guarded:
     """`array` is a copy of `values` amid random bytes. With `strided`, its axes are shuffled and stepped."""
 
-    def __init__(self, rng, values, strided=False):
+    def __init__(self, rng, values, strided=False, aligned=False):
         axes = rng.permutation(values.ndim) if strided else np.arange(values.ndim)
         steps = [1] * values.ndim
         for axis in rng.permutation(values.ndim)[: 2 * strided]:
             steps[axis] = pick(rng, [-2, -1, -1, 2, 3])
         room = [values.shape[axis] * abs(step) for axis, step in zip(axes, steps, strict=True)]
-        margin = int(rng.integers(64, 128))  # which also varies the alignment
+        margin = 64 if aligned else int(rng.integers(64, 128))
         self._block = random_bits(rng, (math.prod(room) + 2 * margin,), values.dtype)
 
         def window(block):

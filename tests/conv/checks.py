@@ -69,7 +69,7 @@ def assert_close(actual, exact, slack=0, note=""):
 
 def check(
     rng, operation, problem, backend, dtype="float32", *, second_dtype=None, result=None, biased=False,
-    strided=0.0, compute_dtype=None,
+    strided=0.0, aligned=False, compute_dtype=None,
 ):  # fmt: skip
     """One call on random values, into an `out` amid guard bands. `strided` is each array's chance of odd
     strides, and `result` the dtype of `out`, by default `dtype`."""
@@ -80,7 +80,7 @@ def check(
     exact, slack = expect(operation, *values, on_gpu=backend == "cuda", **keywords)
 
     arrays = [*values, random_bits(rng, exact.shape, result or dtype)]
-    *inputs, out = (Guarded(rng, array, strided=rng.random() < strided) for array in arrays)
+    *inputs, out = (Guarded(rng, array, rng.random() < strided, aligned) for array in arrays)
     function = getattr(numcol, operation)
     assert function(*(each.array for each in inputs), out=out.array, backend=backend, **keywords) is out.array
     assert_close(out.array, exact, slack, problem)

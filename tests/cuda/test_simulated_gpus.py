@@ -7,6 +7,7 @@ import pytest
 
 import numcol
 from numcol.cuda.conv import chains
+from numcol.cuda.simulator import SimulatedGpu
 from numcol.cuda.twins.gpus import GPUS
 from tests.conv import checks
 from tests.cuda.conv_cases import (
@@ -72,9 +73,11 @@ def named(pairs):
 
 
 def check(case, capability, rng, monkeypatch):
-    assert set(case.has.split()) <= features(case.launches(capability))
+    ran, execute = [], SimulatedGpu.execute
     simulate_small_gpu(capability, monkeypatch)
-    checks.check(rng, case.operation, case.problem, "simulator", case.dtype, **case.options)
+    monkeypatch.setattr(SimulatedGpu, "execute", lambda *given: ran.append(given[1]) or execute(*given))
+    checks.check(rng, case.operation, case.problem, "simulator", case.dtype, aligned=True, **case.options)
+    assert set(case.has.split()) <= features(ran)
 
 
 # Others run these two's code in a fraction of the time.
