@@ -301,7 +301,7 @@ class _Writer:
 
 
 def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
-    if not plan.entries or any(axis.kernel > _MOST_TAPS for axis in plan.spatial):
+    if any(axis.kernel > _MOST_TAPS for axis in plan.spatial):
         raise Unsuitable
     run_axes = _run_axes(plan)
     if not _pays(plan, run_axes):

@@ -60,8 +60,6 @@ def patterned(
     axes, moved, copies = plan.axes, pixel_tiles.moved_bytes(plan), _copies(plan, reduction)
     compiled = kernel.copying() if copies else kernel.reducing(reduction)
     effort = Effort(plan, rival, moved)
-    if not plan.entries:
-        raise Unsuitable
     counts = [pair for a in axes for pair in ((a.kernel, a.tap_step), (a.windows, a.window_step))]
     bounds = terms.dense_bounds(plan.cols_start, plan.cols_bytes, counts)
 
