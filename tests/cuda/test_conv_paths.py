@@ -117,7 +117,7 @@ def test_the_general_kernel(operation, name, rng, monkeypatch, request):
     ("operation", "problem", "dtype"),
     [
         ("conv", layer(12, 9, (4, 4), "NCHW", batch=2), "float32"),
-        ("conv", layer(14, 9, (3, 3), batch=2), "float16"),
+        ("conv", layer(14, 9, (3, 3), batch=3), "float16"),
         ("conv_grad_weight", layer(7, 9, (3, 4), "NCHW", batch=3), "float32"),
     ],
 )

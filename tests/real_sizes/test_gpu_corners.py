@@ -58,6 +58,12 @@ def test_the_general_kernel_takes_a_long_axis(place, depth, rng):
 
 
 @on_gpus
+def test_so_many_splits_that_threads_share_them(place, rng):
+    problem = Problem("NCW", (40_001,), (40_000,))
+    Convolutions(rng, problem, Usage(operations=["conv"]), place).run()
+
+
+@on_gpus
 def test_sums_of_nothing(place):
     bias = np.arange(12, dtype="float16")
     result = numcol.conv(
