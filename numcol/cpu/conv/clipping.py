@@ -1,7 +1,7 @@
 """Copies a tile between scratch memory and an array whose size is known only at run time.
 
 The tile's place follows from its number, and what lies outside the array is left out. A tile that is read in
-has zeros there.
+may get zeros there.
 """
 
 import functools
@@ -30,11 +30,12 @@ NUMBER, EXTENTS = WEIGHT, WORKSPACE
 class Extent(NamedTuple):
     """An axis of the array."""
 
-    period: Any = 1  # so many tiles follow each other before this axis moves on
-    tiles: Any = 1
-    before: Any = 0
-    size: Any = 1
-    step: Any = 0
+    period: int = 1  # so many tiles follow each other before this axis moves on
+    tiles: int = 1
+    before: int = 0
+    size: int = 1
+    step: int = 0
+    spare: int = 0  # the tiles are so much shorter than they could be
 
 
 class Side(NamedTuple):
@@ -50,8 +51,8 @@ class Side(NamedTuple):
 
 def _emit(builder: Any, record: Value, cursors: Value) -> None:
     own, array, extents, number, nothing = words_at(builder, cursors, 5)
-    words = words_at(builder, record, 2 + AXES * len(Side._fields))
-    converter, inward = words[0], builder.icmp_signed("!=", words[1], I64(0))
+    words = words_at(builder, record, 3 + AXES * len(Side._fields))
+    converter, (inward, clears) = words[0], (builder.icmp_signed("!=", flag, I64(0)) for flag in words[1:3])
     frame = builder.ptrtoint(cgutils.alloca_once(builder, I64, 3 * OWN_LOOPS + 2), I64)
 
     def convert(target: Value, source: Value, loops: list[list[Value]]) -> None:
@@ -71,12 +72,14 @@ def _emit(builder: Any, record: Value, cursors: Value) -> None:
         return [builder.select(inward, mine, theirs), builder.select(inward, theirs, mine)]
 
     first, whole, clipped, cut, found = own, [], [], cgutils.false_bit, cgutils.true_bit
-    for at in range(2, len(words), len(Side._fields)):
+    for at in range(3, len(words), len(Side._fields)):
         side = Side(*words[at : at + len(Side._fields)])
         address = builder.add(extents, builder.mul(side.extent, I64(8 * len(Extent._fields))))
         extent = Extent(*words_at(builder, address, len(Extent._fields)))
         index = builder.urem(builder.udiv(number, extent.period), extent.tiles)
-        start = builder.sub(builder.add(builder.mul(index, side.advance), side.start), extent.before)
+        side = side._replace(length=builder.sub(side.length, builder.udiv(extent.spare, side.spacing)))
+        moved = builder.mul(index, builder.sub(side.advance, extent.spare))
+        start = builder.sub(builder.add(moved, side.start), extent.before)
         low = steps_to(builder.neg(start), side)
         count = builder.sub(steps_to(builder.sub(extent.size, start), side), low)
         first = builder.add(first, builder.mul(low, side.step))
@@ -87,7 +90,7 @@ def _emit(builder: Any, record: Value, cursors: Value) -> None:
         clipped.append([count, *pair(side.step, builder.mul(extent.step, side.spacing))])
         cut = builder.or_(cut, builder.icmp_signed("!=", count, side.length))
         found = builder.and_(found, builder.icmp_signed("!=", count, I64(0)))
-    with builder.if_then(builder.and_(inward, cut)):
+    with builder.if_then(builder.and_(clears, cut)):
         convert(own, nothing, whole)
     with builder.if_then(found):
         target, source = pair(first, array)
@@ -100,8 +103,9 @@ def compiled() -> Compiled:
 
 
 def copy(
-    script: Script, how: Conversion, own: Strided, array: Strided, sides: Sequence[Side], inward: bool
-) -> None:
+    script: Script, how: Conversion, own: Strided, array: Strided, sides: Sequence[Side], inward: bool,
+    clears: bool = False,
+) -> None:  # fmt: skip
     """`array` has the steps of some size, which tell which of its axes lie closest."""
     loops = [
         (side.length, *((side.step, step) if inward else (step, side.step)), index)
@@ -112,4 +116,4 @@ def copy(
     ordered = [sides[loop[-1]] for loop in elementwise.for_transposing(loops[:long]) + loops[long:]]
     ordered += [Side(2 * AXES, 1, 0, 0)] * (AXES - len(sides))
     operands = own, Strided(array.buffer, 0), Strided(EXTENTS, 0), Strided(NUMBER, 0), zeros(0)
-    script.call(compiled(), operands, sum(ordered, (elementwise.converter(how).address, inward)))
+    script.call(compiled(), operands, sum(ordered, (elementwise.converter(how).address, inward, clears)))

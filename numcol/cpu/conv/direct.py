@@ -6,7 +6,6 @@ tiles touch the padding.
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Sequence
 from time import perf_counter
@@ -17,6 +16,7 @@ from numcol.cpu import threads
 from numcol.cpu.conv import (
     clipping,
     finishing,
+    fitting,
     geometry,
     non_finite,
     packing,
@@ -29,8 +29,9 @@ from numcol.cpu.conv.geometry import Geometry, Phases
 from numcol.cpu.conv.packing import Panels
 from numcol.cpu.conv.schemes import ALONG_FILTERS
 from numcol.cpu.conv.scripts import Run
-from numcol.cpu.conv.stencils import Stock
+from numcol.cpu.conv.stencils import Stock, lasting_steps
 from numcol.cpu.conv.tiles import Planner, work_of
+from numcol.indexmath import CONSTANT
 from numcol.tiling import Unsuitable
 
 _FEW_OUTPUTS, _MANY_TERMS = 32, 1 << 16  # the general kernel makes so few sums before their terms are listed
@@ -40,7 +41,7 @@ _MOST_STENCIL_PASSES = 8
 _MOST_STENCIL_WORK = 1 << 30  # for each thread: a longer call loses more by stencils than it saves
 _LEAST_INSIDE = 0.65  # of the taps: with fewer, multiplying the padding too could take twice as long
 _MOST_LATER_KINDS = 100  # with more, the padded copy stays
-_MOST_LAYERS = 256  # that are kept
+_MOST_LAYERS, _MOST_STOCKS = 256, 32  # that are kept: in all, and for a layer
 
 
 class _Layer(NamedTuple):
@@ -169,25 +170,33 @@ def _guarded(run: Run, plan: ConvPlan, panels: Panels, skipping: set[bool]) -> R
     return packing.unless_finite(run, exact)
 
 
-def _from_stock(plan: ConvPlan, phases: Phases, layer: _Layer) -> Run:
-    view, work = phases.view, work_of(phases, layer.panels)
-    planner = functools.partial(Planner, plan, phases, layer.panels, skips=False)
-    key = view.weight, *((*course[:3], course.first_tap, course.tap_stride) for course in view.courses)
-    stock = layer.stocks.get(key) or layer.stocks.setdefault(key, Stock(*planner().stencil_limits()))
-    return stock.choose(view.windows, work, lambda sizes: planner().stencil(sizes)).runner(view, work)
+def _stock(plan: ConvPlan, phases: Phases, layer: _Layer, padded: bool) -> Stock:
+    view, stocks = phases.view, layer.stocks
+    courses = [(*course[:3], course.first_tap, course.tap_stride) for course in view.courses]
+    key = view.weight, padded, lasting_steps(view.image), lasting_steps(view.outputs[0]), *courses
+    if not (stock := stocks.get(key)):
+        if len(stocks) >= _MOST_STOCKS:
+            stocks.clear()
+        stock = stocks[key] = Planner(plan, phases, layer.panels).stock()
+    return stock
 
 
 def _from_stencils(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> Run:
-    runners, panels = [], layer.panels
+    runners, skipping, panels = [], set(), layer.panels
     if len(plan.passes) > _MOST_STENCIL_PASSES or len(plan.image.shape) > clipping.AXES:
         raise Unsuitable
-    if any(view.is_padded != view.has_zeros for view, _ in groups):
-        raise Unsuitable
     for first, passes in groups:
+        if (padded := first.is_padded) and plan.border != CONSTANT:
+            raise Unsuitable
+        if not first.taps:
+            runners.append(_without_taps(plan, Phases(first, passes)))
+            continue
         for index, courses in enumerate(passes):
             phases = Phases(geometry.geometry(plan, courses) if index else first, [courses])
-            runners.append(_from_stock(plan, phases, layer) if first.taps else _without_taps(plan, phases))
-    return _guarded(_in_turn(runners), plan, panels, {False for view, _ in groups if view.has_zeros})
+            stock = _stock(plan, phases, layer, padded)
+            runners.append(stock.runner(phases.view, work_of(phases, panels)))
+            skipping |= {stock.skips} if padded else set()
+    return _guarded(_in_turn(runners), plan, panels, skipping)
 
 
 def _unpacked(plan: ConvPlan, phases: Phases, panels: Panels) -> Run | None:
@@ -217,7 +226,8 @@ def conv(plan: ConvPlan) -> Program:
         if len(_layers) >= _MOST_LAYERS:
             _layers.clear()
         layer = _layers[key] = _Layer(*packing.plain(plan, schemes.choose(plan)), plan.image, {})
-        clipping.compiled()  # so that another size finds it compiled
+        clipping.compiled()  # so that another size finds them compiled
+        fitting.compiled()
     panels, packer, *_ = layer
     unpacked = _unpacked(plan, groups[0], panels)
     work = sum(work_of(each, panels) for each in groups)

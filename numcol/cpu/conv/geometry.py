@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +27,11 @@ class Geometry(NamedTuple):
     image: Strided  # (groups, channels, *pixels)
     weight: Strided  # (groups, filters, channels, *taps)
     outputs: tuple[Strided, ...]  # the result, then the operands: (groups, filters, *windows)
-    tap_numbers: tuple[np.ndarray, ...]  # each axis's share of a tap's row-major place in the whole weight
+    tap_places: tuple[range, ...]  # each axis's share of a tap's row-major place in the whole weight
+
+    @property
+    def tap_numbers(self) -> list[np.ndarray]:
+        return [np.arange(each.start, each.stop, each.step) for each in self.tap_places]
 
     @property
     def windows(self) -> list[int]:
@@ -132,7 +137,7 @@ def _merged(view: Geometry, axis: int) -> Geometry | None:
         return *values[:index], *(merged or values[index + 1 : index + 2]), *values[index + 2 :]
 
     image, *outputs = (own._replace(steps=without(own.steps, at)) for own in arrays)
-    windows = outer.windows * inner.windows
+    windows, tap = outer.windows * inner.windows, view.tap_places[axis][0] + view.tap_places[axis + 1][0]
     return Geometry(
         without(view.courses, axis, inner._replace(windows=windows)),
         without(view.sizes, axis, windows),
@@ -140,7 +145,7 @@ def _merged(view: Geometry, axis: int) -> Geometry | None:
         image,
         view.weight._replace(steps=without(view.weight.steps, at + 1)),
         tuple(outputs),
-        without(view.tap_numbers, axis, view.tap_numbers[axis] + view.tap_numbers[axis + 1]),
+        without(view.tap_places, axis, range(tap, tap + 1)),
     )
 
 
@@ -177,30 +182,29 @@ def phases(plan: ConvPlan) -> list[Phases]:
 
 def _axis_by_axis(plan: ConvPlan, courses: Pass) -> Geometry:
     image, weight = plan.image, plan.weight
-    order = sorted(range(len(courses)), key=lambda axis: -abs(image.strides[3 + axis]) or -math.inf)
-
-    def along(view: View) -> list[tuple[Course, int]]:
-        return [(courses[axis], view.strides[3 + axis]) for axis in order]
+    order = sorted(range(3, 3 + len(courses)), key=lambda axis: -abs(image.strides[axis]) or -math.inf)
+    along = [(axis, courses[axis - 3]) for axis in order]
 
     def output(buffer: int, view: View) -> Strided:
-        start = sum(course.first_output * step for course, step in along(view))
-        steps = (course.output_stride * step for course, step in along(view))
-        return Strided(buffer, start, (*view.strides[1:3], view.strides[0], *steps))
+        start, steps = 0, [*view.strides[1:3], view.strides[0]]
+        for axis, course in along:
+            start += course.first_output * view.strides[axis]
+            steps.append(course.output_stride * view.strides[axis])
+        return Strided(buffer, start, tuple(steps))
 
-    batch, numbers = Course(1, 1, 1, 0, image.shape[0]), contiguous_strides(weight.shape, 1)
+    first_tap, tap_steps, numbers = 0, [*weight.strides[:3], 0], [range(1)]
+    for axis, course in along:
+        first_tap += course.first_tap * weight.strides[axis]
+        tap_steps.append(course.tap_stride * weight.strides[axis])
+        step = math.prod(weight.shape[axis + 1 :])
+        first, stride = course.first_tap * step, course.tap_stride * step
+        numbers.append(range(first, first + course.kernel * stride, stride))
     return Geometry(
-        (batch, *(courses[axis] for axis in order)),
-        (batch.windows, *(image.shape[3 + axis] for axis in order)),
+        (Course(1, 1, 1, 0, image.shape[0]), *[course for _, course in along]),
+        operator.itemgetter(0, *order)(image.shape),
         plan.border,
-        Strided(IMAGE, 0, (*image.strides[1:3], image.strides[0], *(step for _, step in along(image)))),
-        Strided(
-            WEIGHT,
-            sum(course.first_tap * step for course, step in along(weight)),
-            (*weight.strides[:3], 0, *(course.tap_stride * step for course, step in along(weight))),
-        ),
-        (output(RESULT, plan.result), *(output(*pair) for pair in enumerate(plan.operands, FIRST_OPERAND))),
-        tuple(
-            (course.first_tap + np.arange(course.kernel) * course.tap_stride) * step
-            for course, step in [(batch, 0), *along(weight._replace(strides=numbers))]
-        ),
+        Strided(IMAGE, 0, operator.itemgetter(1, 2, 0, *order)(image.strides)),
+        Strided(WEIGHT, first_tap, tuple(tap_steps)),
+        (output(RESULT, plan.result), *map(output, itertools.count(FIRST_OPERAND), plan.operands)),
+        tuple(numbers),
     )

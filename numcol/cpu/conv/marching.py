@@ -7,10 +7,11 @@ every row of taps, adds them to all the windows that hold them, and stores the s
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
 from numcol import dtypes, host
 from numcol.conv_plan import Course
@@ -30,7 +31,7 @@ from numcol.jit.tables import words_at
 _MOST_DEPTH = 9  # each row of taps takes a general register
 _SPARE_REGISTERS = 4  # for a pixel, a weight, the bias and the floor
 _LEAST_STEPS, _MOST_STEPS = 2, 4  # longer windows need no unrolling
-_ROW_WORDS = 4  # depth, where its terms are listed, and its offsets in the pixels and in the sums
+ROW_WORDS = 4  # depth, where its terms are listed, and its offsets in the pixels and in the sums
 
 
 class Gait(NamedTuple):
@@ -152,8 +153,8 @@ def compiled(gait: Gait) -> Compiled:
         record = _Record._make([*words[:2], Row(*words[2:-7]), *words[-7:-4], words[-4:]])
         *operands, table = words_at(builder, cursors, 5)
         first = builder.add(table, record.first_row)
-        with repeat(builder, record.rows, [first], [I64(8 * _ROW_WORDS)]) as (row,):
-            depth, terms, pixel_offset, sums_offset = words_at(builder, row, _ROW_WORDS)
+        with repeat(builder, record.rows, [first], [I64(8 * ROW_WORDS)]) as (row,):
+            depth, terms, pixel_offset, sums_offset = words_at(builder, row, ROW_WORDS)
             pixels, weights, sums, bias = operands
             starts = builder.add(pixels, pixel_offset), weights, builder.add(sums, sums_offset), bias
             with first_match(builder) as case:
@@ -179,17 +180,28 @@ class Marches(NamedTuple):
     row: Row
 
     def multiply(
-        self, script: Script, operands: Sequence[Strided], inner: Loop, outer: Sequence[Loop], end: Ending
-    ) -> None:
+        self, script: Script, operands: Sequence[Strided], inner: Loop, outer: Sequence[Loop], end: Ending,
+        call: Callable[..., None],
+    ) -> None:  # fmt: skip
         """The operands are the pixels, the weights and the sums. Each row runs through `inner` on its own."""
         turns = self.rows * math.prod(loop[0] for loop in (inner, *outer))
         script.runs += turns * (1 + (self.row.clear_stop - self.row.first_clear) // self.gait.steps)
-        script.call(
+        call(
             compiled(self.gait),
             [*operands, end.bias or scripts.zeros(0), Strided(TABLE, 0)],
             [self.first_row, self.rows, *self.row, end.floor(self.gait.dtype), end.streams, *inner],
             [(*loop, 0) for loop in outer],
         )
+
+
+@register_jitable
+def clear_windows(
+    advance: int, pending: int, steps: int, windows: int, low: int, high: int
+) -> tuple[int, int]:
+    """Those of a `Row` whose places from `low` to `high` are in the image."""
+    first = min(max(ceil_div(low, advance) + 1 - pending, 0), windows)
+    stop = min(high // advance + 1 - pending, windows)
+    return first, first + max(stop - first, 0) // steps * steps
 
 
 def marches(job: Job, gait: Gait, regions: Iterable[Region], row: Row) -> Marches:
@@ -200,7 +212,7 @@ def marches(job: Job, gait: Gait, regions: Iterable[Region], row: Row) -> Marche
         columns = len(region.left_terms), terms, region.left_rows, region.sums_rows
         parts.append(np.column_stack(np.broadcast_arrays(*columns)))
     table = np.concatenate(parts)
-    first = min(max(ceil_div(row.first_place, gait.advance) + 1 - gait.pending, 0), row.windows)
-    stop = min((row.first_place + row.places) // gait.advance + 1 - gait.pending, row.windows)
-    row = row._replace(first_clear=first, clear_stop=first + max(stop - first, 0) // gait.steps * gait.steps)
+    places = row.first_place, row.first_place + row.places
+    first, stop = clear_windows(gait.advance, gait.pending, gait.steps, row.windows, *places)
+    row = row._replace(first_clear=first, clear_stop=stop)
     return Marches(gait, job.add(table[table[:, -1].argsort()]), len(table), row)

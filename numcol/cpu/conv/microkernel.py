@@ -30,13 +30,13 @@ from numcol.jit.primitives import I64, Value, shuffle, splat
 from numcol.jit.tables import words_at
 
 MOST_ROWS = 8  # each takes a general register; so many sums also hide the latency of two FMA units
-_UNROLLED = 4  # terms: a core that two threads share is short of instructions, not of products
+UNROLLED = 4  # terms: a core that two threads share is short of instructions, not of products
 _LEAST_BANDS = 2  # that look ahead: the hardware keeps up with a single one
-_RUN_WORDS, _BAND_WORDS = 3, 3  # a kernel that carries has one more for each run: whether it ends a block
+RUN_WORDS, BAND_WORDS = 3, 3  # a kernel that carries has one more for each run: whether it ends a block
 PLAIN_TERMS = 1280  # a float32 sum of so many errs by up to 3e-5 if all are equal, and else far less
 _DEEP_TERMS = 1 << 14  # beyond any usual layer's, whose speed counts for more
 BLOCK, _SHORT_BLOCK = 256, 64  # terms. A kernel that waits for its loads has time to carry more often
-_LONGEST_RUN = 2048 // host.VECTOR_BYTES  # one request for each run must keep up with what the rows read
+LONGEST_RUN = 2048 // host.VECTOR_BYTES  # one request for each run must keep up with what the rows read
 
 
 class Shape(NamedTuple):
@@ -168,9 +168,9 @@ def _add_run(
 
     state = [*starts, *carried]
     if not shape.lanewise and len(lefts) >= shape.rows - 1:  # most bands of a tile are that tall
-        rest = builder.and_(terms, builder.or_(I64(_UNROLLED - 1), builder.sub(record.dense, I64(1))))
+        rest = builder.and_(terms, builder.or_(I64(UNROLLED - 1), builder.sub(record.dense, I64(1))))
         steps = I64(shape.dtype.itemsize), I64(shape.row_bytes)
-        state, terms = fold(builder, terms, rest, -_UNROLLED, state, add_terms(_UNROLLED, *steps)), rest
+        state, terms = fold(builder, terms, rest, -UNROLLED, state, add_terms(UNROLLED, *steps)), rest
     return fold(builder, terms, I64(0), -1, state, add_terms(1, record.left_step, record.right_step))[2:]
 
 
@@ -234,7 +234,7 @@ def _band(
     builder: Any, shape: Shape, rows: int, record: _Record, band: Value, cursors: Value, ahead: Value
 ) -> None:
     left, right, target, bias, table = words_at(builder, cursors, 5)
-    _, first_run, last_run, *offsets = words_at(builder, band, _BAND_WORDS + rows)
+    _, first_run, last_run, *offsets = words_at(builder, band, BAND_WORDS + rows)
     lefts = [builder.add(left, offset) for offset in offsets]
     runs = builder.add(table, first_run), builder.add(table, last_run)
     starts = I64(0), right, target, bias
@@ -242,17 +242,17 @@ def _band(
 
         def add_run(run: Value, *carried: Value) -> list[Value]:
             fetching.make_request(builder, cursors)
-            left_start, right_start, terms = words_at(builder, run, _RUN_WORDS)
+            left_start, right_start, terms = words_at(builder, run, RUN_WORDS)
             starts = builder.add(moved, left_start), builder.add(right, right_start)
             ahead, *sums = _add_run(builder, shape, record, lefts, [*starts, terms], carried)
             if shape.carries:
-                ends_block = builder.icmp_signed("!=", words_at(builder, run, _RUN_WORDS + 1)[-1], I64(0))
+                ends_block = builder.icmp_signed("!=", words_at(builder, run, RUN_WORDS + 1)[-1], I64(0))
                 sums = changed_if(builder, ends_block, sums, lambda: _carry(builder, places(), sums))
             return [ahead, *sums]
 
         def places() -> list[Value]:
             """Read where they are needed, or they would take registers from the products."""
-            offsets = words_at(builder, band, _BAND_WORDS + shape.rows + rows)[-rows:]
+            offsets = words_at(builder, band, BAND_WORDS + shape.rows + rows)[-rows:]
             return _spread(builder, shape, record, [builder.add(target, offset) for offset in offsets])
 
         sums = [kind(None) for kind in shape.kinds] * rows
@@ -263,7 +263,7 @@ def _band(
                 for at, zero in zip(places(), sums, strict=True):
                     emit_store(builder, at, zero)
         _, *sums = fold(
-            builder, *runs, 8 * (_RUN_WORDS + shape.carries), [builder.add(right, ahead), *sums], add_run
+            builder, *runs, 8 * (RUN_WORDS + shape.carries), [builder.add(right, ahead), *sums], add_run
         )
         _store(builder, shape, record, places(), bias, sums)
 
@@ -273,7 +273,7 @@ def compiled(shape: Shape) -> Compiled:
     def emit(builder: Any, address: Value, cursors: Value) -> None:
         record = _Record(*words_at(builder, address, len(_Record._fields)))
         first = builder.add(words_at(builder, cursors, 5)[-1], record.first_band)
-        steps = I64(8 * (_BAND_WORDS + 2 * shape.rows)), record.share
+        steps = I64(8 * (BAND_WORDS + 2 * shape.rows)), record.share
         with repeat(builder, record.bands, [first, record.right_bytes], steps) as (band, ahead):
             height = emit_load(builder, band, I64)
             with first_match(builder) as case:
@@ -317,6 +317,7 @@ class Bands(NamedTuple):
         outer: Sequence[Loop] = (),
         end: Ending = PLAIN,
         adds: bool = False,
+        call: Callable[..., None] | None = None,
     ) -> None:
         """The operands are left, right and the sums. Each band runs through the `inner` loop on its own.
 
@@ -325,7 +326,7 @@ class Bands(NamedTuple):
         script.runs += self.runs * math.prod(loop[0] for loop in (inner, *outer))
         vector_step = operands[-1].steps[1] if self.shape.lanewise else host.VECTOR_BYTES
         inner, *outer = ((*loop, 0)[:5] for loop in (inner, *outer))
-        script.call(
+        (call or script.call)(
             compiled(self.shape),
             [*operands, end.bias or Strided(TABLE, 0), Strided(TABLE, 0)],
             [*self.record, vector_step, adds, end.bias is not None, end.rectifies, 0, end.streams, *inner],
@@ -347,7 +348,7 @@ def _runs_in_blocks(region: Region, terms: Terms, block: int, row: int) -> np.nd
     """A block is some whole rows of so many terms, or part of one. Which runs continue each other depends on
     a tile's extents, and so must have no say."""
     total, period = len(region.left_terms) * terms.length, row * max(block // row, 1)
-    within = np.arange(0, period, even_extent(period, block, _UNROLLED))
+    within = np.arange(0, period, even_extent(period, block, UNROLLED))
     firsts = np.add.outer(np.arange(0, total, period), within).ravel()
     firsts = firsts[firsts < total]
     edges = np.sort(np.concatenate([firsts, _run_edges(region, terms) * terms.length]), kind="stable")
@@ -365,11 +366,11 @@ def _runs(region: Region, terms: Terms) -> np.ndarray:
 
 
 def _shortened(runs: np.ndarray, terms: Terms) -> np.ndarray:
-    if not len(runs) or (longest := runs[:, 2].max()) <= _LONGEST_RUN:
+    if not len(runs) or (longest := runs[:, 2].max()) <= LONGEST_RUN:
         return runs
-    length, steps = even_extent(longest, _LONGEST_RUN, _UNROLLED), (terms.left_step, terms.right_step, -1, 0)
+    length, steps = even_extent(longest, LONGEST_RUN, UNROLLED), (terms.left_step, terms.right_step, -1, 0)
     pieces = runs[:, None] + np.outer(np.arange(0, longest, length), steps[: runs.shape[1]])
-    pieces[..., _RUN_WORDS:] *= pieces[..., 2:3] <= length  # only the last piece ends a block
+    pieces[..., RUN_WORDS:] *= pieces[..., 2:3] <= length  # only the last piece ends a block
     pieces[..., 2] = np.minimum(pieces[..., 2], length)
     return np.asarray(pieces[pieces[..., 2] > 0])
 
@@ -388,10 +389,10 @@ def bands(
         count = ceil_div(rows, shape.rows)
         edges = np.arange(count + 1) * rows // count
         members = edges[:-1, None] + np.arange(shape.rows)
-        part = np.empty((count, _BAND_WORDS + 2 * shape.rows), np.int64)
+        part = np.empty((count, BAND_WORDS + 2 * shape.rows), np.int64)
         start = job.add(runs)
         part[:, 0], part[:, 1], part[:, 2] = edges[1:] - edges[:-1], start, start + 8 * runs.size
-        part[:, _BAND_WORDS : -shape.rows] = region.left_rows.take(members, mode="clip")
+        part[:, BAND_WORDS : -shape.rows] = region.left_rows.take(members, mode="clip")
         part[:, -shape.rows :] = region.sums_rows.take(members, mode="clip")
         parts.append(part)
         total += count * len(runs)

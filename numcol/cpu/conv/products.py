@@ -14,7 +14,7 @@ import numpy as np
 
 from numcol import host, indexmath
 from numcol.conv_plan import Course
-from numcol.cpu.conv import marching, matrices, microkernel, scripts
+from numcol.cpu.conv import fitting, marching, matrices, microkernel, scripts
 from numcol.cpu.conv.ending import Ending
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP, Geometry
 from numcol.cpu.conv.interpreter import SCRATCH
@@ -91,6 +91,7 @@ class Multiplier:
         self.shape = scheme.shape.for_sums_of(view.taps * chunk, ceil_div(panels.channels, chunk))
         self.view, self.scheme, self.skips = view, scheme, skips and skips_padding(view, scheme)
         self.gait = marching.gait(scheme.shape.dtype, view.courses) if scheme.kernel == MARCHING else None
+        self.fits_later = False  # whether the tile is a stencil
         self._bands: dict[object, Bands] = {}
 
     def _terms(self, factors: Factors) -> Terms:
@@ -111,7 +112,9 @@ class Multiplier:
         view, reading, axes = self.view, factors.reading, []
         for axis, span in enumerate(windows):
             course, inside, rows = view.courses[axis], view.inside(axis), np.arange(len(span))
-            whole = not self.skips or (inside.start <= span.start and span.stop <= inside.stop)
+            whole = (
+                self.fits_later or not self.skips or (inside.start <= span.start and span.stop <= inside.stop)
+            )
             stretches = [(slice(None), slice(None))] if whole else _tap_ranges(course, view.sizes[axis], span)
             steps = reading.first.steps[FIRST_PIXEL + axis], sums.steps[FIRST_PIXEL + axis]
             terms = reading.taps[axis], view.tap_numbers[axis] * factors.panels.tap_step
@@ -125,7 +128,7 @@ class Multiplier:
     def _marches(self, job: Job, gait: Gait, factors: Factors, windows: Box, sums: Strided) -> Marches:
         (*outer, span), course = windows, self.view.courses[-1]
         low, high = 0, (len(span) - 1) * gait.advance + gait.span
-        if self.skips:
+        if self.skips and not self.fits_later:
             start = span.start * course.stride - course.before
             low, high = indexmath.steps_within(start, course.dilation, 0, self.view.sizes[-1], high)
         first_tap = self.view.tap_numbers[-1][0] * factors.panels.tap_step
@@ -143,16 +146,23 @@ class Multiplier:
         operands = pixels, factors.weights, sums
         loops = self.scheme.loops((len(groups), len(filters)), *operands, end.bias or scripts.zeros(2))
         inner, *outer = sorted(loops, key=lambda loop: loop[0] == 1)
-        if self.gait:
-            marches = self._marches(script.job, self.gait, factors, windows, sums)
-            marches.multiply(script, operands, inner, outer, end)
+        terms, gait, call = self._terms(factors), self.gait, script.call
+        if self.fits_later:
+            walk = (0, gait.advance, gait.pending, gait.steps) if gait else (self.shape.rows, 0, 0, 0)
+            call = fitting.Fitter(
+                script, self.view, [*map(len, windows)], factors.reading, terms, factors.panels.tap_step,
+                self.skips, walk,
+            ).call  # fmt: skip
+        if gait:
+            marches = self._marches(script.job, gait, factors, windows, sums)
+            marches.multiply(script, operands, inner, outer, end, call)
             return
-        terms, places = self._terms(factors), windows if self.skips else map(len, windows)
+        places = windows if self.skips else map(len, windows)
         key = *places, terms, factors.panels.tap_step, pixels.steps, sums.steps
         if key not in self._bands:
             regions = self._regions(factors, windows, sums)
             self._bands[key] = microkernel.bands(script.job, self.shape, regions, terms, self._row(factors))
-        self._bands[key].multiply(script, operands, inner, outer, end, adds)
+        self._bands[key].multiply(script, operands, inner, outer, end, adds, call)
 
     def by_filters(self, script: Script, factors: Factors, box: Box) -> Strided:
         """Tells where the sums are."""

@@ -6,6 +6,7 @@ the others run it with their buffers shifted.
 
 import array
 import contextlib
+import functools
 import itertools
 import math
 import struct
@@ -32,6 +33,7 @@ _QUICK_KINDS, _KIND_WORK = 28, 64 << 20  # planning a kind takes no longer than 
 _CACHED_BYTES = max(8 << 20, host.CACHE_BYTES // 4)  # an image and a result of this size need no fetching
 _LEAST_ROOM, _LEAST_OWN_ROOM = 1 << 20, 192 << 10  # in all, and for a thread: not worth losing threads for
 _FILLED = 0.85  # of the room; the rest is for the other jobs, and for planning
+_MOST_REPEATERS = 16  # runners that a job keeps
 _HEADER_WORDS = len(Header._fields)
 _ZERO_WORDS = host.LINE // 8  # they follow the header, and hold a vector of zeros
 _NOTHING = np.zeros(0, np.int64)
@@ -198,11 +200,17 @@ class Script:
 class Job:
     """Tiles that can run side by side: each box of `cuts`, with the last axis counting fastest."""
 
-    def __init__(self, plan: ConvPlan, cuts: Sequence[Cut], write: Callable[[Script, Box], None]) -> None:
+    def __init__(
+        self,
+        plan: ConvPlan,
+        cuts: Sequence[Cut],
+        write: Callable[[Script, Box], None],
+        fetches_arrays: bool = True,
+    ) -> None:
         if count_kinds(cuts) > _MOST_KINDS:
             raise Unsuitable
         self.cached = {SCRATCH, TABLE}  # buffers that are not worth fetching
-        if bytes_in(plan.image, plan.result) <= _CACHED_BYTES:
+        if not fetches_arrays or bytes_in(plan.image, plan.result) <= _CACHED_BYTES:
             self.cached |= {IMAGE, RESULT}
         self._buffers = FIRST_OPERAND + len(plan.operands)
         self._parts = [np.zeros(_HEADER_WORDS + _ZERO_WORDS, np.int64)]
@@ -271,13 +279,15 @@ class Job:
         change = np.zeros(records.shape[1], np.int64)
         change[0], change[TILE_WORDS + counted] = batches[-1] + 1, len(self)
 
+        @functools.lru_cache(_MOST_REPEATERS)
         def runner(tiles: int, work: int) -> Run:
             edges = np.arange(tiles + 1)
             return self._launcher(
                 edges, records + edges[: tiles // len(self), None, None] * change, work, None
             )
 
-        return runner
+        # Many sizes have as many tiles, and roughly as much work.
+        return lambda tiles, work: runner(tiles, 1 << work.bit_length() >> 1)
 
     def _records(self, batches: np.ndarray) -> np.ndarray:
         last = np.append(batches[1:] != batches[:-1], True)

@@ -1,8 +1,8 @@
 """Tiles that serve every image size, so that a new one takes next to no planning.
 
-A *stencil* is the script of a tile of fixed extents. It copies its pixels in, sums and finishes in scratch
-memory, and copies the result out. Only the copies know the image, from a short list of its axes. The sums
-have the same bits as those of tiles that are fitted to the image, which are somewhat faster.
+A *stencil* is the script of a tile that learns the image's size only when it runs, from a short list of its
+axes: see `clipping` and `fitting`. The sums have the same bits as those of tiles that are fitted to the
+image beforehand, which are somewhat faster.
 """
 
 import array
@@ -12,13 +12,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from numcol.conv_plan import IMAGE, RESULT, Addresses, ConvPlan
+from numcol.conv_plan import RESULT, Addresses, ConvPlan
 from numcol.cpu.conv import clipping
 from numcol.cpu.conv.clipping import AXES, EXTENTS, NUMBER, Extent, Side
 from numcol.cpu.conv.elementwise import Conversion
-from numcol.cpu.conv.geometry import FIRST_PIXEL, Geometry
-from numcol.cpu.conv.packing import Panels
-from numcol.cpu.conv.scripts import Box, Job, Run, Script, Strided, round_up
+from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP, Geometry
+from numcol.cpu.conv.scripts import Box, Cut, Job, Run, Script, Strided, round_up
 from numcol.cpu.conv.staging import Copy
 from numcol.indexmath import ceil_div
 from numcol.tiling import Unsuitable
@@ -37,88 +36,78 @@ def _extent(size: int, usual: int) -> int:
     return min(choices, key=lambda extent: max(round_up(size, extent), size * _LITTLE_WASTE))
 
 
-def _extents(windows: Sequence[int], most: int) -> tuple[int, ...]:
+def _usual_extents(windows: Sequence[int], most: int) -> tuple[int, ...]:
     """Of a tile of about `most` windows. There are few answers for all image sizes."""
-    found: list[int] = []
-    for axis, size in reversed(list(enumerate(windows))):
+    found: tuple[int, ...] = ()
+    for axis in range(len(windows) - 1, -1, -1):
         usual = most if axis <= 1 else min(round(_ROW_FACTOR * most ** (1 / axis)), most)
-        usual //= 1 << max(usual // size, 1).bit_length() - 1
-        found.append(_extent(size, usual))
-        most = max(most // usual, 1)
-    return tuple(found[::-1])
+        usual >>= max(usual // windows[axis], 1).bit_length() - 1
+        found, most = (usual, *found), max(most // usual, 1)
+    return found
+
+
+def lasting_steps(array: Strided) -> tuple[int, ...]:
+    """Those of the groups, the channels and a row, if the channels are last: then every size has the same."""
+    group, channel, *_, row = array.steps
+    return (group, channel, row) if max(abs(group), abs(channel)) <= abs(row) else ()
+
+
+def copy_in(
+    script: Script, view: Geometry, how: Conversion, sizes: Sequence[int], copy: Copy, zeros: bool
+) -> None:
+    steps, strands = copy.array.steps, copy.strands
+    if math.prod(len(own.starts) for own in strands) > _MOST_STRANDS:
+        raise Unsuitable
+    for chosen in itertools.product(*(enumerate(own.starts) for own in strands)):
+        sides = [Side(axis, copy.shape[axis], steps[axis], sizes[axis]) for axis in range(FIRST_PIXEL)]
+        for axis, (own, course, (_, start)) in enumerate(
+            zip(strands, view.courses, chosen, strict=True), FIRST_PIXEL
+        ):
+            sides.append(Side(axis, own.length, steps[axis], sizes[axis] * course.stride, start, own.step))
+        target = copy.array.at([*[0] * len(sides), *(strand for strand, _ in chosen)])
+        clipping.copy(script, how, target, view.image, sides, inward=True, clears=zeros)
+
+
+def copy_out(
+    script: Script, view: Geometry, dtype: np.dtype, sizes: Sequence[int], shape: Sequence[int], own: Strided
+) -> None:
+    sides = [Side(AXES + axis, *side) for axis, side in enumerate(zip(shape, own.steps, sizes, strict=True))]
+    clipping.copy(script, Conversion(dtype, dtype), own, view.outputs[0], sides, inward=False)
 
 
 class Stencil:
-    """`sizes` are a tile's groups, filters and windows. For a box of those, `allocate` makes room for the
-    pixels, and `compute` tells where it has left the result."""
+    """`sizes` are a tile's groups, filters and windows, and `cuts` are of the first two. The clipped copies
+    find their own place in the buffers that are `copied`."""
 
     def __init__(
-        self, plan: ConvPlan, view: Geometry, panels: Panels, sizes: Sequence[int],
-        allocate: Callable[[Script, Box], Copy], compute: Callable[[Script, Box, Copy], Strided],
+        self, plan: ConvPlan, cuts: Sequence[Cut], sizes: Sequence[int], write: Callable[[Script, Box], None],
+        copied: Sequence[int],
     ) -> None:  # fmt: skip
-        self._sizes, self._plan, self._view, self._how = (
-            sizes,
-            plan,
-            view,
-            panels.scheme.conversion(plan, "image"),
-        )
+        self._windows, windows = sizes[FIRST_PIXEL:], [*map(range, sizes[FIRST_PIXEL:])]
+        job = Job(plan, cuts, lambda script, box: write(script, [*box, *windows]), fetches_arrays=False)
+        job.shifts[:, copied], job.shifts[:, NUMBER] = 0, np.arange(len(job))
+        (groups, filters, channels), filter_tiles = plan.weight.shape[:3], sum(cuts[-1].counts)
+        self._runner = job.repeater(np.arange(len(job)) // filter_tiles, NUMBER)
+        self._tiles, by_groups = len(job), (filter_tiles, len(job) // filter_tiles, 0, groups)
+        self._plain = by_groups, (1, 1, 0, channels), (1, filter_tiles, 0, filters)
 
-        def write(script: Script, chosen: Box) -> None:
-            box = [*chosen, *map(range, sizes[FIRST_PIXEL:])]
-            self._copy_in(script, copy := allocate(script, box))
-            script.end_opening()
-            result = compute(script, box, copy)
-            sides = [
-                Side(AXES + axis, len(span), step, size)
-                for axis, (span, step, size) in enumerate(zip(box, result.steps, sizes, strict=True))
-            ]
-            clipping.copy(
-                script,
-                Conversion(plan.finish.result, plan.finish.result),
-                result,
-                view.outputs[0],
-                sides,
-                inward=False,
-            )
-
-        cuts = panels.cuts(view, *sizes[:FIRST_PIXEL])
-        job = Job(plan, cuts, write)
-        job.shifts[:, [IMAGE, RESULT]], job.shifts[:, NUMBER] = 0, np.arange(len(job))
-        self._runner = job.repeater(np.arange(len(job)) // sum(cuts[-1].counts), NUMBER)
-
-    def _copy_in(self, script: Script, copy: Copy) -> None:
-        steps, strands = copy.array.steps, copy.strands
-        if math.prod(len(own.starts) for own in strands) > _MOST_STRANDS:
-            raise Unsuitable
-        for chosen in itertools.product(*(enumerate(own.starts) for own in strands)):
-            sides = [
-                Side(axis, copy.shape[axis], steps[axis], self._sizes[axis]) for axis in range(FIRST_PIXEL)
-            ]
-            for axis, (own, course, (_, start)) in enumerate(
-                zip(strands, self._view.courses, chosen, strict=True), FIRST_PIXEL
-            ):
-                sides.append(
-                    Side(axis, own.length, steps[axis], self._sizes[axis] * course.stride, start, own.step)
-                )
-            target = copy.array.at([*[0] * len(sides), *(strand for strand, _ in chosen)])
-            clipping.copy(script, self._how, target, self._view.image, sides, inward=True)
-
-    def runner(self, view: Geometry, work: int) -> Run:
-        (groups, filters, channels), result = self._plan.weight.shape[:3], view.outputs[0]
-        outputs, pixels = (groups, filters, *view.windows), (groups, channels, *view.sizes)
-        befores, period, found = (
-            (0, 0, *(course.before for course in view.courses)),
-            1,
-            [Extent()] * (2 * AXES + 1),
-        )
-        for axis in 1, 0, *range(len(outputs) - 1, 1, -1):
-            tiles = ceil_div(outputs[axis], self._sizes[axis])
-            found[axis] = Extent(
-                period, 1 if axis == 1 else tiles, befores[axis], pixels[axis], view.image.steps[axis]
-            )
-            found[AXES + axis] = Extent(period, tiles, 0, outputs[axis], result.steps[axis])
-            period *= tiles
-        words, runner = array.array("q", sum(found, ())), self._runner(period, work)
+    def runner(self, view: Geometry, work: int, shrinks: bool) -> Run:
+        """If it `shrinks`, the tiles cut each axis evenly."""
+        image, result, (groups, channels, filters) = view.image, view.outputs[0], self._plain
+        pixels = [*groups, image.steps[GROUP], 0, *channels, image.steps[CHANNEL], 0]
+        outputs = [*groups, result.steps[GROUP], 0, *filters, result.steps[CHANNEL], 0]
+        counts = [
+            -(-course.windows // most) for course, most in zip(view.courses, self._windows, strict=True)
+        ]
+        period = total = self._tiles * math.prod(counts)
+        for axis, (course, most, tiles) in enumerate(zip(view.courses, self._windows, counts, strict=True)):
+            period, spare = period // tiles, most + -course.windows // tiles if shrinks else 0
+            at = FIRST_PIXEL + axis
+            pixels += period, tiles, course.before, view.sizes[axis], image.steps[at], spare * course.stride
+            outputs += period, tiles, 0, course.windows, result.steps[at], spare
+        unused = Extent() * (AXES - FIRST_PIXEL - len(counts))
+        words = array.array("q", [*pixels, *unused, *outputs, *unused, *Extent()])
+        runner = self._runner(total, work)
 
         def run(addresses: Addresses, stream: int) -> None:
             own = list(addresses)
@@ -129,24 +118,35 @@ class Stencil:
 
 
 class Stock:
-    """The stencils of one pass. The best of them serves until what they waste has paid for a better one."""
+    """The stencils of one pass, which `make` plans for tiles of about `most` windows. Where they cannot
+    shrink, the best of them serves until what they waste has paid for a better one."""
 
-    def __init__(self, groups: int, filters: int, windows: int) -> None:
-        self._panel, self._most, self._wasted = (groups, filters), windows, 0.0
+    def __init__(
+        self, make: Callable[[Sequence[int]], Stencil], most: int, shrinks: bool, skips: bool
+    ) -> None:
+        self._make, self._most, self._shrinks, self._wasted = make, most, shrinks, 0.0
         self._kept: dict[tuple[int, ...], Stencil] = {}
+        self.skips = skips  # the padding
 
-    def choose(self, windows: Sequence[int], work: int, make: Callable[[Sequence[int]], Stencil]) -> Stencil:
+    def _choose(self, windows: Sequence[int], work: int) -> Stencil:
         def cost(extents: Sequence[int]) -> float:
             return math.prod(
                 ceil_div(size, own) * (own + _EDGE) for size, own in zip(windows, extents, strict=True)
             )
 
-        wanted, kept = _extents(windows, self._most), self._kept
-        if kept:
+        wanted, kept = _usual_extents(windows, self._most), self._kept
+        if not self._shrinks:
+            wanted = tuple(map(_extent, windows, wanted))
+        if wanted in kept:
+            return kept[wanted]
+        if kept and not self._shrinks:
             best = min(kept, key=cost)
             self._wasted += max(cost(best) / cost(wanted) - 1, 0) * work
             if self._wasted < _PLANNING_WORK:
                 return kept[best]
-        stencil = make([*self._panel, *wanted])
+        stencil = self._make(wanted)
         self._kept, self._wasted = dict([*kept.items(), (wanted, stencil)][-_MOST_KEPT:]), 0.0
         return stencil
+
+    def runner(self, view: Geometry, work: int) -> Run:
+        return self._choose(view.windows, work).runner(view, work, self._shrinks)

@@ -13,9 +13,19 @@ import numpy as np
 
 from numcol import dtypes, host
 from numcol.arithmetic import Finish
-from numcol.conv_plan import IMAGE, PACKED, WEIGHT, ConvPlan
+from numcol.conv_plan import IMAGE, PACKED, RESULT, WEIGHT, ConvPlan
 from numcol.cpu import threads
-from numcol.cpu.conv import ending, finishing, microkernel, packing, schemes, scripts, sharing, staging
+from numcol.cpu.conv import (
+    ending,
+    finishing,
+    microkernel,
+    packing,
+    schemes,
+    scripts,
+    sharing,
+    staging,
+    stencils,
+)
 from numcol.cpu.conv.ending import PLAIN, Ending
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP, Phases
 from numcol.cpu.conv.interpreter import SCRATCH
@@ -24,7 +34,7 @@ from numcol.cpu.conv.products import Factors, Multiplier
 from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, MATRICES
 from numcol.cpu.conv.scripts import Box, Cut, Job, Run, Script, Strided, cut, even_extent
 from numcol.cpu.conv.staging import Copy, Reading
-from numcol.cpu.conv.stencils import Stencil
+from numcol.cpu.conv.stencils import Stencil, Stock
 from numcol.indexmath import ceil_div
 from numcol.tiling import Unsuitable
 
@@ -258,39 +268,51 @@ class Planner:
         if channels.stop == total:
             finishing.finish_tile(script, finish, [*map(len, box)], sums, outputs)
 
-    def stencil_limits(self) -> tuple[int, int, int]:
-        """The groups and the filters of a stencil, and about how many windows."""
-        # A kernel that carries would end its blocks elsewhere than where it skips the padding, and a user's
-        # function must not see the sums beyond the image.
+    def stock(self) -> Stock:
+        # A kernel that carries would end its blocks elsewhere than in fitted tiles, and a user's function
+        # must not see the sums beyond the image.
         if self.multiplier.shape.carries or not finishing.is_vector_code(self.plan.finish):
             raise Unsuitable
         groups, _, filters = self._panel_extents(self.panels.channels)
         pixels = self.panels.channels * math.prod(min(course[:2]) for course in self.view.courses)
         most = min(_SUMS_BYTES // filters, _PIXEL_BYTES // (2 * pixels)) // (groups * self.itemsize)
-        return groups, filters, max(most, _STENCIL_WINDOWS)
+        self.multiplier.fits_later = shrinks = not self.scheme.joins_rows
+        return Stock(
+            lambda windows: self._stencil([groups, filters, *windows]),
+            max(most, _STENCIL_WINDOWS), shrinks, self.multiplier.skips,
+        )  # fmt: skip
 
-    def stencil(self, sizes: Sequence[int]) -> Stencil:
-        def allocate(script: Script, box: Box) -> Copy:
-            return self._allocate(script, [box[GROUP], range(self.plan.weight.shape[2]), *box[FIRST_PIXEL:]])
+    def _stencil(self, sizes: Sequence[int]) -> Stencil:
+        plan, scheme, view, channels = self.plan, self.scheme, self.view, range(self.panels.channels)
+        reads = self.reads_in_place and stencils.lasting_steps(view.image)
+        writes = stencils.lasting_steps(view.outputs[0]) and scheme.can_write(plan, view.outputs[0])
+        writes = writes and finishing.changes_nothing(self._split(view.outputs)[1])
 
-        return Stencil(self.plan, self.view, self.panels, sizes, allocate, self._compute_in_scratch)
+        def write(script: Script, box: Box) -> None:
+            read = [box[GROUP], range(plan.weight.shape[2]), *box[FIRST_PIXEL:]]
+            if reads:
+                first = view.image.at([box[GROUP].start])
+                reading = staging.in_place(script, view, read)._replace(first=first)
+            else:
+                reading = (copy := self._allocate(script, read)).reading
+                stencils.copy_in(script, view, self.how, sizes, copy, zeros=not self.multiplier.skips)
+            script.end_opening()
+            sums, *biases = (
+                output.within(box) for output in (view.outputs[0]._replace(offset=0), *view.outputs[1:])
+            )
+            finish, end, shape = plan.finish, PLAIN, [*map(len, box)]
+            if not (writes or scheme.joins_rows):
+                sums = scheme.scratch_sums(script, box)
+            if scheme.can_write(plan, sums):
+                end, finish, (_, *biases) = self._split([sums, *biases])
+            result = sums = self._multiply(script, reading, box, channels, sums, end)
+            if view.taps == self.panels.taps:
+                self.panels.note_use(script, [*box[:FIRST_PIXEL], channels])
+            if not writes:
+                if finish.result != finish.accumulator:
+                    result = script.array(shape, np.argsort(sums.steps).tolist(), finish.result.itemsize)
+                finishing.finish_tile(script, finish, shape, sums, [result, *biases])
+                stencils.copy_out(script, view, finish.result, sizes, shape, result)
 
-    def _compute_in_scratch(self, script: Script, box: Box, copy: Copy) -> Strided:
-        plan, scheme, channels = self.plan, self.scheme, range(self.panels.channels)
-        finish, end, (sums, *biases) = (
-            plan.finish,
-            PLAIN,
-            (output.within(box) for output in self.view.outputs),
-        )
-        if not scheme.joins_rows:
-            sums = scheme.scratch_sums(script, box)
-        if scheme.can_write(plan, self.view.outputs[0]):
-            end, finish, (_, *biases) = self._split([sums, *biases])
-        result = sums = self._multiply(script, copy.reading, box, channels, sums, end)
-        if self.view.taps == self.panels.taps:
-            self.panels.note_use(script, [*box[:FIRST_PIXEL], channels])
-        shape = [*map(len, box)]
-        if finish.result != finish.accumulator:
-            result = script.array(shape, np.argsort(sums.steps).tolist(), finish.result.itemsize)
-        finishing.finish_tile(script, finish, shape, sums, [result, *biases])
-        return result
+        copied = [IMAGE] * (not reads) + [RESULT] * (not writes)
+        return Stencil(plan, self.panels.cuts(view, *sizes[:FIRST_PIXEL]), sizes, write, copied)
