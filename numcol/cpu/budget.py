@@ -57,10 +57,10 @@ def spend(microseconds: float) -> None:
     _meter.left -= microseconds
 
 
-def paced(items: Sequence[Item]) -> Iterator[Item]:
-    """Gives up as soon as the items that are left would not fit even at half the cost of those so far."""
+def paced(items: Sequence[Item], share: float) -> Iterator[Item]:
+    """Gives up as soon as the items that are left would not fit even at a `share` of the cost of those so far."""
     start = _meter.left
     for done, item in enumerate(items):
         if done and start < math.inf:
-            require((start - _meter.left) / done * (len(items) - done) / 2)
+            require((start - _meter.left) / done * (len(items) - done) * share)
         yield item

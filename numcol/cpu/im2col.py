@@ -27,6 +27,8 @@ _SMALL_TILE = 24 << 10  # stays in the first-level cache
 _SMALL_TILE_GAIN = 1.15
 _LONG_ROW = 128  # bytes from which a row is worth a run of its own
 _MOST_MASK_BYTES = 64 << 10
+# Where a window's taps cross the padding in so many tiles, each of its own kind, tiles are so much larger.
+_MOST_STEPS, _GROWTH = 32, 6
 _PHASE_BYTES = 32  # of each phase of a row, to fill the vectors that split it
 
 
@@ -39,11 +41,14 @@ def _thinned(axis: Axis, border: int) -> tuple[Axis, int]:
     return axis._replace(size=axis.size - first).thinned(every), first * axis.pixel_step
 
 
-def _tile_extents(axes: Sequence[Axis], itemsize: int, arrangement: Arrangement | None) -> list[int]:
-    """The windows and the taps of a tile, for each axis in turn."""
+def _tile_extents(
+    axes: Sequence[Axis], itemsize: int, arrangement: Arrangement | None, growth: int
+) -> list[int]:
+    """The windows and the taps of a tile, for each axis in turn. It has `growth` times its usual share."""
     digits, order = staging.cols_digits(axes), image_order(axes)
     full = [count for axis in axes for count in (axis.windows, axis.kernel)]
     total = math.prod(full) * itemsize
+    most = threads.tile_bytes(total) * growth
 
     def pixels(extents: Extents) -> list[int]:
         return [reach(extents[2 * i], extents[2 * i + 1], a.stride, a.dilation) for i, a in enumerate(axes)]
@@ -61,7 +66,7 @@ def _tile_extents(axes: Sequence[Axis], itemsize: int, arrangement: Arrangement 
 
     def within(extents: Extents, room: int) -> list[int]:
         def excess(extents: Extents) -> float:
-            return max(staged(extents) / room, math.prod(extents) * itemsize / threads.tile_bytes(total))
+            return max(staged(extents) / room, math.prod(extents) * itemsize / most)
 
         # The excess rules out cuts that are cheap only because they gain no room.
         return shrink(extents, lambda tile: excess(tile) <= 1, lambda tile: cost(tile) * excess(tile))
@@ -253,7 +258,9 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> Choice:
     arrangement = staging.arrangement_for_runs(axes)
     if plan.entries < 1.5 * math.prod(axis.reach for axis in axes) and not any(axis.padded for axis in axes):
         arrangement = None  # with so little overlap, rearranging a pixel first would not pay for itself
-    extents = _tile_extents(axes, itemsize, arrangement)
+    extents = _tile_extents(axes, itemsize, arrangement, 1)
+    if any(axis.padded and axis.kernel > _MOST_STEPS * extents[2 * i + 1] for i, axis in enumerate(axes)):
+        extents = _tile_extents(axes, itemsize, arrangement, _GROWTH)
     phases = staging.rounded_extents([1] * len(axes), arrangement)
     tiles = [
         window_tiles.axis_tiles(axis, (extents[2 * i], extents[2 * i + 1]), plan.border, phases[i])

@@ -165,10 +165,11 @@ def _cycles(
 
 
 class Data:
-    """Masks and lists that the programs of one table share."""
+    """Masks, lists and moves that the programs of one table share."""
 
     def __init__(self) -> None:
         self.content = bytearray()
+        self.sweeps: dict[object, tuple[list[int], float]] = {}  # their words and cycles, wherever they start
         self._offsets: dict[bytes, int] = {}
 
     def add(self, values: np.ndarray) -> int:
@@ -236,6 +237,26 @@ class Program:
         first loop gains `growth` turns with each turn of the second.
         """
         loops = list(loops)
+        key = (
+            action,
+            growth,
+            *sizes,
+            *[buffer for buffer, _ in places],
+            *[x for x in loops if growth or x.times > 1],
+        )
+        start, before = len(self.words), self.cycles
+        if known := self.data.sweeps.get(key):
+            budget.spend(MOVE_MICROSECONDS + 3 + len(loops))
+            self.words += known[0]
+            self.words[start + 2 : start + 2 + 2 * len(places)] = itertools.chain(*places)
+            self.cycles += known[1]
+        else:
+            self._plan_sweep(action, places, loops, sizes, growth)
+            self.data.sweeps[key] = self.words[start:], self.cycles - before
+
+    def _plan_sweep(
+        self, action: int, places: Sequence[Place], loops: list[Loop], sizes: Sequence[int], growth: int
+    ) -> None:
         nest = coalesced(loops[2:] if growth else loops, by_source=action == REDUCE)
         if growth:
             nest.insert(0, loops[0])
@@ -297,7 +318,7 @@ def assemble(
         stream_unit = math.gcd(stream_unit, origin[1], *(np.gcd.reduce(axis.offsets[:, 1]) for axis in axes))
     words: list[int] = []
     programs, cycles, data = [], [], Data()
-    for kinds in budget.paced([*itertools.product(*(axis.kinds for axis in axes))]):
+    for kinds in budget.paced([*itertools.product(*(axis.kinds for axis in axes))], 0.5):
         budget.spend(MOVE_MICROSECONDS)
         program, at = Program(data, stream_unit), len(words)
         write(program, kinds)

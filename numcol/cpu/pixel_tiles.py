@@ -86,7 +86,8 @@ def axis_tiles(axis: Axis, extent: int, border: int, describe: Describe, least: 
 
     budget.spend(100 + len(examples) * (20 + 3 * len(padding)))
     kinds: dict[Hashable, int] = {}
-    found = [describe(axis, int(low[i]), int(high[i]), padding) for i in budget.paced(examples.tolist())]
+    # Their programs will take at least half as long again.
+    found = [describe(axis, int(low[i]), int(high[i]), padding) for i in budget.paced(examples.tolist(), 1.5)]
     kind = np.array([kinds.setdefault(tile, len(kinds)) for tile, _ in found])[example_of]
     window = (
         np.array([base for _, base in found])[example_of] + (low - low[examples][example_of]) // axis.stride

@@ -184,8 +184,11 @@ def transposed(program: Program, target: Place, source: Place, loops: Iterable[L
 
 
 def copy(program: Program, target: Place, source: Place, loops: list[Loop], itemsize: int) -> None:
+    budget.spend(3 + len(loops))
+    loops = [loop for loop in loops if loop.times > 1]
     arguments = program, target, source, loops, itemsize
-    if not (streaming.streamed(*arguments) or transposed(*arguments)):
+    crossed = any([loop.target == itemsize != loop.source for loop in loops])
+    if not (streaming.streamed(*arguments) or (crossed and transposed(*arguments))):
         program.sweep(moves.COPY, [target, source], [Loop(itemsize, 1, 1), *loops], (1, 1))
 
 

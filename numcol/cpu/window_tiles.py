@@ -50,10 +50,12 @@ def axis_tiles(
     kinds: dict[Kind, int] = {}
     kind, pixel = np.zeros(len(low), np.int64), np.clip(low, 0, axis.size)
     for index in np.flatnonzero(usual)[:1].tolist() + unusual:
-        start, base = int(low[index]), int(pixel[index])
+        start = int(low[index])
+        segments = staging.segments(start, start + int(extent[index]), axis.size, border)
+        # Counting from a pixel that is shown makes tiles alike that lie wholly in one mirror image.
+        pixel[index] = base = segments[0].pixel if segments else pixel[index]
         shown = tuple(
-            segment._replace(position=segment.position - start, pixel=segment.pixel - base)
-            for segment in staging.segments(start, start + int(extent[index]), axis.size, border)
+            Segment(at - start, length, first - base, slope) for at, length, first, slope in segments
         )
         budget.spend(8 + 5 * len(shown))
         found = Kind(int(window_counts[index]), int(tap_counts[index]), shown, bool(inside[index]))

@@ -36,6 +36,7 @@ def _kind(
     axis: Axis, low: int, high: int, padding: Sequence[Segment], chunk: int, effort: Effort
 ) -> tuple[parts.Kind, int]:
     """`chunk` pixels go into one pattern; none, if the axis lies outside them."""
+    effort.on_kinds(1)
     shown = [Segment(low, high - low, low, 1), *(pixel_tiles.showing(each, low, high) for each in padding)]
     pixel, tap, window = np.hstack([_entries(axis, each, effort) for each in shown if each.length])
     base = int(window.min()) if len(window) else 0

@@ -66,6 +66,7 @@ def patterned(plan: Plan, pad: bytes, alignment: int, rival: float = math.inf) -
         windows, taps = (cuts.get((index, is_tap), shapes.Cut(0, 1)) for is_tap in (False, True))
         chunks, extents = zip(windows, taps, strict=True)
         found = window_tiles.axis_tiles(axis, extents, plan.border, least=(windows.least, taps.least))
+        effort.on_kinds(len(found.kinds))
         tiles.append(found._replace(kinds=[_kind(axis, kind, chunks, effort) for kind in found.kinds]))
     return table.launcher(
         compiled, tiles, Job(lanes, pad, True, (0, plan.cols_start, 0), bounds), moved, effort

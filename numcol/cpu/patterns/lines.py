@@ -16,13 +16,15 @@ def joined(starts: np.ndarray, stops: np.ndarray) -> Ranges:
     order = starts.argsort()
     starts, stops = starts[order], np.maximum.accumulate(stops[order])
     apart = starts[1:] >= stops[:-1] + LINE
-    return np.append(starts[:1], starts[1:][apart]), np.append(stops[:-1][apart], stops[-1:])
+    return np.concatenate([starts[:1], starts[1:][apart]]), np.concatenate([stops[:-1][apart], stops[-1:]])
 
 
 def of_elements(itemsize: int, axes: Iterable[np.ndarray]) -> Ranges:
     """The elements at every sum of one offset from each axis. An axis lists its offsets in order."""
-    starts, stops = np.zeros(1, np.int64), np.full(1, itemsize)
-    for offsets in sorted(axes, key=lambda offsets: np.diff(offsets[:2]).sum()):  # so that ranges join early
+    axes = list(axes)
+    starts = np.array([sum(offsets[0] for offsets in axes if len(offsets) == 1)], np.int64)
+    stops, longer = starts + itemsize, [offsets for offsets in axes if len(offsets) != 1]
+    for offsets in sorted(longer, key=lambda own: len(own) and own[1] - own[0]):  # so that ranges join early
         starts, stops = joined(np.add.outer(offsets, starts).ravel(), np.add.outer(offsets, stops).ravel())
     return starts, stops
 
