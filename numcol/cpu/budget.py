@@ -58,7 +58,7 @@ def spend(microseconds: float) -> None:
 
 
 def paced(items: Sequence[Item], share: float) -> Iterator[Item]:
-    """Gives up as soon as the items that are left would not fit even at a `share` of the cost of those so far."""
+    """Gives up as soon as the items that are left would not fit at a `share` of the cost of those so far."""
     start = _meter.left
     for done, item in enumerate(items):
         if done and start < math.inf:

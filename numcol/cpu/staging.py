@@ -187,7 +187,7 @@ def copy(program: Program, target: Place, source: Place, loops: list[Loop], item
     budget.spend(3 + len(loops))
     loops = [loop for loop in loops if loop.times > 1]
     arguments = program, target, source, loops, itemsize
-    crossed = any([loop.target == itemsize != loop.source for loop in loops])
+    crossed = any(loop.target == itemsize != loop.source for loop in loops)
     if not (streaming.streamed(*arguments) or (crossed and transposed(*arguments))):
         program.sweep(moves.COPY, [target, source], [Loop(itemsize, 1, 1), *loops], (1, 1))
 

@@ -25,6 +25,9 @@ _MOST_CALLS = 150_000  # of functions, Python's own included: about 50 ms
         Case((60, 60, 60), (3, 3, 3), "DHW", dilation=100, padding="same", pad_mode="wrap", stride=3),
         Case((16000,), (16001,), "T", stride=160, padding="same", pad_mode="reflect"),
         Case((100,), (16001,), "T", padding="same", pad_mode="reflect"),
+        Case((256, 256, 4), (3, 3), "HWC", dilation=100, padding=100, pad_mode="reflect"),
+        Case((500,), (16001,), "T", padding="same", pad_mode="wrap"),
+        Case((4,) * 6, (3,) * 6, "ABTDHW", padding=1, pad_mode="reflect"),
     ],
     ids=str,
 )

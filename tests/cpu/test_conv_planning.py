@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu.conv import direct, general, matrices, scripts, stencils
+from numcol.arrays import HOST
+from numcol.cpu.conv import direct, general, matrices, scripts, stencils, tiles
 from numcol.frontend import conv_operations
 from tests.cases import PAD_MODES, assert_same_bits, pick
 from tests.conv import checks
 from tests.conv.problems import Problem, random_values
 from tests.cpu.test_conv_paths import LANES, check, layer, placed, tuned
+from tests.differential.arena import Arena
 
 pytestmark = pytest.mark.usefixtures("afresh")
 GENERAL = general.conv
@@ -71,6 +73,41 @@ def test_a_new_size_gets_the_same_bits_from_stencils(rng, monkeypatch, along):
         exact, slack = checks.expect(operation, *values, **problem.keywords(operation))
         checks.assert_close(stopgap, np.maximum(exact, 0) if options["epilogue"] else exact, slack, problem)
     assert len(served) >= 5
+
+
+NETWORK = {
+    "dense": Problem("NHWC", (), (3, 3), 20, 32, padding=1),
+    "planes": Problem("NCHW", (), (3, 3), 5, 40, stride=2, padding=1),
+    "stem": Problem("NHWC", (), (7, 7), 3, 16, stride=2, padding=3),
+    "pointwise": Problem("NHWC", (), (1, 1), 70, 16, groups=2),
+    "shortcut": Problem("NHWC", (), (1, 1), 16, 17, stride=2),
+    "depthwise": Problem("NHWC", (), (3, 3), groups=32, padding=1),
+    "strided depthwise": Problem("NCHW", (), (5, 5), groups=32, stride=2, padding="full", flip=True),
+    "column": Problem("NHWC", (), (3, 1), groups=32, padding="same"),
+    "windows in the padding": Problem("NHWC", (), (2, 3), 4, 16, dilation=5, padding=12),
+    "head": Problem("NCHW", (), (3, 3), 40, 2, padding=1),
+}
+
+
+@pytest.mark.parametrize("problem", NETWORK.values(), ids=NETWORK)
+def test_one_layer_at_many_sizes(rng, monkeypatch, problem):
+    """Amid guard bands, which the scratch memory has too."""
+    served = spy(monkeypatch, stencils.Stencil, "runner")
+    monkeypatch.setattr(tiles, "_STENCIL_WINDOWS", 20)
+    weight, bias = (random_values(rng, shape) for shape in (problem.weight_shape, problem.bias_shape("conv")))
+    sizes = [(6, 6), (2, 2), (1, 33), (33, 1), *rng.integers(7, 30, (6, 2)).tolist()]
+    with tuned(rng):
+        for size in sizes:
+            shape = dataclasses.replace(problem, size=tuple(size), batch=pick(rng, [1, 1, 3])).image_shape
+            exact, slack = checks.expect(
+                "conv", image := random_values(rng, shape), weight, bias, **problem.options
+            )
+            with monkeypatch.context() as patch:
+                arena = Arena(rng, HOST, patch)
+                out = arena.out(exact.shape, np.float32)
+                result = numcol.conv(arena.place(image), weight, bias, out=out, **problem.options)
+                checks.assert_close(arena.settle(result), exact, slack, problem)
+    assert served
 
 
 def test_new_sizes_share_their_scripts_until_one_recurs(rng, written):
@@ -184,16 +221,6 @@ def test_weights_that_are_not_finite_amid_much_padding(rng, monkeypatch, along):
         with tuned(rng, along=LANES[along]):
             result = numcol.Conv(*values[1:], **problem.options)(values[0])
         checks.assert_close(result, *checks.expect("conv", *values, **problem.options), problem)
-
-
-@pytest.mark.parametrize("channels", [16, 2000], ids=["plain", "carrying"])
-def test_a_padded_copy_gives_way_only_to_the_same_bits(rng, monkeypatch, channels):
-    monkeypatch.setattr(scripts, "is_quick_to_plan", lambda kinds, work: False)
-    monkeypatch.setattr(direct, "_STOPGAP_SECONDS", 0)
-    copies, problem = spy(monkeypatch, np, "pad"), Problem("NHWC", (20, 21), (3, 3), channels, 16, padding=2)
-    values = problem.factors(rng, "conv")
-    assert_same_bits(*(numcol.conv(*values, **problem.options) for _ in range(2)))
-    assert len(copies) == (1 if channels == 16 else 2)
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])

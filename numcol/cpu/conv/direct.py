@@ -1,8 +1,8 @@
 """Direct convolution: chooses among its ways of running a plan.
 
 `tiles` that are fitted to the image take milliseconds to plan. Until a plan has run often enough to repay
-that, a *stopgap* may serve: `stencils` for a known layer at a new image size, or a `padded` copy where many
-tiles touch the padding.
+that, `stencils` serve as a *stopgap* for a known layer at a new image size. Where too many tiles touch the
+padding, they read a `padded` copy.
 """
 
 import contextlib
@@ -32,15 +32,14 @@ from numcol.cpu.conv.scripts import Run
 from numcol.cpu.conv.stencils import Stock, lasting_steps
 from numcol.cpu.conv.tiles import Planner, work_of
 from numcol.indexmath import CONSTANT
-from numcol.tiling import Unsuitable
+from numcol.tiling import Unsuitable, first_suitable
 
 _FEW_OUTPUTS, _MANY_TERMS = 32, 1 << 16  # the general kernel makes so few sums before their terms are listed
 _FEW_WINDOWS = 256  # for so few, a round trip of the packed weights through memory shows in the time
-_STOPGAP_CALLS, _STOPGAP_SECONDS = 8, 0.25  # stencils serve for so many calls, and any stopgap for so long
+_STOPGAP_CALLS, _STOPGAP_SECONDS = 8, 0.25  # stencils serve for so many calls, and for so long, at most
 _MOST_STENCIL_PASSES = 8
 _MOST_STENCIL_WORK = 1 << 30  # for each thread: a longer call loses more by stencils than it saves
 _LEAST_INSIDE = 0.65  # of the taps: with fewer, multiplying the padding too could take twice as long
-_MOST_LATER_KINDS = 100  # with more, the padded copy stays
 _MOST_LAYERS, _MOST_STOCKS = 256, 32  # that are kept: in all, and for a layer
 
 
@@ -89,8 +88,8 @@ def _in_turn(runners: Sequence[Run]) -> Run:
     return runners[0] if len(runners) == 1 else run
 
 
-def _for_now(stopgap: Run, lasting: Run, calls: float = math.inf) -> Run:
-    seconds = _STOPGAP_SECONDS
+def _for_now(stopgap: Run, lasting: Run) -> Run:
+    calls, seconds = _STOPGAP_CALLS, _STOPGAP_SECONDS
 
     def run(addresses: Addresses, stream: int) -> None:
         nonlocal calls, seconds
@@ -140,16 +139,7 @@ def _tiled(plan: ConvPlan, panels: Panels, skips: bool = True, guarded: bool = T
             return fitted()
     except Unsuitable:
         return from_copy()
-    try:
-        copied = from_copy()
-    except Unsuitable:
-        return fitted()
-    # Where a kernel that carries skips the padding, its blocks end elsewhere, and so its bits would change.
-    if kinds > _MOST_LATER_KINDS or any(
-        each.multiplier.shape.carries and each.multiplier.skips for each in planners
-    ):
-        return copied
-    return _for_now(copied, packing.on_demand(plan, fitted))
+    return first_suitable([from_copy, fitted])
 
 
 def _with_zeros(skipping: Run, plan: ConvPlan, panels: Panels) -> Run:
@@ -234,7 +224,7 @@ def conv(plan: ConvPlan) -> Program:
     if layer.image.shape != plan.image.shape and work <= _MOST_STENCIL_WORK * threads.available():
         with contextlib.suppress(Unsuitable):
             stopgap = _from_stencils(plan, groups, layer)
-            run = _for_now(stopgap, packing.on_demand(plan, lambda: _tiled(plan, panels)), _STOPGAP_CALLS)
-            unpacked = unpacked and _for_now(packing.after_packing(stopgap, packer), unpacked, _STOPGAP_CALLS)
+            run = _for_now(stopgap, packing.on_demand(plan, lambda: _tiled(plan, panels)))
+            unpacked = unpacked and _for_now(packing.after_packing(stopgap, packer), unpacked)
             return Program(run, 0, packer, unpacked)
     return Program(_tiled(plan, panels), 0, packer, unpacked)

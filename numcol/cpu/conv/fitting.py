@@ -64,7 +64,7 @@ class _Axis(NamedTuple):
     weight_step: int
 
 
-_read_head, _read_axis, _read_extent = map(tables.reader, (_Head, _Axis, Extent))
+_read_head, _read_axis, _read_extent = tables.reader(_Head), tables.reader(_Axis), tables.reader(Extent)
 _HEAD_WORDS, _AXIS_WORDS, _EXTENT_WORDS = (len(each._fields) for each in (_Head, _Axis, Extent))
 _WINDOWS, _FIRST_PLACE, _PLACES, _, _, _, _FIRST_CLEAR, _CLEAR_STOP = range(2, 2 + len(marching.Row._fields))
 

@@ -7,7 +7,7 @@ between them are dropped.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -146,7 +146,8 @@ class Multiplier:
         operands = pixels, factors.weights, sums
         loops = self.scheme.loops((len(groups), len(filters)), *operands, end.bias or scripts.zeros(2))
         inner, *outer = sorted(loops, key=lambda loop: loop[0] == 1)
-        terms, gait, call = self._terms(factors), self.gait, script.call
+        terms, gait = self._terms(factors), self.gait
+        call: Callable[..., None] = script.call
         if self.fits_later:
             walk = (0, gait.advance, gait.pending, gait.steps) if gait else (self.shape.rows, 0, 0, 0)
             call = fitting.Fitter(

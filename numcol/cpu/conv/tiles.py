@@ -269,14 +269,13 @@ class Planner:
             finishing.finish_tile(script, finish, [*map(len, box)], sums, outputs)
 
     def stock(self) -> Stock:
-        # A kernel that carries would end its blocks elsewhere than in fitted tiles, and a user's function
-        # must not see the sums beyond the image.
-        if self.multiplier.shape.carries or not finishing.is_vector_code(self.plan.finish):
+        self.multiplier.fits_later = shrinks = not self.scheme.joins_rows
+        # `fitting` lists no blocks to carry, and a user's function must not see the sums beyond the image.
+        if (shrinks and self.multiplier.shape.carries) or not finishing.is_vector_code(self.plan.finish):
             raise Unsuitable
         groups, _, filters = self._panel_extents(self.panels.channels)
         pixels = self.panels.channels * math.prod(min(course[:2]) for course in self.view.courses)
         most = min(_SUMS_BYTES // filters, _PIXEL_BYTES // (2 * pixels)) // (groups * self.itemsize)
-        self.multiplier.fits_later = shrinks = not self.scheme.joins_rows
         return Stock(
             lambda windows: self._stencil([groups, filters, *windows]),
             max(most, _STENCIL_WINDOWS), shrinks, self.multiplier.skips,
