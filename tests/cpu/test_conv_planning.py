@@ -110,6 +110,26 @@ def test_one_layer_at_many_sizes(rng, monkeypatch, problem):
     assert served
 
 
+@pytest.mark.parametrize("pad_mode", ["constant", "reflect"])
+@pytest.mark.parametrize("name", ["dense", "planes", "head"])
+def test_a_function_and_a_pad_mode_at_a_new_size(rng, monkeypatch, name, pad_mode):
+    served = spy(monkeypatch, stencils.Stencil, "runner")
+    for size, dtype in ((9, 9), "float32"), ((21, 30), "float32"), ((9, 9), "float16"), ((8, 30), "float16"):
+        problem = dataclasses.replace(NETWORK[name], size=size, pad_mode=pad_mode)
+        values = *problem.factors(rng, "conv"), random_values(rng, problem.bias_shape("conv"))
+        residual = random_values(rng, problem.result_shape)
+        options = {"epilogue": added, "operands": (residual,), "dtype": dtype, **problem.options}
+        first, *_, last = (numcol.conv(*values, **options) for _ in range(direct._STOPGAP_CALLS + 1))
+        assert_same_bits(first, last, problem)
+        exact, slack = checks.expect("conv", *values, **problem.options)
+        checks.assert_close(first, exact + residual, slack + 1e-6, problem)
+    assert served
+
+
+def added(value, residual):
+    return value + residual
+
+
 def test_new_sizes_share_their_scripts_until_one_recurs(rng, written):
     weight = random_values(rng, (32, 16, 3, 3))
     sizes = rng.permutation(400)[:40, None] // [20, 1] % 20 + 40

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
-from numcol.conv_plan import Addresses, ConvPlan, Packing, Program, View
+from numcol.conv_plan import FIRST_OPERAND, Addresses, ConvPlan, Packing, Program, View
 from numcol.cpu import threads
 from numcol.cpu.conv import (
     clipping,
@@ -39,6 +39,7 @@ _FEW_WINDOWS = 256  # for so few, a round trip of the packed weights through mem
 _STOPGAP_CALLS, _STOPGAP_SECONDS = 8, 0.25  # stencils serve for so many calls, and for so long, at most
 _MOST_STENCIL_PASSES = 8
 _MOST_STENCIL_WORK = 1 << 30  # for each thread: a longer call loses more by stencils than it saves
+_MOST_COPIED_BYTES = 4 << 20  # of an image that is padded only to save planning
 _LEAST_INSIDE = 0.65  # of the taps: with fewer, multiplying the padding too could take twice as long
 _MOST_LAYERS, _MOST_STOCKS = 256, 32  # that are kept: in all, and for a layer
 
@@ -160,10 +161,10 @@ def _guarded(run: Run, plan: ConvPlan, panels: Panels, skipping: set[bool]) -> R
     return packing.unless_finite(run, exact)
 
 
-def _stock(plan: ConvPlan, phases: Phases, layer: _Layer, padded: bool) -> Stock:
+def _stock(plan: ConvPlan, phases: Phases, layer: _Layer, is_padded: bool) -> Stock:
     view, stocks = phases.view, layer.stocks
     courses = [(*course[:3], course.first_tap, course.tap_stride) for course in view.courses]
-    key = view.weight, padded, lasting_steps(view.image), lasting_steps(view.outputs[0]), *courses
+    key = view.weight, is_padded, lasting_steps(view.image), lasting_steps(view.outputs[0]), *courses
     if not (stock := stocks.get(key)):
         if len(stocks) >= _MOST_STOCKS:
             stocks.clear()
@@ -171,22 +172,36 @@ def _stock(plan: ConvPlan, phases: Phases, layer: _Layer, padded: bool) -> Stock
     return stock
 
 
-def _from_stencils(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> Run:
-    runners, skipping, panels = [], set(), layer.panels
-    if len(plan.passes) > _MOST_STENCIL_PASSES or len(plan.image.shape) > clipping.AXES:
-        raise Unsuitable
-    for first, passes in groups:
-        if (padded := first.is_padded) and plan.border != CONSTANT:
+def _stencilled(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> tuple[Run, set[bool]]:
+    """The runner, and whether its passes skip constant padding."""
+    if not finishing.is_vector_code(plan.finish):  # a user's function must not see sums beyond the image
+        bare, finish = finishing.apart(plan)
+        run, skipping = _stencilled(bare, geometry.phases(bare), layer)
+        return _in_turn([lambda addresses, stream: run(addresses[:FIRST_OPERAND], stream), finish]), skipping
+    if plan.border != CONSTANT and any(view.is_padded for view, _ in groups):
+        if scripts.bytes_in(plan.image) > _MOST_COPIED_BYTES:
             raise Unsuitable
+        inner, copying = padded.with_copy(plan)
+        return copying(_stencilled(inner, geometry.phases(inner), layer)[0]), set()
+    runners, skipping = [], set()
+    for first, passes in groups:
+        is_padded = first.is_padded
         if not first.taps:
             runners.append(_without_taps(plan, Phases(first, passes)))
             continue
         for index, courses in enumerate(passes):
             phases = Phases(geometry.geometry(plan, courses) if index else first, [courses])
-            stock = _stock(plan, phases, layer, padded)
-            runners.append(stock.runner(phases.view, work_of(phases, panels)))
-            skipping |= {stock.skips} if padded else set()
-    return _guarded(_in_turn(runners), plan, panels, skipping)
+            stock = _stock(plan, phases, layer, is_padded)
+            runners.append(stock.runner(phases.view, work_of(phases, layer.panels)))
+            skipping |= {stock.skips} if is_padded else set()
+    return _in_turn(runners), skipping
+
+
+def _from_stencils(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> Run:
+    if len(plan.passes) > _MOST_STENCIL_PASSES or len(plan.image.shape) > clipping.AXES:
+        raise Unsuitable
+    run, skipping = _stencilled(plan, groups, layer)
+    return _guarded(run, plan, layer.panels, skipping)
 
 
 def _unpacked(plan: ConvPlan, phases: Phases, panels: Panels) -> Run | None:

@@ -17,14 +17,15 @@ from numba.core.datamodel import default_manager
 
 from numcol import tiling
 from numcol.arithmetic import Finish, working
-from numcol.conv_plan import ConvPlan
+from numcol.conv_plan import ConvPlan, Course
 from numcol.cpu.compiler import Compiled, compile_function
-from numcol.cpu.conv import activations, elementwise, vectors
+from numcol.cpu.conv import activations, elementwise, geometry, vectors
 from numcol.cpu.conv.elementwise import SIDE, Conversion
 from numcol.cpu.conv.scripts import Box, Job, Run, Script, Strided, cut, dense_steps, work_of
 from numcol.jit import scalars
 from numcol.jit.primitives import Value, compiled_only, inlined, rename, typed
 from numcol.jit.tables import word, words_at
+from numcol.tiling import Unsuitable
 
 _TILE_NUMBERS = 4096
 
@@ -203,3 +204,21 @@ def of_sums(
         for axis, (size, extent) in enumerate(zip(shape, extents, strict=True))
     ]
     return Job(plan, cuts, write).runner(work_of(0, terms * math.prod(shape), plan.finish.accumulator))
+
+
+def apart(plan: ConvPlan) -> tuple[ConvPlan, Run]:
+    """A plan that leaves bare sums in the result, and the runner that finishes them there."""
+    dtype = plan.finish.accumulator
+    if plan.finish.result != dtype:
+        raise Unsuitable
+    pointwise = tuple(Course(1, 1, 1, 0, size) for size in plan.result.shape[3:])
+    view = geometry.geometry(plan._replace(image=plan.result), pointwise)
+
+    def sums(script: Script, box: Box) -> Strided:
+        shape, result = [*map(len, box)], view.outputs[0].within(box)
+        copy = _Tile(script, shape, result).empty(dtype)
+        elementwise.convert(script, Conversion(dtype, dtype), shape, copy, result)
+        return copy
+
+    shape = *plan.result.shape[1:3], *view.windows
+    return plan._replace(operands=(), finish=Finish(dtype, dtype)), of_sums(plan, shape, view.outputs, sums)

@@ -24,7 +24,7 @@ from numcol.tiling import Unsuitable
 
 _EIGHTHS = 8, 7, 9, 6, 10, 5  # of the usual extent: the first that wastes little at an axis's end is taken
 _LITTLE_WASTE = 1.06
-_ROW_FACTOR = 1.7  # rows are longer than a square's, for the sake of planar images
+_ROW_FACTOR = 3  # rows are longer than a square's, for the sake of planar images
 _MOST_STRANDS = 16
 _MOST_KEPT = 32  # for a pass
 _PLANNING_WORK = 48 << 20  # planning a stencil takes as long as so much work

@@ -270,15 +270,17 @@ class Planner:
 
     def stock(self) -> Stock:
         self.multiplier.fits_later = shrinks = not self.scheme.joins_rows
-        # `fitting` lists no blocks to carry, and a user's function must not see the sums beyond the image.
-        if (shrinks and self.multiplier.shape.carries) or not finishing.is_vector_code(self.plan.finish):
+        if shrinks and self.multiplier.shape.carries:  # `fitting` lists no blocks
             raise Unsuitable
         groups, _, filters = self._panel_extents(self.panels.channels)
-        pixels = self.panels.channels * math.prod(min(course[:2]) for course in self.view.courses)
+        spread = math.prod(min(course[:2]) for course in self.view.courses)
+        pixels, least = self.panels.channels * spread, _STENCIL_WINDOWS
+        if not self.panels.stay_cached:  # each tile fetches them all again
+            least = max(least, 4 * least // spread)
         most = min(_SUMS_BYTES // filters, _PIXEL_BYTES // (2 * pixels)) // (groups * self.itemsize)
         return Stock(
             lambda windows: self._stencil([groups, filters, *windows]),
-            max(most, _STENCIL_WINDOWS), shrinks, self.multiplier.skips,
+            max(most, least), shrinks, self.multiplier.skips,
         )  # fmt: skip
 
     def _stencil(self, sizes: Sequence[int]) -> Stencil:
