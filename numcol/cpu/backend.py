@@ -1,6 +1,8 @@
 """The CPU backend: tiles where a plan can be cut into them, and the general kernels for the rest."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,20 +33,43 @@ COL2IM_PATHS: list[Callable[..., Choice]] = [
 ]
 # These are tried even after another path has taken a plan, and take it over if they can beat its cycles.
 _CHALLENGERS = im2col_patterns.patterned, col2im_patterns.patterned
+_LEAST_DEFERRED_BYTES = 1 << 20  # a shorter call would feel one more function round its kernel
 CONV_PATHS = [winograd.conv, direct.conv, general_conv.conv]
 WEIGHT_GRADIENT_PATHS = [weight_gradient.weight_gradient, general_conv.weight_gradient]
 
 
-def _fastest(paths: Sequence[Callable[..., Choice]], plan: Plan, *arguments: Any) -> Kernel:
+def _fastest(
+    paths: Sequence[Callable[..., Choice]], plan: Plan, *arguments: Any, challenged: bool = True
+) -> Kernel:
     choice = None
     with budget.for_call(pixel_tiles.moved_bytes(plan)):
         for path in paths[:-1]:
             with contextlib.suppress(Unsuitable):
                 if choice is None:
                     choice = path(plan, *arguments)
-                elif path in _CHALLENGERS:
+                elif challenged and path in _CHALLENGERS:
                     choice = path(plan, *arguments, choice.cycles)
     return (choice or paths[-1](plan, *arguments)).kernel
+
+
+@functools.lru_cache(maxsize=256)
+def _first_sizes(*window: object) -> list[int]:
+    return []
+
+
+def _is_another_size(plan: Plan) -> bool:
+    """Whether the same window has come with the same channels and batch, but on other pixels."""
+    kept = _first_sizes(
+        plan.border, plan.pixel_bytes, *(a.size for a in plan.plain), *(a[1:4] for a in plan.spatial)
+    )
+    sizes = [axis.size for axis in plan.spatial]
+    kept[:] = kept or sizes
+    return kept != sizes
+
+
+def _until_repeated(first: Kernel, later: Callable[[], Kernel]) -> Kernel:
+    calls = itertools.count()
+    return lambda *addresses: (later() if next(calls) else first)(*addresses)
 
 
 class Cpu:
@@ -57,7 +82,12 @@ class Cpu:
         return f"{host.NAME}, {host.VECTOR_NAME}, {numba.config.NUMBA_NUM_THREADS} threads"
 
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        return _fastest(IM2COL_PATHS, plan, pad, alignment)
+        fastest = functools.partial(_fastest, IM2COL_PATHS, plan, pad, alignment)
+        short = plan.entries * plan.pixel_bytes < _LEAST_DEFERRED_BYTES
+        if short or budget.is_repeated() or not _is_another_size(plan):
+            return fastest()
+        # Sizes that change may never recur, so the challenger waits. Any path copies the same bits.
+        return _until_repeated(fastest(challenged=False), functools.cache(fastest))
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
         reduction = narrow_sums.narrowed(reduction, pixel_tiles.most_taps(plan))

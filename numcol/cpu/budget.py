@@ -35,6 +35,10 @@ def repeated(times: int) -> Iterator[None]:
         _meter.repeats = outer
 
 
+def is_repeated() -> bool:
+    return _meter.repeats > 1
+
+
 @contextlib.contextmanager
 def for_call(moved_bytes: int) -> Iterator[None]:
     moved_bytes *= _meter.repeats

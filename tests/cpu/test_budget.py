@@ -9,6 +9,9 @@ import pytest
 
 import numcol
 from numcol.cpu import backend, general
+from numcol.cpu.patterns import im2col as im2col_patterns
+from numcol.cpu.patterns import records
+from numcol.cpu.patterns.effort import Effort
 from tests import cases, reference
 from tests.cases import Case
 from tests.cpu.test_paths import forget_plans, tuned
@@ -48,6 +51,19 @@ def test_long_windows(rng, monkeypatch, case):
     # The two are adjoints, and whole numbers make that exact.
     cases.assert_same_bits(found[0], reference.fast_im2col(image, **case.options))
     assert np.vdot(found[0].astype(float), cols) == np.vdot(image.astype(float), found[1])
+
+
+def test_patterns_wait_until_a_new_size_recurs(rng, monkeypatch):
+    asked = []
+    monkeypatch.setattr(im2col_patterns, "Effort", lambda *given: asked.append(given) or Effort(*given))
+    backend._first_sizes.cache_clear()
+    forget_plans()
+    for size, total in (120, 1), (130, 1), (140, 1), (140, 2), (140, 2):
+        case = Case((3, size, 150), (7, 7), "CHW", stride=2, padding=3)
+        image = cases.whole_numbers(rng, case.shape)
+        cols = numcol.im2col(image, **case.options, backend="cpu")
+        cases.assert_same_bits(cols, reference.fast_im2col(image, **case.options))
+        assert len(asked) == total * records.AVAILABLE
 
 
 def test_the_general_im2col_cuts_long_lines(rng):
