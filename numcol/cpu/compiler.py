@@ -78,13 +78,13 @@ class Compiled(NamedTuple):
     keep_alive: Any
 
 
-def _emit_call(builder: Any, address: Value, *arguments: Value) -> None:
+def emit_call(builder: Any, address: Value, *arguments: Value) -> None:
     kind = ir.FunctionType(I64.as_pointer(), [I64] * len(arguments))
     builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
 
 # Calls a `Compiled.address` from compiled code.
-call_address = compiled_only(lambda *arguments: (numba.none, *[numba.int64] * len(arguments)), _emit_call)
+call_address = compiled_only(lambda *arguments: (numba.none, *[numba.int64] * len(arguments)), emit_call)
 
 
 def compile_function(function: Callable[..., None], parallel: bool = False, light: bool = False) -> Compiled:

@@ -30,12 +30,12 @@ NUMBER, EXTENTS = WEIGHT, WORKSPACE
 class Extent(NamedTuple):
     """An axis of the array."""
 
-    period: int = 1  # so many tiles follow each other before this axis moves on
-    tiles: int = 1
-    before: int = 0
-    size: int = 1
-    step: int = 0
-    spare: int = 0  # the tiles are so much shorter than they could be
+    period: Any = 1  # so many tiles follow each other before this axis moves on
+    tiles: Any = 1
+    before: Any = 0
+    size: Any = 1
+    step: Any = 0
+    spare: Any = 0  # the tiles are so much shorter than they could be
 
 
 class Side(NamedTuple):

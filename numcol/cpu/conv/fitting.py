@@ -6,23 +6,22 @@ result in place. It is called once for each region: the windows that see the sam
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
-from numcol.cpu.compiler import Compiled, call_address, compile_function
+from numcol.cpu.compiler import Compiled, emit_call
 from numcol.cpu.conv import marching, microkernel
 from numcol.cpu.conv.clipping import AXES, EXTENTS, NUMBER, Extent
 from numcol.cpu.conv.geometry import FIRST_PIXEL, Geometry
-from numcol.cpu.conv.interpreter import SCRATCH, set_word
+from numcol.cpu.conv.interpreter import SCRATCH, routine
 from numcol.cpu.conv.microkernel import BAND_WORDS, RUN_WORDS, Terms
 from numcol.cpu.conv.scripts import Loop, Script, Strided, even_extent
 from numcol.cpu.conv.staging import Reading
-from numcol.indexmath import ceil_div, steps_within
-from numcol.jit import tables
-from numcol.jit.tables import word
+from numcol.cpu.words import Word, counting, variables
+from numcol.indexmath import ceil_div
+from numcol.jit.primitives import Value
 
 _FRAME, _EXTENTS, _NUMBER = range(4, 7)  # among the operands; the kernel finds its tables in the frame
 _PAIR = 16  # bytes
@@ -31,173 +30,186 @@ _PAIR = 16  # bytes
 class _Head(NamedTuple):
     """It is followed by the axes, their lists, and the kernel's record. Places in the frame are in bytes."""
 
-    kernel: int
-    axes: int
-    skips: int
-    rows: int  # of a band, or none if the kernel marches
-    advance: int  # these three are of the gait
-    pending: int
-    steps: int
-    length: int  # of a term
-    left_step: int
-    right_step: int
-    longest_run: int
-    record: int
-    record_words: int
-    starts: int  # of the region, along each axis
-    windows: int  # pairs of offsets: in the pixels and in the sums
-    taps: int  # in the pixels and in the weights
-    runs: int
-    bands: int
+    kernel: Any
+    axes: Any
+    skips: Any
+    rows: Any  # of a band, or none if the kernel marches
+    advance: Any  # these three are of the gait
+    pending: Any
+    steps: Any
+    length: Any  # of a term
+    left_step: Any
+    right_step: Any
+    longest_run: Any
+    record: Any
+    record_words: Any
+    starts: Any  # of the region, along each axis
+    windows: Any  # pairs of offsets: in the pixels and in the sums
+    taps: Any  # in the pixels and in the weights
+    runs: Any
+    bands: Any
 
 
 class _Axis(NamedTuple):
-    kernel: int
-    stride: int
-    dilation: int
-    windows: int  # at most
-    offsets: int  # where those of each window's pixels are listed, and then those of each tap's
-    reads_in_place: int  # then they count pixels
-    writes_in_place: int
-    sums_step: int
-    first_weight: int
-    weight_step: int
+    kernel: Any
+    stride: Any
+    dilation: Any
+    windows: Any  # at most
+    offsets: Any  # where those of each window's pixels are listed, and then those of each tap's
+    reads_in_place: Any  # then they count pixels
+    writes_in_place: Any
+    sums_step: Any
+    first_weight: Any
+    weight_step: Any
 
 
-_read_head, _read_axis, _read_extent = tables.reader(_Head), tables.reader(_Axis), tables.reader(Extent)
-_HEAD_WORDS, _AXIS_WORDS, _EXTENT_WORDS = (len(each._fields) for each in (_Head, _Axis, Extent))
-_WINDOWS, _FIRST_PLACE, _PLACES, _, _, _, _FIRST_CLEAR, _CLEAR_STOP = range(2, 2 + len(marching.Row._fields))
+_HEAD_WORDS, _AXIS_WORDS = len(_Head._fields), len(_Axis._fields)
+_ROW = {name: at for at, name in enumerate(marching.Row._fields, 2)}  # places in that kernel's record
 
 
-@register_jitable
+def _read(kind: Any, address: Word, index: Word | int = 0) -> Any:
+    """One of an array of records."""
+    count = len(kind._fields)
+    return kind._make(address[index * count + at] for at in range(count))
+
+
 def _spread(
-    pairs: int, count: int, lefts: int, scale: int, left: int, right: int, step: int, low: int, high: int
-) -> int:
+    pairs: Word, count: Word, low: Word, high: Word, offsets: Callable[[Word], Sequence[Word]]
+) -> Word:
     """Turns each pair into one for each index from `low` to `high`, last first, and tells their number."""
-    at = count * (high - low)
-    for old in range(count - 1, -1, -1):
-        first, second = word(pairs, 2 * old) + left, word(pairs, 2 * old + 1) + right
-        for index in range(high - 1, low - 1, -1):
-            at -= 1
-            set_word(pairs, 2 * at, first + word(lefts, index) * scale)
-            set_word(pairs, 2 * at + 1, second + index * step)
+    with counting(count) as done:
+        old = count - done - 1
+        before = pairs[old * 2], pairs[old * 2 + 1]
+        with counting(high, low) as index:
+            for side, offset in enumerate(offsets(index)):
+                pairs[(old * (high - low) + index - low) * 2 + side] = before[side] + offset
     return count * (high - low)
 
 
-@register_jitable
-def _write_bands(head: _Head, frame: int, windows: int, taps: int) -> int:
-    at, tap, pairs = head.runs, 0, frame + head.taps
-    while tap < taps:
-        left, right, terms = word(pairs, 2 * tap), word(pairs, 2 * tap + 1), 0
-        while (
-            tap < taps
-            and word(pairs, 2 * tap) == left + terms * head.left_step
-            and word(pairs, 2 * tap + 1) == right + terms * head.right_step
-            and (terms == 0 or terms + head.length <= head.longest_run)
-        ):
-            tap, terms = tap + 1, terms + head.length
-        for done in range(0, terms, head.longest_run):
-            set_word(frame + at, 0, left + done * head.left_step)
-            set_word(frame + at, 1, right + done * head.right_step)
-            set_word(frame + at, 2, min(terms - done, head.longest_run))
-            at += 8 * RUN_WORDS
-    count, band, pairs = ceil_div(windows, head.rows), frame + head.bands, frame + head.windows
-    least, taller = divmod(windows, count)
-    for index in range(count):
-        height = least + (index < taller)
-        set_word(band, 0, height)
-        set_word(band, 1, head.runs)
-        set_word(band, 2, at)
-        for row in range(height):
-            set_word(band, BAND_WORDS + row, word(pairs, 2 * row))
-            set_word(band, BAND_WORDS + head.rows + row, word(pairs, 2 * row + 1))
-        band, pairs = band + 8 * (BAND_WORDS + 2 * head.rows), pairs + _PAIR * height
-    return count
+def _write_runs(head: _Head, frame: Word, taps: Word) -> Word:
+    """Tells where they end. Taps that continue each other share one."""
+    builder, pairs = frame.builder, frame + head.taps
+    end, last = variables(builder, head.runs), variables(builder, 0, 0, head.longest_run)
+    with counting(taps) as tap:
+        left, right, terms = pairs[tap * 2], pairs[tap * 2 + 1], last[2] + head.length
+        continues = builder.and_(
+            left.holds("==", last[0] + last[2] * head.left_step),
+            right.holds("==", last[1] + last[2] * head.right_step),
+        )
+        with builder.if_else(builder.and_(continues, terms.holds("<=", head.longest_run))) as (joined, apart):
+            with joined:
+                last[2] = (frame + end[0])[-1] = terms
+            with apart:
+                last[0], last[1], last[2] = left, right, head.length
+                with counting(head.length, 0, head.longest_run) as done:
+                    run, end[0] = frame + end[0], end[0] + 8 * RUN_WORDS
+                    run[0], run[1] = left + done * head.left_step, right + done * head.right_step
+                    run[2] = (head.length - done).at_most(head.longest_run)
+    return end[0]
 
 
-@register_jitable
-def _write_marches(head: _Head, frame: int, windows: int, taps: int) -> int:
-    for index in range(windows):
-        row = frame + head.bands + 8 * marching.ROW_WORDS * index
-        set_word(row, 0, taps)
-        set_word(row, 1, head.taps)
-        set_word(row, 2, word(frame + head.windows, 2 * index))
-        set_word(row, 3, word(frame + head.windows, 2 * index + 1))
-    return windows
+def _write_bands(head: _Head, frame: Word, windows: Word, taps: Word) -> None:
+    end, count = _write_runs(head, frame, taps), windows.in_steps(head.rows)
+    frame[1], least, taller = count, windows // count, windows % count
+    with counting(count) as index:
+        band = frame + head.bands + index * (head.rows * 2 + BAND_WORDS) * 8
+        pairs = frame + head.windows + (index * least + index.at_most(taller)) * _PAIR
+        band[0], band[1], band[2] = least + (taller - index).at_least(0).at_most(1), head.runs, end
+        with counting(band[0]) as row:
+            band[row + BAND_WORDS], band[row + head.rows + BAND_WORDS] = pairs[row * 2], pairs[row * 2 + 1]
 
 
-@register_jitable
-def _write_row(head: _Head, axis: _Axis, frame: int, windows: int, position: int, size: int) -> None:
-    low, high = 0, (windows - 1) * head.advance + axis.kernel
-    if head.skips:
-        low, high = steps_within(position, axis.dilation, 0, size, high)
-    first, stop = marching.clear_windows(head.advance, head.pending, head.steps, windows, low, high)
-    set_word(frame, _WINDOWS, windows)
-    set_word(frame, _FIRST_PLACE, low)
-    set_word(frame, _PLACES, high - low)
-    set_word(frame, _FIRST_CLEAR, first)
-    set_word(frame, _CLEAR_STOP, stop)
+def _write_marches(head: _Head, frame: Word, windows: Word, taps: Word) -> None:
+    frame[1] = windows
+    with counting(windows) as index:
+        row, pair = frame + head.bands + index * 8 * marching.ROW_WORDS, frame + head.windows + index * _PAIR
+        row[0], row[1], row[2], row[3] = taps, head.taps, pair[0], pair[1]
 
 
-@register_jitable
-def _stretch(axis: _Axis, position: int, size: int, windows: int) -> tuple[int, int, int]:
-    """The taps inside the image of the window at `position`, and how many windows have just those."""
-    low, high = steps_within(position, axis.dilation, 0, size, axis.kernel)
-    if low > 0:
-        windows = min(windows, ceil_div(-position - (low - 1) * axis.dilation, axis.stride))
-    if high > 0:
-        windows = min(windows, ceil_div(size - position - (high - 1) * axis.dilation, axis.stride))
+def _inside(head: _Head, axis: _Axis, position: Word, size: Word, count: Word) -> tuple[Word, Word]:
+    """Of so many places a tap apart from `position` on, those that are multiplied."""
+    low, high = ((edge - position).in_steps(axis.dilation).at_most(count) for edge in (size * 0, size))
+    every = head.skips.holds("==", 0)
+    return low.unless(every, 0), high.unless(every, count)
+
+
+def _write_row(head: _Head, axis: _Axis, frame: Word, windows: Word, position: Word, size: Word) -> None:
+    low, high = _inside(head, axis, position, size, (windows - 1) * head.advance + axis.kernel)
+    first = (low.in_steps(head.advance) + 1 - head.pending).at_least(0).at_most(windows)
+    clear = ((high // head.advance + 1 - head.pending).at_most(windows) - first).at_least(0)
+    frame[_ROW["windows"]], frame[_ROW["first_place"]], frame[_ROW["places"]] = windows, low, high - low
+    frame[_ROW["first_clear"]], frame[_ROW["clear_stop"]] = first, first + clear - clear % head.steps
+
+
+def _stretch(head: _Head, axis: _Axis, position: Word, size: Word, windows: Word) -> tuple[Word, Word, Word]:
+    """The taps of the window at `position`, and how many of the `windows` from there on have just those."""
+    low, high = _inside(head, axis, position, size, axis.kernel)
+    for tap, edge in (low, size * 0), (high, size):
+        crossing = (edge - position - (tap - 1) * axis.dilation).in_steps(axis.stride)
+        windows = windows.at_most(crossing).unless((tap * head.skips).holds("==", 0), windows)
     return low, high, windows
 
 
-def _multiply(record: int, cursors: int) -> None:
-    head, frame, extents = _read_head(record, 0), word(cursors, _FRAME), word(cursors, _EXTENTS)
-    for index in range(head.record_words):
-        set_word(frame, index, word(record, head.record + index))
-    set_word(frame, 0, head.bands)
-    starts, rows, terms = frame + head.starts, frame + head.windows, frame + head.taps
-    for index in range(head.axes):
-        set_word(starts, index, 0)
-    moving = 0
-    while moving >= 0:
-        for index in range(2):
-            set_word(rows, index, 0)
-            set_word(terms, index, 0)
-        windows, taps, moving, following = 1, 1, -1, 0
-        for index in range(head.axes):
-            axis = _read_axis(record, _HEAD_WORDS + index * _AXIS_WORDS)
-            image = _read_extent(extents, (FIRST_PIXEL + index) * _EXTENT_WORDS)
-            result = _read_extent(extents, (AXES + FIRST_PIXEL + index) * _EXTENT_WORDS)
-            extent, start = axis.windows - result.spare, word(starts, index)
-            first = word(cursors, _NUMBER) // result.period % result.tiles * extent
-            left = min(extent, result.size - first) - start
-            position = first * axis.stride - image.before
-            low, high, count, here = 0, axis.kernel, left, position + start * axis.stride
-            if head.rows == 0 and index == head.axes - 1:
-                _write_row(head, axis, frame, left, position, image.size)
-                high, count, left = 1, 1, 1
-            elif head.skips:
-                low, high, count = _stretch(axis, here, image.size, left)
-            if count < left:
-                moving, following = index, start + count
-            scale, pixel = (image.step, position * image.step) if axis.reads_in_place else (1, 0)
-            step, sums = (result.step, first * result.step) if axis.writes_in_place else (axis.sums_step, 0)
-            lefts = record + 8 * axis.offsets
-            windows = _spread(rows, windows, lefts, scale, pixel, sums, step, start, start + count)
-            lefts += 8 * axis.windows
-            taps = _spread(terms, taps, lefts, scale, 0, axis.first_weight, axis.weight_step, low, high)
-        if head.rows:
-            set_word(frame, 1, _write_bands(head, frame, windows, taps))
-        else:
-            set_word(frame, 1, _write_marches(head, frame, windows, taps))
-        call_address(head.kernel, frame, cursors)
-        for index in range(max(moving, 0), head.axes):
-            set_word(starts, index, following if index == moving else 0)
+def _list_axis(head: _Head, record: Word, cursors: Word, index: Word, counts: Word, following: Word) -> None:
+    """Spreads the region's windows and taps, which `counts` has, along one more axis. If another region lies
+    further along it, `following` gets the axis and that region's start."""
+    builder, frame, axis = record.builder, cursors[_FRAME], _read(_Axis, record + 8 * _HEAD_WORDS, index)
+    image, result = (_read(Extent, cursors[_EXTENTS], index + at + FIRST_PIXEL) for at in (0, AXES))
+    extent, start = axis.windows - result.spare, (frame + head.starts)[index]
+    first = cursors[_NUMBER] // result.period % result.tiles * extent
+    left, position = (result.size - first).at_most(extent) - start, first * axis.stride - image.before
+    low, high, count = _stretch(head, axis, position + start * axis.stride, image.size, left)
+    marches = builder.and_(head.rows.holds("==", 0), index.holds("==", head.axes - 1))
+    with builder.if_then(marches):
+        _write_row(head, axis, frame, left, position, image.size)
+    low, (high, count, left) = (
+        low.unless(marches, 0),
+        (each.unless(marches, 1) for each in (high, count, left)),
+    )
+    with builder.if_then(count.holds("<", left)):
+        following[0], following[1] = index, start + count
+
+    scale, lefts = image.step.unless(axis.reads_in_place.holds("==", 0), 1), record + axis.offsets * 8
+    step = result.step.unless(axis.writes_in_place.holds("==", 0), axis.sums_step)
+    position, first = position * axis.reads_in_place, first * axis.writes_in_place
+    counts[0] = _spread(
+        frame + head.windows, counts[0], start, start + count,
+        lambda at: ((lefts[at] + position) * scale, (first + at) * step),
+    )  # fmt: skip
+    counts[1] = _spread(
+        frame + head.taps, counts[1], low, high,
+        lambda at: (lefts[axis.windows + at] * scale, axis.first_weight + at * axis.weight_step),
+    )  # fmt: skip
+
+
+def _emit(builder: Any, address: Value, operands: Value) -> None:
+    record, cursors = Word(builder, address), Word(builder, operands)
+    head, frame = _read(_Head, record), cursors[_FRAME]
+    with counting(head.record_words) as index:
+        frame[index] = record[head.record + index]
+    frame[0], starts, following = head.bands, frame + head.starts, variables(builder, 0, 0)
+    region, done = builder.append_basic_block("region"), builder.append_basic_block("done")
+    builder.branch(region)
+    builder.position_at_end(region)
+    with counting(head.axes, following[0]) as index:
+        starts[index] = following[1].unless(index.holds(">", following[0]), 0)
+    for pairs in frame + head.windows, frame + head.taps:
+        pairs[0] = pairs[1] = 0
+    following[0], counts = -1, variables(builder, 1, 1)
+    with counting(head.axes) as index:
+        _list_axis(head, record, cursors, index, counts, following)
+    with builder.if_else(head.rows.holds("==", 0)) as branches:
+        for branch, write in zip(branches, (_write_marches, _write_bands), strict=True):
+            with branch:
+                write(head, frame, counts[0], counts[1])
+    emit_call(builder, head.kernel.value, frame.value, operands)
+    builder.cbranch(following[0].holds(">=", 0), region, done)
+    builder.position_at_end(done)
 
 
 @functools.cache
 def compiled() -> Compiled:
-    return compile_function(_multiply, light=True)
+    return routine(_emit, "fit_tables")
 
 
 class Fitter(NamedTuple):

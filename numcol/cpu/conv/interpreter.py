@@ -60,7 +60,7 @@ _read_header, _read_tile, _read_call = tables.reader(Header), tables.reader(Tile
 
 
 # (words, index, value)
-set_word = compiled_only(
+_set_word = compiled_only(
     typed(types.none, types.int64, types.int64, types.int64),
     lambda builder, words, at, value: emit_store(builder, builder.add(words, builder.mul(at, I64(8))), value),
 )
@@ -84,9 +84,9 @@ def _run(
     next_bases = bases + 8 * header.buffers
     cursors = next_bases + 8 * (header.buffers - BASES)
     tile_words = TILE_WORDS + header.buffers
-    set_word(cursors, BASES, next_bases)
-    set_word(bases, SCRATCH, scratch)
-    set_word(bases, TABLE, table)
+    _set_word(cursors, BASES, next_bases)
+    _set_word(bases, SCRATCH, scratch)
+    _set_word(bases, TABLE, table)
     batch, visited = -1, 0
     budget = ceil_div(header.tasks, max(shares, 1))
     while visited < threads and budget > 0:
@@ -104,11 +104,11 @@ def _run(
             tile, following = _read_tile(table, start), _read_tile(table, start + tile_words)
             for buffer in range(header.buffers):
                 shift = start + TILE_WORDS + buffer
-                set_word(bases, buffer, word(addresses, buffer) + word(table, shift))
-                set_word(next_bases, buffer, word(addresses, buffer) + word(table, shift + tile_words))
+                _set_word(bases, buffer, word(addresses, buffer) + word(table, shift))
+                _set_word(next_bases, buffer, word(addresses, buffer) + word(table, shift + tile_words))
             first = following.body_requests if following.batch == tile.batch else following.opening_requests
-            set_word(cursors, NEXT, table + first)
-            set_word(cursors, END, table + following.requests_stop)
+            _set_word(cursors, NEXT, table + first)
+            _set_word(cursors, END, table + following.requests_stop)
             at, batch = tile.body if tile.batch == batch else tile.opening, tile.batch
             while at < tile.stop:
                 call = _read_call(table, at)
@@ -116,14 +116,14 @@ def _run(
                 for turn in range(call.turns):
                     for operand in range(call.operands):
                         place = at + CALL_WORDS + 2 * operand
-                        set_word(cursors, operand, word(bases, word(table, place)) + word(table, place + 1))
+                        _set_word(cursors, operand, word(bases, word(table, place)) + word(table, place + 1))
                     rest = turn
                     for level in range(call.loops):
                         loop = first_loop + level * loop_words
                         rest, step = rest // word(table, loop), rest % word(table, loop)
                         for operand in range(call.operands):
                             moved = step * word(table, loop + 1 + operand)
-                            set_word(cursors, operand, word(cursors, operand) + moved)
+                            _set_word(cursors, operand, word(cursors, operand) + moved)
                     call_address(call.routine, table + 8 * (first_loop + call.loops * loop_words), cursors)
                 at += call.words
 

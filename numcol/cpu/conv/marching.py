@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from numcol import dtypes, host
 from numcol.conv_plan import Course
@@ -194,16 +193,6 @@ class Marches(NamedTuple):
         )
 
 
-@register_jitable
-def clear_windows(
-    advance: int, pending: int, steps: int, windows: int, low: int, high: int
-) -> tuple[int, int]:
-    """Those of a `Row` whose places from `low` to `high` are in the image."""
-    first = min(max(ceil_div(low, advance) + 1 - pending, 0), windows)
-    stop = min(high // advance + 1 - pending, windows)
-    return first, first + max(stop - first, 0) // steps * steps
-
-
 def marches(job: Job, gait: Gait, regions: Iterable[Region], row: Row) -> Marches:
     """Each of a region's rows is the first window of a march, and each of its terms a row of taps."""
     parts = []
@@ -212,7 +201,7 @@ def marches(job: Job, gait: Gait, regions: Iterable[Region], row: Row) -> Marche
         columns = len(region.left_terms), terms, region.left_rows, region.sums_rows
         parts.append(np.column_stack(np.broadcast_arrays(*columns)))
     table = np.concatenate(parts)
-    places = row.first_place, row.first_place + row.places
-    first, stop = clear_windows(gait.advance, gait.pending, gait.steps, row.windows, *places)
-    row = row._replace(first_clear=first, clear_stop=stop)
+    first = min(max(ceil_div(row.first_place, gait.advance) + 1 - gait.pending, 0), row.windows)
+    stop = min((row.first_place + row.places) // gait.advance + 1 - gait.pending, row.windows)
+    row = row._replace(first_clear=first, clear_stop=first + max(stop - first, 0) // gait.steps * gait.steps)
     return Marches(gait, job.add(table[table[:, -1].argsort()]), len(table), row)
