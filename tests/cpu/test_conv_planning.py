@@ -94,6 +94,7 @@ def test_one_layer_at_many_sizes(rng, monkeypatch, problem):
     """Amid guard bands, which the scratch memory has too."""
     served = spy(monkeypatch, stencils.Stencil, "runner")
     monkeypatch.setattr(tiles, "_STENCIL_WINDOWS", 20)
+    monkeypatch.setattr(direct, "_MOST_STOCKS", 1)
     weight, bias = (random_values(rng, shape) for shape in (problem.weight_shape, problem.bias_shape("conv")))
     sizes = [(6, 6), (2, 2), (1, 33), (33, 1), *rng.integers(7, 30, (6, 2)).tolist()]
     with tuned(rng):
@@ -124,6 +125,15 @@ def test_a_function_and_a_pad_mode_at_a_new_size(rng, monkeypatch, name, pad_mod
         exact, slack = checks.expect("conv", *values, **problem.options)
         checks.assert_close(first, exact + residual, slack + 1e-6, problem)
     assert served
+
+
+def test_a_large_image_is_not_padded_to_save_planning(rng, monkeypatch):
+    monkeypatch.setattr(direct, "_MOST_COPIED_BYTES", 10_000)
+    copies = spy(monkeypatch, direct.padded, "with_copy")
+    for size, total in ((5, 5), 0), ((6, 7), 1), ((20, 20), 1):
+        problem = dataclasses.replace(NETWORK["dense"], size=size, pad_mode="edge")
+        checks.check(rng, "conv", problem, "cpu")
+        assert len(copies) == total
 
 
 def added(value, residual):
