@@ -140,7 +140,7 @@ def test_a_convolution(name, rng):
 @pytest.mark.parametrize(
     ("problem", "usage", "sizes"),
     [
-        (Problem("NHWC", (), (3, 3), 64, 64, padding=1), but(CONV, finish="bias relu"), [9, 4, 5, 112]),
+        (Problem("NHWC", (), (3, 3), 80, 64, padding=1), but(CONV, finish="bias relu"), [9, 2, 3, 112]),
         (Problem("NHWC", (), (3, 3), 64, 64, stride=2), GRAD_IMAGE, [29, 33]),
         (Problem("NHWC", (), (4, 4), 64, 64, stride=4), GRAD_IMAGE, [28, 32]),
         (Problem("NHWC", (), (3, 3), 64, 64, padding=1, pad_mode="reflect"), CONV, [28, 31]),
@@ -182,7 +182,7 @@ def test_infinite_weights(problem, operation, spacing, rng):
         np.testing.assert_array_equal(result, expected)
 
 
-@pytest.mark.parametrize(("channels", "padding"), [(680, 200_000), (1365, 100_000)])
+@pytest.mark.parametrize(("channels", "padding"), [(680, 200_000), (4096, 100_000)])
 def test_too_many_kinds_of_tile(channels, padding, rng):
     shapes = (1, 2, channels), (1, 2 * padding + 2, 1)
     image, grad = (rng.integers(-3, 4, shape).astype("float32") for shape in shapes)
@@ -219,3 +219,16 @@ def test_planes_padded_with_zeros(size, rng):
     image = rng.random((2, 64, size, size), np.float32)
     expected = reference.fast_im2col(image, (3, 3), layout="NCHW", padding=1)
     np.testing.assert_array_equal(numcol.im2col(image, (3, 3), padding=1), expected)
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "options", "message"),
+    [
+        ((1, 3, 9), (4, 3, 3), {"layout": "NCI"}, "layout cannot use O or I"),
+        ((1, 3, 0), (4, 3, 3), {"padding": 2, "pad_mode": "edge"}, "pad_mode"),
+        ((9,), (4, 1, 3), {"layout": "W", "weight_layout": "OIW"}, "layout needs"),
+    ],
+)
+def test_a_refusal(image, weight, options, message):
+    with pytest.raises(ValueError, match=message):
+        numcol.conv(np.ones(image, "float32"), np.ones(weight, "float32"), **options)
