@@ -140,12 +140,13 @@ def test_a_convolution(name, rng):
 @pytest.mark.parametrize(
     ("problem", "usage", "sizes"),
     [
-        (Problem("NHWC", (), (3, 3), 80, 64, padding=1), but(CONV, finish="bias relu"), [9, 2, 3, 112]),
+        (Problem("NHWC", (), (3, 3), 80, 64, padding=1), but(CONV, finish="bias relu"), [9, 4, 112, 113]),
         (Problem("NHWC", (), (3, 3), 64, 64, stride=2), GRAD_IMAGE, [29, 33]),
         (Problem("NHWC", (), (4, 4), 64, 64, stride=4), GRAD_IMAGE, [28, 32]),
         (Problem("NHWC", (), (3, 3), 64, 64, padding=1, pad_mode="reflect"), CONV, [28, 31]),
         (Problem("NHWC", (), (5, 5), 1, 1, stride=5), CONV, [100, 125]),
         (Problem("NCHW", (), (3, 3), 3, 1), but(CONV, dtype="float16"), [64, 75]),
+        (Problem("NCHW", (), (5, 5), 2, 1), CONV, [9, 5, 7, 1024, 1025]),
         (Problem("NCW", (), (3000,)), CONV, [4000, 5000]),
     ],
 )
