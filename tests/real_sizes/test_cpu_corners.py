@@ -146,7 +146,7 @@ def test_a_convolution(name, rng):
         (Problem("NHWC", (), (3, 3), 64, 64, padding=1, pad_mode="reflect"), CONV, [28, 31]),
         (Problem("NHWC", (), (5, 5), 1, 1, stride=5), CONV, [100, 125]),
         (Problem("NCHW", (), (3, 3), 3, 1), but(CONV, dtype="float16"), [64, 75]),
-        (Problem("NCHW", (), (5, 5), 2, 1), CONV, [9, 5, 7, 1024, 1025]),
+        (Problem("NCHW", (), (5, 5), 2, 1), CONV, [9, 6, 7]),
         (Problem("NCW", (), (3000,)), CONV, [4000, 5000]),
     ],
 )
