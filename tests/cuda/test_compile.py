@@ -142,7 +142,7 @@ def test_an_epilogues_numbers_fit_a_kernels_parameters(name, monkeypatch):
     options = {"epilogue": capturing_everywhere(5), "operands": (1.0,)}
     monkeypatch.setattr(numcol, "conv", functools.partial(numcol.conv, **options))
     assert len(epilogue.take(options["epilogue"]).values) == epilogue.captured.MOST_NUMBERS
-    for launch in BY_NAME[name].launches(HOPPER, monkeypatch):
+    for launch in BY_NAME[name].launches(HOPPER):
         ptx = to_ptx(launch.variant)
         assert 8 * launch.variant.table_words <= 4096 and ".local" not in ptx
         assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")

@@ -2,11 +2,20 @@ import pytest
 
 from numcol.cuda.simulator import SimulatedGpu
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 
-from tests.real_sizes.calls import Place
+from tests.real_sizes.calls import Place  # noqa: E402
 
 GPUS = "7.5", "8.0", "9.0", "12.0"
+
+
+@pytest.fixture(autouse=True)
+def one_thread_for_references():
+    """Beside other test processes, PyTorch's threads mostly wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

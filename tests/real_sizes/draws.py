@@ -185,6 +185,8 @@ def columns_family(rng, most_elements):
     def fits(case):
         return max(math.prod(case.shape), math.prod(case.cols_shape)) <= most_elements
 
+    if not fits(build(1, _spans(like))):  # even at its least, a wide dilation can make gigabytes
+        yield from columns_family(rng, most_elements)
     while True:
         sizes = _sizes(rng, kernel, like.dilation)
         yield _shrunk(rng, build, pick(rng, [1, 1, 2, 3, 8, 32]), sizes, _spans(like), fits)

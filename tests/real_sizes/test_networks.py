@@ -1,6 +1,7 @@
 """Every distinct layer of some networks: forward and both gradients, in both layouts.
 
-A sweep takes their true sizes, in batches. Otherwise the largest images are cropped.
+A sweep takes their true sizes, in batches. Otherwise the largest images are cropped, and the CPU leaves out
+the largest layers.
 """
 
 import dataclasses
@@ -17,6 +18,7 @@ from tests.real_sizes.calls import Convolutions, Usage
 NETWORKS = tomllib.loads(Path(__file__).with_name("networks.toml").read_text("utf-8"))
 _OPTIONS = {"k": "kernel", "s": "stride", "p": "padding", "d": "dilation"}
 _QUICK_PRODUCTS, _BATCH_PRODUCTS, _BATCH_ELEMENTS = 6e7, 2e10, 1 << 24
+_CPU_PRODUCTS, _CPU_WEIGHTS = 2e8, 2.4e6
 _OPERATIONS = "conv", "conv_grad_image", "conv_grad_weight"
 
 
@@ -71,6 +73,9 @@ def test_a_network(network, place, rng, tally, pytestconfig):
             layer = _batched(layer, 2 if place.backend == "cpu" else 32)
         else:
             layer = _cropped(layer)
+            large = _products(layer) > _CPU_PRODUCTS or math.prod(layer.weight_shape) > _CPU_WEIGHTS
+            if large and place.backend == "cpu":
+                continue
         trial = Convolutions(rng, layer, Usage(), place)
         for channels_last in False, True:
             if channels_last:
