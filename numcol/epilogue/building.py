@@ -7,9 +7,8 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
-from numba.extending import overload, overload_method
+from numba.extending import overload
 
 from numcol.epilogue import captured, division, lifting, snapshot
 from numcol.epilogue.scalar_math import SUBSTITUTES
@@ -117,12 +116,6 @@ class Builder:
             return self.named(self.build(part))
         if isinstance(part, captured.Number):
             return f"_numbers[{part.place}]"
-        if isinstance(part, snapshot.Function):
-            # Numba has no closures over run-time values, but a bound method of the tuple is just that.
-            (parameters, body), name = self.entry(part, self.function(part)), self.fresh_name()
-            choose = self.define(parameters, self.named(self.define(parameters, body)))
-            overload_method(numba.types.BaseTuple, name)(choose)
-            return f"_numbers.{name}"
         if isinstance(part, snapshot.Record):
             kind, entries = part.kind.value, part.entries
         else:  # a module

@@ -59,7 +59,7 @@ class _Taker:
         self.kinds: list[str] = []
         self.values: list[Any] = []
 
-    def part(self, part: Any) -> Any:
+    def part(self, part: Any, outermost: bool = False) -> Any:
         if type(part) is Constant:
             kind = _kind(part.value)
             if kind is None or len(self.kinds) == MOST_NUMBERS or ("int" in kind and not self.integers):
@@ -67,7 +67,7 @@ class _Taker:
             self.kinds.append(kind)
             self.values.append(part.value)
             return Number(len(self.kinds) - 1, kind)
-        if type(part) is Function:
+        if type(part) is Function and outermost:  # the GPU's compiler has no closures to give a helper
             shared = names_in_nested_code(part.code.value)
             cells = self.named(zip(part.code.value.co_freevars, part.cells, strict=True), shared)
             return Function(
@@ -89,10 +89,10 @@ class _Taker:
 def separated(whole: Function, integers: bool) -> WithNumbers | Function:
     """Single numbers come first, and sequences get the room that is left."""
     taker = _Taker(integers)
-    function = taker.part(whole)
+    function = taker.part(whole, True)
     if taker.met_sequence:
         taker.sequences = True
-        function = taker.part(function)
+        function = taker.part(function, True)
     return WithNumbers(function, tuple(taker.kinds), tuple(taker.values), whole) if taker.kinds else whole
 
 

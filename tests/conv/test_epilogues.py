@@ -238,16 +238,16 @@ class Pair(NamedTuple):
 
 
 def capturing_everywhere(number):
-    """From a cell, a default, a keyword, a module, a global, a named tuple, an array and a helper's own."""
+    """From a cell, a default, a keyword, a module, a named tuple and an array; not a helper's own."""
     module, pair, table = types.ModuleType("tuning"), Pair(number / 4, number), np.float32([number])
     module.gain = np.int16(number)
-    scope = {"offset": number + 0.5, "module": module}
-    exec("def helper(x, by=1): return x * by + offset * module.gain", scope)
+    scope = {"offset": 0.5}
+    exec("def helper(x, by=1): return x * by + offset", scope)
     helper = scope["helper"]
 
     def epilogue(value, operand, slope=number / 2, *, shift):
         for _ in range(pair.high % 3):
-            value += helper(operand) - helper(value, by=slope)
+            value += helper(operand) - helper(value, by=slope) + module.gain
         return value + pair.low * pair.high - table[0] * shift
 
     return functools.partial(epilogue, shift=2.0 * number)
