@@ -11,7 +11,8 @@ import numba
 import torch
 
 import numcol
-from numcol import backend, host
+from numcol.jit import host
+from numcol.runtime import selector
 
 _PACKAGES = (
     "numpy",
@@ -44,7 +45,7 @@ def why_not(device: str) -> str | None:
     if device == "cuda" and not torch.cuda.is_available():
         return "PyTorch sees no GPU"
     try:
-        backend.load(device)
+        selector.load(device)
     except numcol.BackendError as error:
         return str(error)
     return None

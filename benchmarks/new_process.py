@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol import cache
+from numcol.jit import cache
 
 
 def figures_of(module: str, device: str, state: str, cache_directory: str) -> Any:

@@ -3,12 +3,12 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from numcol.backend import available_backends, use_backend
 from numcol.columns import col2im, im2col
 from numcol.convolution import Conv, conv, conv_grad_image, conv_grad_weight, conv_transpose
-from numcol.errors import BackendError
+from numcol.core.errors import BackendError
+from numcol.core.window import Window, euclid_gcd, output_size
 from numcol.patches import map_patches
-from numcol.window import Window, euclid_gcd, output_size
+from numcol.runtime.selector import available_backends, use_backend
 
 if TYPE_CHECKING:
     from numcol import plot as plot

@@ -6,9 +6,12 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from numcol import __version__, backend, cache, demo
-from numcol.errors import BackendError
-from numcol.verify import command as verify
+from numcol import __version__
+from numcol.cli import demo
+from numcol.cli.verify import command as verify
+from numcol.core.errors import BackendError
+from numcol.jit import cache
+from numcol.runtime import selector
 
 _PROGRAM = "python -m numcol"
 _PACKAGES = ("numpy", "numba", "llvmlite", "ml_dtypes", "numba-cuda")
@@ -23,7 +26,7 @@ def _version(package: str) -> str:
 
 def _status(name: str) -> str:
     try:
-        return f"works: {backend.load(name).describe()}"
+        return f"works: {selector.load(name).describe()}"
     except BackendError as error:
         return f"unavailable: {error}"
 
@@ -39,7 +42,7 @@ def _info() -> None:
     versions = {"numcol": __version__, "Python": platform.python_version()}
     sections = (
         versions | {package: _version(package) for package in _PACKAGES},
-        {name: _status(name) for name in backend.NAMES},
+        {name: _status(name) for name in selector.NAMES},
         {"cache": _cache_directory()},
     )
     print("\n\n".join("\n".join(f"{key:12}{value}" for key, value in rows.items()) for rows in sections))

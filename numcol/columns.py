@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from numcol import routing
-from numcol.errors import Lazy, Tracked
-from numcol.frontend import column_calls
-from numcol.frontend.arguments import window_key
-from numcol.window import Padding, Sizes, Window
+from numcol.core.arguments import window_key
+from numcol.core.errors import Lazy, Tracked
+from numcol.core.window import Padding, Sizes, Window
+from numcol.interop import routing
+from numcol.runtime import column_calls
 
 
 def im2col(

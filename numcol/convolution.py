@@ -5,13 +5,13 @@ from typing import Any
 
 from numpy import ndarray
 
-from numcol import arrays, handles, routing
-from numcol.errors import Lazy, Tracked
-from numcol.frontend import conv_calls, transfer
-from numcol.frontend.arguments import whole_shape
-from numcol.frontend.conv_layer import Layer
-from numcol.frontend.conv_operations import FORWARD, GRAD_IMAGE, GRAD_WEIGHT, TRANSPOSE
-from numcol.window import Padding, Sizes, integers
+from numcol.core.arguments import whole_shape
+from numcol.core.errors import Lazy, Tracked
+from numcol.core.window import Padding, Sizes, integers
+from numcol.interop import handles, routing
+from numcol.ops.conv.operation import FORWARD, GRAD_IMAGE, GRAD_WEIGHT, TRANSPOSE
+from numcol.runtime import arrays, conv_calls, transfer
+from numcol.runtime.conv_layer import Layer
 
 
 def _convolve(*arguments: Any) -> Any:

@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numcol import arrays, dtypes, floors, routing
-from numcol.blending import progress as bars
-from numcol.errors import check_choice
-from numcol.frontend import weights as tapers
-from numcol.frontend.arguments import check_flag, check_options
-from numcol.geometry import Geometry
-from numcol.window import Padding, Sizes, Window, integer, integers
+from numcol.core import dtypes, floors
+from numcol.core.arguments import check_flag, check_options
+from numcol.core.errors import check_choice
+from numcol.core.window import Padding, Sizes, Window, integer, integers
+from numcol.interop import routing
+from numcol.ops.columns import weights as tapers
+from numcol.ops.columns.geometry import Geometry
+from numcol.runtime import arrays
+from numcol.tiling import progress as bars
 
 
 def _window(kernel_size: Any, stride: Any, padding: Any) -> Window:
@@ -103,10 +105,10 @@ def map_patches(
         dtypes.check_summable("dtype", dtype := dtypes.as_dtype(dtype))
     if arrays.is_dask(image):
         floors.require("dask")
-        from numcol import chunked
+        from numcol.interop import dask
 
-        chunked.outline(image, "image", out)
-        return chunked.map_patches(
+        dask.outline(image, "image", out)
+        return dask.map_patches(
             map_patches, func, image, window, layout, pad_mode, weights, batch_size, dtype, backend
         )
 
@@ -114,7 +116,7 @@ def map_patches(
     dtypes.check_movable("image", source.dtype)
     if target is not None:
         dtypes.check_summable("out", dtypes.native(target.dtype))
-    from numcol.blending.job import Job  # with the CPU's kernels, which `import numcol` does without
+    from numcol.tiling.job import Job  # with the CPU's kernels, which `import numcol` does without
 
     job = Job(
         func, source, Geometry(source.shape, window, layout, None, pad_mode, False), batch_size, backend

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numcol import arrays, dtypes, indexmath
-from numcol.frontend import transfer
-from numcol.layout import check_pattern, parse_layout, spatial_letters
-from numcol.window import Sizes, Slide, Window, integer, integers, slides_over
+from numcol.core import dtypes, indexmath
+from numcol.core.layout import check_pattern, parse_layout, spatial_letters
+from numcol.core.window import Sizes, Window, WindowDim, integer, integers, window_dims_over
+from numcol.runtime import arrays, transfer
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -58,16 +58,16 @@ def _as_window(window: Sizes | Window) -> Window:
     return window if isinstance(window, Window) else Window(window)
 
 
-def _course(image_size: Sizes, window: Window) -> tuple[Slide, ...]:
-    course = slides_over(window, image_size)
-    if len(course) > 2:
+def _dims(image_size: Sizes, window: Window) -> tuple[WindowDim, ...]:
+    dims = window_dims_over(window, image_size)
+    if len(dims) > 2:
         raise ValueError(
-            f"image_size must hold one or two spatial sizes to be drawn; got {len(course)}. Leave out "
+            f"image_size must hold one or two spatial sizes to be drawn; got {len(dims)}. Leave out "
             "batch and channels; a window treats its axes independently, so draw them two at a time"
         )
-    if not all(slide.size for slide in course):
+    if not all(dim.size for dim in dims):
         raise ValueError(f"image_size must not be empty to be drawn; got {image_size}")
-    return course
+    return dims
 
 
 def _by(numbers: Any) -> str:
@@ -87,19 +87,19 @@ def _boxes(ax: Axes, xs: Any, ys: Any, width: float, height: float, **style: Any
     ax.add_collection(_matplotlib("collections").PolyCollection(centres + corners, **style))
 
 
-def _padded(slide: Slide) -> int:
-    return slide.before + slide.size + slide.after
+def _padded(dim: WindowDim) -> int:
+    return dim.before + dim.size + dim.after
 
 
-def _whole_view(*course: Slide) -> View:
-    return tuple(range(-slide.before, slide.size + slide.after) for slide in course)
+def _whole_view(*dims: WindowDim) -> View:
+    return tuple(range(-dim.before, dim.size + dim.after) for dim in dims)
 
 
 def _shows_pixels(view: View) -> bool:
     return max(map(len, view)) <= _MOST_RULED_PIXELS
 
 
-def _draw_pixels(ax: Axes, down: Slide, across: Slide, view: View) -> None:
+def _draw_pixels(ax: Axes, down: WindowDim, across: WindowDim, view: View) -> None:
     """The image in white on its padding in grey, with pixels centred on whole numbers."""
     (top, bottom), (left, right) = ((seen.start - 0.5, seen.stop - 0.5) for seen in view)
     image = (across.size - 1) / 2, (down.size - 1) / 2, across.size, down.size
@@ -108,7 +108,7 @@ def _draw_pixels(ax: Axes, down: Slide, across: Slide, view: View) -> None:
         rule = {"color": "black", "alpha": 0.15, "linewidth": 0.6, "zorder": 0.6}
         ax.vlines(np.arange(left, right), top, bottom, **rule)
         ax.hlines(np.arange(top, bottom), left, right, **rule)
-    y, x = ((slide.size - 1 + slide.after - slide.before) / 2 for slide in (down, across))
+    y, x = ((dim.size - 1 + dim.after - dim.before) / 2 for dim in (down, across))
     _boxes(ax, x, y, _padded(across), _padded(down), color=_PADDING_COLOUR, zorder=0)
     # Without a margin, outlines at the edge would be cut.
     across_margin, down_margin = (right - left) / 100, (bottom - top) / 100
@@ -117,17 +117,17 @@ def _draw_pixels(ax: Axes, down: Slide, across: Slide, view: View) -> None:
     _whole_ticks(ax.xaxis, ax.yaxis)
 
 
-def _positions(slide: Slide, window: Any, tap: Any) -> Any:
-    return indexmath.place(window, tap, slide.stride, slide.dilation) - slide.before
+def _positions(dim: WindowDim, window: Any, tap: Any) -> Any:
+    return indexmath.place(window, tap, dim.stride, dim.dilation) - dim.before
 
 
-def _span(slide: Slide) -> int:
-    return indexmath.span(slide.kernel, slide.dilation)
+def _span(dim: WindowDim) -> int:
+    return indexmath.span(dim.kernel, dim.dilation)
 
 
 def _draw_window(
     ax: Axes,
-    course: Sequence[Slide],
+    dims: Sequence[WindowDim],
     view: View,
     index: tuple[int, int],
     colour: str,
@@ -135,47 +135,45 @@ def _draw_window(
     label: str,
 ) -> None:
     """Its outline, and a square of side `mark` on each tap."""
-    pairs = list(zip(course, index, strict=True))
-    y, x = (_positions(slide, window, (slide.kernel - 1) / 2) for slide, window in pairs)
-    height, width = (_span(slide) - (1 - mark) / 2 for slide in course)
+    pairs = list(zip(dims, index, strict=True))
+    y, x = (_positions(dim, window, (dim.kernel - 1) / 2) for dim, window in pairs)
+    height, width = (_span(dim) - (1 - mark) / 2 for dim in dims)
     tint = _matplotlib("colors").to_rgba(colour, 0.12 if _shows_pixels(view) else 0.35)
     _boxes(ax, x, y, width, height, facecolor=tint, edgecolor=colour, linewidth=1.2, label=label)
     if _shows_pixels(view):
-        ys, xs = (_positions(slide, window, np.arange(slide.kernel)) for slide, window in pairs)
+        ys, xs = (_positions(dim, window, np.arange(dim.kernel)) for dim, window in pairs)
         _boxes(ax, xs, ys, mark, mark, facecolor=colour, linewidth=0, zorder=2, gid="taps")
 
 
-def _draw_rows(ax: Axes, slide: Slide, shown: list[int]) -> None:
-    rows = Slide(size=len(shown), kernel=1, stride=1, dilation=1, before=0, after=0, windows=len(shown))
-    view = _whole_view(rows, slide)
-    _draw_pixels(ax, rows, slide, view)
+def _draw_rows(ax: Axes, dim: WindowDim, shown: list[int]) -> None:
+    rows = WindowDim(size=len(shown), kernel=1, stride=1, dilation=1, before=0, after=0, windows=len(shown))
+    view = _whole_view(rows, dim)
+    _draw_pixels(ax, rows, dim, view)
     for row, window in enumerate(shown):
-        _draw_window(ax, (rows, slide), view, (row, window), _WINDOW_COLOURS[0], 0.6, "")
+        _draw_window(ax, (rows, dim), view, (row, window), _WINDOW_COLOURS[0], 0.6, "")
     ax.set_yticks(range(len(shown)), map(str, shown))
-    ax.set(xlabel="pixel", ylabel="window", aspect="equal" if _padded(slide) <= 4 * len(shown) else "auto")
+    ax.set(xlabel="pixel", ylabel="window", aspect="equal" if _padded(dim) <= 4 * len(shown) else "auto")
 
 
-def _draw_first_taps(ax: Axes, course: Sequence[Slide], view: View) -> None:
-    density = max(map(len, view)) / min(
-        (slide.stride for slide in course if slide.windows > 1), default=math.inf
-    )
+def _draw_first_taps(ax: Axes, dims: Sequence[WindowDim], view: View) -> None:
+    density = max(map(len, view)) / min((dim.stride for dim in dims if dim.windows > 1), default=math.inf)
     if density <= _MOST_DOTS:
         ys, xs = (
             _positions(
-                slide,
+                dim,
                 np.arange(
-                    *indexmath.steps_within(-slide.before, slide.stride, seen.start, seen.stop, slide.windows)
+                    *indexmath.steps_within(-dim.before, dim.stride, seen.start, seen.stop, dim.windows)
                 ),
                 0,
             )
-            for slide, seen in zip(course, view, strict=True)
+            for dim, seen in zip(dims, view, strict=True)
         )
         dots = {"markersize": 4 if density <= _MOST_DOTS / 2 else 3, "mec": "white", "mew": 0.4, "zorder": 3}
         ax.plot(*map(np.ravel, np.meshgrid(xs, ys)), "ko", label="first taps", **dots)
 
 
-def _draw_view(ax: Axes, course: Sequence[Slide], view: View, shown: list[int], levels: Any) -> None:
-    down, across = course
+def _draw_view(ax: Axes, dims: Sequence[WindowDim], view: View, shown: list[int], levels: Any) -> None:
+    down, across = dims
     if levels is not None:
         extent = -0.5, across.size - 0.5, down.size - 0.5, -0.5
         ax.imshow(levels, "gray", vmin=0, vmax=1, extent=extent, alpha=_IMAGE_OPACITY, zorder=0.55)
@@ -184,22 +182,20 @@ def _draw_view(ax: Axes, course: Sequence[Slide], view: View, shown: list[int], 
     marks = np.linspace(0.76, 0.36, len(shown))
     for turn, window in enumerate(shown):
         colour = _WINDOW_COLOURS[turn % len(_WINDOW_COLOURS)]
-        _draw_window(
-            ax, course, view, divmod(window, across.windows), colour, marks[turn], f"window {window}"
-        )
-    _draw_first_taps(ax, course, view)
+        _draw_window(ax, dims, view, divmod(window, across.windows), colour, marks[turn], f"window {window}")
+    _draw_first_taps(ax, dims, view)
     ax.set_aspect("equal")
 
 
-def _draw_plane(ax: Axes, course: Sequence[Slide], shown: list[int], levels: Any) -> None:
-    view = _whole_view(*course)
-    _draw_view(ax, course, view, shown, levels)
+def _draw_plane(ax: Axes, dims: Sequence[WindowDim], shown: list[int], levels: Any) -> None:
+    view = _whole_view(*dims)
+    _draw_view(ax, dims, view, shown, levels)
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small", handlelength=1)
-    side = max(_span(slide) + min(slide.stride, _span(slide)) for slide in course) + 2
+    side = max(_span(dim) + min(dim.stride, _span(dim)) for dim in dims) + 2
     if max(map(len, view)) > max(_MOST_DOTS, _LEAST_ZOOM * side):
-        corner = map(_positions, course, divmod(shown[0], course[1].windows), (0, 0))
+        corner = map(_positions, dims, divmod(shown[0], dims[1].windows), (0, 0))
         inset = ax.inset_axes((0.05, 0.05, 0.5, 0.5), anchor="SW")
-        _draw_view(inset, course, tuple(range(at - 1, at - 1 + side) for at in corner), shown, levels)
+        _draw_view(inset, dims, tuple(range(at - 1, at - 1 + side) for at in corner), shown, levels)
         inset.spines[:].set_visible(True)
         inset.set(xticks=[], yticks=[])
         ax.indicate_inset_zoom(inset, edgecolor="black")
@@ -265,15 +261,15 @@ def windows(
     ['window 0', 'window 1', 'window 19', 'first taps']
     """
     levels = _picture(image_size) if getattr(image_size, "ndim", 0) > 1 else None
-    course = _course(image_size if levels is None else levels.shape[:2], _as_window(window))
-    counts = [slide.windows for slide in course]
-    shown = _shown(show, math.prod(counts), _MOST_ROWS - 1 if len(course) == 1 else 2)
+    dims = _dims(image_size if levels is None else levels.shape[:2], _as_window(window))
+    counts = [dim.windows for dim in dims]
+    shown = _shown(show, math.prod(counts), _MOST_ROWS - 1 if len(dims) == 1 else 2)
     ax = _axes(ax)
-    if len(course) == 1:
-        _draw_rows(ax, course[0], shown)
+    if len(dims) == 1:
+        _draw_rows(ax, dims[0], shown)
     else:
-        _draw_plane(ax, course, shown, levels)
-    taps, pixels = _by(slide.kernel for slide in course), _by(slide.size for slide in course)
+        _draw_plane(ax, dims, shown, levels)
+    taps, pixels = _by(dim.kernel for dim in dims), _by(dim.size for dim in dims)
     ax.set_title(f"{_by(counts)} windows of {taps} on {pixels} pixels", fontsize="medium")
     return ax
 
@@ -323,7 +319,7 @@ def coverage(image_size: Sizes, window: Sizes | Window, *, ax: Axes | None = Non
     'taps per pixel: 0 to 4'
     """
     window = _as_window(window)
-    _course(image_size, window)
+    _dims(image_size, window)
     counts = window.coverage(image_size)
     ax = _axes(ax)
     (_draw_count_steps if counts.ndim == 1 else _draw_count_map)(ax, counts)

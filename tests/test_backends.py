@@ -8,14 +8,14 @@ import numba
 import numpy as np
 import pytest
 
-import numcol.backend
+import numcol.runtime.selector
 from numcol import BackendError, available_backends, col2im, im2col, use_backend
 
 
 @pytest.fixture
 def chosen(monkeypatch):
     """Makes a call and names the backend that it went to, which its result does not show."""
-    select, seen = numcol.backend.select, threading.local()
+    select, seen = numcol.runtime.selector.select, threading.local()
 
     def spy(*arguments):
         seen.backend = select(*arguments)
@@ -25,10 +25,12 @@ def chosen(monkeypatch):
         seen.backend = None
         im2col(np.ones(3, np.float32) if image is None else image, 2, **options)
         return next(
-            name for name in ("cpu", "simulator", "cuda") if numcol.backend.load(name) is seen.backend
+            name
+            for name in ("cpu", "simulator", "cuda")
+            if numcol.runtime.selector.load(name) is seen.backend
         )
 
-    monkeypatch.setattr(numcol.backend, "select", spy)
+    monkeypatch.setattr(numcol.runtime.selector, "select", spy)
     return call
 
 

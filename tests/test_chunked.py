@@ -207,7 +207,9 @@ def on_every_route(image):
 
 @pytest.mark.parametrize("shape", [(72_000,), (760, 760)])
 def test_no_task_is_written_until_the_graph_is_used(shape, monkeypatch):
-    monkeypatch.setattr("numcol.chunked.layers._Deferred._tasks", property(lambda _: pytest.fail("written")))
+    monkeypatch.setattr(
+        "numcol.interop.dask.layers._Deferred._tasks", property(lambda _: pytest.fail("written"))
+    )
     for lazy in on_every_route(untouchable(shape, 8)):
         assert lazy.npartitions > 700 and len(lazy.dask.layers) < 20
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from numcol import floors
+from numcol.core import floors
 
 # A library that has its array class and nothing else: the message must come before any use of it.
 OLD = """

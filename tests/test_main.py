@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import backend, demo
 from numcol.__main__ import main
+from numcol.cli import demo
+from numcol.runtime import selector
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -27,7 +28,7 @@ def photo(tmp_path):
 
 @pytest.fixture
 def cpu_alone(monkeypatch):
-    monkeypatch.setattr(backend, "available_backends", lambda: ["cpu"])
+    monkeypatch.setattr(selector, "available_backends", lambda: ["cpu"])
 
 
 def command(*arguments, **variables):
@@ -50,7 +51,7 @@ def test_info_names_versions_backends_and_the_cache(capsys, monkeypatch, tmp_pat
     assert (rows["numcol"], rows["numpy"]) == (numcol.__version__, np.__version__)
     assert rows["cache"] == str(tmp_path)
     working = numcol.available_backends()
-    for name in backend.NAMES:
+    for name in selector.NAMES:
         assert rows[name].startswith("works: " if name in working else "unavailable: ")
 
 
@@ -129,7 +130,7 @@ def test_demo_fails_if_a_backend_does(capsys, cpu_alone, monkeypatch, photo):
 
 
 def test_demo_needs_a_backend(capsys, monkeypatch, photo):
-    monkeypatch.setattr(backend, "available_backends", list)
+    monkeypatch.setattr(selector, "available_backends", list)
     assert "no backend works" in refusal(capsys, "demo", photo)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from numcol import Window, map_patches
-from numcol.blending import direct, progress, views
+from numcol.tiling import direct, progress, views
 from tests.cases import PAD_MODES, pick
 
 

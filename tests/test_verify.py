@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import backend as backends
-from numcol import stopwatch
 from numcol.__main__ import main
-from numcol.arithmetic import ROUNDINGS
-from numcol.arrays import HOST
-from numcol.verify import command, comparison, reference, report, trial
-from numcol.verify.cases import LAYERS, ROLES, VOLUMES, Case
-from numcol.verify.resident import Resident
+from numcol.cli import stopwatch
+from numcol.cli.verify import command, comparison, reference, report, trial
+from numcol.cli.verify.cases import LAYERS, ROLES, VOLUMES, Case
+from numcol.cli.verify.resident import Resident
+from numcol.jit.arithmetic import ROUNDINGS
+from numcol.runtime import selector as backends
+from numcol.runtime.arrays import HOST
 from tests.conv.reference import in_format
 
 SMALL = "--shape 2x4x6x5 --filters 6"

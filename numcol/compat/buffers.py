@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from numcol import arrays, dtypes
-from numcol.arrays import NUMPY, Array
-from numcol.plan import contiguous_strides
-from numcol.window import integer
+from numcol.core import dtypes
+from numcol.core.axes import contiguous_strides
+from numcol.core.window import integer
+from numcol.runtime import arrays
+from numcol.runtime.arrays import NUMPY, Array
 
 
 def check_alike(named: dict[str, Array]) -> None:

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 
 import numcol
-from numcol import arrays, dtypes
-from numcol.arrays import Array
 from numcol.compat.buffers import check_alike, writable
 from numcol.compat.element_ops import (
     add_clamp,
@@ -19,8 +17,11 @@ from numcol.compat.element_ops import (
     scale_add,
     scale_add_scale_add_relu,
 )
-from numcol.errors import check_choice
-from numcol.window import Sizes, integers, per_axis
+from numcol.core import dtypes
+from numcol.core.errors import check_choice
+from numcol.core.window import Sizes, integers, per_axis
+from numcol.runtime import arrays
+from numcol.runtime.arrays import Array
 
 __all__ = [
     "add_clamp",

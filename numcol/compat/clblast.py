@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import numcol
-from numcol import arrays, dtypes, indexmath
 from numcol.compat.buffers import Region, check_alike
-from numcol.window import integer
+from numcol.core import dtypes, indexmath
+from numcol.core.window import integer
+from numcol.runtime import arrays
 
 __all__ = [
     "CLBlastError",

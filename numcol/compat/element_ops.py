@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from numcol.epilogue.activations import relu
+from numcol.jit.epilogue.activations import relu
 
 ElementOp = Callable[..., float]
 

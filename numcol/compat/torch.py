@@ -9,7 +9,11 @@ from typing import Any
 
 import torch
 
-from numcol.autograd import columns, convolution, opaque  # noqa: F401 (a saved graph may name its operator)
+from numcol.interop.torch import (
+    columns,
+    convolution,
+    opaque,  # noqa: F401 (a saved graph may name its operator)
+)
 
 __all__ = ["Fold", "Unfold", "conv1d", "conv2d", "conv3d", "fold", "unfold"]
 

@@ -8,18 +8,20 @@ from typing import Any
 
 import numba
 
-from numcol import host
-from numcol.conv_plan import ConvPlan, Program
-from numcol.cpu import budget, col2im, gather, general, im2col, narrow_sums, pixel_tiles, strips
+from numcol.core.dtypes import Reduction
+from numcol.core.errors import BackendError
+from numcol.core.tiles import Unsuitable, first_suitable
+from numcol.cpu import general
+from numcol.cpu.columns import budget, col2im, gather, im2col, narrow_sums, pixel_tiles, strips
+from numcol.cpu.columns.moves import Choice
+from numcol.cpu.columns.patterns import col2im as col2im_patterns
+from numcol.cpu.columns.patterns import im2col as im2col_patterns
 from numcol.cpu.conv import direct, weight_gradient, winograd
 from numcol.cpu.conv import general as general_conv
-from numcol.cpu.moves import Choice
-from numcol.cpu.patterns import col2im as col2im_patterns
-from numcol.cpu.patterns import im2col as im2col_patterns
-from numcol.dtypes import Reduction
-from numcol.errors import BackendError
-from numcol.plan import Kernel, Plan
-from numcol.tiling import Unsuitable, first_suitable
+from numcol.jit import host
+from numcol.ops.columns.plan import Kernel, Plan
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import Program
 
 IM2COL_PATHS: list[Callable[..., Choice]] = [im2col.tiled, im2col_patterns.patterned, general.im2col]
 COL2IM_PATHS: list[Callable[..., Choice]] = [

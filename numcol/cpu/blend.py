@@ -15,13 +15,13 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import register_jitable
 
-from numcol.cpu import threads
-from numcol.cpu.compiler import Compiled, compile_function
-from numcol.cpu.loops import fold
-from numcol.cpu.runs import fetch_line
-from numcol.host import LINE
-from numcol.indexmath import steps_within
+from numcol.core.indexmath import steps_within
+from numcol.cpu.columns.runs import fetch_line
+from numcol.cpu.primitives.loops import fold
+from numcol.cpu.runtime import threads
+from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import casts, tables
+from numcol.jit.host import LINE
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, compiled_only, rename, splat, typed
 

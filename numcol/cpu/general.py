@@ -7,15 +7,24 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 
-from numcol.cpu import threads
-from numcol.cpu.compiler import Compiled, compile_function
-from numcol.cpu.moves import Choice
-from numcol.dtypes import Reduction
-from numcol.indexmath import ceil_div, place, source_pixel
-from numcol.jit import general, memory, tables
-from numcol.jit.general import AXES, ELEMENT, RECORD_WORDS, STATE_WORDS, locate, read_header, read_record
+from numcol.core.dtypes import Reduction
+from numcol.core.indexmath import ceil_div, place, source_pixel
+from numcol.cpu.columns.moves import Choice
+from numcol.cpu.runtime import threads
+from numcol.cpu.runtime.compiler import Compiled, compile_function
+from numcol.jit import memory, tables
 from numcol.jit.primitives import I64, primitive, rename, typed
-from numcol.plan import Axis, Plan, plain_axis
+from numcol.ops.columns import algorithm
+from numcol.ops.columns.algorithm import (
+    AXES,
+    ELEMENT,
+    RECORD_WORDS,
+    STATE_WORDS,
+    locate,
+    read_header,
+    read_record,
+)
+from numcol.ops.columns.plan import Axis, Plan, plain_axis
 
 _FIRST_RECORD = tables.FIRST_RECORD
 _COST = 64  # an element takes as long here as so many bytes take on a fast path
@@ -79,7 +88,7 @@ def _im2col(itemsize: int) -> Compiled:
 
 @functools.cache
 def _col2im(reduction: Reduction) -> Compiled:
-    gather = general.gather_pixel(reduction)
+    gather = algorithm.gather_pixel(reduction)
 
     def kernel(
         table: int, cols: int, image: int, weights: int, scratch: int, thread: int, threads: int
@@ -94,12 +103,12 @@ def _col2im(reduction: Reduction) -> Compiled:
 def im2col(plan: Plan, pad: bytes, alignment: int) -> Choice:
     axes = line_first(plan.axes)
     tasks = plan.entries // axes[0].windows * ceil_div(axes[0].windows, _PIECE)
-    table = np.array(general.table(plan, tasks, pad, axes), np.int64)
+    table = np.array(algorithm.table(plan, tasks, pad, axes), np.int64)
     work = plan.entries * LINE_COST + tasks * _COST
     return Choice(threads.launcher(_im2col(plan.pixel_bytes), table, 0, tasks, work), math.inf)
 
 
 def col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
-    table = np.array(general.table(plan, plan.pixels, fill), np.int64)
+    table = np.array(algorithm.table(plan, plan.pixels, fill), np.int64)
     work = (plan.entries + plan.pixels) * _COST
     return Choice(threads.launcher(_col2im(reduction), table, 8 * STATE_WORDS, plan.pixels, work), math.inf)

@@ -10,18 +10,19 @@ from typing import Any
 
 from numba.core.compiler_lock import global_compiler_lock
 
-from numcol import cache
-from numcol.conv_plan import ConvPlan, Program
-from numcol.cuda import driver, graphs, memory, toolkit
+from numcol.core.dtypes import Reduction
+from numcol.core.tiles import first_suitable
 from numcol.cuda.columns import paths
 from numcol.cuda.conv import paths as conv_paths
 from numcol.cuda.conv.schedule import Bound, program
 from numcol.cuda.conv.tensor_maps import MAP_WORDS
-from numcol.cuda.driver import check
-from numcol.cuda.launch import Launch, Limits, Variant, limits_of
-from numcol.dtypes import Reduction
-from numcol.plan import Kernel, Plan
-from numcol.tiling import first_suitable
+from numcol.cuda.runtime import driver, graphs, memory, toolkit
+from numcol.cuda.runtime.driver import check
+from numcol.cuda.runtime.launch import Launch, Limits, Variant, limits_of
+from numcol.jit import cache
+from numcol.ops.columns.plan import Kernel, Plan
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import Program
 
 # Streams, and sets of addresses, for which a kernel keeps its launch: allocators reuse theirs.
 _MOST_READY = 8
@@ -44,7 +45,7 @@ def machine_code(variant: Variant, capability: tuple[int, int]) -> bytes:
     code = cache.read(key)
     if code is None:
         with global_compiler_lock, _no_garbage_collection():
-            from numcol.cuda import toolchain
+            from numcol.cuda.runtime import toolchain
 
             ptx = toolchain.to_ptx(variant.build(), capability, variant.table_words)
             code = toolchain.assemble(ptx, capability)

@@ -10,19 +10,20 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from numcol.conv_plan import FIRST_OPERAND, PACKED, RESULT, ConvPlan, Program
+from numcol.core.dtypes import Reduction
+from numcol.core.errors import BackendError, check_choice
+from numcol.core.tiles import first_suitable
 from numcol.cuda.columns import paths
 from numcol.cuda.conv import paths as conv_paths
 from numcol.cuda.conv.schedule import Schedule, program
 from numcol.cuda.conv.tensor_maps import MAP_WORDS
-from numcol.cuda.launch import Launch, Limits, limits_of
+from numcol.cuda.runtime.launch import Launch, Limits, limits_of
 from numcol.cuda.twins import block
 from numcol.cuda.twins.gpus import GPUS, Gpu
-from numcol.dtypes import Reduction
-from numcol.errors import BackendError, check_choice
 from numcol.jit import memory
-from numcol.plan import Kernel, Plan
-from numcol.tiling import first_suitable
+from numcol.ops.columns.plan import Kernel, Plan
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import FIRST_OPERAND, PACKED, RESULT, Program
 
 # Each simulated thread is a Python thread, so blocks are small; and small tiles give small tests several.
 LIMITS = Limits(threads=16, warp=4, shared_bytes=1024, multiprocessors=1)
@@ -41,7 +42,7 @@ Range = tuple[int, int]
 
 def _toolchain() -> Any:
     try:
-        from numcol.cuda import toolchain
+        from numcol.cuda.runtime import toolchain
     except ImportError as error:
         raise BackendError(f'backend "simulator" needs numba.cuda ({error}): install numba-cuda') from error
     return toolchain

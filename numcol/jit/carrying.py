@@ -12,7 +12,7 @@ import numba
 import numpy as np
 from numba.core import cgutils
 
-from numcol import dtypes
+from numcol.core import dtypes
 from numcol.jit.primitives import Value, primitive, typed
 
 

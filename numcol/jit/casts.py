@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from numcol import dtypes, host
-from numcol.dtypes import FLOAT32, FLOAT64, Reduction
+from numcol.core import dtypes
+from numcol.core.dtypes import FLOAT32, FLOAT64, Reduction
+from numcol.jit import host
 from numcol.jit.primitives import (
     I16,
     I32,

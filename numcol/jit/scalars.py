@@ -12,10 +12,10 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from numcol import dtypes
-from numcol.arithmetic import Finish, Product, working
-from numcol.dtypes import FLOAT32, FLOAT64
+from numcol.core import dtypes
+from numcol.core.dtypes import FLOAT32, FLOAT64
 from numcol.jit import casts, memory
+from numcol.jit.arithmetic import Finish, Product, working
 from numcol.jit.memory import Opaque, Unit, unit_type
 from numcol.jit.primitives import I8, Value, call, inlined, pack, primitive, shuffle, typed, unpack
 

@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from numcol.dtypes import Reduction
+from numcol.core.dtypes import Reduction
 from numcol.jit import casts, memory
 from numcol.jit.memory import Opaque, emit_load, emit_load_if, emit_stepped, emit_store, unit_type
 from numcol.jit.primitives import I32, I64, Value, constant, on_gpu, pack, primitive, resize, splat, typed

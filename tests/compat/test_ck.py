@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import epilogue
 from numcol.compat import ck
+from numcol.jit import epilogue
 from tests.compat.ck_cases import (
     SMALL,
     assert_equal,

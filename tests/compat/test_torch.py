@@ -11,8 +11,8 @@ import numcol
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
-from numcol.autograd import observers  # noqa: E402
 from numcol.compat import torch as ours  # noqa: E402
+from numcol.interop.torch import observers  # noqa: E402
 
 close = torch.testing.assert_close
 gradcheck = functools.partial(

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.conv_geometry import Options
 from numcol.cuda import simulator
-from numcol.frontend import conv_calls
+from numcol.ops.conv.geometry import Options
+from numcol.runtime import conv_calls
 from tests.cases import Guarded, assert_same_values, whole_numbers
 from tests.conv import reference
 from tests.conv.problems import Problem, draw
@@ -120,7 +120,7 @@ def test_a_pickle_of_the_first_release_loads():
             state = {"_options": options, "_epilogue": "relu", "_dtype": None, "_backend": None}
             return object.__new__, (numcol.Conv,), state | {"_parameters": kept, "_packed": None}
 
-    assert (numcol.Conv.__module__, Options.__module__) == ("numcol.convolution", "numcol.conv_geometry")
+    assert (numcol.Conv.__module__, Options.__module__) == ("numcol.convolution", "numcol.ops.conv.geometry")
     assert copy.copy(Old())(np.float32([1, 2, -3, -4])).tolist() == [5.5, 0]
 
 

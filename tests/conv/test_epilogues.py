@@ -11,7 +11,7 @@ import pytest
 from numba.core import event
 
 import numcol
-from numcol import epilogue
+from numcol.jit import epilogue
 from tests.cases import Guarded, assert_same_values, whole_numbers
 from tests.conv import reference
 from tests.conv.checks import assert_close

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.frontend import conv_operations
+from numcol.ops.conv import operation as conv_operations
 from tests.cases import PAD_MODES, pick
 from tests.conv import checks, problems
 

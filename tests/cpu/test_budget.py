@@ -9,9 +9,9 @@ import pytest
 
 import numcol
 from numcol.cpu import backend, general
-from numcol.cpu.patterns import im2col as im2col_patterns
-from numcol.cpu.patterns import records
-from numcol.cpu.patterns.effort import Effort
+from numcol.cpu.columns.patterns import im2col as im2col_patterns
+from numcol.cpu.columns.patterns import records
+from numcol.cpu.columns.patterns.effort import Effort
 from tests import cases, reference
 from tests.cases import Case
 from tests.cpu.test_paths import forget_plans, tuned

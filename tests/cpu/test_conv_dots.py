@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import host
 from numcol.cpu.conv import dots, matrices, schemes
+from numcol.jit import host
 from tests.conv import checks
 from tests.cpu.test_conv_paths import check, layer, tuned
 

@@ -6,7 +6,7 @@ import pytest
 import numcol
 from numcol.cpu import backend
 from numcol.cpu.conv import general
-from numcol.frontend import conv_operations
+from numcol.ops.conv import operation as conv_operations
 from tests.conv.checks import check
 from tests.conv.problems import Problem
 

@@ -18,8 +18,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import host
-from numcol.cpu import backend, threads
+from numcol.cpu import backend
 from numcol.cpu.conv import (
     direct,
     finishing,
@@ -35,7 +34,9 @@ from numcol.cpu.conv import (
     winograd,
 )
 from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
-from numcol.frontend import conv_operations
+from numcol.cpu.runtime import threads
+from numcol.jit import host
+from numcol.ops.conv import operation as conv_operations
 from tests.cases import PAD_MODES, Guarded, assert_same_bits, pick, random_bits
 from tests.conv import checks, problems, reference
 from tests.conv.problems import Problem, random_values
@@ -343,7 +344,9 @@ def test_extra_memory_is_less_than_the_inputs(rng, operation):
 def test_other_vector_widths(width):
     """With 16 bytes it has nothing but SSE2. LLVM splits vectors that are wider than the registers."""
     tests = "test_direct[conv-filters]", "test_direct[conv-groups]", "test_winograd[conv-1]"
-    start = f"import sys, pytest, numcol.host; numcol.host.VECTOR_BYTES = {width}; sys.exit(pytest.main())"
+    start = (
+        f"import sys, pytest, numcol.jit.host as host; host.VECTOR_BYTES = {width}; sys.exit(pytest.main())"
+    )
     bare = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse,+sse2"} if width == 16 else {}
     child = subprocess.run(
         [

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.arrays import HOST
 from numcol.cpu.conv import direct, general, matrices, scripts, stencils, tiles
-from numcol.frontend import conv_operations
+from numcol.ops.conv import operation as conv_operations
+from numcol.runtime.arrays import HOST
 from tests.cases import PAD_MODES, assert_same_bits, pick
 from tests.conv import checks
 from tests.conv.problems import Problem, random_values

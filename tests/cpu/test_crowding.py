@@ -2,7 +2,7 @@
 
 import pytest
 
-from numcol.cpu import threads
+from numcol.cpu.runtime import threads
 
 QUICK, STALLED = 1e-4, 1e-2  # seconds
 

@@ -18,25 +18,14 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import host
-from numcol.cpu import (
-    backend,
-    budget,
-    col2im,
-    gather,
-    general,
-    im2col,
-    moves,
-    paging,
-    streaming,
-    strips,
-    threads,
-    transpose,
-)
-from numcol.cpu.patterns import col2im as col2im_patterns
-from numcol.cpu.patterns import im2col as im2col_patterns
-from numcol.cpu.patterns import lists, records, shapes
-from numcol.frontend import operations
+from numcol.cpu import backend, general
+from numcol.cpu.columns import budget, col2im, gather, im2col, moves, streaming, strips, transpose
+from numcol.cpu.columns.patterns import col2im as col2im_patterns
+from numcol.cpu.columns.patterns import im2col as im2col_patterns
+from numcol.cpu.columns.patterns import lists, records, shapes
+from numcol.cpu.runtime import paging, threads
+from numcol.jit import host
+from numcol.ops.columns import operation
 from tests import cases, reference
 from tests.cases import Case, Guarded, pick
 
@@ -74,8 +63,8 @@ SETTINGS = [
 
 
 def forget_plans():
-    operations.im2col_operation.cache_clear()
-    operations.col2im_operation.cache_clear()
+    operation.im2col_operation.cache_clear()
+    operation.col2im_operation.cache_clear()
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu import slices
+from numcol.cpu.runtime import slices
 
 UNWRITTEN = -1
 

@@ -8,7 +8,7 @@ import pytest
 
 import numcol
 from numcol.cuda import simulator
-from numcol.cuda.launch import limits_of
+from numcol.cuda.runtime.launch import limits_of
 from numcol.cuda.twins.gpus import GPUS
 from tests.conv.problems import Problem
 

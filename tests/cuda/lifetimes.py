@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cuda import memory
+from numcol.cuda.runtime import memory
 from tests import reference as columns
 from tests.conv import reference
 

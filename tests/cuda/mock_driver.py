@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from numcol.plan import contiguous_strides
+from numcol.core.axes import contiguous_strides
 
 _ids = itertools.count(1 << 20)  # of contexts and captures: no real driver gets this far
 _HEAP_BYTES = 1 << 32

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import epilogue, indexmath
-from numcol.arithmetic import Finish, Product
-from numcol.blending import means
+from numcol.core import indexmath
+from numcol.core.dtypes import Reduction, named
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather
-from numcol.cuda.launch import Variant
-from numcol.dtypes import Reduction, named
-from numcol.jit import conv_general
+from numcol.cuda.runtime.launch import Variant
+from numcol.jit import epilogue
+from numcol.jit.arithmetic import Finish, Product
+from numcol.ops.conv import algorithm
+from numcol.tiling import means
 from tests.conftest import SIMULATING
 from tests.conv.test_epilogues import capturing_everywhere
 from tests.cuda.conv_cases import ADA, AMPERE, BY_NAME, HOPPER, TURING
@@ -59,14 +60,14 @@ GENERAL = [Variant("im2col_general", (16,), 200), Variant("col2im_general", (FLO
 
 
 def to_ptx(variant, capability=(9, 0)):
-    from numcol.cuda import toolchain
+    from numcol.cuda.runtime import toolchain
 
     return toolchain.to_ptx(variant.build(), capability, variant.table_words)
 
 
 @pytest.mark.parametrize("variant", FAST + GENERAL, ids=lambda variant: variant.module)
 def test_a_kernel_compiles_and_assembles(variant):
-    from numcol.cuda import toolchain
+    from numcol.cuda.runtime import toolchain
 
     ptx = to_ptx(variant)
     assert f".entry kernel(.param .align 64 .b8 numcol_table[{8 * variant.table_words}])" in ptx
@@ -78,7 +79,7 @@ def test_a_kernel_compiles_and_assembles(variant):
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6), (12, 0)])
 def test_other_gpus(capability):
-    from numcol.cuda import toolchain
+    from numcol.cuda.runtime import toolchain
 
     for variant in FAST[0], FAST[5], FAST[7], FAST[9]:
         assert toolchain.assemble(to_ptx(variant, capability), capability).startswith(b"\x7fELF")
@@ -113,7 +114,7 @@ def test_compiling_leaves_numpy_as_it_was(monkeypatch):
     ],
 )
 def test_a_convolution_compiles_and_assembles(name, capability, instruction):
-    from numcol.cuda import toolchain
+    from numcol.cuda.runtime import toolchain
 
     variants = {launch.variant for launch in BY_NAME[name].launches(capability)}
     texts = [to_ptx(variant, capability) for variant in variants]
@@ -131,13 +132,13 @@ def test_an_epilogue_may_use_numpys_scalar_functions():
 
     chosen = epilogue.specialise(epilogue.take(activation), (named("float32"),))
     finish = Finish(named("float32"), named("float16"), epilogue=chosen)
-    form = conv_general.Form(Product(*[named("float32")] * 3), finish, ())
+    form = algorithm.Form(Product(*[named("float32")] * 3), finish, ())
     assert "ex2.approx" in to_ptx(Variant("conv_general", (form,), 200))
 
 
 @pytest.mark.parametrize("name", ["depthwise"])
 def test_an_epilogues_numbers_fit_a_kernels_parameters(name, monkeypatch):
-    from numcol.cuda import toolchain
+    from numcol.cuda.runtime import toolchain
 
     options = {"epilogue": capturing_everywhere(5), "operands": (1.0,)}
     monkeypatch.setattr(numcol, "conv", functools.partial(numcol.conv, **options))
@@ -156,5 +157,5 @@ def test_the_means_of_patches_compile(dtype):
     chosen = epilogue.specialise(epilogue.take(function), (sums,) * (3 + whole))
     operands = (*chosen.arguments[1:], *chosen.numbers)
     finish = Finish(sums, named(dtype), operands, epilogue=chosen)
-    form = conv_general.Form(Product(sums, sums, sums), finish, (False,) * len(operands))
+    form = algorithm.Form(Product(sums, sums, sums), finish, (False,) * len(operands))
     assert ".local" not in to_ptx(Variant("conv_general", (form,), 300))

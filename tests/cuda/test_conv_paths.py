@@ -5,10 +5,10 @@ import pytest
 
 import numcol
 from numcol.cuda import backend as cuda_backend
-from numcol.cuda import driver
 from numcol.cuda.conv import paths
-from numcol.cuda.launch import Launch
-from numcol.frontend import conv_operations
+from numcol.cuda.runtime import driver
+from numcol.cuda.runtime.launch import Launch
+from numcol.ops.conv import operation as conv_operations
 from tests.conv import checks, problems
 from tests.cuda.conv_cases import AMPERE, BY_NAME, CASES, HOPPER, TURING, features, layer, small_gpu
 

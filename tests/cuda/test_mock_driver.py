@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol import BackendError, backend
+from numcol import BackendError
 from numcol.__main__ import main
 from numcol.cuda import backend as gpu_backend
-from numcol.cuda import driver, graphs, toolkit
+from numcol.cuda.runtime import driver, graphs, toolkit
+from numcol.runtime import selector as backend
 from tests.cuda import mock_driver
 
 pytestmark = pytest.mark.skipif(bool(numba.config.ENABLE_CUDASIM), reason="NUMBA_ENABLE_CUDASIM is set")
@@ -41,8 +42,8 @@ def mock(monkeypatch):
 @pytest.fixture
 def cupy(mock, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", mock_driver.cupy_on(mock))
-    monkeypatch.setitem(sys.modules, "numcol.arrays.cupy", None)  # so that it is put back as it was
-    del sys.modules["numcol.arrays.cupy"]
+    monkeypatch.setitem(sys.modules, "numcol.runtime.arrays.cupy", None)  # so that it is put back as it was
+    del sys.modules["numcol.runtime.arrays.cupy"]
     sys.modules["cupy"].stream.ptr = STREAM
     return sys.modules["cupy"]
 
@@ -210,7 +211,7 @@ def test_a_machine_with_amds_driver_is_not_told_to_install_nvidias(mock, monkeyp
 
 def test_another_toolkit_rebuilds_a_cached_kernel(monkeypatch, tmp_path):
     pytest.importorskip("cuda.bindings.nvrtc")
-    toolchain, built = importlib.import_module("numcol.cuda.toolchain"), []
+    toolchain, built = importlib.import_module("numcol.cuda.runtime.toolchain"), []
     monkeypatch.setenv("NUMCOL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(toolchain, "to_ptx", lambda *arguments: "")
     monkeypatch.setattr(toolchain, "assemble", lambda *arguments: built.append(0) or bytes([len(built)]))

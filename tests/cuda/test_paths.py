@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import numcol
+from numcol.core.axes import contiguous_strides
+from numcol.core.dtypes import Reduction
+from numcol.core.tiles import first_suitable
 from numcol.cuda.columns import paths
-from numcol.cuda.launch import limits_of
+from numcol.cuda.runtime.launch import limits_of
 from numcol.cuda.twins.gpus import GPUS
-from numcol.dtypes import Reduction
-from numcol.frontend import operations
-from numcol.geometry import Geometry
-from numcol.plan import contiguous_strides
-from numcol.tiling import first_suitable
+from numcol.ops.columns import operation
+from numcol.ops.columns.geometry import Geometry
 from tests import cases, reference
 from tests.cases import Case
 
@@ -22,8 +22,8 @@ ITEMSIZES = ("uint8", "float16", "float32", "float64", "complex128")
 
 
 def forget_kernels():
-    operations.im2col_operation.cache_clear()
-    operations.col2im_operation.cache_clear()
+    operation.im2col_operation.cache_clear()
+    operation.col2im_operation.cache_clear()
 
 
 @pytest.fixture

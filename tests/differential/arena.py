@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from numcol import arrays
-from numcol.arrays import HOST, NUMPY, Array, Library
-from numcol.conv_plan import WORKSPACE_ALIGNMENT
-from numcol.cpu import threads
-from numcol.cuda import memory
-from numcol.frontend import conv_dispatch
+from numcol.cpu.runtime import threads
+from numcol.cuda.runtime import memory
+from numcol.ops.program import WORKSPACE_ALIGNMENT
+from numcol.runtime import arrays, conv_dispatch
+from numcol.runtime.arrays import HOST, NUMPY, Array, Library
 from tests.cases import pick, random_bits
 from tests.cpu.test_paths import fenced
 

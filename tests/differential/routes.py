@@ -7,18 +7,18 @@ from types import ModuleType
 
 import pytest
 
-from numcol.arrays import HOST
+from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend as cpu_paths
+from numcol.cpu.columns.patterns import records
 from numcol.cpu.conv import direct, weight_gradient
-from numcol.cpu.patterns import records
 from numcol.cuda import backend as cuda_backend
-from numcol.cuda import driver
 from numcol.cuda.columns import paths as gpu_paths
 from numcol.cuda.columns import scattering
 from numcol.cuda.conv import paths as gpu_conv_paths
-from numcol.cuda.launch import Launch
-from numcol.frontend import conv_operations
-from numcol.tiling import Unsuitable
+from numcol.cuda.runtime import driver
+from numcol.cuda.runtime.launch import Launch
+from numcol.ops.conv import operation as conv_operations
+from numcol.runtime.arrays import HOST
 from tests.cases import pick
 from tests.cpu import test_conv_paths as cpu_conv_tests
 from tests.cpu import test_paths as cpu_tests

@@ -15,8 +15,8 @@ import zlib
 import numpy as np
 import pytest
 
-from numcol.conv_plan import IMAGE, PACKED, RESULT
 from numcol.cpu.conv import direct
+from numcol.ops.program import IMAGE, PACKED, RESULT
 from tests.cases import pick
 from tests.differential import trials
 from tests.differential.arena import Arena

@@ -6,8 +6,8 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 import numcol
+from numcol.core.axes import contiguous_strides
 from numcol.cuda.simulator import SimulatedGpu
-from numcol.plan import contiguous_strides
 from tests.cases import Case
 from tests.conv.problems import Problem
 from tests.real_sizes import tensors

@@ -1,6 +1,6 @@
 import pytest
 
-from numcol.cuda import driver
+from numcol.cuda.runtime import driver
 from tests.twins import probes
 
 

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.cuda import backend as cuda_backend
-from numcol.cuda import driver, memory, simulator, toolchain
+from numcol.cuda import simulator
 from numcol.cuda.conv.tensor_maps import MAP_WORDS, by_driver
-from numcol.cuda.launch import Launch
 from numcol.cuda.primitives import overlap, runs, tensor_cores
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import rolled
-from numcol.cuda.toolchain import cuda
+from numcol.cuda.runtime import driver, memory, toolchain
+from numcol.cuda.runtime.launch import Launch
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.cuda.twins import tma
 from numcol.cuda.twins.gpus import GPUS
 from numcol.jit.primitives import inlined

@@ -7,12 +7,12 @@ import math
 import numpy as np
 import pytest
 
-from numcol.cuda import driver, memory
 from numcol.cuda.primitives import runs, tensor_copies
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.primitives.shared import load_row, store_row
 from numcol.cuda.primitives.tensor_cores import publish
+from numcol.cuda.runtime import driver, memory
 from numcol.cuda.twins import Fault
 from numcol.cuda.twins.gpus import GPUS
 from tests.cases import pick, random_bits

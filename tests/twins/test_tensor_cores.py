@@ -5,13 +5,13 @@ import functools
 import numpy as np
 import pytest
 
+from numcol.core.dtypes import named
 from numcol.cuda.primitives import runs, tensor_cores
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, unrolled
 from numcol.cuda.primitives.shared import store_row
 from numcol.cuda.primitives.tensor_cores import load_word
 from numcol.cuda.twins import Fault
-from numcol.dtypes import named
 from numcol.jit.primitives import inlined
 from tests.twins import probes
 from tests.twins.probes import Probe, number, swizzle

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from numcol.conv_plan import WEIGHT, WORKSPACE
-from numcol.cpu.compiler import Compiled
 from numcol.cpu.conv import elementwise
 from numcol.cpu.conv.elementwise import OWN_LOOPS, Conversion
 from numcol.cpu.conv.interpreter import routine
 from numcol.cpu.conv.scripts import Script, Strided, zeros
-from numcol.cpu.loops import nest
+from numcol.cpu.primitives.loops import nest
+from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit.memory import emit_store
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
+from numcol.ops.program import WEIGHT, WORKSPACE
 
 AXES = 6  # groups, channels, batch, and up to three more
 # The address of one buffer is the tile's number, and that of another points at the `Extent`s.

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
-from numcol.conv_plan import FIRST_OPERAND, Addresses, ConvPlan, Packing, Program, View
-from numcol.cpu import threads
+from numcol.core.indexmath import CONSTANT
+from numcol.core.tiles import Unsuitable, first_suitable
 from numcol.cpu.conv import (
     clipping,
     finishing,
@@ -31,8 +31,9 @@ from numcol.cpu.conv.schemes import ALONG_FILTERS
 from numcol.cpu.conv.scripts import Run
 from numcol.cpu.conv.stencils import Stock, lasting_steps
 from numcol.cpu.conv.tiles import Planner, work_of
-from numcol.indexmath import CONSTANT
-from numcol.tiling import Unsuitable, first_suitable
+from numcol.cpu.runtime import threads
+from numcol.ops.conv.plan import ConvPlan, View
+from numcol.ops.program import FIRST_OPERAND, Addresses, Packing, Program
 
 _FEW_OUTPUTS, _MANY_TERMS = 32, 1 << 16  # the general kernel makes so few sums before their terms are listed
 _FEW_WINDOWS = 256  # for so few, a round trip of the packed weights through memory shows in the time
@@ -67,13 +68,13 @@ def _layer_key(plan: ConvPlan, view: Geometry) -> object:
     return (
         plan.weight[:3], plan.product, plan.finish, form(plan.image), form(plan.result),
         plan.finish.biased and plan.operands[0].strides,
-        *((*course[:3], course.windows == 1) for course in plan.passes[-1]),
-        *(course[:3] for course in view.courses),
+        *((*dim[:3], dim.windows == 1) for dim in plan.passes[-1]),
+        *(dim[:3] for dim in view.dims),
     )  # fmt: skip
 
 
 def _without_taps(plan: ConvPlan, phases: Phases) -> Run:
-    views = [geometry.geometry(plan, courses) for courses in phases.passes]
+    views = [geometry.geometry(plan, dims) for dims in phases.passes]
     shape = *plan.result.shape[1:3], *phases.view.windows
     zeros = scripts.zeros(len(shape))
     return _in_turn(
@@ -163,8 +164,8 @@ def _guarded(run: Run, plan: ConvPlan, panels: Panels, skipping: set[bool]) -> R
 
 def _stock(plan: ConvPlan, phases: Phases, layer: _Layer, is_padded: bool) -> Stock:
     view, stocks = phases.view, layer.stocks
-    courses = [(*course[:3], course.first_tap, course.tap_stride) for course in view.courses]
-    key = view.weight, is_padded, lasting_steps(view.image), lasting_steps(view.outputs[0]), *courses
+    dims = [(*dim[:3], dim.first_tap, dim.tap_stride) for dim in view.dims]
+    key = view.weight, is_padded, lasting_steps(view.image), lasting_steps(view.outputs[0]), *dims
     if not (stock := stocks.get(key)):
         if len(stocks) >= _MOST_STOCKS:
             stocks.clear()
@@ -189,8 +190,8 @@ def _stencilled(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> tupl
         if not first.taps:
             runners.append(_without_taps(plan, Phases(first, passes)))
             continue
-        for index, courses in enumerate(passes):
-            phases = Phases(geometry.geometry(plan, courses) if index else first, [courses])
+        for index, dims in enumerate(passes):
+            phases = Phases(geometry.geometry(plan, dims) if index else first, [dims])
             stock = _stock(plan, phases, layer, is_padded)
             runners.append(stock.runner(phases.view, work_of(phases, layer.panels)))
             skipping |= {stock.skips} if is_padded else set()

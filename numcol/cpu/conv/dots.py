@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from numcol import dtypes, host
-from numcol.arithmetic import INT32, Product
+from numcol.core import dtypes
+from numcol.jit import host
+from numcol.jit.arithmetic import INT32, Product
 from numcol.jit.primitives import I16, Value, assembly, call
 
 _INT8, _UINT8, _INT16 = map(np.dtype, ("int8", "uint8", "int16"))

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.arithmetic import working
-from numcol.cpu import transpose
-from numcol.cpu.compiler import Compiled
+from numcol.cpu.columns import transpose
 from numcol.cpu.conv import vectors
 from numcol.cpu.conv.interpreter import routine
 from numcol.cpu.conv.scripts import Loop, Script, Strided, zeros
-from numcol.cpu.loops import first_match, fold, in_blocks, nest
+from numcol.cpu.primitives.loops import first_match, fold, in_blocks, nest
+from numcol.cpu.runtime.compiler import Compiled
+from numcol.jit.arithmetic import working
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, constant, resize
 from numcol.jit.tables import words_at

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol import dtypes, host
-from numcol.arithmetic import Finish
+from numcol.core import dtypes
+from numcol.cpu.columns.runs import fence
 from numcol.cpu.conv import vectors
 from numcol.cpu.conv.scripts import Strided
-from numcol.cpu.runs import fence
+from numcol.jit import host
+from numcol.jit.arithmetic import Finish
 from numcol.jit.memory import emit_store
 from numcol.jit.primitives import I32, I64, Value, resize, splat
 

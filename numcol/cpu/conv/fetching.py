@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.cpu.loops import repeat
-from numcol.cpu.runs import fetch_line
-from numcol.host import LINE
-from numcol.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div
+from numcol.cpu.columns.runs import fetch_line
+from numcol.cpu.primitives.loops import repeat
+from numcol.jit.host import LINE
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import emit_word

@@ -15,17 +15,17 @@ from numba import types
 from numba.core import cgutils
 from numba.core.datamodel import default_manager
 
-from numcol import tiling
-from numcol.arithmetic import Finish, working
-from numcol.conv_plan import ConvPlan, Course
-from numcol.cpu.compiler import Compiled, compile_function
+from numcol.core import tiles
+from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv import activations, elementwise, geometry, vectors
 from numcol.cpu.conv.elementwise import SIDE, Conversion
 from numcol.cpu.conv.scripts import Box, Job, Run, Script, Strided, cut, dense_steps, work_of
+from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import scalars
+from numcol.jit.arithmetic import Finish, working
 from numcol.jit.primitives import Value, compiled_only, inlined, rename, typed
 from numcol.jit.tables import word, words_at
-from numcol.tiling import Unsuitable
+from numcol.ops.conv.plan import ConvPlan, PassDim
 
 _TILE_NUMBERS = 4096
 
@@ -191,14 +191,14 @@ def of_sums(
         digits = (
             sorted(zip(map(abs, array.steps), extents, strict=True)) for array in (outputs[0], arrays[-1])
         )
-        return sum(1 / tiling.contiguous_bytes(plan.finish.accumulator.itemsize, own) for own in digits)
+        return sum(1 / tiles.contiguous_bytes(plan.finish.accumulator.itemsize, own) for own in digits)
 
     def write(script: Script, box: Box) -> None:
         finish_tile(
             script, plan.finish, [*map(len, box)], sums(script, box), [a.within(box) for a in outputs]
         )
 
-    extents = tiling.shrink(shape, lambda extents: math.prod(extents) <= _TILE_NUMBERS, pieces)
+    extents = tiles.shrink(shape, lambda extents: math.prod(extents) <= _TILE_NUMBERS, pieces)
     cuts = [
         cut(size, extent, {array.buffer: array.steps[axis] for array in arrays})
         for axis, (size, extent) in enumerate(zip(shape, extents, strict=True))
@@ -211,7 +211,7 @@ def apart(plan: ConvPlan) -> tuple[ConvPlan, Run]:
     dtype = plan.finish.accumulator
     if plan.finish.result != dtype:
         raise Unsuitable
-    pointwise = tuple(Course(1, 1, 1, 0, size) for size in plan.result.shape[3:])
+    pointwise = tuple(PassDim(1, 1, 1, 0, size) for size in plan.result.shape[3:])
     view = geometry.geometry(plan._replace(image=plan.result), pointwise)
 
     def sums(script: Script, box: Box) -> Strided:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.cpu.compiler import Compiled, emit_call
+from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv import marching, microkernel
 from numcol.cpu.conv.clipping import AXES, EXTENTS, NUMBER, Extent
 from numcol.cpu.conv.geometry import FIRST_PIXEL, Geometry
@@ -19,8 +19,8 @@ from numcol.cpu.conv.interpreter import SCRATCH, routine
 from numcol.cpu.conv.microkernel import BAND_WORDS, RUN_WORDS, Terms
 from numcol.cpu.conv.scripts import Loop, Script, Strided, even_extent
 from numcol.cpu.conv.staging import Reading
-from numcol.cpu.words import Word, counting, variables
-from numcol.indexmath import ceil_div
+from numcol.cpu.primitives.words import Word, counting, variables
+from numcol.cpu.runtime.compiler import Compiled, emit_call
 from numcol.jit.primitives import Value
 
 _FRAME, _EXTENTS, _NUMBER = range(4, 7)  # among the operands; the kernel finds its tables in the frame
@@ -231,14 +231,14 @@ class Fitter(NamedTuple):
             self.reading.first.buffer != SCRATCH,
             _HEAD_WORDS + _AXIS_WORDS * len(self.windows),
         )
-        for index, (course, count) in enumerate(zip(self.view.courses, self.windows, strict=True)):
+        for index, (dim, count) in enumerate(zip(self.view.dims, self.windows, strict=True)):
             weights = (self.view.tap_numbers[index][:2] * self.tap_step).tolist()
             axes += _Axis(
-                *course[:3], count, first_list + len(lists), in_place, sums.buffer != SCRATCH,
+                *dim[:3], count, first_list + len(lists), in_place, sums.buffer != SCRATCH,
                 sums.steps[FIRST_PIXEL + index], weights[0], weights[-1] - weights[0],
             )  # fmt: skip
-            step = course.stride if in_place else self.reading.first.steps[FIRST_PIXEL + index]
-            taps = np.arange(course.kernel) * course.dilation if in_place else self.reading.taps[index]
+            step = dim.stride if in_place else self.reading.first.steps[FIRST_PIXEL + index]
+            taps = np.arange(dim.kernel) * dim.dilation if in_place else self.reading.taps[index]
             lists += [*(np.arange(count) * step).tolist(), *taps.tolist()]
         return axes + lists
 

@@ -5,20 +5,21 @@ import math
 
 import numpy as np
 
-from numcol.arrays.numpy import address_of
-from numcol.conv_plan import Addresses, ConvPlan, Program
-from numcol.cpu import threads
-from numcol.cpu.compiler import Compiled, compile_function
-from numcol.jit import conv_general
+from numcol.cpu.runtime import threads
+from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit.primitives import rename
 from numcol.jit.tables import word
+from numcol.ops.conv import algorithm
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import Addresses, Program
+from numcol.runtime.arrays.numpy import address_of
 
 _COST = 16  # a product takes as long here as so many bytes take to copy
 
 
 @functools.cache
-def _kernel(form: conv_general.Form) -> Compiled:
-    convolve = conv_general.convolve_one(form)
+def _kernel(form: algorithm.Form) -> Compiled:
+    convolve = algorithm.convolve_one(form)
 
     def kernel(
         table: int, addresses: int, target: int, weights: int, scratch: int, thread: int, threads: int
@@ -32,15 +33,15 @@ def _kernel(form: conv_general.Form) -> Compiled:
 
 def conv(plan: ConvPlan) -> Program:
     (batch, groups, filters), launches = plan.result.shape[:3], []
-    for courses in plan.passes:
-        outputs = batch * groups * filters * math.prod(course.windows for course in courses)
-        products = outputs * plan.image.shape[2] * math.prod(course.kernel for course in courses)
-        table = np.array([outputs, groups * filters, *conv_general.records(plan, courses)], np.int64)
-        kernel = _kernel(conv_general.form(plan))
+    for dims in plan.passes:
+        outputs = batch * groups * filters * math.prod(dim.windows for dim in dims)
+        products = outputs * plan.image.shape[2] * math.prod(dim.kernel for dim in dims)
+        table = np.array([outputs, groups * filters, *algorithm.records(plan, dims)], np.int64)
+        kernel = _kernel(algorithm.form(plan))
         launches.append(threads.launcher(kernel, table, 0, outputs, (outputs + products) * _COST))
 
     def run(addresses: Addresses, stream: int) -> None:
-        words = np.array(conv_general.address_words(plan.operands, addresses), np.int64)
+        words = np.array(algorithm.address_words(plan.operands, addresses), np.int64)
         for launch in launches:
             launch(address_of(words), 0, 0, stream)
 
@@ -49,4 +50,4 @@ def conv(plan: ConvPlan) -> Program:
 
 def weight_gradient(plan: ConvPlan) -> Program:
     run = conv(plan.weight_gradient_as_forward()).run
-    return Program(lambda addresses, stream: run(conv_general.gradient_addresses(addresses), stream))
+    return Program(lambda addresses, stream: run(algorithm.gradient_addresses(addresses), stream))

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol import indexmath, tiling
-from numcol.conv_plan import FIRST_OPERAND, IMAGE, PACKED, RESULT, WEIGHT, ConvPlan, Course, Pass, View
+from numcol.core import indexmath, tiles
+from numcol.core.axes import contiguous_strides
+from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.scripts import Cut, Strided, cut
-from numcol.indexmath import ceil_div
-from numcol.plan import contiguous_strides
+from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
+from numcol.ops.program import FIRST_OPERAND, IMAGE, PACKED, RESULT, WEIGHT
 
 GROUP, CHANNEL, FIRST_PIXEL = range(3)  # the axes of an image; in an output, filters take the channels' place
 _FEW_TAPS = 64
@@ -21,7 +22,7 @@ _ROW_OVERHEAD = 32  # starting a row of a tile costs about as much as so many pi
 
 
 class Geometry(NamedTuple):
-    courses: tuple[Course, ...]  # the batch first, then as the axes lie in the image, outermost first
+    dims: tuple[PassDim, ...]  # the batch first, then as the axes lie in the image, outermost first
     sizes: tuple[int, ...]
     border: int
     image: Strided  # (groups, channels, *pixels)
@@ -35,11 +36,11 @@ class Geometry(NamedTuple):
 
     @property
     def windows(self) -> list[int]:
-        return [course.windows for course in self.courses]
+        return [dim.windows for dim in self.dims]
 
     @property
     def taps(self) -> int:
-        return math.prod(course.kernel for course in self.courses)
+        return math.prod(dim.kernel for dim in self.dims)
 
     @property
     def has_zeros(self) -> bool:
@@ -48,47 +49,45 @@ class Geometry(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
-        return any(map(Course.is_padded, self.courses, self.sizes))
+        return any(map(PassDim.is_padded, self.dims, self.sizes))
 
     def inside(self, axis: int) -> range:
         """The windows that have no tap in the padding."""
-        course = self.courses[axis]
-        starts = self.sizes[axis] - indexmath.span(course.kernel, course.dilation) + 1
-        return range(*indexmath.steps_within(-course.before, course.stride, 0, starts, course.windows))
+        dim = self.dims[axis]
+        starts = self.sizes[axis] - indexmath.span(dim.kernel, dim.dilation) + 1
+        return range(*indexmath.steps_within(-dim.before, dim.stride, 0, starts, dim.windows))
 
     @property
     def share_inside(self) -> float:
         """Of all the taps of all the windows, those in the image."""
         share = 1.0
-        for course, size in zip(self.courses, self.sizes, strict=True):
-            starts = (tap * course.dilation - course.before for tap in range(course.kernel))
-            inside = (
-                range(*indexmath.steps_within(at, course.stride, 0, size, course.windows)) for at in starts
-            )
-            share *= sum(map(len, inside)) / (course.kernel * course.windows)
+        for dim, size in zip(self.dims, self.sizes, strict=True):
+            starts = (tap * dim.dilation - dim.before for tap in range(dim.kernel))
+            inside = (range(*indexmath.steps_within(at, dim.stride, 0, size, dim.windows)) for at in starts)
+            share *= sum(map(len, inside)) / (dim.kernel * dim.windows)
         return share
 
     def _alike(self, axis: int, extent: int) -> list[range]:
         """Stretches of windows within which tiles differ only in where they lie. Where taps are further apart
         than two tiles, each is read on its own: so it is enough that none of them crosses an edge."""
-        course = self.courses[axis]
+        dim = self.dims[axis]
         if (
             self.border != indexmath.CONSTANT
-            or course.dilation < 2 * extent * course.stride
-            or course.kernel > _FEW_TAPS
+            or dim.dilation < 2 * extent * dim.stride
+            or dim.kernel > _FEW_TAPS
         ):
             return [self.inside(axis)]
-        edges = {0, course.windows}
-        for tap in range(course.kernel):
-            start = tap * course.dilation - course.before
-            edges.update(indexmath.steps_within(start, course.stride, 0, self.sizes[axis], course.windows))
+        edges = {0, dim.windows}
+        for tap in range(dim.kernel):
+            start = tap * dim.dilation - dim.before
+            edges.update(indexmath.steps_within(start, dim.stride, 0, self.sizes[axis], dim.windows))
         return [range(*pair) for pair in itertools.pairwise(sorted(edges))]
 
     def pixels_read(self, extents: Sequence[int]) -> list[int]:
         """About how many pixels of each axis so many windows need."""
         return [
-            min(count * course.kernel, indexmath.reach(count, course.kernel, course.stride, course.dilation))
-            for course, count in zip(self.courses, extents, strict=True)
+            min(count * dim.kernel, indexmath.reach(count, dim.kernel, dim.stride, dim.dilation))
+            for dim, count in zip(self.dims, extents, strict=True)
         ]
 
     def tile_extents(self, most_windows: int, most_pixels: int, least_windows: int) -> list[int]:
@@ -104,14 +103,14 @@ class Geometry(NamedTuple):
             *outer, row = self.pixels_read(extents)
             return math.prod(outer) * (row + _ROW_OVERHEAD) / math.prod(extents)
 
-        return tiling.shrink(self.windows, fits, cost)
+        return tiles.shrink(self.windows, fits, cost)
 
     def pixel_cuts(self, extents: Sequence[int]) -> list[Cut]:
         cuts = []
-        for axis, (course, extent) in enumerate(zip(self.courses, extents, strict=True)):
+        for axis, (dim, extent) in enumerate(zip(self.dims, extents, strict=True)):
             steps = self.output_steps(FIRST_PIXEL + axis)
-            steps[IMAGE] = course.stride * self.image.steps[FIRST_PIXEL + axis]
-            cuts.append(cut(course.windows, extent, steps, *self._alike(axis, extent)))
+            steps[IMAGE] = dim.stride * self.image.steps[FIRST_PIXEL + axis]
+            cuts.append(cut(dim.windows, extent, steps, *self._alike(axis, extent)))
         return cuts
 
     def output_steps(self, axis: int) -> dict[int, int]:
@@ -123,10 +122,10 @@ class Geometry(NamedTuple):
 
 def _merged(view: Geometry, axis: int) -> Geometry | None:
     """Joins an axis to the next, where both have one tap and their windows continue each other."""
-    (outer, inner), at = view.courses[axis : axis + 2], FIRST_PIXEL + axis
+    (outer, inner), at = view.dims[axis : axis + 2], FIRST_PIXEL + axis
     if not all(
-        course[:4] == (1, 1, course.dilation, 0) and course.windows == size
-        for course, size in zip((outer, inner), view.sizes[axis:], strict=False)
+        dim[:4] == (1, 1, dim.dilation, 0) and dim.windows == size
+        for dim, size in zip((outer, inner), view.sizes[axis:], strict=False)
     ):
         return None
     arrays = view.image, *view.outputs
@@ -139,7 +138,7 @@ def _merged(view: Geometry, axis: int) -> Geometry | None:
     image, *outputs = (own._replace(steps=without(own.steps, at)) for own in arrays)
     windows, tap = outer.windows * inner.windows, view.tap_places[axis][0] + view.tap_places[axis + 1][0]
     return Geometry(
-        without(view.courses, axis, inner._replace(windows=windows)),
+        without(view.dims, axis, inner._replace(windows=windows)),
         without(view.sizes, axis, windows),
         view.border,
         image,
@@ -149,9 +148,9 @@ def _merged(view: Geometry, axis: int) -> Geometry | None:
     )
 
 
-def geometry(plan: ConvPlan, courses: Pass) -> Geometry:
-    view = _axis_by_axis(plan, courses)
-    for axis in reversed(range(len(courses))):
+def geometry(plan: ConvPlan, dims: Pass) -> Geometry:
+    view = _axis_by_axis(plan, dims)
+    for axis in reversed(range(len(dims))):
         view = _merged(view, axis) or view
     return view
 
@@ -164,7 +163,7 @@ class Phases(NamedTuple):
 
     def shifts(self, plan: ConvPlan, tap_step: int) -> dict[int, np.ndarray]:
         """How far from the first pass's each one's buffers lie."""
-        firsts = np.array([[(c.first_tap, c.first_output) for c in courses] for courses in self.passes])
+        firsts = np.array([[(c.first_tap, c.first_output) for c in dims] for dims in self.passes])
         taps, outputs = (firsts - firsts[0]).transpose(2, 0, 1)
         views = {RESULT: plan.result, **dict(enumerate(plan.operands, FIRST_OPERAND))}
         shifts = {buffer: outputs @ view.strides[3:] for buffer, view in views.items()}
@@ -173,34 +172,32 @@ class Phases(NamedTuple):
 
 def phases(plan: ConvPlan) -> list[Phases]:
     found = collections.defaultdict(list)
-    for courses in plan.passes:
-        found[tuple((*course[:5], course.tap_stride, course.output_stride) for course in courses)].append(
-            courses
-        )
+    for dims in plan.passes:
+        found[tuple((*dim[:5], dim.tap_stride, dim.output_stride) for dim in dims)].append(dims)
     return [Phases(geometry(plan, passes[0]), passes) for passes in found.values()]
 
 
-def _axis_by_axis(plan: ConvPlan, courses: Pass) -> Geometry:
+def _axis_by_axis(plan: ConvPlan, dims: Pass) -> Geometry:
     image, weight = plan.image, plan.weight
-    order = sorted(range(3, 3 + len(courses)), key=lambda axis: -abs(image.strides[axis]) or -math.inf)
-    along = [(axis, courses[axis - 3]) for axis in order]
+    order = sorted(range(3, 3 + len(dims)), key=lambda axis: -abs(image.strides[axis]) or -math.inf)
+    along = [(axis, dims[axis - 3]) for axis in order]
 
     def output(buffer: int, view: View) -> Strided:
         start, steps = 0, [*view.strides[1:3], view.strides[0]]
-        for axis, course in along:
-            start += course.first_output * view.strides[axis]
-            steps.append(course.output_stride * view.strides[axis])
+        for axis, dim in along:
+            start += dim.first_output * view.strides[axis]
+            steps.append(dim.output_stride * view.strides[axis])
         return Strided(buffer, start, tuple(steps))
 
     first_tap, tap_steps, numbers = 0, [*weight.strides[:3], 0], [range(1)]
-    for axis, course in along:
-        first_tap += course.first_tap * weight.strides[axis]
-        tap_steps.append(course.tap_stride * weight.strides[axis])
+    for axis, dim in along:
+        first_tap += dim.first_tap * weight.strides[axis]
+        tap_steps.append(dim.tap_stride * weight.strides[axis])
         step = math.prod(weight.shape[axis + 1 :])
-        first, stride = course.first_tap * step, course.tap_stride * step
-        numbers.append(range(first, first + course.kernel * stride, stride))
+        first, stride = dim.first_tap * step, dim.tap_stride * step
+        numbers.append(range(first, first + dim.kernel * stride, stride))
     return Geometry(
-        (Course(1, 1, 1, 0, image.shape[0]), *[course for _, course in along]),
+        (PassDim(1, 1, 1, 0, image.shape[0]), *[dim for _, dim in along]),
         operator.itemgetter(0, *order)(image.shape),
         plan.border,
         Strided(IMAGE, 0, operator.itemgetter(1, 2, 0, *order)(image.strides)),

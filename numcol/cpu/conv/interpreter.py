@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from numcol import host
-from numcol.cpu.compiler import Compiled, call_address, compile_function
+from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.fetching import BASES, END, NEXT
-from numcol.indexmath import ceil_div
-from numcol.jit import tables
+from numcol.cpu.runtime.compiler import Compiled, call_address, compile_function
+from numcol.jit import host, tables
 from numcol.jit.memory import emit_store
 from numcol.jit.primitives import I64, Value, compiled_only, rename, typed
 from numcol.jit.tables import word

@@ -12,20 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol import dtypes, host
-from numcol.conv_plan import Course
-from numcol.cpu.compiler import Compiled
+from numcol.core import dtypes
+from numcol.core.indexmath import ceil_div
+from numcol.cpu.columns.runs import fetch_line
 from numcol.cpu.conv import ending, fetching, scripts, vectors
 from numcol.cpu.conv.ending import Ending
 from numcol.cpu.conv.interpreter import TABLE, routine
 from numcol.cpu.conv.microkernel import Region, changed_if
 from numcol.cpu.conv.scripts import Job, Loop, Script, Strided
-from numcol.cpu.loops import first_match, fold, repeat
-from numcol.cpu.runs import fetch_line
-from numcol.indexmath import ceil_div
+from numcol.cpu.primitives.loops import first_match, fold, repeat
+from numcol.cpu.runtime.compiler import Compiled
+from numcol.jit import host
 from numcol.jit.memory import emit_load
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
+from numcol.ops.conv.plan import PassDim
 
 _MOST_DEPTH = 9  # each row of taps takes a general register
 _SPARE_REGISTERS = 4  # for a pixel, a weight, the bias and the floor
@@ -73,13 +74,13 @@ class _Record(NamedTuple):
     repeat_steps: Any  # in the pixels, the weights, the sums and the bias
 
 
-def gait(dtype: np.dtype, courses: Sequence[Course]) -> Gait | None:
+def gait(dtype: np.dtype, dims: Sequence[PassDim]) -> Gait | None:
     """None where the windows of a row share no pixels, or the registers are too few."""
-    *outer, last = courses
+    *outer, last = dims
     advance, uneven = divmod(last.stride, last.dilation)
     if uneven or advance >= last.kernel or dtypes.is_complex(dtype):
         return None
-    found = Gait(dtype, last.kernel, advance, math.prod(course.kernel for course in outer))
+    found = Gait(dtype, last.kernel, advance, math.prod(dim.kernel for dim in outer))
     fits = found.depth <= _MOST_DEPTH and found.span + _SPARE_REGISTERS <= vectors.registers()
     return found if fits else None
 

@@ -17,14 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from numcol import dtypes, host
-from numcol.arithmetic import INT32, Product
-from numcol.cpu.compiler import Compiled
+from numcol.core import dtypes
 from numcol.cpu.conv import dots, fetching
 from numcol.cpu.conv.dots import Dot
 from numcol.cpu.conv.interpreter import TABLE, routine
 from numcol.cpu.conv.scripts import Loop, Script, Strided
-from numcol.cpu.loops import repeat
+from numcol.cpu.primitives.loops import repeat
+from numcol.cpu.runtime.compiler import Compiled
+from numcol.jit import host
+from numcol.jit.arithmetic import INT32, Product
 from numcol.jit.primitives import I64, Value, assembly
 from numcol.jit.tables import words_at
 

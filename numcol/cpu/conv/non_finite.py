@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from numcol import indexmath
-from numcol.conv_plan import FIRST_OPERAND, PACKED, RESULT, WEIGHT, Addresses, ConvPlan, Course, Pass
+from numcol.core import indexmath
+from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv import general, packing
 from numcol.cpu.conv.packing import Panels
 from numcol.cpu.conv.scripts import Run
-from numcol.indexmath import ceil_div
+from numcol.ops.conv.plan import ConvPlan, Pass, PassDim
+from numcol.ops.program import FIRST_OPERAND, PACKED, RESULT, WEIGHT, Addresses
 
 _MOST_PARTS = 64  # of a pass: more would take too long to plan
 _MOST_MENDED = 4  # weights
@@ -29,31 +30,29 @@ def _finite(plan: ConvPlan, panels: Panels, addresses: Addresses) -> np.ndarray:
     return np.asarray(np.isfinite(weights)).reshape(ceil_div(panels.groups, scheme.groups), -1, *inner)
 
 
-def _some_windows(course: Course, start: int, stop: int) -> Course:
-    return course._replace(
-        before=course.before - start * course.stride,
+def _some_windows(dim: PassDim, start: int, stop: int) -> PassDim:
+    return dim._replace(
+        before=dim.before - start * dim.stride,
         windows=stop - start,
-        first_output=course.first_output + start * course.output_stride,
+        first_output=dim.first_output + start * dim.output_stride,
     )
 
 
-def _parts(course: Course, size: int, spoiled: Sequence[int]) -> Iterator[Course]:
+def _parts(dim: PassDim, size: int, spoiled: Sequence[int]) -> Iterator[PassDim]:
     """`spoiled` has the taps of the whole weight, along this axis, that are to stay inside the image."""
-    places = (divmod(tap - course.first_tap, course.tap_stride) for tap in spoiled)
+    places = (divmod(tap - dim.first_tap, dim.tap_stride) for tap in spoiled)
     insides = {
-        tap: indexmath.steps_within(
-            tap * course.dilation - course.before, course.stride, 0, size, course.windows
-        )
+        tap: indexmath.steps_within(tap * dim.dilation - dim.before, dim.stride, 0, size, dim.windows)
         for tap, rest in places
-        if not rest and 0 <= tap < course.kernel
+        if not rest and 0 <= tap < dim.kernel
     }
-    for start, stop in itertools.pairwise(sorted({0, course.windows, *itertools.chain(*insides.values())})):
+    for start, stop in itertools.pairwise(sorted({0, dim.windows, *itertools.chain(*insides.values())})):
         low = max((tap + 1 for tap, inside in insides.items() if start < inside[0]), default=0)
-        high = min((tap for tap, inside in insides.items() if start >= inside[1]), default=course.kernel)
-        some = course._replace(
+        high = min((tap for tap, inside in insides.items() if start >= inside[1]), default=dim.kernel)
+        some = dim._replace(
             kernel=max(high - low, 0),
-            before=course.before - low * course.dilation,
-            first_tap=course.first_tap + low * course.tap_stride,
+            before=dim.before - low * dim.dilation,
+            first_tap=dim.first_tap + low * dim.tap_stride,
         )
         yield _some_windows(some, start, stop)
 
@@ -72,8 +71,8 @@ def in_parts(plan: ConvPlan, panels: Panels, runner: Callable[[ConvPlan], Run]) 
             np.unique(taps).tolist() for taps in np.nonzero(~np.frombuffer(finite, bool).reshape(kernel))
         ]
         parts = [
-            [[*_parts(*axis)] for axis in zip(courses, plan.image.shape[3:], spoiled, strict=True)]
-            for courses in plan.passes
+            [[*_parts(*axis)] for axis in zip(dims, plan.image.shape[3:], spoiled, strict=True)]
+            for dims in plan.passes
         ]
         if any(math.prod(map(len, axes)) > _MOST_PARTS for axes in parts):
             return general.conv(plan).run
@@ -86,23 +85,23 @@ def in_parts(plan: ConvPlan, panels: Panels, runner: Callable[[ConvPlan], Run]) 
     return run
 
 
-def _outside(courses: Pass, sizes: Sequence[int], taps: Sequence[int]) -> Iterator[Pass]:
+def _outside(dims: Pass, sizes: Sequence[int], taps: Sequence[int]) -> Iterator[Pass]:
     """Passes of one tap of the weight, over the windows that have it in the padding."""
     alone = [
-        course._replace(
+        dim._replace(
             kernel=1,
-            before=course.before - (tap - course.first_tap) // course.tap_stride * course.dilation,
+            before=dim.before - (tap - dim.first_tap) // dim.tap_stride * dim.dilation,
             first_tap=tap,
         )
-        for course, tap in zip(courses, taps, strict=True)
+        for dim, tap in zip(dims, taps, strict=True)
     ]
-    for axis, (course, size) in enumerate(zip(tuple(alone), sizes, strict=True)):
-        low, high = indexmath.steps_within(-course.before, course.stride, 0, size, course.windows)
-        for start, stop in (0, low), (high, course.windows):
-            alone[axis] = _some_windows(course, start, stop)
+    for axis, (dim, size) in enumerate(zip(tuple(alone), sizes, strict=True)):
+        low, high = indexmath.steps_within(-dim.before, dim.stride, 0, size, dim.windows)
+        for start, stop in (0, low), (high, dim.windows):
+            alone[axis] = _some_windows(dim, start, stop)
             if all(each.windows for each in alone):
                 yield tuple(alone)
-        alone[axis] = _some_windows(course, low, high)
+        alone[axis] = _some_windows(dim, low, high)
 
 
 def mended(plan: ConvPlan, panels: Panels, skipping: Run, exact: Run) -> Run:

@@ -15,12 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from numcol import dtypes, host
-from numcol.arithmetic import INT32, working
-from numcol.arrays.numpy import address_of
-from numcol.conv_plan import IMAGE, PACKED, WEIGHT, WORKSPACE, Addresses, ConvPlan, Packing
-from numcol.cpu import threads
-from numcol.cpu.compiler import Compiled
+from numcol.core import dtypes
+from numcol.core.axes import contiguous_strides
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv import elementwise, general, vectors
 from numcol.cpu.conv.elementwise import Conversion
 from numcol.cpu.conv.geometry import CHANNEL, GROUP, Geometry
@@ -38,13 +36,17 @@ from numcol.cpu.conv.scripts import (
     even_extent,
     round_up,
 )
-from numcol.cpu.loops import fold
-from numcol.indexmath import ceil_div
+from numcol.cpu.primitives.loops import fold
+from numcol.cpu.runtime import threads
+from numcol.cpu.runtime.compiler import Compiled
+from numcol.jit import host
+from numcol.jit.arithmetic import INT32, working
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
-from numcol.plan import contiguous_strides
-from numcol.tiling import Unsuitable
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import IMAGE, PACKED, WEIGHT, WORKSPACE, Addresses, Packing
+from numcol.runtime.arrays.numpy import address_of
 
 _FLAG = WORKSPACE  # while packing, this buffer is the flag: unlike PACKED, it does not move with the tile
 _FLAG_BYTES = host.LINE

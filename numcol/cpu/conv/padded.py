@@ -5,23 +5,22 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numcol import indexmath
-from numcol.arrays.base import HOST, Array
-from numcol.arrays.numpy import NUMPY, address_of
-from numcol.conv_plan import IMAGE, Addresses, ConvPlan
+from numcol.core import indexmath
+from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.scripts import Run, bytes_in, dense_steps
-from numcol.tiling import Unsuitable
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import IMAGE, Addresses
+from numcol.runtime.arrays.base import HOST, Array
+from numcol.runtime.arrays.numpy import NUMPY, address_of
 
 _MODES = {border: name for name, border in indexmath.BORDERS.items()}
 _MOST_GROWTH, _SMALL_BYTES = 8, 64 << 20  # of the copy: beside the image and the result, or in any case
 
 
 def _pads(plan: ConvPlan, axis: int) -> tuple[int, int]:
-    courses = [courses[axis] for courses in plan.passes if courses[axis].kernel]
-    stops = (indexmath.reach(course.windows, *course[:3]) - course.before for course in courses)
-    return max([0, *(course.before for course in courses)]), max(
-        [0, *(s - plan.image.shape[3 + axis] for s in stops)]
-    )
+    dims = [dims[axis] for dims in plan.passes if dims[axis].kernel]
+    stops = (indexmath.reach(dim.windows, *dim[:3]) - dim.before for dim in dims)
+    return max([0, *(dim.before for dim in dims)]), max([0, *(s - plan.image.shape[3 + axis] for s in stops)])
 
 
 def with_copy(plan: ConvPlan) -> tuple[ConvPlan, Callable[[Run], Run]]:
@@ -34,11 +33,8 @@ def with_copy(plan: ConvPlan) -> tuple[ConvPlan, Callable[[Run], Run]]:
     if shape == image.shape or size > max(_MOST_GROWTH * bytes_in(image, plan.result), _SMALL_BYTES):
         raise Unsuitable
     passes = tuple(
-        tuple(
-            course._replace(before=course.before - pad[0])
-            for course, pad in zip(courses, pads[3:], strict=True)
-        )
-        for courses in plan.passes
+        tuple(dim._replace(before=dim.before - pad[0]) for dim, pad in zip(dims, pads[3:], strict=True))
+        for dims in plan.passes
     )
     strides = tuple(step * (length > 1) for step, length in zip(steps, shape, strict=True))
     bits = np.dtype(f"u{image.dtype.itemsize}") if image.dtype.itemsize <= 8 else image.dtype

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import host, indexmath
-from numcol.conv_plan import Course
+from numcol.core import indexmath
+from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv import fitting, marching, matrices, microkernel, scripts
 from numcol.cpu.conv.ending import Ending
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP, Geometry
@@ -24,7 +24,8 @@ from numcol.cpu.conv.packing import Panels
 from numcol.cpu.conv.schemes import MARCHING, Scheme
 from numcol.cpu.conv.scripts import Box, Job, Loop, Script, Strided, round_up
 from numcol.cpu.conv.staging import Reading
-from numcol.indexmath import ceil_div
+from numcol.jit import host
+from numcol.ops.conv.plan import PassDim
 
 _MOST_REGIONS = 64  # beyond this, most would be too small to fill the microkernel
 
@@ -38,11 +39,11 @@ class Factors(NamedTuple):
     channels: int
 
 
-def _tap_ranges(course: Course, size: int, windows: range) -> Iterator[tuple[slice, slice]]:
+def _tap_ranges(dim: PassDim, size: int, windows: range) -> Iterator[tuple[slice, slice]]:
     """Stretches of the windows, each with the taps that it has inside the image."""
-    positions = np.arange(windows.start, windows.stop) * course.stride - course.before
+    positions = np.arange(windows.start, windows.stop) * dim.stride - dim.before
     ends = np.minimum(
-        np.maximum((np.array([[0], [size]]) - positions - 1) // course.dilation + 1, 0), course.kernel
+        np.maximum((np.array([[0], [size]]) - positions - 1) // dim.dilation + 1, 0), dim.kernel
     )
     edges = [0, *((ends[:, 1:] != ends[:, :-1]).any(0).nonzero()[0] + 1).tolist(), len(windows)]
     for start, stop in itertools.pairwise(edges):
@@ -52,8 +53,7 @@ def _tap_ranges(course: Course, size: int, windows: range) -> Iterator[tuple[sli
 def _count_regions(view: Geometry) -> int:
     """At most. Only windows at the border lose taps, and no two stretches of them lose the same."""
     return math.prod(
-        min(course.windows - len(view.inside(axis)), 2 * course.kernel) + 1
-        for axis, course in enumerate(view.courses)
+        min(dim.windows - len(view.inside(axis)), 2 * dim.kernel) + 1 for axis, dim in enumerate(view.dims)
     )
 
 
@@ -90,7 +90,7 @@ class Multiplier:
         scheme = panels.scheme
         self.shape = scheme.shape.for_sums_of(view.taps * chunk, ceil_div(panels.channels, chunk))
         self.view, self.scheme, self.skips = view, scheme, skips and skips_padding(view, scheme)
-        self.gait = marching.gait(scheme.shape.dtype, view.courses) if scheme.kernel == MARCHING else None
+        self.gait = marching.gait(scheme.shape.dtype, view.dims) if scheme.kernel == MARCHING else None
         self.fits_later = False  # whether the tile is a stencil
         self._bands: dict[object, Bands] = {}
 
@@ -106,16 +106,16 @@ class Multiplier:
 
     def _row(self, factors: Factors) -> int:
         """The terms in a row of taps."""
-        return factors.channels * self.view.courses[-1].kernel
+        return factors.channels * self.view.dims[-1].kernel
 
     def _regions(self, factors: Factors, windows: Box, sums: Strided) -> Iterator[Region]:
         view, reading, axes = self.view, factors.reading, []
         for axis, span in enumerate(windows):
-            course, inside, rows = view.courses[axis], view.inside(axis), np.arange(len(span))
+            dim, inside, rows = view.dims[axis], view.inside(axis), np.arange(len(span))
             whole = (
                 self.fits_later or not self.skips or (inside.start <= span.start and span.stop <= inside.stop)
             )
-            stretches = [(slice(None), slice(None))] if whole else _tap_ranges(course, view.sizes[axis], span)
+            stretches = [(slice(None), slice(None))] if whole else _tap_ranges(dim, view.sizes[axis], span)
             steps = reading.first.steps[FIRST_PIXEL + axis], sums.steps[FIRST_PIXEL + axis]
             terms = reading.taps[axis], view.tap_numbers[axis] * factors.panels.tap_step
             axes.append([
@@ -126,11 +126,11 @@ class Multiplier:
             yield Region._make(map(offsets, zip(*chosen, strict=True)))
 
     def _marches(self, job: Job, gait: Gait, factors: Factors, windows: Box, sums: Strided) -> Marches:
-        (*outer, span), course = windows, self.view.courses[-1]
+        (*outer, span), dim = windows, self.view.dims[-1]
         low, high = 0, (len(span) - 1) * gait.advance + gait.span
         if self.skips and not self.fits_later:
-            start = span.start * course.stride - course.before
-            low, high = indexmath.steps_within(start, course.dilation, 0, self.view.sizes[-1], high)
+            start = span.start * dim.stride - dim.before
+            low, high = indexmath.steps_within(start, dim.dilation, 0, self.view.sizes[-1], high)
         first_tap = self.view.tap_numbers[-1][0] * factors.panels.tap_step
         regions = (
             region._replace(right_terms=region.right_terms + first_tap)

@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import dtypes, host
-from numcol.conv_plan import ConvPlan, View
+from numcol.core import dtypes
+from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv import dots, finishing, geometry, marching, matrices, microkernel, vectors
 from numcol.cpu.conv.dots import Dot
 from numcol.cpu.conv.elementwise import SIDE, Conversion
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP
 from numcol.cpu.conv.microkernel import Shape
 from numcol.cpu.conv.scripts import Box, Loop, Script, Strided, round_up
-from numcol.indexmath import ceil_div
+from numcol.jit import host
+from numcol.ops.conv.plan import ConvPlan, View
 
 ALONG_GROUPS, ALONG_FILTERS, ALONG_PIXELS = GROUP, CHANNEL, FIRST_PIXEL
 VECTORS, MARCHING, MATRICES = "vectors", "marching", "matrices"  # the first takes passes that cannot march
@@ -152,7 +153,7 @@ def _with_filter_rows(dtype: np.dtype, filters: int) -> Scheme:
 
 def _marching(plan: ConvPlan) -> list[Scheme]:
     dtype, view = plan.product.accumulator, geometry.geometry(plan, plan.passes[-1])
-    if plan.weight.shape[2] > 1 or not marching.gait(dtype, view.courses):
+    if plan.weight.shape[2] > 1 or not marching.gait(dtype, view.dims):
         return []
     return [_with_vectors(dtype, ALONG_GROUPS)[0]._replace(kernel=MARCHING)]
 
@@ -192,17 +193,17 @@ def _moving_cycles(scheme: Scheme, view: View, whole: int) -> float:
 def _cycles(plan: ConvPlan, scheme: Scheme) -> float:
     """For each output. The image's size has next to no say, so a new one seldom compiles."""
     groups, filters, channels = plan.weight.shape[:3]
-    courses = plan.passes[-1]
-    products: float = scheme.terms(channels) * math.prod(course.kernel for course in courses)
+    dims = plan.passes[-1]
+    products: float = scheme.terms(channels) * math.prod(dim.kernel for dim in dims)
     if scheme.along == ALONG_PIXELS and filters >= _MANY_VECTORS * scheme.lanes:
         return math.inf
     if scheme.joins_rows:
-        halos = ((course.kernel - 1) * course.dilation // course.stride for course in courses)
+        halos = ((dim.kernel - 1) * dim.dilation // dim.stride for dim in dims)
         products *= math.prod(1 + min(halo / _USUAL_ROW, 1) for halo in halos)
-        products *= scheme.lanes if all(course.windows == 1 < course.kernel for course in courses) else 1
+        products *= scheme.lanes if all(dim.windows == 1 < dim.kernel for dim in dims) else 1
     if scheme.shape.vectors > 2 and products * scheme.shape.vectors * host.VECTOR_BYTES >= _LARGE_PANEL:
         products *= _LARGE_CHARGE
-    pixels = channels / filters * math.prod(min(course.stride, course.kernel) for course in courses)
+    pixels = channels / filters * math.prod(min(dim.stride, dim.kernel) for dim in dims)
     moving = pixels * _moving_cycles(scheme, plan.image, scheme.groups)
     moving += _moving_cycles(scheme, plan.result, scheme.shape.widths[-1])
     return products * product_cycles(scheme, groups, filters) + moving

@@ -15,14 +15,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import host
-from numcol.conv_plan import FIRST_OPERAND, IMAGE, RESULT, Addresses, ConvPlan, View
-from numcol.cpu import threads
-from numcol.cpu.compiler import Compiled
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv import fetching, interpreter
 from numcol.cpu.conv.interpreter import CALL_WORDS, COUNTER_BYTES, SCRATCH, TABLE, TILE_WORDS, Call, Header
-from numcol.indexmath import ceil_div
-from numcol.tiling import Unsuitable
+from numcol.cpu.runtime import threads
+from numcol.cpu.runtime.compiler import Compiled
+from numcol.jit import host
+from numcol.ops.conv.plan import ConvPlan, View
+from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, Addresses
 
 Run = Callable[[Addresses, int], None]
 Box = Sequence[range]

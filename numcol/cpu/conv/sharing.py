@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from numcol.cpu import threads
-from numcol.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div
+from numcol.cpu.runtime import threads
 
 _PLENTY = 12  # tiles for each thread: with more, an uneven share costs little
 _SEARCHED_AXES = 4

@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import indexmath
-from numcol.conv_plan import IMAGE, Course
+from numcol.core import indexmath
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv import elementwise
 from numcol.cpu.conv.elementwise import Conversion
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP, Geometry
 from numcol.cpu.conv.scripts import Box, Script, Strided, round_up
-from numcol.indexmath import ceil_div
-from numcol.tiling import Unsuitable
+from numcol.ops.conv.plan import PassDim
+from numcol.ops.program import IMAGE
 
 _MOST_PIECES = 1024  # of one tile; more come only from padding that mirrors an axis again and again
 
@@ -63,26 +64,24 @@ class Copy(NamedTuple):
 def in_place(script: Script, view: Geometry, box: Box) -> Reading:
     """`box` has the groups, the channels and the windows."""
     groups, channels, *windows = box
-    axes = list(zip(view.courses, view.image.steps[FIRST_PIXEL:], strict=True))
-    starts = [
-        span.start * course.stride - course.before for span, course in zip(windows, view.courses, strict=True)
-    ]
+    axes = list(zip(view.dims, view.image.steps[FIRST_PIXEL:], strict=True))
+    starts = [span.start * dim.stride - dim.before for span, dim in zip(windows, view.dims, strict=True)]
     fresh = []  # what the tiles before this one have not read
-    for start, span, course, size in zip(starts, windows, view.courses, view.sizes, strict=True):
-        halo = max(indexmath.span(course.kernel, course.dilation) - course.stride, 0) if span.start else 0
-        fresh.append(range(max(start + halo, 0), min(start + indexmath.reach(len(span), *course[:3]), size)))
+    for start, span, dim, size in zip(starts, windows, view.dims, view.sizes, strict=True):
+        halo = max(indexmath.span(dim.kernel, dim.dilation) - dim.stride, 0) if span.start else 0
+        fresh.append(range(max(start + halo, 0), min(start + indexmath.reach(len(span), *dim[:3]), size)))
     if all(fresh):
         script.touches(view.image.within([groups, channels, *fresh]), [*map(len, (groups, channels, *fresh))])
-    steps = *view.image.steps[:FIRST_PIXEL], *(course.stride * step for course, step in axes)
+    steps = *view.image.steps[:FIRST_PIXEL], *(dim.stride * step for dim, step in axes)
     return Reading(
         view.image.at([groups.start, channels.start, *starts])._replace(steps=steps),
-        [np.arange(course.kernel) * (course.dilation * step) for course, step in axes],
+        [np.arange(dim.kernel) * (dim.dilation * step) for dim, step in axes],
     )
 
 
-def _strands(course: Course, windows: int, adjacent: bool) -> _Strands:
+def _strands(dim: PassDim, windows: int, adjacent: bool) -> _Strands:
     """With `adjacent`, neighbouring windows must be neighbours in the copy."""
-    kernel, stride, dilation = course[:3]
+    kernel, stride, dilation = dim[:3]
     places, step = range(0, kernel * dilation, dilation), math.gcd(stride, dilation * (kernel > 1))
     choices = [
         _Strands((0,), step, ceil_div(indexmath.reach(windows, kernel, stride, dilation), step)),
@@ -112,11 +111,11 @@ def _mirrored(positions: range, size: int, border: int) -> Iterator[tuple[int, i
 
 
 @functools.lru_cache(maxsize=64)  # a job's kinds of tile combine a few of each axis
-def _pieces(course: Course, size: int, border: int, windows: range, strands: _Strands) -> list[_Piece]:
-    first = windows.start * course.stride - course.before
-    stop = first + indexmath.reach(len(windows), *course[:3])
+def _pieces(dim: PassDim, size: int, border: int, windows: range, strands: _Strands) -> list[_Piece]:
+    first = windows.start * dim.stride - dim.before
+    stop = first + indexmath.reach(len(windows), *dim[:3])
     if isinstance(strands.starts, range) and first >= 0 and stop <= size:
-        return [_Piece(0, 0, strands.length, first, strands.step, course.kernel)]
+        return [_Piece(0, 0, strands.length, first, strands.step, dim.kernel)]
     pieces: list[_Piece] = []
     for strand, start in enumerate(strands.starts):
         positions = range(first + start, stop, strands.step)[: strands.length]
@@ -135,10 +134,10 @@ def _pieces(course: Course, size: int, border: int, windows: range, strands: _St
     return pieces
 
 
-def _tap_offsets(course: Course, strands: _Strands, strand_step: int, step: int) -> np.ndarray:
-    places = np.arange(course.kernel) * course.dilation
+def _tap_offsets(dim: PassDim, strands: _Strands, strand_step: int, step: int) -> np.ndarray:
+    places = np.arange(dim.kernel) * dim.dilation
     if isinstance(strands.starts, range):
-        return np.arange(course.kernel) * strand_step
+        return np.arange(dim.kernel) * strand_step
     return (
         np.searchsorted(strands.starts, places % strands.step) * strand_step + places // strands.step * step
     )
@@ -156,9 +155,7 @@ def allocate(
     """For what `box` reads, with the GROUP, CHANNEL or FIRST_PIXEL axes innermost. Vectors of `lanes` may be
     read along those, past their end."""
     groups, channels, *windows = box
-    strands = [
-        _strands(course, len(span), adjacent) for course, span in zip(view.courses, windows, strict=True)
-    ]
+    strands = [_strands(dim, len(span), adjacent) for dim, span in zip(view.dims, windows, strict=True)]
     rank, itemsize = len(windows), how.target.itemsize
     shape = [
         len(groups),
@@ -179,8 +176,8 @@ def allocate(
         copy = script.array(padded, [innermost, GROUP + CHANNEL - innermost, *pixel_axes], itemsize)
         if padded != shape:  # stale bits may be subnormal, which is slow
             elementwise.clear(script, how, padded, copy)
-    axes = list(zip(view.courses, strands, copy.steps[-rank:], copy.steps[FIRST_PIXEL:-rank], strict=True))
-    advances = (course.stride // own.step * step for course, own, _, step in axes)
+    axes = list(zip(view.dims, strands, copy.steps[-rank:], copy.steps[FIRST_PIXEL:-rank], strict=True))
+    advances = (dim.stride // own.step * step for dim, own, _, step in axes)
     first = copy._replace(steps=(*copy.steps[:FIRST_PIXEL], *advances))
     return Copy(copy, shape, strands, Reading(first, [_tap_offsets(*axis) for axis in axes]))
 
@@ -189,8 +186,8 @@ def fill(script: Script, view: Geometry, how: Conversion, box: Box, copy: Copy, 
     """Without `zeros`, constant padding is left out."""
     (groups, channels, *windows), (array, shape, strands, _) = box, copy
     pieces = [
-        _pieces(course, size, view.border, span, own)
-        for course, size, span, own in zip(view.courses, view.sizes, windows, strands, strict=True)
+        _pieces(dim, size, view.border, span, own)
+        for dim, size, span, own in zip(view.dims, view.sizes, windows, strands, strict=True)
     ]
     shown, rank = [[piece for piece in axis if piece.pixel >= 0] for axis in pieces], len(windows)
     if math.prod(map(len, shown)) > _MOST_PIECES:
@@ -203,7 +200,7 @@ def fill(script: Script, view: Geometry, how: Conversion, box: Box, copy: Copy, 
                 start = piece.start * array.steps[axis] + piece.strand * array.steps[axis + rank]
                 elementwise.clear(script, how, slab, array.shifted(start))
     plain, along = view.image.steps[:FIRST_PIXEL], view.image.steps[FIRST_PIXEL:]
-    across = [course.dilation * step for course, step in zip(view.courses, along, strict=True)]
+    across = [dim.dilation * step for dim, step in zip(view.dims, along, strict=True)]
     for chosen in itertools.product(*shown):
         strand, starts, lengths, pixels, steps, counts = zip(*chosen, strict=True)
         offset = view.image.at([groups.start, channels.start, *pixels]).offset

@@ -12,15 +12,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from numcol.conv_plan import RESULT, Addresses, ConvPlan
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv import clipping
 from numcol.cpu.conv.clipping import AXES, EXTENTS, NUMBER, Extent, Side
 from numcol.cpu.conv.elementwise import Conversion
 from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP, Geometry
 from numcol.cpu.conv.scripts import Box, Cut, Job, Run, Script, Strided, round_up
 from numcol.cpu.conv.staging import Copy
-from numcol.indexmath import ceil_div
-from numcol.tiling import Unsuitable
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import RESULT, Addresses
 
 _EIGHTHS = 8, 7, 9, 6, 10, 5  # of the usual extent: the first that wastes little at an axis's end is taken
 _LITTLE_WASTE = 1.06
@@ -60,10 +61,10 @@ def copy_in(
         raise Unsuitable
     for chosen in itertools.product(*(enumerate(own.starts) for own in strands)):
         sides = [Side(axis, copy.shape[axis], steps[axis], sizes[axis]) for axis in range(FIRST_PIXEL)]
-        for axis, (own, course, (_, start)) in enumerate(
-            zip(strands, view.courses, chosen, strict=True), FIRST_PIXEL
+        for axis, (own, dim, (_, start)) in enumerate(
+            zip(strands, view.dims, chosen, strict=True), FIRST_PIXEL
         ):
-            sides.append(Side(axis, own.length, steps[axis], sizes[axis] * course.stride, start, own.step))
+            sides.append(Side(axis, own.length, steps[axis], sizes[axis] * dim.stride, start, own.step))
         target = copy.array.at([*[0] * len(sides), *(strand for strand, _ in chosen)])
         clipping.copy(script, how, target, view.image, sides, inward=True, clears=zeros)
 
@@ -96,15 +97,13 @@ class Stencil:
         image, result, (groups, channels, filters) = view.image, view.outputs[0], self._plain
         pixels = [*groups, image.steps[GROUP], 0, *channels, image.steps[CHANNEL], 0]
         outputs = [*groups, result.steps[GROUP], 0, *filters, result.steps[CHANNEL], 0]
-        counts = [
-            -(-course.windows // most) for course, most in zip(view.courses, self._windows, strict=True)
-        ]
+        counts = [-(-dim.windows // most) for dim, most in zip(view.dims, self._windows, strict=True)]
         period = total = self._tiles * math.prod(counts)
-        for axis, (course, most, tiles) in enumerate(zip(view.courses, self._windows, counts, strict=True)):
-            period, spare = period // tiles, most + -course.windows // tiles if shrinks else 0
+        for axis, (dim, most, tiles) in enumerate(zip(view.dims, self._windows, counts, strict=True)):
+            period, spare = period // tiles, most + -dim.windows // tiles if shrinks else 0
             at = FIRST_PIXEL + axis
-            pixels += period, tiles, course.before, view.sizes[axis], image.steps[at], spare * course.stride
-            outputs += period, tiles, 0, course.windows, result.steps[at], spare
+            pixels += period, tiles, dim.before, view.sizes[axis], image.steps[at], spare * dim.stride
+            outputs += period, tiles, 0, dim.windows, result.steps[at], spare
         unused = Extent() * (AXES - FIRST_PIXEL - len(counts))
         words = array.array("q", [*pixels, *unused, *outputs, *unused, *Extent()])
         runner = self._runner(total, work)

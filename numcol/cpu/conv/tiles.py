@@ -11,10 +11,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numcol import dtypes, host
-from numcol.arithmetic import Finish
-from numcol.conv_plan import IMAGE, PACKED, RESULT, WEIGHT, ConvPlan
-from numcol.cpu import threads
+from numcol.core import dtypes
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv import (
     ending,
     finishing,
@@ -35,8 +34,11 @@ from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, M
 from numcol.cpu.conv.scripts import Box, Cut, Job, Run, Script, Strided, cut, even_extent
 from numcol.cpu.conv.staging import Copy, Reading
 from numcol.cpu.conv.stencils import Stencil, Stock
-from numcol.indexmath import ceil_div
-from numcol.tiling import Unsuitable
+from numcol.cpu.runtime import threads
+from numcol.jit import host
+from numcol.jit.arithmetic import Finish
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import IMAGE, PACKED, RESULT, WEIGHT
 
 # A tile's sums, its pixels and the weights in use share a second-level cache of 512 KiB or more.
 _SUMS_BYTES, _PIXEL_BYTES, _CHUNK_BYTES = 64 << 10, 256 << 10, 160 << 10
@@ -149,8 +151,8 @@ class Planner:
         view, scheme = self.view, self.scheme
         weights, outputs = filters * view.taps, np.maximum(math.prod(windows), scheme.windows)
         reaches = (
-            (count - 1) * min(course.stride, course.kernel) + course.kernel
-            for count, course in zip(windows, view.courses, strict=True)
+            (count - 1) * min(dim.stride, dim.kernel) + dim.kernel
+            for count, dim in zip(windows, view.dims, strict=True)
         )
         product = schemes.product_cycles(scheme, scheme.groups, scheme.filters)
         moved = (weights * (packing.COST if self.packs else 1) + math.prod(reaches)) * self.itemsize
@@ -273,7 +275,7 @@ class Planner:
         if shrinks and self.multiplier.shape.carries:  # `fitting` lists no blocks
             raise Unsuitable
         groups, _, filters = self._panel_extents(self.panels.channels)
-        spread = math.prod(min(course[:2]) for course in self.view.courses)
+        spread = math.prod(min(dim[:2]) for dim in self.view.dims)
         pixels, least = self.panels.channels * spread, _STENCIL_WINDOWS
         if not self.panels.stay_cached:  # each tile fetches them all again
             least = max(least, 4 * least // spread)

@@ -8,16 +8,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from numcol import host
-from numcol.cpu.compiler import Compiled
+from numcol.core.dtypes import FLOAT32
+from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv import ending, scripts, vectors
 from numcol.cpu.conv.ending import Ending
 from numcol.cpu.conv.interpreter import routine
 from numcol.cpu.conv.scripts import Loop, Script, Strided
 from numcol.cpu.conv.vectors import Floats
-from numcol.cpu.loops import nest
-from numcol.dtypes import FLOAT32
-from numcol.indexmath import ceil_div
+from numcol.cpu.primitives.loops import nest
+from numcol.cpu.runtime.compiler import Compiled
+from numcol.jit import host
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import Value
 from numcol.jit.tables import words_at

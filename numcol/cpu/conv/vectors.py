@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from numcol import dtypes, host
-from numcol.cpu.loops import first_match
-from numcol.jit import casts, scalars
+from numcol.core import dtypes
+from numcol.cpu.primitives.loops import first_match
+from numcol.jit import casts, host, scalars
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import (
     I32,

@@ -12,7 +12,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numcol.conv_plan import IMAGE, RESULT, WEIGHT, WORKSPACE, Addresses, ConvPlan, Program
+from numcol.core.axes import contiguous_strides
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv import (
     elementwise,
     finishing,
@@ -30,9 +32,8 @@ from numcol.cpu.conv.interpreter import SCRATCH
 from numcol.cpu.conv.microkernel import Bands, Region, Terms, offsets
 from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS
 from numcol.cpu.conv.scripts import Box, Job, Script, Strided, cut, dense_steps, even_extent, round_up
-from numcol.indexmath import ceil_div
-from numcol.plan import contiguous_strides
-from numcol.tiling import Unsuitable
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import IMAGE, RESULT, WEIGHT, WORKSPACE, Addresses, Program
 
 # A task's sums, and a tile's pixels and gradients, share a second-level cache of 512 KiB or more.
 _SUMS_BYTES, _PIXEL_BYTES, _GRADIENT_BYTES = 160 << 10, 128 << 10, 96 << 10
@@ -54,7 +55,7 @@ class _Planner:
             key=lambda scheme: schemes.product_cycles(scheme, *plan.weight.shape[:2]),
         )
         self.dtype, view = plan.product.accumulator, self.view
-        self.shape = *plan.weight.shape[:3], *(course.kernel for course in view.courses)
+        self.shape = *plan.weight.shape[:3], *(dim.kernel for dim in view.dims)
         # Of the sums, innermost first: the groups and filters, the taps, and the channels.
         self.order = scheme.along, GROUP + CHANNEL - scheme.along, *range(len(self.shape) - 1, 1, -1)
         steps, self.share_bytes = dense_steps(self.shape, self.order, self.dtype.itemsize)

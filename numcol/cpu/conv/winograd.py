@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import host
-from numcol.conv_plan import ConvPlan, Packing, Program
+from numcol.core.dtypes import FLOAT32
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable, shrink
 from numcol.cpu.conv import (
     ending,
     finishing,
@@ -33,9 +34,9 @@ from numcol.cpu.conv.packing import Panels
 from numcol.cpu.conv.schemes import Scheme
 from numcol.cpu.conv.scripts import Box, Job, Run, Script, Strided, even_extent, round_up
 from numcol.cpu.conv.transforms import TAPS, Algorithm
-from numcol.dtypes import FLOAT32
-from numcol.indexmath import ceil_div
-from numcol.tiling import Unsuitable, shrink
+from numcol.jit import host
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import Packing, Program
 
 _LEAST_CHANNELS = 16  # and filters, for each phase of the stride: fewer would not repay the transforms
 _MOST_CHANNELS = 2048  # their sums are plain, and the transform back magnifies the error
@@ -227,7 +228,7 @@ def _program(plan: ConvPlan, view: Geometry, algorithm: Algorithm) -> Program:
 
 
 def conv(plan: ConvPlan) -> Program:
-    windows = [[course[:3] for course in courses] for courses in plan.passes]
+    windows = [[dim[:3] for dim in dims] for dims in plan.passes]
     algorithms = [each for each in transforms.ALGORITHMS if windows == [[(TAPS, each.stride, 1)] * 2]]
     if not (plan.fastmath and plan.product.accumulator == FLOAT32 and algorithms):
         raise Unsuitable

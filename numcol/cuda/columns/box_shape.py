@@ -8,9 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from numcol.core.indexmath import ceil_div, span
 from numcol.cuda.columns.joining import PLAIN_AXES
-from numcol.indexmath import ceil_div, span
-from numcol.plan import Axis
+from numcol.ops.columns.plan import Axis
 
 _LINE_BYTES = 128  # of the GPU's caches
 _MOST_ROWS = 8  # of a box; more would leave its rows too short

@@ -8,16 +8,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numcol import indexmath
+from numcol.core import indexmath
+from numcol.core.dtypes import Reduction
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import box_shape, joining
 from numcol.cuda.columns.joining import PLAIN_AXES
-from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
-from numcol.dtypes import Reduction
-from numcol.indexmath import Divisor, ceil_div, divisor
+from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
+from numcol.jit.divisors import Divisor, divisor
 from numcol.jit.tables import Long
-from numcol.plan import Axis, Plan, plain_axis
-from numcol.tiling import Unsuitable
+from numcol.ops.columns.plan import Axis, Plan, plain_axis
 
 MOST_THREADS = 256
 # What a thread sums at once: more would spill its registers, and fewer leave too few loads in flight.
@@ -48,7 +49,7 @@ class Digit(NamedTuple):
     writing_place: Divisor
 
 
-class Course(NamedTuple):
+class PassDim(NamedTuple):
     """An axis. Its pixel is `quotient * stride + phase`."""
 
     quotient: Digit
@@ -125,10 +126,10 @@ def _places(order: Sequence[int], ranges: Sequence[int]) -> list[Divisor]:
     return [*map(divisor, places)]
 
 
-def _course(axis: Axis, digits: Sequence[Digit], spacing: int) -> Course:
+def _course(axis: Axis, digits: Sequence[Digit], spacing: int) -> PassDim:
     steps = indexmath.lattice(axis.stride, axis.dilation)
     repeat_step = steps.period * axis.tap_step - steps.retreat * axis.window_step
-    return Course(
+    return PassDim(
         digits[0], digits[1], axis.stride, axis.size, spacing, axis.before, axis.windows, axis.pixel_step,
         axis.tap_step, axis.window_step, repeat_step, axis.tap_weight_step, axis.window_weight_step,
     )  # fmt: skip
@@ -167,9 +168,7 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
     fields = _places(writing, grid), map(divisor, grid), tile_steps, map(divisor, extents)
     digits = [*map(Digit, *fields, _places(reading, extents), _places(writing, extents))]
     spacing = extents[digit] * along.stride
-    courses = [
-        _course(axis, digits[2 * i : 2 * i + 2], spacing * (i == moving)) for i, axis in enumerate(axes)
-    ]
+    dims = [_course(axis, digits[2 * i : 2 * i + 2], spacing * (i == moving)) for i, axis in enumerate(axes)]
 
     threads = ceil_div(math.prod(extents), limits.warp) * limits.warp
     header = Header(
@@ -187,7 +186,7 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
         weights_start=plan.weights_start,
         part_weight_step=plan.part_weight_step,
     )
-    records = [header, *courses, *members]
+    records = [header, *dims, *members]
     variant = Variant("col2im_boxes", (shape,), tables.FIRST_RECORD + tables.words_of(records))
     return Launch(
         variant, math.prod(grid), threads, header.slot_step * shape.pixels * header.transposed, records

@@ -3,17 +3,18 @@
 import math
 from typing import NamedTuple
 
-from numcol import indexmath
+from numcol.core import indexmath
+from numcol.core.dtypes import Reduction
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import joining, repeats
 from numcol.cuda.columns.joining import PLAIN_AXES
 from numcol.cuda.columns.repeats import Candidate, Work
-from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
-from numcol.dtypes import Reduction
-from numcol.indexmath import Divisor, ceil_div, divisor
+from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
+from numcol.jit.divisors import Divisor, divisor
 from numcol.jit.tables import Long
-from numcol.plan import Axis, Plan
-from numcol.tiling import Unsuitable
+from numcol.ops.columns.plan import Axis, Plan
 
 MOST_TAPS = 8  # along the last axis, whose loads are in flight together
 _BATCH_BYTES = 64  # in flight, for a thread
@@ -61,7 +62,7 @@ class Plain(NamedTuple):
     weight_step: int
 
 
-class Slide(NamedTuple):
+class WindowDim(NamedTuple):
     """A spatial axis."""
 
     digit: Digit
@@ -87,10 +88,10 @@ def _shape(plan: Plan, reduction: Reduction, parts: int, last: Axis) -> Shape:
     return Shape(reduction, windows, batch, parts, rotates)
 
 
-def _slide(axis: Axis, digit: Digit) -> Slide:
+def _window_dim(axis: Axis, digit: Digit) -> WindowDim:
     steps = indexmath.lattice(axis.stride, axis.dilation)
     next_step = steps.period * axis.tap_step - steps.retreat * axis.window_step
-    return Slide(
+    return WindowDim(
         digit, axis.before, axis.windows, axis.window_step, axis.tap_step,
         next_step * (_taps_on_a_pixel(axis) > 1), axis.tap_weight_step,
     )  # fmt: skip
@@ -131,14 +132,14 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
     plains = [
         Plain(d, a.window_step, a.window_weight_step) for d, a in zip(digits[:PLAIN_AXES], axes, strict=False)
     ]
-    slides = [*map(_slide, axes[PLAIN_AXES:], digits[PLAIN_AXES:])]
+    dims = [*map(_window_dim, axes[PLAIN_AXES:], digits[PLAIN_AXES:])]
     steps = [
         header.pixel_jump,
         header.cols_jump,
-        *tables.flatten(record[1:] for record in (*plains, *slides)),
+        *tables.flatten(record[1:] for record in (*plains, *dims)),
     ]
     if max(map(abs, steps)) >= 2 * INDEX_LIMIT:
         raise Unsuitable
-    records = [header, *plains, *slides]
+    records = [header, *plains, *dims]
     variant = Variant("col2im_gather", (shape,), tables.FIRST_RECORD + tables.words_of(records))
     return repeats.launch(variant, header.threads, records, limits)

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import index_terms, joining, repeats
 from numcol.cuda.columns.index_terms import NO_FIELD, Field, Sums, Term
 from numcol.cuda.columns.joining import PLAIN_AXES
 from numcol.cuda.columns.repeats import Candidate, Repeats, Work
-from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
-from numcol.indexmath import Divisor, ceil_div, divisor
+from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
-from numcol.plan import Axis, Plan
-from numcol.tiling import Unsuitable
+from numcol.jit.divisors import Divisor, divisor
+from numcol.ops.columns.plan import Axis, Plan
 
 WORD_BYTES = 4  # a thread stores at least so many; with more, a warp's loads would spread over more lines
 _BATCHES = {1: 4, 2: 8, 4: 8, 8: 8, 16: 4}  # by the size of an entry: what the registers hold

@@ -10,15 +10,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numcol import indexmath
+from numcol.core import indexmath
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import tile_shape
 from numcol.cuda.columns.tile_shape import Part, group_size
-from numcol.cuda.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.cuda.primitives.shared import ROW_BYTES
-from numcol.indexmath import Divisor, ceil_div, divisor
+from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
-from numcol.plan import Plan, image_order, merge_channels, plain_axis
-from numcol.tiling import Unsuitable
+from numcol.jit.divisors import Divisor, divisor
+from numcol.ops.columns.plan import Plan, image_order, merge_channels, plain_axis
 
 MOST_THREADS = 512
 GUARD_BYTES = 32  # round the pixels in shared memory: a run is read from a little before to a little after

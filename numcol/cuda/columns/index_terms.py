@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol.indexmath import Divisor, divisor
-from numcol.plan import Axis
-from numcol.tiling import Unsuitable
+from numcol.core.tiles import Unsuitable
+from numcol.jit.divisors import Divisor, divisor
+from numcol.ops.columns.plan import Axis
 
 
 class Sums(NamedTuple):

@@ -1,8 +1,8 @@
 """Fewer axes and wider elements, for the same work."""
 
-from numcol.cuda.launch import CHUNK
-from numcol.plan import Axis, Plan, coalesce, is_aligned, plain_axis, widen_channels, widen_rows
-from numcol.tiling import Unsuitable
+from numcol.core.tiles import Unsuitable
+from numcol.cuda.runtime.launch import CHUNK
+from numcol.ops.columns.plan import Axis, Plan, is_aligned, plain_axes, plain_axis, widen_channels, widen_rows
 
 PLAIN_AXES = 3  # at most: batch, group and channel
 SINGLE = plain_axis(1, 0, 0)
@@ -17,7 +17,7 @@ def without_points(plan: Plan) -> Plan:
     points = [
         axis._replace(dilation=1, tap_step=0, tap_weight_step=0) for axis in plan.spatial if _is_plain(axis)
     ]
-    plain = coalesce([*plan.plain, *points])
+    plain = plain_axes([*plan.plain, *points])
     if len(plain) > PLAIN_AXES:
         return plan
     return plan._replace(plain=plain, spatial=tuple(axis for axis in plan.spatial if not _is_plain(axis)))

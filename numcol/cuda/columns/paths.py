@@ -2,29 +2,31 @@
 
 import math
 
+from numcol.core.dtypes import Reduction
+from numcol.core.indexmath import CONSTANT, ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, joining, scattering
-from numcol.cuda.launch import CHUNK, Launch, Limits, Variant
-from numcol.dtypes import Reduction
-from numcol.indexmath import CONSTANT, ceil_div
-from numcol.jit import general
+from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant
 from numcol.jit.tables import FIRST_RECORD
-from numcol.plan import Plan, merge_channels
-from numcol.tiling import Unsuitable
+from numcol.ops.columns import algorithm
+from numcol.ops.columns.plan import Plan, merge_channels
 
 
 def _general(module: str, constant: object, table: list[int], elements: int, limits: Limits) -> Launch:
     threads = limits.threads // 4
-    variant = Variant(module, (constant,), general.TABLE_WORDS)
+    variant = Variant(module, (constant,), algorithm.TABLE_WORDS)
     return Launch(variant, ceil_div(elements, threads), threads, 0, table[FIRST_RECORD:], waves=4)
 
 
 def general_im2col(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
-    table = general.table(plan, plan.entries, pad)
+    table = algorithm.table(plan, plan.entries, pad)
     return _general("im2col_general", plan.pixel_bytes, table, plan.entries, limits)
 
 
 def general_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
-    return _general("col2im_general", reduction, general.table(plan, plan.pixels, fill), plan.pixels, limits)
+    return _general(
+        "col2im_general", reduction, algorithm.table(plan, plan.pixels, fill), plan.pixels, limits
+    )
 
 
 def scattered_im2col(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:

@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from numcol.cuda.launch import Launch, Limits, Variant
-from numcol.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div
+from numcol.cuda.runtime.launch import Launch, Limits, Variant
 
 THREADS = 256  # in a block
 _BYTES_PER_THREAD = 72  # pay for its index math; many more, and the threads' streams spread over memory

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable
 
+from numcol.core.indexmath import ceil_div
 from numcol.cuda.columns import box_shape, im2col_gather, joining, repeats
 from numcol.cuda.columns.tile_shape import cols_digits, full_extents
-from numcol.cuda.launch import Limits
-from numcol.indexmath import ceil_div
-from numcol.plan import Plan
+from numcol.cuda.runtime.launch import Limits
+from numcol.ops.columns.plan import Plan
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 # A model of a multiprocessor, in cycles. A load takes one for each cache line that it touches.

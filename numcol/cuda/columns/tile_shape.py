@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numcol.cuda.launch import Limits
-from numcol.indexmath import ceil_div
-from numcol.plan import Axis
-from numcol.tiling import Extents, contiguous_bytes, shrink
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Extents, contiguous_bytes, shrink
+from numcol.cuda.runtime.launch import Limits
+from numcol.ops.columns.plan import Axis
 
 _MOST_ROWS = 512  # their tables share a block's memory with the pixels
 _TILES_PER_MULTIPROCESSOR = 16  # enough for an even finish

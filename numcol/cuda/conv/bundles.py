@@ -1,8 +1,8 @@
 """Small groups go to the tensor cores in bundles: as one group, with zero weights between members."""
 
-from numcol.conv_plan import ConvPlan, View
 from numcol.cuda.conv.records import LINE, PORTABLE, Multiplying
-from numcol.cuda.launch import CHUNK
+from numcol.cuda.runtime.launch import CHUNK
+from numcol.ops.conv.plan import ConvPlan, View
 
 _MOST_FILTERS = 64  # in a bundle: up to here, loading the image takes longer than multiplying
 

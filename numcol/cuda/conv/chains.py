@@ -1,8 +1,8 @@
 """How many additions one running sum may take. Beyond that it is split, or its kernel *carries*."""
 
-from numcol import dtypes
-from numcol.conv_plan import ConvPlan
-from numcol.cuda.launch import INDEX_LIMIT
+from numcol.core import dtypes
+from numcol.cuda.runtime.launch import INDEX_LIMIT
+from numcol.ops.conv.plan import ConvPlan
 
 # Adding n equal terms errs by about n / 10 last places: for the first limit, by 7e-6 of the sum.
 _SINGLE, _COARSE, _DOUBLE = 576, 1 << 14, 1 << 16

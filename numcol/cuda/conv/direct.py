@@ -2,18 +2,20 @@
 
 import math
 
-from numcol.conv_plan import IMAGE, PACKED, WEIGHT, ConvPlan, Course, Pass, View
+from numcol.core.axes import contiguous_strides
+from numcol.core.indexmath import ceil_div, reach
+from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv import bundles, chains, outputs, packing, tiers
 from numcol.cuda.conv.outputs import Partials, Space, Stored
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import Direct, DirectForm, Source, Stencil, Steps, Strip
 from numcol.cuda.conv.schedule import Schedule, check_short
 from numcol.cuda.conv.tiles import total_bytes
-from numcol.cuda.launch import CHUNK, Launch, Limits
-from numcol.indexmath import ceil_div, divisor, reach
+from numcol.cuda.runtime.launch import CHUNK, Launch, Limits
+from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion
-from numcol.plan import contiguous_strides
-from numcol.tiling import Unsuitable
+from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
+from numcol.ops.program import IMAGE, PACKED, WEIGHT
 
 _SMALL_GROUP = 8  # channels and filters: beyond that, a matrix product wastes little enough
 _LANES = 4
@@ -47,15 +49,15 @@ def _lanes(plan: ConvPlan) -> int:
     return lanes if (filters % lanes == 0 if filters > 1 else _has_vectors(plan.image, 1, lanes)) else 1
 
 
-def _space(plan: ConvPlan, courses: Pass) -> Space:
-    where = outputs.space(plan, courses)
+def _space(plan: ConvPlan, dims: Pass) -> Space:
+    where = outputs.space(plan, dims)
     return where._replace(columns=where.groups, groups=where.columns) if where.columns.extent == 1 else where
 
 
-def _strip_axis(courses: Pass) -> int:
+def _strip_axis(dims: Pass) -> int:
     """Neighbouring threads take the last axis, unless the one before it is too short."""
-    last = len(courses) - 1
-    longest = [max(course.windows, course.kernel) for course in courses]
+    last = len(dims) - 1
+    longest = [max(dim.windows, dim.kernel) for dim in dims]
     return last - 1 if last and longest[last - 1] >= min(_OUTPUTS // 2, longest[last]) else last
 
 
@@ -64,7 +66,7 @@ def _is_channels_last(image: View) -> bool:
     return image.shape[1] > 1 and all(abs(image.strides[1]) < step for step in steps)
 
 
-def _strip_length(plan: ConvPlan, along: Course, lanes: int, limits: Limits) -> int:
+def _strip_length(plan: ConvPlan, along: PassDim, lanes: int, limits: Limits) -> int:
     """A small problem needs all the threads that it can get. Long strips need registers for their pixels."""
     if plan.result.size < lanes * _OUTPUTS * limits.multiprocessors * limits.threads // 4:
         return _FEW_OUTPUTS
@@ -77,11 +79,11 @@ class _Pass:
     """One pass's threads, before its sums are split."""
 
     def __init__(
-        self, plan: ConvPlan, courses: Pass, weights: Source, lanes: int, gradient: bool, limits: Limits
+        self, plan: ConvPlan, dims: Pass, weights: Source, lanes: int, gradient: bool, limits: Limits
     ) -> None:
-        self.plan, self.courses, self.weights, self.lanes = plan, courses, weights, lanes
-        self.axis, self.where = _strip_axis(courses), _space(plan, courses)
-        self.row_axis, along = len(courses) - 1 - self.axis, courses[self.axis]
+        self.plan, self.dims, self.weights, self.lanes = plan, dims, weights, lanes
+        self.axis, self.where = _strip_axis(dims), _space(plan, dims)
+        self.row_axis, along = len(dims) - 1 - self.axis, dims[self.axis]
         # The window is compiled in, and the image's size is not; in a gradient they have traded places.
         if gradient:
             outputs, taps = min(along.windows, _OUTPUTS), _TAPS
@@ -94,26 +96,26 @@ class _Pass:
         self.strip = Strip(outputs, taps, along.stride * shared, along.dilation * shared)
         self.whole = not gradient and along.kernel % taps == 0
         self.stencils = [
-            self._stencil(axis) for axis in sorted(range(len(courses)), key=lambda a: (a != self.axis, -a))
+            self._stencil(axis) for axis in sorted(range(len(dims)), key=lambda a: (a != self.axis, -a))
         ]
         self.runs = self.where.groups.extent * self.where.columns.extent // lanes
         self.threads = (
             plan.image.shape[0] * self.runs * math.prod(stencil.windows.value for stencil in self.stencils)
         )
         self.terms = plan.image.shape[2] * math.prod(stencil.taps.value for stencil in self.stencils)
-        self.partials = Partials.beside(plan, courses, self.where, 0)
+        self.partials = Partials.beside(plan, dims, self.where, 0)
 
     def _stencil(self, axis: int) -> Stencil:
-        course, image = self.courses[axis], self.plan.image
+        dim, image = self.dims[axis], self.plan.image
         outputs, taps = self.strip[:2] if axis == self.axis else (1, 1)
-        steps = image.strides[3 + axis], self.plan.weight.strides[3 + axis] * course.tap_stride
-        far = reach(course.windows + outputs, course.kernel + taps, course.stride, course.dilation)
-        check_short(far, course.before, image.shape[3 + axis], *steps)
+        steps = image.strides[3 + axis], self.plan.weight.strides[3 + axis] * dim.tap_stride
+        far = reach(dim.windows + outputs, dim.kernel + taps, dim.stride, dim.dilation)
+        check_short(far, dim.before, image.shape[3 + axis], *steps)
         return Stencil(
-            divisor(ceil_div(course.windows, outputs)), divisor(ceil_div(course.kernel, taps)),
-            course.windows, course.kernel, course.stride, course.dilation, course.before,
+            divisor(ceil_div(dim.windows, outputs)), divisor(ceil_div(dim.kernel, taps)),
+            dim.windows, dim.kernel, dim.stride, dim.dilation, dim.before,
             image.shape[3 + axis], steps[0], steps[1],
-            math.prod(later.windows for later in self.courses[axis + 1 :]),
+            math.prod(later.windows for later in self.dims[axis + 1 :]),
         )  # fmt: skip
 
     def splits(self, least_terms: int, limits: Limits) -> int:
@@ -139,14 +141,12 @@ class _Pass:
         header = Direct(
             threads, one if last else shares, runs if last else one, one if last else runs,
             divisor(plan.image.shape[0]), divisor(self.where.columns.extent // self.lanes), self.terms,
-            splits, math.prod(course.windows for course in self.courses), Source(IMAGE), self.weights,
+            splits, math.prod(dim.windows for dim in self.dims), Source(IMAGE), self.weights,
             batch_step, image_steps, weight_steps,
         )  # fmt: skip
         real_zeros = plan.real_zeros or plan.product.accumulator.kind not in "fc"
         carries = ceil_div(self.terms, splits) * self.strip.taps > chains.longest(plan)
-        form = DirectForm(
-            self.strip, len(self.courses), plan.border, real_zeros, self.whole, by_groups, carries
-        )
+        form = DirectForm(self.strip, len(self.dims), plan.border, real_zeros, self.whole, by_groups, carries)
         constants, records = (plan.product, form, storing), [records, header, self.stencils]
         return outputs.launch("conv_direct", constants, storing, records, ceil_div(threads, block), block, 0)
 
@@ -172,18 +172,18 @@ def conv(plan: ConvPlan, limits: Limits) -> Schedule:
     if lanes > 1 and not _has_vectors(plan.weight, int(plan.weight.shape[1] > 1), lanes):
         weight, job = _with_filters_last(plan.weight)
         plan, slot, jobs = plan._replace(weight=weight), PACKED, [job]
-    for courses in plan.passes:
-        if not all(course.kernel for course in courses):
-            launches.append(outputs.filled(plan, courses, limits))
+    for dims in plan.passes:
+        if not all(dim.kernel for dim in dims):
+            launches.append(outputs.filled(plan, dims, limits))
             continue
         one = _Pass(
-            plan, courses, packing.first_tap(plan.weight, courses)._replace(slot=slot), lanes, False, limits
+            plan, dims, packing.first_tap(plan.weight, dims)._replace(slot=slot), lanes, False, limits
         )
         if (splits := one.splits(_SPLIT_TERMS, limits)) > 1:
             launches += one.split_launches(splits, limits)
             workspace = max(workspace, splits * one.partials.split_bytes)
         else:
-            stored = outputs.finished(plan, courses, one.where, lanes, False, one.row_axis)
+            stored = outputs.finished(plan, dims, one.where, lanes, False, one.row_axis)
             launches.append(one.launch(1, stored, limits))
     copying = Conversion(plan.weight.dtype, plan.weight.dtype)
     return Schedule(
@@ -194,8 +194,8 @@ def conv(plan: ConvPlan, limits: Limits) -> Schedule:
 def weight_gradient(forward: ConvPlan, limits: Limits) -> Schedule:
     _check_suits(forward, True, limits)
     plan = forward.weight_gradient_as_forward()
-    (courses,), lanes = plan.passes, _lanes(plan)
+    (dims,), lanes = plan.passes, _lanes(plan)
     lanes = lanes if _has_vectors(plan.weight, int(plan.weight.shape[1] > 1), lanes) else 1
-    one = _Pass(plan, courses, Source(WEIGHT), lanes, True, limits)
+    one = _Pass(plan, dims, Source(WEIGHT), lanes, True, limits)
     splits = one.splits(_SPLIT_GRADIENT_TERMS, limits)
     return Schedule(one.split_launches(splits, limits), splits * one.partials.split_bytes)

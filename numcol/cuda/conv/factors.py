@@ -3,14 +3,16 @@
 import math
 from typing import Any, NamedTuple
 
-from numcol.conv_plan import WORKSPACE, Pass, View
+from numcol.core.axes import contiguous_strides
+from numcol.core.indexmath import reach
 from numcol.cuda.conv.packing import Job, Run, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import Digit, Matrix, Side, Source
 from numcol.cuda.conv.schedule import check_short
-from numcol.cuda.launch import CHUNK
-from numcol.indexmath import divisor, reach
+from numcol.cuda.runtime.launch import CHUNK
+from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion
-from numcol.plan import contiguous_strides
+from numcol.ops.conv.plan import Pass, View
+from numcol.ops.program import WORKSPACE
 
 
 class Factor(NamedTuple):
@@ -72,17 +74,17 @@ class Factor(NamedTuple):
             matrix, target, dtype.itemsize, matrix.shape[0]
         )
 
-    def window_sides(self, courses: Pass, as_coordinates: bool) -> tuple[list[Any], list[Any]]:
+    def window_sides(self, dims: Pass, as_coordinates: bool) -> tuple[list[Any], list[Any]]:
         """The records of the side that counts windows, and of that which counts taps and channels."""
         (batch, _, channels, *sizes), steps = self.view.shape, self.view.strides
         batch_step, channel_step = (1, 1) if as_coordinates else (steps[0], steps[2])
         channels += self.beyond
         windows, taps, rows, depth = [], [], batch, channels
-        for course, size, step in zip(courses[::-1], sizes[::-1], steps[:2:-1], strict=True):
-            check_short(size, course.before, reach(*course[4:5], *course[:3]), step // 2)
-            windows.append(Digit(divisor(course.windows), course.stride, -course.before, size, step))
-            taps.append(Digit(divisor(course.kernel), course.dilation, 0, size, step))
-            rows, depth = rows * course.windows, depth * course.kernel
+        for dim, size, step in zip(dims[::-1], sizes[::-1], steps[:2:-1], strict=True):
+            check_short(size, dim.before, reach(*dim[4:5], *dim[:3]), step // 2)
+            windows.append(Digit(divisor(dim.windows), dim.stride, -dim.before, size, step))
+            taps.append(Digit(divisor(dim.kernel), dim.dilation, 0, size, step))
+            rows, depth = rows * dim.windows, depth * dim.kernel
         check_short(rows, depth, channel_step // 2)
         return (
             [Side(rows, divisor(1), 0, batch_step), windows],

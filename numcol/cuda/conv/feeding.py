@@ -2,15 +2,16 @@
 
 import math
 
-from numcol.conv_plan import IMAGE, ConvPlan, Course, Pass
+from numcol.core.indexmath import ceil_div
+from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv import bundles, folding, packing, tiers, tiles
 from numcol.cuda.conv.factors import Factor
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, WGMMA, Source
 from numcol.cuda.conv.schedule import aligned
 from numcol.cuda.conv.tiles import LEAST_ROOM, total_bytes
-from numcol.cuda.launch import Launch, Limits
-from numcol.indexmath import ceil_div
-from numcol.tiling import Unsuitable
+from numcol.cuda.runtime.launch import Launch, Limits
+from numcol.ops.conv.plan import ConvPlan, Pass, PassDim
+from numcol.ops.program import IMAGE
 
 _MOST_SHARED_TAPS, _LONGEST_SHIFT = 4, 8  # beyond these, too few stages fit
 _EVEN_FILTERS = 128  # with so many, multiplying a whole line takes as long as loading it
@@ -18,15 +19,15 @@ _BUSY_ROWS, _SHORT_STEPS = 256, 12
 _LEAST_SHARE = 0.85  # of the lines in a padded row, that are outputs
 
 
-def _used_share(course: Course) -> float:
+def _used_share(dim: PassDim) -> float:
     """If its taps shared their lines; none where they cannot."""
-    shift = (course.kernel - 1) * course.dilation
-    possible = course.stride == 1 and 1 < course.kernel <= _MOST_SHARED_TAPS and shift <= _LONGEST_SHIFT
-    return possible * course.windows / (course.windows + shift)
+    shift = (dim.kernel - 1) * dim.dilation
+    possible = dim.stride == 1 and 1 < dim.kernel <= _MOST_SHARED_TAPS and shift <= _LONGEST_SHIFT
+    return possible * dim.windows / (dim.windows + shift)
 
 
-def over_whole_rows(courses: Pass) -> Pass:
-    *others, last = courses
+def over_whole_rows(dims: Pass) -> Pass:
+    *others, last = dims
     return *others, last._replace(kernel=1, windows=last.windows + (last.kernel - 1) * last.dilation)
 
 
@@ -36,8 +37,8 @@ class Feed:
 
     def __init__(self, plan: ConvPlan, limits: Limits, bold: bool, shares: bool = False) -> None:
         self.plan, self.limits, self.shares = plan, limits, shares
-        self.passes = [courses for courses in plan.passes if all(course.kernel for course in courses)]
-        taps = max(math.prod(course.kernel for course in courses) for courses in self.passes)
+        self.passes = [dims for dims in plan.passes if all(dim.kernel for dim in dims)]
+        taps = max(math.prod(dim.kernel for dim in dims) for dims in self.passes)
         shape = tiers.multiplying(plan.product, False, taps * plan.image.shape[2], limits)
         self.shape = shape = (
             shape._replace(tier=WGMMA)
@@ -67,7 +68,7 @@ class Feed:
             raise Unsuitable
 
     def _slice_length(self, room: int) -> int:
-        reads = sum(math.prod(c.kernel / c.stride for c in courses) for courses in self.passes)
+        reads = sum(math.prod(c.kernel / c.stride for c in dims) for dims in self.passes)
         if not (
             self.folding or tiles.wants_staging(self.image, self.shape, reads * ceil_div(self.filters, 128))
         ):
@@ -82,7 +83,7 @@ class Feed:
         if not piece or (self.groups > 1 and self.filters % FILTER_BLOCK):
             return 0, 0
         # A fold can leave one tap of many, and its packed weights have no room for zeros.
-        taps = max(math.prod(course.kernel for course in courses) for courses in self.walked)
+        taps = max(math.prod(dim.kernel for dim in dims) for dims in self.walked)
         beyond = -self.loaded.view.shape[2] % (piece // self.shape.factors[0].itemsize) if taps > 1 else 0
         return (0, 0) if beyond and self.bundle > 1 else (piece, beyond)  # packing would pad each member
 
@@ -120,12 +121,12 @@ class Feed:
             return None
         # Shared lines are never split along the depth, which few windows with a long sum need.
         few = plan.result.size // self.filters < _BUSY_ROWS * self.limits.multiprocessors
-        (courses,), last = self.walked, len(plan.passes[0]) - 1
-        if few and math.prod(c.kernel for c in courses) * self.channels > _SHORT_STEPS * self.shape.depth:
+        (dims,), last = self.walked, len(plan.passes[0]) - 1
+        if few and math.prod(c.kernel for c in dims) * self.channels > _SHORT_STEPS * self.shape.depth:
             return None
         free = all(abs(view.strides[2]) == view.dtype.itemsize for view in (plan.image, plan.result))
         axes = range(last, -1 if free else last - 1, -1)
-        return next((axis for axis in axes if _used_share(courses[axis]) >= _LEAST_SHARE), None)
+        return next((axis for axis in axes if _used_share(dims[axis]) >= _LEAST_SHARE), None)
 
 
 def choose(plan: ConvPlan, limits: Limits, bold: bool) -> Feed:

@@ -3,16 +3,17 @@
 import math
 from typing import NamedTuple
 
-from numcol.conv_plan import PACKED, Pass
+from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.cuda.conv import packing, tensor_maps
 from numcol.cuda.conv.factors import even_side, plain_side
 from numcol.cuda.conv.feeding import Feed
 from numcol.cuda.conv.packing import Job, Run, Strided, merged
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, Loading, Matrix, Multiplying, Source
 from numcol.cuda.conv.tiles import Loaded
-from numcol.cuda.launch import CHUNK, INDEX_LIMIT, Launch
-from numcol.indexmath import CONSTANT, ceil_div
+from numcol.cuda.runtime.launch import CHUNK, INDEX_LIMIT, Launch
 from numcol.jit.scalars import Conversion
+from numcol.ops.conv.plan import Pass
+from numcol.ops.program import PACKED
 
 
 class Filters(NamedTuple):
@@ -31,9 +32,9 @@ class Arranged(NamedTuple):
     packed_bytes: int
 
 
-def _matrix(feed: Feed, courses: Pass) -> Strided:
+def _matrix(feed: Feed, dims: Pass) -> Strided:
     zeros = feed.channels - feed.image.view.shape[2]
-    matrix = packing.pass_weights(feed.plan.weight, courses, feed.bundle, zeros)
+    matrix = packing.pass_weights(feed.plan.weight, dims, feed.bundle, zeros)
     if feed.spans_taps:  # so the shared ones go last
         matrix.columns.append(matrix.columns.pop(2))
     return matrix
@@ -59,14 +60,14 @@ def arrange(feed: Feed) -> Arranged:
     weight, itemsize, rows = feed.plan.weight, feed.to_weight.target.itemsize, feed.groups * feed.filters
     rows = ceil_div(rows, FILTER_BLOCK) * FILTER_BLOCK if feed.piece else rows
     if feed.folding:
-        depth = feed.channels * math.prod(course.kernel for course in feed.folding.walked)
+        depth = feed.channels * math.prod(dim.kernel for dim in feed.folding.walked)
         launch = feed.folding.packing(weight, rows, feed.spans_taps, feed.limits)
         return Arranged(
             [Filters(Source(PACKED), depth * itemsize, 0, rows, depth)], [launch], rows * depth * itemsize
         )
     found, jobs, size = [], [], 0
-    for courses in feed.passes:
-        matrix = _matrix(feed, courses)
+    for dims in feed.passes:
+        matrix = _matrix(feed, dims)
         if _serves_in_place(feed, matrix, rows):
             found.append(Filters(matrix.source, weight.strides[1], weight.strides[0], rows, matrix.shape[1]))
             continue

@@ -8,33 +8,35 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numcol.conv_plan import PACKED, WORKSPACE, ConvPlan, Course, Pass, View
+from numcol.core.axes import contiguous_strides
+from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.cuda.columns import im2col_gather
 from numcol.cuda.conv.factors import Factor
 from numcol.cuda.conv.packing import first_tap
 from numcol.cuda.conv.records import LEAST_PIECE, WGMMA, Multiplying, Source
-from numcol.cuda.launch import Launch, Limits
-from numcol.indexmath import CONSTANT, ceil_div
-from numcol.plan import Axis, Plan, contiguous_strides, plain_axis
+from numcol.cuda.runtime.launch import Launch, Limits
+from numcol.ops.columns.plan import Axis, Plan, plain_axis
+from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
+from numcol.ops.program import PACKED, WORKSPACE
 
 _MOST_ZEROS = 1.5  # for each true product; gathering would multiply about as many
 
 
-def _side(course: Course) -> int:
-    return min(course.stride, course.kernel)
+def _side(dim: PassDim) -> int:
+    return min(dim.stride, dim.kernel)
 
 
 class Folding(NamedTuple):
-    courses: Pass
+    dims: Pass
     channels: int  # of a true pixel, with the zeros that follow them
 
     @property
     def cell(self) -> tuple[int, ...]:
-        return *map(_side, self.courses), self.channels
+        return *map(_side, self.dims), self.channels
 
     @property
     def walked(self) -> Pass:
-        return tuple(Course(ceil_div(c.kernel, c.stride), 1, 1, 0, c.windows) for c in self.courses)
+        return tuple(PassDim(ceil_div(c.kernel, c.stride), 1, 1, 0, c.windows) for c in self.dims)
 
     def _copy(
         self, view: View, outer: Axis, axes: Sequence[Axis], ends: tuple[Source, Source], limits: Limits
@@ -54,7 +56,7 @@ class Folding(NamedTuple):
 
     def staged(self, image: Factor) -> Factor:
         batch, dtype, depth = image.view.shape[0], image.view.dtype, math.prod(self.cell)
-        sizes = [course.windows + course.kernel - 1 for course in self.walked]
+        sizes = [dim.windows + dim.kernel - 1 for dim in self.walked]
         step, *steps, _ = contiguous_strides((batch, *sizes, depth), dtype.itemsize)
         view = View((batch, 1, depth, *sizes), (step, 0, dtype.itemsize, *steps), dtype)
         return Factor(view, Source(WORKSPACE), image.conversion)
@@ -73,7 +75,7 @@ class Folding(NamedTuple):
                 0,
                 made.strides[at],
             )
-            for at, c in enumerate(self.courses, 3)
+            for at, c in enumerate(self.dims, 3)
         ]
         batch = plain_axis(given.shape[0], given.strides[0], made.strides[0])
         return self._copy(given, batch, axes, (image.source, Source(WORKSPACE)), limits)
@@ -81,7 +83,7 @@ class Folding(NamedTuple):
     def packing(self, weight: View, rows: int, last_axis_first: bool, limits: Limits) -> Launch:
         """A row for each filter, and rows of zeros after them."""
         order = sorted(
-            range(len(self.courses)), key=lambda axis: not (last_axis_first and axis == len(self.courses) - 1)
+            range(len(self.dims)), key=lambda axis: not (last_axis_first and axis == len(self.dims) - 1)
         )
         counts = [self.walked[axis].kernel for axis in order]
         pitch, *steps, _ = contiguous_strides((rows, *counts, math.prod(self.cell)), weight.dtype.itemsize)
@@ -98,16 +100,16 @@ class Folding(NamedTuple):
                 steps[order.index(axis)],
             )
             for axis, (c, walked, step) in enumerate(
-                zip(self.courses, self.walked, weight.strides[3:], strict=True)
+                zip(self.dims, self.walked, weight.strides[3:], strict=True)
             )
         ]
         filters = plain_axis(rows, weight.strides[1], pitch)._replace(size=weight.shape[1])
-        return self._copy(weight, filters, axes, (first_tap(weight, self.courses), Source(PACKED)), limits)
+        return self._copy(weight, filters, axes, (first_tap(weight, self.dims), Source(PACKED)), limits)
 
 
 def fold(plan: ConvPlan, shape: Multiplying) -> Folding | None:
     """If the copy engine can then take pixels that were too narrow for it."""
-    (courses, *others), (_, groups, channels), itemsize = (
+    (dims, *others), (_, groups, channels), itemsize = (
         plan.passes,
         plan.image.shape[:3],
         plan.image.dtype.itemsize,
@@ -121,10 +123,10 @@ def fold(plan: ConvPlan, shape: Multiplying) -> Folding | None:
         or 0 in plan.image.shape
     ):
         return None
-    if channels * itemsize >= LEAST_PIECE or any(c.dilation > 1 or c.before < 0 for c in courses):
+    if channels * itemsize >= LEAST_PIECE or any(c.dilation > 1 or c.before < 0 for c in dims):
         return None
-    cell = math.prod(map(_side, courses))
-    folding = Folding(courses, channels + -channels % (LEAST_PIECE // math.gcd(LEAST_PIECE, cell * itemsize)))
-    depth = math.prod(folding.cell) * math.prod(course.kernel for course in folding.walked)
-    true_depth = channels * math.prod(course.kernel for course in courses)
+    cell = math.prod(map(_side, dims))
+    folding = Folding(dims, channels + -channels % (LEAST_PIECE // math.gcd(LEAST_PIECE, cell * itemsize)))
+    depth = math.prod(folding.cell) * math.prod(dim.kernel for dim in folding.walked)
+    true_depth = channels * math.prod(dim.kernel for dim in dims)
     return folding if cell > 1 and depth <= (1 + _MOST_ZEROS) * true_depth else None

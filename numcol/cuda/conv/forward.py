@@ -1,6 +1,7 @@
 """Plans a convolution as tiled matrix products: one for each pass, and for each slice of a staged batch."""
 
-from numcol.conv_plan import ConvPlan, Pass
+from numcol.core.axes import LoopDim
+from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv import bundles, chains, feeding, filters, outputs, tiers, tiles
 from numcol.cuda.conv.factors import Factor
 from numcol.cuda.conv.feeding import Feed
@@ -10,49 +11,48 @@ from numcol.cuda.conv.records import LINE
 from numcol.cuda.conv.schedule import Schedule
 from numcol.cuda.conv.tiers import Problem
 from numcol.cuda.conv.tiles import LEAST_ROOM, total_bytes
-from numcol.cuda.launch import Launch, Limits
-from numcol.plan import Dimension
-from numcol.tiling import Unsuitable
+from numcol.cuda.runtime.launch import Launch, Limits
+from numcol.ops.conv.plan import ConvPlan, Pass
 
 _LANES = 8
 
 
-def _space(feed: Feed, courses: Pass, first: int, count: int) -> Space:
+def _space(feed: Feed, dims: Pass, first: int, count: int) -> Space:
     """Of so many images, from the `first` on."""
     result, *operands = (
         bundles.bundled(view, feed.bundle) for view in (feed.plan.result, *feed.plan.operands)
     )
-    where = outputs.space(feed.plan._replace(result=result, operands=tuple(operands)), courses)
+    where = outputs.space(feed.plan._replace(result=result, operands=tuple(operands)), dims)
     steps = where.rows[-1].steps
     starts = tuple(at + first * step for at, step in zip(where.starts, steps, strict=True))
-    return where._replace(starts=starts, rows=[*where.rows[:-1], Dimension(count, steps)])
+    return where._replace(starts=starts, rows=[*where.rows[:-1], LoopDim(count, steps)])
 
 
 def _product(
     feed: Feed, image: Factor, first: int, index: int, weights: Filters, room: int
 ) -> tuple[list[Launch], int]:
     """The launches of one pass, and the bytes of its partial sums."""
-    plan, courses, walked, pipelined = feed.plan, feed.passes[index], feed.walked[index], bool(feed.piece)
+    plan, dims, walked, pipelined = feed.plan, feed.passes[index], feed.walked[index], bool(feed.piece)
     shape, where = (
         feed.shape._replace(piece=feed.piece or LINE),
-        _space(feed, courses, first, image.view.shape[0]),
+        _space(feed, dims, first, image.view.shape[0]),
     )
     if feed.shares:
         shape, room = shape._replace(taps=walked[-1].kernel, dilation=walked[-1].dilation), 0
         walked = feeding.over_whole_rows(walked)
         rows = [where.rows[0]._replace(extent=walked[-1].windows), *where.rows[1:]]
-        where = where._replace(rows=rows, unused=walked[-1].windows - courses[-1].windows)
+        where = where._replace(rows=rows, unused=walked[-1].windows - dims[-1].windows)
     problem = Problem(
         where.row_count, feed.filters, feed.groups, weights.depth // shape.taps, chains.longest(plan)
     )
     if shape.piece < LINE:
         depth_bytes = problem.depth * shape.factors[0].itemsize
         shape = shape._replace(filled=min(LINE, depth_bytes + -depth_bytes % shape.piece))
-    partials = Partials.beside(plan, courses, where, feed.staged_bytes)
+    partials = Partials.beside(plan, dims, where, feed.staged_bytes)
     shape, splits = tiers.choose(shape, problem, pipelined, room // partials.split_bytes, feed.limits)
     windows = tiles.windows_of(image._replace(beyond=feed.beyond), shape, walked, plan.border, pipelined)
     stored = (
-        partials.stored(_LANES) if splits > 1 else outputs.finished(plan, courses, where, _LANES, feed.mends)
+        partials.stored(_LANES) if splits > 1 else outputs.finished(plan, dims, where, _LANES, feed.mends)
     )
     launch = tiles.launch(shape, problem, splits, windows, filters.loaded(feed, weights, shape), stored)
     if splits == 1:
@@ -75,8 +75,8 @@ def _schedule(feed: Feed) -> Schedule:
 
 
 def conv(plan: ConvPlan, limits: Limits) -> Schedule:
-    if not plan.image.shape[2] or not any(all(c.kernel for c in courses) for courses in plan.passes):
-        return Schedule([outputs.filled(plan, courses, limits) for courses in plan.passes])
+    if not plan.image.shape[2] or not any(all(c.kernel for c in dims) for dims in plan.passes):
+        return Schedule([outputs.filled(plan, dims, limits) for dims in plan.passes])
     try:
         return _schedule(feeding.choose(plan, limits, bold=True))
     except Unsuitable:

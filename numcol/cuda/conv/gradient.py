@@ -5,7 +5,7 @@ A row is a tap's channel. The depth runs through all the batch's windows, and is
 
 import math
 
-from numcol.conv_plan import IMAGE, WEIGHT, ConvPlan, Course
+from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.cuda.conv import bundles, chains, outputs, packing, tensor_maps, tiers, tiles
 from numcol.cuda.conv.factors import Factor, even_side, plain_side
 from numcol.cuda.conv.outputs import Partials
@@ -15,8 +15,9 @@ from numcol.cuda.conv.schedule import Schedule, aligned
 from numcol.cuda.conv.tensor_maps import TensorMap
 from numcol.cuda.conv.tiers import Problem
 from numcol.cuda.conv.tiles import LEAST_ROOM, Loaded
-from numcol.cuda.launch import Launch, Limits
-from numcol.indexmath import CONSTANT, ceil_div
+from numcol.cuda.runtime.launch import Launch, Limits
+from numcol.ops.conv.plan import ConvPlan, PassDim
+from numcol.ops.program import IMAGE, WEIGHT
 
 _LANES = 2
 
@@ -39,7 +40,7 @@ def _loaded(grad: Factor, shape: Multiplying, pipelined: bool) -> Loaded:
     view, pixels = grad.view, _pixels(grad)
     if len(pixels) > 2:
         return tiles.windows_of(
-            grad, shape, tuple(Course(1, 1, 1, 0, size) for size in view.shape[3:]), CONSTANT, False
+            grad, shape, tuple(PassDim(1, 1, 1, 0, size) for size in view.shape[3:]), CONSTANT, False
         )
     sides = even_side(view.shape[2], view.strides[2]), plain_side(*[Run(1, 0), *pixels][-2:])
     described = _tensor_map(grad, shape.depth) if pipelined else None
@@ -64,7 +65,7 @@ def _slice(
 
 
 def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
-    swapped, (courses,), batch = plan.weight_gradient_as_forward(), plan.passes, plan.result.shape[0]
+    swapped, (dims,), batch = plan.weight_gradient_as_forward(), plan.passes, plan.result.shape[0]
     if not batch:
         return Schedule([outputs.filled(swapped, swapped.passes[0], limits)])
     windows, where = (
@@ -78,7 +79,7 @@ def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
     groups, filters = wholes[1].view.shape[1:3]
 
     reads = (
-        math.prod(c.kernel / c.stride for c in courses) * ceil_div(filters, 128),
+        math.prod(c.kernel / c.stride for c in dims) * ceil_div(filters, 128),
         ceil_div(where.row_count * bundle, 128),
     )
     stages = [tiles.wants_staging(factor, shape, often) for factor, often in zip(wholes, reads, strict=True)]
@@ -99,7 +100,7 @@ def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
     for first in range(0, batch, length):
         (image, grad), staging, _ = _slice(wholes, stages, first, length, limits)
         pipelined = bool(
-            tiles.piece_bytes(image, shape, courses, plan.border) and _tensor_map(grad, shape.depth)
+            tiles.piece_bytes(image, shape, dims, plan.border) and _tensor_map(grad, shape.depth)
         )
         problem = Problem(
             partials.written.row_count,
@@ -111,12 +112,12 @@ def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
         tiled, splits = tiers.choose(shape, problem, pipelined, most_splits, limits)
         alone = splits == slices == 1 and problem.rows == where.row_count
         stored = (
-            outputs.finished(swapped, partials.courses, where, _LANES, shape.split)
+            outputs.finished(swapped, partials.dims, where, _LANES, shape.split)
             if alone
             else partials.stored(_LANES, done)
         )
         loaded = (
-            tiles.windows_of(image, tiled, courses, plan.border, pipelined),
+            tiles.windows_of(image, tiled, dims, plan.border, pipelined),
             _loaded(grad, tiled, pipelined),
         )
         launches += [*staging, tiles.launch(tiled, problem, splits, *loaded, stored)]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numcol.arithmetic import Finish
-from numcol.conv_plan import RESULT, WORKSPACE, ConvPlan, Pass
+from numcol.core.axes import LoopDim, coalesce, contiguous_strides
+from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.records import (
     BY_VALUE,
     MOST_DIGITS,
@@ -17,10 +17,13 @@ from numcol.cuda.conv.records import (
     Target,
 )
 from numcol.cuda.conv.schedule import aligned, check_short
-from numcol.cuda.launch import CHUNK, Launch, Limits, Variant
-from numcol.indexmath import ceil_div, divisor
-from numcol.jit import conv_general, tables
-from numcol.plan import Dimension, contiguous_strides, merge_dimensions
+from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant
+from numcol.jit import tables
+from numcol.jit.arithmetic import Finish
+from numcol.jit.divisors import divisor
+from numcol.ops.conv import algorithm
+from numcol.ops.conv.plan import ConvPlan, Pass
+from numcol.ops.program import RESULT, WORKSPACE
 
 _SPLITS_PER_THREAD = 16  # in collecting: two rounds of loads
 
@@ -29,9 +32,9 @@ class Space(NamedTuple):
     """A pass's outputs. Its arrays: the result, the operands, and the general kernel's pixel and column."""
 
     starts: tuple[int, ...]
-    rows: list[Dimension]  # innermost first
-    columns: Dimension
-    groups: Dimension
+    rows: list[LoopDim]  # innermost first
+    columns: LoopDim
+    groups: LoopDim
     unused: int = 0  # so many of the first dimension's last rows are no outputs
 
     @property
@@ -43,21 +46,20 @@ class Space(NamedTuple):
         return self.row_count * self.columns.extent * self.groups.extent
 
 
-def space(plan: ConvPlan, courses: Pass, batch_first: bool = False) -> Space:
+def space(plan: ConvPlan, dims: Pass, batch_first: bool = False) -> Space:
     """The rows count the windows and then the batch, unless `batch_first`."""
     views, (batch, groups, filters) = (plan.result, *plan.operands), plan.result.shape[:3]
 
-    def along(axis: int, extent: int, scale: int, *counters: int) -> Dimension:
-        return Dimension(extent, (*(view.strides[axis] * scale for view in views), *counters))
+    def along(axis: int, extent: int, scale: int, *counters: int) -> LoopDim:
+        return LoopDim(extent, (*(view.strides[axis] * scale for view in views), *counters))
 
     rows, pixels = [], 1
-    for axis, course in reversed(list(enumerate(courses, 3))):
-        rows.append(along(axis, course.windows, course.output_stride, pixels, 0))
-        pixels *= course.windows
+    for axis, dim in reversed(list(enumerate(dims, 3))):
+        rows.append(along(axis, dim.windows, dim.output_stride, pixels, 0))
+        pixels *= dim.windows
     rows.insert(0 if batch_first else len(rows), along(0, batch, 1, pixels, 0))
     starts = [
-        sum(c.first_output * step for c, step in zip(courses, view.strides[3:], strict=True))
-        for view in views
+        sum(c.first_output * step for c, step in zip(dims, view.strides[3:], strict=True)) for view in views
     ]
     check_short(pixels * batch, groups * filters)
     return Space((*starts, 0, 0), rows, along(2, filters, 1, 0, 1), along(1, groups, 1, 0, filters))
@@ -71,12 +73,10 @@ def _access(where: Space, array: int, itemsize: int, alignment: int, lanes: int,
 
 
 def _targets(where: Space, arrays: Sequence[int], slot: int, split_step: int, strip: int) -> list[Any]:
-    rows = merge_dimensions(
-        Dimension(extent, tuple(steps[array] for array in arrays)) for extent, steps in where.rows
-    )
-    rows = rows or [Dimension(1, (0,) * len(arrays))]
+    rows = coalesce(LoopDim(extent, tuple(steps[array] for array in arrays)) for extent, steps in where.rows)
+    rows = rows or [LoopDim(1, (0,) * len(arrays))]
     period = where.rows[0].extent if where.unused else 1
-    padded = rows + [Dimension(1, (0,) * len(arrays))] * (MOST_DIGITS - len(rows))
+    padded = rows + [LoopDim(1, (0,) * len(arrays))] * (MOST_DIGITS - len(rows))
     records: list[Any] = [
         Outputs(
             where.row_count, where.columns.extent, len(rows), slot, divisor(period), period - where.unused
@@ -99,7 +99,7 @@ Stored = tuple[Storing, list[Any]]
 
 def finished(
     plan: ConvPlan,
-    courses: Pass,
+    dims: Pass,
     where: Space,
     lanes: int,
     mends: bool,
@@ -113,9 +113,9 @@ def finished(
         BY_VALUE if view.scalar else _access(where, array, view.dtype.itemsize, view.alignment, lanes)
         for array, view in enumerate(views)
     )
-    storing = Storing(plan.finish, lanes, access, conv_general.form(plan) if mends else None)
+    storing = Storing(plan.finish, lanes, access, algorithm.form(plan) if mends else None)
     records = _targets(where, [*range(storing.targets), *more], RESULT, 0, strip)
-    general = conv_general.records(plan, courses) if mends else []
+    general = algorithm.records(plan, dims) if mends else []
     general += [0] * (storing.end - storing.general_at - len(general))
     records.insert(len(records) - len(more), general)
     return storing, records
@@ -124,7 +124,7 @@ def finished(
 def _with_sums(where: Space, start: int, rows: Sequence[int], columns: int, groups: int) -> Space:
     """With partial sums, of these steps, as one more array."""
     *spread, last_but_one, last = (
-        Dimension(extent, (*steps, step))
+        LoopDim(extent, (*steps, step))
         for (extent, steps), step in zip(
             (*where.rows, where.columns, where.groups), (*rows, columns, groups), strict=True
         )
@@ -136,19 +136,19 @@ class Partials(NamedTuple):
     """Each split of the depth has its own sums in the workspace, which is the last array of both spaces."""
 
     plan: ConvPlan
-    courses: Pass
+    dims: Pass
     written: Space
     read: Space
     split_bytes: int
 
     @classmethod
-    def beside(cls, plan: ConvPlan, courses: Pass, where: Space, start: int) -> "Partials":
+    def beside(cls, plan: ConvPlan, dims: Pass, where: Space, start: int) -> "Partials":
         """One sum for each output, from `start` on, with neighbouring columns together."""
         itemsize = plan.product.accumulator.itemsize
         group, extents = where.columns.extent * itemsize, [dimension.extent for dimension in where.rows]
         rows = contiguous_strides(extents[::-1], group * where.groups.extent)[::-1]
         spread = _with_sums(where, start, rows, itemsize, group)
-        return cls(plan, courses, spread, spread, aligned(where.size * itemsize))
+        return cls(plan, dims, spread, spread, aligned(where.size * itemsize))
 
     @classmethod
     def of_gradient(cls, plan: ConvPlan, where: Space, start: int, channels: int, bundle: int) -> "Partials":
@@ -162,8 +162,8 @@ class Partials(NamedTuple):
         steps = contiguous_strides([*taps[::-1], channels], itemsize)[::-1]
         group = (filters * rows + own * (bundle > 1)) * itemsize
         written = Space(
-            (start,), [Dimension(rows, (itemsize,))], Dimension(filters * bundle, (rows * itemsize,)),
-            Dimension(groups // bundle, (group * bundle,)),
+            (start,), [LoopDim(rows, (itemsize,))], LoopDim(filters * bundle, (rows * itemsize,)),
+            LoopDim(groups // bundle, (group * bundle,)),
         )  # fmt: skip
         read = _with_sums(where, start, steps, rows * itemsize, group)
         return cls(plan, plan.passes[0], written, read, aligned(groups * group))
@@ -179,13 +179,13 @@ class Partials(NamedTuple):
         spread, itemsize = self.read, self.plan.product.accumulator.itemsize
         dimensions = [*spread.rows, spread.columns, spread.groups]
         if not mends:  # the counters would keep them from merging
-            dimensions = [Dimension(extent, (*steps[:-3], 0, 0, steps[-1])) for extent, steps in dimensions]
+            dimensions = [LoopDim(extent, (*steps[:-3], 0, 0, steps[-1])) for extent, steps in dimensions]
         if not splits:
-            dimensions = [Dimension(extent, (*steps[:-1], 0)) for extent, steps in dimensions]
-        single = Dimension(1, (0,) * len(spread.starts))
-        columns, *rows = merge_dimensions(
-            sorted(dimensions, key=lambda d: (d.steps[-1], abs(d.steps[0])))
-        ) or [single]
+            dimensions = [LoopDim(extent, (*steps[:-1], 0)) for extent, steps in dimensions]
+        single = LoopDim(1, (0,) * len(spread.starts))
+        columns, *rows = coalesce(sorted(dimensions, key=lambda d: (d.steps[-1], abs(d.steps[0])))) or [
+            single
+        ]
         where = Space(spread.starts, rows or [single], columns, single)
         lanes = CHUNK // itemsize
         if where.columns.extent % lanes or (splits and _access(where, -1, itemsize, CHUNK, lanes) != VECTOR):
@@ -193,7 +193,7 @@ class Partials(NamedTuple):
         items, threads = where.size // lanes, limits.threads // 2
         check_short(where.size)
         ways = min(threads // 4, 1 << (max(1, splits // _SPLITS_PER_THREAD) - 1).bit_length())
-        storing, records = finished(self.plan, self.courses, where, lanes, mends, more=[-1])
+        storing, records = finished(self.plan, self.dims, where, lanes, mends, more=[-1])
         target, row_steps = records.pop()
         records += [
             Collector(items, divisor(where.columns.extent // lanes), divisor(threads // ways), ways, splits),
@@ -224,6 +224,6 @@ def launch(
     return Launch(variant, tiles, threads, shared, words, first_record=storing.first_record)
 
 
-def filled(plan: ConvPlan, courses: Pass, limits: Limits) -> Launch:
+def filled(plan: ConvPlan, dims: Pass, limits: Limits) -> Launch:
     """For a pass without taps."""
-    return Partials.beside(plan, courses, space(plan, courses), 0).collected(0, False, limits)
+    return Partials.beside(plan, dims, space(plan, dims), 0).collected(0, False, limits)

@@ -5,14 +5,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numcol.conv_plan import FIRST_OPERAND, WEIGHT, Pass, View
+from numcol.core.axes import LoopDim, coalesce
+from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.records import PACK_WORDS, PackDigit, Packer, Source
 from numcol.cuda.conv.schedule import check_short
-from numcol.cuda.launch import CHUNK, Launch, Limits, Variant
-from numcol.indexmath import ceil_div, divisor
+from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant
 from numcol.jit import tables
+from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion
-from numcol.plan import Dimension, merge_dimensions
+from numcol.ops.conv.plan import Pass, View
+from numcol.ops.program import FIRST_OPERAND, WEIGHT
 
 
 class Run(NamedTuple):
@@ -29,10 +31,7 @@ def merged(runs: Sequence[Run]) -> list[Run]:
     found: list[Run] = []
     for plain, some in itertools.groupby(runs, lambda run: not (run.zeros or run.mark)):
         found += (
-            [
-                Run(extent, step)
-                for extent, (step,) in merge_dimensions(Dimension(r.extent, (r.step,)) for r in some)
-            ]
+            [Run(extent, step) for extent, (step,) in coalesce(LoopDim(r.extent, (r.step,)) for r in some)]
             if plain
             else some
         )
@@ -69,20 +68,18 @@ def spatial_axes(view: View) -> range:
     return range(len(view.shape) - 1, 2, -1)
 
 
-def first_tap(weight: View, courses: Pass) -> Source:
-    return Source(
-        WEIGHT, sum(c.first_tap * step for c, step in zip(courses, weight.strides[3:], strict=True))
-    )
+def first_tap(weight: View, dims: Pass) -> Source:
+    return Source(WEIGHT, sum(c.first_tap * step for c, step in zip(dims, weight.strides[3:], strict=True)))
 
 
-def pass_weights(weight: View, courses: Pass, bundle: int, zeros: int) -> Strided:
+def pass_weights(weight: View, dims: Pass, bundle: int, zeros: int) -> Strided:
     """A row for each filter, with the channels of one tap after another, each padded with `zeros`. In a
     `bundle` of groups, a filter has zeros for the others' channels."""
     (groups, filters, channels), (group_step, filter_step, channel_step) = (
         weight.shape[:3],
         weight.strides[:3],
     )
-    taps = [Run(c.kernel, c.tap_stride * step) for c, step in zip(courses, weight.strides[3:], strict=True)]
+    taps = [Run(c.kernel, c.tap_stride * step) for c, step in zip(dims, weight.strides[3:], strict=True)]
     mark = int(bundle > 1)
     rows = [
         Run(filters, filter_step),
@@ -90,7 +87,7 @@ def pass_weights(weight: View, courses: Pass, bundle: int, zeros: int) -> Stride
         Run(groups // bundle, group_step * bundle),
     ]
     columns = [Run(channels + zeros, channel_step, zeros), Run(bundle, 0, 0, -mark), *taps[::-1]]
-    return Strided(first_tap(weight, courses), weight.alignment, rows, columns)
+    return Strided(first_tap(weight, dims), weight.alignment, rows, columns)
 
 
 class Job(NamedTuple):

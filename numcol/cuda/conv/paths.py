@@ -2,23 +2,23 @@
 
 import math
 
-from numcol.conv_plan import ConvPlan
+from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv import direct, forward, gradient
 from numcol.cuda.conv.schedule import Schedule
-from numcol.cuda.launch import Launch, Limits, Variant
-from numcol.indexmath import ceil_div
-from numcol.jit import conv_general
+from numcol.cuda.runtime.launch import Launch, Limits, Variant
+from numcol.ops.conv import algorithm
+from numcol.ops.conv.plan import ConvPlan
 
 
 def general_conv(plan: ConvPlan, limits: Limits) -> Schedule:
     (batch, groups, filters), threads, launches = plan.result.shape[:3], limits.threads // 4, []
-    first = conv_general.address_count(len(plan.operands))
+    first = algorithm.address_count(len(plan.operands))
     variant = Variant(
-        "conv_general", (conv_general.form(plan),), first + 2 + conv_general.most_words(len(plan.operands))
+        "conv_general", (algorithm.form(plan),), first + 2 + algorithm.most_words(len(plan.operands))
     )
-    for courses in plan.passes:
-        outputs = batch * groups * filters * math.prod(course.windows for course in courses)
-        records = [outputs, groups * filters, conv_general.records(plan, courses)]
+    for dims in plan.passes:
+        outputs = batch * groups * filters * math.prod(dim.windows for dim in dims)
+        records = [outputs, groups * filters, algorithm.records(plan, dims)]
         launches.append(Launch(variant, ceil_div(outputs, threads), threads, 0, records, 4, first))
     return Schedule(launches)
 

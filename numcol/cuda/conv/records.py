@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol.arithmetic import Finish
-from numcol.indexmath import Divisor, ceil_div
-from numcol.jit import conv_general
+from numcol.core.indexmath import ceil_div
+from numcol.core.window import MAX_RANK
+from numcol.jit.arithmetic import Finish
+from numcol.jit.divisors import Divisor
 from numcol.jit.scalars import Conversion
 from numcol.jit.tables import Long, words_in
-from numcol.window import MAX_RANK
+from numcol.ops.conv import algorithm
 
 LINE = 128  # bytes in a line of a tile in shared memory
 LEAST_PIECE = 32  # of a line: the bytes of depth that one product takes
@@ -98,11 +99,11 @@ class Storing(NamedTuple):
     access: tuple[str, ...]  # to the result, and to each operand
     # Where a fast sum can be NaN though the true one is not, the general kernel has the last word. Two more
     # targets then count its pixels and columns, and its records follow.
-    mend: conv_general.Form | None = None
+    mend: algorithm.Form | None = None
 
     @property
     def first_record(self) -> int:
-        return conv_general.address_count(len(self.finish.operands))
+        return algorithm.address_count(len(self.finish.operands))
 
     @property
     def targets(self) -> int:
@@ -120,7 +121,7 @@ class Storing(NamedTuple):
     @property
     def end(self) -> int:
         """Where the kernel's own records start."""
-        return self.general_at + (conv_general.most_words(len(self.finish.operands)) if self.mend else 0)
+        return self.general_at + (algorithm.most_words(len(self.finish.operands)) if self.mend else 0)
 
 
 class Grid(NamedTuple):

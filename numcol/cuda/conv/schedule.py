@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from numcol.conv_plan import WORKSPACE_ALIGNMENT, Addresses, ConvPlan, Packing, Program
-from numcol.cuda.launch import INDEX_LIMIT, Launch
-from numcol.jit import conv_general
-from numcol.tiling import Unsuitable
+from numcol.core.tiles import Unsuitable
+from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch
+from numcol.ops.conv import algorithm
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import WORKSPACE_ALIGNMENT, Addresses, Packing, Program
 
 Bound = Callable[[Sequence[int], int], None]  # called with the words of the addresses, and a stream
 
@@ -35,8 +36,8 @@ def program(plan: ConvPlan, schedule: Schedule, bind: Callable[[Launch], Bound],
         kernels, operands = [bind(launch) for launch in launches], plan.operands
 
         def run(addresses: Addresses, stream: int) -> None:
-            words = conv_general.address_words(
-                operands, conv_general.gradient_addresses(addresses) if gradient else addresses
+            words = algorithm.address_words(
+                operands, algorithm.gradient_addresses(addresses) if gradient else addresses
             )
             for kernel in kernels:
                 kernel(words, stream)

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numcol.conv_plan import Pass, View
-from numcol.cuda import driver
 from numcol.cuda.conv.records import LINE, Source
+from numcol.cuda.runtime import driver
 from numcol.cuda.twins import tma
+from numcol.ops.conv.plan import Pass, View
 
 MAP_WORDS = 16
 LOADER_THREADS = 32  # one of them works
@@ -87,25 +87,25 @@ def has_one_row_of_channels(view: View) -> bool:
     return view.shape[1] == 1 or view.strides[1] == view.shape[2] * view.dtype.itemsize
 
 
-def windows(view: View, source: Source, courses: Pass, piece: int, count: int) -> TensorMap | None:
+def windows(view: View, source: Source, dims: Pass, piece: int, count: int) -> TensorMap | None:
     """For `count` windows at a time, and `piece` bytes of their channels."""
     (batch, groups, channels, *sizes), itemsize, bits = (
         view.shape,
         view.dtype.itemsize,
-        _CORNER_BITS.get(len(courses)),
+        _CORNER_BITS.get(len(dims)),
     )
-    lower = tuple(-course.before for course in courses)
+    lower = tuple(-dim.before for dim in dims)
     upper = tuple(
-        (c.windows - 1) * c.stride - c.before + 1 - size for c, size in zip(courses, sizes, strict=True)
+        (c.windows - 1) * c.stride - c.before + 1 - size for c, size in zip(dims, sizes, strict=True)
     )
     if (
         not bits
         or not has_one_row_of_channels(view)
         or any(not -(1 << bits - 1) <= corner < 1 << bits - 1 for corner in lower + upper)
-        or any(c.stride > _MOST_STRIDE or (c.kernel - 1) * c.dilation >= 1 << bits - 1 for c in courses)
+        or any(c.stride > _MOST_STRIDE or (c.kernel - 1) * c.dilation >= 1 << bits - 1 for c in dims)
     ):
         return None
-    corners = lower[::-1], upper[::-1], tuple(course.stride for course in courses[::-1])
+    corners = lower[::-1], upper[::-1], tuple(dim.stride for dim in dims[::-1])
     shape, strides = (groups * channels, *sizes[::-1], batch), (*view.strides[:2:-1], view.strides[0])
     made = TensorMap(source, itemsize, shape, strides, (piece // itemsize, count), corners)
     return made if made.possible else None

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol import dtypes
-from numcol.arithmetic import INT32, Product
+from numcol.core import dtypes
+from numcol.core.dtypes import FLOAT32
+from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, MMA, PORTABLE, WGMMA, Multiplying, Tile
-from numcol.cuda.launch import Limits
-from numcol.dtypes import FLOAT32
-from numcol.indexmath import ceil_div
+from numcol.cuda.runtime.launch import Limits
+from numcol.jit.arithmetic import INT32, Product
 from numcol.jit.scalars import Conversion
 
 HOPPER = 9, 0

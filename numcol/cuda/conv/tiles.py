@@ -7,7 +7,7 @@ copied so, if its pixels are read often enough; else the kernel gathers it eleme
 import math
 from typing import Any, NamedTuple
 
-from numcol.conv_plan import Pass, View
+from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.cuda.conv import outputs, tensor_maps
 from numcol.cuda.conv.factors import Factor
 from numcol.cuda.conv.outputs import Stored
@@ -15,8 +15,9 @@ from numcol.cuda.conv.records import LEAST_PIECE, LINE, PORTABLE, WGMMA, Grid, L
 from numcol.cuda.conv.schedule import check_short
 from numcol.cuda.conv.tensor_maps import LOADER_THREADS, MAP_WORDS, TensorMap
 from numcol.cuda.conv.tiers import Problem
-from numcol.cuda.launch import INDEX_LIMIT, Launch
-from numcol.indexmath import CONSTANT, ceil_div, divisor
+from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch
+from numcol.jit.divisors import divisor
+from numcol.ops.conv.plan import Pass, View
 
 _STAGING_READS = 2  # a pixel that is read more often than this is cheaper to stage than to gather
 _LEAST_RING = 3
@@ -73,7 +74,7 @@ def launch(
     return made._replace(variant=variant, waves=1, early=early, maps=(image.tensor_map, weight.tensor_map))
 
 
-def _piece(image: Factor, shape: Multiplying, courses: Pass) -> int:
+def _piece(image: Factor, shape: Multiplying, dims: Pass) -> int:
     """Each piece costs the engine as long. One that passes the channels' end is filled with zeros, unless
     another group's follow."""
     _, groups, channels, *_ = image.view.shape
@@ -81,14 +82,14 @@ def _piece(image: Factor, shape: Multiplying, courses: Pass) -> int:
     piece = math.gcd(size, LINE)
     if groups > 1 or shape.transposed:
         return piece
-    if all(course.kernel == 1 for course in courses) or (shape.split and 2 * size >= LINE):
+    if all(dim.kernel == 1 for dim in dims) or (shape.split and 2 * size >= LINE):
         return LINE
     return piece if piece >= LEAST_PIECE or size < LEAST_PIECE else 2 * LEAST_PIECE
 
 
-def piece_bytes(image: Factor, shape: Multiplying, courses: Pass, border: int) -> int:
+def piece_bytes(image: Factor, shape: Multiplying, dims: Pass, border: int) -> int:
     """The bytes of a window's channels that the copy engine takes at a time; none if it cannot."""
-    piece = _piece(image, shape, courses)
+    piece = _piece(image, shape, dims)
     if (
         shape.tier != WGMMA
         or image.gathers
@@ -96,17 +97,15 @@ def piece_bytes(image: Factor, shape: Multiplying, courses: Pass, border: int) -
         or piece < (LINE if shape.transposed else LEAST_PIECE)
     ):
         return 0
-    return piece if tensor_maps.windows(image.view, image.source, courses, piece, 1) else 0
+    return piece if tensor_maps.windows(image.view, image.source, dims, piece, 1) else 0
 
 
-def windows_of(image: Factor, shape: Multiplying, courses: Pass, border: int, pipelined: bool) -> Loaded:
-    windows, taps = image.window_sides(courses, pipelined)
+def windows_of(image: Factor, shape: Multiplying, dims: Pass, border: int, pipelined: bool) -> Loaded:
+    windows, taps = image.window_sides(dims, pipelined)
     records = [image.header(pipelined), (taps, windows) if shape.transposed else (windows, taps)]
     count = shape.depth if shape.transposed else shape.lines
-    described = (
-        tensor_maps.windows(image.view, image.source, courses, shape.piece, count) if pipelined else None
-    )
-    return Loaded(Loading(image.conversion, len(courses), border, image.gathers), records, described)
+    described = tensor_maps.windows(image.view, image.source, dims, shape.piece, count) if pipelined else None
+    return Loaded(Loading(image.conversion, len(dims), border, image.gathers), records, described)
 
 
 def wants_staging(factor: Factor, shape: Multiplying, reads: float) -> bool:

@@ -11,22 +11,23 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol import indexmath
-from numcol.cuda import toolchain
-from numcol.cuda.columns.col2im_boxes import MOST_THREADS, Course, Digit, Header, Member, Shape
+from numcol.core import indexmath
+from numcol.core.indexmath import Lattice, ceil_div, next_showing, reach, taps_at
+from numcol.cuda.columns.col2im_boxes import MOST_THREADS, Digit, Header, Member, PassDim, Shape
 from numcol.cuda.columns.joining import PLAIN_AXES
 from numcol.cuda.primitives import loops, masks, overlap, shared
 from numcol.cuda.primitives.int32 import Int32, i32, i64
-from numcol.cuda.toolchain import cuda
-from numcol.indexmath import Lattice, ceil_div, divide, next_showing, reach, taps_at
+from numcol.cuda.runtime import toolchain
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit import tables
+from numcol.jit.divisors import divide
 from numcol.jit.primitives import specialised
 from numcol.jit.sums import Totals, sums
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
 
-_read_header, _read_course = tables.reader(Header, Int32), tables.reader(Course, Int32)
+_read_header, _read_course = tables.reader(Header, Int32), tables.reader(PassDim, Int32)
 _read_member, _MEMBER_WORDS = tables.reader(Member, Int32), tables.words_in(Member)
-_COURSES, _COURSE_WORDS = FIRST_RECORD + tables.words_in(Header), tables.words_in(Course)
+_COURSES, _COURSE_WORDS = FIRST_RECORD + tables.words_in(Header), tables.words_in(PassDim)
 _UNROLLED_TAPS = 8  # up to so many taps on a pixel along an axis, their loop has a fixed length
 
 # (table, a pixel, how far the thread has gone on along the first spatial axis, totals, address in the
@@ -71,22 +72,22 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
         shift: int,
     ) -> Totals:
         """`position` is that of the thread's pixel which lies `shift` windows after its first."""
-        course = _read_course(table, at)
+        dim = _read_course(table, at)
         hop = _read_header(table, FIRST_RECORD).hop if axis == 0 else i32(0)
         steps = Lattice(i32(stride), i32(dilation), i32(gcd), i32(inverse), i32(period), i32(retreat))
         farthest = hop * pixels - hop
-        tap, first, count = taps_at(position + course.before, steps, i32(kernel), -farthest, course.windows)
-        cols += tap * course.tap_step + (first - shift) * course.window_step
+        tap, first, count = taps_at(position + dim.before, steps, i32(kernel), -farthest, dim.windows)
+        cols += tap * dim.tap_step + (first - shift) * dim.window_step
         turn, turns = i32(0), i32(most_taps) if fixed else count
         # Counting from the window's own number sends neighbours to the same window and cache line.
         index = first % max(turns, 1) if rotates else turns - 1
         while turn < turns:
             wanted, here = mask if index < count else i32(0), first - shift - index * retreat
-            if hop != 0 and not 0 <= here < course.windows - farthest:
-                wanted &= within(here, hop, course.windows)
+            if hop != 0 and not 0 <= here < dim.windows - farthest:
+                wanted &= within(here, hop, dim.windows)
             if branchless or wanted != 0:
-                own = weight + (tap + index * period) * course.tap_weight_step
-                totals = inner(table, pixel, ahead, totals, cols + index * course.repeat_step, own, wanted)
+                own = weight + (tap + index * period) * dim.tap_weight_step
+                totals = inner(table, pixel, ahead, totals, cols + index * dim.repeat_step, own, wanted)
             index, turn = index - 1 if index > 0 or not rotates else turns - 1, turn + 1
         return totals
 
@@ -102,12 +103,12 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
         table: Table, pixel: Any, ahead: int, totals: Totals, cols: int, weight: int, mask: int
     ) -> Totals:
         """Visits every position that shows the pixels. If those lie along this axis, each has its own."""
-        header, course = _read_header(table, FIRST_RECORD), _read_course(table, at)
+        header, dim = _read_header(table, FIRST_RECORD), _read_course(table, at)
         apart = axis == 0 and header.hop != 0
-        stop = reach(course.windows, i32(kernel), i32(stride), i32(dilation)) - course.before
+        stop = reach(dim.windows, i32(kernel), i32(stride), i32(dilation)) - dim.before
         which, own = i32(0), get(pixel, axis) + (ahead if axis == 0 else 0)
-        while which < (i32(pixels) if apart else i32(1)) and own < course.size:
-            position = next_showing(own, -course.before, stop, course.size, i32(border))
+        while which < (i32(pixels) if apart else i32(1)) and own < dim.size:
+            position = next_showing(own, -dim.before, stop, dim.size, i32(border))
             while position < stop:
                 wanted = mask
                 if apart and (which > 0 or position != own):  # the first pixel's own position serves them all
@@ -116,8 +117,8 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
                     totals = at_position(
                         table, pixel, ahead, totals, cols, weight, wanted, position, which * header.hop
                     )
-                position = next_showing(own, position + 1, stop, course.size, i32(border))
-            which, own = which + 1, own + course.spacing
+                position = next_showing(own, position + 1, stop, dim.size, i32(border))
+            which, own = which + 1, own + dim.spacing
         return totals
 
     return unpadded if border == indexmath.CONSTANT else with_padding
@@ -156,23 +157,23 @@ def build(shape: Shape) -> Any:
         image, cols, weight = word(table, TARGET), word(table, SOURCE), word(table, WEIGHTS)
         pixel, reader, inside, left = no_pixel(), i32(0), thread < header.box, i32(0)
         for axis in range(PLAIN_AXES + rank):
-            course = _read_course(table, _COURSES + axis * _COURSE_WORDS)
+            dim = _read_course(table, _COURSES + axis * _COURSE_WORDS)
             own = i32(0)
-            if course.size > 1:
-                own, share = _digit(course.quotient, tile, thread, writing)
+            if dim.size > 1:
+                own, share = _digit(dim.quotient, tile, thread, writing)
                 reader += share
                 if strided >> axis & 1:
-                    phase, share = _digit(course.phase, tile, thread, writing)
+                    phase, share = _digit(dim.phase, tile, thread, writing)
                     own, reader, inside = (
-                        own * course.stride + phase,
+                        own * dim.stride + phase,
                         reader + share,
-                        inside & (phase < course.stride),
+                        inside & (phase < dim.stride),
                     )
                 if axis < PLAIN_AXES:
-                    cols, weight = cols + own * course.window_step, weight + own * course.window_weight_step
-                image, inside = image + own * course.pixel_step, inside & (own < course.size)
-            if course.spacing != 0:
-                left = course.size - own
+                    cols, weight = cols + own * dim.window_step, weight + own * dim.window_weight_step
+                image, inside = image + own * dim.pixel_step, inside & (own < dim.size)
+            if dim.spacing != 0:
+                left = dim.size - own
             pixel = push(pixel, own)
         return (
             pixel,
@@ -187,9 +188,9 @@ def build(shape: Shape) -> Any:
     def store_cells(table: Table, pixel: Any, results: Any, image: int, done: int, left: int) -> None:
         header, at_end, moving = _read_header(table, FIRST_RECORD), i32(0), i32(0)
         for axis in range(rank):
-            course, bit = _read_course(table, _COURSES + (PLAIN_AXES + axis) * _COURSE_WORDS), i32(1 << axis)
-            moving |= bit if course.spacing != 0 else i32(0)
-            at_end |= bit if course.spacing == 0 and get(pixel, axis) == course.size - 1 else i32(0)
+            dim, bit = _read_course(table, _COURSES + (PLAIN_AXES + axis) * _COURSE_WORDS), i32(1 << axis)
+            moving |= bit if dim.spacing != 0 else i32(0)
+            at_end |= bit if dim.spacing == 0 and get(pixel, axis) == dim.size - 1 else i32(0)
         blank = finish(start(), image, 0, every_pixel, header.fill)
         for index in range(i64(header.members)):
             member = _read_member(

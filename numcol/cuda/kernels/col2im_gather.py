@@ -8,24 +8,25 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numcol import indexmath
-from numcol.cuda import toolchain
-from numcol.cuda.columns.col2im_gather import MOST_TAPS, Header, Plain, Shape, Slide
+from numcol.core import indexmath
+from numcol.core.indexmath import Lattice, ceil_div, taps_at
+from numcol.cuda.columns.col2im_gather import MOST_TAPS, Header, Plain, Shape, WindowDim
 from numcol.cuda.columns.joining import PLAIN_AXES
 from numcol.cuda.columns.repeats import THREADS
 from numcol.cuda.primitives import masks, overlap
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
-from numcol.cuda.toolchain import cuda
-from numcol.indexmath import Lattice, ceil_div, divide, taps_at
+from numcol.cuda.runtime import toolchain
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit import tables
+from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined
 from numcol.jit.sums import Totals, sums
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
 
 _read_header, _read_plain = tables.reader(Header, Int32), tables.reader(Plain, Int32)
-_read_slide = tables.reader(Slide, Int32)
-_PLAIN_WORDS, _SLIDE_WORDS = tables.words_in(Plain), tables.words_in(Slide)
+_read_slide = tables.reader(WindowDim, Int32)
+_PLAIN_WORDS, _SLIDE_WORDS = tables.words_in(Plain), tables.words_in(WindowDim)
 _PLAINS = FIRST_RECORD + tables.words_in(Header)
 _SLIDES = _PLAINS + PLAIN_AXES * _PLAIN_WORDS
 
@@ -46,14 +47,14 @@ def _finder(inner: Callable[..., Any] | None, axis: int, shape: Shape) -> Callab
     @inlined(shape.windows, axis)
     def find(table: Table, pixel: int, ahead: int, cols: int, weight: int, counts: Any, firsts: Any) -> Any:
         """Notes the number of taps and the first window. The last repeat lies `ahead` windows further on."""
-        slide = _read_slide(table, at)
-        position = divide(divide(pixel, slide.digit.place)[0], slide.digit.extent)[1]
+        dim = _read_slide(table, at)
+        position = divide(divide(pixel, dim.digit.place)[0], dim.digit.extent)[1]
         steps = Lattice(i32(stride), i32(dilation), i32(gcd), i32(inverse), i32(period), i32(retreat))
         tap, firsts[axis], counts[axis] = taps_at(
-            position + slide.before, steps, i32(kernel), -ahead, slide.windows
+            position + dim.before, steps, i32(kernel), -ahead, dim.windows
         )
-        cols = stepped(stepped(cols, tap, slide.tap_step), firsts[axis], slide.window_step)
-        return following(table, pixel, i32(0), cols, stepped(weight, tap, slide.weight_step), counts, firsts)
+        cols = stepped(stepped(cols, tap, dim.tap_step), firsts[axis], dim.window_step)
+        return following(table, pixel, i32(0), cols, stepped(weight, tap, dim.weight_step), counts, firsts)
 
     return find
 
@@ -71,7 +72,7 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
     ) -> Totals:
         """A repeat has a tap if its window, counted from `first`, is below `stop`. Along a plain axis,
         repeats stand for windows."""
-        slide, count = _read_slide(table, at), counts[axis]
+        dim, count = _read_slide(table, at), counts[axis]
         turns = i32(most) if most == together else count
         for start in rolled(1 if most == together else ceil_div(count, i32(together))):
             for ahead in unrolled(together):
@@ -79,7 +80,7 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
                 index = counts[axis + 1] - turn if rotates else turn
                 index += turns if index < 0 else i32(0)
                 there = (turn < turns) & (index < count)
-                own = stepped(weight, index * period if there else i32(0), slide.weight_step)
+                own = stepped(weight, index * period if there else i32(0), dim.weight_step)
                 back = (
                     index * retreat
                     if axis == 0 and _read_header(table, FIRST_RECORD).window_jump != 0
@@ -88,7 +89,7 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
                 totals = inner(
                     table,
                     totals,
-                    stepped(cols, index, slide.next_step),
+                    stepped(cols, index, dim.next_step),
                     own,
                     first - back,
                     stop if there else i32(0),

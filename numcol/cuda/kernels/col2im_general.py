@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from numcol.core.dtypes import Reduction
 from numcol.cuda.primitives import overlap
-from numcol.cuda.toolchain import cuda
-from numcol.dtypes import Reduction
-from numcol.jit import general
-from numcol.jit.general import STATE_WORDS, read_header
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
+from numcol.ops.columns import algorithm
+from numcol.ops.columns.algorithm import STATE_WORDS, read_header
 
 
 @functools.cache
 def build(reduction: Reduction) -> Any:
-    gather = general.gather_pixel(reduction)
+    gather = algorithm.gather_pixel(reduction)
 
     @cuda.jit
     def kernel(table: Table) -> None:

@@ -8,17 +8,18 @@ from typing import Any
 
 from numba import types
 
-from numcol.conv_plan import WORKSPACE
-from numcol.cuda import toolchain
+from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.records import Collector, Storing
 from numcol.cuda.kernels.conv_outputs import mover, read_target, row_finder, writer
 from numcol.cuda.primitives import overlap, runs
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
-from numcol.cuda.toolchain import cuda
-from numcol.indexmath import ceil_div, divide
+from numcol.cuda.runtime import toolchain
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit import scalars, tables
+from numcol.jit.divisors import divide
 from numcol.jit.tables import Table, word
+from numcol.ops.program import WORKSPACE
 
 _read_collector = tables.reader(Collector, Int32)
 _IN_FLIGHT = 8  # loads of a thread

@@ -10,8 +10,7 @@ from typing import Any
 
 from numba import types
 
-from numcol.arithmetic import Product
-from numcol.cuda import toolchain
+from numcol.core.indexmath import CONSTANT, ceil_div, place, reach, source_pixel
 from numcol.cuda.conv.records import TARGET_WORDS, Direct, DirectForm, Stencil, Storing
 from numcol.cuda.kernels.conv_carry import carrier
 from numcol.cuda.kernels.conv_matrices import address_of
@@ -19,9 +18,11 @@ from numcol.cuda.kernels.conv_outputs import read_target, targets_at, writer
 from numcol.cuda.primitives import overlap, runs
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
-from numcol.cuda.toolchain import cuda
-from numcol.indexmath import CONSTANT, ceil_div, divide, place, reach, source_pixel
+from numcol.cuda.runtime import toolchain
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit import scalars, tables
+from numcol.jit.arithmetic import Product
+from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
 from numcol.jit.tables import Table
 

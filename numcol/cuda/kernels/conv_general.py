@@ -4,14 +4,14 @@ import functools
 from typing import Any
 
 from numcol.cuda.primitives import overlap
-from numcol.cuda.toolchain import cuda
-from numcol.jit import conv_general
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit.tables import Table, word
+from numcol.ops.conv import algorithm
 
 
 @functools.cache
-def build(form: conv_general.Form) -> Any:
-    convolve, at = conv_general.convolve_one(form), conv_general.address_count(len(form.by_value))
+def build(form: algorithm.Form) -> Any:
+    convolve, at = algorithm.convolve_one(form), algorithm.address_count(len(form.by_value))
 
     @cuda.jit
     def kernel(table: Table) -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from numba import types
 from numba.extending import register_jitable
 
+from numcol.core.indexmath import CONSTANT, source_pixel
 from numcol.cuda.conv.records import (
     LINE,
     Digit,
@@ -23,12 +24,12 @@ from numcol.cuda.conv.records import (
     Source,
     side_words,
 )
-from numcol.cuda.launch import CHUNK
 from numcol.cuda.primitives import runs
 from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
 from numcol.cuda.primitives.loops import registers, unrolled
-from numcol.indexmath import CONSTANT, divide, source_pixel
+from numcol.cuda.runtime.launch import CHUNK
 from numcol.jit import tables
+from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
 from numcol.jit.tables import Table, word
 

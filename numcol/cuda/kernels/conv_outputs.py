@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.extending import register_jitable
 
-from numcol.arithmetic import working
 from numcol.cuda.conv.records import (
     BY_VALUE,
     MOST_DIGITS,
@@ -25,10 +24,12 @@ from numcol.cuda.conv.records import (
 from numcol.cuda.primitives import runs
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import pick, registers, rolled, unrolled
-from numcol.indexmath import Divisor, divide
-from numcol.jit import conv_general, memory, scalars, tables
+from numcol.jit import memory, scalars, tables
+from numcol.jit.arithmetic import working
+from numcol.jit.divisors import Divisor, divide
 from numcol.jit.primitives import inlined
 from numcol.jit.tables import Table, word
+from numcol.ops.conv import algorithm
 
 read_outputs, read_target = tables.reader(Outputs, Int32), tables.reader(Target)
 _read_divisor = tables.reader(Divisor, Int32)
@@ -117,7 +118,7 @@ def _link(storing: Storing, index: int) -> Callable[..., None]:
     dtype, access, slot = (
         storing.finish.operands[index],
         storing.access[array],
-        conv_general.address_count(index),
+        algorithm.address_count(index),
     )
     new_numbers, new_units = (
         runs.number_registers(working(dtype), lanes),
@@ -156,9 +157,7 @@ def writer(storing: Storing) -> Writer:
     at, arrays, general_at = storing.first_record, len(storing.access), storing.general_at
     counters = targets_at(storing) + arrays * TARGET_WORDS
     find_counters, new_counters = row_finder(at, counters, 2), registers(types.int64, 2)
-    convolve: Any = storing.mend and conv_general.convolve_one(
-        storing.mend, conv_general.Width(Int32, rolled)
-    )
+    convolve: Any = storing.mend and algorithm.convolve_one(storing.mend, algorithm.Width(Int32, rolled))
 
     @inlined(storing)
     def mend(table: Table, row: int, group: int, column: int) -> None:

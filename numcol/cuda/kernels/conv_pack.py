@@ -9,19 +9,19 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol.conv_plan import FIRST_OPERAND
-from numcol.cuda import toolchain
 from numcol.cuda.conv.records import PackDigit, Packer
 from numcol.cuda.kernels.conv_matrices import address_of
-from numcol.cuda.launch import CHUNK
 from numcol.cuda.primitives import overlap, runs, tensor_cores
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.loops import rolled, unrolled
-from numcol.cuda.toolchain import cuda
-from numcol.indexmath import Divisor, divide
+from numcol.cuda.runtime import toolchain
+from numcol.cuda.runtime.launch import CHUNK
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit import tables
+from numcol.jit.divisors import Divisor, divide
 from numcol.jit.scalars import Conversion
 from numcol.jit.tables import Table, word
+from numcol.ops.program import FIRST_OPERAND
 
 _read_job, _read_digit = tables.reader(Packer, Int32), tables.reader(PackDigit, Int32)
 _read_divisor = tables.reader(Divisor, Int32)

@@ -14,7 +14,6 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol.cuda import toolchain
 from numcol.cuda.conv.records import LINE, Multiplying, Storing, matrix_words, side_words
 from numcol.cuda.conv.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
 from numcol.cuda.kernels import conv_wgmma
@@ -32,8 +31,9 @@ from numcol.cuda.kernels.conv_outputs import tile_writer
 from numcol.cuda.primitives import overlap, runs, tensor_copies, tensor_cores
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
-from numcol.cuda.toolchain import cuda
-from numcol.indexmath import divide
+from numcol.cuda.runtime import toolchain
+from numcol.cuda.runtime.toolchain import cuda
+from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined
 from numcol.jit.tables import Table
 

@@ -8,12 +8,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.records import Multiplying
 from numcol.cuda.kernels.conv_matrices import element_place
 from numcol.cuda.primitives import runs
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import rolled, unrolled
-from numcol.indexmath import ceil_div
 from numcol.jit import scalars
 from numcol.jit.primitives import inlined
 

@@ -8,7 +8,6 @@ import functools
 import importlib
 from typing import Any
 
-from numcol.cuda import toolchain
 from numcol.cuda.conv.records import LINE, WGMMA, Loading, Multiplying, Storing, matrix_words, side_words
 from numcol.cuda.kernels import conv_wgmma
 from numcol.cuda.kernels.conv_carry import carrier
@@ -17,7 +16,8 @@ from numcol.cuda.kernels.conv_outputs import tile_writer
 from numcol.cuda.primitives import overlap, runs, tensor_cores
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import rolled
-from numcol.cuda.toolchain import cuda
+from numcol.cuda.runtime import toolchain
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit.primitives import inlined
 from numcol.jit.tables import Table
 

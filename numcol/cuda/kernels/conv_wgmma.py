@@ -6,11 +6,11 @@ from typing import Any
 
 from numcol.cuda.conv.records import LINE, Multiplying
 from numcol.cuda.kernels.conv_matrices import swizzled
-from numcol.cuda.launch import CHUNK
 from numcol.cuda.primitives import runs, tensor_cores
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, unrolled
 from numcol.cuda.primitives.tensor_cores import SLICE, commit, fence, wait_for_all
+from numcol.cuda.runtime.launch import CHUNK
 from numcol.jit import scalars
 from numcol.jit.primitives import inlined
 

@@ -11,17 +11,18 @@ from typing import Any
 from numba import types
 from numba.extending import register_jitable
 
-from numcol.cuda import toolchain
+from numcol.core.indexmath import CONSTANT, ceil_div, source_pixel
 from numcol.cuda.columns.im2col_gather import Dealing, Header, Shape
 from numcol.cuda.columns.index_terms import Field, Term
 from numcol.cuda.columns.repeats import THREADS
-from numcol.cuda.launch import INDEX_LIMIT
 from numcol.cuda.primitives import groups, overlap, runs
 from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
-from numcol.cuda.toolchain import cuda
-from numcol.indexmath import CONSTANT, ceil_div, divide, source_pixel
+from numcol.cuda.runtime import toolchain
+from numcol.cuda.runtime.launch import INDEX_LIMIT
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit import memory, tables
+from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
 

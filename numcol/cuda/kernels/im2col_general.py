@@ -4,15 +4,15 @@ import functools
 from typing import Any
 
 from numcol.cuda.primitives import overlap
-from numcol.cuda.toolchain import cuda
-from numcol.jit import general
-from numcol.jit.general import read_header
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
+from numcol.ops.columns import algorithm
+from numcol.ops.columns.algorithm import read_header
 
 
 @functools.cache
 def build(itemsize: int) -> Any:
-    copy = general.copy_entry(itemsize)
+    copy = algorithm.copy_entry(itemsize)
 
     @cuda.jit
     def kernel(table: Table) -> None:

@@ -11,16 +11,17 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol.cuda import toolchain
+from numcol.core.indexmath import ceil_div, source_pixel
 from numcol.cuda.columns.im2col_tiles import GUARD_BYTES, MOST_THREADS, Digit, Header, Lattice, Split, Staged
 from numcol.cuda.columns.tile_shape import group_size
-from numcol.cuda.launch import INDEX_LIMIT
 from numcol.cuda.primitives import groups, loops, masks, overlap
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.shared import ROW_BYTES, load_row, store_row
-from numcol.cuda.toolchain import cuda
-from numcol.indexmath import ceil_div, divide, source_pixel
+from numcol.cuda.runtime import toolchain
+from numcol.cuda.runtime.launch import INDEX_LIMIT
+from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit import memory, tables
+from numcol.jit.divisors import divide
 from numcol.jit.primitives import specialised
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
 

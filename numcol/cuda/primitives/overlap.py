@@ -5,7 +5,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from numcol.cuda.launch import OVERLAPPING
+from numcol.cuda.runtime.launch import OVERLAPPING
 from numcol.jit.primitives import (
     I64,
     Value,

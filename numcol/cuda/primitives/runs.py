@@ -14,14 +14,14 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numcol import dtypes
-from numcol.arithmetic import working
-from numcol.cuda.launch import CHUNK
+from numcol.core import dtypes
 from numcol.cuda.primitives import shared
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.primitives.loops import Registers, read, registers, write
+from numcol.cuda.runtime.launch import CHUNK
 from numcol.cuda.twins import async_copies, block
 from numcol.jit import casts, memory, scalars
+from numcol.jit.arithmetic import working
 from numcol.jit.memory import Opaque, emit_load_if, emit_store_if, size_of, unit_type
 from numcol.jit.primitives import I32, I64, Value, assembly, gpu_has, pack, primitive, typed, unpack
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol import dtypes
+from numcol.core import dtypes
 from numcol.cuda.twins import block, require
 from numcol.cuda.twins.block import WARP
 

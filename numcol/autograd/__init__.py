@@ -1,7 +1,0 @@
-"""numcol inside PyTorch: operators, their derivatives and their batching. It imports PyTorch."""
-
-import torch
-
-from numcol import floors
-
-floors.require(torch.__name__)

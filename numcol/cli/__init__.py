@@ -1,0 +1,1 @@
+"""``python -m numcol``: info, verify and demo."""

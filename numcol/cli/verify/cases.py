@@ -1,0 +1,142 @@
+"""What is verified: one operation on one problem, and the default set of those."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from numcol.core import dtypes
+from numcol.core.window import Window
+
+Shape = tuple[int, ...]
+
+# The roles of each operation's inputs and, last, of its result.
+ROLES = {
+    "im2col": ("image", "columns"),
+    "col2im": ("columns", "image"),
+    "conv": ("image", "weight", "features"),
+    "conv_transpose": ("features", "weight", "image"),
+    "conv_grad_image": ("features", "weight", "image"),
+    "conv_grad_weight": ("features", "image", "weight"),
+}
+_SPATIAL_LETTERS = "TUVDHW"
+_MOST_ELEMENTS = 1 << 44  # more than any memory holds, and fewer than NumPy can count
+
+
+@dataclass(frozen=True)
+class Case:
+    """`shape` is the image's batch, channels and spatial sizes. A window's field of length 1 fits any."""
+
+    operation: str
+    shape: Shape = (32, 64, 56, 56)
+    filters: int = 64
+    groups: int = 1
+    kernel: Shape = (3,)
+    stride: Shape = (1,)
+    padding: Shape = (1,)
+    dilation: Shape = (1,)
+    channels_last: bool = False
+    dtype: str = "float32"
+    compute_dtype: str | None = None
+
+    @property
+    def convolves(self) -> bool:
+        return "weight" in ROLES[self.operation]
+
+    @property
+    def size(self) -> Shape:
+        return self.shape[2:]
+
+    def per_axis(self, values: Shape) -> Shape:
+        return values * len(self.size) if len(values) == 1 else values
+
+    @property
+    def spans(self) -> Shape:
+        pairs = zip(self.per_axis(self.kernel), self.per_axis(self.dilation), strict=True)
+        return tuple(dilation * (kernel - 1) + 1 for kernel, dilation in pairs)
+
+    @property
+    def travel(self) -> np.ndarray:
+        """How far a window can move along each padded axis."""
+        return np.array(self.size) + 2 * np.array(self.padding) - self.spans
+
+    @property
+    def windows(self) -> Shape:
+        return tuple((self.travel // self.stride + 1).tolist())
+
+    @property
+    def layout(self) -> str:
+        letters = _SPATIAL_LETTERS[-len(self.size) :]
+        return f"N{letters}C" if self.channels_last else f"NC{letters}"
+
+    @property
+    def result_dtype(self) -> np.dtype:
+        dtype = dtypes.named(self.dtype)
+        return np.dtype(np.int32) if dtypes.is_integer(dtype) and self.operation != "im2col" else dtype
+
+    @property
+    def products(self) -> int:
+        """Of a convolution, with those that fall on padding."""
+        return self.shape[0] * math.prod(self.windows) * math.prod(self.shape_of("weight"))
+
+    def _axes(self, role: str) -> list[Shape]:
+        """An array's axes in groups, in the order that they have in memory."""
+        (batch, channels), kernel = self.shape[:2], self.per_axis(self.kernel)
+        leading, *rest = {
+            "image": [(batch,), self.size, (channels,)],
+            "columns": [(batch,), self.windows, kernel, (channels,)],
+            "features": [(batch,), self.windows, (self.filters,)],
+            "weight": [(self.filters,), kernel, (channels // self.groups,)],
+        }[role]
+        return [leading, *(rest if self.channels_last else reversed(rest))]
+
+    def shape_of(self, role: str) -> Shape:
+        return sum(self._axes(role), ())
+
+    def flat_view(self, role: str, array: np.ndarray) -> np.ndarray:
+        """The array with one axis for its pixels, windows or taps, and its channels last."""
+        flat = array.reshape([math.prod(group) for group in self._axes(role)])
+        return flat if self.channels_last else flat.transpose(0, *range(flat.ndim - 1, 0, -1))
+
+    def check(self) -> None:
+        """Raises ValueError unless the case can run."""
+        rank = len(self.size)
+        if not 1 <= rank <= len(_SPATIAL_LETTERS) or 0 in self.shape:
+            raise ValueError(
+                f"shape must be a batch, channels and 1 to 6 spatial sizes, all positive; got {self.shape}"
+            )
+        for name in "kernel", "stride", "padding", "dilation":
+            if len(values := getattr(self, name)) not in (1, rank):
+                raise ValueError(f"{name} must have one entry, or one for each of {rank} axes; got {values}")
+        kernel, stride, padding, dilation = map(
+            self.per_axis, (self.kernel, self.stride, self.padding, self.dilation)
+        )
+        Window(kernel, stride=stride, padding=padding, dilation=dilation).output_size(self.size)
+        if min(self.groups, self.filters) < 1 or self.shape[1] % self.groups or self.filters % self.groups:
+            raise ValueError(
+                "groups and filters must be positive, and groups must divide channels and filters; "
+                f"got {self.groups} groups, {self.shape[1]} channels and {self.filters} filters"
+            )
+        if self.compute_dtype and dtypes.is_integer(dtypes.named(self.dtype)):
+            raise ValueError(f"a compute dtype needs a floating-point dtype; got {self.dtype}")
+        for role in ROLES[self.operation]:
+            if math.prod(self.shape_of(role)) > _MOST_ELEMENTS:
+                raise ValueError(
+                    f"the problem is too large: its {role} would have shape {self.shape_of(role)}"
+                )
+
+    def shrunk(self) -> "Case":
+        """The same window on so little data that the simulator takes about a second."""
+        groups = min(self.groups, 2) if self.convolves else 1
+        channels, filters = (
+            groups * min(-(-count // self.groups), 2) for count in (self.shape[1], self.filters)
+        )
+        size = np.minimum(self.size, np.add(self.spans, self.stride)).tolist()
+        return replace(self, shape=(min(self.shape[0], 2), channels, *size), filters=filters, groups=groups)
+
+
+LAYERS = tuple(Case(operation, stride=(2,) if operation == "conv_transpose" else (1,)) for operation in ROLES)
+VOLUMES = tuple(
+    Case("conv", (64, 64, 28, 28, 3), 128, channels_last=True, dtype=dtype, compute_dtype=compute_dtype)
+    for dtype, compute_dtype in (("float16", None), ("float32", None), ("float16", "float8_e4m3fn"))
+)

@@ -1,0 +1,127 @@
+"""Parts of each operation's result from its definition, in plain NumPy. It shares no code with the kernels.
+
+Arrays are as `Case.flat_view` gives them. An index of -1 stands for padding, or for no window.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from numcol.cli.verify.cases import ROLES, Case, Shape
+
+# Turns elements of an input into the float64 numbers that enter the sums.
+Read = Callable[[np.ndarray], np.ndarray]
+# An index into the result, and what computes the values there.
+Part = tuple[Any, Callable[[Read], np.ndarray]]
+
+_SAMPLED_POSITIONS = 4096
+_SAMPLED_CHANNELS = 16
+_POSITIONS_AT_ONCE = 256
+
+
+def _coordinates(shape: Shape) -> np.ndarray:
+    return np.indices(shape).reshape(len(shape), -1).T
+
+
+def _pixel_table(case: Case) -> np.ndarray:
+    """For each window and tap, the pixel under it."""
+    starts = _coordinates(case.windows) * case.stride - case.padding
+    offsets = _coordinates(case.per_axis(case.kernel)) * case.dilation
+    table = np.empty((len(starts), len(offsets)), np.intp)
+    for tap, offset in enumerate(offsets):
+        at = starts + offset
+        inside = ((at >= 0) & (at < case.size)).all(axis=1)
+        table[:, tap] = np.where(inside, np.ravel_multi_index(tuple(at.T), case.size, mode="clip"), -1)
+    return table
+
+
+def _window_table(case: Case) -> np.ndarray:
+    """For each pixel and tap, the window that puts the tap there."""
+    pixels = _pixel_table(case)
+    windows, taps = np.nonzero(pixels >= 0)
+    table = np.full((math.prod(case.size), pixels.shape[1]), -1)
+    table[pixels[windows, taps], taps] = windows
+    return table
+
+
+def _positions(rng: np.random.Generator, batch: int, size: Shape) -> tuple[np.ndarray, ...]:
+    """Images and places in them: a random sample, and the whole border of the first and the last image."""
+    at, count = _coordinates(size), math.prod(size)
+    border = np.flatnonzero(((at == 0) | (at == np.subtract(size, 1))).any(axis=1))
+    sample = rng.choice(batch * count, min(batch * count, _SAMPLED_POSITIONS), replace=False)
+    return np.divmod(np.unique(np.concatenate([sample, border, border + (batch - 1) * count])), count)
+
+
+def _some(rng: np.random.Generator, count: int) -> np.ndarray:
+    """A random sample of an axis, with both its ends."""
+    return np.union1d(rng.choice(count, min(count, _SAMPLED_CHANNELS), replace=False), [0, count - 1])
+
+
+def _filtered(patches: np.ndarray, weight: np.ndarray, groups: int) -> np.ndarray:
+    """(positions, taps, channels) and (filters, taps, channels of a group) to (positions, filters)."""
+    pairs = zip(np.split(patches, groups, axis=2), np.split(weight, groups), strict=True)
+    return np.hstack([np.tensordot(part, filters, ((1, 2), (1, 2))) for part, filters in pairs])
+
+
+def _image_parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator) -> Iterator[Part]:
+    """For a result with a batch axis: every channel at each sampled position."""
+    source, *weights = inputs
+    backwards = ROLES[case.operation][-1] == "image"
+    table = _window_table(case) if backwards else _pixel_table(case)
+    if backwards:  # filters and channels trade places within each group
+        weights = [np.vstack([part.T for part in np.split(weight, case.groups)]) for weight in weights]
+
+    def part(images: np.ndarray, places: np.ndarray) -> Part:
+        index = table[places]
+        own_tap = (np.arange(table.shape[1]),) if case.operation == "col2im" else ()
+        gathered = source[images[:, None], index, *own_tap]
+        gathered[index < 0] = 0
+
+        def values(read: Read) -> np.ndarray:
+            if case.convolves:
+                return _filtered(read(gathered), read(weights[0]), case.groups)
+            return read(gathered).sum(axis=1) if backwards else read(gathered)
+
+        return (images, places), values
+
+    images, places = _positions(rng, case.shape[0], case.size if backwards else case.windows)
+    for start in range(0, len(images), _POSITIONS_AT_ONCE):
+        yield part(images[start : start + _POSITIONS_AT_ONCE], places[start : start + _POSITIONS_AT_ONCE])
+
+
+def _weight_parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator) -> Iterator[Part]:
+    """Every tap of a sample of the filters and of the channels."""
+    grad, image = inputs
+    table, width = _pixel_table(case), case.shape[1] // case.groups
+    filters, channels = _some(rng, case.filters), _some(rng, width)
+    groups = filters // (case.filters // case.groups)
+
+    def part(group: int) -> Part:
+        own = filters[groups == group]
+
+        def values(read: Read) -> np.ndarray:
+            left, right = read(grad[:, :, own]), read(image[:, :, group * width + channels])
+            taps = [np.tensordot(left[:, at >= 0], right[:, at[at >= 0]], ((0, 1), (0, 1))) for at in table.T]
+            return np.stack(taps, axis=1)
+
+        return np.ix_(own, np.arange(table.shape[1]), channels), values
+
+    return map(part, np.unique(groups))
+
+
+def parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator) -> Iterator[Part]:
+    """A small result is covered whole."""
+    return (_weight_parts if case.operation == "conv_grad_weight" else _image_parts)(case, inputs, rng)
+
+
+def longest_sum(case: Case) -> int:
+    """The most terms that an element of the result can have."""
+    taps = math.prod(case.per_axis(case.kernel))
+    return {
+        "im2col": 1,
+        "col2im": taps,
+        "conv": taps * case.shape[1] // case.groups,
+        "conv_grad_weight": case.shape[0] * math.prod(case.windows),
+    }.get(case.operation, taps * case.filters // case.groups)

@@ -1,0 +1,1 @@
+"""Index math, axes, windows, layouts, dtypes and errors. No arrays, no compiling."""

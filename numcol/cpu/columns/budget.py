@@ -1,0 +1,70 @@
+"""Bounds the time that the fast paths may take, all together, to plan one call.
+
+The steps of planning are counted at their usual times. No clock is read, so a plan never depends on one.
+"""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from numcol.core.tiles import Unsuitable
+
+Item = TypeVar("Item")
+# A small call gets the least, since the kernels that need no plan are soon done with it too.
+_LEAST_MICROSECONDS, _MORE_MICROSECONDS, _LARGE_BYTES = 16_000, 22_000, 16_000_000
+_BYTES_IN_A_MICROSECOND = 5_000  # a large call may plan for as long again as it runs
+
+
+class _Meter(threading.local):
+    left = math.inf
+    repeats = 1
+
+
+_meter = _Meter()
+
+
+@contextlib.contextmanager
+def repeated(times: int) -> Iterator[None]:
+    """For a job that will run each of its plans about so often, and may plan as one call of that size."""
+    outer, _meter.repeats = _meter.repeats, times
+    try:
+        yield
+    finally:
+        _meter.repeats = outer
+
+
+def is_repeated() -> bool:
+    return _meter.repeats > 1
+
+
+@contextlib.contextmanager
+def for_call(moved_bytes: int) -> Iterator[None]:
+    moved_bytes *= _meter.repeats
+    more = _MORE_MICROSECONDS * min(moved_bytes / _LARGE_BYTES, 1)
+    _meter.left = _LEAST_MICROSECONDS + more + moved_bytes / _BYTES_IN_A_MICROSECOND
+    try:
+        yield
+    finally:
+        _meter.left = math.inf
+
+
+def require(microseconds: float) -> None:
+    """Gives up at once a path that would run out of time later, which leaves that time to the next."""
+    if microseconds > _meter.left:
+        raise Unsuitable
+
+
+def spend(microseconds: float) -> None:
+    require(microseconds)
+    _meter.left -= microseconds
+
+
+def paced(items: Sequence[Item], share: float) -> Iterator[Item]:
+    """Gives up as soon as the items that are left would not fit at a `share` of the cost of those so far."""
+    start = _meter.left
+    for done, item in enumerate(items):
+        if done and start < math.inf:
+            require((start - _meter.left) / done * (len(items) - done) * share)
+        yield item

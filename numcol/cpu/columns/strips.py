@@ -1,0 +1,173 @@
+"""col2im without programs, for windows so long that writing them would take longer than running them.
+
+A task owns a *strip* of pixels along one axis. The kernel finds the runs that land on it as it goes.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from numcol.core import indexmath
+from numcol.core.dtypes import Reduction
+from numcol.core.indexmath import ceil_div, steps_within
+from numcol.cpu import general
+from numcol.cpu.columns import moves, pixel_tiles, runs, staging
+from numcol.cpu.columns.moves import Choice
+from numcol.cpu.columns.staging import Segment
+from numcol.cpu.primitives.loops import first_match
+from numcol.cpu.runtime import threads
+from numcol.cpu.runtime.compiler import Compiled, compile_function
+from numcol.jit import tables
+from numcol.jit.primitives import I64, Value, compiled_only, rename, specialised, typed
+from numcol.jit.tables import FIRST_RECORD
+from numcol.ops.columns.algorithm import RECORD_WORDS, STATE_WORDS, Record, advance, read_record, seek
+from numcol.ops.columns.plan import Axis, Plan
+
+_MOST_SEGMENTS = 1024
+_LONGEST_RUN, _LONGEST_STRIP = 2048, 32768  # so that accumulators stay in the first and the second cache
+_LEAST_STRIPS, _STRIP_ENTRIES = 8, 1 << 24  # for the threads to share, and for Ctrl-C to be seen
+_RUNS_AHEAD = 4  # of prefetching
+
+
+class _Job(NamedTuple):
+    """After it come the axes, the strips' own first, and then the segments of that one."""
+
+    length: int  # of a strip
+    axes: int
+    segments: int
+    border: int
+    cols_start: int
+    weights_start: int
+
+
+_read_header, _read_job = tables.reader(moves.Header), tables.reader(_Job)
+_read_segment = tables.reader(Segment)
+_JOB = FIRST_RECORD + tables.words_in(moves.Header)
+_AXES, _SEGMENT_WORDS = _JOB + tables.words_in(_Job), tables.words_in(Segment)
+_IDENTITY, _ONE = moves.IDENTITY[1], moves.ONE[1]
+
+
+def _sweep(*forms: tuple[Any, ...]) -> Callable[..., None]:
+    """A primitive of (table, count, prefetching distance, and the address and the step of three operands).
+
+    A form is (the steps that make a run, microkernel, *constants). The last also takes any other steps.
+    """
+
+    def emit(builder: Any, table: Value, count: Value, ahead: Value, *operands: Value) -> None:
+        addresses, steps = list(operands[::2]), operands[1::2]
+        box = runs.Box(count, [], addresses, [I64(0), ahead], table, None)
+        with first_match(builder) as case:
+            for sizes, microkernel, *constants in forms:
+                equal = [
+                    builder.icmp_signed("==", step, I64(size))
+                    for step, size in zip(steps, sizes, strict=True)
+                ]
+                with case(functools.reduce(builder.and_, equal)):
+                    microkernel(builder, box, *constants)
+            with case(None):
+                microkernel(builder, box._replace(run=I64(1), loops=[[count, *steps]]), *constants)
+
+    return compiled_only(typed(types.none, *[types.int64] * 9), emit)
+
+
+def _adder(reduction: Reduction) -> Callable[..., None]:
+    size, source = reduction.accumulator.itemsize, reduction.source.itemsize
+    weighted, counted = reduction.weighted, reduction.counted
+    reduce = _sweep(
+        ((size, source, 0), runs.reduce, reduction, True),
+        *[((size, source, size), runs.reduce, reduction, False)] * weighted,
+    )
+    count = _sweep(
+        ((size, 0, 0), runs.merge, reduction, True),
+        *[((size, 0, size), runs.merge, reduction, False)] * weighted,
+    )
+
+    @specialised(reduction)
+    def add(table: int, axis: Axis, part: Segment, totals: int, counts: int, cols: int, weights: int) -> None:
+        """Takes in the taps that land on part of the axis. `totals` and `counts` are those of pixel 0."""
+        low, step = part.position + axis.before, part.slope * axis.stride * size
+        high, last = low + part.length, (axis.windows - 1) * axis.stride
+        begin, end = steps_within(0, axis.dilation, low - last, high, axis.kernel)
+        for tap in range(begin, end):
+            start = tap * axis.dilation
+            if axis.stride == 1:  # which spares two divisions
+                first, stop = steps_within(start, 1, low, high, axis.windows)
+            else:
+                first, stop = steps_within(start, axis.stride, low, high, axis.windows)
+            if first == stop:
+                continue
+            at = (part.pixel + part.slope * (start + first * axis.stride - low)) * size
+            entry = cols + tap * axis.tap_step + first * axis.window_step
+            weight, along = table + _ONE, 0
+            if weighted:
+                along = axis.window_weight_step
+                weight = weights + tap * axis.tap_weight_step + first * along
+            ahead = _RUNS_AHEAD * axis.tap_step
+            reduce(table, stop - first, ahead, totals + at, step, entry, axis.window_step, weight, along)
+            if counted:
+                count(table, stop - first, 0, counts + at, step, 0, 0, weight, along)
+
+    return add
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _kernel(reduction: Reduction) -> Compiled:
+    size, add = reduction.accumulator.itemsize, _adder(reduction)
+    fill = _sweep(((size, 0, 0), runs.fill, size))
+    finish = _sweep(((reduction.result.itemsize, size, size), runs.finish, reduction))
+
+    def kernel(
+        table: int, cols: int, image: int, weights: int, scratch: int, thread: int, threads: int
+    ) -> None:
+        strips, job = _read_header(table, FIRST_RECORD).tiles, _read_job(table, _JOB)
+        line, segments = read_record(table, _AXES).axis, _AXES + job.axes * RECORD_WORDS
+        state, totals = general.words_at(scratch), scratch + 8 * STATE_WORDS
+        counts, in_a_row = totals + job.length * size, ceil_div(line.size, job.length)
+        for strip in range(strips * thread // threads, strips * (thread + 1) // threads):
+            row, low = strip // in_a_row, strip % in_a_row * job.length
+            high, pixels, more = min(low + job.length, line.size), image + low * line.pixel_step, True
+            for index in range(1, job.axes):
+                record = read_record(table, _AXES + index * RECORD_WORDS)
+                row, state[4 * index] = row // record.axis.size, row % record.axis.size
+                pixels += state[4 * index] * record.axis.pixel_step
+                more &= seek(record, job.border, state, 4 * index, -record.axis.before)
+            fill(table, 2 * job.length, 0, totals, size, table + _IDENTITY, 0, 0, 0)
+            while more:
+                entry, weight, more = cols + job.cols_start, weights + job.weights_start, False
+                for index in range(1, job.axes):
+                    record = read_record(table, _AXES + index * RECORD_WORDS)
+                    axis, tap, window = record.axis, state[4 * index + 2], state[4 * index + 3]
+                    entry += tap * axis.tap_step + window * axis.window_step
+                    weight += tap * axis.tap_weight_step + window * axis.window_weight_step
+                    more = more or advance(record, job.border, state, 4 * index)
+                for index in range(job.segments):
+                    part = pixel_tiles.showing(
+                        _read_segment(table, segments + index * _SEGMENT_WORDS), low, high
+                    )
+                    if part.length:
+                        add(table, line, part, totals - low * size, counts - low * size, entry, weight)
+            finish(table, high - low, 0, pixels, line.pixel_step, totals, size, counts, size)
+
+    return compile_function(rename(kernel, reduction), light=True)
+
+
+def in_strips(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
+    axes = general.line_first(plan.axes)
+    line = axes[0]
+    segments = staging.segments(
+        -line.before, line.reach - line.before, line.size, plan.border, _MOST_SEGMENTS
+    )
+    share = ceil_div(plan.pixels, max(_LEAST_STRIPS, plan.entries // _STRIP_ENTRIES))
+    length = min(line.size, share, _LONGEST_RUN * line.stride, _LONGEST_STRIP)
+    strips = plan.pixels // line.size * ceil_div(line.size, length)
+    header = moves.Header(strips, 0, *pixel_tiles.constants(reduction, fill))
+    job = _Job(length, len(axes), len(segments), plan.border, plan.cols_start, plan.weights_start)
+    records = [Record(axis, indexmath.lattice(axis.stride, axis.dilation)) for axis in axes]
+    table = np.fromiter(tables.flatten([[0] * FIRST_RECORD, header, job, records, segments]), np.int64)
+    scratch = 8 * STATE_WORDS + 2 * length * reduction.accumulator.itemsize
+    work = (plan.entries + plan.pixels) * general.LINE_COST
+    return Choice(threads.launcher(_kernel(reduction), table, scratch, strips, work), math.inf)

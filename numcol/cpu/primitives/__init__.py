@@ -1,0 +1,1 @@
+"""What CPU kernels need below Python."""

@@ -1,0 +1,1 @@
+"""Compiles CPU kernels, and runs them on threads."""

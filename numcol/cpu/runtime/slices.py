@@ -1,0 +1,91 @@
+"""Runs a long call in *slices* of time, between which Python sees signals such as Ctrl-C.
+
+The work is cut into many more *shares* than there are threads. In a slice the threads take shares off a
+common counter, up to a limit that follows from how long the slice before took.
+"""
+
+import functools
+from collections.abc import Callable
+from time import perf_counter
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from numcol.core.indexmath import ceil_div
+from numcol.cpu.runtime.compiler import Compiled, call_address, compile_function
+from numcol.jit import tables
+from numcol.jit.primitives import I64, compiled_only, typed
+
+LEAST_BYTES = (
+    256 << 20
+)  # a call that moves less is over soon enough, even if it is ten times slower than usual
+_SHARE_BYTES = 32 << 20  # some milliseconds: long to start, short to wait for at the end of a slice
+_SLICE_SECONDS = 0.2
+_MOST_GROWTH = 8  # from one slice to the next, since the first shares may be the quick ones
+
+
+class _Slice(NamedTuple):
+    share: int  # the next one to take
+    stop: int
+    shares: int
+    kernel: int
+    table: int
+    eager: int
+
+
+_read_slice = tables.reader(_Slice)
+
+# Adds one to the word at an address, atomically, and tells what it was.
+_take = compiled_only(
+    typed(numba.int64, numba.int64),
+    lambda builder, at: builder.atomic_rmw(
+        "add", builder.inttoptr(at, I64.as_pointer()), I64(1), "monotonic"
+    ),
+)
+
+
+def _run_slice(
+    record: int, source: int, target: int, weights: int, scratch: int, thread: int, threads: int
+) -> None:
+    own = _read_slice(record, 0)
+    share = _take(record)
+    while share < own.stop:
+        if own.eager:
+            call_address(own.kernel, own.table, source, target, own.shares, scratch, thread, threads)
+        else:
+            call_address(own.kernel, own.table, source, target, weights, scratch, share, own.shares)
+        share = _take(record)
+
+
+@functools.cache
+def kernel() -> Compiled:
+    """Runs one slice of another kernel. Its table is a `_Slice`."""
+    return compile_function(_run_slice, light=True)
+
+
+class Slicer:
+    """For the calls of one kernel with one table. The arguments are those of `threads.launcher`."""
+
+    def __init__(self, whole: Compiled, table: int, tasks: int, moved_bytes: int, eager: bool) -> None:
+        self.whole, self.table, self.eager = whole, table, eager
+        self.shares = ceil_div(moved_bytes, _SHARE_BYTES)
+        if not eager:  # whole tasks, so that no share is twice as long as the next
+            self.shares = ceil_div(tasks, ceil_div(tasks, self.shares))
+        self.seconds = float("inf")  # of the last call, summed over its threads
+
+    def run(self, on_threads: Callable[[Compiled, int], None], threads: int) -> None:
+        """`on_threads(kernel, table)` calls a kernel on each thread. A call that was brief runs whole."""
+        begun = perf_counter()
+        if self.seconds < _SLICE_SECONDS * threads:
+            on_threads(self.whole, self.table)
+        else:
+            done, each = 0, 1
+            while done < self.shares:
+                stop, start = min(done + each * threads, self.shares), perf_counter()
+                fields = _Slice(done, stop, self.shares, self.whole.address, self.table, self.eager)
+                record = np.array(fields, np.int64)
+                on_threads(kernel(), record.ctypes.data)
+                growth = _SLICE_SECONDS / max(perf_counter() - start, _SLICE_SECONDS / _MOST_GROWTH)
+                done, each = stop, max(int(each * growth), 1)
+        self.seconds = (perf_counter() - begun) * threads

@@ -1,0 +1,165 @@
+"""Runs a kernel on Numba's threads where that pays and is safe, and on the caller's otherwise.
+
+A kernel is a function of (table, source, target, weights, scratch, thread, threads) that does one thread's
+share. One `parallel=True` loop calls any of them by address, so each is compiled once, not twice.
+"""
+
+import threading
+from time import perf_counter
+from typing import Any
+
+import numba
+import numpy as np
+from numba.np.ufunc import parallel
+
+from numcol.cpu.runtime import slices
+from numcol.cpu.runtime.compiler import Compiled, call_address
+from numcol.cpu.runtime.pool import parallel_loop
+from numcol.ops.columns.plan import Kernel
+
+# A thread must have this much to move before waking it pays.
+_BYTES_PER_THREAD = 192 << 10
+_LEAST_TILES = 128  # so that any number of threads gets even shares
+_LEAST_TILE_BYTES = 64 << 10  # so that starting a tile costs next to nothing
+# In seconds. A call that loses a time slice takes from the least to about twice the usual.
+_LEAST_STALL, _USUAL_STALL = 1e-3, 4e-3
+_MOST_STALLS = 3  # in a row: fewer may come from waking the pool
+_LONGEST_RESPITE = 0.3  # then the pool gets another try
+_BYTES_PER_SECOND = 8e9  # of one thread, until a kernel has been timed
+PAGE = 4096
+
+
+def _share_out(
+    kernel: int,
+    table: int,
+    source: int,
+    target: int,
+    weights: int,
+    scratch: int,
+    scratch_step: int,
+    threads: int,
+) -> None:
+    for thread in numba.prange(threads):
+        call_address(
+            kernel,
+            table,
+            source,
+            target,
+            weights,
+            scratch + numba.int64(thread) * scratch_step,
+            thread,
+            threads,
+        )
+
+
+class _Scratch(threading.local):
+    """Memory for tiles, kept by each calling thread so that its pages stay mapped and warm."""
+
+    size = 0
+    address = 0
+
+    def grow(self, size: int) -> None:
+        self.memory = np.empty(size + PAGE, np.uint8)
+        self.size, self.address = size, -(-self.memory.ctypes.data // PAGE) * PAGE
+
+
+_scratch = _Scratch()
+
+
+class _Crowding:
+    """Notices when other programs keep the pool's threads off their cores.
+
+    Every threaded call then waits out a time slice, however small it is. So for a while, the calls that
+    take less on one thread stay on it. That *respite* doubles while the stalls go on, so it never outlasts
+    the crowding by much: another library's pool may only be spinning down.
+    """
+
+    def __init__(self) -> None:
+        self.stalls, self.respite, self.until = 0, 0.0, 0.0
+
+    def note(self, start: float, stop: float, alone: float) -> None:
+        """Of a threaded call that takes `alone` seconds without the pool."""
+        if stop - start <= _LEAST_STALL + 2 * alone:
+            self.stalls, self.respite = 0, 0.0
+            return
+        self.stalls += 1
+        if self.stalls % _MOST_STALLS == 0:
+            self.respite = min(max(2 * self.respite, _USUAL_STALL), _LONGEST_RESPITE)
+            self.until = stop + self.respite
+
+
+_crowding = _Crowding()
+
+
+def available() -> int:
+    """The most threads that a kernel can get."""
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+def tile_bytes(total: int) -> int:
+    """The most that one tile should have of so much work. It must not depend on the number of threads."""
+    return max(total // _LEAST_TILES, _LEAST_TILE_BYTES)
+
+
+def is_worth_sharing(moved_bytes: int) -> bool:
+    return moved_bytes >= 2 * _BYTES_PER_THREAD
+
+
+def launcher(
+    kernel: Compiled, table: np.ndarray, scratch_bytes: int, tasks: int, moved_bytes: int, eager: bool = False
+) -> Kernel:
+    """Binds a kernel to its table. `tasks` is the number of pieces into which its work can be split.
+
+    The pool wakes all its threads or none. An `eager` kernel uses them all, and so more scratch memory.
+
+    A long call runs in slices, so that Ctrl-C can end it. A kernel is then called for each of many shares, as
+    if there were so many threads. An `eager` kernel deals its tasks out itself, so it is called again and
+    again with the true `thread` and `threads`, and with the number n of those calls in place of `weights`.
+    Each may return once it has done an n-th of all the tasks, rounded up.
+    """
+    most = tasks if eager and is_worth_sharing(moved_bytes) else min(tasks, moved_bytes // _BYTES_PER_THREAD)
+    address, call, step = table.ctypes.data, kernel.call, -(-scratch_bytes // PAGE) * PAGE
+    # Even for a small call, so that a larger image finds everything compiled.
+    parallel_loop(_share_out)
+    slices.kernel()
+
+    alone = moved_bytes / _BYTES_PER_SECOND
+
+    def launch(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
+        nonlocal alone
+        start = perf_counter()
+        if most < 2 or (start < _crowding.until and alone < _USUAL_STALL):
+            threads = 1
+        else:
+            share_out = parallel_loop(_share_out)
+            # The public function takes two locks.
+            threads = min(most, parallel._get_num_threads()) if share_out else 1
+        if _scratch.size < threads * step:
+            _scratch.grow(threads * step)
+        if threads == 1 or not share_out:
+            call(address, source, target, weights, _scratch.address, 0, 1)
+            alone = min(perf_counter() - start, 2 * alone)  # this thread too may have lost its core
+            return
+        share_out(kernel.address, address, source, target, weights, _scratch.address, step, threads)
+        if alone < _USUAL_STALL and (perf_counter() - start > _LEAST_STALL or _crowding.stalls):
+            _crowding.note(start, perf_counter(), alone)
+
+    if moved_bytes < slices.LEAST_BYTES:
+        return launch
+    slicer = slices.Slicer(kernel, address, tasks, moved_bytes, eager)
+
+    def launch_long(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
+        share_out = parallel_loop(_share_out)
+        threads = min(most, parallel._get_num_threads()) if share_out and most > 1 else 1
+
+        def on_threads(kernel: Compiled, table: int) -> None:
+            if _scratch.size < threads * step:
+                _scratch.grow(threads * step)
+            if share_out and threads > 1:
+                share_out(kernel.address, table, source, target, weights, _scratch.address, step, threads)
+            else:
+                kernel.call(table, source, target, weights, _scratch.address, 0, 1)
+
+        slicer.run(on_threads, threads)
+
+    return launch_long

@@ -1,0 +1,1 @@
+"""Compiles GPU kernels, and launches them through the driver."""

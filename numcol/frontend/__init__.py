@@ -1,1 +1,0 @@
-"""From a public function's arguments to a call of a backend: checks, cached operations and dispatch."""

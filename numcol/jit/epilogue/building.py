@@ -1,0 +1,132 @@
+"""Makes jitable functions of snapshots."""
+
+import builtins
+import collections
+import inspect
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba.extending import overload
+
+from numcol.jit.epilogue import captured, division, lifting, snapshot
+from numcol.jit.epilogue.scalar_math import SUBSTITUTES
+
+_named_tuple: Any = collections.namedtuple
+
+
+def compile_as(function: Any, body: Any) -> None:
+    """Dividing by zero must give infinity. The CPU's compiler has to be told, and the GPU's cannot be."""
+
+    def choose(*values: Any, **named: Any) -> Any:
+        division.install()
+        return body
+
+    for target, options in ("cpu", {"error_model": "numpy"}), ("generic", {}):
+        overload(function, jit_options=options, strict=False, target=target)(choose)
+
+
+class Builder:
+    """Where `single`, Python's floats become float32, as they do beside a float32 in NumPy; Numba would carry
+    on in float64."""
+
+    def __init__(self, symbol: str, single: bool) -> None:
+        self.symbol, self.single, self.count = symbol, single, 0
+        self.scope: dict[str, Any] = {"__name__": __name__}  # of the source that is written here
+
+    def constant(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return value.replace(co_consts=tuple(map(self.constant, value.co_consts)))
+        if type(value) is float and self.single:
+            return np.float32(value) if captured.fits_float32(value) else value
+        return SUBSTITUTES.get(value, value) if callable(value) else value
+
+    def build(self, part: Any) -> Any:
+        """None stands in for what depends on the run-time numbers."""
+        if captured.holds_numbers(part):
+            return None
+        if isinstance(part, snapshot.Constant):
+            return self.constant(part.value)
+        if isinstance(part, snapshot.Record):
+            kind, entries = part.kind.value, map(self.build, part.entries)
+            return tuple(entries) if kind is tuple else kind(*entries)
+        if isinstance(part, snapshot.Module):
+            module = types.ModuleType(self.fresh_name())
+            vars(module).update({name: self.build(value) for name, value in part.attributes})
+            return module
+        function = self.function(part)
+        compile_as(function, function)
+        return function
+
+    def fresh_name(self) -> str:
+        self.count += 1
+        return f"{self.symbol}_{self.count}"
+
+    def function(self, part: snapshot.Function) -> Any:
+        code = self.constant(part.code.value)
+        code = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
+        scope = {"__name__": __name__, "max": SUBSTITUTES[builtins.max], "min": SUBSTITUTES[builtins.min]}
+        scope[division.MARK] = True
+        scope |= {name: self.build(value) for name, value in part.globals}
+        given, parameters = dict(part.defaults), code.co_varnames[: code.co_argcount]
+        if set(given) != set(parameters[len(parameters) - len(given) :]):
+            raise TypeError(
+                f"epilogue must have its defaults last; got them for {sorted(given)} of {parameters}"
+            )
+        defaults = tuple(self.build(given[name]) for name in parameters if name in given)
+        cells = tuple(types.CellType(self.build(cell)) for cell in part.cells)
+        function = types.FunctionType(code, scope, None, defaults, cells)
+        function.__qualname__ = self.fresh_name()
+        return function
+
+    def taking_numbers(self, part: snapshot.Function, plain: Any, arguments: int, numbers: int) -> Any:
+        """A function of so many arguments, and then the run-time numbers. `plain` is `function(part)`."""
+        values = [f"value_{index}" for index in range(arguments + numbers)]
+        entry = self.define(*self.entry(part, plain))
+        compile_as(entry, entry)
+        passed = f"({', '.join(values[arguments:])},)", *values[:arguments]
+        function = self.define(values, f"{self.named(entry)}({', '.join(passed)})")
+        compile_as(function, function)
+        return function
+
+    def entry(self, part: snapshot.Function, plain: Any) -> tuple[list[str], str]:
+        """The parameters and the body of a function that takes the tuple of numbers before its own."""
+        outside = [*part.globals, *zip(plain.__code__.co_freevars, part.cells, strict=True)]
+        changing = {name: value for name, value in outside if captured.holds_numbers(value)}
+        code = lifting.lifted(plain.__code__, list(changing))
+        body = types.FunctionType(code, plain.__globals__, None, None, plain.__closure__)
+        body.__qualname__ = plain.__qualname__
+        compile_as(body, body)
+
+        parameters, passed = ["_numbers"], list(map(self.expression, changing.values()))
+        defaults = dict(part.defaults)
+        for name, parameter in inspect.signature(plain).parameters.items():
+            starred = "*" * (parameter.kind is parameter.VAR_POSITIONAL) + name
+            parameters.append(f"{name}={self.named(parameter.default)}" if name in defaults else starred)
+            if captured.holds_numbers(defaults.get(name)):
+                passed.append(f"{self.expression(defaults[name])} if {name} is None else {name}")
+            else:
+                passed.append(starred)
+        return parameters, f"{self.named(body)}({', '.join(passed)})"
+
+    def expression(self, part: Any) -> str:
+        """Source that makes the part from the tuple of numbers."""
+        if not captured.holds_numbers(part):
+            return self.named(self.build(part))
+        if isinstance(part, captured.Number):
+            return f"_numbers[{part.place}]"
+        if isinstance(part, snapshot.Record):
+            kind, entries = part.kind.value, part.entries
+        else:  # a module
+            fields, entries = zip(*part.attributes, strict=True)
+            kind = _named_tuple(self.fresh_name(), fields)
+        return f"{'' if kind is tuple else self.named(kind)}({', '.join(map(self.expression, entries))},)"
+
+    def named(self, value: Any) -> str:
+        self.scope[name := self.fresh_name()] = value
+        return name
+
+    def define(self, parameters: Sequence[str], result: str) -> Any:
+        exec(f"def {(name := self.fresh_name())}({', '.join(parameters)}): return {result}", self.scope)
+        return self.scope[name]

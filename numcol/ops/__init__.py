@@ -1,0 +1,1 @@
+"""The operations. Each declares itself once: see `operation`."""

@@ -1,0 +1,131 @@
+"""From a window, a layout and an order to the shape of the columns; from there, with strides, to a plan."""
+
+import math
+from collections.abc import Sequence
+
+from numcol.core import indexmath
+from numcol.core.axes import contiguous_strides
+from numcol.core.errors import check_choice
+from numcol.core.indexmath import ceil_div
+from numcol.core.layout import PLAIN_LETTERS, Atom, parse_layout, parse_order, spatial_letters
+from numcol.core.window import MAX_LENGTH, Window, WindowDim, window_dims
+from numcol.ops.columns.plan import Axis, Plan, plain_axes, plain_axis
+
+# Up to this many channels inside a tap, each weight is repeated for them, so that runs of taps stay whole.
+_MOST_REPEATS = 16
+_LONG_STEP = 2**31
+
+
+def tamed(dim: WindowDim) -> WindowDim:
+    """Shortens a huge step that is never taken, and refuses steps whose arithmetic would overflow."""
+    if dim.windows == 1 and dim.stride >= _LONG_STEP:
+        dim = dim._replace(stride=1)
+    if dim.kernel == 1 and dim.dilation >= _LONG_STEP:
+        dim = dim._replace(dilation=1)
+    steps = indexmath.lattice(dim.stride, dim.dilation)
+    if steps.period * max(steps.inverse, dim.dilation) > MAX_LENGTH:
+        raise ValueError(f"stride {dim.stride} with dilation {dim.dilation} is too large to index")
+    return dim
+
+
+def _overlap(dim: WindowDim, border: int) -> int:
+    taps = ceil_div(dim.kernel, indexmath.lattice(dim.stride, dim.dilation).period)
+    if border == indexmath.CONSTANT:
+        return taps
+    if border == indexmath.EDGE:
+        reach = indexmath.reach(dim.windows, dim.kernel, dim.stride, dim.dilation)
+        padding = max(dim.before, reach - dim.before - dim.size)
+        windows = ceil_div(padding + 1, dim.stride)  # that reach an end pixel
+        taps = max(taps, windows * min(dim.kernel, ceil_div(padding + 1, dim.dilation)) // 2)
+    return max(taps, dim.windows * dim.kernel // dim.size)
+
+
+class Geometry:
+    """The shapes of an image and of its columns, and how their axes correspond."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        window: Window,
+        layout: str | None,
+        order: str | None,
+        pad_mode: str,
+        flip: bool,
+    ) -> None:
+        rank = len(window.kernel_size) if isinstance(window.kernel_size, tuple) else None
+        self.image_shape, self.flip = shape, flip
+        self.border = indexmath.BORDERS[check_choice("pad_mode", pad_mode, indexmath.BORDERS)]
+        self.layout = parse_layout(layout, shape, rank)
+        self.order = parse_order(order, self.layout)
+        sizes = dict(zip(self.layout, shape, strict=True))
+        spatial = tuple(sizes[letter] for letter in spatial_letters(self.layout))
+        self.dims = tuple(map(tamed, window_dims(window, spatial)))
+        if self.border != indexmath.CONSTANT and 0 in spatial:
+            raise ValueError(
+                f"pad_mode {pad_mode!r} cannot extend an empty axis; the image's shape is {shape}"
+            )
+        self.extents = {(letter, 0): sizes.get(letter, 1) for letter in PLAIN_LETTERS}
+        for axis, dim in enumerate(self.dims):
+            self.extents["K", axis], self.extents["L", axis] = dim.kernel, dim.windows
+        self.kernel_shape = tuple(dim.kernel for dim in self.dims)
+        self.cols_shape = tuple(math.prod(self.extents[atom] for atom in atoms) for atoms in self.order)
+        if 0 in self.cols_shape and math.prod(filter(None, self.cols_shape)) > MAX_LENGTH // 16:
+            raise ValueError(
+                f"kernel_size and padding give columns of shape {self.cols_shape}, too large to index"
+            )
+
+    @property
+    def overlap(self) -> int:
+        """About how many taps the busiest pixel gets."""
+        return math.prod(_overlap(dim, self.border) for dim in self.dims)
+
+    def weight_repeats(self, parts: int) -> int:
+        """How often each weight is stored in a row: once for every channel and part that follows a tap."""
+        atoms = [atom for atoms in self.order for atom in atoms]
+        inside = atoms[atoms.index(("K", len(self.dims) - 1)) + 1 :]
+        if any(letter == "L" for letter, _ in inside):
+            return 1
+        count = parts * math.prod(self.extents[atom] for atom in inside)
+        return count if 0 < count <= _MOST_REPEATS else 1
+
+    def plan(
+        self,
+        image_strides: Sequence[int],
+        cols_strides: Sequence[int],
+        pixel_bytes: int,
+        cols_bytes: int,
+        weight_bytes: int = 0,
+        parts: int = 1,
+    ) -> Plan:
+        """`parts` is 2 for complex numbers, whose halves then form a last plain axis."""
+        image = dict(zip(self.layout, image_strides, strict=True))
+        cols: dict[Atom, int] = {}
+        for atoms, stride in zip(self.order, cols_strides, strict=True):
+            cols.update(zip(atoms, contiguous_strides([self.extents[a] for a in atoms], stride), strict=True))
+
+        repeats = self.weight_repeats(parts)
+        weights: dict[Atom, int] = {}
+        step = weight_bytes * parts if repeats > 1 else weight_bytes
+        for atom in reversed(cols):
+            if atom[0] == "K" or (repeats > 1 and ("K", len(self.dims) - 1) not in weights):
+                weights[atom] = step
+                step *= self.extents[atom]
+
+        plain = [plain_axis(parts, pixel_bytes, cols_bytes, weight_bytes if repeats > 1 else 0)]
+        for letter in PLAIN_LETTERS:
+            if letter in image:
+                atom = letter, 0
+                plain.append(plain_axis(self.extents[atom], image[letter], cols[atom], weights.get(atom, 0)))
+
+        spatial, cols_start, weights_start = [], 0, 0
+        for axis, (letter, dim) in enumerate(zip(spatial_letters(self.layout), self.dims, strict=True)):
+            tap_step, weight_step = cols["K", axis], weights["K", axis]
+            if self.flip:
+                cols_start += (dim.kernel - 1) * tap_step
+                weights_start += (dim.kernel - 1) * weight_step
+                tap_step, weight_step = -tap_step, -weight_step
+            pass_dim = dim.size, dim.kernel, dim.stride, dim.dilation, dim.before, dim.windows
+            spatial.append(Axis(*pass_dim, image[letter], tap_step, cols["L", axis], weight_step))
+        return Plan(
+            plain_axes(plain), tuple(spatial), self.border, pixel_bytes, cols_bytes, cols_start, weights_start
+        )

@@ -1,0 +1,1 @@
+"""Runs an operation on arrays in memory: the dispatcher, the selector, transfers and streams."""

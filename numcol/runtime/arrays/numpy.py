@@ -1,0 +1,58 @@
+"""NumPy's arrays, and whatever NumPy can make one of."""
+
+import ctypes
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from numcol.jit.host import LINE
+from numcol.runtime.arrays.base import HOST, Array, Library
+
+# In NumPy's binary interface, the pointer to the data follows the object's header.
+_DATA_FIELD = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+_ALIGNED_FROM = 64 << 10  # bytes: for a smaller result, aligning takes longer than the stores that it spares
+
+
+def address_of(array: np.ndarray) -> int:
+    """A tenth of the time of `array.ctypes.data`."""
+    return _word_at(id(array) + _DATA_FIELD).value
+
+
+def on_a_line(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A new array that starts on a cache line. NumPy's own start on any multiple of 16 bytes."""
+    block = np.empty(math.prod(shape) * dtype.itemsize + LINE, np.uint8)
+    return np.ndarray(shape, dtype, block, -address_of(block) % LINE)
+
+
+def _converted(value: Any, name: str) -> np.ndarray:
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(value, masked.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost: pass {name}.filled(value)")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be an array; NumPy cannot make one of it: {error}") from None
+
+
+class NumPy(Library):
+    def view(self, value: Any, name: str) -> Array:
+        if type(value) is not np.ndarray:
+            if name == "out" and not isinstance(value, np.ndarray):
+                raise TypeError(f"out must be an array; got {type(value).__name__}")
+            value = _converted(value, name)
+        return Array(value, self, address_of(value), value.shape, value.strides, value.dtype, HOST)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
+        large = math.prod(shape) * dtype.itemsize >= _ALIGNED_FROM
+        value = on_a_line(shape, dtype) if large else np.empty(shape, dtype)
+        return Array(value, self, address_of(value), shape, value.strides, dtype, HOST)
+
+    def check_writable(self, array: Array, name: str) -> None:
+        if not array.owner.flags.writeable:
+            raise ValueError(f"{name} must be writable; got a read-only array")
+
+
+NUMPY = NumPy()

@@ -1,0 +1,165 @@
+"""PyTorch's tensors. Imported only once a tensor has been seen."""
+
+import contextlib
+import functools
+import math
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from numcol.core import dtypes
+from numcol.core.axes import contiguous_strides
+from numcol.core.errors import Tracked, on_amd
+from numcol.runtime.arrays.base import HOST, Array, Library
+from numcol.runtime.arrays.numpy import on_a_line
+
+# NumPy asks for huge pages from so many bytes on, and those fill several times faster.
+_HUGE_PAGES_FROM = 4 << 20
+# A tensor without memory has its offset for an address, and no storage is as long as this.
+_PAST_ANY_OFFSET = 1 << 44
+
+
+@functools.cache
+def _from_torch(theirs: Any) -> np.dtype | None:
+    """None for those that pack elements into bits, or that NumPy and ml_dtypes lack."""
+    with contextlib.suppress(TypeError):
+        dtype = dtypes.as_dtype(theirs)
+        return (
+            dtype if re.fullmatch(r"bool|u?int(8|\d\d)|b?float(8_.*|\d\d)|complex\d+", dtype.name) else None
+        )
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _described(size: Any, steps: tuple[int, ...], theirs: Any) -> tuple[Any, Any, np.dtype | None, bool]:
+    """The shape, the strides in bytes, the dtype and whether it is complex: one look-up for all."""
+    return (
+        tuple(size),
+        tuple(step * theirs.itemsize for step in steps),
+        _from_torch(theirs),
+        theirs.is_complex,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _fresh(shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, tuple[int, ...], int]:
+    """PyTorch's dtype, the strides and the bytes of a new tensor."""
+    return torch_dtype(dtype), contiguous_strides(shape, dtype.itemsize), math.prod(shape) * dtype.itemsize
+
+
+# The public call builds a Stream object, which costs as much as the launch.
+_current_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+
+_Tensor, _CPU = torch.Tensor, torch.device("cpu")
+_count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_KEYS = torch._C._TorchDispatchModeKey
+_TRACED = (
+    "only im2col, col2im, the convolutions and calls of a Conv work while PyTorch traces or fakes tensors, "
+    "and only where the first argument and any out are tensors"
+)
+
+
+def is_recording() -> bool:
+    """Whether PyTorch is building a graph, which would miss what a kernel does to memory."""
+    modes = map(torch._C._get_dispatch_mode, (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL))
+    before_dispatch = torch._ops._len_torch_dispatch_stack_pre_dispatch()
+    return bool(_is_tracing() or before_dispatch or any(mode is not None for mode in modes))
+
+
+def refuse_tracked(tensor: Any, name: str) -> None:
+    if tracks_gradients(tensor):
+        raise Tracked(
+            f"{name} requires grad, and the result would not: pass {name}.detach(). numcol's functions "
+            "differentiate where the first argument is a tensor, and there is no out or epilogue function"
+        )
+
+
+def tracks_gradients(tensor: Any) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def dtype_of(tensor: Any, name: str) -> np.dtype:
+    if (dtype := _from_torch(tensor.dtype)) is None:
+        raise TypeError(f"{name} must have a dtype that NumPy or ml_dtypes has too; got {tensor.dtype}")
+    return dtype
+
+
+def torch_dtype(dtype: np.dtype) -> Any:
+    if (theirs := getattr(torch, dtype.name, None)) is None:
+        raise TypeError(f"dtype must be one that PyTorch has; got {dtype}")
+    return theirs
+
+
+class PyTorch(Library):
+    def view(self, value: Any, name: str) -> Array:
+        if value.requires_grad or forward_ad._current_level >= 0:
+            refuse_tracked(value, name)
+        if (_count_modes() or _is_tracing()) and is_recording():
+            raise TypeError(f"{name} cannot be used here: {_TRACED}")
+        if value.is_cuda:
+            if torch.version.hip:
+                raise on_amd(name, f"{name}.cpu()")
+            device = value.get_device()
+        elif value.is_cpu:
+            device = HOST
+        else:
+            raise ValueError(f"{name} must be on the CPU or a CUDA device; got a tensor on {value.device}")
+        try:
+            address = value.data_ptr()
+            shape, strides, dtype, is_complex = _described(value.shape, value.stride(), value.dtype)
+        except (RuntimeError, TypeError) as error:  # a symbolic size cannot be hashed
+            raise TypeError(f"{name} must be a dense tensor with memory of its own: {error}") from None
+        if dtype is None:
+            dtype = dtype_of(value, name)
+        if (
+            address < _PAST_ANY_OFFSET
+            and address in (0, value.storage_offset() * dtype.itemsize)
+            and all(shape)
+        ):
+            if name != "out" and value._is_zerotensor():
+                return self.view(torch.zeros(shape, dtype=value.dtype, device=value.device), name)
+            raise TypeError(f"{name} must be a dense tensor with memory of its own; its storage is empty")
+        if value.is_neg() or (is_complex and value.is_conj()):
+            if name == "out":
+                raise ValueError("out must be a plain tensor; got a lazily negated or conjugated view")
+            return self.view(value.resolve_conj().resolve_neg(), name)
+        return Array(value, self, address, shape, strides, dtype, device)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
+        theirs, strides, size = _fresh(shape, dtype)
+        owner, device = like.owner, like.device
+        try:
+            if size >= _HUGE_PAGES_FROM and device == HOST:
+                block = torch.from_numpy(on_a_line((size,), np.dtype(np.uint8)))
+                value = block.view(theirs).view(shape).detach()
+            elif type(owner) is _Tensor and owner.dtype is theirs:
+                value = owner.new_empty(*shape)  # keywords take PyTorch long to parse
+            else:
+                value = torch.empty(*shape, dtype=theirs, device=_CPU if device == HOST else device)
+        except torch.cuda.OutOfMemoryError as error:
+            raise MemoryError from error
+        try:
+            address = value.data_ptr()
+        except RuntimeError:
+            address = 0
+        if size and not address:
+            raise TypeError(f"PyTorch gave the result no memory: {_TRACED}")
+        return Array(value, self, address, shape, strides, dtype, device)
+
+    def stream(self, array: Array) -> int:
+        return int(_current_stream(array.device))
+
+    def mark_written(self, array: Array) -> None:
+        if not array.owner.is_inference():
+            torch.autograd.graph.increment_version(array.owner)
+
+
+LIBRARY = PyTorch()

@@ -1,0 +1,133 @@
+"""Copies between arrays of any strides, on the host or on a GPU. Each is over when it returns."""
+
+import functools
+import math
+
+import numpy as np
+
+from numcol.core import dtypes
+from numcol.core.axes import contiguous_strides
+from numcol.cuda.runtime import driver, graphs, memory
+from numcol.ops.columns.plan import Kernel, copy_plan
+from numcol.runtime.arrays import HOST, NUMPY, Array, Library
+
+
+class _OwnMemory(Library):
+    idle = True
+
+    def stream(self, array: Array) -> int:
+        memory.check_alive([array.address])
+        return driver.PER_THREAD_STREAM
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
+        return empty(shape, dtype, like.device)
+
+
+OWN = _OwnMemory()
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype, device: int) -> Array:
+    """A contiguous array for numcol's own use."""
+    if device == HOST:
+        return NUMPY.view(np.empty(shape, dtype), "copy")
+    size = math.prod(shape) * dtype.itemsize
+    graphs.release_ended()
+    try:
+        block = memory.DeviceBlock(size, device)
+    except MemoryError:
+        raise MemoryError(f"cuda:{device} has no room for {dtype} of shape {shape}, {size:,} bytes") from None
+    return Array(block, OWN, block.address, shape, contiguous_strides(shape, dtype.itemsize), dtype, device)
+
+
+def is_aligned(array: Array) -> bool:
+    """Whether a GPU can load its elements whole."""
+    bits = array.address
+    for stride in array.strides:
+        bits |= stride
+    return bits % array.dtype.itemsize == 0
+
+
+def _copy_kernel(source: Array, target: Array) -> Kernel:
+    from numcol.cuda import backend as gpu  # the real one, even where "cuda" names the simulator
+
+    itemsize = source.dtype.itemsize
+    unit = itemsize if is_aligned(source) and is_aligned(target) else 1
+    plan = copy_plan(
+        (*source.shape, itemsize // unit), (*source.strides, unit), (*target.strides, unit), unit
+    )
+    return gpu.BACKEND.im2col(plan, bytes(unit), unit, source.device)
+
+
+def queue_copy(source: Array, target: Array, stream: int) -> None:
+    """Within one GPU. Unlike the others, it returns at once."""
+    _copy_kernel(source, target)(source.address, target.address, 0, stream)
+
+
+def _copy_on_gpu(source: Array, target: Array) -> None:
+    stream = target.library.stream(target)
+    for each in {stream, source.library.stream(source)}:
+        driver.synchronize(source.device, each)
+    queue_copy(source, target, stream)
+    driver.synchronize(target.device, stream)
+
+
+def _is_contiguous(array: Array) -> bool:
+    return array.numpy().flags.c_contiguous and array.dtype.isnative
+
+
+def copy(source: Array, target: Array) -> None:
+    """The two have the same shape, and the same dtype but for byte order."""
+    if 0 in source.shape:
+        return
+    if source.device == target.device == HOST:
+        np.copyto(target.numpy(), source.numpy())
+    elif source.device == target.device:
+        _copy_on_gpu(source, target)
+    elif not (_is_contiguous(source) and _is_contiguous(target)):
+        loose = target if _is_contiguous(source) else source
+        shape, dtype = loose.shape, dtypes.native(loose.dtype)
+        packed = empty(shape, dtype, loose.device)
+        copy(source, packed)
+        copy(packed, target)
+    else:
+        size = math.prod(source.shape) * source.dtype.itemsize
+        there, move = (target, memory.upload) if source.device == HOST else (source, memory.download)
+        move(source.address, target.address, size, there.device, there.library.stream(there))
+
+
+def copied(array: Array, device: int) -> Array:
+    """A contiguous copy, which no library's stream has a claim on."""
+    duplicate = empty(array.shape, dtypes.native(array.dtype), device)
+    copy(array, duplicate)
+    return duplicate
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    """An array's values on the host: the array itself if it is there."""
+    return (array if array.device == HOST else copied(array, HOST)).numpy()
+
+
+class Constant:
+    """A small host array, with a copy on each GPU that has used it."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._values = NUMPY.view(values, "values")
+        self._copies: dict[int, Array] = {}  # by the id of the GPU's context, which a reset changes
+
+    def address(self, device: int, stream: int) -> int:
+        if device == HOST:
+            return self._values.address
+        key = driver.device(device).context_id
+        if key not in self._copies:
+            self._copies.setdefault(key, copied(self._values, device))
+        return self._copies[key].address
+
+
+def constant(values: np.ndarray, repeats: int) -> Constant:
+    """The values, flat, each `repeats` times over. Recent ones are kept, so that a loop uploads them once."""
+    return _constant(values.tobytes(), values.dtype, repeats)
+
+
+@functools.lru_cache(maxsize=16)
+def _constant(data: bytes, dtype: np.dtype, repeats: int) -> Constant:
+    return Constant(np.frombuffer(data, dtype).repeat(repeats))
