@@ -11,8 +11,9 @@ import numpy as np
 from numcol.core.axes import contiguous_strides
 from numcol.core.errors import on_amd
 from numcol.cuda.runtime import driver
+from numcol.internals.numpy import address_of
 from numcol.runtime.arrays.base import HOST, Array, Library
-from numcol.runtime.arrays.numpy import NUMPY, address_of, on_a_line
+from numcol.runtime.arrays.numpy import NUMPY, on_a_line
 
 
 class Jax(Library):

@@ -1,24 +1,16 @@
 """NumPy's arrays, and whatever NumPy can make one of."""
 
-import ctypes
 import math
 import sys
 from typing import Any
 
 import numpy as np
 
+from numcol.internals.numpy import address_of
 from numcol.jit.host import LINE
 from numcol.runtime.arrays.base import HOST, Array, Library
 
-# In NumPy's binary interface, the pointer to the data follows the object's header.
-_DATA_FIELD = object.__basicsize__
-_word_at = ctypes.c_size_t.from_address
 _ALIGNED_FROM = 64 << 10  # bytes: for a smaller result, aligning takes longer than the stores that it spares
-
-
-def address_of(array: np.ndarray) -> int:
-    """A tenth of the time of `array.ctypes.data`."""
-    return _word_at(id(array) + _DATA_FIELD).value
 
 
 def on_a_line(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
