@@ -14,8 +14,8 @@ from numcol.core.dtypes import Reduction
 from numcol.core.tiles import first_suitable
 from numcol.cuda.columns import paths
 from numcol.cuda.conv import paths as conv_paths
+from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
 from numcol.cuda.conv.schedule import Bound, program
-from numcol.cuda.conv.tensor_maps import MAP_WORDS
 from numcol.cuda.runtime import driver, graphs, memory, toolkit
 from numcol.cuda.runtime.driver import check
 from numcol.cuda.runtime.launch import Launch, Limits, Variant, limits_of

@@ -15,8 +15,8 @@ from numcol.core.errors import BackendError, check_choice
 from numcol.core.tiles import first_suitable
 from numcol.cuda.columns import paths
 from numcol.cuda.conv import paths as conv_paths
+from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
 from numcol.cuda.conv.schedule import Schedule, program
-from numcol.cuda.conv.tensor_maps import MAP_WORDS
 from numcol.cuda.runtime.launch import Launch, Limits, limits_of
 from numcol.cuda.twins import block
 from numcol.cuda.twins.gpus import GPUS, Gpu

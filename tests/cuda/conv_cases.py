@@ -34,7 +34,7 @@ def features(launches):
     found = set()
     for launch in launches:
         first, *others = launch.variant.constants
-        found.add(launch.variant.module.removeprefix("conv_"))
+        found.add(launch.variant.name)
         if hasattr(first, "tier"):
             found |= {
                 first.tier,
@@ -46,7 +46,7 @@ def features(launches):
             }
             found |= {"split"} if first.split else set()
         found |= {"carries" for each in launch.variant.constants if getattr(each, "carries", False)}
-        if launch.variant.module == "conv_tiles":
+        if launch.variant.name == "multistage":
             found.add(f"gathers={others[0].gathers}")
     return found
 
@@ -111,35 +111,35 @@ def uneven(channels, filters, **options):
 
 
 CASES = [
-    Case("uneven", FORWARD, uneven(32, 24), "pipeline"),
-    Case("uneven fold", FORWARD, uneven(3, 24, stride=(4, 2), dilation=1), "pipeline im2col_gather"),
-    Case("uneven phases", TRANSPOSE, uneven(16, 32), "pipeline"),
-    Case("uneven gradient", WEIGHT, uneven(64, 16), "pipeline"),
+    Case("uneven", FORWARD, uneven(32, 24), "tma"),
+    Case("uneven fold", FORWARD, uneven(3, 24, stride=(4, 2), dilation=1), "tma im2col_gather"),
+    Case("uneven phases", TRANSPOSE, uneven(16, 32), "tma"),
+    Case("uneven gradient", WEIGHT, uneven(64, 16), "tma"),
     Case("uneven depthwise", FORWARD, uneven(1, 1, groups=8), "direct"),
-    Case("wide", FORWARD, layer(64, 256, WIDE), "pipeline piece=128 taps=1", options=BIASED),
-    Case("ragged filters", FORWARD, layer(128, 65, stride=2), "pipeline pack", "bfloat16"),
-    Case("narrow pieces", FORWARD, layer(48, 17, dilation=2, flip=True), "pipeline piece=32"),
-    Case("shared taps", FORWARD, layer(64, 64, WIDE), "pipeline taps=3"),
-    Case("shared taps in pieces", FORWARD, layer(32, 40, (11, 30), dilation=2), "pipeline taps=3 piece=64"),
-    Case("shared first axis", FORWARD, layer(64, 32, (20, 4, 3), "NDHWC"), "pipeline taps=3"),
-    Case("signal", FORWARD, layer(64, 96, (300,), "NWC", 5, padding=((4, 0),)), "pipeline"),
-    Case("groups", FORWARD, layer(64, 64, groups=3), "pipeline"),
-    Case("bundles", FORWARD, layer(4, 4, WIDE, groups=32), "pipeline pack", options=BIASED),
-    Case("odd bundles", FORWARD, layer(2, 3, groups=12), "tiles wgmma"),
-    Case("channels first", FORWARD, layer(32, 65, layout="NCHW"), "pipeline pack", options=BIASED),
-    Case("padded channels", FORWARD, layer(17, 65), "pipeline pack piece=64"),
-    Case("channels past the end", FORWARD, layer(40, 72, stride=2), "pipeline piece=64 columns=96"),
-    Case("shared taps past the end", FORWARD, layer(24, 48, WIDE), "pipeline piece=64 taps=3"),
-    Case("one chunk of channels", FORWARD, layer(8, 65), "tiles gathers=0"),
+    Case("wide", FORWARD, layer(64, 256, WIDE), "tma piece=128 taps=1", options=BIASED),
+    Case("ragged filters", FORWARD, layer(128, 65, stride=2), "tma packing", "bfloat16"),
+    Case("narrow pieces", FORWARD, layer(48, 17, dilation=2, flip=True), "tma piece=32"),
+    Case("shared taps", FORWARD, layer(64, 64, WIDE), "tma taps=3"),
+    Case("shared taps in pieces", FORWARD, layer(32, 40, (11, 30), dilation=2), "tma taps=3 piece=64"),
+    Case("shared first axis", FORWARD, layer(64, 32, (20, 4, 3), "NDHWC"), "tma taps=3"),
+    Case("signal", FORWARD, layer(64, 96, (300,), "NWC", 5, padding=((4, 0),)), "tma"),
+    Case("groups", FORWARD, layer(64, 64, groups=3), "tma"),
+    Case("bundles", FORWARD, layer(4, 4, WIDE, groups=32), "tma packing", options=BIASED),
+    Case("odd bundles", FORWARD, layer(2, 3, groups=12), "multistage wgmma"),
+    Case("channels first", FORWARD, layer(32, 65, layout="NCHW"), "tma packing", options=BIASED),
+    Case("padded channels", FORWARD, layer(17, 65), "tma packing piece=64"),
+    Case("channels past the end", FORWARD, layer(40, 72, stride=2), "tma piece=64 columns=96"),
+    Case("shared taps past the end", FORWARD, layer(24, 48, WIDE), "tma piece=64 taps=3"),
+    Case("one chunk of channels", FORWARD, layer(8, 65), "multistage gathers=0"),
     Case(
         "pointwise",
         FORWARD,
         layer(24, 144, (40, 41), kernel=1, padding=0),
-        "pipeline piece=128 columns=160",
+        "tma piece=128 columns=160",
         options=BIASED,
     ),
-    Case("weights that stay", FORWARD, layer(128, 512, (40, 41), kernel=1, padding=0), "pipeline"),
-    Case("four shared taps", FORWARD, layer(16, 256, (11, 30), kernel=4), "pipeline taps=4"),
+    Case("weights that stay", FORWARD, layer(128, 512, (40, 41), kernel=1, padding=0), "tma"),
+    Case("four shared taps", FORWARD, layer(16, 256, (11, 30), kernel=4), "tma taps=4"),
     Case("stem", FORWARD, layer(3, 64, (91, 92), kernel=7, stride=2, padding=3), "im2col_gather taps=4"),
     Case(
         "short stem",
@@ -148,44 +148,46 @@ CASES = [
         "im2col_gather filled=64",
         options=BIASED,
     ),
-    Case("patches", FORWARD, layer(3, 40, (50, 67), kernel=8, stride=8, padding=0), "im2col_gather pipeline"),
-    Case("strided signal", FORWARD, layer(4, 9, (999,), "NWC", 9, stride=4), "im2col_gather pipeline"),
-    Case("unstrided stem", FORWARD, layer(3, 64, (40, 42), kernel=5), "tiles gathers=4"),
-    Case("gathered", FORWARD, layer(65, 17, layout="NCHW", kernel=1, padding=0), "tiles gathers=1"),
-    Case("reflected", FORWARD, layer(64, 32, pad_mode="reflect"), "tiles wgmma"),
-    Case("four axes", FORWARD, layer(16, 16, (4, 3, 5, 4), "NABDEC", 2), "tiles wgmma"),
-    Case("long sum", FORWARD, layer(512, 32, (4, 4), batch=1), "pipeline collect", options=BIASED),
-    Case("float8", FORWARD, layer(64, 128, WIDE), "pipeline float8_e4m3fn taps=3", options=E4M3),
+    Case("patches", FORWARD, layer(3, 40, (50, 67), kernel=8, stride=8, padding=0), "im2col_gather tma"),
+    Case("strided signal", FORWARD, layer(4, 9, (999,), "NWC", 9, stride=4), "im2col_gather tma"),
+    Case("unstrided stem", FORWARD, layer(3, 64, (40, 42), kernel=5), "multistage gathers=4"),
+    Case("gathered", FORWARD, layer(65, 17, layout="NCHW", kernel=1, padding=0), "multistage gathers=1"),
+    Case("reflected", FORWARD, layer(64, 32, pad_mode="reflect"), "multistage wgmma"),
+    Case("four axes", FORWARD, layer(16, 16, (4, 3, 5, 4), "NABDEC", 2), "multistage wgmma"),
+    Case("long sum", FORWARD, layer(512, 32, (4, 4), batch=1), "tma split_k", options=BIASED),
+    Case("float8", FORWARD, layer(64, 128, WIDE), "tma float8_e4m3fn taps=3", options=E4M3),
     Case("e5m2", FORWARD, layer(17, 33), "float8_e5m2", options={"compute_dtype": "float8_e5m2"}),
     Case("fnuz", FORWARD, layer(32, 32), "float16", options={"compute_dtype": "float8_e4m3fnuz"}),
-    Case("tf32", FORWARD, layer(32, 64), "pipeline float32", "float32", {"compute_dtype": "tf32"}),
-    Case("float32", FORWARD, layer(32, 128, (20, 21)), "pipeline split", "float32", BIASED),
-    Case("ragged float32", FORWARD, layer(40, 65, (30, 31), stride=2), "pipeline split", "float32"),
-    Case("grouped float32", TRANSPOSE, layer(32, 32, WIDE, groups=2, stride=2), "pipeline split", "float32"),
+    Case("tf32", FORWARD, layer(32, 64), "tma float32", "float32", {"compute_dtype": "tf32"}),
+    Case("float32", FORWARD, layer(32, 128, (20, 21)), "tma split", "float32", BIASED),
+    Case("ragged float32", FORWARD, layer(40, 65, (30, 31), stride=2), "tma split", "float32"),
+    Case("grouped float32", TRANSPOSE, layer(32, 32, WIDE, groups=2, stride=2), "tma split", "float32"),
     Case("narrow float32", FORWARD, layer(8, 128, WIDE), "mma split", "float32", BIASED),
-    Case("odd float32", FORWARD, layer(17, 65, batch=1, layout="NCHW"), "split pack", "float32"),
-    Case("int8", FORWARD, layer(128, 65), "pipeline int8", "int8", {"result": "int32"}),
+    Case("odd float32", FORWARD, layer(17, 65, batch=1, layout="NCHW"), "split packing", "float32"),
+    Case("int8", FORWARD, layer(128, 65), "tma int8", "int8", {"result": "int32"}),
     Case("bytes", FORWARD, layer(3, 17), "wgmma uint8", "uint8", {"second_dtype": "int8", "result": "int32"}),
-    Case("float64", FORWARD, layer(17, 65), "portable", "float64"),
-    Case("complex", IMAGE, layer(17, 9), "portable", "complex128"),
-    Case("depthwise", FORWARD, layer(1, 1, (30, 9), groups=20), "direct pack", options=BIASED),
+    Case("float64", FORWARD, layer(17, 65), "simt", "float64"),
+    Case("complex", IMAGE, layer(17, 9), "simt", "complex128"),
+    Case("depthwise", FORWARD, layer(1, 1, (30, 9), groups=20), "direct packing", options=BIASED),
     Case(
         "long filter",
         FORWARD,
         layer(1, 1, (1510,), "NCW", 1500, 1),
-        "direct carries collect",
+        "direct carries split_k",
         "float32",
         BIASED,
     ),
     Case("small groups", FORWARD, layer(3, 4, layout="NCHW", groups=5, stride=2), "direct", "float32"),
-    Case("phases", TRANSPOSE, layer(64, 64, stride=2), "pipeline", options=BIASED),
-    Case("gaps", IMAGE, layer(32, 64, kernel=1, stride=3, padding=0), "pipeline collect"),
-    Case("gradient", WEIGHT, layer(64, 128, WIDE), "pipeline"),
-    Case("split gradient", WEIGHT, layer(64, 64, (40, 50), kernel=1, padding=0), "pipeline collect"),
-    Case("bundled gradient", WEIGHT, layer(8, 8, groups=16, stride=2), "pipeline collect", "bfloat16"),
-    Case("odd gradient", WEIGHT, layer(17, 65, layout="NCHW"), "tiles wgmma pack"),
-    Case("stem gradient", WEIGHT, layer(3, 64, (40, 44), kernel=7, stride=2, padding=3), "tiles gathers=4"),
+    Case("phases", TRANSPOSE, layer(64, 64, stride=2), "tma", options=BIASED),
+    Case("gaps", IMAGE, layer(32, 64, kernel=1, stride=3, padding=0), "tma split_k"),
+    Case("gradient", WEIGHT, layer(64, 128, WIDE), "tma"),
+    Case("split gradient", WEIGHT, layer(64, 64, (40, 50), kernel=1, padding=0), "tma split_k"),
+    Case("bundled gradient", WEIGHT, layer(8, 8, groups=16, stride=2), "tma split_k", "bfloat16"),
+    Case("odd gradient", WEIGHT, layer(17, 65, layout="NCHW"), "multistage wgmma packing"),
+    Case(
+        "stem gradient", WEIGHT, layer(3, 64, (40, 44), kernel=7, stride=2, padding=3), "multistage gathers=4"
+    ),
     Case("float32 gradient", WEIGHT, layer(32, 40, pad_mode="wrap"), "mma split", "float32"),
-    Case("depthwise gradient", WEIGHT, layer(1, 1, WIDE, groups=20), "direct collect"),
+    Case("depthwise gradient", WEIGHT, layer(1, 1, WIDE, groups=20), "direct split_k"),
 ]
 BY_NAME = {case.name: case for case in CASES}

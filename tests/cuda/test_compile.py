@@ -29,18 +29,23 @@ def reduction(source, result, reduce="sum", weighted=False, accumulate=False):
 
 def boxes(how, windows, border=indexmath.CONSTANT, pixels=8, parts=1, rotates=False, celled=False):
     shape = col2im_boxes.Shape(how, windows, (rotates,) * len(windows), border, pixels, parts, celled)
-    return Variant("col2im_boxes", (shape,), 500)
+    return Variant(".columns.col2im_boxes_kernel", (shape,), 500)
 
 
 def gather(how, windows, batch=4, parts=1, rotates=False):
-    return Variant("col2im_gather", (col2im_gather.Shape(how, windows, batch, parts, rotates),), 200)
+    return Variant(
+        ".columns.col2im_gather_kernel", (col2im_gather.Shape(how, windows, batch, parts, rotates),), 200
+    )
 
 
 FLOAT32 = reduction("float32", "float32")
 FAST = [
-    *(Variant("im2col_tiles", (itemsize, itemsize in (2, 16)), 300) for itemsize in (1, 2, 4, 8, 16)),
-    Variant("im2col_gather", (im2col_gather.Shape(1, 4, 4, 2, indexmath.CONSTANT),), 200),
-    Variant("im2col_gather", (im2col_gather.Shape(16, 1, 4, 6, indexmath.REFLECT),), 200),
+    *(
+        Variant(".columns.im2col_tiles_kernel", (itemsize, itemsize in (2, 16)), 300)
+        for itemsize in (1, 2, 4, 8, 16)
+    ),
+    Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(1, 4, 4, 2, indexmath.CONSTANT),), 200),
+    Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(16, 1, 4, 6, indexmath.REFLECT),), 200),
     gather(reduction("uint8", "uint8").with_taps(9), ((3, 1, 1),) * 2, batch=1, parts=16),
     gather(reduction("float16", "float16", "mean", weighted=True), ((4, 2, 3), (40, 3, 1)), rotates=True),
     gather(reduction("float32", "float32", weighted=True).with_overlap(31**2), ((31, 1, 1),) * 2, batch=2),
@@ -56,7 +61,7 @@ FAST = [
     boxes(reduction("uint8", "int64", accumulate=True), ((3, 1, 1),), indexmath.EDGE, pixels=4),
     boxes(reduction("float64", "uint8", "mean"), ((4, 2, 1),) * 2, pixels=4, parts=2),
 ]
-GENERAL = [Variant("im2col_general", (16,), 200), Variant("col2im_general", (FLOAT32,), 200)]
+GENERAL = [Variant(".columns.im2col_general_kernel", (16,), 200), Variant("col2im_general", (FLOAT32,), 200)]
 
 
 def to_ptx(variant, capability=(9, 0)):
@@ -65,7 +70,7 @@ def to_ptx(variant, capability=(9, 0)):
     return toolchain.to_ptx(variant.build(), capability, variant.table_words)
 
 
-@pytest.mark.parametrize("variant", FAST + GENERAL, ids=lambda variant: variant.module)
+@pytest.mark.parametrize("variant", FAST + GENERAL, ids=lambda variant: variant.name)
 def test_a_kernel_compiles_and_assembles(variant):
     from numcol.cuda.runtime import toolchain
 
@@ -133,7 +138,7 @@ def test_an_epilogue_may_use_numpys_scalar_functions():
     chosen = epilogue.specialise(epilogue.take(activation), (named("float32"),))
     finish = Finish(named("float32"), named("float16"), epilogue=chosen)
     form = algorithm.Form(Product(*[named("float32")] * 3), finish, ())
-    assert "ex2.approx" in to_ptx(Variant("conv_general", (form,), 200))
+    assert "ex2.approx" in to_ptx(Variant(".conv.general_kernel", (form,), 200))
 
 
 @pytest.mark.parametrize("name", ["depthwise"])
@@ -158,4 +163,4 @@ def test_the_means_of_patches_compile(dtype):
     operands = (*chosen.arguments[1:], *chosen.numbers)
     finish = Finish(sums, named(dtype), operands, epilogue=chosen)
     form = algorithm.Form(Product(sums, sums, sums), finish, (False,) * len(operands))
-    assert ".local" not in to_ptx(Variant("conv_general", (form,), 300))
+    assert ".local" not in to_ptx(Variant(".conv.general_kernel", (form,), 300))

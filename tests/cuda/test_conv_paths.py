@@ -24,7 +24,7 @@ def fresh_programs():
     conv_operations.convolution.cache_clear()
 
 
-@pytest.fixture(params=[HOPPER, (8, 9), AMPERE, TURING], ids=["wgmma", "mma with float8", "mma", "portable"])
+@pytest.fixture(params=[HOPPER, (8, 9), AMPERE, TURING], ids=["wgmma", "mma with float8", "mma", "simt"])
 def tier(request, gpu, monkeypatch):
     """Plans as for an older GPU, whose kernels a newer one runs too."""
     real, capability = driver.device(driver.current_device()), request.param
@@ -44,7 +44,7 @@ def test_a_case_is_planned_as_it_says(case):
     assert set(case.has.split()) <= features(case.launches(HOPPER))
     on_ampere, on_turing = (features(case.launches(older)) for older in (AMPERE, TURING))
     assert not {"wgmma", "general"} & on_ampere
-    assert ("mma" in on_ampere) == (not {"portable", "direct"} & set(case.has.split()))
+    assert ("mma" in on_ampere) == (not {"simt", "direct"} & set(case.has.split()))
     assert not {"wgmma", "mma", "general"} & on_turing
 
 
@@ -122,7 +122,7 @@ def test_the_general_kernel(operation, name, rng, monkeypatch, request):
     ],
 )
 def test_staging_in_slices(operation, problem, dtype, rng, monkeypatch):
-    from numcol.cuda.conv import tiles
+    from numcol.cuda.conv.igemm import launching
 
-    monkeypatch.setattr(tiles, "slice_length", lambda batch, staged_bytes, room: batch - 1)
+    monkeypatch.setattr(launching, "slice_length", lambda batch, staged_bytes, room: batch - 1)
     checks.check(rng, operation, problem, "simulator", dtype)

@@ -85,7 +85,7 @@ def test_the_general_kernels_match_the_reference(gpu_backend, launches, rng):
         case = cases.draw(rng, 200)
         check_im2col(rng, case, cases.pick(rng, ["uint8", "complex128"]), gpu_backend)
         check_col2im(rng, case, "float32", gpu_backend, reduce=cases.pick(rng, ["sum", "max"]))
-    assert {launch.variant.module for launch in launches} == {"im2col_general", "col2im_general"}
+    assert {launch.variant.name for launch in launches} == {"im2col_general", "col2im_general"}
 
 
 def test_every_form_of_the_tile_kernel(gpu_backend, simulated, launches, rng):
@@ -97,7 +97,7 @@ def test_every_form_of_the_tile_kernel(gpu_backend, simulated, launches, rng):
                 case, shape=tuple(size + -size % 4 * (size > 4) for size in case.shape)
             )
         check_im2col(rng, case, ITEMSIZES[turn % 5], gpu_backend)
-    headers = [launch.records[0] for launch in launches if launch.variant.module == "im2col_tiles"]
+    headers = [launch.records[0] for launch in launches if launch.variant.name == "im2col_tiles"]
     assert len({(header.aligned_writes, header.runs) for header in headers}) == 4
     assert len({(header.grouped_reads, header.tiles > 2) for header in headers}) == 4
 
@@ -112,7 +112,7 @@ def test_entries_that_move_in_16_bytes(gpu_backend, launches, rng, pad_mode):
         (Case((2, 44), (12,), "NT", stride=4, order="N L K"), "float32"),
     ]:
         check_im2col(rng, dataclasses.replace(case, pad_mode=pad_mode), dtype, gpu_backend)
-    assert {launch.variant.module for launch in launches} == {"im2col_gather"}
+    assert {launch.variant.name for launch in launches} == {"im2col_gather"}
     assert {launch.variant.constants[0].itemsize for launch in launches} == {16}
 
 
@@ -121,7 +121,7 @@ def test_every_form_of_the_gathering_im2col(gpu_backend, simulated, launches, rn
     for turn in range(70 if simulated else 300):
         case = cases.draw(rng, *((1500, 200) if simulated else (1_000_000, 1000)), rank=1 + turn % 2)
         check_im2col(rng, case, ITEMSIZES[turn % 4], gpu_backend)
-    gathers = [launch for launch in launches if launch.variant.module == "im2col_gather"]
+    gathers = [launch for launch in launches if launch.variant.name == "im2col_gather"]
     headers = [launch.records[0] for launch in gathers]
     assert (
         len({(launch.variant.constants[0].group, launch.records[0].position_jump > 0) for launch in gathers})
@@ -152,7 +152,7 @@ def test_every_form_of_the_gathering_col2im(gpu_backend, launches, rng, name, op
     case, is_that_form = GATHERS[name]
     check_col2im(rng, case, "float32", gpu_backend, **options)
     (launch,) = launches
-    assert launch.variant.module == "col2im_gather"
+    assert launch.variant.name == "col2im_gather"
     assert is_that_form(launch.variant.constants[0], launch.records[0])
 
 
@@ -182,7 +182,7 @@ def test_short_integers_are_summed_in_32_bits_only_while_those_suffice(dtype, va
 )
 def test_only_scattered_reads_go_through_shared_memory(case, dtype, kernels):
     assert [
-        launch.variant.module[7:] for launch in launches_on_a_large_gpu(case, np.dtype(dtype))
+        launch.variant.name[7:] for launch in launches_on_a_large_gpu(case, np.dtype(dtype))
     ] == kernels.split()
 
 
@@ -227,7 +227,7 @@ def test_large_plans_get_fast_kernels_that_a_gpu_can_launch(rng):
     for _ in range(300):
         case, dtype = cases.draw(rng, 10**10, 10**5), np.dtype(cases.pick(rng, ITEMSIZES[:4]))
         for launch in launches_on_a_large_gpu(case, dtype):
-            chosen[launch.variant.module] += 1
+            chosen[launch.variant.name] += 1
             assert launch.threads <= 512 and launch.shared_bytes <= 48 << 10, case
             assert len(launch.table()) < 512 and 0 < launch.blocks(264) < 2**31, case
     assert chosen["im2col_general"] + chosen["col2im_general"] <= 12, chosen

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cuda.conv import chains
+from numcol.cuda.conv import summation
 from numcol.cuda.simulator import SimulatedGpu
 from numcol.cuda.twins.gpus import GPUS
 from tests.conv import checks
@@ -37,7 +37,7 @@ OTHERS = [
         Case("bytes", FORWARD, layer(48, 17, (6, 5), kernel=2), "mma int8", "int8", {"result": "int32"}),
     ),
     (AMPERE, Case("gradient", WEIGHT, layer(16, 24, (7, 8), kernel=2), "mma bfloat16", "bfloat16")),
-    (AMPERE, Case("bundles", FORWARD, layer(4, 4, (5, 5), groups=4, batch=1), "mma pack")),
+    (AMPERE, Case("bundles", FORWARD, layer(4, 4, (5, 5), groups=4, batch=1), "mma packing")),
     (BLACKWELL, Case("float8", FORWARD, layer(40, 33, (5, 6), kernel=2), "mma float8_e4m3fn", options=E4M3)),
     (BLACKWELL, Case("stem", FORWARD, layer(3, 40, (28, 28), "NCHW", 7, 1, 0, stride=7), "mma")),
     (
@@ -51,20 +51,21 @@ OTHERS = [
             {"compute_dtype": "tf32"},
         ),
     ),
-    (BLACKWELL, Case("float32", FORWARD, layer(9, 17, (8, 9), kernel=2, batch=1), "portable", "float32")),
+    (BLACKWELL, Case("float32", FORWARD, layer(9, 17, (8, 9), kernel=2, batch=1), "simt", "float32")),
     (
         TURING,
-        Case(
-            "half", FORWARD, layer(10, 65, (11, 12), kernel=1, batch=1, padding=0), "portable", options=BIASED
-        ),
+        Case("half", FORWARD, layer(10, 65, (11, 12), kernel=1, batch=1, padding=0), "simt", options=BIASED),
     ),
-    (TURING, Case("gradient", WEIGHT, layer(9, 10, (5, 4), "NCHW", 2, 2), "portable", "float32")),
+    (TURING, Case("gradient", WEIGHT, layer(9, 10, (5, 4), "NCHW", 2, 2), "simt", "float32")),
 ]
 # Their sums would be short enough, if `chains` were not told otherwise.
 CARRYING = [
-    (HOPPER, Case("pipeline", FORWARD, layer(64, 16, (70,), "NWC", 66, 1, 0), "pipeline carries")),
-    (HOPPER, Case("tiles", FORWARD, layer(64, 16, (70,), "NWC", 66, 1, pad_mode="wrap"), "tiles carries")),
-    (TURING, Case("portable", FORWARD, layer(9, 2, (34,), "NWC", 30, 1, 0), "portable carries", "float32")),
+    (HOPPER, Case("tma", FORWARD, layer(64, 16, (70,), "NWC", 66, 1, 0), "tma carries")),
+    (
+        HOPPER,
+        Case("tiles", FORWARD, layer(64, 16, (70,), "NWC", 66, 1, pad_mode="wrap"), "multistage carries"),
+    ),
+    (TURING, Case("simt", FORWARD, layer(9, 2, (34,), "NWC", 30, 1, 0), "simt carries", "float32")),
 ]
 
 
@@ -97,10 +98,10 @@ def test_other_gpus(capability, case, rng, monkeypatch):
 
 @pytest.mark.parametrize(("capability", "case"), named(CARRYING))
 def test_kernels_that_carry(capability, case, rng, monkeypatch):
-    monkeypatch.setattr(chains, "longest", lambda plan: 32)
-    monkeypatch.setattr("numcol.cuda.conv.forward.LEAST_ROOM", 0)
+    monkeypatch.setattr(summation, "longest", lambda plan: 32)
+    monkeypatch.setattr("numcol.cuda.conv.igemm.forward.LEAST_ROOM", 0)
     monkeypatch.setattr(
-        "numcol.cuda.conv.forward.total_bytes", lambda *views: 0
+        "numcol.cuda.conv.igemm.forward.total_bytes", lambda *views: 0
     )  # or the sums would be split
     check(case, capability, rng, monkeypatch)
 

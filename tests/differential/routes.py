@@ -12,8 +12,8 @@ from numcol.cpu import backend as cpu_paths
 from numcol.cpu.columns.patterns import records
 from numcol.cpu.conv import direct, weight_gradient
 from numcol.cuda import backend as cuda_backend
+from numcol.cuda.columns import locality
 from numcol.cuda.columns import paths as gpu_paths
-from numcol.cuda.columns import scattering
 from numcol.cuda.conv import paths as gpu_conv_paths
 from numcol.cuda.runtime import driver
 from numcol.cuda.runtime.launch import Launch
@@ -72,7 +72,7 @@ class Route:
 
         with self._tuning(rng), pytest.MonkeyPatch.context() as patch:
             patch.setattr(self.home, TABLES[self.operation], [only])
-            patch.setattr(scattering, "_TILES_START", 0)  # or no trial would be large enough for tiles
+            patch.setattr(locality, "_TILES_START", 0)  # or no trial would be large enough for tiles
             if self.backend == "cuda":
                 self._limit_gpu(rng, patch, kernels)
             try:

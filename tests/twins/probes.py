@@ -8,8 +8,8 @@ import numpy as np
 
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda import simulator
-from numcol.cuda.conv.tensor_maps import MAP_WORDS, by_driver
-from numcol.cuda.primitives import overlap, runs, tensor_cores
+from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS, by_driver
+from numcol.cuda.primitives import dependent_launch, runs, tensor_cores
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import rolled
 from numcol.cuda.runtime import driver, memory, toolchain
@@ -62,7 +62,7 @@ class Probe:
 
         def kernel(table):
             thread = i32(cuda.threadIdx.x)
-            if not overlap.await_earlier_kernels():
+            if not dependent_launch.await_earlier_kernels():
                 return
             _copy_shared(table, thread, i32(threads), True)
             publish()

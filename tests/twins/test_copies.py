@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pytest
 
-from numcol.cuda.primitives import runs, tensor_copies
+from numcol.cuda.primitives import runs, tma
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.primitives.shared import load_row, store_row
@@ -61,21 +61,21 @@ def mailbox_probe():
     full, empty, slots, kept = 0, 8, 16, 1024
 
     def start(table):
-        tensor_copies.create(full, number(table, 0))
-        tensor_copies.create(empty, 32)
+        tma.create(full, number(table, 0))
+        tma.create(empty, 32)
 
     def body(table, thread):
         lane = thread & 31
         for turn in rolled(5):
             if thread < 32:
-                tensor_copies.wait(empty, 1 - (turn & 1))
+                tma.wait(empty, 1 - (turn & 1))
                 store_row(slots + lane * 16, 0, turn, lane)
-                tensor_copies.arrive(full)
+                tma.arrive(full)
             else:
-                tensor_copies.wait(full, turn & 1)
+                tma.wait(full, turn & 1)
                 _, sent, sender = load_row(slots + (31 - lane) * 16)
                 store_row(kept + (turn * 32 + lane) * 16, 0, sent, sender)
-                tensor_copies.arrive(empty)
+                tma.arrive(empty)
 
     return Probe(body, 64, start=start)
 
@@ -97,18 +97,18 @@ BOX_AT = 1024
 @functools.cache
 def tma_probe(rank, windows):
     """Its numbers: where the box goes, its bytes, its first and last coordinates, the others, the offsets."""
-    copy, new_numbers = tensor_copies.copier(MAP_AT, rank, windows), registers(Int32, 3)
+    copy, new_numbers = tma.copier(MAP_AT, rank, windows), registers(Int32, 3)
 
     def body(table, thread):
         middle, offsets = new_numbers(), new_numbers()
         for axis in unrolled(3):
             middle[axis], offsets[axis] = number(table, 4 + axis), number(table, 7 + axis)
         if thread == 0:
-            tensor_copies.create(0, 1)
+            tma.create(0, 1)
             publish()
-            tensor_copies.expect(0, number(table, 1))
+            tma.expect(0, number(table, 1))
             copy(number(table, 0), i32(0), number(table, 2), middle, number(table, 3), offsets)
-            tensor_copies.wait(0, 0)
+            tma.wait(0, 0)
 
     return Probe(body, 32)
 

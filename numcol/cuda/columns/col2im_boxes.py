@@ -1,4 +1,4 @@
-"""Plans `kernels.col2im_boxes`.
+"""Plans `col2im_boxes_kernel`.
 
 A block owns a box of pixels, which then moves along one axis, so that a thread's index math serves many.
 """
@@ -12,8 +12,8 @@ from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.columns import box_shape, joining
-from numcol.cuda.columns.joining import PLAIN_AXES
+from numcol.cuda.columns import col2im_boxes_shape, widening
+from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
 from numcol.jit.divisors import Divisor, divisor
@@ -114,7 +114,7 @@ def _shape(plan: Plan, reduction: Reduction, parts: int, celled: bool) -> Shape:
     words = parts * ceil_div(reduction.accumulator.itemsize, 4)
     pixels = max(2, min(_MOST_PIXELS << single_tap, _MOST_WORDS // words, 64 // plan.pixel_bytes))
     windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in plan.spatial)
-    rotates = tuple(box_shape.rotates(axis, plan.spatial[-1]) for axis in plan.spatial)
+    rotates = tuple(col2im_boxes_shape.rotates(axis, plan.spatial[-1]) for axis in plan.spatial)
     return Shape(reduction, windows, rotates, plan.border, pixels, parts, celled)
 
 
@@ -138,7 +138,7 @@ def _course(axis: Axis, digits: Sequence[Digit], spacing: int) -> PassDim:
 def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
     if plan.border == indexmath.CONSTANT:
         reduction = reduction.with_taps(math.prod(axis.kernel for axis in plan.spatial))
-    plan, parts = joining.with_joined_channels(plan, alignment, _MOST_WORDS // 2)
+    plan, parts = widening.with_joined_channels(plan, alignment, _MOST_WORDS // 2)
     plan, members = _in_cells(plan, reduction)
     shape = _shape(plan, reduction, parts, bool(members))
     axes = [*[plain_axis(1, 0, 0)] * (PLAIN_AXES - len(plan.plain)), *plan.axes]
@@ -149,11 +149,11 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
     if len(plan.plain) > PLAIN_AXES or longest > INDEX_LIMIT // 2:
         raise Unsuitable
 
-    moving = box_shape.moving_axis(axes, shape.pixels, plan.cols_bytes)
+    moving = col2im_boxes_shape.moving_axis(axes, shape.pixels, plan.cols_bytes)
     along, digit = axes[moving], 2 * moving
-    counts = box_shape.digit_ranges(axes)
+    counts = col2im_boxes_shape.digit_ranges(axes)
     counts[digit] = ceil_div(counts[digit], shape.pixels)
-    extents, reading, writing = box_shape.choose(axes, counts, limits.threads // 2)
+    extents, reading, writing = col2im_boxes_shape.choose(axes, counts, limits.threads // 2)
     grid = [*map(ceil_div, counts, extents)]
     wanted = _BYTES_PER_THREAD * plan.pixels // (shape.pixels * plan.cols_bytes * plan.entries)
     spare = math.prod(grid) // (limits.multiprocessors * _LEAST_WAVES)
@@ -187,7 +187,9 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
         part_weight_step=plan.part_weight_step,
     )
     records = [header, *dims, *members]
-    variant = Variant("col2im_boxes", (shape,), tables.FIRST_RECORD + tables.words_of(records))
+    variant = Variant(
+        ".columns.col2im_boxes_kernel", (shape,), tables.FIRST_RECORD + tables.words_of(records)
+    )
     return Launch(
         variant, math.prod(grid), threads, header.slot_step * shape.pixels * header.transposed, records
     )

@@ -1,4 +1,4 @@
-"""Plans `kernels.col2im_gather`, for a dense image with constant padding."""
+"""Plans `col2im_gather_kernel`, for a dense image with constant padding."""
 
 import math
 from typing import NamedTuple
@@ -7,9 +7,9 @@ from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.columns import joining, repeats
-from numcol.cuda.columns.joining import PLAIN_AXES
-from numcol.cuda.columns.repeats import Candidate, Work
+from numcol.cuda.columns import thread_map, widening
+from numcol.cuda.columns.thread_map import Candidate, Work
+from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
 from numcol.jit.divisors import Divisor, divisor
@@ -97,7 +97,9 @@ def _window_dim(axis: Axis, digit: Digit) -> WindowDim:
     )  # fmt: skip
 
 
-def _repeats(plan: Plan, axes: list[Axis], places: list[int], batch: int, limits: Limits) -> repeats.Repeats:
+def _repeats(
+    plan: Plan, axes: list[Axis], places: list[int], batch: int, limits: Limits
+) -> thread_map.Repeats:
     """Along a plain axis or the first spatial one, if the weights stay the same along it."""
     candidates = [
         Candidate(axis.size, place, axis.stride, (not axis.window_weight_step) * worth)
@@ -105,15 +107,15 @@ def _repeats(plan: Plan, axes: list[Axis], places: list[int], batch: int, limits
     ]
     moved = plan.pixel_bytes + plan.cols_bytes * plan.entries / plan.pixels
     work = Work(plan.pixels, plan.pixel_bytes, 1, batch, batch * moved, plan.pixel_bytes / moved)
-    return repeats.choose(candidates, work, limits)
+    return thread_map.choose(candidates, work, limits)
 
 
 def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
     reduction = reduction.with_taps(math.prod(map(_taps_on_a_pixel, plan.spatial)))
     most_parts = 4 * _MOST_WORDS // max(4, reduction.accumulator.itemsize)
-    plan, parts = joining.with_joined_channels(joining.without_points(plan), alignment, most_parts)
-    axes = joining.slots(plan)
-    places = repeats.places([(axis.size, axis.pixel_step) for axis in axes], plan.pixel_bytes)
+    plan, parts = widening.with_joined_channels(widening.without_points(plan), alignment, most_parts)
+    axes = widening.slots(plan)
+    places = thread_map.places([(axis.size, axis.pixel_step) for axis in axes], plan.pixel_bytes)
     longest = max(axis.reach + axis.size + axis.stride * (axis.stride + axis.dilation) for axis in axes)
     if plan.border != indexmath.CONSTANT or not places or max(16 * longest, 2 * plan.pixels) > INDEX_LIMIT:
         raise Unsuitable
@@ -121,7 +123,7 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
     shape = _shape(plan, reduction, parts, axes[-1])
     chosen = _repeats(plan, axes, places, shape.batch, limits)
     jump = min(chosen.jump, chosen.run)
-    along = axes[chosen.candidate] if jump < chosen.run else joining.SINGLE
+    along = axes[chosen.candidate] if jump < chosen.run else widening.SINGLE
     hop = chosen.steps // along.stride * (jump < chosen.run)
     header = Header(
         tables.element_words(fill).low, plan.pixels // chosen.run * jump, divisor(jump), chosen.run,
@@ -141,5 +143,7 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
     if max(map(abs, steps)) >= 2 * INDEX_LIMIT:
         raise Unsuitable
     records = [header, *plains, *dims]
-    variant = Variant("col2im_gather", (shape,), tables.FIRST_RECORD + tables.words_of(records))
-    return repeats.launch(variant, header.threads, records, limits)
+    variant = Variant(
+        ".columns.col2im_gather_kernel", (shape,), tables.FIRST_RECORD + tables.words_of(records)
+    )
+    return thread_map.launch(variant, header.threads, records, limits)

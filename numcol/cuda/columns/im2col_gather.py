@@ -1,14 +1,14 @@
-"""Plans `kernels.im2col_gather`, for dense columns."""
+"""Plans `im2col_gather_kernel`, for dense columns."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.columns import index_terms, joining, repeats
-from numcol.cuda.columns.index_terms import NO_FIELD, Field, Sums, Term
-from numcol.cuda.columns.joining import PLAIN_AXES
-from numcol.cuda.columns.repeats import Candidate, Repeats, Work
+from numcol.cuda.columns import im2col_gather_terms, thread_map, widening
+from numcol.cuda.columns.im2col_gather_terms import NO_FIELD, Field, Sums, Term
+from numcol.cuda.columns.thread_map import Candidate, Repeats, Work
+from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
 from numcol.jit.divisors import Divisor, divisor
@@ -77,7 +77,9 @@ def variant(plan: Plan) -> Variant:
     size = plan.pixel_bytes
     shape = Shape(size, max(1, WORD_BYTES // size), _BATCHES[size], max(1, len(plan.spatial)), plan.border)
     records = [Header, *[Field] * shape.rank, *[Term] * shape.most_terms]
-    return Variant("im2col_gather", (shape,), tables.FIRST_RECORD + sum(map(tables.words_in, records)))
+    return Variant(
+        ".columns.im2col_gather_kernel", (shape,), tables.FIRST_RECORD + sum(map(tables.words_in, records))
+    )
 
 
 def _tap_rows(axes: Sequence[Axis], places: Sequence[int], least: int) -> tuple[int, int]:
@@ -105,7 +107,7 @@ def _deal(chosen: Repeats, work: Work, tap_rows: tuple[int, int], limits: Limits
         pitch, near_rows, length = chosen.jump, 1, chosen.jump
     groups, aligned = length // work.group, chosen.alignment // work.group
     widest = (
-        max(repeats.block_size(limits) // near_rows, _LEAST_ROW * limits.warp) if near_rows > 1 else groups
+        max(thread_map.block_size(limits) // near_rows, _LEAST_ROW * limits.warp) if near_rows > 1 else groups
     )
     width = ceil_div(groups, ceil_div(groups, widest) * aligned) * aligned
     pieces, rows = ceil_div(groups, width), runs if runs > 1 else chosen.jump // pitch
@@ -119,10 +121,10 @@ def _deal(chosen: Repeats, work: Work, tap_rows: tuple[int, int], limits: Limits
 
 
 def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
-    plan = joining.widest(plan, alignment)
-    (shape,), axes = variant(plan).constants, joining.slots(plan)
+    plan = widening.widest(plan, alignment)
+    (shape,), axes = variant(plan).constants, widening.slots(plan)
     digits = [each for a in axes for each in ((a.windows, a.window_step), (a.kernel, abs(a.tap_step)))]
-    places = repeats.places(digits, shape.itemsize)
+    places = thread_map.places(digits, shape.itemsize)
     extent = sum((axis.reach + axis.size) * abs(axis.pixel_step) for axis in axes)
     longest = max(axis.reach + axis.size + axis.stride + axis.dilation for axis in axes)
     if (
@@ -141,13 +143,13 @@ def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
         Candidate(axis.windows, place, worth=_PADDED_WORTH if axis.padded else 1)
         for axis, place in zip(axes, places[::2], strict=True)
     ]
-    chosen = repeats.choose(candidates, work, limits)
+    chosen = thread_map.choose(candidates, work, limits)
     dealing = _deal(chosen, work, _tap_rows(axes, places, _LEAST_ROW * limits.warp * shape.group), limits)
-    along = axes[chosen.candidate] if chosen.jump < chosen.run else joining.SINGLE
-    origin, fields, terms = index_terms.solve(axes, places, chosen.candidate)
+    along = axes[chosen.candidate] if chosen.jump < chosen.run else widening.SINGLE
+    origin, fields, terms = im2col_gather_terms.solve(axes, places, chosen.candidate)
     moved, pad = chosen.steps * along.stride, pad * (shape.itemsize // len(pad))
     header = Header(
         tables.element_words(pad), dealing, moved * along.pixel_step, moved * along.padded, origin, len(terms)
     )
     records = [header, fields + [NO_FIELD] * (shape.rank - len(fields)), terms]
-    return repeats.launch(variant(plan), dealing.threads, records, limits)
+    return thread_map.launch(variant(plan), dealing.threads, records, limits)

@@ -1,4 +1,4 @@
-"""Plans `kernels.im2col_tiles`, the GPU's im2col for any layout and order.
+"""Plans `im2col_tiles_kernel`, the GPU's im2col for any layout and order.
 
 All tiles have one shape: the last along an axis moves back to overlap its neighbour. A tile is read, and
 written, as rows of a *line*. Each thread keeps its place in both lines for good; whatever differs between
@@ -13,8 +13,8 @@ from typing import NamedTuple
 from numcol.core import indexmath
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.columns import tile_shape
-from numcol.cuda.columns.tile_shape import Part, group_size
+from numcol.cuda.columns import im2col_tiles_shape
+from numcol.cuda.columns.im2col_tiles_shape import Part, group_size
 from numcol.cuda.primitives.shared import ROW_BYTES
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
@@ -107,7 +107,9 @@ class Header(NamedTuple):
 
 def variant(plan: Plan) -> Variant:
     words = _SHORT_TABLE if len(plan.spatial) in (1, 2) else _LONG_TABLE
-    return Variant("im2col_tiles", (plan.pixel_bytes, plan.border != indexmath.CONSTANT), words)
+    return Variant(
+        ".columns.im2col_tiles_kernel", (plan.pixel_bytes, plan.border != indexmath.CONSTANT), words
+    )
 
 
 class _Tile:
@@ -117,22 +119,24 @@ class _Tile:
         self.plan, self.itemsize, self.group = plan, plan.pixel_bytes, group_size(plan.pixel_bytes)
         axes = plan.axes or (plain_axis(1, 0, 0),)
         self.axes = [axes[index] for index in image_order(axes)]
-        self.full = tile_shape.full_extents(self.axes)
-        self.extents = tile_shape.tile_extents(self.axes, self.itemsize, limits)
-        self.spans = tile_shape.spans(self.axes, self.extents)
+        self.full = im2col_tiles_shape.full_extents(self.axes)
+        self.extents = im2col_tiles_shape.tile_extents(self.axes, self.itemsize, limits)
+        self.spans = im2col_tiles_shape.spans(self.axes, self.extents)
         self.grouped = self._align_reads(alignment)
         self.splits, self.tiles = self._deal()
 
-        self.line, self.rows = tile_shape.line_and_rows(self.axes, self.extents, self.itemsize, limits)
+        self.line, self.rows = im2col_tiles_shape.line_and_rows(
+            self.axes, self.extents, self.itemsize, limits
+        )
         if self.spans[0].lead and self.extents[1] == 1:
             self.rows.append(Part(1, 1))  # the lead belongs to the taps, even to a single one
         length, rows = (math.prod(part.length for part in parts) for parts in (self.line, self.rows))
         self.aligned = self._writes_are_aligned(length, alignment)
         self.groups = ceil_div(length + (0 if self.aligned else self.group - 1), self.group)
-        self.threads = tile_shape.block_size(self.groups, rows, self.spans[0].phases, limits)
+        self.threads = im2col_tiles_shape.block_size(self.groups, rows, self.spans[0].phases, limits)
 
         self.shared_axis, self.line_jumps = self._cut_staged_line()
-        steps, self.elements = tile_shape.shared_layout(self.axes, self.spans, self.extents)
+        steps, self.elements = im2col_tiles_shape.shared_layout(self.axes, self.spans, self.extents)
         self.lattices = [
             Lattice(divisor(span.phases), jump * self.itemsize, step * self.itemsize)
             for span, (jump, step) in zip(self.spans, steps, strict=True)
@@ -146,7 +150,7 @@ class _Tile:
         axis, (windows, taps), group = self.axes[0], self.extents[:2], self.group
         dilation, before = axis.as_stored()
         lead = (min(0, dilation) * (taps - 1) - before) % group
-        span = tile_shape.span(axis, windows, taps, lead, group)
+        span = im2col_tiles_shape.span(axis, windows, taps, lead, group)
         digits = (windows, axis.windows, axis.stride), (taps, axis.kernel, dilation)
         moves = [step * count for part, whole, step in digits if part < whole for count in (part, whole)]
         steps = [other.pixel_step for other in self.axes[1:] if other.size > 1]
@@ -166,7 +170,7 @@ class _Tile:
         """Each axis' splits, and the number of tiles. Consecutive tiles are neighbours in the columns."""
         splits: list[list[Split]] = [[] for _ in self.axes]
         tiles = 1
-        for step, index in tile_shape.cols_digits(self.axes):
+        for step, index in im2col_tiles_shape.cols_digits(self.axes):
             extent, whole, axis = self.extents[index], self.full[index], self.axes[index // 2]
             if extent < whole:
                 count, move = ceil_div(whole, extent), axis.as_stored()[0] if index % 2 else axis.stride
@@ -177,7 +181,7 @@ class _Tile:
         return splits, tiles
 
     def _writes_are_aligned(self, length: int, alignment: int) -> bool:
-        steps = {index: step for step, index in tile_shape.cols_digits(self.axes)}
+        steps = {index: step for step, index in im2col_tiles_shape.cols_digits(self.axes)}
         moves = [steps[part.extent] * part.scale for part in self.rows if part.length > 1]
         for split in itertools.chain(*self.splits):
             moves += [split.cols_step * split.extent, split.cols_step * split.last]

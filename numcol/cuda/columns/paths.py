@@ -5,7 +5,7 @@ import math
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, joining, scattering
+from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, locality, widening
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant
 from numcol.jit.tables import FIRST_RECORD
 from numcol.ops.columns import algorithm
@@ -20,23 +20,27 @@ def _general(module: str, constant: object, table: list[int], elements: int, lim
 
 def general_im2col(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
     table = algorithm.table(plan, plan.entries, pad)
-    return _general("im2col_general", plan.pixel_bytes, table, plan.entries, limits)
+    return _general(".columns.im2col_general_kernel", plan.pixel_bytes, table, plan.entries, limits)
 
 
 def general_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
     return _general(
-        "col2im_general", reduction, algorithm.table(plan, plan.pixels, fill), plan.pixels, limits
+        ".columns.col2im_general_kernel",
+        reduction,
+        algorithm.table(plan, plan.pixels, fill),
+        plan.pixels,
+        limits,
     )
 
 
 def scattered_im2col(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
-    if not scattering.favours_tiles(plan, alignment, limits):
+    if not locality.favours_tiles(plan, alignment, limits):
         raise Unsuitable
     return im2col_tiles.launch(plan, pad, alignment, limits)
 
 
 def scattered_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
-    if not scattering.favours_boxes(plan, alignment):
+    if not locality.favours_boxes(plan, alignment):
         raise Unsuitable
     return col2im_boxes.launch(plan, reduction, fill, alignment, limits)
 
@@ -49,7 +53,7 @@ def im2col_at_other_sizes(plan: Plan, alignment: int, limits: Limits) -> list[Va
     """The kernels that the image's size chooses between: compiled together, a new size needs none."""
     if not plan.spatial:
         return []
-    narrow = joining.with_joined_channels(joining.without_points(plan), alignment)[0]
+    narrow = widening.with_joined_channels(widening.without_points(plan), alignment)[0]
     variants = [im2col_gather.variant(narrow)]
     last = merge_channels(plan._replace(border=CONSTANT)).spatial[-1]
     if (
@@ -57,6 +61,6 @@ def im2col_at_other_sizes(plan: Plan, alignment: int, limits: Limits) -> list[Va
         and math.gcd(last.kernel, last.stride) * plan.pixel_bytes % CHUNK == 0
     ):
         variants.append(im2col_gather.variant(narrow._replace(pixel_bytes=CHUNK)))
-    if scattering.favours_tiles(plan, alignment, limits, at_any_size=True):
+    if locality.favours_tiles(plan, alignment, limits, at_any_size=True):
         variants.append(im2col_tiles.variant(plan))
     return variants if len(variants) > 1 else []

@@ -5,12 +5,14 @@ import math
 from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import ceil_div, reach
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.conv import bundles, chains, outputs, packing, tiers
-from numcol.cuda.conv.outputs import Partials, Space, Stored
+from numcol.cuda.conv import epilogue as outputs
+from numcol.cuda.conv import packing, summation
+from numcol.cuda.conv.epilogue import Partials, Space, Stored
+from numcol.cuda.conv.igemm import heuristics, merged_groups
+from numcol.cuda.conv.igemm.launching import total_bytes
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import Direct, DirectForm, Source, Stencil, Steps, Strip
 from numcol.cuda.conv.schedule import Schedule, check_short
-from numcol.cuda.conv.tiles import total_bytes
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits
 from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion
@@ -30,7 +32,7 @@ def _check_suits(plan: ConvPlan, gradient: bool, limits: Limits) -> None:
     filters, channels = plan.weight.shape[1:3]
     if not 0 < channels <= _SMALL_GROUP or filters > _SMALL_GROUP or 0 in plan.image.shape:
         raise Unsuitable
-    if bundles.size(plan, tiers.multiplying(plan.product, gradient, 0, limits)) > 1:
+    if merged_groups.size(plan, heuristics.multiplying(plan.product, gradient, 0, limits)) > 1:
         raise Unsuitable
 
 
@@ -145,10 +147,12 @@ class _Pass:
             batch_step, image_steps, weight_steps,
         )  # fmt: skip
         real_zeros = plan.real_zeros or plan.product.accumulator.kind not in "fc"
-        carries = ceil_div(self.terms, splits) * self.strip.taps > chains.longest(plan)
+        carries = ceil_div(self.terms, splits) * self.strip.taps > summation.longest(plan)
         form = DirectForm(self.strip, len(self.dims), plan.border, real_zeros, self.whole, by_groups, carries)
         constants, records = (plan.product, form, storing), [records, header, self.stencils]
-        return outputs.launch("conv_direct", constants, storing, records, ceil_div(threads, block), block, 0)
+        return outputs.launch(
+            ".conv.direct_kernel", constants, storing, records, ceil_div(threads, block), block, 0
+        )
 
 
 def _with_filters_last(weight: View) -> tuple[View, Job]:

@@ -128,7 +128,7 @@ def launches(jobs: Sequence[Job], conversion: Conversion, limits: Limits, terms:
     elements, threads, found = CHUNK // conversion.target.itemsize, limits.threads // 2, []
     vector = all(job.matrix.in_vectors(conversion.source.itemsize, elements) for job in jobs)
     variant, tables_ = (
-        Variant("conv_pack", (conversion, vector, terms > 1), PACK_WORDS),
+        Variant(".conv.packing_kernel", (conversion, vector, terms > 1), PACK_WORDS),
         [job.words() for job in jobs],
     )
     length, blocks = max(map(len, tables_)), max(ceil_div(job.size // CHUNK, threads) for job in jobs)

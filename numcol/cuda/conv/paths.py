@@ -3,7 +3,8 @@
 import math
 
 from numcol.core.indexmath import ceil_div
-from numcol.cuda.conv import direct, forward, gradient
+from numcol.cuda.conv import direct
+from numcol.cuda.conv.igemm import forward, weight_gradient
 from numcol.cuda.conv.schedule import Schedule
 from numcol.cuda.runtime.launch import Launch, Limits, Variant
 from numcol.ops.conv import algorithm
@@ -14,7 +15,7 @@ def general_conv(plan: ConvPlan, limits: Limits) -> Schedule:
     (batch, groups, filters), threads, launches = plan.result.shape[:3], limits.threads // 4, []
     first = algorithm.address_count(len(plan.operands))
     variant = Variant(
-        "conv_general", (algorithm.form(plan),), first + 2 + algorithm.most_words(len(plan.operands))
+        ".conv.general_kernel", (algorithm.form(plan),), first + 2 + algorithm.most_words(len(plan.operands))
     )
     for dims in plan.passes:
         outputs = batch * groups * filters * math.prod(dim.windows for dim in dims)
@@ -28,4 +29,4 @@ def general_weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
 
 
 CONV_PATHS = [direct.conv, forward.conv, general_conv]
-WEIGHT_GRADIENT_PATHS = [direct.weight_gradient, gradient.weight_gradient, general_weight_gradient]
+WEIGHT_GRADIENT_PATHS = [direct.weight_gradient, weight_gradient.weight_gradient, general_weight_gradient]

@@ -137,7 +137,7 @@ class Grid(NamedTuple):
     lap: int  # after so many steps on the same columns, every stage has the weights that it will need
 
 
-PORTABLE, MMA, WGMMA = "portable", "mma", "wgmma"
+SIMT, MMA, WGMMA = "simt", "mma", "wgmma"
 
 
 class Tile(NamedTuple):
@@ -198,7 +198,7 @@ class Multiplying(NamedTuple):
     @property
     def step_additions(self) -> int:
         """That each sum takes in one step."""
-        if self.tier == PORTABLE:
+        if self.tier == SIMT:
             return self.depth
         return self.taps * (1 if self.promotes and self.tier == WGMMA else LINE // LEAST_PIECE)
 

@@ -31,12 +31,16 @@ def limits_of(gpu: Any) -> Limits:
 class Variant(NamedTuple):
     """One compiled kernel."""
 
-    module: str  # in `kernels`
+    module: str  # a dotted name, or with a leading dot one in `numcol.cuda`; importing it imports numba.cuda
     constants: tuple[Any, ...]  # the arguments of its `build`
     table_words: int
 
+    @property
+    def name(self) -> str:
+        return self.module.rpartition(".")[2].removesuffix("_kernel")
+
     def build(self) -> Any:
-        return importlib.import_module(f"numcol.cuda.kernels.{self.module}").build(*self.constants)
+        return importlib.import_module(self.module, "numcol.cuda").build(*self.constants)
 
 
 class Launch(NamedTuple):

@@ -4,12 +4,13 @@ import math
 from typing import NamedTuple
 
 from numcol.core.indexmath import CONSTANT, ceil_div
-from numcol.cuda.conv import packing, tensor_maps
-from numcol.cuda.conv.factors import even_side, plain_side
-from numcol.cuda.conv.feeding import Feed
+from numcol.cuda.conv import packing
+from numcol.cuda.conv.igemm import tensor_maps
+from numcol.cuda.conv.igemm.factors import even_side, plain_side
+from numcol.cuda.conv.igemm.launching import Loaded
+from numcol.cuda.conv.igemm.mainloop import Feed
 from numcol.cuda.conv.packing import Job, Run, Strided, merged
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, Loading, Matrix, Multiplying, Source
-from numcol.cuda.conv.tiles import Loaded
 from numcol.cuda.runtime.launch import CHUNK, INDEX_LIMIT, Launch
 from numcol.jit.scalars import Conversion
 from numcol.ops.conv.plan import Pass

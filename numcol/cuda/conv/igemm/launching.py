@@ -8,13 +8,14 @@ import math
 from typing import Any, NamedTuple
 
 from numcol.core.indexmath import CONSTANT, ceil_div
-from numcol.cuda.conv import outputs, tensor_maps
-from numcol.cuda.conv.factors import Factor
-from numcol.cuda.conv.outputs import Stored
-from numcol.cuda.conv.records import LEAST_PIECE, LINE, PORTABLE, WGMMA, Grid, Loading, Multiplying
+from numcol.cuda.conv import epilogue
+from numcol.cuda.conv.epilogue import Stored
+from numcol.cuda.conv.igemm import tensor_maps
+from numcol.cuda.conv.igemm.factors import Factor
+from numcol.cuda.conv.igemm.heuristics import Problem
+from numcol.cuda.conv.igemm.tensor_maps import LOADER_THREADS, MAP_WORDS, TensorMap
+from numcol.cuda.conv.records import LEAST_PIECE, LINE, SIMT, WGMMA, Grid, Loading, Multiplying
 from numcol.cuda.conv.schedule import check_short
-from numcol.cuda.conv.tensor_maps import LOADER_THREADS, MAP_WORDS, TensorMap
-from numcol.cuda.conv.tiers import Problem
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch
 from numcol.jit.divisors import divisor
 from numcol.ops.conv.plan import Pass, View
@@ -63,9 +64,11 @@ def launch(
     ]
     if not (image.tensor_map and weight.tensor_map):
         constants = shape, image.loading, weight.loading, storing
-        return outputs.launch("conv_tiles", constants, storing, records, tiles, tile.threads, shared)
-    made = outputs.launch(
-        "conv_pipeline", (shape, image.loading.rank, storing), storing, records, tiles,
+        return epilogue.launch(
+            ".conv.igemm.multistage_kernel", constants, storing, records, tiles, tile.threads, shared
+        )
+    made = epilogue.launch(
+        ".conv.igemm.tma_kernel", (shape, image.loading.rank, storing), storing, records, tiles,
         tile.threads + LOADER_THREADS, shared + tile.stages * _BARRIER_BYTES,
     )  # fmt: skip
     variant = made.variant._replace(table_words=tensor_maps.maps_at(made.variant.table_words) + 2 * MAP_WORDS)
@@ -111,7 +114,7 @@ def windows_of(image: Factor, shape: Multiplying, dims: Pass, border: int, pipel
 def wants_staging(factor: Factor, shape: Multiplying, reads: float) -> bool:
     if reads <= _STAGING_READS or 0 in factor.view.shape or not factor.gathers:
         return False
-    if (shape.split or shape.tier == PORTABLE) and 4 * factor.zeros > factor.view.shape[
+    if (shape.split or shape.tier == SIMT) and 4 * factor.zeros > factor.view.shape[
         2
     ]:  # multiplying the zeros would cost more
         return False

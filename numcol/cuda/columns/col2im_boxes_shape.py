@@ -1,4 +1,4 @@
-"""The box of pixels that a block of `kernels.col2im_boxes` owns.
+"""The box of pixels that a block of `col2im_boxes_kernel` owns.
 
 A pixel's coordinate on axis i is two digits: 2i is its quotient by the stride, and 2i + 1 the remainder, its
 *phase*. A box has an extent in each digit, and its threads can count through it in either array's order.
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.core.indexmath import ceil_div, span
-from numcol.cuda.columns.joining import PLAIN_AXES
+from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.ops.columns.plan import Axis
 
 _LINE_BYTES = 128  # of the GPU's caches

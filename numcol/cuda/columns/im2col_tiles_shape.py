@@ -1,4 +1,4 @@
-"""The shape of a tile of `kernels.im2col_tiles`: its box of the columns, its pixels, and its block."""
+"""The shape of a tile of `im2col_tiles_kernel`: its box of the columns, its pixels, and its block."""
 
 import itertools
 import math

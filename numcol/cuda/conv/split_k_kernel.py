@@ -9,9 +9,9 @@ from typing import Any
 from numba import types
 
 from numcol.core.indexmath import ceil_div
+from numcol.cuda.conv.epilogue_device import mover, read_target, row_finder, writer
 from numcol.cuda.conv.records import Collector, Storing
-from numcol.cuda.kernels.conv_outputs import mover, read_target, row_finder, writer
-from numcol.cuda.primitives import overlap, runs
+from numcol.cuda.primitives import dependent_launch, runs
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime import toolchain
@@ -47,7 +47,7 @@ def build(storing: Storing) -> Any:
         wanted, (row, run) = item < job.items, divide(item, job.runs)
         partial, offsets, units, totals = new_partial(), new_offsets(), new_units(), new_totals()
         find_partial(table, row, i32(0), i32(0), partial)
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         for turn in rolled(ceil_div(job.splits, job.ways * _IN_FLIGHT)):
             short = new_totals()  # a long list errs less when it is summed in blocks

@@ -9,9 +9,9 @@ from typing import Any
 
 from numba.extending import register_jitable
 
+from numcol.cuda.conv.igemm.loader_device import address_of
 from numcol.cuda.conv.records import PackDigit, Packer
-from numcol.cuda.kernels.conv_matrices import address_of
-from numcol.cuda.primitives import overlap, runs, tensor_cores
+from numcol.cuda.primitives import dependent_launch, runs, tensor_cores
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.loops import rolled, unrolled
 from numcol.cuda.runtime import toolchain
@@ -71,7 +71,7 @@ def build(conversion: Conversion, vector: bool, splits: bool) -> Any:
         offset, mark = _locate(table, others_at, job.column_digits - 1, rest)
         left = job.filled_columns - column if row < job.filled_rows else i32(0)
         offset += value * first.step
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         for element in unrolled(1 if vector else elements):
             if element > 0 and value == first.extent.value:

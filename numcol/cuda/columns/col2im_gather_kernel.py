@@ -11,9 +11,9 @@ from typing import Any
 from numcol.core import indexmath
 from numcol.core.indexmath import Lattice, ceil_div, taps_at
 from numcol.cuda.columns.col2im_gather import MOST_TAPS, Header, Plain, Shape, WindowDim
-from numcol.cuda.columns.joining import PLAIN_AXES
-from numcol.cuda.columns.repeats import THREADS
-from numcol.cuda.primitives import masks, overlap
+from numcol.cuda.columns.thread_map import THREADS
+from numcol.cuda.columns.widening import PLAIN_AXES
+from numcol.cuda.primitives import dependent_launch, masks
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime import toolchain
@@ -146,7 +146,7 @@ def build(shape: Shape) -> Any:
         ):  # counting from the window's own number sends neighbours to the same window and cache line
             counts[rank] = firsts[rank - 1] % (i32(most) if most <= MOST_TAPS else max(counts[rank - 1], 1))
         image = stepped(word(table, TARGET), pixel, i32(unit))
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         first, stop = (
             (firsts[0], _read_slide(table, _SLIDES).windows) if header.window_jump != 0 else (i32(0), left)

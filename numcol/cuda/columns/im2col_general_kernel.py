@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from numcol.cuda.primitives import overlap
+from numcol.cuda.primitives import dependent_launch
 from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
 from numcol.ops.columns import algorithm
@@ -16,7 +16,7 @@ def build(itemsize: int) -> Any:
 
     @cuda.jit
     def kernel(table: Table) -> None:
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         for entry in range(cuda.grid(1), read_header(table, FIRST_RECORD).elements, cuda.gridsize(1)):
             copy(table, word(table, SOURCE), word(table, TARGET), entry)

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from numcol.cuda.primitives import overlap
+from numcol.cuda.primitives import dependent_launch
 from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit.tables import Table, word
 from numcol.ops.conv import algorithm
@@ -15,7 +15,7 @@ def build(form: algorithm.Form) -> Any:
 
     @cuda.jit
     def kernel(table: Table) -> None:
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         outputs, columns = word(table, at), word(table, at + 1)
         for output in range(cuda.grid(1), outputs, cuda.gridsize(1)):

@@ -14,11 +14,9 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol.cuda.conv.records import LINE, Multiplying, Storing, matrix_words, side_words
-from numcol.cuda.conv.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
-from numcol.cuda.kernels import conv_wgmma
-from numcol.cuda.kernels.conv_carry import carrier
-from numcol.cuda.kernels.conv_matrices import (
+from numcol.cuda.conv.epilogue_device import tile_writer
+from numcol.cuda.conv.igemm import wgmma_device
+from numcol.cuda.conv.igemm.loader_device import (
     GRID_WORDS,
     MATRIX_WORDS,
     read_grid,
@@ -27,8 +25,10 @@ from numcol.cuda.kernels.conv_matrices import (
     splitter,
     tile_at,
 )
-from numcol.cuda.kernels.conv_outputs import tile_writer
-from numcol.cuda.primitives import overlap, runs, tensor_copies, tensor_cores
+from numcol.cuda.conv.igemm.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
+from numcol.cuda.conv.records import LINE, Multiplying, Storing, matrix_words, side_words
+from numcol.cuda.conv.summation_device import carrier
+from numcol.cuda.primitives import dependent_launch, runs, tensor_cores, tma
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime import toolchain
@@ -54,8 +54,8 @@ def _stage_filler(shape: Multiplying, rank: int, at: int) -> Callable[..., None]
         at + matrix_words(rank),
     )
     first_map, split = maps_at(weight_at + matrix_words(0)), splitter(rank, False)
-    copy_windows = tensor_copies.copier(first_map, rank + 2, True)
-    copy_box = tensor_copies.copier(first_map + MAP_WORDS, 2 if shape.transposed else 5, False)
+    copy_windows = tma.copier(first_map, rank + 2, True)
+    copy_box = tma.copier(first_map + MAP_WORDS, 2 if shape.transposed else 5, False)
     new_positions, new_zeros = registers(Int32, rank), registers(Int32, 3)
     lines, taps, weight_depth_at = shape.lines, shape.taps, weight_at + MATRIX_WORDS + side_words(0)
     terms = shape.weight_terms
@@ -114,7 +114,7 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
     grid_at, stage_bytes, weights_at = storing.end, shape.stage_bytes, shape.lines * LINE
     full, empty = stages * stage_bytes, stages * (stage_bytes + 8)
     fill, write_tile = _stage_filler(shape, rank, grid_at + GRID_WORDS), tile_writer(storing, shape)
-    multiply, settle = conv_wgmma.multiplier(shape), conv_wgmma.settler(shape)
+    multiply, settle = wgmma_device.multiplier(shape), wgmma_device.settler(shape)
     new_totals = runs.number_registers(shape.accumulator, 4 * down * across)
     carries = shape.carries
     new_carried, period, carry, gather = carrier(
@@ -130,11 +130,11 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
         thread, grid = i32(cuda.threadIdx.x), read_grid(table, grid_at)
         warp, lane = tensor_cores.uniform(thread >> 5), thread & 31
         if thread < stages:
-            tensor_copies.create(thread * 8 + full, 1)
-            tensor_copies.create(thread * 8 + empty, warps)
+            tma.create(thread * 8 + full, 1)
+            tma.create(thread * 8 + empty, warps)
             tensor_cores.publish()
         cuda.syncthreads()
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         index, stage, phase = i32(cuda.blockIdx.x), i32(0), i32(0)
         if warp == warps:
@@ -144,10 +144,8 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
                 if held != group * grid.columns.value + left:
                     held, due = group * grid.columns.value + left, grid.lap
                 for step in rolled(steps):
-                    tensor_copies.wait(stage * 8 + empty, 1 - phase)
-                    tensor_copies.expect(
-                        stage * 8 + full, image_bytes + weight_bytes if due > 0 else image_bytes
-                    )
+                    tma.wait(stage * 8 + empty, 1 - phase)
+                    tma.expect(stage * 8 + full, image_bytes + weight_bytes if due > 0 else image_bytes)
                     fill(
                         table,
                         stage * stage_bytes,
@@ -168,11 +166,11 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
             totals, carried, last = new_totals(), new_carried(), stage
             settle(totals)
             for step in rolled(steps):
-                tensor_copies.wait(stage * 8 + full, phase)
+                tma.wait(stage * 8 + full, phase)
                 multiply(totals, stage * stage_bytes, stage * stage_bytes + weights_at, warp, lane, i32(0))
                 tensor_cores.wait_for_earlier()
                 if (lane == 0) & ((step > 0) | (not overlaps)):
-                    tensor_copies.arrive((last if overlaps else stage) * 8 + empty)
+                    tma.arrive((last if overlaps else stage) * 8 + empty)
                 if carries and (step + 1) % period == 0:
                     settle(totals)
                     carry(totals, carried)
@@ -180,7 +178,7 @@ def build(shape: Multiplying, rank: int, storing: Storing) -> Any:
                 stage, phase = _following(stage, phase, grid.ring)
             settle(totals)
             if (lane == 0) & overlaps:
-                tensor_copies.arrive(last * 8 + empty)
+                tma.arrive(last * 8 + empty)
             gather(totals, carried)
             write_tile(table, totals, warp, lane, top, left, group, split)
             index += i32(cuda.gridDim.x)

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from numcol.cuda.conv.igemm.loader_device import swizzled
 from numcol.cuda.conv.records import LINE, Multiplying
-from numcol.cuda.kernels.conv_matrices import swizzled
 from numcol.cuda.primitives import runs, tensor_cores
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, unrolled

@@ -11,11 +11,11 @@ from typing import Any
 from numba import types
 
 from numcol.core.indexmath import CONSTANT, ceil_div, place, reach, source_pixel
+from numcol.cuda.conv.epilogue_device import read_target, targets_at, writer
+from numcol.cuda.conv.igemm.loader_device import address_of
 from numcol.cuda.conv.records import TARGET_WORDS, Direct, DirectForm, Stencil, Storing
-from numcol.cuda.kernels.conv_carry import carrier
-from numcol.cuda.kernels.conv_matrices import address_of
-from numcol.cuda.kernels.conv_outputs import read_target, targets_at, writer
-from numcol.cuda.primitives import overlap, runs
+from numcol.cuda.conv.summation_device import carrier
+from numcol.cuda.primitives import dependent_launch, runs
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime import toolchain
@@ -120,7 +120,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
             address_of(table, job.weight) + group * job.weight_steps.group + column * job.weight_steps.column
         )
 
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         totals, carried = new_totals(), new_carried()
         for turn in rolled(ceil_div(job.terms - split, job.splits)):

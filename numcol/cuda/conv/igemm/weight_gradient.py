@@ -6,15 +6,16 @@ A row is a tap's channel. The depth runs through all the batch's windows, and is
 import math
 
 from numcol.core.indexmath import CONSTANT, ceil_div
-from numcol.cuda.conv import bundles, chains, outputs, packing, tensor_maps, tiers, tiles
-from numcol.cuda.conv.factors import Factor, even_side, plain_side
-from numcol.cuda.conv.outputs import Partials
+from numcol.cuda.conv import epilogue, packing, summation
+from numcol.cuda.conv.epilogue import Partials
+from numcol.cuda.conv.igemm import heuristics, launching, merged_groups, tensor_maps
+from numcol.cuda.conv.igemm.factors import Factor, even_side, plain_side
+from numcol.cuda.conv.igemm.heuristics import Problem
+from numcol.cuda.conv.igemm.launching import LEAST_ROOM, Loaded
+from numcol.cuda.conv.igemm.tensor_maps import TensorMap
 from numcol.cuda.conv.packing import Run, dimensions, merged, spatial_axes
 from numcol.cuda.conv.records import Loading, Multiplying, Source
 from numcol.cuda.conv.schedule import Schedule, aligned
-from numcol.cuda.conv.tensor_maps import TensorMap
-from numcol.cuda.conv.tiers import Problem
-from numcol.cuda.conv.tiles import LEAST_ROOM, Loaded
 from numcol.cuda.runtime.launch import Launch, Limits
 from numcol.ops.conv.plan import ConvPlan, PassDim
 from numcol.ops.program import IMAGE, WEIGHT
@@ -39,7 +40,7 @@ def _loaded(grad: Factor, shape: Multiplying, pipelined: bool) -> Loaded:
     """Unless its pixels lie evenly, it is read as an image under a window of one tap."""
     view, pixels = grad.view, _pixels(grad)
     if len(pixels) > 2:
-        return tiles.windows_of(
+        return launching.windows_of(
             grad, shape, tuple(PassDim(1, 1, 1, 0, size) for size in view.shape[3:]), CONSTANT, False
         )
     sides = even_side(view.shape[2], view.strides[2]), plain_side(*[Run(1, 0), *pixels][-2:])
@@ -67,14 +68,14 @@ def _slice(
 def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
     swapped, (dims,), batch = plan.weight_gradient_as_forward(), plan.passes, plan.result.shape[0]
     if not batch:
-        return Schedule([outputs.filled(swapped, swapped.passes[0], limits)])
+        return Schedule([epilogue.filled(swapped, swapped.passes[0], limits)])
     windows, where = (
         math.prod(plan.result.shape[3:]),
-        outputs.space(swapped, swapped.passes[0], batch_first=True),
+        epilogue.space(swapped, swapped.passes[0], batch_first=True),
     )
-    shape = tiers.multiplying(plan.product, True, batch * windows, limits)
-    bundle, conversions = bundles.size(plan, shape), tiers.conversions(plan.product, shape)
-    views = (bundles.bundled(view, bundle) for view in (plan.image, plan.result))
+    shape = heuristics.multiplying(plan.product, True, batch * windows, limits)
+    bundle, conversions = merged_groups.size(plan, shape), heuristics.conversions(plan.product, shape)
+    views = (merged_groups.bundled(view, bundle) for view in (plan.image, plan.result))
     wholes = list(map(Factor, views, (Source(IMAGE), Source(WEIGHT)), conversions))
     groups, filters = wholes[1].view.shape[1:3]
 
@@ -82,9 +83,11 @@ def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
         math.prod(c.kernel / c.stride for c in dims) * ceil_div(filters, 128),
         ceil_div(where.row_count * bundle, 128),
     )
-    stages = [tiles.wants_staging(factor, shape, often) for factor, often in zip(wholes, reads, strict=True)]
-    room = tiles.total_bytes(plan.image, plan.result)
-    length = tiles.slice_length(
+    stages = [
+        launching.wants_staging(factor, shape, often) for factor, often in zip(wholes, reads, strict=True)
+    ]
+    room = launching.total_bytes(plan.image, plan.result)
+    length = launching.slice_length(
         batch, sum(f.staged_bytes * s for f, s in zip(wholes, stages, strict=True)), room * 2 // 3
     )
     if not length:
@@ -100,27 +103,27 @@ def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
     for first in range(0, batch, length):
         (image, grad), staging, _ = _slice(wholes, stages, first, length, limits)
         pipelined = bool(
-            tiles.piece_bytes(image, shape, dims, plan.border) and _tensor_map(grad, shape.depth)
+            launching.piece_bytes(image, shape, dims, plan.border) and _tensor_map(grad, shape.depth)
         )
         problem = Problem(
             partials.written.row_count,
             filters,
             groups,
             image.view.shape[0] * windows,
-            chains.longest(swapped),
+            summation.longest(swapped),
         )
-        tiled, splits = tiers.choose(shape, problem, pipelined, most_splits, limits)
+        tiled, splits = heuristics.choose(shape, problem, pipelined, most_splits, limits)
         alone = splits == slices == 1 and problem.rows == where.row_count
         stored = (
-            outputs.finished(swapped, partials.dims, where, _LANES, shape.split)
+            epilogue.finished(swapped, partials.dims, where, _LANES, shape.split)
             if alone
             else partials.stored(_LANES, done)
         )
         loaded = (
-            tiles.windows_of(image, tiled, dims, plan.border, pipelined),
+            launching.windows_of(image, tiled, dims, plan.border, pipelined),
             _loaded(grad, tiled, pipelined),
         )
-        launches += [*staging, tiles.launch(tiled, problem, splits, *loaded, stored)]
+        launches += [*staging, launching.launch(tiled, problem, splits, *loaded, stored)]
         done += 0 if alone else splits
     if done:
         launches.append(partials.collected(done, shape.split, limits))

@@ -8,12 +8,19 @@ import functools
 import importlib
 from typing import Any
 
+from numcol.cuda.conv.epilogue_device import tile_writer
+from numcol.cuda.conv.igemm import wgmma_device
+from numcol.cuda.conv.igemm.loader_device import (
+    GRID_WORDS,
+    MATRIX_WORDS,
+    loader,
+    read_grid,
+    read_side,
+    tile_at,
+)
 from numcol.cuda.conv.records import LINE, WGMMA, Loading, Multiplying, Storing, matrix_words, side_words
-from numcol.cuda.kernels import conv_wgmma
-from numcol.cuda.kernels.conv_carry import carrier
-from numcol.cuda.kernels.conv_matrices import GRID_WORDS, MATRIX_WORDS, loader, read_grid, read_side, tile_at
-from numcol.cuda.kernels.conv_outputs import tile_writer
-from numcol.cuda.primitives import overlap, runs, tensor_cores
+from numcol.cuda.conv.summation_device import carrier
+from numcol.cuda.primitives import dependent_launch, runs, tensor_cores
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import rolled
 from numcol.cuda.runtime import toolchain
@@ -37,13 +44,13 @@ def build(shape: Multiplying, image: Loading, weight: Loading, storing: Storing)
     new_weight_offsets, new_weight_positions, start_weight, load_weight = loader(
         weight, shape, True, image_at + matrix_words(image.rank)
     )
-    multiply = importlib.import_module(f"{__package__}.conv_{shape.tier}").multiplier(shape)
+    multiply = importlib.import_module(f"{__package__}.{shape.tier}_device").multiplier(shape)
     new_totals, write_tile = (
         runs.number_registers(shape.accumulator, 4 * down * across),
         tile_writer(storing, shape),
     )
     wait, hopper = runs.copy_waiter(stages - 2), shape.tier == WGMMA
-    publish, settle = (tensor_cores.publish, conv_wgmma.settler(shape)) if hopper else (_nothing, _nothing)
+    publish, settle = (tensor_cores.publish, wgmma_device.settler(shape)) if hopper else (_nothing, _nothing)
     uniform = tensor_cores.uniform if hopper else i32
     new_carried, period, carry, gather = carrier(
         shape.accumulator, 4 * down * across * shape.carries, shape.step_additions
@@ -57,7 +64,7 @@ def build(shape: Multiplying, image: Loading, weight: Loading, storing: Storing)
         weight_offsets, weight_positions = new_weight_offsets(), new_weight_positions()
         start_image(table, thread, top * rows, group, image_offsets, image_positions)
         start_weight(table, thread, left * columns, group, weight_offsets, weight_positions)
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         for step in rolled(i32(stages) - 1):
             if step < steps:

@@ -8,7 +8,7 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32
 from numcol.core.indexmath import ceil_div
-from numcol.cuda.conv.records import FILTER_BLOCK, LINE, MMA, PORTABLE, WGMMA, Multiplying, Tile
+from numcol.cuda.conv.records import FILTER_BLOCK, LINE, MMA, SIMT, WGMMA, Multiplying, Tile
 from numcol.cuda.runtime.launch import Limits
 from numcol.jit.arithmetic import INT32, Product
 from numcol.jit.scalars import Conversion
@@ -53,7 +53,7 @@ def multiplying(product: Product, transposed: bool, depth: int, limits: Limits) 
         return Multiplying(WGMMA if hopper else MMA, tile, factors, accumulator, False, transposed)
     split = accumulator == FLOAT32 and limits.capability in _FAST_TF32 and depth >= _LEAST_SPLIT_DEPTH
     return Multiplying(
-        MMA if split else PORTABLE, tile, (accumulator, accumulator), accumulator, split, transposed
+        MMA if split else SIMT, tile, (accumulator, accumulator), accumulator, split, transposed
     )
 
 
@@ -67,7 +67,7 @@ def conversions(product: Product, shape: Multiplying) -> tuple[Conversion, Conve
 
 _SIMULATED = (Tile(32, 32, 1, 1, 2, 1),)
 _TILES = {
-    PORTABLE: (Tile(128, 128, 2, 4, 2, 1), Tile(128, 64, 4, 2, 2, 2), Tile(64, 32, 4, 1, 3, 3)),
+    SIMT: (Tile(128, 128, 2, 4, 2, 1), Tile(128, 64, 4, 2, 2, 2), Tile(64, 32, 4, 1, 3, 3)),
     MMA: (
         Tile(128, 128, 2, 2, 3, 2),
         Tile(128, 64, 2, 2, 3, 3),
@@ -99,7 +99,7 @@ _RESERVED = 1024  # bytes of shared memory, for barriers
 def _fits_registers(shape: Multiplying, tile: Tile) -> bool:
     down, across = tile.fragments
     short_sums = 4 * across if shape.promotes and shape.tier == WGMMA else 0
-    roomy = (shape.carries or shape.tier != PORTABLE) and tile.threads * tile.blocks <= 256
+    roomy = (shape.carries or shape.tier != SIMT) and tile.threads * tile.blocks <= 256
     sums = down * across * shape.accumulator.itemsize * (1 + shape.carries)
     return sums + short_sums <= (128 if roomy else 64)
 
@@ -143,7 +143,7 @@ class Choice(NamedTuple):
 
 
 # A model of a multiprocessor, in cycles. It has only to rank the choices.
-_SUMS_PER_CYCLE = {WGMMA: 32, MMA: 20, PORTABLE: 3}  # that advance by a step
+_SUMS_PER_CYCLE = {WGMMA: 32, MMA: 20, SIMT: 3}  # that advance by a step
 _BYTES_PER_CYCLE = 46  # from the second-level cache
 _CYCLES_PER_WINDOW = 4
 _LEAST_STEP, _TILE_START, _COLLECT_START = 200, 1000, 4000

@@ -4,11 +4,12 @@ import math
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.conv import bundles, folding, packing, tiers, tiles
-from numcol.cuda.conv.factors import Factor
+from numcol.cuda.conv import packing
+from numcol.cuda.conv.igemm import heuristics, launching, merged_groups, space_to_depth
+from numcol.cuda.conv.igemm.factors import Factor
+from numcol.cuda.conv.igemm.launching import LEAST_ROOM, total_bytes
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, WGMMA, Source
 from numcol.cuda.conv.schedule import aligned
-from numcol.cuda.conv.tiles import LEAST_ROOM, total_bytes
 from numcol.cuda.runtime.launch import Launch, Limits
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim
 from numcol.ops.program import IMAGE
@@ -39,18 +40,18 @@ class Feed:
         self.plan, self.limits, self.shares = plan, limits, shares
         self.passes = [dims for dims in plan.passes if all(dim.kernel for dim in dims)]
         taps = max(math.prod(dim.kernel for dim in dims) for dims in self.passes)
-        shape = tiers.multiplying(plan.product, False, taps * plan.image.shape[2], limits)
+        shape = heuristics.multiplying(plan.product, False, taps * plan.image.shape[2], limits)
         self.shape = shape = (
             shape._replace(tier=WGMMA)
-            if bold and shape.split and limits.capability == tiers.HOPPER
+            if bold and shape.split and limits.capability == heuristics.HOPPER
             else shape
         )
-        self.bundle = bundle = bundles.size(plan, shape)
-        to_image, self.to_weight = tiers.conversions(plan.product, shape)
-        self.image = Factor(bundles.bundled(plan.image, bundle), Source(IMAGE), to_image)
+        self.bundle = bundle = merged_groups.size(plan, shape)
+        to_image, self.to_weight = heuristics.conversions(plan.product, shape)
+        self.image = Factor(merged_groups.bundled(plan.image, bundle), Source(IMAGE), to_image)
         self.groups, self.filters = plan.result.shape[1] // bundle, plan.result.shape[2] * bundle
         self.folding = (
-            folding.fold(plan, shape) if bold and to_image.copies and self.to_weight.copies else None
+            space_to_depth.fold(plan, shape) if bold and to_image.copies and self.to_weight.copies else None
         )
         self.walked = [self.folding.walked] if self.folding else self.passes
 
@@ -70,15 +71,18 @@ class Feed:
     def _slice_length(self, room: int) -> int:
         reads = sum(math.prod(c.kernel / c.stride for c in dims) for dims in self.passes)
         if not (
-            self.folding or tiles.wants_staging(self.image, self.shape, reads * ceil_div(self.filters, 128))
+            self.folding
+            or launching.wants_staging(self.image, self.shape, reads * ceil_div(self.filters, 128))
         ):
             return 0
-        return tiles.slice_length(self.plan.result.shape[0], total_bytes(self.staged(self.image).view), room)
+        return launching.slice_length(
+            self.plan.result.shape[0], total_bytes(self.staged(self.image).view), room
+        )
 
     def _pieces(self) -> tuple[int, int]:
         """The bytes that the copy engine takes at a time, if any, and the zeros after a tap's channels."""
         piece = min(
-            tiles.piece_bytes(self.loaded, self.shape, each, self.plan.border) for each in self.walked
+            launching.piece_bytes(self.loaded, self.shape, each, self.plan.border) for each in self.walked
         )
         if not piece or (self.groups > 1 and self.filters % FILTER_BLOCK):
             return 0, 0
@@ -134,6 +138,6 @@ def choose(plan: ConvPlan, limits: Limits, bold: bool) -> Feed:
     if (axis := feed.shared_axis()) is not None:
         turned = Feed(plan.with_last_axis(axis), limits, bold, shares=True)
         rows = over_whole_rows(turned.walked[0])
-        if turned.piece and tiles.piece_bytes(turned.loaded, turned.shape, rows, plan.border):
+        if turned.piece and launching.piece_bytes(turned.loaded, turned.shape, rows, plan.border):
             return turned
     return feed

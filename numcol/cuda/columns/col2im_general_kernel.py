@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numcol.core.dtypes import Reduction
-from numcol.cuda.primitives import overlap
+from numcol.cuda.primitives import dependent_launch
 from numcol.cuda.runtime.toolchain import cuda
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
 from numcol.ops.columns import algorithm
@@ -19,7 +19,7 @@ def build(reduction: Reduction) -> Any:
 
     @cuda.jit
     def kernel(table: Table) -> None:
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         state = cuda.local.array(STATE_WORDS, np.int64)
         for pixel in range(cuda.grid(1), read_header(table, FIRST_RECORD).elements, cuda.gridsize(1)):

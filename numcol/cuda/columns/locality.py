@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 
 from numcol.core.indexmath import ceil_div
-from numcol.cuda.columns import box_shape, im2col_gather, joining, repeats
-from numcol.cuda.columns.tile_shape import cols_digits, full_extents
+from numcol.cuda.columns import col2im_boxes_shape, im2col_gather, thread_map, widening
+from numcol.cuda.columns.im2col_tiles_shape import cols_digits, full_extents
 from numcol.cuda.runtime.launch import Limits
 from numcol.ops.columns.plan import Plan
 
@@ -33,7 +33,7 @@ def _lines(digits: Iterable[tuple[int, int]], entries: int, itemsize: int) -> in
 
 def favours_tiles(plan: Plan, alignment: int, limits: Limits, at_any_size: bool = False) -> bool:
     """Of an im2col; with `at_any_size`, whether a larger image might."""
-    plan = joining.widest(plan, alignment)
+    plan = widening.widest(plan, alignment)
     axes, size = plan.axes, plan.pixel_bytes
     extents, group = full_extents(axes), max(1, im2col_gather.WORD_BYTES // size)
     if at_any_size:
@@ -49,17 +49,17 @@ def favours_tiles(plan: Plan, alignment: int, limits: Limits, at_any_size: bool 
 
 def favours_boxes(plan: Plan, alignment: int) -> bool:
     """Of a col2im."""
-    plan = joining.with_joined_channels(joining.without_points(plan), alignment)[0]
+    plan = widening.with_joined_channels(widening.without_points(plan), alignment)[0]
     if not plan.spatial:
         return False
     *others, last = plan.spatial
-    pieces, length = box_shape.pieces(plan.axes, box_shape.digit_ranges(plan.axes))
+    pieces, length = col2im_boxes_shape.pieces(plan.axes, col2im_boxes_shape.digit_ranges(plan.axes))
     if (
-        repeats.THREADS * plan.cols_bytes < _LEAST_PIECE_BYTES * pieces
-        and pieces * length > 2 * repeats.THREADS
+        thread_map.THREADS * plan.cols_bytes < _LEAST_PIECE_BYTES * pieces
+        and pieces * length > 2 * thread_map.THREADS
     ):
         return True
-    if len(others) == 1 and box_shape.rotates(
+    if len(others) == 1 and col2im_boxes_shape.rotates(
         others[0], last
     ):  # a row of pixels reads slivers of whole windows
         row = last.kernel * abs(last.tap_step)

@@ -14,8 +14,8 @@ from numba.extending import register_jitable
 from numcol.core import indexmath
 from numcol.core.indexmath import Lattice, ceil_div, next_showing, reach, taps_at
 from numcol.cuda.columns.col2im_boxes import MOST_THREADS, Digit, Header, Member, PassDim, Shape
-from numcol.cuda.columns.joining import PLAIN_AXES
-from numcol.cuda.primitives import loops, masks, overlap, shared
+from numcol.cuda.columns.widening import PLAIN_AXES
+from numcol.cuda.primitives import dependent_launch, loops, masks, shared
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.runtime import toolchain
 from numcol.cuda.runtime.toolchain import cuda
@@ -211,7 +211,7 @@ def build(shape: Shape) -> Any:
         written, target, left_to_write = pixel, image, left
         if header.transposed != 0:
             written, target, _, _, left_to_write, reader = locate(table, tile, thread, True)
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         done, stop = i32(0), header.rounds * header.spacing * pixels
         while done < stop:

@@ -13,8 +13,8 @@ from numba.extending import register_jitable
 
 from numcol.core.indexmath import ceil_div, source_pixel
 from numcol.cuda.columns.im2col_tiles import GUARD_BYTES, MOST_THREADS, Digit, Header, Lattice, Split, Staged
-from numcol.cuda.columns.tile_shape import group_size
-from numcol.cuda.primitives import groups, loops, masks, overlap
+from numcol.cuda.columns.im2col_tiles_shape import group_size
+from numcol.cuda.primitives import dependent_launch, groups, loops, masks
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.shared import ROW_BYTES, load_row, store_row
 from numcol.cuda.runtime import toolchain
@@ -202,7 +202,7 @@ def build(itemsize: int, mirrors: bool) -> Any:
             line = _staged_spot(table, staged.first, staged.middle, entry, i32(0))
             targets = push_target(targets, line[1])
 
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         tile, rows_at, step = i32(cuda.blockIdx.x), staged.row_table, 4 * staged.height * ROW_BYTES
         cols, pending_rows = i64(0), i32(0)

@@ -1,6 +1,6 @@
 """Small groups go to the tensor cores in bundles: as one group, with zero weights between members."""
 
-from numcol.cuda.conv.records import LINE, PORTABLE, Multiplying
+from numcol.cuda.conv.records import LINE, SIMT, Multiplying
 from numcol.cuda.runtime.launch import CHUNK
 from numcol.ops.conv.plan import ConvPlan, View
 
@@ -16,7 +16,7 @@ def size(plan: ConvPlan, shape: Multiplying) -> int:
     """The groups in a bundle, which fill a line with their channels if they can."""
     groups, filters, channels = plan.weight.shape[:3]
     if (
-        shape.tier == PORTABLE
+        shape.tier == SIMT
         or shape.split
         or channels < 2
         or not all(map(_continues, (plan.image, plan.result, *plan.operands)))

@@ -13,9 +13,9 @@ from numba.extending import register_jitable
 
 from numcol.core.indexmath import CONSTANT, ceil_div, source_pixel
 from numcol.cuda.columns.im2col_gather import Dealing, Header, Shape
-from numcol.cuda.columns.index_terms import Field, Term
-from numcol.cuda.columns.repeats import THREADS
-from numcol.cuda.primitives import groups, overlap, runs
+from numcol.cuda.columns.im2col_gather_terms import Field, Term
+from numcol.cuda.columns.thread_map import THREADS
+from numcol.cuda.primitives import dependent_launch, groups, runs
 from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime import toolchain
@@ -173,7 +173,7 @@ def build(shape: Shape) -> Any:
         pixels, positions, moves = new_pixels(), new_positions(), (header.position_jump != 0) & (count > 0)
         locate(table, entry, pixels, positions, moves)
         cols = stepped(word(table, TARGET), entry, i32(itemsize))
-        if not overlap.await_earlier_kernels():
+        if not dependent_launch.await_earlier_kernels():
             return
         if count < 0:
             for member in unrolled(group):

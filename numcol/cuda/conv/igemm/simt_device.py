@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from numcol.core.indexmath import ceil_div
+from numcol.cuda.conv.igemm.loader_device import element_place
 from numcol.cuda.conv.records import Multiplying
-from numcol.cuda.kernels.conv_matrices import element_place
 from numcol.cuda.primitives import runs
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import rolled, unrolled

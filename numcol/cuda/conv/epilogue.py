@@ -200,7 +200,7 @@ class Partials(NamedTuple):
             target._replace(split_step=self.split_bytes), row_steps,
         ]  # fmt: skip
         return launch(
-            "conv_collect",
+            ".conv.split_k_kernel",
             (storing,),
             storing,
             records,

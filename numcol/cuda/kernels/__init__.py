@@ -1,1 +1,0 @@
-"""The GPU kernels. Importing one imports numba.cuda, which a launch from the disk cache never needs."""
