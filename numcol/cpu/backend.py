@@ -12,10 +12,11 @@ from numcol.core.dtypes import Reduction
 from numcol.core.errors import BackendError
 from numcol.core.tiles import Unsuitable, first_suitable
 from numcol.cpu import general
-from numcol.cpu.columns import budget, col2im, gather, im2col, narrow_sums, pixel_tiles, strips
-from numcol.cpu.columns.moves import Choice
-from numcol.cpu.columns.patterns import col2im as col2im_patterns
-from numcol.cpu.columns.patterns import im2col as im2col_patterns
+from numcol.cpu.columns import budget, geometry, narrow_sums, strips
+from numcol.cpu.columns.budget import Choice
+from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
+from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
+from numcol.cpu.columns.strided import gather, im2col, scatter
 from numcol.cpu.conv import direct, weight_gradient, winograd
 from numcol.cpu.conv import general as general_conv
 from numcol.jit import host
@@ -23,18 +24,18 @@ from numcol.ops.columns.plan import Kernel, Plan
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import Program
 
-IM2COL_PATHS: list[Callable[..., Choice]] = [im2col.tiled, im2col_patterns.patterned, general.im2col]
+IM2COL_PATHS: list[Callable[..., Choice]] = [im2col.tiled, im2col_shuffles.shuffled, general.im2col]
 COL2IM_PATHS: list[Callable[..., Choice]] = [
-    col2im.disjoint,
+    scatter.disjoint,
     gather.gathered,
-    col2im.in_place,
-    col2im.tiled,
-    col2im_patterns.patterned,
+    scatter.in_place,
+    scatter.tiled,
+    col2im_shuffles.shuffled,
     strips.in_strips,
     general.col2im,
 ]
 # These are tried even after another path has taken a plan, and take it over if they can beat its cycles.
-_CHALLENGERS = im2col_patterns.patterned, col2im_patterns.patterned
+_CHALLENGERS = im2col_shuffles.shuffled, col2im_shuffles.shuffled
 _LEAST_DEFERRED_BYTES = 1 << 20  # a shorter call would feel one more function round its kernel
 CONV_PATHS = [winograd.conv, direct.conv, general_conv.conv]
 WEIGHT_GRADIENT_PATHS = [weight_gradient.weight_gradient, general_conv.weight_gradient]
@@ -44,7 +45,7 @@ def _fastest(
     paths: Sequence[Callable[..., Choice]], plan: Plan, *arguments: Any, challenged: bool = True
 ) -> Kernel:
     choice = None
-    with budget.for_call(pixel_tiles.moved_bytes(plan)):
+    with budget.for_call(geometry.moved_bytes(plan)):
         for path in paths[:-1]:
             with contextlib.suppress(Unsuitable):
                 if choice is None:
@@ -92,7 +93,7 @@ class Cpu:
         return _until_repeated(fastest(challenged=False), functools.cache(fastest))
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
-        reduction = narrow_sums.narrowed(reduction, pixel_tiles.most_taps(plan))
+        reduction = narrow_sums.narrowed(reduction, geometry.most_taps(plan))
         return _fastest(COL2IM_PATHS, plan, reduction, fill, alignment)
 
     def conv(self, plan: ConvPlan, device: int) -> Program:

@@ -16,8 +16,8 @@ from llvmlite import ir
 from numba.extending import register_jitable
 
 from numcol.core.indexmath import steps_within
-from numcol.cpu.columns.runs import fetch_line
 from numcol.cpu.primitives.loops import fold
+from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import casts, tables

@@ -9,7 +9,7 @@ import numpy as np
 
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, place, source_pixel
-from numcol.cpu.columns.moves import Choice
+from numcol.cpu.columns.budget import Choice
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import memory, tables

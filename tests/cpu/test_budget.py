@@ -9,9 +9,9 @@ import pytest
 
 import numcol
 from numcol.cpu import backend, general
-from numcol.cpu.columns.patterns import im2col as im2col_patterns
-from numcol.cpu.columns.patterns import records
-from numcol.cpu.columns.patterns.effort import Effort
+from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
+from numcol.cpu.columns.shuffles import records
+from numcol.cpu.columns.shuffles.planning_time import Effort
 from tests import cases, reference
 from tests.cases import Case
 from tests.cpu.test_paths import forget_plans, tuned
@@ -55,7 +55,7 @@ def test_long_windows(rng, monkeypatch, case):
 
 def test_patterns_wait_until_a_new_size_recurs(rng, monkeypatch):
     asked = []
-    monkeypatch.setattr(im2col_patterns, "Effort", lambda *given: asked.append(given) or Effort(*given))
+    monkeypatch.setattr(im2col_shuffles, "Effort", lambda *given: asked.append(given) or Effort(*given))
     backend._first_sizes.cache_clear()
     forget_plans()
     for size, total in (120, 1), (130, 1), (140, 1), (140, 2), (140, 2):

@@ -19,11 +19,13 @@ import pytest
 
 import numcol
 from numcol.cpu import backend, general
-from numcol.cpu.columns import budget, col2im, gather, im2col, moves, streaming, strips, transpose
-from numcol.cpu.columns.patterns import col2im as col2im_patterns
-from numcol.cpu.columns.patterns import im2col as im2col_patterns
-from numcol.cpu.columns.patterns import lists, records, shapes
-from numcol.cpu.runtime import paging, threads
+from numcol.cpu.columns import budget, strips
+from numcol.cpu.columns.shuffles import blocking, records
+from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
+from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
+from numcol.cpu.columns.shuffles import patterns as lists
+from numcol.cpu.columns.strided import gather, im2col, instructions, prefault, scatter, streaming, transpose
+from numcol.cpu.runtime import threads
 from numcol.jit import host
 from numcol.ops.columns import operation
 from tests import cases, reference
@@ -43,18 +45,18 @@ SETTINGS = [
     (threads, "_BYTES_PER_THREAD", [256]),
     (threads, "_LEAST_TILE_BYTES", [512, 8 << 10, 1 << 20]),
     (im2col, "_LEAST_SCRATCH", [256, 2048, 64 << 10]),
-    (col2im, "_LEAST_SCRATCH", [512, 4096, 64 << 10]),
-    (col2im, "_IN_PLACE_BYTES", [512, 64 << 10]),
+    (scatter, "_LEAST_SCRATCH", [512, 4096, 64 << 10]),
+    (scatter, "_IN_PLACE_BYTES", [512, 64 << 10]),
     (gather, "_MOST_STREAMS", [64]),
     (gather, "_SKIPS_WELL", [True]),
     (gather, "_SHORT_ROW", [1]),
-    (col2im, "_LEAST_SLANTED", [2, 12]),
+    (scatter, "_LEAST_SLANTED", [2, 12]),
     (gather, "_LONGEST_MASK", [64, 1024]),
-    (shapes, "_MOST_VECTORS", [1, 2, 24]),
+    (blocking, "_MOST_VECTORS", [1, 2, 24]),
     (strips, "_LONGEST_STRIP", [1, 7, 1024]),
     (general, "_LONG_LINE", [1, 16]),
-    (paging, "LEAST_BYTES", [0, 1 << 40]),
-    (paging, "_HUGE_PAGE", [256]),
+    (prefault, "LEAST_BYTES", [0, 1 << 40]),
+    (prefault, "_HUGE_PAGE", [256]),
     (streaming, "_LEAST_MOVED", [0, 1 << 40]),
     (streaming, "_LEAST_RUN", [16]),
     (streaming, "_LEAST_RAGGED_RUN", [16]),
@@ -88,13 +90,13 @@ def tuned(rng=None, *paths):
 @pytest.fixture
 def actions(monkeypatch):
     """Counts the moves that are planned, by action."""
-    counts, append = collections.Counter(), moves.Program.append
+    counts, append = collections.Counter(), instructions.Program.append
 
     def counting(program, action, *arguments, **options):
         counts[action] += 1
         append(program, action, *arguments, **options)
 
-    monkeypatch.setattr(moves.Program, "append", counting)
+    monkeypatch.setattr(instructions.Program, "append", counting)
     return counts
 
 
@@ -162,7 +164,7 @@ def check_im2col(rng, case, dtype):
     check(rng, call, cases.random_bits(rng, case.shape, dtype), [im2col.tiled], case)
 
 
-def check_col2im(rng, case, reduction, path, others=(col2im.tiled,)):
+def check_col2im(rng, case, reduction, path, others=(scatter.tiled,)):
     dtype, options = REDUCTIONS[reduction]
     if "weights" in options:
         options = options | {"weights": rng.integers(0, 4, case.kernel_size)}
@@ -180,14 +182,14 @@ def check_col2im(rng, case, reduction, path, others=(col2im.tiled,)):
 def test_im2col(rng, actions, dtype):
     for case in some_cases(rng, 60):
         check_im2col(rng, case, dtype)
-    assert {moves.COPY, moves.FILL} <= set(actions)
+    assert {instructions.COPY, instructions.FILL} <= set(actions)
 
 
 def test_im2col_joins_short_rows_and_streams_long_ones(rng, actions):
     for width in [*range(1, 34), 63, 64, 65, 130, 200]:
         for dtype in "uint8", "float32":
             check_im2col(rng, Case((3, 5, width), (3, 3), "CHW", padding=1), dtype)
-    assert {moves.COPY_MASKED, moves.STREAM} <= set(actions)
+    assert {instructions.COPY_MASKED, instructions.STREAM} <= set(actions)
 
 
 @pytest.mark.parametrize("dtype", ITEMS[:-1])
@@ -203,15 +205,19 @@ def test_every_block_of_a_transposition(rng, actions, dtype):
                 numcol.im2col(fenced(image, True), 1, layout="WC", order="(C K) L", out=out.array)
             cases.assert_same_bits(out.array, image.T, block)
             assert out.intact(), block
-    used = {blocks[action - moves.FIRST_TRANSPOSE] for action in actions if action >= moves.FIRST_TRANSPOSE}
+    used = {
+        blocks[action - instructions.FIRST_TRANSPOSE]
+        for action in actions
+        if action >= instructions.FIRST_TRANSPOSE
+    }
     assert {block.packed for block in used} == {"", "source", "target"}
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_col2im_scatters(rng, actions, reduction):
     for case in some_cases(rng, 36):
-        check_col2im(rng, case, reduction, col2im.tiled)
-    assert {moves.REDUCE, moves.MERGE, moves.FINISH} <= set(actions)
+        check_col2im(rng, case, reduction, scatter.tiled)
+    assert {instructions.REDUCE, instructions.MERGE, instructions.FINISH} <= set(actions)
 
 
 @pytest.mark.parametrize("reduction", ["narrow", "mean", "weighted", "max"])
@@ -223,7 +229,7 @@ def test_col2im_in_strips(rng, reduction):
 @pytest.mark.parametrize("reduction", ["sum", "scaled"])
 def test_col2im_scatters_in_place(rng, reduction):
     for case in some_cases(rng, 60):
-        check_col2im(rng, case, reduction, col2im.in_place)
+        check_col2im(rng, case, reduction, scatter.in_place)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -236,7 +242,7 @@ def test_col2im_gathers(rng, actions, reduction):
         Case((2, 5, 256), (3, 3), "CHW", padding=1, stride=2),
     ] * 3:
         check_col2im(rng, case, reduction, gather.gathered)
-    assert {moves.GATHER, moves.GATHER_MASKED, moves.GATHER_PAIRS} <= set(actions)
+    assert {instructions.GATHER, instructions.GATHER_MASKED, instructions.GATHER_PAIRS} <= set(actions)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean", "max"])
@@ -244,7 +250,7 @@ def test_col2im_copies_disjoint_windows(rng, reduction):
     for case in some_cases(rng, 30):
         stride = tuple(taps + int(rng.random() < 0.3) for taps in case.kernel_size)
         disjoint = Case(**vars(case) | {"stride": stride, "dilation": 1})
-        check_col2im(rng, disjoint, reduction, col2im.disjoint)
+        check_col2im(rng, disjoint, reduction, scatter.disjoint)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "weighted"])
@@ -256,7 +262,7 @@ def test_col2im_cuts_long_windows_aslant(rng, reduction, order):
         case = Case(
             shape, (2, 40), layout, (1, stride), (0, 9), (1, dilation), order, pad_mode, rng.random() < 0.3
         )
-        check_col2im(rng, case, reduction, pick(rng, [col2im.tiled, col2im.in_place]))
+        check_col2im(rng, case, reduction, pick(rng, [scatter.tiled, scatter.in_place]))
 
 
 needs_patterns = pytest.mark.skipif(not records.AVAILABLE, reason="needs byte shuffles")
@@ -282,7 +288,7 @@ def test_im2col_by_patterns(rng, patterns, dtype):
     for case in some_cases(rng, 24):
         image, options = cases.random_bits(rng, case.shape, dtype), case.options | {"pad_value": 3}
         out = Guarded(rng, np.zeros(case.cols_shape, dtype))
-        with tuned(rng, im2col_patterns.patterned):
+        with tuned(rng, im2col_shuffles.shuffled):
             numcol.im2col(fenced(image, rng.random() < 0.5), **options, out=out.array)
         cases.assert_same_bits(out.array, reference.im2col(image, **options), case)
         assert out.intact(), case
@@ -293,7 +299,7 @@ def test_im2col_by_patterns(rng, patterns, dtype):
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_col2im_by_patterns(rng, patterns, reduction):
     for case in some_cases(rng, 24):
-        check_col2im(rng, case, reduction, col2im_patterns.patterned)
+        check_col2im(rng, case, reduction, col2im_shuffles.shuffled)
     dtype, options = REDUCTIONS[reduction]
     for case in (
         Case((2, 9, 100), (3, 5), "CHW", stride=3, padding=1),
@@ -306,7 +312,7 @@ def test_col2im_by_patterns(rng, patterns, reduction):
             cases.whole_numbers(rng, case.cols_shape, dtype),
             Guarded(rng, np.zeros(case.shape, dtype)),
         )
-        with tuned(None, col2im_patterns.patterned):
+        with tuned(None, col2im_shuffles.shuffled):
             numcol.col2im(fenced(cols, True), case.shape, **case.options, **options, out=out.array)
         plain = {name: value for name, value in options.items() if name != "accumulate"}
         exact = reference.col2im(cols, case.shape, **case.options, **plain)
@@ -328,7 +334,7 @@ def test_sums_of_integers_in_few_bits_do_not_wrap(rng, dtype):
         ):
             expected = reference.col2im(cols.astype(np.int64), case.shape, **case.options)
             out = Guarded(rng, np.zeros(case.shape, np.int32))
-            with tuned(rng, col2im_patterns.patterned):
+            with tuned(rng, col2im_shuffles.shuffled):
                 numcol.col2im(fenced(cols, True), case.shape, **case.options, out=out.array)
             assert np.array_equal(out.array, expected), case
             assert out.intact(), case

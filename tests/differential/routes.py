@@ -9,7 +9,7 @@ import pytest
 
 from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend as cpu_paths
-from numcol.cpu.columns.patterns import records
+from numcol.cpu.columns.shuffles import records
 from numcol.cpu.conv import direct, weight_gradient
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda.columns import locality
@@ -53,7 +53,7 @@ class Route:
         return driver.current_device() if self.backend == "cuda" else HOST
 
     def skip_unless_it_runs_here(self):
-        if self.path.__name__ == "patterned" and not records.AVAILABLE:
+        if self.path.__name__ == "shuffled" and not records.AVAILABLE:
             pytest.skip("needs byte shuffles")
         if self.capability:
             real = driver.device(self.device).capability

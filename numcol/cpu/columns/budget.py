@@ -7,14 +7,22 @@ import contextlib
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from numcol.core.tiles import Unsuitable
+from numcol.ops.columns.plan import Kernel
 
 Item = TypeVar("Item")
 # A small call gets the least, since the kernels that need no plan are soon done with it too.
 _LEAST_MICROSECONDS, _MORE_MICROSECONDS, _LARGE_BYTES = 16_000, 22_000, 16_000_000
 _BYTES_IN_A_MICROSECOND = 5_000  # a large call may plan for as long again as it runs
+
+
+class Choice(NamedTuple):
+    """What a path makes of a plan."""
+
+    kernel: Kernel
+    cycles: float  # an estimate of one core's work, by which paths are compared
 
 
 class _Meter(threading.local):

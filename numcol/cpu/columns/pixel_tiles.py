@@ -8,34 +8,20 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from numba.extending import register_jitable
 
-from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import ceil_div, span, steps_within
+from numcol.core.indexmath import span, steps_within
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.columns import budget, staging
-from numcol.cpu.columns.moves import AxisTiles
-from numcol.cpu.columns.staging import Segment
+from numcol.cpu.columns import budget
+from numcol.cpu.columns.strided import staging
+from numcol.cpu.columns.strided.instructions import AxisTiles
+from numcol.cpu.columns.strided.staging import Segment
 from numcol.jit import tables
-from numcol.ops.columns.plan import Axis, Plan
+from numcol.ops.columns.plan import Axis
 
 _MOST_BORDER_TILES = 512
 
 # From (axis, first pixel, end, what the axis' padding shows) to a tile's kind and the window it counts from.
 Describe = Callable[[Axis, int, int, Sequence[Segment]], tuple[Hashable, int]]
-
-
-def moved_bytes(plan: Plan) -> int:
-    return plan.entries * plan.cols_bytes + plan.pixels * plan.pixel_bytes
-
-
-def most_taps(plan: Plan) -> int:
-    """A bound on those that one pixel gets."""
-    taps = 1
-    for axis in plan.spatial:
-        taps *= ceil_div(axis.kernel, indexmath.lattice(axis.stride, axis.dilation).period)
-        if plan.border != indexmath.CONSTANT:
-            taps *= 1 + axis.before + max(axis.reach - axis.before - axis.size, 0)
-    return taps
 
 
 def constants(reduction: Reduction, fill: bytes) -> list[int]:

@@ -15,9 +15,10 @@ from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, steps_within
 from numcol.cpu import general
-from numcol.cpu.columns import moves, pixel_tiles, runs, staging
-from numcol.cpu.columns.moves import Choice
-from numcol.cpu.columns.staging import Segment
+from numcol.cpu.columns import pixel_tiles
+from numcol.cpu.columns.budget import Choice
+from numcol.cpu.columns.strided import instructions, microkernels, staging
+from numcol.cpu.columns.strided.staging import Segment
 from numcol.cpu.primitives.loops import first_match
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, compile_function
@@ -44,11 +45,11 @@ class _Job(NamedTuple):
     weights_start: int
 
 
-_read_header, _read_job = tables.reader(moves.Header), tables.reader(_Job)
+_read_header, _read_job = tables.reader(instructions.Header), tables.reader(_Job)
 _read_segment = tables.reader(Segment)
-_JOB = FIRST_RECORD + tables.words_in(moves.Header)
+_JOB = FIRST_RECORD + tables.words_in(instructions.Header)
 _AXES, _SEGMENT_WORDS = _JOB + tables.words_in(_Job), tables.words_in(Segment)
-_IDENTITY, _ONE = moves.IDENTITY[1], moves.ONE[1]
+_IDENTITY, _ONE = instructions.IDENTITY[1], instructions.ONE[1]
 
 
 def _sweep(*forms: tuple[Any, ...]) -> Callable[..., None]:
@@ -59,7 +60,7 @@ def _sweep(*forms: tuple[Any, ...]) -> Callable[..., None]:
 
     def emit(builder: Any, table: Value, count: Value, ahead: Value, *operands: Value) -> None:
         addresses, steps = list(operands[::2]), operands[1::2]
-        box = runs.Box(count, [], addresses, [I64(0), ahead], table, None)
+        box = microkernels.Box(count, [], addresses, [I64(0), ahead], table, None)
         with first_match(builder) as case:
             for sizes, microkernel, *constants in forms:
                 equal = [
@@ -78,12 +79,12 @@ def _adder(reduction: Reduction) -> Callable[..., None]:
     size, source = reduction.accumulator.itemsize, reduction.source.itemsize
     weighted, counted = reduction.weighted, reduction.counted
     reduce = _sweep(
-        ((size, source, 0), runs.reduce, reduction, True),
-        *[((size, source, size), runs.reduce, reduction, False)] * weighted,
+        ((size, source, 0), microkernels.reduce, reduction, True),
+        *[((size, source, size), microkernels.reduce, reduction, False)] * weighted,
     )
     count = _sweep(
-        ((size, 0, 0), runs.merge, reduction, True),
-        *[((size, 0, size), runs.merge, reduction, False)] * weighted,
+        ((size, 0, 0), microkernels.merge, reduction, True),
+        *[((size, 0, size), microkernels.merge, reduction, False)] * weighted,
     )
 
     @specialised(reduction)
@@ -117,8 +118,8 @@ def _adder(reduction: Reduction) -> Callable[..., None]:
 @functools.lru_cache(maxsize=None, typed=True)
 def _kernel(reduction: Reduction) -> Compiled:
     size, add = reduction.accumulator.itemsize, _adder(reduction)
-    fill = _sweep(((size, 0, 0), runs.fill, size))
-    finish = _sweep(((reduction.result.itemsize, size, size), runs.finish, reduction))
+    fill = _sweep(((size, 0, 0), microkernels.fill, size))
+    finish = _sweep(((reduction.result.itemsize, size, size), microkernels.finish, reduction))
 
     def kernel(
         table: int, cols: int, image: int, weights: int, scratch: int, thread: int, threads: int
@@ -164,7 +165,7 @@ def in_strips(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> 
     share = ceil_div(plan.pixels, max(_LEAST_STRIPS, plan.entries // _STRIP_ENTRIES))
     length = min(line.size, share, _LONGEST_RUN * line.stride, _LONGEST_STRIP)
     strips = plan.pixels // line.size * ceil_div(line.size, length)
-    header = moves.Header(strips, 0, *pixel_tiles.constants(reduction, fill))
+    header = instructions.Header(strips, 0, *pixel_tiles.constants(reduction, fill))
     job = _Job(length, len(axes), len(segments), plan.border, plan.cols_start, plan.weights_start)
     records = [Record(axis, indexmath.lattice(axis.stride, axis.dilation)) for axis in axes]
     table = np.fromiter(tables.flatten([[0] * FIRST_RECORD, header, job, records, segments]), np.int64)

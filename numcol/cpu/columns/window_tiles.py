@@ -7,9 +7,10 @@ import numpy as np
 from numcol.core import indexmath
 from numcol.core.indexmath import ceil_div, reach
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.columns import budget, staging
-from numcol.cpu.columns.moves import AxisTiles
-from numcol.cpu.columns.staging import Segment
+from numcol.cpu.columns import budget
+from numcol.cpu.columns.strided import staging
+from numcol.cpu.columns.strided.instructions import AxisTiles
+from numcol.cpu.columns.strided.staging import Segment
 from numcol.ops.columns.plan import Axis
 
 _MOST_BORDER_TILES = 512

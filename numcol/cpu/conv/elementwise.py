@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.cpu.columns import transpose
 from numcol.cpu.conv import vectors
 from numcol.cpu.conv.interpreter import routine
 from numcol.cpu.conv.scripts import Loop, Script, Strided, zeros
+from numcol.cpu.primitives import simd
 from numcol.cpu.primitives.loops import first_match, fold, in_blocks, nest
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit.arithmetic import working
@@ -108,8 +108,8 @@ def _transpose(
                 emit_load(builder, address, vectors.bits_type(source, SIDE))
                 for address in vectors.spaced(builder, first, along[2], lanes)
             ]
-            joined = [compute(builder, transpose.join(builder, rows[index::SIDE])) for index in range(SIDE)]
-            columns = transpose.zip_rows(builder, joined, SIDE)
+            joined = [compute(builder, simd.join(builder, rows[index::SIDE])) for index in range(SIDE)]
+            columns = simd.zip_rows(builder, joined, SIDE)
             for address, vector in zip(
                 vectors.spaced(builder, target, across[1], SIDE), columns, strict=True
             ):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.cpu.columns.runs import fence
 from numcol.cpu.conv import vectors
 from numcol.cpu.conv.scripts import Strided
+from numcol.cpu.primitives.simd import fence
 from numcol.jit import host
 from numcol.jit.arithmetic import Finish
 from numcol.jit.memory import emit_store

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.columns.runs import fetch_line
 from numcol.cpu.primitives.loops import repeat
+from numcol.cpu.primitives.simd import fetch_line
 from numcol.jit.host import LINE
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value

@@ -14,13 +14,13 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.columns.runs import fetch_line
 from numcol.cpu.conv import ending, fetching, scripts, vectors
 from numcol.cpu.conv.ending import Ending
 from numcol.cpu.conv.interpreter import TABLE, routine
 from numcol.cpu.conv.microkernel import Region, changed_if
 from numcol.cpu.conv.scripts import Job, Loop, Script, Strided
 from numcol.cpu.primitives.loops import first_match, fold, repeat
+from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import host
 from numcol.jit.memory import emit_load

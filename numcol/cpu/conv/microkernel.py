@@ -16,13 +16,13 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.columns.runs import fetch_line
 from numcol.cpu.conv import dots, ending, fetching, vectors
 from numcol.cpu.conv.dots import Dot
 from numcol.cpu.conv.ending import PLAIN, Ending
 from numcol.cpu.conv.interpreter import TABLE, routine
 from numcol.cpu.conv.scripts import Job, Loop, Script, Strided, even_extent
 from numcol.cpu.primitives.loops import first_match, fold, repeat
+from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import carrying, host
 from numcol.jit.memory import emit_load, emit_store

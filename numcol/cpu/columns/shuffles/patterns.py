@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.columns.patterns import records, terms
-from numcol.cpu.columns.patterns.effort import Effort
-from numcol.cpu.columns.patterns.parts import Piece, thawed
-from numcol.cpu.columns.patterns.records import SHUFFLE_BYTES, TOGETHER, VBMI, VECTOR_BYTES, Lanes
-from numcol.cpu.columns.patterns.terms import Bounds
+from numcol.cpu.columns.shuffles import loads as terms
+from numcol.cpu.columns.shuffles import records
+from numcol.cpu.columns.shuffles.loads import Bounds
+from numcol.cpu.columns.shuffles.parts import Piece, thawed
+from numcol.cpu.columns.shuffles.planning_time import Effort
+from numcol.cpu.columns.shuffles.records import SHUFFLE_BYTES, TOGETHER, VBMI, VECTOR_BYTES, Lanes
 from numcol.jit import tables
 from numcol.jit.host import LINE
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.columns.patterns.records import FETCHED
+from numcol.cpu.columns.shuffles.records import FETCHED
 from numcol.jit.host import LINE
 
 Ranges = tuple[np.ndarray, np.ndarray]  # starts and stops

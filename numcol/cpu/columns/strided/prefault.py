@@ -5,8 +5,9 @@ Threads that first touch one huge page together each clear a page, and all but o
 
 import numpy as np
 
-from numcol.cpu.columns import moves, tile_kernel
-from numcol.cpu.columns.moves import AxisTiles, Program
+from numcol.cpu.columns.strided import instructions as moves
+from numcol.cpu.columns.strided import interpreter
+from numcol.cpu.columns.strided.instructions import AxisTiles, Program
 from numcol.ops.columns.plan import Kernel
 
 _HUGE_PAGE = 2 << 20
@@ -22,7 +23,7 @@ def paged_in(kernel: Kernel, start: int, size: int, itemsize: int) -> Kernel:
     pages = np.arange(0, size, _HUGE_PAGE)
     tiles = AxisTiles([None], 0 * pages, np.outer(pages, (0, 1, 0)))
     table = moves.assemble([tiles], write, (0, 0, 0, 0), (0, start, 0))
-    touch = tile_kernel.launcher(tile_kernel.copying(itemsize), table, 0, size).kernel
+    touch = interpreter.launcher(interpreter.copying(itemsize), table, 0, size).kernel
 
     def both(source: int, target: int, weights: int, stream: int) -> None:
         touch(source, target, weights, stream)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 
 from numcol.core.tiles import contiguous_bytes
-from numcol.cpu.columns import moves
-from numcol.cpu.columns.moves import Loop, Place, Program
-from numcol.cpu.columns.runs import STREAMED_VECTOR, STREAMED_WORD
+from numcol.cpu.columns.strided import instructions as moves
+from numcol.cpu.columns.strided.instructions import Loop, Place, Program
+from numcol.cpu.columns.strided.microkernels import STREAMED_VECTOR, STREAMED_WORD
 from numcol.jit import host
 
 _LEAST_MOVED = host.CACHE_BYTES * 3 // 4  # a call that moves more cannot leave its result in the cache

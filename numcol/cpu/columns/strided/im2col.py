@@ -14,11 +14,14 @@ import numpy as np
 from numcol.core import indexmath
 from numcol.core.indexmath import ceil_div, reach
 from numcol.core.tiles import Extents, contiguous_bytes, shrink
-from numcol.cpu.columns import budget, moves, staging, streaming, tile_kernel, window_tiles
-from numcol.cpu.columns.moves import Choice, Loop, Program
-from numcol.cpu.columns.staging import Arrangement, Patch, Segment, Staged
+from numcol.cpu.columns import budget, window_tiles
+from numcol.cpu.columns.budget import Choice
+from numcol.cpu.columns.strided import instructions as moves
+from numcol.cpu.columns.strided import interpreter, prefault, staging, streaming
+from numcol.cpu.columns.strided.instructions import Loop, Program
+from numcol.cpu.columns.strided.staging import Arrangement, Patch, Segment, Staged
 from numcol.cpu.columns.window_tiles import Kind
-from numcol.cpu.runtime import paging, threads
+from numcol.cpu.runtime import threads
 from numcol.jit import host, tables
 from numcol.ops.columns.plan import Axis, Plan, image_order, plain_axis
 
@@ -277,8 +280,8 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> Choice:
         streaming.unit(moved, alignment),
         costly_setup=max(phases) > 1,
     )
-    choice = tile_kernel.launcher(tile_kernel.copying(itemsize), table, writer.scratch, moved)
+    choice = interpreter.launcher(interpreter.copying(itemsize), table, writer.scratch, moved)
     size = plan.entries * itemsize
-    if size >= paging.LEAST_BYTES and _tiles_interleave(axes, extents, itemsize):
-        return choice._replace(kernel=paging.paged_in(choice.kernel, plan.cols_low, size, itemsize))
+    if size >= prefault.LEAST_BYTES and _tiles_interleave(axes, extents, itemsize):
+        return choice._replace(kernel=prefault.paged_in(choice.kernel, plan.cols_low, size, itemsize))
     return choice

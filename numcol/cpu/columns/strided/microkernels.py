@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from numcol.core.dtypes import Reduction
-from numcol.cpu.columns.moves import ELEMENT
+from numcol.cpu.columns.strided.instructions import ELEMENT
 from numcol.cpu.primitives.loops import first_match, nest, repeat
+from numcol.cpu.primitives.simd import fetch_line
 from numcol.jit import casts, host
 from numcol.jit.host import LINE
 from numcol.jit.memory import emit_load, emit_store
-from numcol.jit.primitives import I8, I32, I64, Value, call, splat
+from numcol.jit.primitives import I32, I64, Value, splat
 
 # From here on, a copy spends a few more stores on its ends so that none in between splits a cache line.
 _LONG_RUN = 8 * LINE
@@ -41,12 +42,6 @@ Compute = Callable[..., Value]
 
 def _powers_of_two(most: int) -> list[int]:
     return [1 << power for power in range(most.bit_length())]
-
-
-def fetch_line(builder: Any, address: Value, to_write: bool = False, level: int = 1) -> None:
-    """Asks for a line in one level of the cache. It is a hint, never an access."""
-    line = builder.inttoptr(address, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(4 - level), I32(1))
 
 
 def prefetch(builder: Any, box: Box, side: int, address: Value, length: int = 1) -> None:
@@ -196,12 +191,6 @@ def stream(builder: Any, box: Box) -> None:
         done = part(I64(0), builder.and_(builder.neg(target), I64(STREAMED_VECTOR - 1)), STREAMED_WORD)
         done = part(done, box.run, STREAMED_VECTOR, LINE // STREAMED_VECTOR)
         part(part(done, box.run, STREAMED_VECTOR), box.run, STREAMED_WORD)
-
-
-def fence(builder: Any) -> None:
-    """Makes streamed stores visible to other threads."""
-    if host.IS_X86:
-        call(builder, "llvm.x86.sse.sfence", ir.VoidType())
 
 
 def _numbers(builder: Any, address: Value, reduction: Reduction, lanes: int, one: bool = False) -> Value:

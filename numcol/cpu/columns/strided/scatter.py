@@ -10,9 +10,12 @@ from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, span, steps_within
 from numcol.core.tiles import Extents, Unsuitable, contiguous_bytes, shrink
-from numcol.cpu.columns import budget, moves, pixel_tiles, staging, streaming, tile_kernel
-from numcol.cpu.columns.moves import Choice, Loop, Program
-from numcol.cpu.columns.staging import Arrangement, Patch, Segment, Staged
+from numcol.cpu.columns import budget, geometry, pixel_tiles
+from numcol.cpu.columns.budget import Choice
+from numcol.cpu.columns.strided import instructions as moves
+from numcol.cpu.columns.strided import interpreter, staging, streaming
+from numcol.cpu.columns.strided.instructions import Loop, Program
+from numcol.cpu.columns.strided.staging import Arrangement, Patch, Segment, Staged
 from numcol.cpu.runtime import threads
 from numcol.jit import tables
 from numcol.ops.columns.plan import Axis, Plan, image_order
@@ -115,7 +118,7 @@ def _kind(
 def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[int]:
     axes = plan.axes
     digits, order = staging.cols_digits(axes), image_order(axes)
-    moved = pixel_tiles.moved_bytes(plan)
+    moved = geometry.moved_bytes(plan)
     share = plan.pixels * threads.tile_bytes(moved) // moved
     margins = [min(axis.reach - axis.size, 2 * _SPARE_MARGIN) if axis.padded else 0 for axis in axes]
 
@@ -257,8 +260,8 @@ def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choi
     table = moves.assemble(
         tiles, writer, pixel_tiles.constants(reduction, fill), origin, costly_setup=reduction.counted
     )
-    return tile_kernel.launcher(
-        tile_kernel.reducing(reduction), table, writer.scratch, pixel_tiles.moved_bytes(plan)
+    return interpreter.launcher(
+        interpreter.reducing(reduction), table, writer.scratch, geometry.moved_bytes(plan)
     )
 
 
@@ -283,7 +286,7 @@ def in_place(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> C
 
     tiles = _tiles(plan, _tile_extents(plan, _IN_PLACE_BYTES // size, [1] * len(axes)), 0)
     table = moves.assemble(tiles, write, (0, 0, 0, 0), (plan.cols_start, 0, plan.weights_start))
-    return tile_kernel.launcher(tile_kernel.reducing(reduction), table, 0, pixel_tiles.moved_bytes(plan))
+    return interpreter.launcher(interpreter.reducing(reduction), table, 0, geometry.moved_bytes(plan))
 
 
 def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
@@ -293,8 +296,8 @@ def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> C
         raise Unsuitable
     if plan.border != indexmath.CONSTANT:
         # Whether there is padding to fold may depend on the image's size, which must never need a compile.
-        tile_kernel.copying(plan.pixel_bytes)
-        tile_kernel.reducing(reduction)
+        interpreter.copying(plan.pixel_bytes)
+        interpreter.reducing(reduction)
     if _folds(plan):
         raise Unsuitable
     axes, itemsize = plan.axes, plan.pixel_bytes
@@ -307,6 +310,6 @@ def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> C
             staging.copy(program, (moves.TARGET, at), (moves.SOURCE, cols), loops, itemsize)
 
     tiles = _tiles(plan, _tile_extents(plan, _MOST_SCRATCH // itemsize, [1] * len(axes)), 0, may_grow=False)
-    unit = streaming.unit(pixel_tiles.moved_bytes(plan), alignment)
+    unit = streaming.unit(geometry.moved_bytes(plan), alignment)
     table = moves.assemble(tiles, write, (*tables.element_words(fill), 0, 0), (plan.cols_start, 0, 0), unit)
-    return tile_kernel.launcher(tile_kernel.copying(itemsize), table, 0, pixel_tiles.moved_bytes(plan))
+    return interpreter.launcher(interpreter.copying(itemsize), table, 0, geometry.moved_bytes(plan))

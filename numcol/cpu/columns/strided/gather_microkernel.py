@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from numcol.core import dtypes
 from numcol.core.dtypes import Reduction
-from numcol.cpu.columns.runs import Box, fill_value, prefetch
+from numcol.cpu.columns.strided.microkernels import Box, fill_value, prefetch
 from numcol.cpu.primitives.loops import first_match, fold, in_blocks, nest
 from numcol.jit import casts, host
 from numcol.jit.memory import emit_load, emit_store

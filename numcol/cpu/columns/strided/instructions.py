@@ -16,7 +16,6 @@ from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns import budget
 from numcol.jit import tables
 from numcol.jit.host import LINE, VECTOR_BYTES
-from numcol.ops.columns.plan import Kernel
 
 # Where a move's operands lie.
 SOURCE, TARGET, WEIGHTS, SCRATCH, TABLE = range(5)
@@ -36,13 +35,6 @@ _TINY_RUN, _FEW_TURNS = 16, 5
 MOVE_MICROSECONDS = 25  # to plan one
 _MOST_PROGRAMS = 1024
 _MOST_WORDS = 1 << 19
-
-
-class Choice(NamedTuple):
-    """What a path makes of a plan."""
-
-    kernel: Kernel
-    cycles: float  # an estimate of one core's work, by which paths are compared
 
 
 class Loop(NamedTuple):

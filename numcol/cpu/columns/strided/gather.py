@@ -16,10 +16,14 @@ from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, steps_within
 from numcol.core.tiles import Unsuitable, contiguous_bytes
-from numcol.cpu.columns import budget, moves, pixel_tiles, staging, taps, tile_kernel
-from numcol.cpu.columns.moves import Choice, Loop, Program
-from numcol.cpu.columns.staging import Segment
-from numcol.cpu.columns.taps import Tap
+from numcol.cpu.columns import budget, geometry, pixel_tiles
+from numcol.cpu.columns.budget import Choice
+from numcol.cpu.columns.strided import gather_microkernel as taps
+from numcol.cpu.columns.strided import instructions as moves
+from numcol.cpu.columns.strided import interpreter, staging
+from numcol.cpu.columns.strided.gather_microkernel import Tap
+from numcol.cpu.columns.strided.instructions import Loop, Program
+from numcol.cpu.columns.strided.staging import Segment
 from numcol.cpu.runtime import threads
 from numcol.jit import host, tables
 from numcol.ops.columns.plan import Axis, Plan, image_order
@@ -216,7 +220,7 @@ def _pays(plan: Plan, run_axes: Sequence[int]) -> bool:
 
 def _tile_extents(plan: Plan, run_axes: Sequence[int]) -> list[int]:
     """Tiles are unbroken pieces of the image, but for a masked run that is too long."""
-    moved = pixel_tiles.moved_bytes(plan)
+    moved = geometry.moved_bytes(plan)
     room = plan.pixels * min(threads.tile_bytes(moved), _TILE_BYTES) // moved
     extents = [1] * len(plan.axes)
     for index in image_order(plan.axes):
@@ -314,4 +318,4 @@ def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> C
     ]
     origin = plan.cols_start, 0, plan.weights_start
     table = moves.assemble(tiles, writer, (*tables.element_words(fill), 0, 0), origin)
-    return tile_kernel.launcher(tile_kernel.reducing(reduction), table, 0, pixel_tiles.moved_bytes(plan))
+    return interpreter.launcher(interpreter.reducing(reduction), table, 0, geometry.moved_bytes(plan))

@@ -13,8 +13,10 @@ from typing import NamedTuple
 from numcol.core import indexmath
 from numcol.core.indexmath import ceil_div, source_pixel
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.columns import budget, moves, streaming, transpose
-from numcol.cpu.columns.moves import Loop, Place, Program
+from numcol.cpu.columns import budget
+from numcol.cpu.columns.strided import instructions as moves
+from numcol.cpu.columns.strided import streaming, transpose
+from numcol.cpu.columns.strided.instructions import Loop, Place, Program
 from numcol.ops.columns.plan import Axis, image_order
 
 _MOST_SEGMENTS = 32

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.columns.patterns.records import TOGETHER, VBMI, VECTOR_BYTES, Lanes
+from numcol.cpu.columns.shuffles.records import TOGETHER, VBMI, VECTOR_BYTES, Lanes
 from numcol.cpu.runtime import threads
 
 # Of both arrays. A tile and the next lie in the second-level cache, which has a megabyte or more with VBMI.

@@ -6,11 +6,12 @@ import numpy as np
 
 from numcol.core import indexmath
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.columns import staging, window_tiles
-from numcol.cpu.columns.moves import Choice
-from numcol.cpu.columns.patterns import kernel, parts, records, shapes, table, terms
-from numcol.cpu.columns.patterns.effort import Effort
-from numcol.cpu.columns.patterns.lists import Job
+from numcol.cpu.columns import window_tiles
+from numcol.cpu.columns.budget import Choice
+from numcol.cpu.columns.shuffles import blocking, interpreter, loads, parts, program, records
+from numcol.cpu.columns.shuffles.patterns import Job
+from numcol.cpu.columns.shuffles.planning_time import Effort
+from numcol.cpu.columns.strided import staging
 from numcol.ops.columns.plan import Axis, Plan
 
 
@@ -41,17 +42,17 @@ def _kind(axis: Axis, tile: window_tiles.Kind, chunks: tuple[int, int], effort: 
     return parts.kind_of(targets, lengths, across[0][window] * len(down[1]) + down[0][tap], entries)
 
 
-def patterned(plan: Plan, pad: bytes, alignment: int, rival: float = math.inf) -> Choice:
+def shuffled(plan: Plan, pad: bytes, alignment: int, rival: float = math.inf) -> Choice:
     if not records.AVAILABLE:
         raise Unsuitable
-    axes, moved, compiled = plan.axes, (plan.entries + plan.pixels) * plan.pixel_bytes, kernel.copying()
+    axes, moved, compiled = plan.axes, (plan.entries + plan.pixels) * plan.pixel_bytes, interpreter.copying()
     effort = Effort(plan, rival, moved)
     if not plan.pixels or any(axis.window_step < 0 for axis in axes):
         raise Unsuitable
-    bounds = terms.dense_bounds(0, plan.pixel_bytes, [(axis.size, axis.pixel_step) for axis in axes])
+    bounds = loads.dense_bounds(0, plan.pixel_bytes, [(axis.size, axis.pixel_step) for axis in axes])
 
     digits = {
-        (index, is_tap): shapes.Digit(
+        (index, is_tap): blocking.Digit(
             axes[index].kernel if is_tap else axes[index].windows,
             step,
             shares=is_tap,
@@ -60,14 +61,14 @@ def patterned(plan: Plan, pad: bytes, alignment: int, rival: float = math.inf) -
         for step, index, is_tap in staging.cols_digits(axes)
     }
     lanes = records.copy_lanes(plan.pixel_bytes)
-    cuts = dict(zip(digits, shapes.cuts([*digits.values()], lanes, moved), strict=True))
+    cuts = dict(zip(digits, blocking.cuts([*digits.values()], lanes, moved), strict=True))
     tiles = []
     for index, axis in enumerate(axes):
-        windows, taps = (cuts.get((index, is_tap), shapes.Cut(0, 1)) for is_tap in (False, True))
+        windows, taps = (cuts.get((index, is_tap), blocking.Cut(0, 1)) for is_tap in (False, True))
         chunks, extents = zip(windows, taps, strict=True)
         found = window_tiles.axis_tiles(axis, extents, plan.border, least=(windows.least, taps.least))
         effort.on_kinds(len(found.kinds))
         tiles.append(found._replace(kinds=[_kind(axis, kind, chunks, effort) for kind in found.kinds]))
-    return table.launcher(
+    return program.launcher(
         compiled, tiles, Job(lanes, pad, True, (0, plan.cols_start, 0), bounds), moved, effort
     )

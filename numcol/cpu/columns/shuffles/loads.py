@@ -12,8 +12,8 @@ import numpy as np
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable, contiguous_bytes
-from numcol.cpu.columns.patterns.effort import Effort
-from numcol.cpu.columns.patterns.records import SHUFFLE_BYTES, VBMI, VECTOR_BYTES, Lanes
+from numcol.cpu.columns.shuffles.planning_time import Effort
+from numcol.cpu.columns.shuffles.records import SHUFFLE_BYTES, VBMI, VECTOR_BYTES, Lanes
 
 Bounds = tuple[int, int]  # the first byte, and the end
 

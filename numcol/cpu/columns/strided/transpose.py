@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from numcol.cpu.columns.moves import Loop
-from numcol.cpu.columns.runs import LEAST_FETCHED, Box, prefetch
+from numcol.cpu.columns.strided.instructions import Loop
+from numcol.cpu.columns.strided.microkernels import LEAST_FETCHED, Box, prefetch
 from numcol.cpu.primitives.loops import in_blocks, nest
+from numcol.cpu.primitives.simd import join, zip_rows
 from numcol.jit import host
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, shuffle
@@ -56,37 +57,6 @@ def choose(across: Loop, along: Loop, itemsize: int) -> int | None:
         if across.times >= block.across and along.times >= block.along:
             return index
     return None
-
-
-def join(builder: Any, vectors: list[Value]) -> Value:
-    """Vectors of one length, end to end; lanes past the last may follow."""
-    while len(vectors) > 1:
-        vectors += vectors[-1:] * (len(vectors) % 2)
-        lanes = range(2 * vectors[0].type.count)
-        vectors = [
-            shuffle(builder, first, second, lanes)
-            for first, second in zip(vectors[::2], vectors[1::2], strict=True)
-        ]
-    return vectors[0]
-
-
-def zip_rows(builder: Any, vectors: list[Value], width: int) -> list[Value]:
-    """Transposes blocks that are `width` lanes wide and lie side by side.
-
-    Each round zips the first half of the rows with the second; after log2(rows), they are columns.
-    """
-    rows, count = len(vectors), vectors[0].type.count
-    zips = [
-        [block + start + i // 2 + i % 2 * count for block in range(0, count, width) for i in range(width)]
-        for start in (0, width // 2)
-    ]
-    for _ in range(rows.bit_length() - 1):
-        vectors = [
-            shuffle(builder, vectors[i], vectors[i + rows // 2], lanes)
-            for i in range(rows // 2)
-            for lanes in zips
-        ]
-    return vectors
 
 
 def _move_block(builder: Any, block: Block, itemsize: int, target: Value, source: Value, box: Box) -> None:

@@ -10,12 +10,13 @@ from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.columns import pixel_tiles, staging
-from numcol.cpu.columns.moves import Choice
-from numcol.cpu.columns.patterns import kernel, parts, records, shapes, table, terms
-from numcol.cpu.columns.patterns.effort import Effort
-from numcol.cpu.columns.patterns.lists import Job
-from numcol.cpu.columns.staging import Segment
+from numcol.cpu.columns import geometry, pixel_tiles
+from numcol.cpu.columns.budget import Choice
+from numcol.cpu.columns.shuffles import blocking, interpreter, loads, parts, program, records
+from numcol.cpu.columns.shuffles.patterns import Job
+from numcol.cpu.columns.shuffles.planning_time import Effort
+from numcol.cpu.columns.strided import staging
+from numcol.cpu.columns.strided.staging import Segment
 from numcol.ops.columns.plan import Axis, Plan, image_order
 
 
@@ -50,27 +51,27 @@ def _kind(
 
 def _copies(plan: Plan, reduction: Reduction) -> bool:
     """Padding that folds back rules it out even where there is none, so that no size needs another kernel."""
-    return reduction.only_copies and plan.border == indexmath.CONSTANT and pixel_tiles.most_taps(plan) == 1
+    return reduction.only_copies and plan.border == indexmath.CONSTANT and geometry.most_taps(plan) == 1
 
 
-def patterned(
+def shuffled(
     plan: Plan, reduction: Reduction, fill: bytes, alignment: int, rival: float = math.inf
 ) -> Choice:
     if not records.AVAILABLE:
         raise Unsuitable
-    axes, moved, copies = plan.axes, pixel_tiles.moved_bytes(plan), _copies(plan, reduction)
-    compiled = kernel.copying() if copies else kernel.reducing(reduction)
+    axes, moved, copies = plan.axes, geometry.moved_bytes(plan), _copies(plan, reduction)
+    compiled = interpreter.copying() if copies else interpreter.reducing(reduction)
     effort = Effort(plan, rival, moved)
     counts = [pair for a in axes for pair in ((a.kernel, a.tap_step), (a.windows, a.window_step))]
-    bounds = terms.dense_bounds(plan.cols_start, plan.cols_bytes, counts)
+    bounds = loads.dense_bounds(plan.cols_start, plan.cols_bytes, counts)
 
-    def digit(axis: Axis) -> shapes.Digit:
+    def digit(axis: Axis) -> blocking.Digit:
         drafts = not (copies or reduction.accumulate) and (axis.kernel == 1 or staging.taps_outside(axis))
-        return shapes.Digit(axis.size, axis.pixel_step, axis.stride, axis.stride if drafts else 1)
+        return blocking.Digit(axis.size, axis.pixel_step, axis.stride, axis.stride if drafts else 1)
 
     lanes = records.copy_lanes(plan.pixel_bytes) if copies else records.reduction_lanes(reduction)
     digits = {index: digit(axes[index]) for index in image_order(axes)}
-    cuts = dict(zip(digits, shapes.cuts([*digits.values()], lanes, moved), strict=True))
+    cuts = dict(zip(digits, blocking.cuts([*digits.values()], lanes, moved), strict=True))
     tiles = []
     for index, axis in enumerate(axes):
         chunk, extent = cuts[index]
@@ -82,4 +83,4 @@ def patterned(
         if cuts[index].chunk and each.phases > 1
     ]
     job = Job(lanes, fill, copies, (plan.cols_start, 0, plan.weights_start), bounds, phases)
-    return table.launcher(compiled, tiles, job, moved, effort)
+    return program.launcher(compiled, tiles, job, moved, effort)

@@ -10,10 +10,19 @@ from typing import Any
 from numba import types
 
 from numcol.core.dtypes import Reduction
-from numcol.cpu.columns import moves, runs, taps, transpose
-from numcol.cpu.columns.moves import FIXED_LOOPS, INNER_LOOPS, LOOP_WORDS, MOVE_WORDS, TILE_WORDS, Choice
-from numcol.cpu.columns.runs import Box
+from numcol.cpu.columns.budget import Choice
+from numcol.cpu.columns.strided import gather_microkernel, microkernels, transpose
+from numcol.cpu.columns.strided import instructions as moves
+from numcol.cpu.columns.strided.instructions import (
+    FIXED_LOOPS,
+    INNER_LOOPS,
+    LOOP_WORDS,
+    MOVE_WORDS,
+    TILE_WORDS,
+)
+from numcol.cpu.columns.strided.microkernels import Box
 from numcol.cpu.primitives.loops import first_match
+from numcol.cpu.primitives.simd import fence
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import host, tables
@@ -32,7 +41,7 @@ _read_move, _read_loop = tables.reader(moves.Move), tables.reader(moves.Loop)
 Actions = dict[int, tuple[Callable[..., None], *tuple[Any, ...]]]
 
 
-@primitive(typed(types.none), runs.fence)
+@primitive(typed(types.none), fence)
 def _fence() -> None:
     """Python's own stores need none."""
 
@@ -97,7 +106,7 @@ def launcher(kernel: Compiled, table: moves.Table, scratch: int, moved_bytes: in
 
 
 def _rearranging(itemsize: int) -> Actions:
-    actions: Actions = {moves.FILL: (runs.fill, itemsize)}
+    actions: Actions = {moves.FILL: (microkernels.fill, itemsize)}
     for index, block in enumerate(transpose.blocks(itemsize)):
         actions[moves.FIRST_TRANSPOSE + index] = transpose.transpose, block, itemsize
     return actions
@@ -107,9 +116,9 @@ def _rearranging(itemsize: int) -> Actions:
 def copying(itemsize: int) -> Compiled:
     """The kernel for programs that only move bits."""
     actions: Actions = {
-        moves.COPY: (runs.copy,),
-        moves.COPY_MASKED: (runs.copy_masked,),
-        moves.STREAM: (runs.stream,),
+        moves.COPY: (microkernels.copy,),
+        moves.COPY_MASKED: (microkernels.copy_masked,),
+        moves.STREAM: (microkernels.stream,),
     }
     return _kernel(actions | _rearranging(itemsize), itemsize)
 
@@ -117,15 +126,15 @@ def copying(itemsize: int) -> Compiled:
 @functools.lru_cache(maxsize=None, typed=True)
 def reducing(reduction: Reduction) -> Compiled:
     actions: Actions = {
-        moves.REDUCE: (runs.reduce, reduction, False),
-        moves.GATHER: (taps.gather, reduction, False, 1),
-        moves.GATHER_MASKED: (taps.gather, reduction, True, 1),
-        moves.GATHER_PAIRS: (taps.gather, reduction, True, 2),
-        moves.FINISH: (runs.finish, reduction),
-        moves.MERGE: (runs.merge, reduction, False),
+        moves.REDUCE: (microkernels.reduce, reduction, False),
+        moves.GATHER: (gather_microkernel.gather, reduction, False, 1),
+        moves.GATHER_MASKED: (gather_microkernel.gather, reduction, True, 1),
+        moves.GATHER_PAIRS: (gather_microkernel.gather, reduction, True, 2),
+        moves.FINISH: (microkernels.finish, reduction),
+        moves.MERGE: (microkernels.merge, reduction, False),
     }
     if reduction.weighted:
-        actions[moves.REDUCE_SPLAT] = runs.reduce, reduction, True
+        actions[moves.REDUCE_SPLAT] = microkernels.reduce, reduction, True
     if reduction.counted:
-        actions[moves.MERGE_SPLAT] = runs.merge, reduction, True
+        actions[moves.MERGE_SPLAT] = microkernels.merge, reduction, True
     return _kernel(actions | _rearranging(reduction.accumulator.itemsize), reduction)

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.columns import moves
-from numcol.cpu.columns.moves import AxisTiles, Choice
-from numcol.cpu.columns.patterns import lines, parts, records
-from numcol.cpu.columns.patterns.effort import Effort
-from numcol.cpu.columns.patterns.lists import Job, Listed, Lists, Pattern
-from numcol.cpu.columns.patterns.parts import Kind, Part, Piece
-from numcol.cpu.columns.patterns.terms import Bounds
+from numcol.cpu.columns.budget import Choice
+from numcol.cpu.columns.shuffles import parts, prefetch, records
+from numcol.cpu.columns.shuffles.loads import Bounds
+from numcol.cpu.columns.shuffles.parts import Kind, Part, Piece
+from numcol.cpu.columns.shuffles.patterns import Job, Listed, Lists, Pattern
+from numcol.cpu.columns.shuffles.planning_time import Effort
+from numcol.cpu.columns.strided import instructions as moves
+from numcol.cpu.columns.strided.instructions import AxisTiles
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import tables
@@ -28,7 +29,7 @@ class _Move(NamedTuple):
     steps: int
     cycles: float
     reach: tuple[int, ...]  # the ends of what it reads, if anything
-    written: lines.Ranges
+    written: prefetch.Ranges
 
 
 class _Program(NamedTuple):
@@ -76,8 +77,8 @@ class _Writer:
         found = [_move(lists, chosen, bounds) for chosen in itertools.product(*kinds)]
         start, stop = lists.add(np.array([move.record for move in found], np.int64))
         starts, stops = map(np.concatenate, zip(*(move.written for move in found), strict=True))
-        read = lines.of_elements(lists.job.lanes.source, map(self._sources, kinds))
-        touched = lines.listed(read, lines.joined(starts, stops))
+        read = prefetch.of_elements(lists.job.lanes.source, map(self._sources, kinds))
+        touched = prefetch.listed(read, prefetch.joined(starts, stops))
         tile = start // 8, stop // 8, sum(move.steps for move in found), *lists.add(touched)
         reach = [end for move in found for end in move.reach] or [0]
         return _Program(

@@ -14,10 +14,10 @@ from numba.core import cgutils
 
 from numcol.core import dtypes
 from numcol.core.dtypes import Reduction
-from numcol.cpu.columns.patterns import records
-from numcol.cpu.columns.patterns.records import FETCHED, SHUFFLE_BYTES, TOGETHER, VBMI, VECTOR_BYTES
-from numcol.cpu.columns.runs import fetch_line
+from numcol.cpu.columns.shuffles import records
+from numcol.cpu.columns.shuffles.records import FETCHED, SHUFFLE_BYTES, TOGETHER, VBMI, VECTOR_BYTES
 from numcol.cpu.primitives.loops import fold
+from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import casts, tables
 from numcol.jit.host import LINE

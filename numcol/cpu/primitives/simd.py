@@ -1,0 +1,51 @@
+"""Instructions that the microkernels share: prefetches, fences, and transposes in registers."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from numcol.jit import host
+from numcol.jit.primitives import I8, I32, Value, call, shuffle
+
+
+def fetch_line(builder: Any, address: Value, to_write: bool = False, level: int = 1) -> None:
+    """Asks for a line in one level of the cache. It is a hint, never an access."""
+    line = builder.inttoptr(address, I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(4 - level), I32(1))
+
+
+def fence(builder: Any) -> None:
+    """Makes streamed stores visible to other threads."""
+    if host.IS_X86:
+        call(builder, "llvm.x86.sse.sfence", ir.VoidType())
+
+
+def join(builder: Any, vectors: list[Value]) -> Value:
+    """Vectors of one length, end to end; lanes past the last may follow."""
+    while len(vectors) > 1:
+        vectors += vectors[-1:] * (len(vectors) % 2)
+        lanes = range(2 * vectors[0].type.count)
+        vectors = [
+            shuffle(builder, first, second, lanes)
+            for first, second in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+    return vectors[0]
+
+
+def zip_rows(builder: Any, vectors: list[Value], width: int) -> list[Value]:
+    """Transposes blocks that are `width` lanes wide and lie side by side.
+
+    Each round zips the first half of the rows with the second; after log2(rows), they are columns.
+    """
+    rows, count = len(vectors), vectors[0].type.count
+    zips = [
+        [block + start + i // 2 + i % 2 * count for block in range(0, count, width) for i in range(width)]
+        for start in (0, width // 2)
+    ]
+    for _ in range(rows.bit_length() - 1):
+        vectors = [
+            shuffle(builder, vectors[i], vectors[i + rows // 2], lanes)
+            for i in range(rows // 2)
+            for lanes in zips
+        ]
+    return vectors
