@@ -26,11 +26,10 @@ INSTALL := $(BIN)/python -m pip install --no-compile
 SPREAD := -n auto --maxprocesses 4 --dist worksteal
 PYTEST := $(BIN)/python -m pytest $(SPREAD)
 # The first pass has run the kernels in the simulator; these show that Numba's own switch gets there too.
-WITH_CUDASIM := tests/test_backends.py tests/test_gpu_arrays.py tests/test_known_cases.py \
-	tests/conv/test_gpu_arrays.py tests/conv/test_known_cases.py
-EVERY_FAMILY := tests/cuda/test_paths.py tests/cuda/test_conv_paths.py
-ON_ARM := tests/differential tests/test_known_cases.py tests/conv/test_known_cases.py tests/test_sums.py \
-	tests/test_broadcast.py
+WITH_CUDASIM := tests/runtime/test_selector.py tests/ops/*/test_gpu_arrays.py tests/ops/*/test_known_cases.py
+EVERY_FAMILY := tests/cuda/columns/test_paths.py tests/cuda/conv/test_paths.py
+ON_ARM := tests/differential tests/ops/*/test_known_cases.py tests/ops/columns/test_sums.py \
+	tests/ops/columns/test_broadcast.py
 PACKAGING := setup.cfg pyproject.toml
 FLOORS := $(shell sed -nE 's/^ +(ml_dtypes|numba|numpy)>=/\1==/p' setup.cfg)
 LIBRARY_FLOORS := $(shell sed -nE 's/^ +(dask\[array\]|jax|torch)>=(.*)/"\1==\2"/p' setup.cfg)

@@ -13,7 +13,8 @@ import pytest
 
 import numcol
 
-pytest.register_assert_rewrite("tests.cases")
+pytest.register_assert_rewrite("tests.support")
+pytest_plugins = "tests.support.gpu_arrays", "tests.support.processes"
 
 SIMULATING = bool(numba.config.ENABLE_CUDASIM)
 
@@ -102,6 +103,18 @@ def compiled_backend(request):
 def simulated(backend):
     """Whether `backend` is the simulator, which manages a few thousand elements a second."""
     return backend == "simulator" or (backend == "cuda" and SIMULATING)
+
+
+@pytest.fixture
+def most(simulated):
+    """How many products one convolution may have."""
+    return 250 if simulated else 50_000
+
+
+@pytest.fixture
+def rounds(backend):
+    """How many geometries a test of convolution draws. A GPU may compile for each one."""
+    return 25 if backend == "cpu" else 2
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 
 from numcol import Window, map_patches
 from numcol.tiling import direct, progress, views
-from tests.cases import PAD_MODES, pick
+from tests.support.cases import PAD_MODES, pick
 
 
 def identity(batch):

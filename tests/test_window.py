@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from numcol import Window, col2im, euclid_gcd, im2col, output_size
-from tests import cases, reference
+from tests.support import cases, reference
 
 
 @pytest.mark.parametrize("padding", [0, 2, (0, 3), (4, 1), *cases.PADDING_NAMES], ids=str)

@@ -9,7 +9,7 @@ import pytest
 import numcol
 from numcol.compat import ck
 from numcol.jit import epilogue
-from tests.compat.ck_cases import (
+from tests.support.compat.ck_cases import (
     SMALL,
     assert_equal,
     check_column_to_image,

@@ -11,8 +11,16 @@ import pytest
 
 from numcol.compat import clblast
 from numcol.compat.clblast import CLBlastError, KernelMode, StatusCode
-from tests.compat.clblast_cases import COMMON_FACTORS, ROUTINES, SMALL, arguments, check, contents, draw
-from tests.compat.loops import Axis
+from tests.support.compat.clblast_cases import (
+    COMMON_FACTORS,
+    ROUTINES,
+    SMALL,
+    arguments,
+    check,
+    contents,
+    draw,
+)
+from tests.support.compat.reference import Axis
 
 each_routine = pytest.mark.parametrize("routine", ROUTINES)
 LETTERS = {"s": np.float32, "d": np.float64, "c": np.complex64, "z": np.complex128}

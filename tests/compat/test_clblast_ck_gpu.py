@@ -5,15 +5,14 @@ import pytest
 
 from numcol.compat import clblast
 from numcol.compat.buffers import Region
-from tests.compat import ck_cases, clblast_cases
-from tests.compat.clblast_cases import ROUTINES, SMALL
-from tests.test_gpu_arrays import cupy, mutable, numba_cuda, torch  # noqa: F401 (fixtures)
+from tests.support.compat import ck_cases, clblast_cases
+from tests.support.compat.clblast_cases import ROUTINES, SMALL
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
 @pytest.mark.parametrize("routine", ROUTINES)
-def test_clblast(routine, mutable, rng):  # noqa: F811
+def test_clblast(routine, mutable, rng):
     clblast_cases.check(
         clblast, routine, SMALL, rng, put=lambda flat: mutable.put(flat.reshape(1, -1)), get=mutable.get
     )
@@ -28,11 +27,11 @@ def test_clblast(routine, mutable, rng):  # noqa: F811
         ck_cases.check_host_col2im,
     ],
 )
-def test_ck(check, mutable, rng):  # noqa: F811
+def test_ck(check, mutable, rng):
     check(ck_cases.SMALL, rng, put=mutable.put, get=mutable.get)
 
 
-def test_buffers_on_two_devices_are_refused(mutable, rng):  # noqa: F811
+def test_buffers_on_two_devices_are_refused(mutable, rng):
     (im, col), _ = clblast_cases.contents("im2col", SMALL, rng, np.float32)
     there = mutable.put(col)
     with pytest.raises(ValueError, match="col must be on cpu"):
@@ -40,7 +39,7 @@ def test_buffers_on_two_devices_are_refused(mutable, rng):  # noqa: F811
     np.testing.assert_array_equal(mutable.get(there), col)
 
 
-def test_a_part_of_a_numba_array_keeps_its_stream(numba_cuda):  # noqa: F811
+def test_a_part_of_a_numba_array_keeps_its_stream(numba_cuda):
     buffer = numba_cuda.device_array((2, 5), np.float32, stream=numba_cuda.stream())
     whole = buffer.__cuda_array_interface__
     part = Region("im", buffer, 3, (2, 2)).view().__cuda_array_interface__

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from numcol.compat import clblast
-from tests.compat.clblast_cases import COMMON_FACTORS, ROUTINES, check, draw
+from tests.support.compat.clblast_cases import COMMON_FACTORS, ROUTINES, check, draw
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("NUMCOL_TEST_CLBLAST") != "1", reason="needs NUMCOL_TEST_CLBLAST=1"

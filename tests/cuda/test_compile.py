@@ -16,8 +16,8 @@ from numcol.jit.arithmetic import Finish, Product
 from numcol.ops.conv import algorithm
 from numcol.tiling import means
 from tests.conftest import SIMULATING
-from tests.conv.test_epilogues import capturing_everywhere
-from tests.cuda.conv_cases import ADA, AMPERE, BY_NAME, HOPPER, TURING
+from tests.jit.test_epilogue import capturing_everywhere
+from tests.support.cuda.conv_cases import ADA, AMPERE, BY_NAME, HOPPER, TURING
 
 pytest.importorskip("numba_cuda")
 pytestmark = pytest.mark.skipif(SIMULATING, reason="the simulator replaces the compiler")

@@ -17,10 +17,10 @@ import pytest
 
 from numcol.cpu.conv import direct
 from numcol.ops.program import IMAGE, PACKED, RESULT
-from tests.cases import pick
-from tests.differential import trials
-from tests.differential.arena import Arena
-from tests.differential.routes import Declined, routes
+from tests.support.cases import pick
+from tests.support.differential import trials
+from tests.support.differential.arena import Arena
+from tests.support.differential.routes import Declined, routes
 
 _QUICK = {"cpu": 4, "simulator": 1, "cuda": 4}
 _LONG = {"cpu": 50, "simulator": 10, "cuda": 50}

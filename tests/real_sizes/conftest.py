@@ -4,7 +4,7 @@ from numcol.cuda.simulator import SimulatedGpu
 
 torch = pytest.importorskip("torch")
 
-from tests.real_sizes.calls import Place  # noqa: E402
+from tests.support.real_sizes.calls import Place  # noqa: E402
 
 GPUS = "7.5", "8.0", "9.0", "12.0"
 

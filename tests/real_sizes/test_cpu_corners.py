@@ -13,11 +13,10 @@ import pytest
 import torch
 
 import numcol
-from tests import reference
-from tests.cases import Case
-from tests.conv import reference as conv_reference
-from tests.conv.problems import Problem
-from tests.real_sizes.calls import Columns, Convolutions, Place, Usage
+from tests.support import conv_reference, reference
+from tests.support.cases import Case
+from tests.support.conv_problems import Problem
+from tests.support.real_sizes.calls import Columns, Convolutions, Place, Usage
 
 CPU = Place("cpu", "cpu")
 CONV, TRANSPOSE, GRAD_IMAGE, GRAD_WEIGHT = (

@@ -8,10 +8,10 @@ from numpy.lib.stride_tricks import as_strided
 import numcol
 from numcol.core.axes import contiguous_strides
 from numcol.cuda.simulator import SimulatedGpu
-from tests.cases import Case
-from tests.conv.problems import Problem
-from tests.real_sizes import tensors
-from tests.real_sizes.calls import Columns, Convolutions, Usage
+from tests.support.cases import Case
+from tests.support.conv_problems import Problem
+from tests.support.real_sizes import tensors
+from tests.support.real_sizes.calls import Columns, Convolutions, Usage
 
 on_gpus = pytest.mark.parametrize("place", ["simulated 9.0", "cuda"], indirect=True)
 STEPPED = ("dense", "dense", "dense", "stepped")
@@ -85,7 +85,7 @@ def test_sums_of_nothing(place):
     ],
 )
 def test_indices_past_32_bits_go_to_other_kernels(operation, case, step, kernel, monkeypatch):
-    """As planned, on arrays that have no memory: tests/test_huge.py runs real ones."""
+    """As planned, on arrays that have no memory: tests/ops/columns/test_huge.py runs real ones."""
     planned, halves = [], np.empty(512, np.float16)
     monkeypatch.setenv("NUMCOL_SIMULATE", "9.0")
     monkeypatch.setattr(SimulatedGpu, "execute", lambda self, launch, addresses: planned.append(launch))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import numcol
-from tests.conv.problems import Problem
-from tests.real_sizes.calls import Convolutions, Usage
+from tests.support.conv_problems import Problem
+from tests.support.real_sizes.calls import Convolutions, Usage
 
 STEMS = [(3, 14), (1, 12), (3, 2), (3, 4), (3, 6), (3, 10), (3, 12), (4, 6), (4, 10), (4, 14), (3, 16)]
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.conv.problems import Problem
-from tests.real_sizes.calls import Convolutions, Usage
+from tests.support.conv_problems import Problem
+from tests.support.real_sizes.calls import Convolutions, Usage
 
 NETWORKS = tomllib.loads(Path(__file__).with_name("networks.toml").read_text("utf-8"))
 _OPTIONS = {"k": "kernel", "s": "stride", "p": "padding", "d": "dilation"}

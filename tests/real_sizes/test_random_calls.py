@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from tests.real_sizes import draws
-from tests.real_sizes.calls import Columns, Convolutions
 from tests.real_sizes.conftest import GPUS
+from tests.support.real_sizes import draws
+from tests.support.real_sizes.calls import Columns, Convolutions
 
 
 class Scale(NamedTuple):

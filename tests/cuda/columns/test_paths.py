@@ -1,0 +1,233 @@
+"""Each GPU kernel on its own, real or simulated, and the planners at a real GPU's sizes."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+
+import numcol
+from numcol.core.axes import contiguous_strides
+from numcol.core.dtypes import Reduction
+from numcol.core.tiles import first_suitable
+from numcol.cuda.columns import paths
+from numcol.cuda.runtime.launch import limits_of
+from numcol.cuda.twins.gpus import GPUS
+from numcol.ops.columns import operation
+from numcol.ops.columns.geometry import Geometry
+from tests.support import cases, reference
+from tests.support.cases import Case
+
+ITEMSIZES = ("uint8", "float16", "float32", "float64", "complex128")
+
+
+def forget_kernels():
+    operation.im2col_operation.cache_clear()
+    operation.col2im_operation.cache_clear()
+
+
+@pytest.fixture
+def gpu_backend(backend):
+    if backend == "cpu":
+        pytest.skip("GPU kernels")
+    return backend
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The launches that the planners make, as they make them."""
+    made = []
+
+    def recording(path):
+        def record(*arguments):
+            made.append(path(*arguments))
+            return made[-1]
+
+        return record
+
+    for name in ("IM2COL_PATHS", "COL2IM_PATHS"):
+        monkeypatch.setattr(paths, name, [*map(recording, getattr(paths, name))])
+    forget_kernels()
+    yield made
+    forget_kernels()
+
+
+def launches_on_a_large_gpu(case, dtype):
+    limits = limits_of(GPUS["9.0"])
+    window = numcol.Window(case.kernel_size, stride=case.stride, padding=case.padding, dilation=case.dilation)
+    geometry = Geometry(case.shape, window, case.layout, case.order, case.pad_mode, case.flip)
+    strides = (contiguous_strides(shape, dtype.itemsize) for shape in (case.shape, case.cols_shape))
+    plan, zero = geometry.plan(*strides, dtype.itemsize, dtype.itemsize), bytes(dtype.itemsize)
+    reduction = Reduction(dtype, dtype, "max", weighted=False, accumulate=False)
+    return (
+        first_suitable(paths.IM2COL_PATHS, plan, zero, 16, limits),
+        first_suitable(paths.COL2IM_PATHS, plan, reduction, zero, 16, limits),
+    )
+
+
+def check_im2col(rng, case, dtype, backend):
+    image = cases.random_bits(rng, case.shape, dtype)
+    expected = reference.fast_im2col(image, **case.options, pad_value=5)
+    actual = numcol.im2col(image, **case.options, pad_value=5, backend=backend)
+    cases.assert_same_bits(actual, expected, (case, dtype))
+
+
+def check_col2im(rng, case, dtype, backend, **options):
+    cols = cases.whole_numbers(rng, case.cols_shape, dtype)
+    expected = reference.fast_col2im(cols, case.shape, **case.options, **options).astype(dtype)
+    actual = numcol.col2im(cols, case.shape, **case.options, **options, backend=backend)
+    cases.assert_same_values(actual, expected, (case, dtype), roundings=1)
+
+
+def test_the_general_kernels_match_the_reference(gpu_backend, launches, rng):
+    del paths.IM2COL_PATHS[:-1], paths.COL2IM_PATHS[:-1]
+    for _ in range(12):
+        case = cases.draw(rng, 200)
+        check_im2col(rng, case, cases.pick(rng, ["uint8", "complex128"]), gpu_backend)
+        check_col2im(rng, case, "float32", gpu_backend, reduce=cases.pick(rng, ["sum", "max"]))
+    assert {launch.variant.name for launch in launches} == {"im2col_general", "col2im_general"}
+
+
+def test_every_form_of_the_tile_kernel(gpu_backend, simulated, launches, rng):
+    del paths.IM2COL_PATHS[:2]
+    for turn in range(80 if simulated else 300):
+        case = cases.draw(rng, *((800, 100) if simulated else (1_000_000, 1000)), rank=1 + turn % 3)
+        if turn % 2:  # sizes that let reads go in groups
+            case = dataclasses.replace(
+                case, shape=tuple(size + -size % 4 * (size > 4) for size in case.shape)
+            )
+        check_im2col(rng, case, ITEMSIZES[turn % 5], gpu_backend)
+    headers = [launch.records[0] for launch in launches if launch.variant.name == "im2col_tiles"]
+    assert len({(header.aligned_writes, header.runs) for header in headers}) == 4
+    assert len({(header.grouped_reads, header.tiles > 2) for header in headers}) == 4
+
+
+@pytest.mark.parametrize("pad_mode", ["constant", "reflect"])
+def test_entries_that_move_in_16_bytes(gpu_backend, launches, rng, pad_mode):
+    for case, dtype in [
+        (Case((2, 5, 9, 4), (2, 3), "NHWC", padding=(1, 2)), "float32"),
+        (Case((2, 2, 11, 16), (3,), "GNWC", stride=2, dilation=2, padding="same", flip=True), "float16"),
+        (Case((3, 4, 3, 2), (2, 2, 2), "DHWC", padding=1), "float64"),
+        (Case((2, 4, 32, 3), (2, 16), "NHWC", stride=(2, 16)), "uint8"),
+        (Case((2, 44), (12,), "NT", stride=4, order="N L K"), "float32"),
+    ]:
+        check_im2col(rng, dataclasses.replace(case, pad_mode=pad_mode), dtype, gpu_backend)
+    assert {launch.variant.name for launch in launches} == {"im2col_gather"}
+    assert {launch.variant.constants[0].itemsize for launch in launches} == {16}
+
+
+def test_every_form_of_the_gathering_im2col(gpu_backend, simulated, launches, rng):
+    del paths.IM2COL_PATHS[0]
+    for turn in range(70 if simulated else 300):
+        case = cases.draw(rng, *((1500, 200) if simulated else (1_000_000, 1000)), rank=1 + turn % 2)
+        check_im2col(rng, case, ITEMSIZES[turn % 4], gpu_backend)
+    gathers = [launch for launch in launches if launch.variant.name == "im2col_gather"]
+    headers = [launch.records[0] for launch in gathers]
+    assert (
+        len({(launch.variant.constants[0].group, launch.records[0].position_jump > 0) for launch in gathers})
+        == 6
+    )
+    assert len({(header.dealing.runs > 1, header.dealing.near_rows.value > 1) for header in headers}) == 4
+    assert any(header.dealing.threads > header.dealing.repeating for header in headers)
+
+
+GATHERS = {
+    "joined channels": (Case((2, 5, 6, 8), (3, 3), "NHWC", padding=1), lambda shape, header: shape.parts > 1),
+    "rotated taps": (Case((9, 11, 1), (2, 3), "HWC"), lambda shape, header: shape.rotates),
+    "many rotated taps": (Case((30, 1), (13,), "WC", padding=5), lambda shape, header: shape.rotates),
+    "repeats down the image": (
+        Case((41, 8), (3, 2), "HW", stride=(2, 1), padding=2),
+        lambda shape, header: header.window_jump,
+    ),
+    "repeats along the batch": (
+        Case((37, 2, 4), (2, 3), "CHW", stride=(3, 2), dilation=(3, 1), padding=2),
+        lambda shape, header: not header.window_jump and header.run > header.jump.value,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GATHERS)
+@pytest.mark.parametrize("options", [{}, {"reduce": "mean", "fill_value": 7}], ids=["sum", "mean"])
+def test_every_form_of_the_gathering_col2im(gpu_backend, launches, rng, name, options):
+    case, is_that_form = GATHERS[name]
+    check_col2im(rng, case, "float32", gpu_backend, **options)
+    (launch,) = launches
+    assert launch.variant.name == "col2im_gather"
+    assert is_that_form(launch.variant.constants[0], launch.records[0])
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("uint16", 65535), ("int16", -32768)])
+def test_short_integers_are_summed_in_32_bits_only_while_those_suffice(dtype, value):
+    reduction = Reduction(np.dtype(dtype), np.dtype("int64"), "sum", weighted=False, accumulate=False)
+    accumulators = {taps: reduction.with_taps(taps).accumulator for taps in (9, 2**15, 2**16 + 2)}
+    assert accumulators[9].itemsize == 4
+    assert all(
+        np.iinfo(kind).min <= value * taps <= np.iinfo(kind).max for taps, kind in accumulators.items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "kernels"),
+    [
+        (Case((64, 64, 56, 56), (3, 3), "NCHW", padding=1), "float32", "gather gather"),
+        (Case((64, 64, 56, 56), (3, 3), "NCHW", order="N L (K C)"), "float32", "tiles boxes"),
+        (Case((64, 1, 480_000), (400,), "NCW", stride=160), "float16", "tiles boxes"),
+        (Case((2048, 2048, 1), (8, 8), "HWC"), "uint8", "tiles boxes"),
+        (
+            Case((9, 100, 57, 79, 5), (3, 3, 3), "NCDHW", stride=3, dilation=2, padding=2),
+            "float16",
+            "gather gather",
+        ),
+    ],
+)
+def test_only_scattered_reads_go_through_shared_memory(case, dtype, kernels):
+    assert [
+        launch.variant.name[7:] for launch in launches_on_a_large_gpu(case, np.dtype(dtype))
+    ] == kernels.split()
+
+
+BOXES = {
+    "packed channels": (Case((2, 5, 6, 8), (3, 3), "NHWC", padding=1), lambda shape, header: shape.parts > 1),
+    "rotated taps": (Case((9, 11, 1), (3, 4), "HWC"), lambda shape, header: all(shape.rotates)),
+    "transposed": (Case((1, 2, 8, 20), (4, 4), "NCHW", stride=4), lambda shape, header: header.transposed),
+    "hopping": (Case((41, 5), (3, 2), "HW", padding=2), lambda shape, header: header.hop),
+    "hopping over wide mirrors": (
+        Case((21,), (3,), "W", stride=2, padding=30, pad_mode="symmetric"),
+        lambda shape, header: header.hop,
+    ),
+    "many taps": (Case((30, 1), (13,), "WC", padding=5), lambda shape, header: shape.windows[0][0] > 8),
+    "cells cut by the edge": (
+        Case((2, 23, 7), (2, 3), "CHW", stride=(3, 2), dilation=(3, 4), padding=((1, 0), (3, 2))),
+        lambda shape, header: shape.celled and header.members == 6,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BOXES)
+@pytest.mark.parametrize("options", [{}, {"reduce": "mean", "fill_value": 7}], ids=["sum", "mean"])
+def test_every_form_of_the_box_kernel(gpu_backend, launches, rng, name, options):
+    del paths.COL2IM_PATHS[:2]
+    case, is_that_form = BOXES[name]
+    check_col2im(rng, case, "float32", gpu_backend, **options)
+    (launch,) = launches
+    assert is_that_form(launch.variant.constants[0], launch.records[0])
+
+
+@pytest.mark.parametrize("layout", ["NCW", "NWC"])
+def test_a_box_that_moves_on(gpu_backend, simulated, launches, rng, layout):
+    del paths.COL2IM_PATHS[:2]
+    sizes = {"N": 1, "C": 1, "W": 6001} if simulated else {"N": 37, "C": 1, "W": 600_001}
+    case = Case(tuple(sizes[letter] for letter in layout), (5,), layout, stride=4, padding=1)
+    check_col2im(rng, case, "float16", gpu_backend)
+    assert launches[0].records[0].rounds > 1
+
+
+def test_large_plans_get_fast_kernels_that_a_gpu_can_launch(rng):
+    chosen = collections.Counter()
+    for _ in range(300):
+        case, dtype = cases.draw(rng, 10**10, 10**5), np.dtype(cases.pick(rng, ITEMSIZES[:4]))
+        for launch in launches_on_a_large_gpu(case, dtype):
+            chosen[launch.variant.name] += 1
+            assert launch.threads <= 512 and launch.shared_bytes <= 48 << 10, case
+            assert len(launch.table()) < 512 and 0 < launch.blocks(264) < 2**31, case
+    assert chosen["im2col_general"] + chosen["col2im_general"] <= 12, chosen

@@ -1,0 +1,1 @@
+"""The references, generators, checks and mocks. The references share no code with the package."""
