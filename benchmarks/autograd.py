@@ -17,8 +17,6 @@ from benchmarks.devices import Device
 from benchmarks.report import Report, cell, say
 from numcol.compat import torch as ours
 
-_GPU_TARGET = 4
-
 
 def _round_trip(module: Any, case: cases.Case, image: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
     sizes = (case.kernel, 1), (case.dilation, 1), (case.padding, 0), (case.stride, 1)
@@ -61,11 +59,7 @@ def _measure(device: Device, options: argparse.Namespace, report: Report) -> Non
         measured += (
             f"; eager {statistics.geometric_mean(eager.values()):.2f}, worst {min(eager.values()):.2f}"
         )
-    say(measured)
-    if device.name == "cuda":
-        report.target(
-            f"cuda fold(unfold(x)) with its gradient >= {_GPU_TARGET}", measured, mean >= _GPU_TARGET
-        )
+    report.add(f"{device.name} fold(unfold(x)) with its gradient", measured)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ import zarr
 import numcol
 from benchmarks.report import Report, cell, say
 
-_TARGET = 1.6
 _SIDE, _CHUNK = 4096, 1024
 _ROUNDS = 2
 
@@ -91,9 +90,6 @@ def _measure(device: object, options: argparse.Namespace, report: Report) -> Non
                 alone, together = np.min(rounds, axis=0)
                 ratio = alone / together
                 say(f"{name:12}{cell(alone, 11)}{cell(together, 11)}{cell(ratio, 8)}")
-                report.target(
-                    f"{name}: two workers at least {_TARGET}x one", f"{ratio:.2f}x", ratio >= _TARGET
-                )
 
 
 if __name__ == "__main__":

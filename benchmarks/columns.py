@@ -7,7 +7,7 @@ The floor is a plain copy that reads half, and writes half, of the bytes of the 
 "out" is numcol writing into an existing array; "fresh" and the peers allocate their results. CPU times are
 the least of interleaved repeats, and GPU times are medians of CUDA-graph replays.
 
-The exit status is 1 if a result was wrong or a call failed; a missed target does not change it.
+The exit status is 1 if a result was wrong or a call failed.
 
 `make bench` runs this under `env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE`, as those can slow NumPy down.
 """

@@ -40,7 +40,7 @@ def run(flags: argparse.ArgumentParser, measure: Callable[[Device, argparse.Name
         return 1
     say("\n".join(machine.describe(names)))
     if options.shrink > 1:
-        say(f"The cases are shrunk {options.shrink} times: the targets are not meant for these sizes.")
+        say(f"The cases are shrunk {options.shrink} times: their figures say little of real sizes.")
     for name in names:
         with report.attempt(name):
             measure(DEVICES[name](), options, report)

@@ -59,7 +59,7 @@ class Trial(NamedTuple):
 def _trials(device: str, shrink: int) -> Iterator[Trial]:
     for job in sections.jobs(device, list(sections.NAMES), layers.select(device, list(layers.NAMES), shrink)):
         yield Trial("conv", job.label, job)
-    relu = sections.Section("relu", "float16" if device == "cuda" else "float32", 0, operation="relu")
+    relu = sections.Section("relu", "float16" if device == "cuda" else "float32", operation="relu")
     for name in networks.NAMES:
         for batch in networks.BATCHES[device].values():
             for layer in networks.counted(name, max(1, batch // shrink)):
@@ -141,10 +141,10 @@ def _measure(device: Device, options: argparse.Namespace, report: Report) -> Non
                 ratios[trial.section] |= _ratios(device, trial, workers)
     for section, each in ratios.items():
         if each:
-            worst, limit = max(each, key=each.__getitem__), _NOISE[device.name]
+            worst = max(each, key=each.__getitem__)
             measured = f"mean {statistics.geometric_mean(each.values()):.3f} of {len(each)}"
             measured += f", worst {each[worst]:.2f} ({worst})"
-            report.target(f"{device.name} {section}: each ratio <= {limit}", measured, each[worst] <= limit)
+            report.add(f"{device.name} {section}", measured)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,10 @@ from typing import Any
 import numcol
 from benchmarks.new_process import first_call, random_array
 
-NEW_SIZE = "new image size"
 # The image's shape, the kernel and the options. Each step follows the one before it in one process.
 _STEPS: dict[str, tuple[tuple[int, ...], int, dict[str, Any]]] = {
     "first call": ((4, 16, 56, 56), 3, {"padding": 1}),
-    NEW_SIZE: ((3, 16, 75, 61), 3, {"padding": 1}),
+    "new image size": ((3, 16, 75, 61), 3, {"padding": 1}),
     "new window": ((4, 16, 56, 56), 5, {"stride": 2, "padding": 2}),
     "4096-sample frame": ((2, 1, 65536), 4096, {"stride": 1024, "layout": "NCW"}),
     "256x256 tile": ((1, 3, 640, 640), 256, {"stride": 128}),

@@ -4,7 +4,7 @@ A geometry has 1 to 4 axes, each with a window of its own, channels first or las
 image and columns are 16 to 160 MB together. Both calls write into an existing array of the same dtype. The
 floor and the clocks are those of `benchmarks.columns`.
 
-The exit status is 1 if a result was wrong or a call failed; a missed target does not change it.
+The exit status is 1 if a result was wrong or a call failed.
 """
 
 import argparse
@@ -23,8 +23,7 @@ from benchmarks.devices import Device
 from benchmarks.report import Report, cell, say, stopwatch
 from benchmarks.workload import Workload
 
-_MEDIAN_LIMITS = {"cpu": 1.5, "cuda": 1.25}
-_CASE_LIMIT = 4
+_SLOW = 4  # times the floor; the summary counts the geometries that take longer
 _BYTES = (16e6, 160e6)
 
 # What is listed twice is drawn twice as often.
@@ -101,12 +100,10 @@ def _over_the_floor(device: Device, geometry: Geometry, operation: str) -> float
 
 def _summarise(device: Device, operation: str, ratios: dict[Geometry, float], report: Report) -> None:
     median, worst = statistics.median(ratios.values()), max(ratios, key=ratios.__getitem__)
-    above, limit = sum(ratio > _CASE_LIMIT for ratio in ratios.values()), _MEDIAN_LIMITS[device.name]
-    extremes = f"worst {ratios[worst]:.2f} (number {worst.case.name}), {above} above"
-    report.target(
-        f"{device.name} {operation} over the floor: median <= {limit}, each <= {_CASE_LIMIT}",
-        f"median {median:.2f} of {len(ratios)}, {extremes}",
-        median <= limit and not above,
+    slow = sum(ratio > _SLOW for ratio in ratios.values())
+    extremes = f"worst {ratios[worst]:.2f} (number {worst.case.name}), {slow} over {_SLOW}"
+    report.add(
+        f"{device.name} {operation} over the floor", f"median {median:.2f} of {len(ratios)}, {extremes}"
     )
 
 

@@ -11,11 +11,6 @@ from benchmarks.devices import Device
 from benchmarks.report import Report, cell, say
 from benchmarks.workload import Workload
 
-_TINY_MICROSECONDS = 10
-_EXTRA_PERCENT = 5
-_COMPILE_SECONDS = 3
-_CACHED_SECONDS = 0.5
-
 
 def _tiny_call(device: Device, operation: str, report: Report) -> None:
     work = Workload(device, TINY, operation)
@@ -30,16 +25,10 @@ def _tiny_call(device: Device, operation: str, report: Report) -> None:
             "numcol": lambda: numcol.col2im(array, shape, kernel),
             "torch": lambda: F.fold(tensor, size, kernel),
         }
-    image = tensor.new_ones(shape)
-    calls["unfold"] = lambda: F.unfold(image, kernel)
-    ours, theirs, unfold = (time * 1e6 for time in timing.host_times(calls, device.synchronize).values())
+    ours, theirs = (time * 1e6 for time in timing.host_times(calls, device.synchronize).values())
     measured = f"{ours:.1f} us (PyTorch {theirs:.1f} us)"
     say(f"{operation}  {measured}")
-    if device.name == "cpu":
-        goal, limit = f"tiny call <= {_TINY_MICROSECONDS} us", float(_TINY_MICROSECONDS)
-    else:
-        goal, limit = f"host time <= unfold's {unfold:.1f} us", unfold
-    report.target(f"{device.name} {operation} {goal}", measured, ours <= limit)
+    report.add(f"{device.name} {operation} host time", measured)
 
 
 def _extra_percent(work: Workload) -> float:
@@ -59,8 +48,7 @@ def _extra_memory(device: Device, cases: list[Case], report: Report) -> None:
             extras.sort(reverse=True)
             say(f"{operation}  " + ", ".join(f"{extra:.2f}% {where}" for extra, where in extras[:4]))
             worst, where = extras[0]
-            goal = f"{device.name} {operation} extra memory < {_EXTRA_PERCENT}%"
-            report.target(goal, f"worst {worst:.2f}% ({where})", worst < _EXTRA_PERCENT)
+            report.add(f"{device.name} {operation} extra memory", f"worst {worst:.2f}% ({where})")
 
 
 def _first_calls(device: Device, report: Report) -> None:
@@ -71,12 +59,8 @@ def _first_calls(device: Device, report: Report) -> None:
     for step, figures in steps.items():
         times, files = zip(*figures.values(), strict=True)
         say(f"{step:20}" + "".join(cell(time, 8, 3) for time in times) + cell(sum(files), 13, 0))
-        if step == first_calls.NEW_SIZE:
-            report.target(f"{device.name} {step}: no compile", f"{sum(files)} cache files", not any(files))
-        else:
-            limit = _CACHED_SECONDS if step == "from the disk cache" else _COMPILE_SECONDS
-            measured = ", ".join(f"{name} {time:.2f} s" for name, time in zip(figures, times, strict=True))
-            report.target(f"{device.name} {step} <= {limit} s", measured, max(times) <= limit)
+        measured = ", ".join(f"{name} {time:.2f} s" for name, time in zip(figures, times, strict=True))
+        report.add(f"{device.name} {step}", measured)
 
 
 def run(device: Device, cases: list[Case], report: Report) -> None:

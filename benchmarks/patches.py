@@ -21,8 +21,6 @@ from benchmarks import peers as column_peers
 from benchmarks.devices import Device
 from benchmarks.report import Report, say
 
-_MOST_MEGABYTES = 256
-_MOST_GROWTH = 1.5  # of the time for each pixel, from one image to one ten times its size
 _check = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6)
 
 
@@ -51,11 +49,7 @@ def _traced(image: np.ndarray, out: np.ndarray, kernel: int, stride: int | None)
 def _dense(shrink: int, report: Report) -> None:
     image = _photo(4096 // shrink, 4096)
     megabytes, seconds = _traced(image, np.empty_like(image), 8, 1)
-    report.target(
-        f"8x8 at stride 1: under {_MOST_MEGABYTES} MB",
-        f"{megabytes:.0f} MB, {seconds:.2f} s",
-        megabytes < _MOST_MEGABYTES,
-    )
+    report.add("8x8 at stride 1", f"{megabytes:.0f} MB, {seconds:.2f} s")
 
 
 def _mapped(shrink: int, report: Report) -> None:
@@ -71,29 +65,18 @@ def _mapped(shrink: int, report: Report) -> None:
             megabytes, seconds = _traced(image, out, 256, None)
             each.append(seconds / image.size)
             say(f"map {image.shape}: {megabytes:.0f} MB, {seconds:.2f} s, {each[-1] * 1e9:.1f} ns a pixel")
-    report.target(
-        f"a large memory map: under {_MOST_MEGABYTES} MB", f"{megabytes:.0f} MB", megabytes < _MOST_MEGABYTES
-    )
-    growth = each[1] / each[0]
-    report.target(
-        f"its time for a pixel: at most {_MOST_GROWTH} times the small one's",
-        f"{growth:.2f}",
-        growth <= _MOST_GROWTH,
-    )
+    report.add("a large memory map", f"{megabytes:.0f} MB")
+    report.add("its time for a pixel, over the small one's", f"{each[1] / each[0]:.2f}")
 
 
-def _race(name: str, ours: timing.Call, peers: dict[str, timing.Call], goal: float, report: Report) -> None:
+def _race(name: str, ours: timing.Call, peers: dict[str, timing.Call], report: Report) -> None:
     expected = np.asarray(ours())
     for peer in peers.values():
         _check(expected, np.asarray(peer()))
     times = timing.even_race({"numcol": ours, **peers})
     speeds = {peer: times[peer] / times["numcol"] for peer in sorted(peers, key=times.__getitem__)}
     measured = "; ".join(f"{speed:.1f} over {peer}" for peer, speed in speeds.items())
-    report.target(
-        f"{name}: at least {goal} times as fast as the best peer",
-        f"{measured}; numcol takes {times['numcol'] * 1e3:.1f} ms",
-        min(speeds.values()) >= goal,
-    )
+    report.add(name, f"{measured}; numcol takes {times['numcol'] * 1e3:.1f} ms")
 
 
 def _small_patches(shrink: int, report: Report) -> None:
@@ -113,7 +96,7 @@ def _small_patches(shrink: int, report: Report) -> None:
         "scikit-learn": lambda: reconstruct_from_patches_2d(extract_patches_2d(image, (8, 8)), image.shape),
     }
     ours = functools.partial(numcol.map_patches, _identity, image, 8, stride=1, progress=False)
-    _race("8x8 on 512x512", ours, peers, 1, report)
+    _race("8x8 on 512x512", ours, peers, report)
 
 
 def _monai(shrink: int, report: Report) -> None:
@@ -135,7 +118,7 @@ def _monai(shrink: int, report: Report) -> None:
         ours = functools.partial(
             numcol.map_patches, torch.neg, image, tile, weights="gaussian", progress=False
         )
-        _race(f"MONAI, {len(tile)}-D", ours, peers, 2, report)
+        _race(f"MONAI, {len(tile)}-D", ours, peers, report)
 
 
 _SECTIONS = {"dense": _dense, "mapped": _mapped, "small": _small_patches, "monai": _monai}

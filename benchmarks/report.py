@@ -1,4 +1,4 @@
-"""Plain lines as they come, and the targets and failures at the end."""
+"""Plain lines as they come, and a summary and the failures at the end."""
 
 import contextlib
 import time
@@ -25,7 +25,7 @@ def stopwatch(what: str) -> Iterator[None]:
 
 class Report:
     def __init__(self) -> None:
-        self.targets: list[tuple[str, str, bool]] = []
+        self.summary: list[tuple[str, str]] = []
         self.failures: list[str] = []
 
     @contextlib.contextmanager
@@ -39,14 +39,15 @@ class Report:
             where = f"{Path(frame.filename).name}:{frame.lineno}"
             say(f"FAILED {what}: {type(error).__name__} at {where}: {str(error).strip()[:600]}")
 
-    def target(self, goal: str, measured: str, met: bool) -> None:
-        self.targets.append((goal, measured, met))
+    def add(self, what: str, measured: str) -> None:
+        self.summary.append((what, measured))
 
     def summarise(self) -> None:
-        say("\nTargets, over what was measured")
-        width = max((len(goal) for goal, _, _ in self.targets), default=0)
-        for goal, measured, met in self.targets:
-            say(f"{'met' if met else 'MISSED':7}{goal:{width}}  {measured}")
+        if self.summary:
+            say("\nSummary")
+            width = max(len(what) for what, _ in self.summary)
+            for what, measured in self.summary:
+                say(f"{what:{width}}  {measured}")
         if self.failures:
             shown = "; ".join(self.failures[:10])
             say(f"\n{len(self.failures)} FAILED, and are left out of the figures: {shown}")

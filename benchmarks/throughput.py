@@ -10,12 +10,10 @@ from benchmarks.workload import Workload
 
 
 class Comparison(NamedTuple):
-    """The time of `top` over that of `bottom`, with the limits on its geometric mean and its worst case."""
+    """The time of `top` over that of `bottom`."""
 
     top: str
     bottom: str
-    mean_limit: float | None = None
-    case_limit: float | None = None
 
     @property
     def name(self) -> str:
@@ -28,27 +26,18 @@ class Comparison(NamedTuple):
     def ratio(self, times: dict[str, float]) -> float | None:
         return times[self.top] / times[self.bottom] if self.top in times else None
 
-    def holds(self, value: float, limit: float | None) -> bool:
-        return limit is None or (value <= limit if self.lower_is_better else value >= limit)
-
-    @property
-    def goal(self) -> str:
-        limits = {"mean": self.mean_limit, "each": self.case_limit}
-        sign = "<=" if self.lower_is_better else ">="
-        return ", ".join(f"{what} {sign} {limit}" for what, limit in limits.items() if limit)
-
 
 _COMPARISONS = {
     "cpu": [
-        Comparison("best", "fresh", None, 1),
-        Comparison("out", "floor", 1.5, 3),
-        Comparison("unfold", "fresh", 7, 3),
-        Comparison("NumPy", "fresh", None, 1),
+        Comparison("best", "fresh"),
+        Comparison("out", "floor"),
+        Comparison("unfold", "fresh"),
+        Comparison("NumPy", "fresh"),
     ],
     "cuda": [
-        Comparison("best", "out", None, 1),
-        Comparison("out", "floor", 1.2, 1.5),
-        Comparison("unfold", "out", 6, 1),
+        Comparison("best", "out"),
+        Comparison("out", "floor"),
+        Comparison("unfold", "out"),
         Comparison("CuPy", "out"),
     ],
 }
@@ -93,7 +82,7 @@ def _mean_and_worst(comparison: Comparison, results: list[Result]) -> tuple[floa
     return statistics.geometric_mean(ratio for ratio, _ in ratios), *worst
 
 
-def _summarise(device: Device, results: list[Result], dtypes: list[str], report: Report) -> None:
+def _summarise(device: Device, results: list[Result], dtypes: list[str]) -> None:
     say(f"\n{device.name}: geometric mean, and worst case")
     for comparison in _COMPARISONS[device.name]:
         for operation in OPERATIONS:
@@ -103,13 +92,6 @@ def _summarise(device: Device, results: list[Result], dtypes: list[str], report:
                     continue
                 mean, worst, where = figures
                 say(f"{comparison.name:14}{operation} {dtype:8}{cell(mean, 7)}{cell(worst, 7)}  {where}")
-                if comparison.goal and (dtype in ("float32", "all") or len(dtypes) == 1):
-                    report.target(
-                        f"{device.name} {operation} {dtype} {comparison.name}: {comparison.goal}",
-                        f"mean {mean:.2f}, worst {worst:.2f}",
-                        comparison.holds(mean, comparison.mean_limit)
-                        and comparison.holds(worst, comparison.case_limit),
-                    )
 
 
 def run(device: Device, cases: list[Case], dtypes: list[str], rivals: str, report: Report) -> None:
@@ -131,4 +113,4 @@ def run(device: Device, cases: list[Case], dtypes: list[str], rivals: str, repor
                     results.append(Result(case, dtype, operation, times))
                     halves[-1] = _cells(device, times)
             say(f"{case.label:16}" + " |".join(halves))
-    _summarise(device, results, dtypes, report)
+    _summarise(device, results, dtypes)

@@ -10,7 +10,6 @@ from benchmarks.timing import Call
 from benchmarks.workload import Workload
 
 _CASES = ("resnet3x3", "stem7x7", "late7x7")
-_LIMIT = 2
 
 # scikit-learn's "L *K C" and NumPy's "*L *K" gain the letters that a batch of images needs.
 _ORDERS = ("N (C K) L", "N L (K C)", "(C K) (N L)", "G (N L) (K C)", "(N L) *K C", "N C *L *K", "N *L C *K")
@@ -55,5 +54,4 @@ def run(device: Device, cases: list[Case], report: Report) -> None:
                 kind = next(iter(options))
                 worst_of_kind[kind] = max(*row, worst_of_kind.get(kind, row[0]))
         for kind, (worst, where) in worst_of_kind.items():
-            goal = f"{device.name} {operation} other {kind}/plain: each <= {_LIMIT}"
-            report.target(goal, f"worst {worst:.2f} ({where})", worst <= _LIMIT)
+            report.add(f"{device.name} {operation} other {kind}/plain", f"worst {worst:.2f} ({where})")

@@ -17,7 +17,7 @@ machine: another process slows PyTorch more than numcol, and so flatters it.
 "memory" is the plain call's peak beyond its result, over the bytes of its inputs. "error" is our largest
 difference from the peer, over the largest output.
 
-The exit status is 1 if a result was wrong or a call failed; a missed target does not change it.
+The exit status is 1 if a result was wrong or a call failed.
 """
 
 import argparse

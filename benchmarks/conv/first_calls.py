@@ -9,14 +9,11 @@ import numcol
 from benchmarks import new_process
 from benchmarks.report import Report, cell, say
 
-_COMPILE_SECONDS = 10
-_CACHED_SECONDS = 0.5
 _DTYPES = {"cpu": "float32", "cuda": "float16"}
 _CHANNELS = 64
 _OPTIONS = {"padding": 1, "layout": "NHWC"}
 _FIRST_SIZE = (8, 56, 56)  # batch, height, width
 _NEW_SIZES = [(8, 28, 28), (3, 75, 61), (1, 224, 224), (16, 14, 14), (2, 33, 100), (1, 7, 7), (5, 64, 48)]
-_NEW_SIZES_THAT_MAY_COMPILE = 2
 
 
 def _time_calls(device: str, state: str) -> dict[str, Any]:
@@ -43,19 +40,16 @@ def run(device: str, report: Report) -> None:
         cold = new_process.figures_of(__name__, device, "cold", cache)
         cached = new_process.figures_of(__name__, device, "cached", cache)
     say(f"{'':20}" + "".join(f"{step:>12}" for step in cold["steps"]))
-    states = ("first call", cold, _COMPILE_SECONDS), ("from the disk cache", cached, _CACHED_SECONDS)
-    for state, figures, limit in states:
+    for state, figures in ("first call", cold), ("from the disk cache", cached):
         times = {step: seconds for step, (seconds, _) in figures["steps"].items()}
         say(f"{state:20}" + "".join(cell(seconds, 12, 3) for seconds in times.values()))
         worst = max(times, key=times.__getitem__)
-        measured = f"worst {times[worst]:.2f} s ({worst})"
-        report.target(f"{device} {state} <= {limit} s", measured, times[worst] <= limit)
+        report.add(f"{device} {state}", f"worst {times[worst]:.2f} s ({worst})")
 
     compiled = [size for size, (_, files) in zip(_NEW_SIZES, cold["new sizes"], strict=True) if files]
     slowest = max(seconds for seconds, _ in cold["new sizes"])
     say(f"new sizes take up to {slowest:.3f} s; those that compiled: {compiled}")
-    goal = f"{device} new image sizes: <= {_NEW_SIZES_THAT_MAY_COMPILE} of {len(_NEW_SIZES)} compile"
-    report.target(goal, f"{len(compiled)} did", len(compiled) <= _NEW_SIZES_THAT_MAY_COMPILE)
+    report.add(f"{device} new image sizes", f"{len(compiled)} of {len(_NEW_SIZES)} compiled")
 
 
 if __name__ == "__main__":

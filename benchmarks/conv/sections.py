@@ -1,4 +1,4 @@
-"""What is compared on each device, over which layers, and the speed that it should reach."""
+"""What is compared on each device, and over which layers."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,6 @@ from benchmarks.conv.layers import PHOTO, Layer
 class Section(NamedTuple):
     name: str
     dtype: str
-    mean_limit: float
-    case_limit: float | None = None
     operation: str = "forward"  # or "relu" (with a bias), "fused", "filter", "grad-image", "grad-weight"
     channels_last: bool = True  # otherwise the peer too must take channels first
     compute_dtype: str | None = None
@@ -17,7 +15,7 @@ class Section(NamedTuple):
 
     @property
     def headline(self) -> str:
-        """The call that the limits apply to."""
+        """The call that the summary is of."""
         return "Conv" if self.fastmath else "plain"
 
     def covers(self, layer: Layer) -> bool:
@@ -39,25 +37,25 @@ class Job(NamedTuple):
 
 def _on_both(dtype: str) -> list[Section]:
     return [
-        Section("channels-first", dtype, 0.8, channels_last=False),
-        Section("grad-image", dtype, 0.8, operation="grad-image"),
-        Section("grad-weight", dtype, 0.8, operation="grad-weight"),
+        Section("channels-first", dtype, channels_last=False),
+        Section("grad-image", dtype, operation="grad-image"),
+        Section("grad-weight", dtype, operation="grad-weight"),
     ]
 
 
 _SECTIONS = {
     "cpu": [
-        Section("float32", "float32", 1.0, 0.8),
-        Section("fastmath", "float32", 2, fastmath=True),
-        Section("filter", "float32", 1.0, operation="filter", channels_last=False),
+        Section("float32", "float32"),
+        Section("fastmath", "float32", fastmath=True),
+        Section("filter", "float32", operation="filter", channels_last=False),
         *_on_both("float32"),
     ],
     "cuda": [
-        Section("float16", "float16", 1.0, 0.7),
-        Section("bfloat16", "bfloat16", 1.0, 0.7),
-        Section("fused", "float16", 1.4, operation="fused"),
-        Section("fp8", "float16", 1.2, compute_dtype="float8_e4m3fn"),
-        Section("float32", "float32", 1.0),
+        Section("float16", "float16"),
+        Section("bfloat16", "bfloat16"),
+        Section("fused", "float16", operation="fused"),
+        Section("fp8", "float16", compute_dtype="float8_e4m3fn"),
+        Section("float32", "float32"),
         *_on_both("float16"),
     ],
 }

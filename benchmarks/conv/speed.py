@@ -1,4 +1,4 @@
-"""A table for each section, and the targets for speed and memory."""
+"""A table for each section, and the summaries of speed and memory."""
 
 import collections
 import itertools
@@ -11,7 +11,6 @@ from benchmarks.report import Report, cell, say, stopwatch
 
 _CALLS = ("plain", "Conv")
 _RATES = {"cpu": ("GFLOP/s", 1e9), "cuda": ("TFLOP/s", 1e12)}
-_MOST_MEMORY = 1  # copy of the inputs
 
 
 def _heading(device: Device, section: Section) -> str:
@@ -41,7 +40,7 @@ def _over_each_way(section: Section, results: dict[Job, Figures]) -> str:
     return f"over each way alone: {', '.join(means)}"
 
 
-def _speed_target(device: Device, section: Section, results: dict[Job, Figures], report: Report) -> None:
+def _summarise_speed(device: Device, section: Section, results: dict[Job, Figures], report: Report) -> None:
     speeds = _speeds(results, section.headline)
     mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
     measured = f"over the best peer, mean {mean:.2f} of {len(speeds)}"
@@ -53,16 +52,7 @@ def _speed_target(device: Device, section: Section, results: dict[Job, Figures],
     if section.fastmath and ungrouped:  # Winograd's algorithm gains little on a narrow group
         measured += f"; ungrouped {statistics.geometric_mean(ungrouped):.2f}"
     say(f"{measured}\n{_over_each_way(section, results)}")
-    goal = f"{device.name} {section.name}, {section.headline}: mean >= {section.mean_limit}"
-    goal += f", each >= {section.case_limit}" if section.case_limit else ""
-    report.target(goal, measured, mean >= section.mean_limit and speeds[worst] >= (section.case_limit or 0))
-
-
-def _memory_target(device: Device, results: dict[Job, Figures], report: Report) -> None:
-    worst = max(results, key=lambda job: results[job].memory)
-    above = sum(figures.memory > _MOST_MEMORY for figures in results.values())
-    measured = f"worst {results[worst].memory:.2f} ({worst.label}); {above} of {len(results)} above"
-    report.target(f"{device.name} extra memory <= {_MOST_MEMORY} copy of the inputs", measured, not above)
+    report.add(f"{device.name} {section.name}, {section.headline}", measured)
 
 
 def run(device: Device, jobs: list[Job], report: Report) -> None:
@@ -77,7 +67,9 @@ def run(device: Device, jobs: list[Job], report: Report) -> None:
                     results[job] = measure(device, job)
                     say(_row(device, job, results[job]))
             if results:
-                _speed_target(device, section, results, report)
+                _summarise_speed(device, section, results, report)
         everything |= results
     if everything:
-        _memory_target(device, everything, report)
+        worst = max(everything, key=lambda job: everything[job].memory)
+        measured = f"worst {everything[worst].memory:.2f} ({worst.label})"
+        report.add(f"{device.name} extra memory over the inputs", measured)

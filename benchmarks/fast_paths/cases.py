@@ -54,7 +54,7 @@ def convolution(
 
     def make(device: Device) -> Call:
         chosen = layers.select(device.name, [layer], 1)[0] if isinstance(layer, str) else layer
-        job = Job(Section("", dtype, 0, **section), chosen)
+        job = Job(Section("", dtype, **section), chosen)
         return ours.calls(device, job, inputs.draw(device.name, job))[call]
 
     label = _label("conv" if call == "plain" else call, getattr(layer, "name", layer), dtype, **section)

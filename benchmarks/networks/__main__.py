@@ -1,14 +1,14 @@
 """Checks and times every distinct convolution of ResNet-50 and MobileNetV2, and sums the times.
 
 "relu" has a bias and a ReLU, in float32 on the CPU and float16 on the GPU; "bare" has neither. Speeds are the
-faster peer's time over ours, and the targets are for "Conv", which has packed its weights as the CPU's peers
+faster peer's time over ours, and the summary is of "Conv", which has packed its weights as the CPU's peers
 have. For each layer, "PyTorch" has the best of all its ways in `benchmarks.conv`, fused ones too. Of those,
 "eager" has only the unfused, and "cuDNN" those and cuDNN's fused convolution. ONNX Runtime has its images in
 its own blocked layout. The clocks are those of `benchmarks.conv`.
 
 A layer is named channels>filters @size, then k (or d, for depthwise) kernel/stride.
 
-The exit status is 1 if a result was wrong or a call failed; a missed target does not change it.
+The exit status is 1 if a result was wrong or a call failed.
 """
 
 import argparse
@@ -23,10 +23,10 @@ from benchmarks.report import Report, stopwatch
 
 _SECTIONS = {
     "cpu": [
-        Section("relu", "float32", 1.1, operation="relu"),
-        Section("fastmath", "float32", 1.3, operation="relu", fastmath=True),
+        Section("relu", "float32", operation="relu"),
+        Section("fastmath", "float32", operation="relu", fastmath=True),
     ],
-    "cuda": [Section("relu", "float16", 1.2, operation="relu"), Section("bare", "float16", 1.0)],
+    "cuda": [Section("relu", "float16", operation="relu"), Section("bare", "float16")],
 }
 _LISTS = {
     "--sections": ("relu", "fastmath", "bare", "compiling"),

@@ -10,7 +10,6 @@ from benchmarks.networks import layers
 from benchmarks.report import Report
 
 _NETWORK = "resnet50"
-_MOST_SECONDS = 60
 _DTYPES = {"cpu": "float32", "cuda": "float16"}
 
 
@@ -31,8 +30,8 @@ def _first_calls(device: str, batch: int) -> tuple[float, int]:
 def run(device: str, batch: int, report: Report) -> None:
     with tempfile.TemporaryDirectory() as cache:
         seconds, kernels = new_process.figures_of(__name__, device, str(batch), cache)
-    goal = f"{device} {_NETWORK} batch {batch}, first calls with an empty cache <= {_MOST_SECONDS} s"
-    report.target(goal, f"{seconds:.1f} s, for {kernels} kernels", seconds <= _MOST_SECONDS)
+    what = f"{device} {_NETWORK} batch {batch}, first calls with an empty cache"
+    report.add(what, f"{seconds:.1f} s, for {kernels} kernels")
 
 
 if __name__ == "__main__":

@@ -63,9 +63,8 @@ def run(device: Device, chosen: Run, report: Report) -> None:
         return
     whole, distinct = _sum(rows, list(chosen.layers.values())), _sum(rows, [1] * len(rows))
     say(f"{_row('the network', whole)}\n{_row('each layer once', distinct)}")
-    limit, worst = chosen.section.mean_limit, min(map(_speed, rows))
+    worst = min(map(_speed, rows))
     measured = f"{_speed(whole):.2f} over the best peer; each layer once {_speed(distinct):.2f}"
     measured += f"; worst layer {worst:.2f}; plain {_speed(whole, 'plain'):.2f}"
     measured += "".join(f"; over {who} {whole[who] / whole['Conv']:.2f}" for who in _PEERS if who in whole)
-    met = min(_speed(whole), _speed(distinct)) >= limit
-    report.target(f"{device.name} {chosen.label} >= {limit}", measured, met)
+    report.add(f"{device.name} {chosen.label}", measured)
