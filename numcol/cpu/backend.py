@@ -17,8 +17,10 @@ from numcol.cpu.columns.budget import Choice
 from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
 from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
 from numcol.cpu.columns.strided import gather, im2col, scatter
-from numcol.cpu.conv import direct, weight_gradient, winograd
 from numcol.cpu.conv import general as general_conv
+from numcol.cpu.conv import weight_gradient
+from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.conv.winograd import planner as winograd
 from numcol.jit import host
 from numcol.ops.columns.plan import Kernel, Plan
 from numcol.ops.conv.plan import ConvPlan

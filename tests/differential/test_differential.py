@@ -15,7 +15,7 @@ import zlib
 import numpy as np
 import pytest
 
-from numcol.cpu.conv import direct
+from numcol.cpu.conv.direct import planner as direct
 from numcol.ops.program import IMAGE, PACKED, RESULT
 from tests.support.cases import pick
 from tests.support.differential import trials

@@ -16,15 +16,11 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu.conv import (
-    direct,
-    general,
-    packing,
-    schemes,
-    staging,
-    winograd,
-)
-from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
+from numcol.cpu.conv import general
+from numcol.cpu.conv.common import configs, packing, staging
+from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
+from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.runtime import threads
 from numcol.jit import host
 from numcol.ops.conv import operation as conv_operations
@@ -46,10 +42,10 @@ def test_direct(rng, operation, along):
             check(rng, operation, problem)
 
 
-@pytest.mark.skipif(not schemes._HAS_HALF_VECTORS, reason="needs AVX-512")
+@pytest.mark.skipif(not configs._HAS_HALF_VECTORS, reason="needs AVX-512")
 def test_filters_that_end_in_half_a_vector(rng, monkeypatch):
-    every = schemes.candidates
-    monkeypatch.setattr(schemes, "candidates", lambda plan: [s for s in every(plan) if s.shape.ends_short])
+    every = configs.candidates
+    monkeypatch.setattr(configs, "candidates", lambda plan: [s for s in every(plan) if s.shape.half_tail])
     for _ in range(20):
         with tuned(rng):
             check(rng, "conv", layer(rng, filters=24))
@@ -109,7 +105,7 @@ def test_tiles_that_would_pack_their_own_weights_may_prove_unsuitable(rng, monke
     (image, weight), options = problem.factors(rng, "conv"), problem.options | {"backend": "cpu"}
     conv_operations.convolution.cache_clear()
     packed = numcol.Conv(weight, fastmath=fastmath, **options)(image)
-    monkeypatch.setattr(staging, "_MOST_PIECES", 0)
+    monkeypatch.setattr(staging, "_MOST_SEGMENTS", 0)
     result = numcol.conv(image, weight, fastmath=fastmath, **options)
     conv_checks.assert_close(result, packed, 1e-4 * np.abs(packed).max(), problem)
 
@@ -206,7 +202,7 @@ def test_python_threads_share_a_program(rng, operation):
 def test_usual_layers_take_their_own_paths(rng, problem, along, monkeypatch):
     chosen, plain = [], packing.plain
     monkeypatch.setattr(
-        packing, "plain", lambda plan, scheme: chosen.append(scheme.along) or plain(plan, scheme)
+        packing, "plain", lambda plan, config: chosen.append(config.along) or plain(plan, config)
     )
     monkeypatch.setattr(general, "conv", None)
     monkeypatch.setattr(direct, "_layers", {})

@@ -1,4 +1,4 @@
-"""Planning a convolution stays cheap: it is counted in scripts, each of which takes about a millisecond."""
+"""Planning a convolution stays cheap: it is counted in command lists, of about a millisecond each."""
 
 import dataclasses
 
@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu.conv import direct, general, matrices, scripts, stencils, tiles
+from numcol.cpu.conv import general
+from numcol.cpu.conv.common import schedule
+from numcol.cpu.conv.direct import amx, dynamic_tiles, tiles
+from numcol.cpu.conv.direct import planner as direct
 from numcol.ops.conv import operation as conv_operations
 from numcol.runtime.arrays import HOST
 from tests.support import conv_checks
@@ -38,12 +41,12 @@ def spy(monkeypatch, kind, name):
 
 @pytest.fixture
 def written(monkeypatch):
-    return spy(monkeypatch, scripts.Script, "__init__")
+    return spy(monkeypatch, schedule.CommandList, "__init__")
 
 
 @pytest.mark.parametrize("along", LANES)
-def test_a_new_size_gets_the_same_bits_from_stencils(rng, monkeypatch, along):
-    served = spy(monkeypatch, stencils.Stencil, "runner")
+def test_a_new_size_gets_the_same_bits_from_dynamic_tiles(rng, monkeypatch, along):
+    served = spy(monkeypatch, dynamic_tiles.DynamicTile, "runner")
     for _ in range(14):
         problem, operation = (
             layer(
@@ -65,14 +68,14 @@ def test_a_new_size_gets_the_same_bits_from_stencils(rng, monkeypatch, along):
         call, seed, image = getattr(numcol, operation), rng.integers(1 << 30), placed(rng, values[0])
         with tuned(np.random.default_rng(seed), along=LANES[along]):
             call(longer.factors(rng, operation)[0], *values[1:], **longer.keywords(operation), **options)
-            stopgap = call(image, *values[1:], **problem.keywords(operation), **options)
+            dynamic = call(image, *values[1:], **problem.keywords(operation), **options)
         with tuned(np.random.default_rng(seed), along=LANES[along]):
             assert_same_bits(
-                stopgap, call(image, *values[1:], **problem.keywords(operation), **options), problem
+                dynamic, call(image, *values[1:], **problem.keywords(operation), **options), problem
             )
         exact, slack = conv_checks.expect(operation, *values, **problem.keywords(operation))
         conv_checks.assert_close(
-            stopgap, np.maximum(exact, 0) if options["epilogue"] else exact, slack, problem
+            dynamic, np.maximum(exact, 0) if options["epilogue"] else exact, slack, problem
         )
     assert len(served) >= 5
 
@@ -94,9 +97,9 @@ NETWORK = {
 @pytest.mark.parametrize("problem", NETWORK.values(), ids=NETWORK)
 def test_one_layer_at_many_sizes(rng, monkeypatch, problem):
     """Amid guard bands, which the scratch memory has too."""
-    served = spy(monkeypatch, stencils.Stencil, "runner")
-    monkeypatch.setattr(tiles, "_STENCIL_WINDOWS", 20)
-    monkeypatch.setattr(direct, "_MOST_STOCKS", 1)
+    served = spy(monkeypatch, dynamic_tiles.DynamicTile, "runner")
+    monkeypatch.setattr(tiles, "_DYNAMIC_WINDOWS", 20)
+    monkeypatch.setattr(direct, "_MOST_DYNAMIC_FORMS", 1)
     weight, bias = (random_values(rng, shape) for shape in (problem.weight_shape, problem.bias_shape("conv")))
     sizes = [(6, 6), (2, 2), (1, 33), (33, 1), *rng.integers(7, 30, (6, 2)).tolist()]
     with tuned(rng):
@@ -116,13 +119,13 @@ def test_one_layer_at_many_sizes(rng, monkeypatch, problem):
 @pytest.mark.parametrize("pad_mode", ["constant", "reflect"])
 @pytest.mark.parametrize("name", ["dense", "planes", "head"])
 def test_a_function_and_a_pad_mode_at_a_new_size(rng, monkeypatch, name, pad_mode):
-    served = spy(monkeypatch, stencils.Stencil, "runner")
+    served = spy(monkeypatch, dynamic_tiles.DynamicTile, "runner")
     for size, dtype in ((9, 9), "float32"), ((21, 30), "float32"), ((9, 9), "float16"), ((8, 30), "float16"):
         problem = dataclasses.replace(NETWORK[name], size=size, pad_mode=pad_mode)
         values = *problem.factors(rng, "conv"), random_values(rng, problem.bias_shape("conv"))
         residual = random_values(rng, problem.result_shape)
         options = {"epilogue": added, "operands": (residual,), "dtype": dtype, **problem.options}
-        first, *_, last = (numcol.conv(*values, **options) for _ in range(direct._STOPGAP_CALLS + 1))
+        first, *_, last = (numcol.conv(*values, **options) for _ in range(direct._DYNAMIC_CALLS + 1))
         assert_same_bits(first, last, problem)
         exact, slack = conv_checks.expect("conv", *values, **problem.options)
         conv_checks.assert_close(first, exact + residual, slack + 1e-6, problem)
@@ -131,7 +134,7 @@ def test_a_function_and_a_pad_mode_at_a_new_size(rng, monkeypatch, name, pad_mod
 
 def test_a_large_image_is_not_padded_to_save_planning(rng, monkeypatch):
     monkeypatch.setattr(direct, "_MOST_COPIED_BYTES", 10_000)
-    copies = spy(monkeypatch, direct.padded, "with_copy")
+    copies = spy(monkeypatch, direct.padded_copy, "with_copy")
     for size, total in ((5, 5), 0), ((6, 7), 1), ((20, 20), 1):
         problem = dataclasses.replace(NETWORK["dense"], size=size, pad_mode="edge")
         conv_checks.check(rng, "conv", problem, "cpu")
@@ -142,7 +145,7 @@ def added(value, residual):
     return value + residual
 
 
-def test_new_sizes_share_their_scripts_until_one_recurs(rng, written):
+def test_new_sizes_share_their_command_lists_until_one_recurs(rng, written):
     weight = random_values(rng, (32, 16, 3, 3))
     sizes = rng.permutation(400)[:40, None] // [20, 1] % 20 + 40
     for size in sizes:
@@ -196,7 +199,7 @@ def test_cliffs(rng, written, operation, problem):
 @pytest.mark.parametrize("operation", ["conv", "conv_grad_image", "conv_grad_weight"])
 def test_wide_dilation_and_padded_copies(rng, monkeypatch, operation):
     for index in range(14):
-        monkeypatch.setattr(scripts, "_QUICK_KINDS", 1000 * (index % 2))
+        monkeypatch.setattr(schedule, "_QUICK_KINDS", 1000 * (index % 2))
         dilation = pick(rng, [1, 9, 20, 70])
         problem = layer(
             rng,
@@ -258,11 +261,11 @@ def test_weights_that_are_not_finite_amid_much_padding(rng, monkeypatch, along):
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
-def test_only_linux_is_asked_for_the_matrix_registers(monkeypatch, platform):
+def test_only_linux_is_asked_for_amx(monkeypatch, platform):
     with monkeypatch.context() as patch:
-        patch.setattr(matrices.host, "FEATURES", {"amx-int8", "amx-bf16"})
-        patch.setattr(matrices.host, "VECTOR_BYTES", 64)
-        patch.setattr(matrices.ctypes, "CDLL", None)
-        patch.setattr(matrices.sys, "platform", platform)
-        available = matrices.is_available.__wrapped__()
+        patch.setattr(amx.host, "FEATURES", {"amx-int8", "amx-bf16"})
+        patch.setattr(amx.host, "VECTOR_BYTES", 64)
+        patch.setattr(amx.ctypes, "CDLL", None)
+        patch.setattr(amx.sys, "platform", platform)
+        available = amx.is_available.__wrapped__()
     assert not available

@@ -8,19 +8,13 @@ import pytest
 
 import numcol
 from numcol.cpu import backend
-from numcol.cpu.conv import (
-    direct,
-    finishing,
-    packing,
-    products,
-    schemes,
-    scripts,
-    tiles,
-    transforms,
-    weight_gradient,
-    winograd,
-)
-from numcol.cpu.conv.schemes import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
+from numcol.cpu.conv import weight_gradient
+from numcol.cpu.conv.common import configs, epilogue, packing, schedule
+from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
+from numcol.cpu.conv.direct import indirection, tiles
+from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.conv.winograd import planner as winograd
+from numcol.cpu.conv.winograd import transforms
 from numcol.cpu.runtime import threads
 from numcol.ops.conv import operation as conv_operations
 from tests.support import conv_checks
@@ -38,16 +32,16 @@ SETTINGS = [
     (tiles, "_STREAMED_BYTES", [0, 1 << 30]),
     (direct, "_FEW_WINDOWS", [0, 0, 1 << 20]),
     (packing, "_CACHED_BYTES", [0]),
-    (scripts, "_CACHED_BYTES", [0, 1 << 30]),
+    (schedule, "_CACHED_BYTES", [0, 1 << 30]),
     (tiles, "_GROUP_RUN_BYTES", [64, 1024]),
     (tiles, "_LEAST_WINDOWS", [4, 48]),
-    (products, "_MOST_REGIONS", [0, 64, 64]),
+    (indirection, "_MOST_REGIONS", [0, 64, 64]),
     (packing, "_TILE_BYTES", [1, 1 << 20]),
-    (finishing, "_TILE_NUMBERS", [64, 4096]),
+    (epilogue, "_TILE_NUMBERS", [64, 4096]),
     (weight_gradient, "_SUMS_BYTES", [4096, 1 << 20]),
     (weight_gradient, "_GRADIENT_BYTES", [1024, 1 << 20]),
     (weight_gradient, "_LEAST_WINDOWS", [4, 64]),
-    (weight_gradient, "_SHARE_COST", [1]),
+    (weight_gradient, "_PARTIAL_COST", [1]),
     (weight_gradient, "_PLAIN_TILES", [4, 128]),
     (winograd, "_LEAST_CHANNELS", [0]),
     (winograd, "_DISTANT_BYTES", [0, 1 << 30]),
@@ -71,8 +65,8 @@ def tuned(rng, path=direct.conv, along=None):
         for module, name, choices in SETTINGS:
             patch.setattr(module, name, pick(rng, choices))
         if along is not None:
-            every = schemes.candidates
-            patch.setattr(schemes, "candidates", lambda plan: [s for s in every(plan) if s.along == along])
+            every = configs.candidates
+            patch.setattr(configs, "candidates", lambda plan: [s for s in every(plan) if s.along == along])
         conv_operations.convolution.cache_clear()
         try:
             with numcol.use_backend("cpu"):

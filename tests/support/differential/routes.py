@@ -10,7 +10,8 @@ import pytest
 from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend as cpu_paths
 from numcol.cpu.columns.shuffles import records
-from numcol.cpu.conv import direct, weight_gradient
+from numcol.cpu.conv import weight_gradient
+from numcol.cpu.conv.direct import planner as direct
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda.columns import locality
 from numcol.cuda.columns import paths as gpu_paths
@@ -114,7 +115,7 @@ class Route:
 
 
 def _name(path):
-    return f"{path.__module__.rpartition('.')[2]}.{path.__name__}"
+    return f"{path.__module__.removesuffix('.planner').rpartition('.')[2]}.{path.__name__}"
 
 
 def _forget_plans():

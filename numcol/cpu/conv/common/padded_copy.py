@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import numpy as np
 
 from numcol.core import indexmath
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv.scripts import Run, bytes_in, dense_steps
+from numcol.cpu.conv.common.schedule import Run, bytes_in, dense_steps
+from numcol.internals.numpy import address_of
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, Addresses
-from numcol.runtime.arrays.base import HOST, Array
-from numcol.runtime.arrays.numpy import NUMPY, address_of
 
 _MODES = {border: name for name, border in indexmath.BORDERS.items()}
 _MOST_GROWTH, _SMALL_BYTES = 8, 64 << 20  # of the copy: beside the image and the result, or in any case
@@ -38,11 +38,13 @@ def with_copy(plan: ConvPlan) -> tuple[ConvPlan, Callable[[Run], Run]]:
     )
     strides = tuple(step * (length > 1) for step, length in zip(steps, shape, strict=True))
     bits = np.dtype(f"u{image.dtype.itemsize}") if image.dtype.itemsize <= 8 else image.dtype
+    interface = {"version": 3, "shape": image.shape, "strides": image.strides, "typestr": bits.str}
 
     def copying(runner: Run) -> Run:
         def run(addresses: Addresses, stream: int) -> None:
-            pixels = Array(None, NUMPY, addresses[IMAGE], image.shape, image.strides, bits, HOST).numpy()
-            copy = np.pad(pixels.transpose(order), [pads[axis] for axis in order], _MODES[plan.border])  # type: ignore[call-overload]
+            owner = SimpleNamespace(__array_interface__=interface | {"data": (addresses[IMAGE], True)})
+            pixels = np.asarray(owner).transpose(order)
+            copy = np.pad(pixels, [pads[axis] for axis in order], _MODES[plan.border])  # type: ignore[call-overload]
             copy = np.ascontiguousarray(copy)
             runner([address_of(copy), *addresses[IMAGE + 1 :]], stream)
 

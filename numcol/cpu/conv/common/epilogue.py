@@ -17,9 +17,18 @@ from numba.core.datamodel import default_manager
 
 from numcol.core import tiles
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv import activations, elementwise, geometry, vectors
-from numcol.cpu.conv.elementwise import SIDE, Conversion
-from numcol.cpu.conv.scripts import Box, Job, Run, Script, Strided, cut, dense_steps, work_of
+from numcol.cpu.conv.common import activations, elementwise, geometry, vectors
+from numcol.cpu.conv.common.elementwise import SIDE, Conversion
+from numcol.cpu.conv.common.schedule import (
+    Box,
+    CommandList,
+    Run,
+    Strided,
+    TileGrid,
+    dense_steps,
+    split_axis,
+    work_of,
+)
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import scalars
 from numcol.jit.arithmetic import Finish, working
@@ -39,7 +48,7 @@ def changes_nothing(finish: Finish) -> bool:
 
 
 @functools.cache
-def _vector_finisher(finish: Finish) -> Compiled:
+def _vector_epilogue(finish: Finish) -> Compiled:
     kinds = finish.accumulator, *finish.operands
 
     def compute(builder: Any, *bits: Value) -> Value:
@@ -49,7 +58,7 @@ def _vector_finisher(finish: Finish) -> Compiled:
             value = activations.activate(builder, finish.epilogue.name, value, finish.value)
         return vectors.encode(builder, value, finish.value, finish.result)
 
-    return elementwise.compile_routine(
+    return elementwise.compile_microkernel(
         (finish.result, *kinds), compute, vectors.lanes_of(finish.value), finish
     )
 
@@ -99,7 +108,7 @@ def _numbers(
 
 
 @functools.cache
-def _flat_finisher(finish: Finish) -> Compiled:
+def _user_epilogue(finish: Finish) -> Compiled:
     single = finish.epilogue.numbers if finish.epilogue else ()
     kinds = (finish.accumulator, *map(working, finish.operands))[: 1 + len(finish.operands) - len(single)]
     read, read_single = _numbers(kinds), _numbers(single, len(kinds))
@@ -121,11 +130,11 @@ def _flat_finisher(finish: Finish) -> Compiled:
     return compile_function(rename(finish_all, finish))
 
 
-class _Tile:
+class _DenseArrays:
     """Makes arrays that are dense in the order of the result's memory."""
 
-    def __init__(self, script: Script, shape: Sequence[int], result: Strided) -> None:
-        self.script, self.shape = script, shape
+    def __init__(self, commands: CommandList, shape: Sequence[int], result: Strided) -> None:
+        self.commands, self.shape = commands, shape
         self.order = sorted(range(len(shape)), key=lambda axis: (shape[axis] == 1, abs(result.steps[axis])))
 
     def is_dense(self, array: Strided, dtype: np.dtype) -> bool:
@@ -135,52 +144,52 @@ class _Tile:
         )
 
     def empty(self, dtype: np.dtype) -> Strided:
-        return self.script.array(self.shape, self.order, dtype.itemsize)
+        return self.commands.array(self.shape, self.order, dtype.itemsize)
 
     def numbers(self, array: Strided, dtype: np.dtype) -> Strided:
         conversion = Conversion(dtype, working(dtype))
         elementwise.converter(conversion)  # so that a tile of another size finds it compiled
         if conversion.only_copies and self.is_dense(array, dtype):
-            self.script.touches(array, self.shape)
+            self.commands.prefetch(array, self.shape)
             return array
         dense = self.empty(conversion.target)
-        elementwise.convert(self.script, conversion, self.shape, dense, array)
+        elementwise.convert(self.commands, conversion, self.shape, dense, array)
         return dense
 
 
 def finish_tile(
-    script: Script, finish: Finish, shape: Sequence[int], sums: Strided, outputs: Sequence[Strided]
+    commands: CommandList, finish: Finish, shape: Sequence[int], sums: Strided, outputs: Sequence[Strided]
 ) -> None:
     """`outputs` are the result and the operands. For vector code, the sums may be the result itself."""
     result, *operands = outputs
-    tile = _Tile(script, shape, result)
+    tile = _DenseArrays(commands, shape, result)
     if not is_vector_code(finish):
         spread = len(operands) - len(finish.epilogue.numbers if finish.epilogue else ())
         arrays = [*map(tile.numbers, (sums, *operands[:spread]), (finish.accumulator, *finish.operands))]
         arrays += operands[spread:]  # the epilogue's own numbers are read once
         last = finish.returned == finish.result and tile.is_dense(result, finish.result)
         sums = result if last else tile.empty(finish.returned)
-        script.call(_flat_finisher(finish), [sums, *arrays], [math.prod(shape)])
+        commands.call(_user_epilogue(finish), [sums, *arrays], [math.prod(shape)])
         finish, operands = Finish(finish.returned, finish.result), []
     if changes_nothing(finish):
         if sums != result:
-            elementwise.convert(script, Conversion(finish.result, finish.result), shape, result, sums)
+            elementwise.convert(commands, Conversion(finish.result, finish.result), shape, result, sums)
         return
     if abs(sums.steps[tile.order[0]]) > SIDE * finish.accumulator.itemsize and sums != result:
         sums = tile.numbers(sums, finish.accumulator)  # transposing beats gathering
-    elementwise.apply(script, _vector_finisher(finish), shape, [result, sums, *operands])
+    elementwise.apply(commands, _vector_epilogue(finish), shape, [result, sums, *operands])
 
 
 def adder(dtype: np.dtype) -> Compiled:
     """The routine that adds two arrays."""
-    return _vector_finisher(Finish(dtype, dtype, (dtype,), biased=True))
+    return _vector_epilogue(Finish(dtype, dtype, (dtype,), biased=True))
 
 
 def of_sums(
     plan: ConvPlan,
     shape: Sequence[int],
     outputs: Sequence[Strided],
-    sums: Callable[[Script, Box], Strided],
+    sums: Callable[[CommandList, Box], Strided],
     source: Strided | None = None,
     terms: int = 1,
 ) -> Run:
@@ -188,22 +197,22 @@ def of_sums(
     arrays = [*outputs, *([source] if source else [])]
 
     def pieces(extents: Sequence[int]) -> float:
-        digits = (
+        dims = (
             sorted(zip(map(abs, array.steps), extents, strict=True)) for array in (outputs[0], arrays[-1])
         )
-        return sum(1 / tiles.contiguous_bytes(plan.finish.accumulator.itemsize, own) for own in digits)
+        return sum(1 / tiles.contiguous_bytes(plan.finish.accumulator.itemsize, own) for own in dims)
 
-    def write(script: Script, box: Box) -> None:
+    def write(commands: CommandList, box: Box) -> None:
         finish_tile(
-            script, plan.finish, [*map(len, box)], sums(script, box), [a.within(box) for a in outputs]
+            commands, plan.finish, [*map(len, box)], sums(commands, box), [a.within(box) for a in outputs]
         )
 
     extents = tiles.shrink(shape, lambda extents: math.prod(extents) <= _TILE_NUMBERS, pieces)
-    cuts = [
-        cut(size, extent, {array.buffer: array.steps[axis] for array in arrays})
+    splits = [
+        split_axis(size, extent, {array.buffer: array.steps[axis] for array in arrays})
         for axis, (size, extent) in enumerate(zip(shape, extents, strict=True))
     ]
-    return Job(plan, cuts, write).runner(work_of(0, terms * math.prod(shape), plan.finish.accumulator))
+    return TileGrid(plan, splits, write).runner(work_of(0, terms * math.prod(shape), plan.finish.accumulator))
 
 
 def apart(plan: ConvPlan) -> tuple[ConvPlan, Run]:
@@ -212,12 +221,12 @@ def apart(plan: ConvPlan) -> tuple[ConvPlan, Run]:
     if plan.finish.result != dtype:
         raise Unsuitable
     pointwise = tuple(PassDim(1, 1, 1, 0, size) for size in plan.result.shape[3:])
-    view = geometry.geometry(plan._replace(image=plan.result), pointwise)
+    view = geometry.view_of(plan._replace(image=plan.result), pointwise)
 
-    def sums(script: Script, box: Box) -> Strided:
+    def sums(commands: CommandList, box: Box) -> Strided:
         shape, result = [*map(len, box)], view.outputs[0].within(box)
-        copy = _Tile(script, shape, result).empty(dtype)
-        elementwise.convert(script, Conversion(dtype, dtype), shape, copy, result)
+        copy = _DenseArrays(commands, shape, result).empty(dtype)
+        elementwise.convert(commands, Conversion(dtype, dtype), shape, copy, result)
         return copy
 
     shape = *plan.result.shape[1:3], *view.windows

@@ -185,7 +185,7 @@ class Floats:
     def full(self, number: float) -> "Floats":
         return self._new(self._other(number))
 
-    def times_plus(self, factor: "Floats | float", term: "Floats | float") -> "Floats":
+    def fma(self, factor: "Floats | float", term: "Floats | float") -> "Floats":
         return self._new(multiply_add(self.builder, self.value, self._other(factor), self._other(term)))
 
     def choose(self, how: str, limit: float, then: "Floats | float", otherwise: "Floats") -> "Floats":
@@ -211,5 +211,5 @@ class Floats:
         """The constant term comes first."""
         total = self.full(coefficients[-1])
         for coefficient in coefficients[-2::-1]:
-            total = total.times_plus(self, coefficient)
+            total = total.fma(self, coefficient)
         return total

@@ -5,28 +5,29 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu.conv import dots, matrices, schemes
+from numcol.cpu.conv.common import configs, dot_products
+from numcol.cpu.conv.direct import amx
 from numcol.jit import host
 from tests.support import conv_checks
 from tests.support.cpu.conv import check, layer, tuned
 
 pytestmark = pytest.mark.skipif(not host.IS_X86, reason="needs an x86 processor")
 HAS_BFLOAT16 = host.VECTOR_BYTES == 64 and "avx512bf16" in host.FEATURES
-needs_amx = pytest.mark.skipif(not matrices.is_available(), reason="needs AMX")
+needs_amx = pytest.mark.skipif(not amx.is_available(), reason="needs AMX")
 needs_bfloat16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="needs AVX-512 for bfloat16")
 PAIRS = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8"), ("uint8", "uint8")]
 
 
-@pytest.fixture(autouse=True, params=[schemes.VECTORS, pytest.param(schemes.MATRICES, marks=needs_amx)])
+@pytest.fixture(autouse=True, params=[configs.IGEMM, pytest.param(configs.AMX, marks=needs_amx)])
 def _bundled(monkeypatch, request):
     """One shape of the microkernel is enough, and each is a compile."""
-    every = schemes.candidates
+    every = configs.candidates
 
     def bundling(plan):
         return [s for s in every(plan) if s.depth > 1 and s.kernel == request.param and s.shape.vectors == 2]
 
-    monkeypatch.setattr(schemes, "candidates", bundling)
-    monkeypatch.setattr(dots, "_has_fast_bfloat16", lambda: HAS_BFLOAT16)
+    monkeypatch.setattr(configs, "candidates", bundling)
+    monkeypatch.setattr(dot_products, "_has_fast_bfloat16", lambda: HAS_BFLOAT16)
 
 
 def check_layers(rng, *dtypes):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numcol.cpu.conv.vectors import Floats, at_least
+from numcol.cpu.conv.common.vectors import Floats, at_least
 from numcol.jit.primitives import Value
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -24,18 +24,16 @@ _HIGH_HALF = -(1 << 12)  # these bits of a float32 have an exact square
 def _exp_parts(x: Floats, small: Floats | None = None) -> tuple[Floats, Floats]:
     """(power, rest) with exp(x + small) == power * (1 + rest), where power is one of two."""
     x = x.at_least(_EXP_RANGE[0]).at_most(_EXP_RANGE[1])
-    shifted = x.times_plus(1 / math.log(2), _ROUNDER + _EXPONENT_BIAS)
+    shifted = x.fma(1 / math.log(2), _ROUNDER + _EXPONENT_BIAS)
     twos = shifted - (_ROUNDER + _EXPONENT_BIAS)
-    left = twos.times_plus(_LN2_HIGH - math.log(2), twos.times_plus(-_LN2_HIGH, x))
+    left = twos.fma(_LN2_HIGH - math.log(2), twos.fma(-_LN2_HIGH, x))
     left = left if small is None else left + small
-    return shifted.on_bits("shl", _MANTISSA_BITS), (left * left).times_plus(
-        left.polynomial(_EXPM1_SERIES), left
-    )
+    return shifted.on_bits("shl", _MANTISSA_BITS), (left * left).fma(left.polynomial(_EXPM1_SERIES), left)
 
 
 def _one_plus_exp(x: Floats) -> Floats:
     power, rest = _exp_parts(x)
-    return power.times_plus(rest + 1, 1)
+    return power.fma(rest + 1, 1)
 
 
 def _sigmoid(x: Floats) -> Floats:
@@ -48,7 +46,7 @@ def _silu(x: Floats) -> Floats:
 
 def _tanh(x: Floats) -> Floats:
     power, rest = _exp_parts(x.at_most(_TANH_IS_ONE).at_least(-_TANH_IS_ONE) * 2)
-    less_one = power.times_plus(rest, power - 1)
+    less_one = power.fma(rest, power - 1)
     return less_one / (less_one + 2)
 
 
@@ -72,7 +70,7 @@ def _gelu(x: Floats) -> Floats:
     high, inverse = size.on_bits("and_", _HIGH_HALF), x.full(1) / (size + _TAIL_SCALE)
     power, rest = _exp_parts(high * high * -0.5, (high - size) * (high + size) * 0.5)
     smooth = ((size - _TAIL_SCALE) * inverse).polynomial(_tail_series()) * (size * inverse)
-    return x.at_least(0) - smooth.times_plus(rest, smooth) * power
+    return x.at_least(0) - smooth.fma(rest, smooth) * power
 
 
 _FUNCTIONS: dict[str, Callable[[Floats], Floats]] = {

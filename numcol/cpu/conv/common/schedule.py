@@ -17,8 +17,16 @@ import numpy as np
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv import fetching, interpreter
-from numcol.cpu.conv.interpreter import CALL_WORDS, COUNTER_BYTES, SCRATCH, TABLE, TILE_WORDS, Call, Header
+from numcol.cpu.conv.common import interpreter, prefetch
+from numcol.cpu.conv.common.interpreter import (
+    COMMAND_WORDS,
+    COUNTER_BYTES,
+    SCRATCH,
+    TABLE,
+    TILE_WORDS,
+    Command,
+    Header,
+)
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import host
@@ -93,7 +101,7 @@ def dense_steps(shape: Sequence[int], order: Iterable[int], itemsize: int) -> tu
     return tuple(steps), itemsize
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     """The tiles along one axis."""
 
     firsts: list[range]  # the first tile of each kind
@@ -101,23 +109,25 @@ class Cut(NamedTuple):
     steps: Mapping[int, int]  # for each buffer that moves, its bytes from one index to the next
 
 
-def cut(total: int, extent: int, steps: Mapping[int, int], *alike: range) -> Cut:
+def split_axis(total: int, extent: int, steps: Mapping[int, int], *alike: range) -> Split:
     """Whole tiles that lie within one range of `alike` are of one kind, and every other has its own. The
     ranges rise, and by default there is one for all."""
-    runs: list[tuple[int, int]] = []
+    stretches: list[tuple[int, int]] = []
     done = 0
     for same in (*(alike or [range(total)]), range(total, total)):
         low = max(round_up(min(same.start, total), extent), done)
         count = max(0, (same.stop - low) // extent)
-        if len(runs) + (low - done) // extent > _MOST_KINDS:
+        if len(stretches) + (low - done) // extent > _MOST_KINDS:
             raise Unsuitable
-        runs += [(start, 1) for start in range(done, low, extent)] + [(low, count)] * (count > 0)
+        stretches += [(start, 1) for start in range(done, low, extent)] + [(low, count)] * (count > 0)
         done = low + count * extent
-    return Cut([range(start, min(start + extent, total)) for start, _ in runs], [n for _, n in runs], steps)
+    return Split(
+        [range(start, min(start + extent, total)) for start, _ in stretches], [n for _, n in stretches], steps
+    )
 
 
-def count_kinds(cuts: Iterable[Cut]) -> int:
-    return math.prod(len(axis.firsts) for axis in cuts)
+def count_kinds(splits: Iterable[Split]) -> int:
+    return math.prod(len(axis.firsts) for axis in splits)
 
 
 def is_quick_to_plan(kinds: int, work: int) -> bool:
@@ -125,18 +135,18 @@ def is_quick_to_plan(kinds: int, work: int) -> bool:
     return kinds <= _QUICK_KINDS + work // _KIND_WORK
 
 
-class Script:
+class CommandList:
     """The calls of one kind of tile."""
 
-    def __init__(self, job: "Job") -> None:
-        self.job = job
+    def __init__(self, grid: "TileGrid") -> None:
+        self.grid = grid
         self.words: list[int] = []
-        self.opening_words = 0
-        self.closing_start: int | None = None
+        self.setup_words = 0
+        self.teardown_start: int | None = None
         self.scratch_bytes = self._used_bytes = 0
-        self.runs = 0  # of the microkernel
+        self.prefetch_slots = 0  # of the microkernel
         self._boxes: list[tuple[Strided, Sequence[int]]] = []
-        self._opening_boxes = 0
+        self._setup_boxes = 0
 
     def allocate(self, size: int) -> int:
         start = self._used_bytes
@@ -157,7 +167,7 @@ class Script:
 
     def call(
         self,
-        routine: Compiled,
+        microkernel: Compiled,
         operands: Sequence[Strided],
         record: Iterable[int],
         loops: Sequence[Loop] = (),
@@ -166,63 +176,69 @@ class Script:
         loops = [loop for loop in loops if loop[0] != 1]
         rest = [*itertools.chain(*(operand[:2] for operand in operands), *loops, record)]
         turns = math.prod(loop[0] for loop in loops)
-        self.words += Call(routine.address, len(operands), len(loops), turns, CALL_WORDS + len(rest))
+        self.words += Command(
+            microkernel.address, len(operands), len(loops), turns, COMMAND_WORDS + len(rest)
+        )
         self.words += rest
 
-    def touches(self, array: Strided, shape: Sequence[int]) -> None:
+    def prefetch(self, array: Strided, shape: Sequence[int]) -> None:
         """Notes memory that is worth fetching beforehand."""
         if (
-            array.buffer not in self.job.cached
-            and self.closing_start is None
+            array.buffer not in self.grid.cached
+            and self.teardown_start is None
             and (array, shape) not in self._boxes
         ):
             self._boxes.append((array, shape))
 
     def requests(self) -> list[np.ndarray]:
         """For the opening and for the body."""
-        if not (self.runs and (boxes := self._boxes)):
+        if not (self.prefetch_slots and (boxes := self._boxes)):
             return [_NOTHING, _NOTHING]
-        opening, body = (
-            [need for array, shape in some for need in fetching.need(*array[:2], shape, array.steps)]
-            for some in (boxes[: self._opening_boxes], boxes[self._opening_boxes :])
+        setup, body = (
+            [
+                ranges_of
+                for array, shape in some
+                for ranges_of in prefetch.ranges_of(*array[:2], shape, array.steps)
+            ]
+            for some in (boxes[: self._setup_boxes], boxes[self._setup_boxes :])
         )
-        lines = fetching.lines_per_request(opening + body, self.runs)
-        return [fetching.requests(needs, lines) for needs in (opening, body)]
+        lines = prefetch.lines_per_request(setup + body, self.prefetch_slots)
+        return [prefetch.requests(ranges, lines) for ranges in (setup, body)]
 
-    def end_opening(self) -> None:
+    def end_setup(self) -> None:
         """What came before is run once for a batch of tiles, by each thread that has any of them."""
-        self.opening_words, self._opening_boxes = len(self.words), len(self._boxes)
+        self.setup_words, self._setup_boxes = len(self.words), len(self._boxes)
 
-    def start_closing(self) -> None:
+    def start_teardown(self) -> None:
         """What follows is run by the last tile of a batch only."""
-        self.closing_start = len(self.words)
+        self.teardown_start = len(self.words)
 
 
-class Job:
+class TileGrid:
     """Tiles that can run side by side: each box of `cuts`, with the last axis counting fastest."""
 
     def __init__(
         self,
         plan: ConvPlan,
-        cuts: Sequence[Cut],
-        write: Callable[[Script, Box], None],
-        fetches_arrays: bool = True,
+        splits: Sequence[Split],
+        write: Callable[[CommandList, Box], None],
+        prefetches_arrays: bool = True,
     ) -> None:
-        if count_kinds(cuts) > _MOST_KINDS:
+        if count_kinds(splits) > _MOST_KINDS:
             raise Unsuitable
         self.cached = {SCRATCH, TABLE}  # buffers that are not worth fetching
-        if not fetches_arrays or bytes_in(plan.image, plan.result) <= _CACHED_BYTES:
+        if not prefetches_arrays or bytes_in(plan.image, plan.result) <= _CACHED_BYTES:
             self.cached |= {IMAGE, RESULT}
         self._buffers = FIRST_OPERAND + len(plan.operands)
         self._parts = [np.zeros(_HEADER_WORDS + _ZERO_WORDS, np.int64)]
         self._words, self._scratch_bytes = len(self._parts[0]), 0
         self._scripts = []
-        for box in itertools.product(*(axis.firsts for axis in cuts)):
-            write(script := Script(self), box)
-            self._scripts.append(self._add_script(script))
+        for box in itertools.product(*(axis.firsts for axis in splits)):
+            write(commands := CommandList(self), box)
+            self._scripts.append(self._add_script(commands))
 
         kinds, shifts = np.zeros(1, np.int64), np.zeros((1, self._buffers), np.int64)
-        for axis in cuts:
+        for axis in splits:
             if axis.counts != [1]:
                 own = np.arange(len(axis.counts)).repeat(axis.counts)
                 moved = np.concatenate([np.arange(count) for count in axis.counts]) * len(axis.firsts[0])
@@ -249,18 +265,18 @@ class Job:
         self._words += words.size
         return 8 * (self._words - words.size)
 
-    def _add_script(self, script: Script) -> list[int]:
+    def _add_script(self, commands: CommandList) -> list[int]:
         """Tells where its closing starts, and then the fields of a `Tile` that follow the batch."""
-        self._scratch_bytes = max(self._scratch_bytes, script.scratch_bytes)
-        start = self.add(np.array(script.words, np.int64)) // 8
-        closing = start + len(script.words[: script.closing_start])
-        calls = start, start + script.opening_words, self._words
-        return [closing, *calls, *map(self.add, script.requests()), 8 * self._words]
+        self._scratch_bytes = max(self._scratch_bytes, commands.scratch_bytes)
+        start = self.add(np.array(commands.words, np.int64)) // 8
+        teardown = start + len(commands.words[: commands.teardown_start])
+        calls = start, start + commands.setup_words, self._words
+        return [teardown, *calls, *map(self.add, commands.requests()), 8 * self._words]
 
     def runner(
         self,
         work: int,
-        batches: np.ndarray | None = None,
+        sequences: np.ndarray | None = None,
         tasks: np.ndarray | None = None,
         room: int | None = None,
     ) -> Run:
@@ -271,14 +287,14 @@ class Job:
         edges = np.append(
             0, tiles + 1 if tasks is None else np.append(np.diff(tasks).nonzero()[0] + 1, len(tiles))
         )
-        return self._launcher(edges, self._records(tiles if batches is None else batches), work, room)
+        return self._launcher(edges, self._records(tiles if sequences is None else sequences), work, room)
 
-    def repeater(self, batches: np.ndarray, counted: int) -> Callable[[int, int], Run]:
+    def repeater(self, sequences: np.ndarray, counted: int) -> Callable[[int, int], Run]:
         """From a number of tiles and their work, the runner that goes through this job's again and again. The
         buffer `counted` moves on by one for each tile."""
-        records, self._parts = self._records(batches), [np.concatenate(self._parts)]
+        records, self._parts = self._records(sequences), [np.concatenate(self._parts)]
         change = np.zeros(records.shape[1], np.int64)
-        change[0], change[TILE_WORDS + counted] = batches[-1] + 1, len(self)
+        change[0], change[TILE_WORDS + counted] = sequences[-1] + 1, len(self)
 
         @functools.lru_cache(_MOST_REPEATERS)
         def runner(tiles: int, work: int) -> Run:
@@ -290,11 +306,11 @@ class Job:
         # Many sizes have as many tiles, and roughly as much work.
         return lambda tiles, work: runner(tiles, 1 << work.bit_length() >> 1)
 
-    def _records(self, batches: np.ndarray) -> np.ndarray:
-        last = np.append(batches[1:] != batches[:-1], True)
-        closing, opening, body, stop, *requests = np.array(self._scripts)[self._kinds].T
+    def _records(self, sequences: np.ndarray) -> np.ndarray:
+        last = np.append(sequences[1:] != sequences[:-1], True)
+        teardown, setup, body, stop, *requests = np.array(self._scripts)[self._kinds].T
         return np.column_stack(
-            [batches, opening, body, np.where(last, stop, closing), *requests, self.shifts]
+            [sequences, setup, body, np.where(last, stop, teardown), *requests, self.shifts]
         )
 
     def _launcher(self, edges: np.ndarray, records: np.ndarray, work: int, room: int | None) -> Run:

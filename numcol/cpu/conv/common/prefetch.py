@@ -25,7 +25,7 @@ _MOST_LINES = 16  # in a request: no core has many more misses under way
 _MOST_BYTES = 256 << 10  # for a tile: more would evict what is in use
 
 
-class Need(NamedTuple):
+class Ranges(NamedTuple):
     """Pieces of one buffer, all of one length."""
 
     buffer: int
@@ -33,7 +33,7 @@ class Need(NamedTuple):
     lines: int
 
 
-def need(buffer: int, offset: int, shape: Sequence[int], steps: Sequence[int]) -> list[Need]:
+def ranges_of(buffer: int, offset: int, shape: Sequence[int], steps: Sequence[int]) -> list[Ranges]:
     """A strided box as pieces, unless it is too large."""
     length, starts = 1, np.array([offset])
     for step, size in sorted(zip(steps, shape, strict=True), key=lambda axis: abs(axis[0])):
@@ -45,17 +45,17 @@ def need(buffer: int, offset: int, shape: Sequence[int], steps: Sequence[int]) -
         elif size > 1:
             starts = np.add.outer(np.arange(size) * abs(step), starts).ravel()
     lines = ceil_div(length, LINE) + (length > LINE)  # a long piece seldom starts on a line
-    return [Need(buffer, starts, lines)] if len(starts) * lines * LINE <= _MOST_BYTES else []
+    return [Ranges(buffer, starts, lines)] if len(starts) * lines * LINE <= _MOST_BYTES else []
 
 
-def lines_per_request(needs: Iterable[Need], runs: int) -> int:
+def lines_per_request(ranges: Iterable[Ranges], runs: int) -> int:
     """So that the requests are spread over all of a tile's runs."""
-    return min(_MOST_LINES, sum(len(each.starts) * each.lines for each in needs) // runs + 1)
+    return min(_MOST_LINES, sum(len(each.starts) * each.lines for each in ranges) // runs + 1)
 
 
-def requests(needs: Iterable[Need], most_lines: int) -> np.ndarray:
+def requests(ranges: Iterable[Ranges], most_lines: int) -> np.ndarray:
     parts = [np.zeros((0, REQUEST_WORDS), np.int64)]
-    for buffer, starts, lines in needs:
+    for buffer, starts, lines in ranges:
         firsts = np.arange(0, lines, most_lines)
         part = np.empty((len(starts), len(firsts), REQUEST_WORDS), np.int64)
         part[..., 0], part[..., 1] = buffer, starts[:, None] + firsts * LINE

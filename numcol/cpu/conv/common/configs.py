@@ -13,24 +13,25 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv import dots, finishing, geometry, marching, matrices, microkernel, vectors
-from numcol.cpu.conv.dots import Dot
-from numcol.cpu.conv.elementwise import SIDE, Conversion
-from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP
-from numcol.cpu.conv.microkernel import Shape
-from numcol.cpu.conv.scripts import Box, Loop, Script, Strided, round_up
+from numcol.cpu.conv.common import dot_products, epilogue, geometry, igemm, vectors
+from numcol.cpu.conv.common.dot_products import Dot
+from numcol.cpu.conv.common.elementwise import SIDE, Conversion
+from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP
+from numcol.cpu.conv.common.igemm import KernelShape
+from numcol.cpu.conv.common.schedule import Box, CommandList, Loop, Strided, round_up
+from numcol.cpu.conv.direct import amx, depthwise
 from numcol.jit import host
 from numcol.ops.conv.plan import ConvPlan, View
 
 ALONG_GROUPS, ALONG_FILTERS, ALONG_PIXELS = GROUP, CHANNEL, FIRST_PIXEL
-VECTORS, MARCHING, MATRICES = "vectors", "marching", "matrices"  # the first takes passes that cannot march
+IGEMM, DEPTHWISE, AMX = "igemm", "depthwise", "amx"  # the first takes passes that cannot march
 _MOST_FILTER_ROWS = 4
 # In cycles. A core does two products and two loads in each, and a product takes four from start to end.
 _LATENCY, _LOAD_CHARGE = 4, 0.1
 _STREAM_CHARGE = 0.15  # more, for a vector of the right factor, which comes from the second-level cache
-_MATRIX_CYCLES = 7  # for a block's term: four at best, but the factors come from the second-level cache
-_MOST_MATRIX_TERMS = 1 << 15  # it cannot carry, and a longer sum could err by as much as bfloat16's rounding
-_MARCHING_LOADS = 0.5  # for each product
+_AMX_CYCLES = 7  # for a block's term: four at best, but the factors come from the second-level cache
+_MOST_AMX_TERMS = 1 << 15  # it cannot carry, and a longer sum could err by as much as bfloat16's rounding
+_DEPTHWISE_LOADS = 0.5  # for each product
 _MISALIGNED = 0.5  # more loads, for a vector of pixels
 _COPY_PER_NUMBER, _TRANSPOSE_PER_NUMBER, _GATHER_PER_NUMBER = 0.2, 0.25, 1.0
 # Of filters: from here on, reading the pixels again for each few costs more than transposing.
@@ -42,10 +43,10 @@ _USUAL_ROW = 24  # windows
 _HAS_HALF_VECTORS = host.VECTOR_BYTES == 64 and "avx512vl" in host.FEATURES
 
 
-class Scheme(NamedTuple):
+class Config(NamedTuple):
     along: int
-    shape: Shape
-    kernel: str = VECTORS
+    shape: KernelShape
+    kernel: str = IGEMM
 
     @property
     def lanes(self) -> int:
@@ -70,12 +71,12 @@ class Scheme(NamedTuple):
     @property
     def channels(self) -> int:
         """How many the kernel takes at once."""
-        return self.depth * (matrices.SIDE if self.kernel == MATRICES else 1)
+        return self.depth * (amx.SIDE if self.kernel == AMX else 1)
 
     @property
     def joins_rows(self) -> bool:
         """Whether the kernel runs along a staged copy's pixels, halo and all."""
-        return self.along == ALONG_PIXELS or self.kernel == MATRICES
+        return self.along == ALONG_PIXELS or self.kernel == AMX
 
     @property
     def windows(self) -> int:
@@ -109,134 +110,130 @@ class Scheme(NamedTuple):
         groups, filters = plan.weight.shape[:2]
         return (
             not self.joins_rows
-            and finishing.is_vector_code(plan.finish)
+            and epilogue.is_vector_code(plan.finish)
             and plan.finish.result == self.shape.dtype
             and result.steps[self.along] == self.shape.dtype.itemsize
             and groups % self.groups == filters % self.filters == 0
         )
 
-    def scratch_sums(self, script: Script, box: Box) -> Strided:
+    def scratch_sums(self, commands: CommandList, box: Box) -> Strided:
         """For a box of groups, filters and windows."""
         groups, filters, *windows = map(len, box)
         shape = round_up(groups, self.groups), round_up(filters, self.filters), *windows
         order = self.along, GROUP + CHANNEL - self.along, *range(len(shape) - 1, CHANNEL, -1)
-        return script.array(shape, order, self.shape.dtype.itemsize)
+        return commands.array(shape, order, self.shape.dtype.itemsize)
 
 
-def _with_vectors(dtype: np.dtype, along: int, dot: Dot | None = None) -> list[Scheme]:
+def _with_vectors(dtype: np.dtype, along: int, dot: Dot | None = None) -> list[Config]:
     return [
-        Scheme(
-            along, Shape(dtype, microkernel.most_rows(dtype, count, dot), count, along == ALONG_GROUPS, dot)
+        Config(
+            along, KernelShape(dtype, igemm.most_rows(dtype, count, dot), count, along == ALONG_GROUPS, dot)
         )
         for count in range(1, _MOST_VECTORS + 1)
     ]
 
 
-def _ending_short(dtype: np.dtype, filters: int) -> list[Scheme]:
+def _with_half_tail(dtype: np.dtype, filters: int) -> list[Config]:
     """Those that take exactly so many filters, and so can write the result in place."""
     if dtypes.is_complex(dtype) or not _HAS_HALF_VECTORS:
         return []
     short = (
-        each._replace(shape=each.shape._replace(ends_short=True))
+        each._replace(shape=each.shape._replace(half_tail=True))
         for each in _with_vectors(dtype, ALONG_FILTERS)
     )
     return [each for each in short if each.filters == filters]
 
 
-def _with_filter_rows(dtype: np.dtype, filters: int) -> Scheme:
+def _with_filter_rows(dtype: np.dtype, filters: int) -> Config:
     rows = ceil_div(filters, ceil_div(filters, _MOST_FILTER_ROWS))
-    fitting = (
-        count for count in range(1, microkernel.MOST_ROWS + 1) if microkernel.most_rows(dtype, count) >= rows
-    )
-    return Scheme(ALONG_PIXELS, Shape(dtype, rows, microkernel.MOST_ROWS if rows == 1 else max(fitting)))
+    fitting = (count for count in range(1, igemm.MOST_ROWS + 1) if igemm.most_rows(dtype, count) >= rows)
+    return Config(ALONG_PIXELS, KernelShape(dtype, rows, igemm.MOST_ROWS if rows == 1 else max(fitting)))
 
 
-def _marching(plan: ConvPlan) -> list[Scheme]:
-    dtype, view = plan.product.accumulator, geometry.geometry(plan, plan.passes[-1])
-    if plan.weight.shape[2] > 1 or not marching.gait(dtype, view.dims):
+def _depthwise(plan: ConvPlan) -> list[Config]:
+    dtype, view = plan.product.accumulator, geometry.view_of(plan, plan.passes[-1])
+    if plan.weight.shape[2] > 1 or not depthwise.window_shape(dtype, view.dims):
         return []
-    return [_with_vectors(dtype, ALONG_GROUPS)[0]._replace(kernel=MARCHING)]
+    return [_with_vectors(dtype, ALONG_GROUPS)[0]._replace(kernel=DEPTHWISE)]
 
 
-def product_cycles(scheme: Scheme, groups: int, filters: int) -> float:
+def product_cycles(config: Config, groups: int, filters: int) -> float:
     """For each product that is wanted. Of equals, the shape with fewer loads wins."""
-    shape = scheme.shape
+    shape = config.shape
     products, loads = shape.rows * shape.vectors, float(shape.rows + shape.vectors)
-    if scheme.along == ALONG_PIXELS:
+    if config.along == ALONG_PIXELS:
         loads += shape.vectors * _MISALIGNED
-    elif scheme.kernel == MARCHING:
-        loads = shape.rows * _MARCHING_LOADS
+    elif config.kernel == DEPTHWISE:
+        loads = shape.rows * _DEPTHWISE_LOADS
     cycles = max(products / 2, loads / 2, _LATENCY) + _LOAD_CHARGE * loads + _STREAM_CHARGE * shape.vectors
-    if scheme.kernel == MATRICES:
-        cycles = _MATRIX_CYCLES
-    padded = round_up(groups, scheme.groups) * round_up(filters, scheme.filters)
+    if config.kernel == AMX:
+        cycles = _AMX_CYCLES
+    padded = round_up(groups, config.groups) * round_up(filters, config.filters)
     return cycles / (shape.rows * sum(shape.widths)) * padded / (groups * filters)
 
 
-def _moving_cycles(scheme: Scheme, view: View, whole: int) -> float:
+def _moving_cycles(config: Config, view: View, whole: int) -> float:
     """For each number that goes between an array and the scheme's layout, in which `whole` go together."""
     _, groups, channels, *_ = view.shape
     _, group_step, channel_step, *steps = (abs(step) or math.inf for step in view.strides)
     nearest = min(group_step, channel_step, *steps)
-    if scheme.along == ALONG_PIXELS:
+    if config.along == ALONG_PIXELS:
         if min(steps) == nearest:
             return _COPY_PER_NUMBER
         return 2 * _TRANSPOSE_PER_NUMBER if groups * channels >= SIDE else _GATHER_PER_NUMBER
-    step, count = (group_step, groups) if scheme.along == ALONG_GROUPS else (channel_step, channels)
-    if step == nearest and scheme.kernel == MATRICES:
+    step, count = (group_step, groups) if config.along == ALONG_GROUPS else (channel_step, channels)
+    if step == nearest and config.kernel == AMX:
         return _COPY_PER_NUMBER / 2
     if step == nearest:
         return _RAGGED_RUN / count if count % whole else 0
     return _TRANSPOSE_PER_NUMBER if count >= SIDE else _GATHER_PER_NUMBER
 
 
-def _cycles(plan: ConvPlan, scheme: Scheme) -> float:
+def _cycles(plan: ConvPlan, config: Config) -> float:
     """For each output. The image's size has next to no say, so a new one seldom compiles."""
     groups, filters, channels = plan.weight.shape[:3]
     dims = plan.passes[-1]
-    products: float = scheme.terms(channels) * math.prod(dim.kernel for dim in dims)
-    if scheme.along == ALONG_PIXELS and filters >= _MANY_VECTORS * scheme.lanes:
+    products: float = config.terms(channels) * math.prod(dim.kernel for dim in dims)
+    if config.along == ALONG_PIXELS and filters >= _MANY_VECTORS * config.lanes:
         return math.inf
-    if scheme.joins_rows:
+    if config.joins_rows:
         halos = ((dim.kernel - 1) * dim.dilation // dim.stride for dim in dims)
         products *= math.prod(1 + min(halo / _USUAL_ROW, 1) for halo in halos)
-        products *= scheme.lanes if all(dim.windows == 1 < dim.kernel for dim in dims) else 1
-    if scheme.shape.vectors > 2 and products * scheme.shape.vectors * host.VECTOR_BYTES >= _LARGE_PANEL:
+        products *= config.lanes if all(dim.windows == 1 < dim.kernel for dim in dims) else 1
+    if config.shape.vectors > 2 and products * config.shape.vectors * host.VECTOR_BYTES >= _LARGE_PANEL:
         products *= _LARGE_CHARGE
     pixels = channels / filters * math.prod(min(dim.stride, dim.kernel) for dim in dims)
-    moving = pixels * _moving_cycles(scheme, plan.image, scheme.groups)
-    moving += _moving_cycles(scheme, plan.result, scheme.shape.widths[-1])
-    return products * product_cycles(scheme, groups, filters) + moving
+    moving = pixels * _moving_cycles(config, plan.image, config.groups)
+    moving += _moving_cycles(config, plan.result, config.shape.widths[-1])
+    return products * product_cycles(config, groups, filters) + moving
 
 
-def _bundling(plan: ConvPlan) -> list[Scheme]:
+def _with_dot_products(plan: ConvPlan) -> list[Config]:
     dtype, found = plan.product.accumulator, []
     if plan.weight.shape[2] > 1:
-        if dot := dots.choose(plan.product):
+        if dot := dot_products.choose(plan.product):
             found += _with_vectors(dtype, ALONG_FILTERS, dot)
-        short = dtypes.is_integer(dtype) or math.prod(plan.weight.shape[2:]) <= _MOST_MATRIX_TERMS
-        if short and (dot := matrices.choose(plan.product)):
-            found.append(
-                Scheme(ALONG_FILTERS, Shape(dtype, matrices.ROWS, matrices.VECTORS, dot=dot), MATRICES)
-            )
+        short = dtypes.is_integer(dtype) or math.prod(plan.weight.shape[2:]) <= _MOST_AMX_TERMS
+        if short and (dot := amx.choose(plan.product)):
+            found.append(Config(ALONG_FILTERS, KernelShape(dtype, amx.ROWS, amx.BLOCK_VECTORS, dot=dot), AMX))
     return found
 
 
-def candidates(plan: ConvPlan) -> list[Scheme]:
+def candidates(plan: ConvPlan) -> list[Config]:
     dtype, filters = plan.product.accumulator, plan.weight.shape[1]
     across = *_with_vectors(dtype, ALONG_FILTERS), *_with_vectors(dtype, ALONG_GROUPS)
-    special = *_bundling(plan), *_ending_short(dtype, filters), *_marching(plan)
+    special = *_with_dot_products(plan), *_with_half_tail(dtype, filters), *_depthwise(plan)
     return [*across, *special, _with_filter_rows(dtype, filters)]
 
 
-def choose(plan: ConvPlan) -> Scheme:
-    return min(candidates(plan), key=lambda scheme: _cycles(plan, scheme))
+def choose(plan: ConvPlan) -> Config:
+    return min(candidates(plan), key=lambda config: _cycles(plan, config))
 
 
-def plain(plan: ConvPlan, *along: int) -> list[Scheme]:
+def plain(plan: ConvPlan, *along: int) -> list[Config]:
     """Those that take one number at a time through the microkernel, in whole vectors."""
     return [
         each
         for each in candidates(plan)
-        if each.along in along and each.kernel == VECTORS and each.depth == 1 and not each.shape.ends_short
+        if each.along in along and each.kernel == IGEMM and each.depth == 1 and not each.shape.half_tail
     ]

@@ -16,22 +16,22 @@ import numpy as np
 from numcol.core import indexmath
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv import elementwise
-from numcol.cpu.conv.elementwise import Conversion
-from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, GROUP, Geometry
-from numcol.cpu.conv.scripts import Box, Script, Strided, round_up
+from numcol.cpu.conv.common import elementwise
+from numcol.cpu.conv.common.elementwise import Conversion
+from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView
+from numcol.cpu.conv.common.schedule import Box, CommandList, Strided, round_up
 from numcol.ops.conv.plan import PassDim
 from numcol.ops.program import IMAGE
 
-_MOST_PIECES = 1024  # of one tile; more come only from padding that mirrors an axis again and again
+_MOST_SEGMENTS = 1024  # of one tile; more come only from padding that mirrors an axis again and again
 
 
-class Reading(NamedTuple):
+class PixelAccess(NamedTuple):
     first: Strided  # the first tap of the first window, with steps (groups, channels, *windows)
     taps: list[np.ndarray]  # along each axis, how far on each tap lies
 
 
-class _Strands(NamedTuple):
+class _Slices(NamedTuple):
     starts: Sequence[int]  # places, from the tile's first
     step: int
     length: int
@@ -41,27 +41,27 @@ class _Strands(NamedTuple):
         return len(self.starts) * self.length
 
 
-class _Piece(NamedTuple):
+class _Segment(NamedTuple):
     """Part of a strand: evenly spaced pixels of the image, or zeros."""
 
-    strand: int
+    which: int
     start: int
     length: int
     pixel: int  # -1 for zeros
     pixel_step: int
-    strands: int = 1  # so many strands have such a piece, each a dilation further on
+    slices: int = 1  # so many strands have such a piece, each a dilation further on
 
 
-class Copy(NamedTuple):
+class StagingBuffer(NamedTuple):
     """Room for a tile's pixels."""
 
     array: Strided  # (groups, channels, *places in a strand, *strands)
     shape: list[int]
-    strands: list[_Strands]
-    reading: Reading
+    slices: list[_Slices]
+    access: PixelAccess
 
 
-def in_place(script: Script, view: Geometry, box: Box) -> Reading:
+def in_place(commands: CommandList, view: PassView, box: Box) -> PixelAccess:
     """`box` has the groups, the channels and the windows."""
     groups, channels, *windows = box
     axes = list(zip(view.dims, view.image.steps[FIRST_PIXEL:], strict=True))
@@ -71,31 +71,33 @@ def in_place(script: Script, view: Geometry, box: Box) -> Reading:
         halo = max(indexmath.span(dim.kernel, dim.dilation) - dim.stride, 0) if span.start else 0
         fresh.append(range(max(start + halo, 0), min(start + indexmath.reach(len(span), *dim[:3]), size)))
     if all(fresh):
-        script.touches(view.image.within([groups, channels, *fresh]), [*map(len, (groups, channels, *fresh))])
+        commands.prefetch(
+            view.image.within([groups, channels, *fresh]), [*map(len, (groups, channels, *fresh))]
+        )
     steps = *view.image.steps[:FIRST_PIXEL], *(dim.stride * step for dim, step in axes)
-    return Reading(
+    return PixelAccess(
         view.image.at([groups.start, channels.start, *starts])._replace(steps=steps),
         [np.arange(dim.kernel) * (dim.dilation * step) for dim, step in axes],
     )
 
 
-def _strands(dim: PassDim, windows: int, adjacent: bool) -> _Strands:
+def _slices(dim: PassDim, windows: int, adjacent: bool) -> _Slices:
     """With `adjacent`, neighbouring windows must be neighbours in the copy."""
     kernel, stride, dilation = dim[:3]
     places, step = range(0, kernel * dilation, dilation), math.gcd(stride, dilation * (kernel > 1))
     choices = [
-        _Strands((0,), step, ceil_div(indexmath.reach(windows, kernel, stride, dilation), step)),
-        _Strands(
+        _Slices((0,), step, ceil_div(indexmath.reach(windows, kernel, stride, dilation), step)),
+        _Slices(
             tuple(sorted({place % stride for place in places[:stride]})),
             stride,
             windows + places[-1] // stride,
         ),
-        _Strands(places, stride, windows),
+        _Slices(places, stride, windows),
     ]
-    return min(choices[adjacent and step != stride :], key=lambda strands: strands.size)
+    return min(choices[adjacent and step != stride :], key=lambda slices: slices.size)
 
 
-def _mirrored(positions: range, size: int, border: int) -> Iterator[tuple[int, int, int]]:
+def _padding_segments(positions: range, size: int, border: int) -> Iterator[tuple[int, int, int]]:
     """(length, first pixel, step) for each evenly spaced stretch of what padding shows."""
     if border == indexmath.CONSTANT:
         yield len(positions), -1, 0
@@ -111,106 +113,108 @@ def _mirrored(positions: range, size: int, border: int) -> Iterator[tuple[int, i
 
 
 @functools.lru_cache(maxsize=64)  # a job's kinds of tile combine a few of each axis
-def _pieces(dim: PassDim, size: int, border: int, windows: range, strands: _Strands) -> list[_Piece]:
+def _segments(dim: PassDim, size: int, border: int, windows: range, slices: _Slices) -> list[_Segment]:
     first = windows.start * dim.stride - dim.before
     stop = first + indexmath.reach(len(windows), *dim[:3])
-    if isinstance(strands.starts, range) and first >= 0 and stop <= size:
-        return [_Piece(0, 0, strands.length, first, strands.step, dim.kernel)]
-    pieces: list[_Piece] = []
-    for strand, start in enumerate(strands.starts):
-        positions = range(first + start, stop, strands.step)[: strands.length]
-        low, high = indexmath.steps_within(positions.start, strands.step, 0, size, len(positions))
+    if isinstance(slices.starts, range) and first >= 0 and stop <= size:
+        return [_Segment(0, 0, slices.length, first, slices.step, dim.kernel)]
+    segments: list[_Segment] = []
+    for which, start in enumerate(slices.starts):
+        positions = range(first + start, stop, slices.step)[: slices.length]
+        low, high = indexmath.steps_within(positions.start, slices.step, 0, size, len(positions))
         at = 0
         for length, pixel, step in itertools.chain(
-            _mirrored(positions[:low], size, border),
-            [(high - low, positions.start + low * strands.step, strands.step)],
-            _mirrored(positions[high:], size, border),
+            _padding_segments(positions[:low], size, border),
+            [(high - low, positions.start + low * slices.step, slices.step)],
+            _padding_segments(positions[high:], size, border),
         ):
             if length:
-                pieces.append(_Piece(strand, at, length, pixel, step))
-            if len(pieces) > _MOST_PIECES:
+                segments.append(_Segment(which, at, length, pixel, step))
+            if len(segments) > _MOST_SEGMENTS:
                 raise Unsuitable
             at += length
-    return pieces
+    return segments
 
 
-def _tap_offsets(dim: PassDim, strands: _Strands, strand_step: int, step: int) -> np.ndarray:
+def _tap_offsets(dim: PassDim, slices: _Slices, slice_step: int, step: int) -> np.ndarray:
     places = np.arange(dim.kernel) * dim.dilation
-    if isinstance(strands.starts, range):
-        return np.arange(dim.kernel) * strand_step
-    return (
-        np.searchsorted(strands.starts, places % strands.step) * strand_step + places // strands.step * step
-    )
+    if isinstance(slices.starts, range):
+        return np.arange(dim.kernel) * slice_step
+    return np.searchsorted(slices.starts, places % slices.step) * slice_step + places // slices.step * step
 
 
 def allocate(
-    script: Script,
-    view: Geometry,
+    commands: CommandList,
+    view: PassView,
     how: Conversion,
     box: Box,
     innermost: int,
     lanes: int,
     adjacent: bool = False,
-) -> Copy:
+) -> StagingBuffer:
     """For what `box` reads, with the GROUP, CHANNEL or FIRST_PIXEL axes innermost. Vectors of `lanes` may be
     read along those, past their end."""
     groups, channels, *windows = box
-    strands = [_strands(dim, len(span), adjacent) for dim, span in zip(view.dims, windows, strict=True)]
+    slices = [_slices(dim, len(span), adjacent) for dim, span in zip(view.dims, windows, strict=True)]
     rank, itemsize = len(windows), how.target.itemsize
     shape = [
         len(groups),
         len(channels),
-        *(axis.length for axis in strands),
-        *(len(axis.starts) for axis in strands),
+        *(axis.length for axis in slices),
+        *(len(axis.starts) for axis in slices),
     ]
     pixel_axes = [
         *reversed(range(FIRST_PIXEL, FIRST_PIXEL + rank)),
         *reversed(range(FIRST_PIXEL + rank, len(shape))),
     ]
     if innermost == FIRST_PIXEL:
-        copy = script.array(shape, [*pixel_axes, CHANNEL, GROUP], itemsize)
-        script.allocate((lanes - 1) * itemsize)
-        elementwise.clear(script, how, [lanes - 1], copy.at([len(groups)])._replace(steps=(itemsize,)))
+        copy = commands.array(shape, [*pixel_axes, CHANNEL, GROUP], itemsize)
+        commands.allocate((lanes - 1) * itemsize)
+        elementwise.clear(commands, how, [lanes - 1], copy.at([len(groups)])._replace(steps=(itemsize,)))
     else:
         padded = [round_up(size, lanes) if axis == innermost else size for axis, size in enumerate(shape)]
-        copy = script.array(padded, [innermost, GROUP + CHANNEL - innermost, *pixel_axes], itemsize)
+        copy = commands.array(padded, [innermost, GROUP + CHANNEL - innermost, *pixel_axes], itemsize)
         if padded != shape:  # stale bits may be subnormal, which is slow
-            elementwise.clear(script, how, padded, copy)
-    axes = list(zip(view.dims, strands, copy.steps[-rank:], copy.steps[FIRST_PIXEL:-rank], strict=True))
+            elementwise.clear(commands, how, padded, copy)
+    axes = list(zip(view.dims, slices, copy.steps[-rank:], copy.steps[FIRST_PIXEL:-rank], strict=True))
     advances = (dim.stride // own.step * step for dim, own, _, step in axes)
     first = copy._replace(steps=(*copy.steps[:FIRST_PIXEL], *advances))
-    return Copy(copy, shape, strands, Reading(first, [_tap_offsets(*axis) for axis in axes]))
+    return StagingBuffer(copy, shape, slices, PixelAccess(first, [_tap_offsets(*axis) for axis in axes]))
 
 
-def fill(script: Script, view: Geometry, how: Conversion, box: Box, copy: Copy, zeros: bool = True) -> None:
+def fill(
+    commands: CommandList, view: PassView, how: Conversion, box: Box, copy: StagingBuffer, zeros: bool = True
+) -> None:
     """Without `zeros`, constant padding is left out."""
-    (groups, channels, *windows), (array, shape, strands, _) = box, copy
-    pieces = [
-        _pieces(dim, size, view.border, span, own)
-        for dim, size, span, own in zip(view.dims, view.sizes, windows, strands, strict=True)
+    (groups, channels, *windows), (array, shape, slices, _) = box, copy
+    segments = [
+        _segments(dim, size, view.border, span, own)
+        for dim, size, span, own in zip(view.dims, view.sizes, windows, slices, strict=True)
     ]
-    shown, rank = [[piece for piece in axis if piece.pixel >= 0] for axis in pieces], len(windows)
-    if math.prod(map(len, shown)) > _MOST_PIECES:
+    shown, rank = [[segment for segment in axis if segment.pixel >= 0] for axis in segments], len(windows)
+    if math.prod(map(len, shown)) > _MOST_SEGMENTS:
         raise Unsuitable
-    for axis, own in enumerate(pieces, FIRST_PIXEL):
-        for piece in own:
-            if piece.pixel < 0 and zeros:
+    for axis, own in enumerate(segments, FIRST_PIXEL):
+        for segment in own:
+            if segment.pixel < 0 and zeros:
                 slab = list(shape)
-                slab[axis], slab[axis + rank] = piece.length, 1
-                start = piece.start * array.steps[axis] + piece.strand * array.steps[axis + rank]
-                elementwise.clear(script, how, slab, array.shifted(start))
+                slab[axis], slab[axis + rank] = segment.length, 1
+                start = segment.start * array.steps[axis] + segment.which * array.steps[axis + rank]
+                elementwise.clear(commands, how, slab, array.shifted(start))
     plain, along = view.image.steps[:FIRST_PIXEL], view.image.steps[FIRST_PIXEL:]
     across = [dim.dilation * step for dim, step in zip(view.dims, along, strict=True)]
     for chosen in itertools.product(*shown):
-        strand, starts, lengths, pixels, steps, counts = zip(*chosen, strict=True)
+        which, starts, lengths, pixels, steps, counts = zip(*chosen, strict=True)
         offset = view.image.at([groups.start, channels.start, *pixels]).offset
         source = Strided(IMAGE, offset, (*plain, *map(operator.mul, along, steps), *across))
-        target = array.at([0, 0, *starts, *strand])
-        elementwise.convert(script, how, [*shape[:FIRST_PIXEL], *lengths, *counts], target, source)
+        target = array.at([0, 0, *starts, *which])
+        elementwise.convert(commands, how, [*shape[:FIRST_PIXEL], *lengths, *counts], target, source)
 
 
-def stage(script: Script, view: Geometry, how: Conversion, box: Box, innermost: int, lanes: int) -> Reading:
+def stage(
+    commands: CommandList, view: PassView, how: Conversion, box: Box, innermost: int, lanes: int
+) -> PixelAccess:
     """Copies what `box` reads."""
-    copy = allocate(script, view, how, box, innermost, lanes)
-    fill(script, view, how, box, copy)
-    return copy.reading
+    copy = allocate(commands, view, how, box, innermost, lanes)
+    fill(commands, view, how, box, copy)
+    return copy.access

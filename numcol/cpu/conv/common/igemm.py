@@ -16,11 +16,11 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv import dots, ending, fetching, vectors
-from numcol.cpu.conv.dots import Dot
-from numcol.cpu.conv.ending import PLAIN, Ending
-from numcol.cpu.conv.interpreter import TABLE, routine
-from numcol.cpu.conv.scripts import Job, Loop, Script, Strided, even_extent
+from numcol.cpu.conv.common import dot_products, prefetch, register_epilogue, vectors
+from numcol.cpu.conv.common.dot_products import Dot
+from numcol.cpu.conv.common.interpreter import TABLE, microkernel
+from numcol.cpu.conv.common.register_epilogue import NO_EPILOGUE, RegisterEpilogue
+from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided, TileGrid, even_extent
 from numcol.cpu.primitives.loops import first_match, fold, repeat
 from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime.compiler import Compiled
@@ -31,24 +31,29 @@ from numcol.jit.tables import words_at
 
 MOST_ROWS = 8  # each takes a general register; so many sums also hide the latency of two FMA units
 UNROLLED = 4  # terms: a core that two threads share is short of instructions, not of products
-_LEAST_BANDS = 2  # that look ahead: the hardware keeps up with a single one
-RUN_WORDS, BAND_WORDS = 3, 3  # a kernel that carries has one more for each run: whether it ends a block
+_LEAST_BLOCKS = 2  # that look ahead: the hardware keeps up with a single one
+RUN_WORDS, BLOCK_WORDS = 3, 3  # a kernel that carries has one more for each run: whether it ends a block
 PLAIN_TERMS = 1280  # a float32 sum of so many errs by up to 3e-5 if all are equal, and else far less
 _DEEP_TERMS = 1 << 14  # beyond any usual layer's, whose speed counts for more
-BLOCK, _SHORT_BLOCK = 256, 64  # terms. A kernel that waits for its loads has time to carry more often
+KAHAN_TERMS, _FEW_KAHAN_TERMS = (
+    256,
+    64,
+)  # terms. A kernel that waits for its loads has time to carry more often
 LONGEST_RUN = 2048 // host.VECTOR_BYTES  # one request for each run must keep up with what the rows read
 
 
-class Shape(NamedTuple):
+class KernelShape(NamedTuple):
     dtype: np.dtype
     rows: int  # at most
     vectors: int
     lanewise: bool = False
     dot: Dot | None = None
-    looks_ahead: bool = False  # the bands share out fetching as much again of the right factor, which follows
+    prefetches_right: bool = (
+        False  # the bands share out fetching as much again of the right factor, which follows
+    )
     resumes: bool = False  # sums that are there come first, so that one made in parts rounds as if whole
-    ends_short: bool = False  # whether the last vector is half as wide as a register
-    carries: bool = False
+    half_tail: bool = False  # whether the last vector is half as wide as a register
+    compensated: bool = False
 
     @property
     def lanes(self) -> int:
@@ -57,7 +62,7 @@ class Shape(NamedTuple):
     @property
     def widths(self) -> list[int]:
         """The lanes of each vector."""
-        return [*[self.lanes] * (self.vectors - 1), self.lanes // (1 + self.ends_short)]
+        return [*[self.lanes] * (self.vectors - 1), self.lanes // (1 + self.half_tail)]
 
     @property
     def row_bytes(self) -> int:
@@ -69,31 +74,31 @@ class Shape(NamedTuple):
 
     @property
     def block(self) -> int:
-        return _SHORT_BLOCK if 1 in (self.rows, self.vectors) else BLOCK
+        return _FEW_KAHAN_TERMS if 1 in (self.rows, self.vectors) else KAHAN_TERMS
 
-    def for_sums_of(self, terms: int, parts: int = 1) -> "Shape":
+    def for_sums_of(self, terms: int, parts: int = 1) -> "KernelShape":
         """A sum has some `parts` of so many terms, each of which is a call of the kernel."""
-        most = BLOCK if self.block == _SHORT_BLOCK else PLAIN_TERMS
+        most = KAHAN_TERMS if self.block == _FEW_KAHAN_TERMS else PLAIN_TERMS
         return self._replace(
-            carries=(terms > most or terms * parts > _DEEP_TERMS) and not dtypes.is_integer(self.dtype)
+            compensated=(terms > most or terms * parts > _DEEP_TERMS) and not dtypes.is_integer(self.dtype)
         )
 
 
 class _Record(NamedTuple):
-    first_band: Any
-    bands: Any
+    first_block: Any
+    row_blocks: Any
     left_step: Any  # along a run
     right_step: Any
     dense: Any  # whether the terms lie end to end in both factors
     right_bytes: Any  # these three are for a kernel that looks ahead
     share: Any  # of each band
-    fetch_step: Any
+    prefetch_step: Any
     vector_step: Any  # in the sums
     adds: Any  # to the sums that are there
     biased: Any
-    rectifies: Any
+    relu: Any
     floor: Any  # zero: as a constant, LLVM would take two instructions for the maximum
-    streams: Any
+    non_temporal: Any
     repeats: Any  # of each band, with the four steps that follow
     left_repeat: Any
     right_repeat: Any
@@ -103,11 +108,13 @@ class _Record(NamedTuple):
 
 def most_rows(dtype: np.dtype, count: int, dot: Dot | None = None) -> int:
     """Beside the sums, registers hold `count` vectors of the right factor and one of the left."""
-    factors = (count + 1) * (2 if dtypes.is_complex(dtype) else 1) + dots.spare_registers(dot)
+    factors = (count + 1) * (2 if dtypes.is_complex(dtype) else 1) + dot_products.spare_registers(dot)
     return min(MOST_ROWS, (vectors.registers() - factors) // count)
 
 
-def _products(builder: Any, shape: Shape, lefts: list[Value], right: Value, sums: list[Value]) -> list[Value]:
+def _products(
+    builder: Any, shape: KernelShape, lefts: list[Value], right: Value, sums: list[Value]
+) -> list[Value]:
     """Adds one term to every sum. (a + bi) * w is a * w + b * (i * w), so complex ones take two products."""
     dtype, lanes = shape.dtype, shape.lanes
     kind = vectors.number_type(dtype, lanes)
@@ -128,21 +135,21 @@ def _products(builder: Any, shape: Shape, lefts: list[Value], right: Value, sums
                 value = splat(builder, emit_load(builder, address, kind.element), kind.count)
             for index, factor in enumerate(factors, row * shape.vectors):
                 if shape.dot:
-                    sums[index] = dots.multiply_add(builder, shape.dot, value, factor, sums[index])
+                    sums[index] = dot_products.multiply_add(builder, shape.dot, value, factor, sums[index])
                 else:
                     fitted = vectors.cut_to(builder, value, factor)
                     sums[index] = vectors.multiply_add(builder, fitted, factor, sums[index])
     return sums
 
 
-def _fetches(shape: Shape) -> int:
+def _prefetches(shape: KernelShape) -> int:
     """For each term, if the kernel looks ahead."""
-    return ceil_div(shape.row_bytes, _LEAST_BANDS * host.LINE)
+    return ceil_div(shape.row_bytes, _LEAST_BLOCKS * host.LINE)
 
 
 def _add_run(
     builder: Any,
-    shape: Shape,
+    shape: KernelShape,
     record: _Record,
     lefts: list[Value],
     run: list[Value],
@@ -156,10 +163,10 @@ def _add_run(
         def add(_: Value, left: Value, right: Value, ahead: Value, *before: Value) -> list[Value]:
             sums = list(before)
             for _ in range(count):
-                if shape.looks_ahead and count > 1:
-                    for _ in range(_fetches(shape)):
+                if shape.prefetches_right and count > 1:
+                    for _ in range(_prefetches(shape)):
                         fetch_line(builder, ahead)
-                        ahead = builder.add(ahead, record.fetch_step)
+                        ahead = builder.add(ahead, record.prefetch_step)
                 sums = _products(builder, shape, [builder.add(row, left) for row in lefts], right, sums)
                 left, right = builder.add(left, left_step), builder.add(right, right_step)
             return [left, right, ahead, *sums]
@@ -187,7 +194,7 @@ def changed_if(
     return merged
 
 
-def _spread(builder: Any, shape: Shape, record: _Record, rows: list[Value]) -> list[Value]:
+def _vector_addresses(builder: Any, shape: KernelShape, record: _Record, rows: list[Value]) -> list[Value]:
     """The address of each vector of these rows of the sums."""
     step = record.vector_step if shape.lanewise else I64(host.VECTOR_BYTES)
     return [at for row in rows for at in vectors.spaced(builder, row, step, shape.vectors)]
@@ -212,77 +219,87 @@ def _carry(builder: Any, places: list[Value], sums: list[Value]) -> list[Value]:
 
 
 def _store(
-    builder: Any, shape: Shape, record: _Record, places: list[Value], bias: Value, sums: list[Value]
+    builder: Any, shape: KernelShape, record: _Record, places: list[Value], bias: Value, sums: list[Value]
 ) -> None:
-    def rectified() -> list[Value]:
-        floor = ending.floor_vector(builder, record.floor, shape.dtype)
+    def with_relu() -> list[Value]:
+        floor = register_epilogue.floor_vector(builder, record.floor, shape.dtype)
         return [
             vectors.at_least(builder, total, vectors.cut_to(builder, floor, total), shape.dtype)
             for total in sums
         ]
 
     if not shape.resumes:
-        sums = _plus_if(builder, I64(1) if shape.carries else record.adds, sums, places)
-    biases = _spread(builder, shape, record, [bias]) * (len(sums) // shape.vectors)
+        sums = _plus_if(builder, I64(1) if shape.compensated else record.adds, sums, places)
+    biases = _vector_addresses(builder, shape, record, [bias]) * (len(sums) // shape.vectors)
     sums = _plus_if(builder, record.biased, sums, biases)
     if not dtypes.is_complex(shape.dtype):
-        sums = changed_if(builder, builder.icmp_signed("!=", record.rectifies, I64(0)), sums, rectified)
-    ending.store(builder, ending.can_stream(builder, record.streams, places[0]), places, sums)
+        sums = changed_if(builder, builder.icmp_signed("!=", record.relu, I64(0)), sums, with_relu)
+    register_epilogue.store(
+        builder, register_epilogue.can_bypass_cache(builder, record.non_temporal, places[0]), places, sums
+    )
 
 
-def _band(
-    builder: Any, shape: Shape, rows: int, record: _Record, band: Value, cursors: Value, ahead: Value
+def _row_block(
+    builder: Any,
+    shape: KernelShape,
+    rows: int,
+    record: _Record,
+    block_entry: Value,
+    cursors: Value,
+    ahead: Value,
 ) -> None:
     left, right, target, bias, table = words_at(builder, cursors, 5)
-    _, first_run, last_run, *offsets = words_at(builder, band, BAND_WORDS + rows)
+    _, first_run, last_run, *offsets = words_at(builder, block_entry, BLOCK_WORDS + rows)
     lefts = [builder.add(left, offset) for offset in offsets]
     runs = builder.add(table, first_run), builder.add(table, last_run)
     starts = I64(0), right, target, bias
     with repeat(builder, record.repeats, starts, record[-4:]) as (moved, right, target, bias):
 
         def add_run(run: Value, *carried: Value) -> list[Value]:
-            fetching.make_request(builder, cursors)
+            prefetch.make_request(builder, cursors)
             left_start, right_start, terms = words_at(builder, run, RUN_WORDS)
             starts = builder.add(moved, left_start), builder.add(right, right_start)
             ahead, *sums = _add_run(builder, shape, record, lefts, [*starts, terms], carried)
-            if shape.carries:
+            if shape.compensated:
                 ends_block = builder.icmp_signed("!=", words_at(builder, run, RUN_WORDS + 1)[-1], I64(0))
                 sums = changed_if(builder, ends_block, sums, lambda: _carry(builder, places(), sums))
             return [ahead, *sums]
 
         def places() -> list[Value]:
             """Read where they are needed, or they would take registers from the products."""
-            offsets = words_at(builder, band, BAND_WORDS + shape.rows + rows)[-rows:]
-            return _spread(builder, shape, record, [builder.add(target, offset) for offset in offsets])
+            offsets = words_at(builder, block_entry, BLOCK_WORDS + shape.rows + rows)[-rows:]
+            return _vector_addresses(
+                builder, shape, record, [builder.add(target, offset) for offset in offsets]
+            )
 
         sums = [kind(None) for kind in shape.kinds] * rows
         if shape.resumes:
             sums = _plus_if(builder, record.adds, sums, places())
-        if shape.carries:
+        if shape.compensated:
             with builder.if_then(builder.icmp_signed("==", record.adds, I64(0))):
                 for at, zero in zip(places(), sums, strict=True):
                     emit_store(builder, at, zero)
         _, *sums = fold(
-            builder, *runs, 8 * (RUN_WORDS + shape.carries), [builder.add(right, ahead), *sums], add_run
+            builder, *runs, 8 * (RUN_WORDS + shape.compensated), [builder.add(right, ahead), *sums], add_run
         )
         _store(builder, shape, record, places(), bias, sums)
 
 
 @functools.cache
-def compiled(shape: Shape) -> Compiled:
+def compiled(shape: KernelShape) -> Compiled:
     def emit(builder: Any, address: Value, cursors: Value) -> None:
         record = _Record(*words_at(builder, address, len(_Record._fields)))
-        first = builder.add(words_at(builder, cursors, 5)[-1], record.first_band)
-        steps = I64(8 * (BAND_WORDS + 2 * shape.rows)), record.share
-        with repeat(builder, record.bands, [first, record.right_bytes], steps) as (band, ahead):
-            height = emit_load(builder, band, I64)
+        first = builder.add(words_at(builder, cursors, 5)[-1], record.first_block)
+        steps = I64(8 * (BLOCK_WORDS + 2 * shape.rows)), record.share
+        with repeat(builder, record.row_blocks, [first, record.right_bytes], steps) as (block_entry, ahead):
+            height = emit_load(builder, block_entry, I64)
             with first_match(builder) as case:
                 for rows in range(shape.rows, 0, -1):
                     with case(builder.icmp_signed("==", height, I64(rows))):
-                        _band(builder, shape, rows, record, band, cursors, ahead)
-        ending.end_streams(builder, record.streams)
+                        _row_block(builder, shape, rows, record, block_entry, cursors, ahead)
+        register_epilogue.fence_if(builder, record.non_temporal)
 
-    return routine(emit, "multiply", shape)
+    return microkernel(emit, "multiply", shape)
 
 
 class Region(NamedTuple):
@@ -294,7 +311,7 @@ class Region(NamedTuple):
     right_terms: np.ndarray
 
 
-class Terms(NamedTuple):
+class KLoop(NamedTuple):
     """The innermost loop of a sum."""
 
     length: int
@@ -302,20 +319,20 @@ class Terms(NamedTuple):
     right_step: int
 
 
-class Bands(NamedTuple):
+class RowBlocks(NamedTuple):
     """Regions, as the kernel reads them: cut into bands of rows that fit the registers."""
 
-    shape: Shape
+    shape: KernelShape
     record: tuple[int, ...]
     runs: int  # of all the bands
 
     def multiply(
         self,
-        script: Script,
+        commands: CommandList,
         operands: Sequence[Strided],
         inner: Loop = (1, 0, 0, 0),
         outer: Sequence[Loop] = (),
-        end: Ending = PLAIN,
+        fused: RegisterEpilogue = NO_EPILOGUE,
         adds: bool = False,
         call: Callable[..., None] | None = None,
     ) -> None:
@@ -323,18 +340,27 @@ class Bands(NamedTuple):
 
         The vectors of a lanewise kernel are filters, which the sums have as their second axis.
         """
-        script.runs += self.runs * math.prod(loop[0] for loop in (inner, *outer))
+        commands.prefetch_slots += self.runs * math.prod(loop[0] for loop in (inner, *outer))
         vector_step = operands[-1].steps[1] if self.shape.lanewise else host.VECTOR_BYTES
         inner, *outer = ((*loop, 0)[:5] for loop in (inner, *outer))
-        (call or script.call)(
+        (call or commands.call)(
             compiled(self.shape),
-            [*operands, end.bias or Strided(TABLE, 0), Strided(TABLE, 0)],
-            [*self.record, vector_step, adds, end.bias is not None, end.rectifies, 0, end.streams, *inner],
+            [*operands, fused.bias or Strided(TABLE, 0), Strided(TABLE, 0)],
+            [
+                *self.record,
+                vector_step,
+                adds,
+                fused.bias is not None,
+                fused.relu,
+                0,
+                fused.non_temporal,
+                *inner,
+            ],
             [(*loop, 0) for loop in outer],
         )
 
 
-def _run_edges(region: Region, terms: Terms) -> np.ndarray:
+def _run_edges(region: Region, terms: KLoop) -> np.ndarray:
     """Terms that continue each other share a run."""
     left, right = region.left_terms, region.right_terms
     starts = np.ones(len(left) + 1, bool)
@@ -344,7 +370,7 @@ def _run_edges(region: Region, terms: Terms) -> np.ndarray:
     return starts.nonzero()[0]
 
 
-def _runs_in_blocks(region: Region, terms: Terms, block: int, row: int) -> np.ndarray:
+def _runs_in_blocks(region: Region, terms: KLoop, block: int, row: int) -> np.ndarray:
     """A block is some whole rows of so many terms, or part of one. Which runs continue each other depends on
     a tile's extents, and so must have no say."""
     total, period = len(region.left_terms) * terms.length, row * max(block // row, 1)
@@ -360,12 +386,12 @@ def _runs_in_blocks(region: Region, terms: Terms, block: int, row: int) -> np.nd
     return np.column_stack([left, right + offset * terms.right_step, lengths[kept], ends_block])
 
 
-def _runs(region: Region, terms: Terms) -> np.ndarray:
+def _runs(region: Region, terms: KLoop) -> np.ndarray:
     left, right, edges = region.left_terms, region.right_terms, _run_edges(region, terms)
     return np.array([left[edges[:-1]], right[edges[:-1]], (edges[1:] - edges[:-1]) * terms.length]).T
 
 
-def _shortened(runs: np.ndarray, terms: Terms) -> np.ndarray:
+def _shortened(runs: np.ndarray, terms: KLoop) -> np.ndarray:
     if not len(runs) or (longest := runs[:, 2].max()) <= LONGEST_RUN:
         return runs
     length, steps = even_extent(longest, LONGEST_RUN, UNROLLED), (terms.left_step, terms.right_step, -1, 0)
@@ -375,13 +401,13 @@ def _shortened(runs: np.ndarray, terms: Terms) -> np.ndarray:
     return np.asarray(pieces[pieces[..., 2] > 0])
 
 
-def bands(
-    job: Job, shape: Shape, regions: Iterable[Region], terms: Terms, row: int = 1, block: int = 0
-) -> Bands:
+def row_blocks(
+    grid: TileGrid, shape: KernelShape, regions: Iterable[Region], terms: KLoop, row: int = 1, block: int = 0
+) -> RowBlocks:
     """For a kernel that carries: runs mostly end after every `row` terms, and `block` overrides its own."""
     parts, total = [], 0
     for region in regions:
-        if shape.carries:
+        if shape.compensated:
             runs = _runs_in_blocks(region, terms, block or shape.block, row)
         else:
             runs = _runs(region, terms)
@@ -389,19 +415,19 @@ def bands(
         count = ceil_div(rows, shape.rows)
         edges = np.arange(count + 1) * rows // count
         members = edges[:-1, None] + np.arange(shape.rows)
-        part = np.empty((count, BAND_WORDS + 2 * shape.rows), np.int64)
-        start = job.add(runs)
+        part = np.empty((count, BLOCK_WORDS + 2 * shape.rows), np.int64)
+        start = grid.add(runs)
         part[:, 0], part[:, 1], part[:, 2] = edges[1:] - edges[:-1], start, start + 8 * runs.size
-        part[:, BAND_WORDS : -shape.rows] = region.left_rows.take(members, mode="clip")
+        part[:, BLOCK_WORDS : -shape.rows] = region.left_rows.take(members, mode="clip")
         part[:, -shape.rows :] = region.sums_rows.take(members, mode="clip")
         parts.append(part)
         total += count * len(runs)
     table = np.concatenate(parts)
     table = table[table[:, -shape.rows].argsort()]  # so that memory is walked once, in order
     dense = terms[1:] == (shape.dtype.itemsize, shape.row_bytes)
-    right_bytes, sharers = terms.length * terms.right_step, max(len(table), _LEAST_BANDS)
-    ahead = right_bytes, right_bytes // sharers, ceil_div(terms.right_step, sharers * _fetches(shape))
-    return Bands(shape, (job.add(table), len(table), *terms[1:], dense, *ahead), total)
+    right_bytes, sharers = terms.length * terms.right_step, max(len(table), _LEAST_BLOCKS)
+    ahead = right_bytes, right_bytes // sharers, ceil_div(terms.right_step, sharers * _prefetches(shape))
+    return RowBlocks(shape, (grid.add(table), len(table), *terms[1:], dense, *ahead), total)
 
 
 def offsets(axes: Iterable[np.ndarray]) -> np.ndarray:

@@ -18,10 +18,10 @@ import numpy as np
 from llvmlite import ir
 
 from numcol.core import dtypes
-from numcol.cpu.conv import dots, fetching
-from numcol.cpu.conv.dots import Dot
-from numcol.cpu.conv.interpreter import TABLE, routine
-from numcol.cpu.conv.scripts import Loop, Script, Strided
+from numcol.cpu.conv.common import dot_products, prefetch
+from numcol.cpu.conv.common.dot_products import Dot
+from numcol.cpu.conv.common.interpreter import TABLE, microkernel
+from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided
 from numcol.cpu.primitives.loops import repeat
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import host
@@ -30,7 +30,7 @@ from numcol.jit.primitives import I64, Value, assembly
 from numcol.jit.tables import words_at
 
 SIDE = 16  # the rows of a register, and the 32-bit words in a row
-ROWS, VECTORS = 2 * SIDE, 2  # of a block
+ROWS, BLOCK_VECTORS = 2 * SIDE, 2  # of a block
 _ROW_BYTES, _REGISTERS = 4 * SIDE, 8
 _PIXELS, _WEIGHTS = 4, 6  # the first of two registers each; the sums have those before
 # Palette 1, then from byte 16 on each register's width, and from byte 48 on its height.
@@ -71,7 +71,7 @@ def choose(product: Product) -> Dot | None:
     factors = product.image, product.weight
     if product.accumulator == INT32:
         dot = Dot(*(np.dtype(np.int8 if dtype.kind == "i" else np.uint8) for dtype in factors))
-    elif dots.fits_bfloat16(product):
+    elif dot_products.fits_bfloat16(product):
         dot = Dot(*[dtypes.named("bfloat16")] * 2)
     else:
         return None
@@ -86,7 +86,7 @@ def _block(builder: Any, dot: Dot, record: _Record, cursors: Value, addresses: S
     pixels, weights, sums, table = addresses
     signs = "".join("s" if dtype.kind == "i" else "u" for dtype in dot)
     product = f"tdpb{signs}d" if dtypes.is_integer(dot.image) else "tdpbf16ps"
-    quarters = list(enumerate(itertools.product(range(2), range(VECTORS))))
+    quarters = list(enumerate(itertools.product(range(2), range(BLOCK_VECTORS))))
 
     def down(address: Value, step: Value, half: int) -> Value:
         return builder.add(address, builder.mul(step, I64(half * SIDE)))
@@ -100,10 +100,10 @@ def _block(builder: Any, dot: Dot, record: _Record, cursors: Value, addresses: S
                 address = down(left, record.pixel_step, half)
                 _perform(builder, f"tileloadd ($0,$1), %tmm{_PIXELS + half}", address, record.pixel_step)
             if not half:
-                address, step = builder.add(right, I64(vector * _ROW_BYTES)), I64(VECTORS * _ROW_BYTES)
+                address, step = builder.add(right, I64(vector * _ROW_BYTES)), I64(BLOCK_VECTORS * _ROW_BYTES)
                 _perform(builder, f"tileloaddt1 ($0,$1), %tmm{_WEIGHTS + vector}", address, step)
             _perform(builder, f"{product} %tmm{_WEIGHTS + vector}, %tmm{_PIXELS + half}, %tmm{register}")
-        fetching.make_request(builder, cursors)
+        prefetch.make_request(builder, cursors)
     for register, (half, vector) in quarters:
         address = builder.add(down(sums, record.sums_step, half), I64(vector * _ROW_BYTES))
         _perform(builder, f"tilestored %tmm{register}, ($0,$1)", address, record.sums_step)
@@ -120,23 +120,23 @@ def compiled(dot: Dot) -> Compiled:
         with (
             repeat(builder, record.blocks, [pixels, sums], steps) as (pixels, sums),
             repeat(
-                builder, record.panels, [weights, sums], [record.panel_bytes, I64(VECTORS * _ROW_BYTES)]
+                builder, record.panels, [weights, sums], [record.panel_bytes, I64(BLOCK_VECTORS * _ROW_BYTES)]
             ) as panel,
         ):
             _block(builder, dot, record, cursors, [pixels, *panel, table])
         _perform(builder, "tilerelease")
 
-    return routine(emit, "multiply_matrices", dot)
+    return microkernel(emit, "amx", dot)
 
 
 def multiply(
-    script: Script, dot: Dot, operands: Sequence[Strided], terms: np.ndarray, blocks: int,
+    commands: CommandList, dot: Dot, operands: Sequence[Strided], terms: np.ndarray, blocks: int,
     panels: tuple[int, int], outer: Sequence[Loop],
 ) -> None:  # fmt: skip
     """The operands are the pixels, the weights and the sums. `terms` has pairs of offsets into the first two,
     and `panels` their number and size."""
     pixels, _, sums = operands
-    places = script.job.add(_CONFIGURATION), script.job.add(terms)
+    places = commands.grid.add(_CONFIGURATION), commands.grid.add(terms)
     record = _Record(*places, len(terms), blocks, pixels.steps[-1], sums.steps[-1], *panels)
-    script.runs += len(terms) * blocks * panels[0] * math.prod(loop[0] for loop in outer)
-    script.call(compiled(dot), [*operands, Strided(TABLE, 0)], record, [(*loop, 0) for loop in outer])
+    commands.prefetch_slots += len(terms) * blocks * panels[0] * math.prod(loop[0] for loop in outer)
+    commands.call(compiled(dot), [*operands, Strided(TABLE, 0)], record, [(*loop, 0) for loop in outer])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from numba import types
 
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv.fetching import BASES, END, NEXT
+from numcol.cpu.conv.common.prefetch import BASES, END, NEXT
 from numcol.cpu.runtime.compiler import Compiled, call_address, compile_function
 from numcol.jit import host, tables
 from numcol.jit.memory import emit_store
@@ -35,27 +35,27 @@ class Tile(NamedTuple):
     """It is followed by how far each buffer moves. The tiles of one batch share what the opening leaves in
     scratch memory, so a thread runs that only when it comes to another batch."""
 
-    batch: int
-    opening: int
+    sequence: int
+    setup: int
     body: int
     stop: int
-    opening_requests: int  # see `fetching`
+    setup_requests: int  # see `fetching`
     body_requests: int
     requests_stop: int
 
 
-class Call(NamedTuple):
+class Command(NamedTuple):
     """It is followed by (buffer, offset) for each operand, (times, *steps) for each loop, and the record."""
 
-    routine: int
+    microkernel: int
     operands: int
     loops: int
     turns: int
     words: int
 
 
-TILE_WORDS, CALL_WORDS = len(Tile._fields), len(Call._fields)
-_read_header, _read_tile, _read_call = tables.reader(Header), tables.reader(Tile), tables.reader(Call)
+TILE_WORDS, COMMAND_WORDS = len(Tile._fields), len(Command._fields)
+_read_header, _read_tile, _read_command = tables.reader(Header), tables.reader(Tile), tables.reader(Command)
 
 
 # (words, index, value)
@@ -86,7 +86,7 @@ def _run(
     _set_word(cursors, BASES, next_bases)
     _set_word(bases, SCRATCH, scratch)
     _set_word(bases, TABLE, table)
-    batch, visited = -1, 0
+    sequence, visited = -1, 0
     budget = ceil_div(header.tasks, max(shares, 1))
     while visited < threads and budget > 0:
         owner = (thread + visited) % threads
@@ -105,26 +105,30 @@ def _run(
                 shift = start + TILE_WORDS + buffer
                 _set_word(bases, buffer, word(addresses, buffer) + word(table, shift))
                 _set_word(next_bases, buffer, word(addresses, buffer) + word(table, shift + tile_words))
-            first = following.body_requests if following.batch == tile.batch else following.opening_requests
+            first = (
+                following.body_requests if following.sequence == tile.sequence else following.setup_requests
+            )
             _set_word(cursors, NEXT, table + first)
             _set_word(cursors, END, table + following.requests_stop)
-            at, batch = tile.body if tile.batch == batch else tile.opening, tile.batch
+            at, sequence = tile.body if tile.sequence == sequence else tile.setup, tile.sequence
             while at < tile.stop:
-                call = _read_call(table, at)
-                first_loop, loop_words = at + CALL_WORDS + 2 * call.operands, 1 + call.operands
-                for turn in range(call.turns):
-                    for operand in range(call.operands):
-                        place = at + CALL_WORDS + 2 * operand
+                command = _read_command(table, at)
+                first_loop, loop_words = at + COMMAND_WORDS + 2 * command.operands, 1 + command.operands
+                for turn in range(command.turns):
+                    for operand in range(command.operands):
+                        place = at + COMMAND_WORDS + 2 * operand
                         _set_word(cursors, operand, word(bases, word(table, place)) + word(table, place + 1))
                     rest = turn
-                    for level in range(call.loops):
+                    for level in range(command.loops):
                         loop = first_loop + level * loop_words
                         rest, step = rest // word(table, loop), rest % word(table, loop)
-                        for operand in range(call.operands):
+                        for operand in range(command.operands):
                             moved = step * word(table, loop + 1 + operand)
                             _set_word(cursors, operand, word(cursors, operand) + moved)
-                    call_address(call.routine, table + 8 * (first_loop + call.loops * loop_words), cursors)
-                at += call.words
+                    call_address(
+                        command.microkernel, table + 8 * (first_loop + command.loops * loop_words), cursors
+                    )
+                at += command.words
 
 
 def own_scratch_bytes(buffers: int) -> int:
@@ -137,7 +141,7 @@ def kernel() -> Compiled:
     return compile_function(_run, light=True)
 
 
-def routine(emit: Callable[[Any, Value, Value], None], *name: object) -> Compiled:
+def microkernel(emit: Callable[[Any, Value, Value], None], *name: object) -> Compiled:
     """Compiles `emit(builder, record, cursors)`. The cursors are the addresses of the call's operands."""
 
     perform = compiled_only(typed(types.none, types.int64, types.int64), emit)

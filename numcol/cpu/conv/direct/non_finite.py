@@ -11,23 +11,24 @@ import numpy as np
 
 from numcol.core import indexmath
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv import general, packing
-from numcol.cpu.conv.packing import Panels
-from numcol.cpu.conv.scripts import Run
+from numcol.cpu.conv import general
+from numcol.cpu.conv.common import packing
+from numcol.cpu.conv.common.packing import Panels
+from numcol.cpu.conv.common.schedule import Run
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim
 from numcol.ops.program import FIRST_OPERAND, PACKED, RESULT, WEIGHT, Addresses
 
 _MOST_PARTS = 64  # of a pass: more would take too long to plan
-_MOST_MENDED = 4  # weights
+_MOST_PATCHED = 4  # weights
 
 
 def _finite(plan: ConvPlan, panels: Panels, addresses: Addresses) -> np.ndarray:
     """Of the packed weights: (panels of groups, of filters, taps, channels, filters, groups, a bundle)."""
-    scheme = panels.scheme
+    config = panels.config
     packed = (ctypes.c_char * panels.size).from_address(addresses[PACKED] + panels.first.offset)
-    weights = np.frombuffer(memoryview(packed), scheme.conversion(plan, "weight").target)
-    inner = panels.taps, panels.channels, scheme.filters, scheme.groups, scheme.depth
-    return np.asarray(np.isfinite(weights)).reshape(ceil_div(panels.groups, scheme.groups), -1, *inner)
+    weights = np.frombuffer(memoryview(packed), config.conversion(plan, "weight").target)
+    inner = panels.taps, panels.channels, config.filters, config.groups, config.depth
+    return np.asarray(np.isfinite(weights)).reshape(ceil_div(panels.groups, config.groups), -1, *inner)
 
 
 def _some_windows(dim: PassDim, start: int, stop: int) -> PassDim:
@@ -38,9 +39,9 @@ def _some_windows(dim: PassDim, start: int, stop: int) -> PassDim:
     )
 
 
-def _parts(dim: PassDim, size: int, spoiled: Sequence[int]) -> Iterator[PassDim]:
+def _parts(dim: PassDim, size: int, bad_taps: Sequence[int]) -> Iterator[PassDim]:
     """`spoiled` has the taps of the whole weight, along this axis, that are to stay inside the image."""
-    places = (divmod(tap - dim.first_tap, dim.tap_stride) for tap in spoiled)
+    places = (divmod(tap - dim.first_tap, dim.tap_stride) for tap in bad_taps)
     insides = {
         tap: indexmath.steps_within(tap * dim.dilation - dim.before, dim.stride, 0, size, dim.windows)
         for tap, rest in places
@@ -67,11 +68,11 @@ def in_parts(plan: ConvPlan, panels: Panels, runner: Callable[[ConvPlan], Run]) 
 
     @functools.lru_cache(maxsize=8)
     def planned(finite: bytes) -> Run:
-        spoiled = [
+        bad_taps = [
             np.unique(taps).tolist() for taps in np.nonzero(~np.frombuffer(finite, bool).reshape(kernel))
         ]
         parts = [
-            [[*_parts(*axis)] for axis in zip(dims, plan.image.shape[3:], spoiled, strict=True)]
+            [[*_parts(*axis)] for axis in zip(dims, plan.image.shape[3:], bad_taps, strict=True)]
             for dims in plan.passes
         ]
         if any(math.prod(map(len, axes)) > _MOST_PARTS for axes in parts):
@@ -104,10 +105,10 @@ def _outside(dims: Pass, sizes: Sequence[int], taps: Sequence[int]) -> Iterator[
         alone[axis] = _some_windows(dim, low, high)
 
 
-def mended(plan: ConvPlan, panels: Panels, skipping: Run, exact: Run) -> Run:
+def patched(plan: ConvPlan, panels: Panels, skipping: Run, exact: Run) -> Run:
     """For a convolution that is mostly padding, and so far slower if it is `exact`. After `skipping` that,
     the general kernel makes the NaN of each weight that meets a zero."""
-    scheme = panels.scheme
+    config = panels.config
     image, weight, result, *operands = (
         view._replace(shape=(1 if index == WEIGHT else view.shape[0], 1, 1, *view.shape[3:]))
         for index, view in enumerate((*plan[:3], *plan.operands))
@@ -123,15 +124,15 @@ def mended(plan: ConvPlan, panels: Panels, skipping: Run, exact: Run) -> Run:
 
     def run(addresses: Addresses, stream: int) -> None:
         finite = _finite(plan, panels, addresses)
-        if finite.size - np.count_nonzero(finite) > _MOST_MENDED:
+        if finite.size - np.count_nonzero(finite) > _MOST_PATCHED:
             return exact(addresses, stream)
         skipping(addresses, stream)
         for place in np.flatnonzero(~finite):
             groups, filters, tap, bundle, row, lane, within = map(int, np.unravel_index(place, finite.shape))
             indices = (
-                groups * scheme.groups + lane,
-                filters * scheme.filters + row,
-                bundle * scheme.depth + within,
+                groups * config.groups + lane,
+                filters * config.filters + row,
+                bundle * config.depth + within,
             )
             moved = list(addresses)
             moved[WEIGHT] += sum(map(operator.mul, indices, weight.strides))

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from numcol.core.dtypes import FLOAT32
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv import ending, scripts, vectors
-from numcol.cpu.conv.ending import Ending
-from numcol.cpu.conv.interpreter import routine
-from numcol.cpu.conv.scripts import Loop, Script, Strided
-from numcol.cpu.conv.vectors import Floats
+from numcol.cpu.conv.common import register_epilogue, schedule, vectors
+from numcol.cpu.conv.common.interpreter import microkernel
+from numcol.cpu.conv.common.register_epilogue import RegisterEpilogue
+from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided
+from numcol.cpu.conv.common.vectors import Floats
 from numcol.cpu.primitives.loops import nest
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import host
@@ -47,7 +47,7 @@ class Algorithm(NamedTuple):
 
 
 def _both_signs(point: float, even: Floats, odd: Floats) -> list[Floats]:
-    return [odd.times_plus(point, even), odd.times_plus(-point, even)]
+    return [odd.fma(point, even), odd.fma(-point, even)]
 
 
 def _four_of_pixels(*x: Floats) -> list[Floats]:
@@ -64,9 +64,9 @@ def _four_of_sums(*m: Floats) -> list[Floats]:
 
 def _six_of_pixels(*x: Floats) -> list[Floats]:
     product, total = (_NEAR * _FAR) ** 2, _NEAR**2 + _FAR**2
-    zero, infinity = (x[at].times_plus(product, x[at + 2].times_plus(-total, x[at + 4])) for at in (0, 1))
+    zero, infinity = (x[at].fma(product, x[at + 2].fma(-total, x[at + 4])) for at in (0, 1))
     near, far = (
-        _both_signs(point, x[2].times_plus(-(other**2), x[4]), x[1].times_plus(-(other**2), x[3]))
+        _both_signs(point, x[2].fma(-(other**2), x[4]), x[1].fma(-(other**2), x[3]))
         for point, other in ((_NEAR, _FAR), (_FAR, _NEAR))
     )
     return [zero, *near, *far, infinity]
@@ -76,7 +76,7 @@ def _six_of_taps(*w: Floats) -> list[Floats]:
     values = [w[0] * (_NEAR * _FAR) ** -2]
     for point, other in (_NEAR, _FAR), (_FAR, _NEAR):
         scale = 1 / (2 * point**2 * (point**2 - other**2))
-        values += _both_signs(point * scale, w[2].times_plus(point**2, w[0]) * scale, w[1])
+        values += _both_signs(point * scale, w[2].fma(point**2, w[0]) * scale, w[1])
     return [*values, w[2]]
 
 
@@ -84,9 +84,9 @@ def _six_of_sums(*m: Floats) -> list[Floats]:
     near_even, near_odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     return [
         m[0] + near_even + far_even,
-        near_odd.times_plus(_NEAR, far_odd * _FAR),
-        near_even.times_plus(_NEAR**2, far_even * _FAR**2),
-        near_odd.times_plus(_NEAR**3, far_odd.times_plus(_FAR**3, m[5])),
+        near_odd.fma(_NEAR, far_odd * _FAR),
+        near_even.fma(_NEAR**2, far_even * _FAR**2),
+        near_odd.fma(_NEAR**3, far_odd.fma(_FAR**3, m[5])),
     ]
 
 
@@ -117,7 +117,7 @@ def _compiled(transform: Transform, side: int, ends: bool) -> Compiled:
         words = words_at(builder, record, 5 + _OWN_LOOPS * _LOOP_WORDS)
         target_down, target_across, down, across, least = words[:5]
         loops = [words[start : start + _LOOP_WORDS] for start in range(5, len(words), _LOOP_WORDS)]
-        floor = ending.floor_vector(builder, least, FLOAT32)
+        floor = register_epilogue.floor_vector(builder, least, FLOAT32)
 
         def load(address: Value) -> Floats:
             return Floats(builder, emit_load(builder, address, kind))
@@ -138,21 +138,21 @@ def _compiled(transform: Transform, side: int, ends: bool) -> Compiled:
                     )
                     emit_store(builder, at, value)
 
-    return routine(emit, transform.__name__)
+    return microkernel(emit, transform.__name__)
 
 
 def apply(
-    script: Script, transform: Transform, side: int, arrays: Sequence[Strided], size: int,
-    loops: Sequence[Loop], end: Ending | None = None,
+    commands: CommandList, transform: Transform, side: int, arrays: Sequence[Strided], size: int,
+    loops: Sequence[Loop], fused: RegisterEpilogue | None = None,
 ) -> None:  # fmt: skip
     """The arrays are the target and the source, whose patches have so many elements on a `side`.
 
     Their steps go down and across a patch. Each element is a run of `size` bytes.
     """
-    bias = end.bias if end else None
+    bias = fused.bias if fused else None
     along = ceil_div(size, host.VECTOR_BYTES), *[host.VECTOR_BYTES] * 2, host.VECTOR_BYTES if bias else 0
     loops = [along, *((*loop, 0) for loop in loops), *[(1, 0, 0, 0)] * _OWN_LOOPS]
-    least = end.floor(FLOAT32) if end else 0
+    least = fused.floor(FLOAT32) if fused else 0
     record = *arrays[0].steps, *arrays[1].steps, least, *sum(loops[:_OWN_LOOPS], ())
-    compiled = _compiled(transform, side, end is not None)
-    script.call(compiled, [*arrays, bias or scripts.zeros(0)], record, loops[_OWN_LOOPS:])
+    compiled = _compiled(transform, side, fused is not None)
+    commands.call(compiled, [*arrays, bias or schedule.zeros(0)], record, loops[_OWN_LOOPS:])

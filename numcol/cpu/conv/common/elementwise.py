@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.cpu.conv import vectors
-from numcol.cpu.conv.interpreter import routine
-from numcol.cpu.conv.scripts import Loop, Script, Strided, zeros
+from numcol.cpu.conv.common import vectors
+from numcol.cpu.conv.common.interpreter import microkernel
+from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided, zeros
 from numcol.cpu.primitives import simd
 from numcol.cpu.primitives.loops import first_match, fold, in_blocks, nest
 from numcol.cpu.runtime.compiler import Compiled
@@ -116,7 +116,7 @@ def _transpose(
                 emit_store(builder, address, vector)
 
 
-def compile_routine(
+def compile_microkernel(
     kinds: Sequence[np.dtype], compute: Compute, widest: int, name: object, transposes: bool = False
 ) -> Compiled:
     """`kinds` are the dtypes of the target and of the sources. One that `transposes` cannot work in place."""
@@ -134,7 +134,7 @@ def compile_routine(
                         _transpose(builder, loops, cursors, kinds[1], compute, lanes)
             _sweep(builder, loops, cursors, kinds, compute, widest)
 
-    return routine(emit, name)
+    return microkernel(emit, name)
 
 
 @functools.cache
@@ -150,7 +150,7 @@ def converter(conversion: Conversion) -> Compiled:
         return resize(builder, builder.lshr(bits, constant(bits.type, 16)), 16)  # bfloat16 is the upper half
 
     lanes = min(vectors.lanes_of(conversion.target), _MOST_LANES)
-    return compile_routine(
+    return compile_microkernel(
         (conversion.target, conversion.source), convert, lanes, conversion, transposes=True
     )
 
@@ -179,19 +179,21 @@ def _loops(shape: Sequence[int], arrays: Sequence[Strided]) -> list[Loop]:
 
 
 def apply(
-    script: Script, compiled: Compiled, shape: Sequence[int], arrays: Sequence[Strided], *outer: Loop
+    commands: CommandList, compiled: Compiled, shape: Sequence[int], arrays: Sequence[Strided], *outer: Loop
 ) -> None:
     if all(shape):
         loops = _loops(shape, arrays)
         for array in arrays:
-            script.touches(array, shape)
-        script.call(compiled, arrays, sum(loops[:OWN_LOOPS], ()), [*loops[OWN_LOOPS:], *outer])
+            commands.prefetch(array, shape)
+        commands.call(compiled, arrays, sum(loops[:OWN_LOOPS], ()), [*loops[OWN_LOOPS:], *outer])
 
 
-def convert(script: Script, how: Conversion, shape: Sequence[int], target: Strided, source: Strided) -> None:
-    apply(script, converter(how), shape, (target, source))
+def convert(
+    commands: CommandList, how: Conversion, shape: Sequence[int], target: Strided, source: Strided
+) -> None:
+    apply(commands, converter(how), shape, (target, source))
 
 
-def clear(script: Script, how: Conversion, shape: Sequence[int], target: Strided) -> None:
+def clear(commands: CommandList, how: Conversion, shape: Sequence[int], target: Strided) -> None:
     """Any conversion to the target's dtype will do, so one that is compiled anyway can serve."""
-    convert(script, how, shape, target, zeros(len(shape)))
+    convert(commands, how, shape, target, zeros(len(shape)))

@@ -14,11 +14,11 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv import ending, fetching, scripts, vectors
-from numcol.cpu.conv.ending import Ending
-from numcol.cpu.conv.interpreter import TABLE, routine
-from numcol.cpu.conv.microkernel import Region, changed_if
-from numcol.cpu.conv.scripts import Job, Loop, Script, Strided
+from numcol.cpu.conv.common import prefetch, register_epilogue, schedule, vectors
+from numcol.cpu.conv.common.igemm import Region, changed_if
+from numcol.cpu.conv.common.interpreter import TABLE, microkernel
+from numcol.cpu.conv.common.register_epilogue import RegisterEpilogue
+from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided, TileGrid
 from numcol.cpu.primitives.loops import first_match, fold, repeat
 from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime.compiler import Compiled
@@ -28,27 +28,27 @@ from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
 from numcol.ops.conv.plan import PassDim
 
-_MOST_DEPTH = 9  # each row of taps takes a general register
+_MOST_HEIGHT = 9  # each row of taps takes a general register
 _SPARE_REGISTERS = 4  # for a pixel, a weight, the bias and the floor
 _LEAST_STEPS, _MOST_STEPS = 2, 4  # longer windows need no unrolling
 ROW_WORDS = 4  # depth, where its terms are listed, and its offsets in the pixels and in the sums
 
 
-class Gait(NamedTuple):
+class WindowShape(NamedTuple):
     dtype: np.dtype
-    span: int  # the taps along a row
+    width: int  # the taps along a row
     advance: int  # how many taps apart its windows are
-    depth: int  # the rows of taps, at most
+    height: int  # the rows of taps, at most
 
     @property
     def pending(self) -> int:
         """The sums that one step adds to."""
-        return ceil_div(self.span, self.advance)
+        return ceil_div(self.width, self.advance)
 
     @property
     def steps(self) -> int:
         """Of a turn of the main loop. After `pending` steps, each sum is back in its register."""
-        return scripts.round_up(_LEAST_STEPS, self.pending) if self.pending <= _MOST_STEPS else 1
+        return schedule.round_up(_LEAST_STEPS, self.pending) if self.pending <= _MOST_STEPS else 1
 
 
 class Row(NamedTuple):
@@ -69,140 +69,156 @@ class _Record(NamedTuple):
     rows: Any
     row: Any
     floor: Any
-    streams: Any
+    non_temporal: Any
     repeats: Any  # of each row
     repeat_steps: Any  # in the pixels, the weights, the sums and the bias
 
 
-def gait(dtype: np.dtype, dims: Sequence[PassDim]) -> Gait | None:
+def window_shape(dtype: np.dtype, dims: Sequence[PassDim]) -> WindowShape | None:
     """None where the windows of a row share no pixels, or the registers are too few."""
     *outer, last = dims
     advance, uneven = divmod(last.stride, last.dilation)
     if uneven or advance >= last.kernel or dtypes.is_complex(dtype):
         return None
-    found = Gait(dtype, last.kernel, advance, math.prod(dim.kernel for dim in outer))
-    fits = found.depth <= _MOST_DEPTH and found.span + _SPARE_REGISTERS <= vectors.registers()
+    found = WindowShape(dtype, last.kernel, advance, math.prod(dim.kernel for dim in outer))
+    fits = found.height <= _MOST_HEIGHT and found.width + _SPARE_REGISTERS <= vectors.registers()
     return found if fits else None
 
 
-def _march(
-    builder: Any, gait: Gait, record: _Record, cursors: Value, rows: list[Value], taps: list[Value],
+def _slide(
+    builder: Any, window: WindowShape, record: _Record, cursors: Value, rows: list[Value], taps: list[Value],
     target: Value, bias: Value,
 ) -> None:  # fmt: skip
     """`rows` has the address of the first place in each row of taps, and `taps` that of its first weight."""
-    row, kind = record.row, vectors.number_type(gait.dtype, vectors.lanes_of(gait.dtype))
-    addresses = [vectors.spaced(builder, first, row.weight_step, gait.span) for first in taps]
-    held = len(taps) * gait.span + gait.pending + _SPARE_REGISTERS <= vectors.registers()
-    weights = {at: emit_load(builder, at, kind) for line in addresses for at in line} if held else {}
-    bias, floor = emit_load(builder, bias, kind), ending.floor_vector(builder, record.floor, gait.dtype)
-    streams = ending.can_stream(builder, record.streams, target)
+    row, kind = record.row, vectors.number_type(window.dtype, vectors.lanes_of(window.dtype))
+    addresses = [vectors.spaced(builder, first, row.weight_step, window.width) for first in taps]
+    in_registers = len(taps) * window.width + window.pending + _SPARE_REGISTERS <= vectors.registers()
+    weights = {at: emit_load(builder, at, kind) for line in addresses for at in line} if in_registers else {}
+    bias, floor = (
+        emit_load(builder, bias, kind),
+        register_epilogue.floor_vector(builder, record.floor, window.dtype),
+    )
+    non_temporal = register_epilogue.can_bypass_cache(builder, record.non_temporal, target)
 
     def add_place(offset: Value, phase: int, sums: list[Value]) -> list[Value]:
         sums = list(sums)
-        for start in rows[-gait.advance :]:  # for the next groups; the other rows were read before
+        for start in rows[-window.advance :]:  # for the next groups; the other rows were read before
             fetch_line(builder, builder.add(builder.add(start, offset), I64(host.LINE)))
         for start, line in zip(rows, addresses, strict=True):
             pixel = emit_load(builder, builder.add(start, offset), kind)
-            for age, at in enumerate(line[phase :: gait.advance]):
+            for age, at in enumerate(line[phase :: window.advance]):
                 weight = weights.get(at) or emit_load(builder, at, kind)
                 sums[age] = vectors.multiply_add(builder, pixel, weight, sums[age])
         return sums
 
-    def step(checked: bool, window: Value, offset: Value, target: Value, *older: Value) -> list[Value]:
+    def step(checked: bool, output: Value, offset: Value, target: Value, *older: Value) -> list[Value]:
         """`window` is the one that this step completes."""
-        sums, place = [kind(None), *older], builder.add(builder.mul(window, I64(gait.advance)), ahead)
-        for phase in range(gait.advance):
+        sums, place = [kind(None), *older], builder.add(builder.mul(output, I64(window.advance)), ahead)
+        for phase in range(window.advance):
             add = functools.partial(add_place, offset, phase, sums)
             inside = builder.icmp_unsigned("<", builder.add(place, I64(phase)), row.places)
             sums = changed_if(builder, inside, sums, add) if checked else add()
             offset = builder.add(offset, row.pixel_step)
         with (
-            builder.if_then(builder.icmp_signed(">=", window, I64(0)))
+            builder.if_then(builder.icmp_signed(">=", output, I64(0)))
             if checked
             else contextlib.nullcontext()
         ):
             total = vectors.add(builder, sums[-1], bias)
-            ending.store(builder, streams, [target], [vectors.at_least(builder, total, floor, gait.dtype)])
+            register_epilogue.store(
+                builder, non_temporal, [target], [vectors.at_least(builder, total, floor, window.dtype)]
+            )
         return [offset, builder.add(target, row.sums_step), *sums[:-1]]
 
-    def stride(window: Value, *before: Value) -> list[Value]:
-        fetching.make_request(builder, cursors)
+    def unrolled(output: Value, *before: Value) -> list[Value]:
+        prefetch.make_request(builder, cursors)
         state = list(before)
-        for _ in range(gait.steps):
-            state = step(False, window, *state)
+        for _ in range(window.steps):
+            state = step(False, output, *state)
         return state
 
-    first, carefully = I64(1 - gait.pending), functools.partial(step, True)
-    ahead = builder.sub(I64((gait.pending - 1) * gait.advance), row.first_place)
+    first, checked_step = I64(1 - window.pending), functools.partial(step, True)
+    ahead = builder.sub(I64((window.pending - 1) * window.advance), row.first_place)
     target = builder.add(target, builder.mul(first, row.sums_step))
-    state = [I64(0), target, *[kind(None)] * (gait.pending - 1)]
-    fetching.make_request(builder, cursors)
-    if 2 * len(taps) > gait.depth:  # few rows lose more to the padding
-        state = fold(builder, first, row.first_clear, 1, state, carefully)
+    state = [I64(0), target, *[kind(None)] * (window.pending - 1)]
+    prefetch.make_request(builder, cursors)
+    if 2 * len(taps) > window.height:  # few rows lose more to the padding
+        state = fold(builder, first, row.first_clear, 1, state, checked_step)
         state, first = (
-            fold(builder, row.first_clear, row.clear_stop, gait.steps, state, stride),
+            fold(builder, row.first_clear, row.clear_stop, window.steps, state, unrolled),
             row.clear_stop,
         )
-    fold(builder, first, row.windows, 1, state, carefully)
+    fold(builder, first, row.windows, 1, state, checked_step)
 
 
 @functools.cache
-def compiled(gait: Gait) -> Compiled:
+def compiled(window: WindowShape) -> Compiled:
     def emit(builder: Any, address: Value, cursors: Value) -> None:
         words = words_at(builder, address, len(Row._fields) + 9)
         record = _Record._make([*words[:2], Row(*words[2:-7]), *words[-7:-4], words[-4:]])
         *operands, table = words_at(builder, cursors, 5)
         first = builder.add(table, record.first_row)
         with repeat(builder, record.rows, [first], [I64(8 * ROW_WORDS)]) as (row,):
-            depth, terms, pixel_offset, sums_offset = words_at(builder, row, ROW_WORDS)
+            height, terms, pixel_offset, sums_offset = words_at(builder, row, ROW_WORDS)
             pixels, weights, sums, bias = operands
             starts = builder.add(pixels, pixel_offset), weights, builder.add(sums, sums_offset), bias
             with first_match(builder) as case:
-                for count in range(gait.depth, -1, -1):
+                for count in range(window.height, -1, -1):
                     with (
-                        case(builder.icmp_signed("==", depth, I64(count))),
+                        case(builder.icmp_signed("==", height, I64(count))),
                         repeat(builder, record.repeats, starts, record.repeat_steps) as here,
                     ):
                         offsets = words_at(builder, builder.add(table, terms), 2 * count)
                         rows, taps = ([builder.add(here[i], at) for at in offsets[i::2]] for i in (0, 1))
-                        _march(builder, gait, record, cursors, rows, taps, *here[2:])
-        ending.end_streams(builder, record.streams)
+                        _slide(builder, window, record, cursors, rows, taps, *here[2:])
+        register_epilogue.fence_if(builder, record.non_temporal)
 
-    return routine(emit, "march", gait)
+    return microkernel(emit, "depthwise", window)
 
 
-class Marches(NamedTuple):
+class Rows(NamedTuple):
     """A tile's rows, as the kernel reads them."""
 
-    gait: Gait
+    window: WindowShape
     first_row: int
     rows: int
     row: Row
 
     def multiply(
-        self, script: Script, operands: Sequence[Strided], inner: Loop, outer: Sequence[Loop], end: Ending,
-        call: Callable[..., None],
+        self, commands: CommandList, operands: Sequence[Strided], inner: Loop, outer: Sequence[Loop],
+        fused: RegisterEpilogue, call: Callable[..., None],
     ) -> None:  # fmt: skip
         """The operands are the pixels, the weights and the sums. Each row runs through `inner` on its own."""
         turns = self.rows * math.prod(loop[0] for loop in (inner, *outer))
-        script.runs += turns * (1 + (self.row.clear_stop - self.row.first_clear) // self.gait.steps)
+        commands.prefetch_slots += turns * (
+            1 + (self.row.clear_stop - self.row.first_clear) // self.window.steps
+        )
         call(
-            compiled(self.gait),
-            [*operands, end.bias or scripts.zeros(0), Strided(TABLE, 0)],
-            [self.first_row, self.rows, *self.row, end.floor(self.gait.dtype), end.streams, *inner],
+            compiled(self.window),
+            [*operands, fused.bias or schedule.zeros(0), Strided(TABLE, 0)],
+            [
+                self.first_row,
+                self.rows,
+                *self.row,
+                fused.floor(self.window.dtype),
+                fused.non_temporal,
+                *inner,
+            ],
             [(*loop, 0) for loop in outer],
         )
 
 
-def marches(job: Job, gait: Gait, regions: Iterable[Region], row: Row) -> Marches:
+def plan_rows(grid: TileGrid, window: WindowShape, regions: Iterable[Region], row: Row) -> Rows:
     """Each of a region's rows is the first window of a march, and each of its terms a row of taps."""
     parts = []
     for region in regions:
-        terms = job.add(np.column_stack([region.left_terms, region.right_terms]))
+        terms = grid.add(np.column_stack([region.left_terms, region.right_terms]))
         columns = len(region.left_terms), terms, region.left_rows, region.sums_rows
         parts.append(np.column_stack(np.broadcast_arrays(*columns)))
     table = np.concatenate(parts)
-    first = min(max(ceil_div(row.first_place, gait.advance) + 1 - gait.pending, 0), row.windows)
-    stop = min((row.first_place + row.places) // gait.advance + 1 - gait.pending, row.windows)
-    row = row._replace(first_clear=first, clear_stop=first + max(stop - first, 0) // gait.steps * gait.steps)
-    return Marches(gait, job.add(table[table[:, -1].argsort()]), len(table), row)
+    first = min(max(ceil_div(row.first_place, window.advance) + 1 - window.pending, 0), row.windows)
+    stop = min((row.first_place + row.places) // window.advance + 1 - window.pending, row.windows)
+    row = row._replace(
+        first_clear=first, clear_stop=first + max(stop - first, 0) // window.steps * window.steps
+    )
+    return Rows(window, grid.add(table[table[:, -1].argsort()]), len(table), row)

@@ -19,26 +19,28 @@ from numcol.core import dtypes
 from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv import elementwise, general, vectors
-from numcol.cpu.conv.elementwise import Conversion
-from numcol.cpu.conv.geometry import CHANNEL, GROUP, Geometry
-from numcol.cpu.conv.interpreter import routine
-from numcol.cpu.conv.schemes import Scheme
-from numcol.cpu.conv.scripts import (
+from numcol.cpu.conv import general
+from numcol.cpu.conv.common import elementwise, vectors
+from numcol.cpu.conv.common.configs import Config
+from numcol.cpu.conv.common.elementwise import Conversion
+from numcol.cpu.conv.common.geometry import CHANNEL, GROUP, PassView
+from numcol.cpu.conv.common.interpreter import microkernel
+from numcol.cpu.conv.common.schedule import (
     Box,
-    Cut,
-    Job,
+    CommandList,
     Loop,
     Run,
-    Script,
+    Split,
     Strided,
-    cut,
+    TileGrid,
     even_extent,
     round_up,
+    split_axis,
 )
 from numcol.cpu.primitives.loops import fold
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled
+from numcol.internals.numpy import address_of
 from numcol.jit import host
 from numcol.jit.arithmetic import INT32, working
 from numcol.jit.memory import emit_load, emit_store
@@ -46,7 +48,6 @@ from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, PACKED, WEIGHT, WORKSPACE, Addresses, Packing
-from numcol.runtime.arrays.numpy import address_of
 
 _FLAG = WORKSPACE  # while packing, this buffer is the flag: unlike PACKED, it does not move with the tile
 _FLAG_BYTES = host.LINE
@@ -57,7 +58,7 @@ COST = 4  # packing a byte takes as long as copying so many
 
 
 class Panels(NamedTuple):
-    scheme: Scheme
+    config: Config
     groups: int
     filters: int
     channels: int  # or bundles of them: see `dots`
@@ -66,7 +67,7 @@ class Panels(NamedTuple):
 
     @property
     def channel_step(self) -> int:
-        return self.scheme.groups * self.scheme.filters * self.scheme.shape.dtype.itemsize
+        return self.config.groups * self.config.filters * self.config.shape.dtype.itemsize
 
     @property
     def tap_step(self) -> int:
@@ -79,12 +80,12 @@ class Panels(NamedTuple):
     @property
     def steps(self) -> tuple[int, int]:
         """Between groups and between filters. They hold for the first of each panel."""
-        filter_step = self.panel_bytes // self.scheme.filters
-        return round_up(self.filters, self.scheme.filters) * filter_step // self.scheme.groups, filter_step
+        filter_step = self.panel_bytes // self.config.filters
+        return round_up(self.filters, self.config.filters) * filter_step // self.config.groups, filter_step
 
     @property
     def size(self) -> int:
-        return round_up(self.groups, self.scheme.groups) * self.steps[GROUP]
+        return round_up(self.groups, self.config.groups) * self.steps[GROUP]
 
     @property
     def stay_cached(self) -> bool:
@@ -96,28 +97,28 @@ class Panels(NamedTuple):
 
     def part(self, box: Box) -> "Panels":
         """The panels of a box of groups, filters and channels alone."""
-        return Panels(self.scheme, len(box[0]), len(box[1]), len(box[2]), self.taps, self.gap)
+        return Panels(self.config, len(box[0]), len(box[1]), len(box[2]), self.taps, self.gap)
 
     def within(self, size: int) -> tuple[int, int]:
         """How many groups and filters have panels of about `size` bytes in all: at least one panel's."""
-        count, scheme = max(1, size // self.panel_bytes), self.scheme
-        groups = max(1, count // ceil_div(self.filters, scheme.filters)) * scheme.groups
-        return groups, even_extent(self.filters, count * scheme.filters, scheme.filters)
+        count, config = max(1, size // self.panel_bytes), self.config
+        groups = max(1, count // ceil_div(self.filters, config.filters)) * config.groups
+        return groups, even_extent(self.filters, count * config.filters, config.filters)
 
-    def note_use(self, script: Script, box: Box) -> None:
+    def prefetch(self, commands: CommandList, box: Box) -> None:
         if not self.stay_cached:
             own = self.part(box)
             first = self.first.within(box)._replace(steps=(self.tap_step, 1))
-            script.touches(first, [own.size // own.tap_step, own.tap_step])
+            commands.prefetch(first, [own.size // own.tap_step, own.tap_step])
 
-    def cuts(self, view: Geometry, groups: int, filters: int) -> list[Cut]:
+    def splits(self, view: PassView, groups: int, filters: int) -> list[Split]:
         group_steps, filter_steps = (
             view.output_steps(axis) | {PACKED: self.steps[axis], WEIGHT: view.weight.steps[axis]}
             for axis in (GROUP, CHANNEL)
         )
         return [
-            cut(self.groups, groups, group_steps | {IMAGE: view.image.steps[GROUP]}),
-            cut(self.filters, filters, filter_steps),
+            split_axis(self.groups, groups, group_steps | {IMAGE: view.image.steps[GROUP]}),
+            split_axis(self.filters, filters, filter_steps),
         ]
 
 
@@ -142,12 +143,12 @@ def _finite_checker(dtype: np.dtype) -> Compiled:
 
         check(check(I64(0), vectors.lanes_of(dtype)), 1)
 
-    return routine(emit, "check_finite", dtype.name)
+    return microkernel(emit, "check_finite", dtype.name)
 
 
-def _check_finite(script: Script, dtype: np.dtype, start: Strided, size: int, loop: Loop) -> None:
+def _check_finite(commands: CommandList, dtype: np.dtype, start: Strided, size: int, loop: Loop) -> None:
     if not dtypes.is_integer(dtype):
-        script.call(_finite_checker(dtypes.real_part(dtype)), [Strided(_FLAG, 0), start], [size], [loop])
+        commands.call(_finite_checker(dtypes.real_part(dtype)), [Strided(_FLAG, 0), start], [size], [loop])
 
 
 def _flag(addresses: Addresses) -> ctypes.c_int64:
@@ -175,7 +176,7 @@ def unless_finite(run: Run, exact: Run) -> Run:
 def with_own_flag(run: Run, exact: Run | None) -> Run:
     """The same for tiles that pack their own weights. Only afterwards is it known whether those were finite,
     so a call first expects what the one before it found."""
-    spoiled = False
+    was_non_finite = False
 
     def finds_any(run: Run, addresses: Addresses, stream: int) -> bool:
         flag = ctypes.c_int64()
@@ -183,10 +184,10 @@ def with_own_flag(run: Run, exact: Run | None) -> Run:
         return bool(flag.value)
 
     def checked(addresses: Addresses, stream: int) -> None:
-        nonlocal spoiled
-        if exact and spoiled and finds_any(exact, addresses, stream):
+        nonlocal was_non_finite
+        if exact and was_non_finite and finds_any(exact, addresses, stream):
             return
-        spoiled = found = finds_any(run, addresses, stream)
+        was_non_finite = found = finds_any(run, addresses, stream)
         if exact and found:
             finds_any(exact, addresses, stream)
 
@@ -211,11 +212,16 @@ def _blocks(total: int, size: int) -> list[tuple[int, int, int]]:
 
 
 def fill(
-    script: Script, how: Conversion, panels: Panels, shape: Sequence[int], target: Strided, source: Strided
+    commands: CommandList,
+    how: Conversion,
+    panels: Panels,
+    shape: Sequence[int],
+    target: Strided,
+    source: Strided,
 ) -> None:
     """Writes part of the panels, from an array of (groups, filters, *taps, channels)."""
     (groups, filters, *terms), (group_step, filter_step, *inner) = shape, source.steps
-    wide, tall, size = panels.scheme.groups, panels.scheme.filters, how.target.itemsize
+    wide, tall, size = panels.config.groups, panels.config.filters, how.target.itemsize
     tap_steps = contiguous_strides(terms[:-1], panels.tap_step)
     target = target._replace(
         steps=(
@@ -230,58 +236,62 @@ def fill(
     source = source._replace(steps=(group_step * wide, group_step, filter_step * tall, filter_step, *inner))
     if groups % wide or filters % tall:
         elementwise.clear(
-            script, how, [ceil_div(groups, wide), wide, ceil_div(filters, tall), tall, *terms], target
+            commands, how, [ceil_div(groups, wide), wide, ceil_div(filters, tall), tall, *terms], target
         )
     for (group, *across), (first, *along) in itertools.product(_blocks(groups, wide), _blocks(filters, tall)):
         corner = group, 0, first
-        elementwise.convert(script, how, [*across, *along, *terms], target.at(corner), source.at(corner))
+        elementwise.convert(commands, how, [*across, *along, *terms], target.at(corner), source.at(corner))
 
 
-def packing(plan: ConvPlan, panels: Panels, write: Callable[[Script, Box], None], *key: object) -> Packing:
+def packing(
+    plan: ConvPlan, panels: Panels, write: Callable[[CommandList, Box], None], *key: object
+) -> Packing:
     """`write` packs a box of groups, filters and channels: whole panels end to end, or part of one."""
     groups, filters = panels.within(_TILE_BYTES)
     tiles = ceil_div(panels.groups, groups) * ceil_div(panels.filters, filters)
     parts = min(ceil_div(threads.available(), tiles), ceil_div(panels.panel_bytes, _TILE_BYTES))
     extents = groups, filters, round_up(ceil_div(panels.channels, parts), _LEAST_CHANNELS)
-    steps = *plan.weight.strides[:2], plan.weight.strides[2] * panels.scheme.depth
-    whole = *panels[1:3], plan.weight.shape[2] // panels.scheme.depth
-    cuts = [
-        cut(size, extents[axis], {WEIGHT: steps[axis], PACKED: panels.first.steps[axis]}, range(whole[axis]))
+    steps = *plan.weight.strides[:2], plan.weight.strides[2] * panels.config.depth
+    whole = *panels[1:3], plan.weight.shape[2] // panels.config.depth
+    splits = [
+        split_axis(
+            size, extents[axis], {WEIGHT: steps[axis], PACKED: panels.first.steps[axis]}, range(whole[axis])
+        )
         for axis, size in enumerate(panels[1:4])
     ]
-    fill_all = Job(plan, cuts, write).runner(COST * panels.size)
+    fill_all = TileGrid(plan, splits, write).runner(COST * panels.size)
 
     def run(addresses: Addresses, stream: int) -> None:
         _flag(addresses).value = 0
         fill_all([*addresses[:_FLAG], addresses[PACKED], *addresses[_FLAG + 1 :]], stream)
 
-    source = plan.weight._replace(alignment=1), panels.scheme.conversion(plan, "weight")
+    source = plan.weight._replace(alignment=1), panels.config.conversion(plan, "weight")
     return Packing((panels, source, *key), _FLAG_BYTES + panels.size, run)
 
 
-def pack(script: Script, plan: ConvPlan, panels: Panels, box: Box, target: Strided) -> None:
+def pack(commands: CommandList, plan: ConvPlan, panels: Panels, box: Box, target: Strided) -> None:
     """Writes part of the panels, from a box of the weight's groups, filters and channels."""
-    scheme, (_, _, channels, *taps), steps = panels.scheme, plan.weight.shape, plan.weight.strides
-    how, own, depth = scheme.conversion(plan, "weight"), panels.part(box), scheme.depth
+    config, (_, _, channels, *taps), steps = panels.config, plan.weight.shape, plan.weight.strides
+    how, own, depth = config.conversion(plan, "weight"), panels.part(box), config.depth
     source = Strided(WEIGHT, 0, steps).at([box[0].start, box[1].start, box[2].start * depth])
     source = source._replace(steps=(*steps[:2], *steps[3:], steps[2]))
     *outer, bundles = shape = own.groups, own.filters, *taps, own.channels
     if depth > 1:
-        dense = script.array(shape, reversed(range(len(shape))), scheme.shape.dtype.itemsize)
+        dense = commands.array(shape, reversed(range(len(shape))), config.shape.dtype.itemsize)
         narrow = dense._replace(steps=(*dense.steps[:-1], how.target.itemsize))
         count = min(bundles * depth, channels - box[2].start * depth)
         if count < bundles * depth:
-            elementwise.clear(script, how, [*outer, bundles * depth], narrow)
-        elementwise.convert(script, how, [*outer, count], narrow, source)
+            elementwise.clear(commands, how, [*outer, bundles * depth], narrow)
+        elementwise.convert(commands, how, [*outer, count], narrow, source)
         source = dense
-    fill(script, Conversion(INT32, INT32) if depth > 1 else how, panels, shape, target, source)
+    fill(commands, Conversion(INT32, INT32) if depth > 1 else how, panels, shape, target, source)
     pieces = 1 if own.channels == panels.channels else own.size // own.tap_step
-    _check_finite(script, how.target, target, own.size // pieces, (pieces, 0, panels.tap_step))
+    _check_finite(commands, how.target, target, own.size // pieces, (pieces, 0, panels.tap_step))
 
 
-def plain(plan: ConvPlan, scheme: Scheme) -> tuple[Panels, Packing]:
+def plain(plan: ConvPlan, config: Config) -> tuple[Panels, Packing]:
     groups, filters, channels, *taps = plan.weight.shape
-    panels = Panels(scheme, groups, filters, scheme.terms(channels), math.prod(taps))
+    panels = Panels(config, groups, filters, config.terms(channels), math.prod(taps))
     return panels, packing(
-        plan, panels, lambda script, box: pack(script, plan, panels, box, panels.first.within(box))
+        plan, panels, lambda commands, box: pack(commands, plan, panels, box, panels.first.within(box))
     )

@@ -12,7 +12,7 @@ import numpy as np
 from numcol.core import indexmath, tiles
 from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv.scripts import Cut, Strided, cut
+from numcol.cpu.conv.common.schedule import Split, Strided, split_axis
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
 from numcol.ops.program import FIRST_OPERAND, IMAGE, PACKED, RESULT, WEIGHT
 
@@ -21,7 +21,7 @@ _FEW_TAPS = 64
 _ROW_OVERHEAD = 32  # starting a row of a tile costs about as much as so many pixels
 
 
-class Geometry(NamedTuple):
+class PassView(NamedTuple):
     dims: tuple[PassDim, ...]  # the batch first, then as the axes lie in the image, outermost first
     sizes: tuple[int, ...]
     border: int
@@ -105,13 +105,13 @@ class Geometry(NamedTuple):
 
         return tiles.shrink(self.windows, fits, cost)
 
-    def pixel_cuts(self, extents: Sequence[int]) -> list[Cut]:
-        cuts = []
+    def pixel_splits(self, extents: Sequence[int]) -> list[Split]:
+        splits = []
         for axis, (dim, extent) in enumerate(zip(self.dims, extents, strict=True)):
             steps = self.output_steps(FIRST_PIXEL + axis)
             steps[IMAGE] = dim.stride * self.image.steps[FIRST_PIXEL + axis]
-            cuts.append(cut(dim.windows, extent, steps, *self._alike(axis, extent)))
-        return cuts
+            splits.append(split_axis(dim.windows, extent, steps, *self._alike(axis, extent)))
+        return splits
 
     def output_steps(self, axis: int) -> dict[int, int]:
         return {output.buffer: output.steps[axis] for output in self.outputs}
@@ -120,7 +120,7 @@ class Geometry(NamedTuple):
         return math.prod(map(ceil_div, self.windows, extents))
 
 
-def _merged(view: Geometry, axis: int) -> Geometry | None:
+def _merged(view: PassView, axis: int) -> PassView | None:
     """Joins an axis to the next, where both have one tap and their windows continue each other."""
     (outer, inner), at = view.dims[axis : axis + 2], FIRST_PIXEL + axis
     if not all(
@@ -137,7 +137,7 @@ def _merged(view: Geometry, axis: int) -> Geometry | None:
 
     image, *outputs = (own._replace(steps=without(own.steps, at)) for own in arrays)
     windows, tap = outer.windows * inner.windows, view.tap_places[axis][0] + view.tap_places[axis + 1][0]
-    return Geometry(
+    return PassView(
         without(view.dims, axis, inner._replace(windows=windows)),
         without(view.sizes, axis, windows),
         view.border,
@@ -148,7 +148,7 @@ def _merged(view: Geometry, axis: int) -> Geometry | None:
     )
 
 
-def geometry(plan: ConvPlan, dims: Pass) -> Geometry:
+def view_of(plan: ConvPlan, dims: Pass) -> PassView:
     view = _axis_by_axis(plan, dims)
     for axis in reversed(range(len(dims))):
         view = _merged(view, axis) or view
@@ -158,7 +158,7 @@ def geometry(plan: ConvPlan, dims: Pass) -> Geometry:
 class Phases(NamedTuple):
     """Passes that differ only in their first tap and their first output."""
 
-    view: Geometry  # of the first
+    view: PassView  # of the first
     passes: list[Pass]
 
     def shifts(self, plan: ConvPlan, tap_step: int) -> dict[int, np.ndarray]:
@@ -174,10 +174,10 @@ def phases(plan: ConvPlan) -> list[Phases]:
     found = collections.defaultdict(list)
     for dims in plan.passes:
         found[tuple((*dim[:5], dim.tap_stride, dim.output_stride) for dim in dims)].append(dims)
-    return [Phases(geometry(plan, passes[0]), passes) for passes in found.values()]
+    return [Phases(view_of(plan, passes[0]), passes) for passes in found.values()]
 
 
-def _axis_by_axis(plan: ConvPlan, dims: Pass) -> Geometry:
+def _axis_by_axis(plan: ConvPlan, dims: Pass) -> PassView:
     image, weight = plan.image, plan.weight
     order = sorted(range(3, 3 + len(dims)), key=lambda axis: -abs(image.strides[axis]) or -math.inf)
     along = [(axis, dims[axis - 3]) for axis in order]
@@ -196,7 +196,7 @@ def _axis_by_axis(plan: ConvPlan, dims: Pass) -> Geometry:
         step = math.prod(weight.shape[axis + 1 :])
         first, stride = dim.first_tap * step, dim.tap_stride * step
         numbers.append(range(first, first + dim.kernel * stride, stride))
-    return Geometry(
+    return PassView(
         (PassDim(1, 1, 1, 0, image.shape[0]), *[dim for _, dim in along]),
         operator.itemgetter(0, *order)(image.shape),
         plan.border,

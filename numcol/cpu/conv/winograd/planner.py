@@ -14,26 +14,26 @@ import numpy as np
 from numcol.core.dtypes import FLOAT32
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable, shrink
-from numcol.cpu.conv import (
-    ending,
-    finishing,
+from numcol.cpu.conv.common import (
+    configs,
+    epilogue,
     geometry,
-    microkernel,
+    igemm,
+    load_balance,
     packing,
-    schemes,
-    scripts,
-    sharing,
+    register_epilogue,
+    schedule,
     staging,
-    transforms,
 )
-from numcol.cpu.conv.ending import PLAIN
-from numcol.cpu.conv.geometry import CHANNEL, FIRST_PIXEL, Geometry
-from numcol.cpu.conv.interpreter import SCRATCH
-from numcol.cpu.conv.microkernel import Region, Terms
-from numcol.cpu.conv.packing import Panels
-from numcol.cpu.conv.schemes import Scheme
-from numcol.cpu.conv.scripts import Box, Job, Run, Script, Strided, even_extent, round_up
-from numcol.cpu.conv.transforms import TAPS, Algorithm
+from numcol.cpu.conv.common.configs import Config
+from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, PassView
+from numcol.cpu.conv.common.igemm import KLoop, Region
+from numcol.cpu.conv.common.interpreter import SCRATCH
+from numcol.cpu.conv.common.packing import Panels
+from numcol.cpu.conv.common.register_epilogue import NO_EPILOGUE
+from numcol.cpu.conv.common.schedule import Box, CommandList, Run, Strided, TileGrid, even_extent, round_up
+from numcol.cpu.conv.winograd import transforms
+from numcol.cpu.conv.winograd.transforms import TAPS, Algorithm
 from numcol.jit import host
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import Packing, Program
@@ -67,148 +67,168 @@ def _patches(windows: Sequence[int], algorithm: Algorithm) -> list[int]:
     return [batch, *(ceil_div(side, algorithm.outputs) for side in sides)]
 
 
-def _tiling(plan: ConvPlan, patches: Sequence[int], points: int, scheme: Scheme, packs: bool) -> _Tiling:
+def _tiling(
+    plan: ConvPlan, patches: Sequence[int], points: int, config: Config, packs_inline: bool
+) -> _Tiling:
     groups, filters, channels = plan.weight.shape[:3]
-    panels, (few, usual, many) = Panels(scheme, groups, filters, channels, points, gap=packs), _TILE_PATCHES
-    shape = scheme.shape._replace(resumes=packs, looks_ahead=panels.size > _DISTANT_BYTES and not packs)
-    panels = panels._replace(scheme=scheme._replace(shape=shape))
-    room = scripts.own_room(scripts.bytes_in(plan.image) + panels.size)
+    panels, (few, usual, many) = (
+        Panels(config, groups, filters, channels, points, gap=packs_inline),
+        _TILE_PATCHES,
+    )
+    shape = config.shape._replace(
+        resumes=packs_inline, prefetches_right=panels.size > _DISTANT_BYTES and not packs_inline
+    )
+    panels = panels._replace(config=config._replace(shape=shape))
+    room = schedule.own_room(schedule.bytes_in(plan.image) + panels.size)
     fitting = room // (points * (channels * _SIZE + 2 * _FILTER_BYTES))
     most = max(min(max(channels // _CHANNELS_PER_PATCH, usual), many, fitting), few)
     box = shrink(patches, lambda box: math.prod(box) <= most, lambda box: -box[-1] - box[-2] / 2)
-    product = schemes.product_cycles(scheme, 1, filters)
-    line = _PACKING_CYCLES if packs else _LINE_CYCLES
+    product = configs.product_cycles(config, 1, filters)
+    line = _PACKING_CYCLES if packs_inline else _LINE_CYCLES
 
     def cycles(filters: np.ndarray, *counts: np.ndarray) -> np.ndarray:
-        rows = np.maximum(math.prod(counts), scheme.shape.rows)
+        rows = np.maximum(math.prod(counts), config.shape.rows)
         each = filters * (rows * product + line * _SIZE / host.LINE)
-        return np.asarray(points * channels * (each + rows * _TRANSFORM_CYCLES / scheme.lanes))
+        return np.asarray(points * channels * (each + rows * _TRANSFORM_CYCLES / config.lanes))
 
-    extents, units = (round_up(filters, scheme.filters), *box), (scheme.filters, 1, 1, 1)
-    (shared, *box), total = sharing.evenly((filters, *patches), extents, units, cycles, groups)
+    extents, units = (round_up(filters, config.filters), *box), (config.filters, 1, 1, 1)
+    (shared, *box), total = load_balance.evenly((filters, *patches), extents, units, cycles, groups)
     return _Tiling(total, panels, min(shared, filters), box)
 
 
 class _Planner:
     """If it `packs`, each tile transforms its own weights, a few channels at a time."""
 
-    def __init__(self, plan: ConvPlan, view: Geometry, algorithm: Algorithm, packs: bool) -> None:
-        self.plan, self.view, self.algorithm, self.packs = plan, view, algorithm, packs
+    def __init__(self, plan: ConvPlan, view: PassView, algorithm: Algorithm, packs_inline: bool) -> None:
+        self.plan, self.view, self.algorithm, self.packs_inline = plan, view, algorithm, packs_inline
         self.units = 1, algorithm.outputs, algorithm.outputs
         self.patches = _patches(view.windows, algorithm)
         # Narrow panels are slower, but with few patches only they give every thread some.
         tilings = (
-            _tiling(plan, self.patches, algorithm.points**2, scheme, packs)
-            for scheme in schemes.plain(plan, schemes.ALONG_FILTERS)
+            _tiling(plan, self.patches, algorithm.points**2, config, packs_inline)
+            for config in configs.plain(plan, configs.ALONG_FILTERS)
         )
         self.tiling = min(tilings, key=lambda tiling: tiling.cycles)
-        self.panels, self.scheme = self.tiling.panels, self.tiling.panels.scheme
+        self.panels, self.config = self.tiling.panels, self.tiling.panels.config
 
     def _square(self, array: Strided, step: int) -> Strided:
         """With steps down and across the points."""
         return array._replace(steps=(self.algorithm.points * step, step))
 
-    def _pack(self, script: Script, panels: Panels, box: Box, target: Strided) -> None:
+    def _pack(self, commands: CommandList, panels: Panels, box: Box, target: Strided) -> None:
         """Writes part of the panels, from a box of the weight's groups, filters and channels."""
-        weight, how = self.view.weight, self.scheme.conversion(self.plan, "weight")
+        weight, how = self.view.weight, self.config.conversion(self.plan, "weight")
         steps = *weight.steps[:2], *weight.steps[-2:], weight.steps[2]
         plain = panels.part(box)._replace(taps=TAPS**2)
-        source = Strided(SCRATCH, script.allocate(plain.size), (TAPS * plain.tap_step, plain.tap_step))
+        source = Strided(SCRATCH, commands.allocate(plain.size), (TAPS * plain.tap_step, plain.tap_step))
         shape = plain.groups, plain.filters, TAPS, TAPS, plain.channels
-        packing.fill(script, how, plain, shape, source, weight.within(box)._replace(steps=steps))
+        packing.fill(commands, how, plain, shape, source, weight.within(box)._replace(steps=steps))
         arrays = self._square(target, panels.tap_step), source
         each = plain.size // plain.panel_bytes, panels.panel_bytes, plain.panel_bytes
         transforms.apply(
-            script, self.algorithm.of_taps, TAPS, arrays, plain.channels * plain.channel_step, [each]
+            commands, self.algorithm.of_taps, TAPS, arrays, plain.channels * plain.channel_step, [each]
         )
 
     def packing(self) -> Packing:
-        def write(script: Script, box: Box) -> None:
-            self._pack(script, self.panels, box, self.panels.first.within(box))
+        def write(commands: CommandList, box: Box) -> None:
+            self._pack(commands, self.panels, box, self.panels.first.within(box))
 
         return packing.packing(self.plan, self.panels, write, self.view.weight)
 
     def runner(self) -> Run:
         view, panels = self.view, self.panels
         windows = [*map(math.prod, zip(self.tiling.patches, self.units, strict=True))]
-        filters = even_extent(self.tiling.filters, _FILTER_BYTES // _SIZE, self.scheme.filters)
-        job = Job(self.plan, [*view.pixel_cuts(windows), *panels.cuts(view, 1, filters)], self._write)
+        filters = even_extent(self.tiling.filters, _FILTER_BYTES // _SIZE, self.config.filters)
+        grid = TileGrid(
+            self.plan, [*view.pixel_splits(windows), *panels.splits(view, 1, filters)], self._write
+        )
         products = math.prod(self.patches) * panels.size // _SIZE
-        work = scripts.work_of(products, self.plan.result.size, FLOAT32)
-        return job.runner(work, np.arange(len(job)) // ceil_div(panels.filters, filters))
+        work = schedule.work_of(products, self.plan.result.size, FLOAT32)
+        return grid.runner(work, np.arange(len(grid)) // ceil_div(panels.filters, filters))
 
-    def _by_point(self, script: Script, size: int) -> Strided:
+    def _by_point(self, commands: CommandList, size: int) -> Strided:
         """An array for each point. An odd number of lines apart, they spread over the cache's sets."""
         step = (ceil_div(size, host.LINE) | 1) * host.LINE
-        return self._square(Strided(SCRATCH, script.allocate(self.panels.taps * step)), step)
+        return self._square(Strided(SCRATCH, commands.allocate(self.panels.taps * step)), step)
 
     def _patch_loops(self, counts: Sequence[int], pixels: Strided, step: int) -> list[tuple[int, int, int]]:
         """(times, step among the pixels, step at a point) for each axis of the patches, innermost first."""
-        steps, _ = scripts.dense_steps(counts, reversed(range(len(counts))), step)
+        steps, _ = schedule.dense_steps(counts, reversed(range(len(counts))), step)
         strides = map(math.prod, zip(pixels.steps[FIRST_PIXEL:], self.units, strict=True))
         return [*zip(counts, strides, steps, strict=True)][::-1]
 
-    def _values(self, script: Script, box: Box, counts: Sequence[int], depth: int) -> Strided:
+    def _values(self, commands: CommandList, box: Box, counts: Sequence[int], depth: int) -> Strided:
         """Of the patches of a box of groups, channels and windows. They lie `depth` bytes apart."""
-        algorithm, how = self.algorithm, self.scheme.conversion(self.plan, "image")
-        values = self._by_point(script, math.prod(counts) * depth)
-        with script.temporaries():
-            pixels = staging.stage(script, self.view, how, box, CHANNEL, self.scheme.lanes).first
+        algorithm, how = self.algorithm, self.config.conversion(self.plan, "image")
+        values = self._by_point(commands, math.prod(counts) * depth)
+        with commands.temporaries():
+            pixels = staging.stage(commands, self.view, how, box, CHANNEL, self.config.lanes).first
             loops = [(times, own, step) for times, step, own in self._patch_loops(counts, pixels, depth)]
             steps = tuple(step // algorithm.stride for step in pixels.steps[-2:])
             arrays = values, pixels._replace(steps=steps)
-            transforms.apply(script, algorithm.of_pixels, algorithm.points, arrays, depth, loops)
+            transforms.apply(commands, algorithm.of_pixels, algorithm.points, arrays, depth, loops)
         return values
 
-    def _multiply(self, script: Script, box: Box, values: Strided, products: Strided, region: Region) -> None:
+    def _multiply(
+        self, commands: CommandList, box: Box, values: Strided, products: Strided, region: Region
+    ) -> None:
         """`box` has the groups, the filters and the channels."""
         panels, weights, channels = self.panels, self.panels.first.within(box), box[2]
-        if self.packs:
+        if self.packs_inline:
             panels = panels.part(box)
-            weights = Strided(SCRATCH, script.allocate(panels.size))
-            self._pack(script, panels, box, weights)
-        terms = Terms(len(channels), _SIZE, panels.channel_step)
+            weights = Strided(SCRATCH, commands.allocate(panels.size))
+            self._pack(commands, panels, box, weights)
+        terms = KLoop(len(channels), _SIZE, panels.channel_step)
         outer = [
-            (ceil_div(len(box[1]), self.scheme.filters), 0, panels.panel_bytes, panels.channel_step),
+            (ceil_div(len(box[1]), self.config.filters), 0, panels.panel_bytes, panels.channel_step),
             (panels.taps, values.steps[-1], panels.tap_step, products.steps[-1]),
         ]
         operands = values.shifted(channels.start * _SIZE), weights, products
-        bands = microkernel.bands(script.job, self.scheme.shape, [region], terms)
-        bands.multiply(script, operands, outer=outer, adds=channels.start > 0)
+        row_blocks = igemm.row_blocks(commands.grid, self.config.shape, [region], terms)
+        row_blocks.multiply(commands, operands, outer=outer, adds=channels.start > 0)
 
-    def _write(self, script: Script, tile: Box) -> None:
+    def _write(self, commands: CommandList, tile: Box) -> None:
         *windows, groups, filters = tile
-        plan, panels, scheme, algorithm = self.plan, self.panels, self.scheme, self.algorithm
+        plan, panels, config, algorithm = self.plan, self.panels, self.config, self.algorithm
         counts, channels = _patches([*map(len, windows)], algorithm), range(panels.channels)
         whole = [
             range(span.start, span.start + count * unit)
             for span, count, unit in zip(windows, counts, self.units, strict=True)
         ]
-        patches, depth = np.arange(math.prod(counts)), round_up(panels.channels, scheme.lanes) * _SIZE
-        values = self._values(script, [groups, channels, *whole], counts, depth)
-        script.end_opening()
+        patches, depth = np.arange(math.prod(counts)), round_up(panels.channels, config.lanes) * _SIZE
+        values = self._values(commands, [groups, channels, *whole], counts, depth)
+        commands.end_setup()
 
-        width = round_up(len(filters), scheme.filters) * _SIZE
-        products, start = self._by_point(script, len(patches) * width), np.zeros(1, np.int64)
+        width = round_up(len(filters), config.filters) * _SIZE
+        products, start = self._by_point(commands, len(patches) * width), np.zeros(1, np.int64)
         region = Region(patches * depth, patches * width, start, start)
-        chunk = _CHUNK if self.packs else len(channels)
+        chunk = _CHUNK if self.packs_inline else len(channels)
         for at in channels[::chunk]:
-            with script.temporaries():
-                self._multiply(script, [groups, filters, channels[at : at + chunk]], values, products, region)
+            with commands.temporaries():
+                self._multiply(
+                    commands, [groups, filters, channels[at : at + chunk]], values, products, region
+                )
 
         written = [groups, filters, *windows]
         outputs: Sequence[Strided] = [output.within(written) for output in self.view.outputs]
-        script.touches(outputs[0], [*map(len, written)])
-        if whole == windows and scheme.can_write(plan, outputs[0]):
-            sums, (end, finish, outputs) = outputs[0], ending.split(plan.finish, outputs, [CHANNEL])
+        commands.prefetch(outputs[0], [*map(len, written)])
+        if whole == windows and config.can_write(plan, outputs[0]):
+            sums, (fused, finish, outputs) = (
+                outputs[0],
+                register_epilogue.split_off(plan.finish, outputs, [CHANNEL]),
+            )
         else:
-            sums, end, finish = scheme.scratch_sums(script, [groups, filters, *whole]), PLAIN, plan.finish
+            sums, fused, finish = (
+                config.scratch_sums(commands, [groups, filters, *whole]),
+                NO_EPILOGUE,
+                plan.finish,
+            )
         arrays, loops = (
             (sums._replace(steps=sums.steps[-2:]), products),
             self._patch_loops(counts, sums, width),
         )
-        transforms.apply(script, algorithm.of_sums, algorithm.points, arrays, width, loops, end)
-        finishing.finish_tile(script, finish, [*map(len, written)], sums, outputs)
+        transforms.apply(commands, algorithm.of_sums, algorithm.points, arrays, width, loops, fused)
+        epilogue.finish_tile(commands, finish, [*map(len, written)], sums, outputs)
 
 
 def _pays(algorithm: Algorithm, windows: Sequence[int]) -> bool:
@@ -218,10 +238,10 @@ def _pays(algorithm: Algorithm, windows: Sequence[int]) -> bool:
     return patches >= _LEAST_PATCHES and patches * algorithm.points**2 <= _MOST_PRODUCTS * direct
 
 
-def _program(plan: ConvPlan, view: Geometry, algorithm: Algorithm) -> Program:
-    planner = _Planner(plan, view, algorithm, packs=False)
+def _program(plan: ConvPlan, view: PassView, algorithm: Algorithm) -> Program:
+    planner = _Planner(plan, view, algorithm, packs_inline=False)
     program = Program(planner.runner(), 0, planner.packing())
-    alone = _Planner(plan, view, algorithm, packs=True)
+    alone = _Planner(plan, view, algorithm, packs_inline=True)
     if math.prod(map(ceil_div, alone.patches, alone.tiling.patches)) > _MOST_PACKINGS:
         return program
     return program._replace(unpacked=packing.on_demand(plan, alone.runner))
@@ -236,7 +256,7 @@ def conv(plan: ConvPlan) -> Program:
         raise Unsuitable
     if plan.weight.shape[2] > _MOST_CHANNELS:
         raise Unsuitable
-    view = geometry.geometry(plan, *plan.passes)
+    view = geometry.view_of(plan, *plan.passes)
     for algorithm in algorithms:
         if _pays(algorithm, view.windows):
             return _program(plan, view, algorithm)

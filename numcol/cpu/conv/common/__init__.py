@@ -1,0 +1,1 @@
+"""What the direct path, Winograd's and the weight gradient share."""

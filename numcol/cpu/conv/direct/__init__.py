@@ -1,0 +1,1 @@
+"""Direct convolution, as an indirect matrix product. It starts in `planner`."""

@@ -1,0 +1,1 @@
+"""Winograd's convolution. It starts in `planner`."""
