@@ -11,8 +11,6 @@ import numba
 import torch
 
 import numcol
-from numcol.jit import host
-from numcol.runtime import selector
 
 _PACKAGES = (
     "numpy",
@@ -38,6 +36,12 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def _backend(device: str) -> str:
+    from numcol.runtime import selector  # not above: `compare` imports this module beside any other numcol
+
+    return selector.load(device).describe()
+
+
 def why_not(device: str) -> str | None:
     """The reason why a device cannot be measured here, if there is one."""
     if device == "cuda" and numba.config.ENABLE_CUDASIM:
@@ -45,7 +49,7 @@ def why_not(device: str) -> str | None:
     if device == "cuda" and not torch.cuda.is_available():
         return "PyTorch sees no GPU"
     try:
-        selector.load(device)
+        _backend(device)
     except numcol.BackendError as error:
         return str(error)
     return None
@@ -59,8 +63,8 @@ def _cpu_model() -> str:
 
 
 def describe(devices: list[str]) -> list[str]:
-    threads = f"{numba.get_num_threads()} threads ({numba.threading_layer()})"
-    lines = [f"CPU: {_cpu_model()} ({host.NAME}), {host.VECTOR_NAME}, {threads}"]
+    threads = f"{numba.get_num_threads()} in use, {numba.threading_layer()}"
+    lines = [f"CPU: {_cpu_model()}, {_backend('cpu')} ({threads})"]
     if "cuda" in devices:
         libraries = f"PyTorch's CUDA {torch.version.cuda} and cuDNN {torch.backends.cudnn.version()}"
         lines.append(f"GPU: {torch.cuda.get_device_name()}, {libraries}")

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.jit import cache
+_CHECKOUT = Path(__file__).parent.parent
 
 
-def figures_of(module: str, device: str, state: str, cache_directory: str) -> Any:
-    """Runs ``python -m module device state``, whose last line is JSON."""
+def figures_of(module: str, device: str, state: str, cache_directory: str, folder: Path = _CHECKOUT) -> Any:
+    """Runs ``python -m module device state``, whose last line is JSON, on the numcol in `folder`."""
     # The driver keeps a cache of its own, which would hide the time that assembling takes.
     caches = {"NUMCOL_CACHE_DIR": f"{cache_directory}/numcol", "CUDA_CACHE_PATH": f"{cache_directory}/driver"}
+    environment = os.environ | caches | {"PYTHONPATH": os.pathsep.join(map(str, (folder, _CHECKOUT)))}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or every import would include compiling the source
     child = subprocess.run(
-        [sys.executable, "-m", module, device, state],
-        cwd=Path(__file__).parent.parent,
-        env=os.environ | caches,
+        [sys.executable, "-P", "-m", module, device, state],  # -P keeps the current folder off the path
+        env=environment,
         capture_output=True,
         text=True,
         timeout=120,
@@ -52,7 +53,7 @@ class FirstCall(NamedTuple):
 
 
 def _cache_files() -> int:
-    return sum(path.is_file() for path in cache.directory().rglob("*"))
+    return sum(path.is_file() for path in Path(os.environ["NUMCOL_CACHE_DIR"]).rglob("*"))
 
 
 def first_call(device: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> FirstCall:
