@@ -4,12 +4,16 @@ A file probes each part once, by its behaviour, and binds a name either to it or
 the same results more slowly. Where there is no public way, only the feature that needs the part fails.
 """
 
+import contextlib
 from collections.abc import Callable
+
+failed_probes: list[str] = []  # a fallback is silent, so the tests look here
 
 
 def holds(probe: Callable[[], object]) -> bool:
     """Whether a probe returns true. A private part that has changed may raise anything, which means no."""
-    try:
-        return bool(probe())
-    except Exception:
-        return False
+    with contextlib.suppress(Exception):
+        if probe():
+            return True
+    failed_probes.append(f"{probe.__module__}.{probe.__name__}")
+    return False

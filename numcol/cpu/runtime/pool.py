@@ -18,6 +18,7 @@ import numba
 from numba.np.ufunc import parallel
 
 from numcol.cpu.runtime.compiler import Compiled, compile_function
+from numcol.internals.python import start_method
 
 Loop = Callable[..., None]
 
@@ -39,25 +40,17 @@ def _status(process: int) -> tuple[bool, int] | None:
     return None
 
 
-def _start_method() -> str | None:
-    """How `multiprocessing` started this process, if it did."""
-    if multiprocessing.parent_process() is None:
-        return None
-    own = getattr(multiprocessing.current_process(), "_start_method", None)
-    return own or multiprocessing.get_start_method(allow_none=True)
-
-
 def _is_forked() -> bool:
     """Also covers a child that imports numcol only after the fork."""
     status = _status(os.getpid())
-    return _forks > 0 or (status is not None and status[0]) or _start_method() == "fork"
+    return _forks > 0 or (status is not None and status[0]) or start_method() == "fork"
 
 
 def _is_from_idle_forkserver() -> bool:
     """A fork server is a fresh interpreter, so only the modules that it preloads can have started threads."""
     if not any("multiprocessing.forkserver" in argument for argument in sys.orig_argv):
         return False
-    if _inherited or _forks > 1 or _start_method() == "fork":
+    if _inherited or _forks > 1 or start_method() == "fork":
         return False
     server = _status(os.getppid())
     return sys.platform != "linux" if server is None else server == (False, 1)

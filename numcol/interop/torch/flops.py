@@ -1,13 +1,16 @@
 """Tells PyTorch's `FlopCounterMode` what the operators cost, without importing it: that imports Triton."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from numcol.internals.torch import open_flop_registries
 
 _formulas: dict[Any, Callable[..., int]] = {}
+_registered: set[Any] = set()
 
 
 def add(formulas: dict[str, Callable[..., int]]) -> None:
@@ -20,7 +23,9 @@ def teach_counters() -> None:
     """A counter copies the registry when it is made, which may be before numcol first meets a tensor."""
     if (module := sys.modules.get("torch.utils.flop_counter")) is None:
         return
-    counters = (getattr(mode, "counter", mode) for mode in _get_current_dispatch_mode_stack())
-    for owner in module, *(each for each in counters if isinstance(each, module.FlopCounterMode)):
-        for operator, formula in _formulas.items():
-            owner.flop_registry.setdefault(operator, formula)
+    for operator in _formulas.keys() - _registered:
+        with contextlib.suppress(RuntimeError):  # the user has given a formula
+            module.register_flop_formula(operator, get_raw=True)(_formulas[operator])
+        _registered.add(operator)
+    for registry in open_flop_registries():
+        registry |= _formulas | registry

@@ -3,39 +3,27 @@
 It may if the dispatcher would only hand the same tensors to the operator's body, and tell nobody.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-# The keys of an ordinary tensor and of an ordinary thread. Tracing, a mode, batching or a lazy form adds one.
-_ORDINARY = re.compile(r"(Autograd|Autocast)?(CPU|CUDA)|ADInplaceOrView|BackendSelect")
-_verdicts: dict[int, bool] = {}
-_Tensor = torch.Tensor
+from numcol.internals.torch import (
+    are_transforms_active,
+    count_dispatch_modes,
+    is_autocasting,
+    is_plain_dispatch,
+    is_recording,
+    is_tracing,
+)
 
-# Each takes a tenth of the time of a look at the keys.
-_overrides, _count_modes = torch.overrides.has_torch_function_variadic, torch._C._len_torch_dispatch_stack
-_is_transformed, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
-_is_autocasting = torch._C._is_any_autocast_enabled
-
-
-def _are_ordinary(keys: Any) -> bool:
-    bits = keys.raw_repr()
-    if bits not in _verdicts:
-        _, *names = re.findall(r"\w+", str(keys))
-        _verdicts[bits] = all(map(_ORDINARY.fullmatch, names))
-    return _verdicts[bits]
+_Tensor, _overrides = torch.Tensor, torch.overrides.has_torch_function_variadic
 
 
 def is_dispatched(first: Any) -> bool:
     """Whether a mode, a transform, a tracer or the tensor's own class takes part in dispatching."""
     return bool(
-        _count_modes()
-        or _is_transformed()
-        or _is_tracing()
-        or _has_own_dispatch(first)
-        or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+        count_dispatch_modes() or are_transforms_active() or _has_own_dispatch(first) or is_recording()
     )
 
 
@@ -47,25 +35,14 @@ def is_observed(first: Any, second: Any, third: Any, out: Any, autocasts: bool) 
     """For a public function whose first argument is a tensor, or `torch.fx`'s stand-in for one."""
     return (
         _overrides(first, second, third)
-        or _count_modes()
-        or _is_transformed()
-        or _is_tracing()
-        or (autocasts and _is_autocasting())
+        or count_dispatch_modes()
+        or are_transforms_active()
+        or is_tracing()
+        or (autocasts and is_autocasting())
         or (type(first) is not _Tensor and _has_own_dispatch(first))
     ) and (out is None or isinstance(out, torch.Tensor | torch.fx.Proxy))
 
 
 def is_unobserved(tensors: Sequence[Any]) -> bool:
-    """An optional tensor may be None."""
-    try:
-        if torch.overrides.has_torch_function(tensors) or torch.autograd._profiler_enabled():
-            return False
-        for tensor in tensors:
-            if tensor is not None and not _are_ordinary(torch._C._dispatch_keys(tensor)):
-                return False
-        return _are_ordinary(torch._C._dispatch_tls_local_include_set())
-    except (
-        AttributeError,
-        TypeError,
-    ):  # a PyTorch that lacks these internals, or something that is no tensor
-        return False
+    """For an operator. It takes ten times as long as `is_observed`. An optional tensor may be None."""
+    return not torch.overrides.has_torch_function(tensors) and is_plain_dispatch(tensors)

@@ -4,18 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C import _functorch
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
 
+from numcol.internals import torch as internals
+from numcol.internals.torch import below_autograd, in_forward_mode, set_forward_grad, vmapped
 from numcol.interop.torch import flops
 from numcol.interop.torch.observers import is_unobserved
 
 Tensor = Any
 Arguments = Sequence[Any]
 _LIBRARY = torch.library.Library("numcol", "FRAGMENT")
-_BATCHED = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
 
 
 class Rules:
@@ -97,25 +94,6 @@ def one_by_one(call: Callable[[list[Tensor]], Tensor], count: int, pairs: Argume
     )
 
 
-def vmapped(tensors: Arguments, single: Callable[[], Tensor], batch: Callable[..., Tensor]) -> Tensor:
-    """Takes one level of `vmap` off a call. PyTorch 2.5's `register_vmap` would lose the gradient."""
-    interpreter = retrieve_current_functorch_interpreter()
-    level = interpreter.level()
-    with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
-        found: Arguments = [
-            (None, None) if each is None else _functorch._unwrap_batched(each, level) for each in tensors
-        ]
-        if all(axis is None for _, axis in found):
-            return single()
-        pairs = [(each, False) if axis is None else (each.movedim(axis, 0), True) for each, axis in found]
-        return _functorch._add_batch_dim(batch(interpreter.batch_size(), pairs), 0, level)
-
-
-def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
-
 def _tracking(rules: Rules, operator: Any) -> Callable[..., Tensor]:
     """The operator's autograd kernel. `torch.library`'s own has no forward mode and no `torch.func.grad`.
 
@@ -126,25 +104,31 @@ def _tracking(rules: Rules, operator: Any) -> Callable[..., Tensor]:
     def forward(ctx: Any, *tensors_and_rest: Any) -> Tensor:
         *tensors, (keys, constants) = tensors_and_rest
         setup_context(ctx, (*tensors, *constants))
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # for the levels below
+        with torch.enable_grad(), set_forward_grad(True):  # for the levels below
             return below_autograd(operator, keys, *tensors, *constants)
 
-    function = _function(
-        rules.name,
-        torch.autograd.function._SingleLevelFunction,
-        forward=forward,
-        backward=backward,
-        jvp=lambda ctx, *tangents: rules.tangent(ctx, *tangents[: rules.tensors]),
-    )
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return rules.tangent(ctx, *tangents[: rules.tensors])
+
+    apply = internals.single_level_function(rules.name, forward=forward, backward=backward, jvp=jvp)
 
     def kernel(keys: Any, *arguments: Any) -> Tensor:
         tensors = arguments[: rules.tensors]
-        if forward_ad._current_level < 0 and not _require_grad(tensors):
+        if not in_forward_mode() and not _require_grad(tensors):
             return below_autograd(operator, keys, *arguments)
-        with enable_single_level_autograd_function():
-            return function.apply(*tensors, (keys, arguments[rules.tensors :]))
+        return apply(*tensors, (keys, arguments[rules.tensors :]))
 
     return kernel
+
+
+def _track_in_reverse_only(rules: Rules, operator: Any) -> None:
+    """`torch.library`'s own autograd kernel, for a PyTorch on which `_tracking` cannot work."""
+    setup_context, backward = _derivatives(rules)
+    torch.library.register_autograd(
+        operator,
+        lambda ctx, grad: (*backward(ctx, grad)[:-1], *[None] * len(ctx.constants)),
+        setup_context=lambda ctx, inputs, output: setup_context(ctx, inputs),
+    )
 
 
 def _require_grad(tensors: Arguments) -> bool:
@@ -155,7 +139,7 @@ def define(name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..
     """Returns the operator, which still needs `add_kernels`."""
 
     def body(*arguments: Any) -> Tensor:
-        with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
+        with torch.no_grad(), set_forward_grad(False):
             return run(*arguments)
 
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -164,20 +148,26 @@ def define(name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..
     return getattr(torch.ops.numcol, name).default
 
 
-def add_kernels(name: str, tracking: Callable[..., Tensor], batching: Callable[..., Tensor]) -> None:
-    _LIBRARY.impl(name, tracking, "Autograd", with_keyset=True)
-    _LIBRARY.impl(name, batching, "FuncTorchBatched")
+def add_kernels(name: str, tracking: Callable[..., Tensor] | None, batching: Callable[..., Tensor]) -> None:
+    if internals.HAS_AUTOGRAD_LEVELS:
+        _LIBRARY.impl(name, tracking, "Autograd", with_keyset=True)
+    if internals.HAS_VMAP_LEVELS:  # otherwise PyTorch loops over the batch
+        _LIBRARY.impl(name, batching, "FuncTorchBatched")
 
 
 def register(rules: Rules) -> Callable[..., Tensor]:
     """Returns the function that calls the operator."""
-    operator, (setup_context, backward) = (
-        define(rules.name, rules.schema, rules.run, rules.fake),
-        _derivatives(rules),
-    )
-    add_kernels(rules.name, _tracking(rules, operator), _batching(rules, operator))
+    operator = define(rules.name, rules.schema, rules.run, rules.fake)
+    setup_context, backward = _derivatives(rules)
+    tracking = _tracking if internals.HAS_AUTOGRAD_LEVELS else _track_in_reverse_only
+    add_kernels(rules.name, tracking(rules, operator), _batching(rules, operator))
 
     def dispatched(*arguments: Any) -> Tensor:
+        if not internals.HAS_AUTOGRAD_LEVELS and in_forward_mode():  # the tangent would be dropped
+            raise NotImplementedError(
+                f"numcol has no forward-mode derivatives on PyTorch {torch.__version__}, whose internals it "
+                "does not know: use backward(), or upgrade numcol"
+            )
         flops.teach_counters()
         return operator(*arguments)
 
@@ -187,20 +177,17 @@ def register(rules: Rules) -> Callable[..., Tensor]:
         return rules.run(*arguments)
 
     # `apply` looks at each argument, so here the constants are one.
-    eager = _function(rules.name, torch.autograd.Function, forward=forward, backward=backward)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    eager: Any = type(rules.name, (torch.autograd.Function,), methods)
 
     def call(*arguments: Any) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
             return operator(*arguments)
         tensors = arguments[: rules.tensors]
-        if forward_ad._current_level >= 0 or not is_unobserved(tensors):
+        if in_forward_mode() or not is_unobserved(tensors):
             return dispatched(*arguments)
         if _require_grad(tensors):
             return eager.apply(*tensors, arguments[rules.tensors :])
         return rules.run(*arguments)
 
     return call
-
-
-def _function(name: str, base: type, **methods: Callable[..., Any]) -> Any:
-    return type(name, (base,), {key: staticmethod(each) for key, each in methods.items()})

@@ -6,18 +6,12 @@ from typing import Any
 import torch
 
 from numcol.core import arguments
+from numcol.internals.torch import count_dispatch_modes, is_tracing, shape_while_tracing
 
 
 def of(tensor: Any) -> tuple[int, ...]:
     """Its shape, in integers or symbols."""
-    if not torch._C._is_tracing():
-        return tuple(tensor.shape)
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
-    try:
-        return tuple(tensor.shape)
-    finally:
-        torch._C._set_tracing_state(state)
+    return shape_while_tracing(tensor) if is_tracing() else tuple(tensor.shape)
 
 
 def whole_shape(name: str, shape: Any) -> tuple[int, ...]:
@@ -52,6 +46,6 @@ def _has_symbols(values: Iterable[Any]) -> bool:
 def through_cache(cached: Any, *key: Any) -> Any:
     """Calls a cached function, past its cache where the key has symbols, which cannot be hashed."""
     function: Callable[..., Any] = (
-        cached.__wrapped__ if torch._C._len_torch_dispatch_stack() and _has_symbols(key) else cached
+        cached.__wrapped__ if count_dispatch_modes() and _has_symbols(key) else cached
     )
     return function(*key)

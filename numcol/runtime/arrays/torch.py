@@ -13,6 +13,14 @@ from torch.autograd import forward_ad
 from numcol.core import dtypes
 from numcol.core.axes import contiguous_strides
 from numcol.core.errors import Tracked, on_amd
+from numcol.internals.torch import (
+    count_dispatch_modes,
+    in_forward_mode,
+    is_recording,
+    is_tracing,
+    is_zero_tensor,
+    stream_reader,
+)
 from numcol.runtime.arrays.base import HOST, Array, Library
 from numcol.runtime.arrays.numpy import on_a_line
 
@@ -50,26 +58,11 @@ def _fresh(shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, tuple[int, ...
     return torch_dtype(dtype), contiguous_strides(shape, dtype.itemsize), math.prod(shape) * dtype.itemsize
 
 
-# The public call builds a Stream object, which costs as much as the launch.
-_current_stream = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
-)
-
-
 _Tensor, _CPU = torch.Tensor, torch.device("cpu")
-_count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_KEYS = torch._C._TorchDispatchModeKey
 _TRACED = (
     "only im2col, col2im, the convolutions and calls of a Conv work while PyTorch traces or fakes tensors, "
     "and only where the first argument and any out are tensors"
 )
-
-
-def is_recording() -> bool:
-    """Whether PyTorch is building a graph, which would miss what a kernel does to memory."""
-    modes = map(torch._C._get_dispatch_mode, (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL))
-    before_dispatch = torch._ops._len_torch_dispatch_stack_pre_dispatch()
-    return bool(_is_tracing() or before_dispatch or any(mode is not None for mode in modes))
 
 
 def refuse_tracked(tensor: Any, name: str) -> None:
@@ -83,7 +76,7 @@ def refuse_tracked(tensor: Any, name: str) -> None:
 def tracks_gradients(tensor: Any) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def dtype_of(tensor: Any, name: str) -> np.dtype:
@@ -100,9 +93,9 @@ def torch_dtype(dtype: np.dtype) -> Any:
 
 class PyTorch(Library):
     def view(self, value: Any, name: str) -> Array:
-        if value.requires_grad or forward_ad._current_level >= 0:
+        if value.requires_grad or in_forward_mode():
             refuse_tracked(value, name)
-        if (_count_modes() or _is_tracing()) and is_recording():
+        if (count_dispatch_modes() or is_tracing()) and is_recording():
             raise TypeError(f"{name} cannot be used here: {_TRACED}")
         if value.is_cuda:
             if torch.version.hip:
@@ -124,7 +117,7 @@ class PyTorch(Library):
             and address in (0, value.storage_offset() * dtype.itemsize)
             and all(shape)
         ):
-            if name != "out" and value._is_zerotensor():
+            if name != "out" and is_zero_tensor(value):
                 return self.view(torch.zeros(shape, dtype=value.dtype, device=value.device), name)
             raise TypeError(f"{name} must be a dense tensor with memory of its own; its storage is empty")
         if value.is_neg() or (is_complex and value.is_conj()):
@@ -155,7 +148,7 @@ class PyTorch(Library):
         return Array(value, self, address, shape, strides, dtype, device)
 
     def stream(self, array: Array) -> int:
-        return int(_current_stream(array.device))
+        return stream_reader(array.device)(array.device)
 
     def mark_written(self, array: Array) -> None:
         if not array.owner.is_inference():
