@@ -107,8 +107,8 @@ class Simulator:
         ]
         ranges[PACKED:PACKED] = (0, schedule.packed_bytes), (0, schedule.workspace_bytes)
 
-        if plan.finish.epilogue:
-            plan.finish.epilogue.compile()  # here, and not in a simulated thread while the others spin
+        if plan.output_stage.epilogue:
+            plan.output_stage.epilogue.compile()  # here, and not in a simulated thread while the others spin
 
         def kernel(launch: Launch, words: Sequence[int], stream: int) -> None:
             readable = _placed([*words[:FIRST_OPERAND], *words[FIRST_OPERAND::2]], ranges)

@@ -29,7 +29,7 @@ class Product(NamedTuple):
         return "_".join(str(field) for field in self if field is not None)
 
 
-class Finish(NamedTuple):
+class OutputStage(NamedTuple):
     """From a sum to an element of the result: the bias, the epilogue, and one rounding."""
 
     accumulator: np.dtype

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32, FLOAT64
 from numcol.jit import casts, memory
-from numcol.jit.arithmetic import Finish, Product, working
+from numcol.jit.arithmetic import OutputStage, Product, working
 from numcol.jit.memory import Opaque, Unit, unit_type
 from numcol.jit.primitives import I8, Value, call, inlined, pack, primitive, shuffle, typed, unpack
 
@@ -222,10 +222,10 @@ def loader(dtype: np.dtype) -> Callable[[int], Number]:
 
 
 @functools.cache
-def activator(finish: Finish) -> Callable[[Number, tuple[Number, ...]], Number]:
-    """From a sum and its operands, the bias first, to a number of the dtype `finish.returned`."""
-    add, biased = adder(finish.value), finish.biased
-    epilogue = finish.epilogue.function if finish.epilogue else None
+def activator(stage: OutputStage) -> Callable[[Number, tuple[Number, ...]], Number]:
+    """From a sum and its operands, the bias first, to a number of the dtype `stage.returned`."""
+    add, biased = adder(stage.value), stage.biased
+    epilogue = stage.epilogue.function if stage.epilogue else None
 
     def with_bias(total: Number, operands: tuple[Number, ...]) -> Number:
         return add(total, operands[0])
@@ -240,16 +240,16 @@ def activator(finish: Finish) -> Callable[[Number, tuple[Number, ...]], Number]:
         return total
 
     chosen = (with_both if biased else with_epilogue) if epilogue else with_bias if biased else with_neither
-    return inlined(finish)(chosen)
+    return inlined(stage)(chosen)
 
 
 @functools.cache
-def finisher(finish: Finish) -> Callable[[Number, tuple[Number, ...]], Unit]:
+def output_stage(stage: OutputStage) -> Callable[[Number, tuple[Number, ...]], Unit]:
     """From a sum and its operands, the bias first, to the result's element."""
-    activate, encode = activator(finish), encoder(finish.returned, finish.result)
+    activate, encode = activator(stage), encoder(stage.returned, stage.result)
 
-    @inlined(finish)
-    def finished(total: Number, operands: tuple[Number, ...]) -> Unit:
+    @inlined(stage)
+    def to_element(total: Number, operands: tuple[Number, ...]) -> Unit:
         return encode(activate(total, operands))
 
-    return finished
+    return to_element

@@ -81,7 +81,7 @@ def typed(value: Any) -> tuple[Any, Any, bool]:
 
 
 def scalar_as_array(operation: Convolution, index: int, value: Any) -> Array:
-    dtype, name = operation.finish.operands[index - 2], operation.names[index]
+    dtype, name = operation.output_stage.operands[index - 2], operation.names[index]
     if isinstance(value, int):
         dtypes.scalar_bytes(name, value, dtype)
     with np.errstate(over="ignore"):

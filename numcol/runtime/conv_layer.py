@@ -118,7 +118,7 @@ class Layer:
         )
         target = dispatch.target_for(operation.shape, operation.dtype, image, target)
         program = conv_dispatch.fill(operation, chosen, inputs, target, out is None, self._packed)
-        numbers = operation.finish.epilogue.numbers if operation.finish.epilogue else ()
+        numbers = operation.output_stage.epilogue.numbers if operation.output_stage.epilogue else ()
         as_taken = len(numbers) == len(getattr(taken, "values", ()))  # or some have just become constants
         if program and as_taken and _is_self_contained(image, [*operands, target]):
             packed = self._packed.find(program.packing, image.device) if program.packing else 0

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from numcol.core.indexmath import CONSTANT
-from numcol.jit.arithmetic import Finish, Product
+from numcol.jit.arithmetic import OutputStage, Product
 from numcol.ops.columns import operation as operations
 from numcol.ops.conv.geometry import ConvGeometry, Shape, padded_out
 from numcol.ops.conv.operation import FORWARD, Convolution, Placed, Typed
@@ -34,7 +34,7 @@ _Terms = tuple[
 def _bare(operation: Convolution) -> Convolution:
     bare, geometry, dtype = copy.copy(operation), operation.geometry, operation.product.accumulator
     bare.inputs, bare.programs = operation.inputs[:2], {}
-    bare.dtype, bare.finish = dtype, Finish(dtype, dtype)
+    bare.dtype, bare.output_stage = dtype, OutputStage(dtype, dtype)
     if operation.folds:
         bare.shape = geometry.shape_of(geometry.channels, [padded_out(s).size for s in geometry.short_dims])
     else:
@@ -68,7 +68,9 @@ class _Columns(Convolution):
             (batch, groups, filters, *windows), (batch_step, *steps[-2:], *steps[:-2]), self.dtype, alignment
         )
         pass_dims = tuple(PassDim(1, 1, 1, 0, count) for count in windows)
-        plan = ConvPlan(image, weights, result, (), (pass_dims,), CONSTANT, True, self.product, self.finish)
+        plan = ConvPlan(
+            image, weights, result, (), (pass_dims,), CONSTANT, True, self.product, self.output_stage
+        )
         return backend.conv(plan, device)
 
 
@@ -123,7 +125,15 @@ class _Finishing(Convolution):
         ones = View(shape, (0,) * len(shape), dtype)
         pass_dims = tuple(PassDim(1, 1, 1, 0, size) for size in result.shape[3:])
         plan = ConvPlan(
-            image, ones, result, tuple(operands), (pass_dims,), CONSTANT, True, self.product, self.finish
+            image,
+            ones,
+            result,
+            tuple(operands),
+            (pass_dims,),
+            CONSTANT,
+            True,
+            self.product,
+            self.output_stage,
         )
         program = backend.conv(plan, device)
 
@@ -187,7 +197,7 @@ def run(operation: Convolution, inputs: list[Array], out: Any, target: Array | N
         dispatch.check_out(operation.shape, operation.dtype, first, target)
     if operation.folds:
         terms = (_products if operation.by_columns else _padded_sums)(operation, inputs, backend)
-        if operation.finish == Finish(dtype, operation.dtype):
+        if operation.output_stage == OutputStage(dtype, operation.dtype):
             return _fold(operation, terms, operation.dtype, out, target, backend)
         sums = arrays.read(_fold(operation, terms, dtype, None, None, backend), "sums")
     else:

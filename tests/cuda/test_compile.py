@@ -12,7 +12,7 @@ from numcol.core.dtypes import Reduction, named
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather
 from numcol.cuda.runtime.launch import Variant
 from numcol.jit import epilogue
-from numcol.jit.arithmetic import Finish, Product
+from numcol.jit.arithmetic import OutputStage, Product
 from numcol.ops.conv import algorithm
 from numcol.tiling import means
 from tests.conftest import SIMULATING
@@ -136,7 +136,7 @@ def test_an_epilogue_may_use_numpys_scalar_functions():
         return np.clip(np.exp(value) / np.sqrt(np.abs(rounded)), 0, 6) + np.logaddexp(value, 0.0) ** np.pi
 
     chosen = epilogue.specialise(epilogue.take(activation), (named("float32"),))
-    finish = Finish(named("float32"), named("float16"), epilogue=chosen)
+    finish = OutputStage(named("float32"), named("float16"), epilogue=chosen)
     form = algorithm.Form(Product(*[named("float32")] * 3), finish, ())
     assert "ex2.approx" in to_ptx(Variant(".conv.general_kernel", (form,), 200))
 
@@ -161,6 +161,6 @@ def test_the_means_of_patches_compile(dtype):
     function = means.of_long_integers(named(dtype), 16) if whole else means.of_floats(sums)
     chosen = epilogue.specialise(epilogue.take(function), (sums,) * (3 + whole))
     operands = (*chosen.arguments[1:], *chosen.numbers)
-    finish = Finish(sums, named(dtype), operands, epilogue=chosen)
+    finish = OutputStage(sums, named(dtype), operands, epilogue=chosen)
     form = algorithm.Form(Product(sums, sums, sums), finish, (False,) * len(operands))
     assert ".local" not in to_ptx(Variant(".conv.general_kernel", (form,), 300))

@@ -175,7 +175,9 @@ class _Planner:
         if self.in_stages:
             elementwise.apply(commands, epilogue.adder(self.dtype), shape, (partial, partial, sums))
         elif self.k_splits == 1:
-            epilogue.finish_tile(commands, self.plan.finish, shape, sums, [self.view.weight.within(box)])
+            epilogue.finish_tile(
+                commands, self.plan.output_stage, shape, sums, [self.view.weight.within(box)]
+            )
         else:
             elementwise.convert(commands, copy, shape, partial, sums)
 

@@ -19,7 +19,7 @@ from numcol.cuda.conv.records import (
 from numcol.cuda.conv.schedule import aligned, check_short
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant
 from numcol.jit import tables
-from numcol.jit.arithmetic import Finish
+from numcol.jit.arithmetic import OutputStage
 from numcol.jit.divisors import divisor
 from numcol.ops.conv import algorithm
 from numcol.ops.conv.plan import ConvPlan, Pass
@@ -113,7 +113,7 @@ def finished(
         BY_VALUE if view.scalar else _access(where, array, view.dtype.itemsize, view.alignment, lanes)
         for array, view in enumerate(views)
     )
-    storing = Storing(plan.finish, lanes, access, algorithm.form(plan) if mends else None)
+    storing = Storing(plan.output_stage, lanes, access, algorithm.form(plan) if mends else None)
     records = _targets(where, [*range(storing.targets), *more], RESULT, 0, strip)
     general = algorithm.records(plan, dims) if mends else []
     general += [0] * (storing.end - storing.general_at - len(general))
@@ -171,7 +171,9 @@ class Partials(NamedTuple):
     def stored(self, lanes: int, first_split: int = 0, strip: int = 0) -> Stored:
         where, dtype = self.written, self.plan.product.accumulator
         where = where._replace(starts=(where.starts[-1] + first_split * self.split_bytes,))
-        storing = Storing(Finish(dtype, dtype), lanes, (_access(where, -1, dtype.itemsize, CHUNK, lanes),))
+        storing = Storing(
+            OutputStage(dtype, dtype), lanes, (_access(where, -1, dtype.itemsize, CHUNK, lanes),)
+        )
         return storing, _targets(where, [-1], WORKSPACE, self.split_bytes, strip)
 
     def collected(self, splits: int, mends: bool, limits: Limits) -> Launch:

@@ -89,7 +89,7 @@ def mover(
 
 
 def _last_link(storing: Storing) -> Callable[..., None]:
-    finish, lanes, at = storing.finish, storing.lanes, storing.first_record
+    finish, lanes, at = storing.output_stage, storing.lanes, storing.first_record
     activate, encode = scalars.activator(finish), runs.encoder(finish.returned, finish.result, lanes)
     new_numbers, new_units = (
         runs.number_registers(finish.returned, lanes),
@@ -112,11 +112,11 @@ def _last_link(storing: Storing) -> Callable[..., None]:
 
 def _link(storing: Storing, index: int) -> Callable[..., None]:
     """Fetches one operand, and hands it on with the earlier ones: its registers end with its function."""
-    if index == len(storing.finish.operands):
+    if index == len(storing.output_stage.operands):
         return _last_link(storing)
     following, lanes, array = _link(storing, index + 1), storing.lanes, index + 1
     dtype, access, slot = (
-        storing.finish.operands[index],
+        storing.output_stage.operands[index],
         storing.access[array],
         algorithm.address_count(index),
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.window import MAX_RANK
-from numcol.jit.arithmetic import Finish
+from numcol.jit.arithmetic import OutputStage
 from numcol.jit.divisors import Divisor
 from numcol.jit.scalars import Conversion
 from numcol.jit.tables import Long, words_in
@@ -94,7 +94,7 @@ TARGET_WORDS = words_in(Target) + MOST_DIGITS
 class Storing(NamedTuple):
     """How a kernel finishes its sums, `lanes` neighbouring columns at a time."""
 
-    finish: Finish
+    output_stage: OutputStage
     lanes: int
     access: tuple[str, ...]  # to the result, and to each operand
     # Where a fast sum can be NaN though the true one is not, the general kernel has the last word. Two more
@@ -103,7 +103,7 @@ class Storing(NamedTuple):
 
     @property
     def first_record(self) -> int:
-        return algorithm.address_count(len(self.finish.operands))
+        return algorithm.address_count(len(self.output_stage.operands))
 
     @property
     def targets(self) -> int:
@@ -121,7 +121,7 @@ class Storing(NamedTuple):
     @property
     def end(self) -> int:
         """Where the kernel's own records start."""
-        return self.general_at + (algorithm.most_words(len(self.finish.operands)) if self.mend else 0)
+        return self.general_at + (algorithm.most_words(len(self.output_stage.operands)) if self.mend else 0)
 
 
 class Grid(NamedTuple):

@@ -27,7 +27,7 @@ _IN_FLIGHT = 8  # loads of a thread
 
 @functools.cache
 def build(storing: Storing) -> Any:
-    dtype, lanes, at, mends = storing.finish.accumulator, storing.lanes, storing.end, bool(storing.mend)
+    dtype, lanes, at, mends = storing.output_stage.accumulator, storing.lanes, storing.end, bool(storing.mend)
     partials_at, run_bytes = at + tables.words_in(Collector), lanes * dtype.itemsize
     new_offsets, find_row, finish, mend = writer(storing)
     new_partial, find_partial = registers(types.int64, 1), row_finder(storing.first_record, partials_at, 1)

@@ -15,4 +15,4 @@ def longest(plan: ConvPlan) -> int:
         return INDEX_LIMIT
     if accumulator != dtypes.FLOAT32:
         return _DOUBLE
-    return _COARSE if plan.product.rounding or dtypes.is_small_float(plan.finish.result) else _SINGLE
+    return _COARSE if plan.product.rounding or dtypes.is_small_float(plan.output_stage.result) else _SINGLE

@@ -1,4 +1,4 @@
-"""`jit.carrying` for a thread's sums, which it carries into a second array of registers."""
+"""`jit.kahan` for a thread's sums, which it carries into a second array of registers."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 
 from numcol.cuda.primitives import runs
 from numcol.cuda.primitives.loops import unrolled
-from numcol.jit import carrying, scalars
+from numcol.jit import kahan, scalars
 from numcol.jit.primitives import inlined
 
 _BLOCK = 192  # additions
@@ -32,7 +32,7 @@ def carrier(dtype: np.dtype, count: int, step_additions: int) -> Carrier:
     new, period = runs.number_registers(dtype, count), 1 << (_BLOCK // step_additions).bit_length()
     if not count:
         return Carrier(new, period, _leave, _leave)
-    add, rest = scalars.adder(dtype), carrying.rest_finder(dtype)
+    add, rest = scalars.adder(dtype), kahan.compensator(dtype)
 
     @inlined(dtype, count)
     def carry(totals: list[Any], carried: list[Any]) -> None:

@@ -16,8 +16,8 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.indexmath import place, source_pixel
 from numcol.core.window import MAX_RANK
-from numcol.jit import carrying, memory, scalars, tables
-from numcol.jit.arithmetic import Finish, Product, working
+from numcol.jit import kahan, memory, scalars, tables
+from numcol.jit.arithmetic import OutputStage, Product, working
 from numcol.jit.primitives import inlined
 from numcol.jit.tables import Long, Table, word
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
@@ -51,7 +51,7 @@ class Form(NamedTuple):
     """What is compiled in."""
 
     product: Product
-    finish: Finish
+    output_stage: OutputStage
     by_value: tuple[bool, ...]  # for each operand
 
 
@@ -63,12 +63,12 @@ class Width(NamedTuple):
 
 
 WIDE = Width(numba.int64, range)
-_BLOCK = 16  # products: see `carrying`
+_BLOCK = 16  # products: see `kahan`
 _HEADER_WORDS, _AXIS_WORDS = tables.words_in(Header), tables.words_in(Axis)
 
 
 def form(plan: ConvPlan) -> Form:
-    return Form(plan.product, plan.finish, tuple(operand.scalar for operand in plan.operands))
+    return Form(plan.product, plan.output_stage, tuple(operand.scalar for operand in plan.operands))
 
 
 def address_count(operands: int) -> int:
@@ -160,7 +160,7 @@ def _product_adder(dtype: np.dtype) -> Callable[..., tuple[Any, Any]]:
 
     if dtypes.is_integer(dtype):
         return add_exactly
-    rest = carrying.rest_finder(dtype)
+    rest = kahan.compensator(dtype)
 
     @inlined(str(dtype))
     def add_in_blocks(value: Any, factor: Any, total: Any, block: Any, count: int) -> tuple[Any, Any]:
@@ -175,12 +175,12 @@ def _product_adder(dtype: np.dtype) -> Callable[..., tuple[Any, Any]]:
 
 @functools.cache
 def convolve_one(form: Form, width: Width = WIDE) -> Callable[[Table, int, Table, int, int], None]:
-    product, finish = form.product, form.finish
+    product, finish = form.product, form.output_stage
     load_pixel, load_weight = (memory.units(dtype.itemsize).load for dtype in product[:2])
     decode_pixel, decode_weight = scalars.factor_decoders(product)
     add_product, add = _product_adder(product.accumulator), scalars.adder(product.accumulator)
     zero = product.accumulator.type(0)
-    store, finished = memory.units(finish.result.itemsize).store, scalars.finisher(finish)
+    store, finished = memory.units(finish.result.itemsize).store, scalars.output_stage(finish)
     operands, real = _operands(finish.operands, form.by_value, width), product.accumulator.kind == "f"
     read_header, read_axis = tables.reader(Header, width.kind), tables.reader(Axis, width.kind)
     offset_of, steps = _locator(width), width.steps

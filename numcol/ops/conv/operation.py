@@ -10,7 +10,7 @@ import numpy as np
 from numcol.core import dtypes, indexmath
 from numcol.core.axes import contiguous_strides
 from numcol.jit import arithmetic, epilogue
-from numcol.jit.arithmetic import Finish, Product, working
+from numcol.jit.arithmetic import OutputStage, Product, working
 from numcol.ops.conv.geometry import ConvGeometry, Options, Shape, padded_out
 from numcol.ops.conv.plan import ConvPlan, Pass, View
 from numcol.ops.program import Program
@@ -151,7 +151,7 @@ class Convolution:
         self.dtype = natural if dtype is None else dtype
         dtypes.check_summable("the result (dtype or out)", self.dtype)
         accumulator = arithmetic.accumulator(first, second, self.dtype, bool(rounding))
-        finish = Finish(accumulator, self.dtype, tuple(others[: self.biased]), self.biased)
+        finish = OutputStage(accumulator, self.dtype, tuple(others[: self.biased]), self.biased)
         operands = [_scalar_dtype(other, finish.value) for other in others[self.biased :]]
         if operands and (taken is None or isinstance(taken, str)):
             raise ValueError(f"operands need an epilogue that is a function of them; got epilogue={taken!r}")
@@ -161,10 +161,10 @@ class Convolution:
             self.inputs += (Typed((), number, True),)
             self.names.append("epilogue")
             self.operand_axes.append((None,) * len(self.shape))
-        self.finish = finish._replace(operands=(*finish.operands, *operands), epilogue=chosen)
-        if dtypes.is_complex(self.finish.returned) and not dtypes.is_complex(self.dtype):
+        self.output_stage = finish._replace(operands=(*finish.operands, *operands), epilogue=chosen)
+        if dtypes.is_complex(self.output_stage.returned) and not dtypes.is_complex(self.dtype):
             raise TypeError(
-                f"dtype, or out's, must be complex for {self.finish.returned} values; got {self.dtype}"
+                f"dtype, or out's, must be complex for {self.output_stage.returned} values; got {self.dtype}"
             )
 
         conjugated = {GRAD_IMAGE: "weight", GRAD_WEIGHT: "image"}.get(self.kind)
@@ -184,7 +184,7 @@ class Convolution:
 
     def operand_views(self, placed: Sequence[Placed], result: View) -> tuple[View, ...]:
         views = []
-        for index, dtype in enumerate(self.finish.operands):
+        for index, dtype in enumerate(self.output_stage.operands):
             (strides, alignment), given = placed[2 + index], self.inputs[2 + index]
             if index >= self.biased:
                 axes = self.operand_axes[index - self.biased]
@@ -200,7 +200,7 @@ class Convolution:
     def build(self, backend: Backend, device: int, placed: Sequence[Placed]) -> Program:
         """`placed` has the inputs, and then the result."""
         geometry, (first, second) = self.geometry, self.inputs[:2]
-        numbers = self.product, self.finish, self.fastmath
+        numbers = self.product, self.output_stage, self.fastmath
         pass_dim: tuple[tuple[Pass, ...], int, bool] = (geometry.forward_pass(),), geometry.border, True
         image = self.as_image(first.shape, first.dtype, placed[0])
         if self.kind == GRAD_WEIGHT:

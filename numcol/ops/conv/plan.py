@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.core import indexmath
-from numcol.jit.arithmetic import Finish, Product
+from numcol.jit.arithmetic import OutputStage, Product
 
 
 class View(NamedTuple):
@@ -74,7 +74,7 @@ class ConvPlan(NamedTuple):
     # transposed convolution they do not exist, and must add nothing whatever the weight.
     real_zeros: bool
     product: Product
-    finish: Finish
+    output_stage: OutputStage
     fastmath: bool = False
 
     def with_last_axis(self, axis: int) -> "ConvPlan":

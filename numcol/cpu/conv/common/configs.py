@@ -110,8 +110,8 @@ class Config(NamedTuple):
         groups, filters = plan.weight.shape[:2]
         return (
             not self.joins_rows
-            and epilogue.is_vector_code(plan.finish)
-            and plan.finish.result == self.shape.dtype
+            and epilogue.is_vector_code(plan.output_stage)
+            and plan.output_stage.result == self.shape.dtype
             and result.steps[self.along] == self.shape.dtype.itemsize
             and groups % self.groups == filters % self.filters == 0
         )

@@ -31,7 +31,7 @@ from numcol.cpu.conv.common.schedule import (
 )
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import scalars
-from numcol.jit.arithmetic import Finish, working
+from numcol.jit.arithmetic import OutputStage, working
 from numcol.jit.primitives import Value, compiled_only, inlined, rename, typed
 from numcol.jit.tables import word, words_at
 from numcol.ops.conv.plan import ConvPlan, PassDim
@@ -39,16 +39,16 @@ from numcol.ops.conv.plan import ConvPlan, PassDim
 _TILE_NUMBERS = 4096
 
 
-def is_vector_code(finish: Finish) -> bool:
+def is_vector_code(finish: OutputStage) -> bool:
     return finish.epilogue is None or activations.covers(finish.epilogue.name, finish.value)
 
 
-def changes_nothing(finish: Finish) -> bool:
-    return finish == Finish(finish.result, finish.result)
+def changes_nothing(finish: OutputStage) -> bool:
+    return finish == OutputStage(finish.result, finish.result)
 
 
 @functools.cache
-def _vector_epilogue(finish: Finish) -> Compiled:
+def _vector_epilogue(finish: OutputStage) -> Compiled:
     kinds = finish.accumulator, *finish.operands
 
     def compute(builder: Any, *bits: Value) -> Value:
@@ -108,7 +108,7 @@ def _numbers(
 
 
 @functools.cache
-def _user_epilogue(finish: Finish) -> Compiled:
+def _user_epilogue(finish: OutputStage) -> Compiled:
     single = finish.epilogue.numbers if finish.epilogue else ()
     kinds = (finish.accumulator, *map(working, finish.operands))[: 1 + len(finish.operands) - len(single)]
     read, read_single = _numbers(kinds), _numbers(single, len(kinds))
@@ -158,7 +158,11 @@ class _DenseArrays:
 
 
 def finish_tile(
-    commands: CommandList, finish: Finish, shape: Sequence[int], sums: Strided, outputs: Sequence[Strided]
+    commands: CommandList,
+    finish: OutputStage,
+    shape: Sequence[int],
+    sums: Strided,
+    outputs: Sequence[Strided],
 ) -> None:
     """`outputs` are the result and the operands. For vector code, the sums may be the result itself."""
     result, *operands = outputs
@@ -170,7 +174,7 @@ def finish_tile(
         last = finish.returned == finish.result and tile.is_dense(result, finish.result)
         sums = result if last else tile.empty(finish.returned)
         commands.call(_user_epilogue(finish), [sums, *arrays], [math.prod(shape)])
-        finish, operands = Finish(finish.returned, finish.result), []
+        finish, operands = OutputStage(finish.returned, finish.result), []
     if changes_nothing(finish):
         if sums != result:
             elementwise.convert(commands, Conversion(finish.result, finish.result), shape, result, sums)
@@ -182,7 +186,7 @@ def finish_tile(
 
 def adder(dtype: np.dtype) -> Compiled:
     """The routine that adds two arrays."""
-    return _vector_epilogue(Finish(dtype, dtype, (dtype,), biased=True))
+    return _vector_epilogue(OutputStage(dtype, dtype, (dtype,), biased=True))
 
 
 def of_sums(
@@ -200,11 +204,15 @@ def of_sums(
         dims = (
             sorted(zip(map(abs, array.steps), extents, strict=True)) for array in (outputs[0], arrays[-1])
         )
-        return sum(1 / tiles.contiguous_bytes(plan.finish.accumulator.itemsize, own) for own in dims)
+        return sum(1 / tiles.contiguous_bytes(plan.output_stage.accumulator.itemsize, own) for own in dims)
 
     def write(commands: CommandList, box: Box) -> None:
         finish_tile(
-            commands, plan.finish, [*map(len, box)], sums(commands, box), [a.within(box) for a in outputs]
+            commands,
+            plan.output_stage,
+            [*map(len, box)],
+            sums(commands, box),
+            [a.within(box) for a in outputs],
         )
 
     extents = tiles.shrink(shape, lambda extents: math.prod(extents) <= _TILE_NUMBERS, pieces)
@@ -212,13 +220,15 @@ def of_sums(
         split_axis(size, extent, {array.buffer: array.steps[axis] for array in arrays})
         for axis, (size, extent) in enumerate(zip(shape, extents, strict=True))
     ]
-    return TileGrid(plan, splits, write).runner(work_of(0, terms * math.prod(shape), plan.finish.accumulator))
+    return TileGrid(plan, splits, write).runner(
+        work_of(0, terms * math.prod(shape), plan.output_stage.accumulator)
+    )
 
 
 def apart(plan: ConvPlan) -> tuple[ConvPlan, Run]:
     """A plan that leaves bare sums in the result, and the runner that finishes them there."""
-    dtype = plan.finish.accumulator
-    if plan.finish.result != dtype:
+    dtype = plan.output_stage.accumulator
+    if plan.output_stage.result != dtype:
         raise Unsuitable
     pointwise = tuple(PassDim(1, 1, 1, 0, size) for size in plan.result.shape[3:])
     view = geometry.view_of(plan._replace(image=plan.result), pointwise)
@@ -230,4 +240,6 @@ def apart(plan: ConvPlan) -> tuple[ConvPlan, Run]:
         return copy
 
     shape = *plan.result.shape[1:3], *view.windows
-    return plan._replace(operands=(), finish=Finish(dtype, dtype)), of_sums(plan, shape, view.outputs, sums)
+    return plan._replace(operands=(), output_stage=OutputStage(dtype, dtype)), of_sums(
+        plan, shape, view.outputs, sums
+    )

@@ -4,7 +4,7 @@
 
 Tables give each row's offset, and k as *runs* of evenly spaced terms, so the kernel knows nothing of rank,
 window or layout. Of `left` it takes one number for all lanes or, if `lanewise`, one for each lane. A kernel
-for long sums `carries` them into memory a block at a time: see `jit.carrying`.
+for long sums `carries` them into memory a block at a time: see `jit.kahan`.
 """
 
 import functools
@@ -24,7 +24,7 @@ from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided, TileGrid
 from numcol.cpu.primitives.loops import first_match, fold, repeat
 from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime.compiler import Compiled
-from numcol.jit import carrying, host
+from numcol.jit import host, kahan
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, shuffle, splat
 from numcol.jit.tables import words_at
@@ -214,7 +214,7 @@ def _carry(builder: Any, places: list[Value], sums: list[Value]) -> list[Value]:
     for at, block in zip(places, sums, strict=True):
         before = emit_load(builder, at, block.type)
         emit_store(builder, at, after := builder.fadd(before, block))
-        rests.append(carrying.emit_rest(builder, before, after, block))
+        rests.append(kahan.emit_compensation(builder, before, after, block))
     return rests
 
 

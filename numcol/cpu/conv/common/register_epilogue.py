@@ -10,7 +10,7 @@ from numcol.cpu.conv.common import vectors
 from numcol.cpu.conv.common.schedule import Strided
 from numcol.cpu.primitives.simd import fence
 from numcol.jit import host
-from numcol.jit.arithmetic import Finish
+from numcol.jit.arithmetic import OutputStage
 from numcol.jit.memory import emit_store
 from numcol.jit.primitives import I32, I64, Value, resize, splat
 
@@ -32,15 +32,15 @@ NO_EPILOGUE = RegisterEpilogue()
 
 
 def split_off(
-    finish: Finish, outputs: Sequence[Strided], axes: Sequence[int]
-) -> tuple[RegisterEpilogue, Finish, Sequence[Strided]]:
+    finish: OutputStage, outputs: Sequence[Strided], axes: Sequence[int]
+) -> tuple[RegisterEpilogue, OutputStage, Sequence[Strided]]:
     """For a kernel that writes the result, with vectors along `axes`: its part of the finish, then the rest
     with its outputs."""
     result, bias = outputs[0], outputs[1] if finish.biased else None
     if bias and (finish.operands[0] != finish.result or any(bias.steps[a] != result.steps[a] for a in axes)):
         return NO_EPILOGUE, finish, outputs
     relu = bool(finish.epilogue and finish.epilogue.name == "relu")
-    rest = Finish(finish.result, finish.result, epilogue=None if relu else finish.epilogue)
+    rest = OutputStage(finish.result, finish.result, epilogue=None if relu else finish.epilogue)
     return RegisterEpilogue(bias, relu), rest, [result]
 
 

@@ -56,8 +56,8 @@ def _layer_key(plan: ConvPlan, view: PassView) -> object:
         return group_step == nearest, channel_step == nearest, min(steps) == nearest
 
     return (
-        plan.weight[:3], plan.product, plan.finish, form(plan.image), form(plan.result),
-        plan.finish.biased and plan.operands[0].strides,
+        plan.weight[:3], plan.product, plan.output_stage, form(plan.image), form(plan.result),
+        plan.output_stage.biased and plan.operands[0].strides,
         *((*dim[:3], dim.windows == 1) for dim in plan.passes[-1]),
         *(dim[:3] for dim in view.dims),
     )  # fmt: skip
@@ -165,7 +165,7 @@ def _dynamic_pass(plan: ConvPlan, phases: Phases, layer: _Layer, is_padded: bool
 
 def _dynamic_runner(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> tuple[Run, set[bool]]:
     """The runner, and whether its passes skip constant padding."""
-    if not epilogue.is_vector_code(plan.finish):  # a user's function must not see sums beyond the image
+    if not epilogue.is_vector_code(plan.output_stage):  # a user's function must not see sums beyond the image
         bare, finish = epilogue.apart(plan)
         run, skipping = _dynamic_runner(bare, geometry.phases(bare), layer)
         return _in_turn([lambda addresses, stream: run(addresses[:FIRST_OPERAND], stream), finish]), skipping

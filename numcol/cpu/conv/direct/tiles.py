@@ -45,7 +45,7 @@ from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, DynamicTile
 from numcol.cpu.conv.direct.indirection import Factors, Multiplier
 from numcol.cpu.runtime import threads
 from numcol.jit import host
-from numcol.jit.arithmetic import Finish
+from numcol.jit.arithmetic import OutputStage
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, PACKED, RESULT, WEIGHT
 
@@ -269,13 +269,13 @@ class Planner:
 
     def _split_epilogue(
         self, outputs: Sequence[Strided]
-    ) -> tuple[RegisterEpilogue, Finish, Sequence[Strided]]:
+    ) -> tuple[RegisterEpilogue, OutputStage, Sequence[Strided]]:
         axes = [self.config.along, *[CHANNEL] * (self.config.shape.vectors > 1)]
-        return register_epilogue.split_off(self.plan.finish, outputs, axes)
+        return register_epilogue.split_off(self.plan.output_stage, outputs, axes)
 
     def _write(self, commands: CommandList, box: Box, channels: range) -> None:
         config, total = self.config, self.panels.channels
-        finish, fused = self.plan.finish, NO_EPILOGUE
+        finish, fused = self.plan.output_stage, NO_EPILOGUE
         outputs: Sequence[Strided] = [output.within(box) for output in self.view.outputs]
         sums = outputs[0]
         if in_place := config.can_write(self.plan, sums):
@@ -326,7 +326,7 @@ class Planner:
             sums, *biases = (
                 output.within(box) for output in (view.outputs[0]._replace(offset=0), *view.outputs[1:])
             )
-            finish, fused, shape = plan.finish, NO_EPILOGUE, [*map(len, box)]
+            finish, fused, shape = plan.output_stage, NO_EPILOGUE, [*map(len, box)]
             if not (writes or config.joins_rows):
                 sums = config.scratch_sums(commands, box)
             if config.can_write(plan, sums):

@@ -215,13 +215,13 @@ class _Planner:
         if whole == windows and config.can_write(plan, outputs[0]):
             sums, (fused, finish, outputs) = (
                 outputs[0],
-                register_epilogue.split_off(plan.finish, outputs, [CHANNEL]),
+                register_epilogue.split_off(plan.output_stage, outputs, [CHANNEL]),
             )
         else:
             sums, fused, finish = (
                 config.scratch_sums(commands, [groups, filters, *whole]),
                 NO_EPILOGUE,
-                plan.finish,
+                plan.output_stage,
             )
         arrays, loops = (
             (sums._replace(steps=sums.steps[-2:]), products),

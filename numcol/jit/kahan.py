@@ -16,7 +16,7 @@ from numcol.core import dtypes
 from numcol.jit.primitives import Value, primitive, typed
 
 
-def emit_rest(builder: Any, before: Value, after: Value, block: Value) -> Value:
+def emit_compensation(builder: Any, before: Value, after: Value, block: Value) -> Value:
     """What `after = before + block` has lost, or zero if it is not finite. Of scalars or vectors."""
     rest = builder.fsub(block, builder.fsub(after, before))
     nothing = builder.fsub(rest, rest)
@@ -24,14 +24,14 @@ def emit_rest(builder: Any, before: Value, after: Value, block: Value) -> Value:
 
 
 @functools.cache
-def rest_finder(dtype: np.dtype) -> Callable[[Any, Any, Any], Any]:
-    """`emit_rest` as a primitive, for a real or a complex dtype."""
+def compensator(dtype: np.dtype) -> Callable[[Any, Any, Any], Any]:
+    """`emit_compensation` as a primitive, for a real or a complex dtype."""
 
     def emit(builder: Any, *numbers: Value) -> Value:
         if not dtypes.is_complex(dtype):
-            return emit_rest(builder, *numbers)
+            return emit_compensation(builder, *numbers)
         parts = zip(*(cgutils.unpack_tuple(builder, number, 2) for number in numbers), strict=True)
-        return cgutils.make_anonymous_struct(builder, [emit_rest(builder, *part) for part in parts])
+        return cgutils.make_anonymous_struct(builder, [emit_compensation(builder, *part) for part in parts])
 
     @primitive(typed(*[numba.from_dtype(dtype)] * 4), emit)
     def rest(before: Any, after: Any, block: Any) -> Any:
