@@ -1,0 +1,260 @@
+"""The fast paths of convolution on the CPU."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+import numcol
+from benchmarks import fast_paths
+from benchmarks.conv import layers
+from benchmarks.conv.layers import Layer
+from benchmarks.devices import Device
+from benchmarks.fast_paths import FIRST_CALL, TIME, Case, FastPath, Measure
+from benchmarks.timing import Call
+from numcol.cpu import backend
+from numcol.cpu.conv import weight_gradient
+from numcol.cpu.conv.common import (
+    activations,
+    configs,
+    dot_products,
+    load_balance,
+    register_epilogue,
+    schedule,
+)
+from numcol.cpu.conv.direct import amx, indirection, non_finite, tiles
+from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.conv.winograd import planner as winograd
+from numcol.cpu.conv.winograd import transforms
+from numcol.jit import host
+
+Off = Callable[[], AbstractContextManager[object]]
+_NEVER = sys.maxsize
+
+# Layers of common networks, where `benchmarks.conv` has none of the kind.
+_SMALL = Layer("small", 1, 32, 32, (28, 28), 3)
+_DEEP = Layer("resnet7", 1, 512, 512, (7, 7), 3)
+_DEEP_BATCH = Layer("resnet7x8", 8, 512, 512, (7, 7), 3)
+_DEEP14 = Layer("vgg14", 1, 512, 512, (14, 14), 3)
+_DEEP28 = Layer("vgg28", 1, 512, 512, (28, 28), 3)
+_DEEP_STRIDE2 = Layer("stride2deep", 8, 256, 256, (28, 28), 3, stride=2)
+_EXPAND = Layer("expand", 8, 16, 96, (112, 112), 1)
+_EXPAND_SMALL = Layer("expand1", 1, 16, 96, (56, 56), 1)
+_PROJECT = Layer("project", 8, 144, 24, (56, 56), 1)
+_DEPTHWISE7 = Layer("depthwise7", 8, 96, 96, (56, 56), 7, groups=96)
+_DEPTHWISE_LARGE = Layer("depthwise112", 16, 64, 64, (112, 112), 3, groups=64)
+_DILATED = Layer("atrous", 1, 256, 256, (33, 33), 3)
+
+
+def _setting(owner: object, name: str, value: object) -> Off:
+    return lambda: mock.patch.object(owner, name, value)
+
+
+def _without_row(table: str, path: object) -> Off:
+    return _setting(backend, table, [row for row in getattr(backend, table) if row is not path])
+
+
+def _without_configs(unwanted: Callable[[configs.Config], object]) -> Off:
+    every = configs.candidates
+    return _setting(configs, "candidates", lambda plan: [c for c in every(plan) if not unwanted(c)])
+
+
+def _without_winograd(outputs: int, stride: int) -> Off:
+    others = [each for each in transforms.ALGORITHMS if (each.outputs, each.stride) != (outputs, stride)]
+    return _setting(transforms, "ALGORITHMS", others)
+
+
+def _needs(feature: str) -> Callable[[], str | None]:
+    return lambda: None if feature in host.FEATURES else f"the processor has no {feature}"
+
+
+def _why_no_amx() -> str | None:
+    return None if amx.is_available() else "the processor has no AMX, or the system withholds it"
+
+
+def _conv(layer: str | Layer, **options: Any) -> Case:
+    case = fast_paths.convolution(layer, **options)
+
+    def make(device: Device) -> Call:
+        direct._layers.clear()  # which the runner does not know of
+        return case.make(device)
+
+    return case._replace(make=make)
+
+
+def _arrays(layer: Layer, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Channels last. Small whole numbers are exact in every dtype."""
+    rng = np.random.default_rng(0)
+    shapes = ((first, *rest, channels) for first, channels, *rest in (layer.image_shape, layer.weight_shape))
+    image, weight = (rng.integers(4, size=shape, dtype=np.int8) for shape in shapes)
+    return image.astype(np.uint8 if dtype == np.int8 else dtype), weight.astype(dtype)
+
+
+def _custom(
+    layer: str | Layer,
+    dtype: Any = np.float32,
+    measure: Measure = TIME,
+    new_size: bool = False,
+    infinite: bool = False,
+    **options: Any,
+) -> Case:
+    """A `Conv` with these `options`. It may have an `infinite` weight, or have met another size before."""
+    chosen = layers.select("cpu", [layer], 1)[0] if isinstance(layer, str) else layer
+
+    def make(device: Device) -> Call:
+        direct._layers.clear()
+        image, weight = _arrays(chosen, dtype)
+        if infinite:
+            weight.flat[0] = np.inf
+        geometry = {name: getattr(chosen, name) for name in ("stride", "padding", "groups")}
+        conv = numcol.Conv(weight, layout=f"N{'DHW'[-chosen.rank :]}C", **geometry | options)
+        for crop in (2, 1) * new_size:
+            conv(image[:, crop:].copy())
+        return functools.partial(conv, image)
+
+    words = [chosen.name, np.dtype(dtype).name, *["new size"] * new_size, *["infinite"] * infinite]
+    return Case(" ".join(["Conv", *words, *(f"{k}={v}" for k, v in options.items())]), make, measure)
+
+
+_winograd = functools.partial(_conv, call="Conv", fastmath=True)
+
+PATHS = [
+    FastPath("direct", _without_row("CONV_PATHS", direct.conv), [_conv(_SMALL)]),
+    FastPath(
+        "weight gradient",
+        _without_row("WEIGHT_GRADIENT_PATHS", weight_gradient.weight_gradient),
+        [_conv(_SMALL, operation="grad-weight")],
+    ),
+    FastPath("winograd", _without_row("CONV_PATHS", winograd.conv), [_winograd("resnet56")]),
+    FastPath("winograd F(4x4)", _without_winograd(4, 1), [_winograd("resnet56")]),
+    FastPath("winograd F(2x2)", _without_winograd(2, 1), [_winograd(_DEEP)]),
+    FastPath("winograd stride 2", _without_winograd(2, 2), [_winograd("stride2"), _winograd(_DEEP_STRIDE2)]),
+    FastPath(
+        "winograd weight prefetch",
+        _setting(winograd, "_DISTANT_BYTES", _NEVER),
+        [_winograd("resnet14"), _winograd(_DEEP14), _winograd(_DEEP28)],
+    ),
+    FastPath(
+        "winograd unpacked weights",
+        _setting(winograd, "_MOST_PACKINGS", 0),
+        [_conv(_DEEP14, fastmath=True)],
+    ),
+    FastPath("unpacked weights", _setting(direct, "_FEW_WINDOWS", 0), [_conv(_DEEP)]),
+    FastPath(
+        "vectors along filters",
+        _without_configs(lambda config: config.along == configs.ALONG_FILTERS),
+        [_conv("single")],
+    ),
+    FastPath(
+        "vectors along groups",
+        _without_configs(lambda config: config.along == configs.ALONG_GROUPS),
+        [_conv("depthwise")],
+    ),
+    FastPath(
+        "vectors along pixels",
+        _without_configs(lambda config: config.along == configs.ALONG_PIXELS),
+        [_conv("photo", operation="filter", channels_last=False)],
+    ),
+    FastPath(
+        "half vectors",
+        _without_configs(lambda config: config.shape.half_tail),
+        [_conv("grouped"), _conv(_PROJECT)],
+        _needs("avx512vl"),
+    ),
+    FastPath(
+        "depthwise",
+        _without_configs(lambda config: config.kernel == configs.DEPTHWISE),
+        [_conv("depthwise"), _conv(_DEPTHWISE7)],
+    ),
+    FastPath(
+        "dot products int8",
+        _setting(dot_products, "choose", lambda product: None),
+        [_custom("single", np.int8), _custom("stem", np.int8)],
+        _needs("sse2"),
+    ),
+    FastPath(
+        "dot products VNNI",
+        _setting(dot_products, "choose", lambda product: dot_products.Dot(*[np.dtype(np.int16)] * 2)),
+        [_custom("stem", np.int8), _custom("grouped", np.int8)],
+        _needs("avx512vnni"),
+    ),
+    FastPath(
+        "dot products bfloat16",
+        _setting(dot_products, "choose", lambda product: None),
+        [_custom("single", ml_dtypes.bfloat16)],
+        lambda: None if dot_products._has_fast_bfloat16() else "it is for AMD's processors with avx512bf16",
+    ),
+    FastPath(
+        "AMX",
+        _without_configs(lambda config: config.kernel == configs.AMX),
+        [_custom("resnet14", ml_dtypes.bfloat16), _custom("resnet14", np.int8)],
+        _why_no_amx,
+    ),
+    FastPath(
+        "prefetch",
+        _setting(schedule.CommandList, "prefetch", lambda *arguments: None),
+        [_conv("pointwise"), _conv(_DEEP, call="Conv"), _conv("pointwise", channels_last=False)],
+    ),
+    FastPath(
+        "non-temporal stores",
+        _setting(tiles, "_STREAMED_BYTES", _NEVER),
+        [_conv(_EXPAND), _conv("depthwise"), _conv(_DEPTHWISE_LARGE), _conv("stem")],
+    ),
+    FastPath(
+        "bias and ReLU in registers",
+        _setting(
+            register_epilogue,
+            "split_off",
+            lambda finish, outputs, axes: (register_epilogue.NO_EPILOGUE, finish, outputs),
+        ),
+        [_conv("depthwise", operation="relu"), _conv(_EXPAND_SMALL, operation="relu")],
+    ),
+    FastPath(
+        "vectorised activations",
+        _setting(activations, "covers", lambda name, dtype: False),
+        [_custom(_EXPAND_SMALL, epilogue="gelu")],
+    ),
+    FastPath(
+        "load balance",
+        _setting(load_balance, "_PLENTY", 0),
+        [_conv(_SMALL, call="Conv"), _winograd(_DEEP14), _winograd(_DEEP)],
+    ),
+    FastPath(
+        "arrays in place",
+        _setting(tiles.Planner, "_can_read_in_place", lambda planner: False),
+        [_conv("depthwise"), _conv("pointwise")],
+    ),
+    FastPath(
+        "skipped padding",
+        _setting(indirection, "_MOST_REGIONS", 0),
+        [_conv(_DEEP_BATCH, call="Conv"), _conv("depthwise")],
+    ),
+    FastPath(
+        "dynamic tiles",
+        _setting(direct, "_MOST_DYNAMIC_PASSES", 0),
+        [_custom(_SMALL, measure=FIRST_CALL, new_size=True)],
+    ),
+    FastPath(
+        "padded copy",
+        _setting(schedule, "_QUICK_KINDS", _NEVER),
+        [
+            _custom(
+                Layer("wide", 1, 16, 32, (260, 250), 3),
+                measure=FIRST_CALL,
+                dilation=100,
+                padding=100,
+                pad_mode="reflect",
+            )
+        ],
+    ),
+    FastPath(
+        "patched infinite weights",
+        _setting(non_finite, "patched", lambda plan, panels, skipping, exact: exact),
+        [_custom(_DILATED, infinite=True, dilation=24, padding=24)],
+    ),
+]
