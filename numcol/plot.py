@@ -12,7 +12,7 @@ import numpy as np
 
 from numcol.core import dtypes, indexmath
 from numcol.core.layout import check_pattern, parse_layout, spatial_letters
-from numcol.core.window import Sizes, Window, WindowDim, integer, integers, window_dims_over
+from numcol.core.window import Sizes, Window, WindowDim, as_window, integer, integers, window_dims_over
 from numcol.runtime import arrays, transfer
 
 if TYPE_CHECKING:
@@ -24,14 +24,14 @@ __all__ = ["coverage", "patches", "windows"]
 _WINDOW_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _PADDING_COLOUR = "#dddddd"
 _UNCOVERED_COLOUR = "#f4b6a0"
-_SEAM_COLOUR = "#56a0e0"
+_GRID_COLOUR = "#56a0e0"
 # Beyond these, marks would run into each other.
-_MOST_RULED_PIXELS = 64
+_MOST_GRID_PIXELS = 64
 _MOST_DOTS = 32
 _MOST_NUMBERED_PIXELS = 20
 _MOST_ROWS = 16
 _CHANNEL_COUNTS = (1, 3, 4)
-_LEAST_ZOOM = 7  # a window that would gain less is not shown enlarged
+_LEAST_ZOOM = 7  # an inset enlarges a window only where it magnifies more than this
 _IMAGE_OPACITY = 0.6  # pale, so that the marks stand out
 
 View = tuple[range, ...]  # the positions that are drawn, along each axis
@@ -54,10 +54,6 @@ def _axes(ax: Axes | None) -> Axes:
     return ax
 
 
-def _as_window(window: Sizes | Window) -> Window:
-    return window if isinstance(window, Window) else Window(window)
-
-
 def _dims(image_size: Sizes, window: Window) -> tuple[WindowDim, ...]:
     dims = window_dims_over(window, image_size)
     if len(dims) > 2:
@@ -70,18 +66,18 @@ def _dims(image_size: Sizes, window: Window) -> tuple[WindowDim, ...]:
     return dims
 
 
-def _by(numbers: Any) -> str:
+def _times(numbers: Any) -> str:
     return "\N{MULTIPLICATION SIGN}".join(map(str, numbers))
 
 
-def _whole_ticks(*scales: Any) -> None:
+def _integer_ticks(*scales: Any) -> None:
     for scale in scales:
         ticks = _matplotlib("ticker").MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
         scale.set_major_locator(ticks)
 
 
 def _boxes(ax: Axes, xs: Any, ys: Any, width: float, height: float, **style: Any) -> None:
-    """A rectangle around each pair of one of `xs` and one of `ys`."""
+    """A rectangle centred on each point of the grid of `xs` and `ys`."""
     centres = np.stack(np.meshgrid(xs, ys), -1).reshape(-1, 1, 2)
     corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * [width / 2, height / 2]
     ax.add_collection(_matplotlib("collections").PolyCollection(centres + corners, **style))
@@ -96,7 +92,7 @@ def _whole_view(*dims: WindowDim) -> View:
 
 
 def _shows_pixels(view: View) -> bool:
-    return max(map(len, view)) <= _MOST_RULED_PIXELS
+    return max(map(len, view)) <= _MOST_GRID_PIXELS
 
 
 def _draw_pixels(ax: Axes, down: WindowDim, across: WindowDim, view: View) -> None:
@@ -114,7 +110,7 @@ def _draw_pixels(ax: Axes, down: WindowDim, across: WindowDim, view: View) -> No
     across_margin, down_margin = (right - left) / 100, (bottom - top) / 100
     ax.set(xlim=(left - across_margin, right + across_margin), ylim=(bottom + down_margin, top - down_margin))
     ax.spines[:].set_visible(False)
-    _whole_ticks(ax.xaxis, ax.yaxis)
+    _integer_ticks(ax.xaxis, ax.yaxis)
 
 
 def _positions(dim: WindowDim, window: Any, tap: Any) -> Any:
@@ -134,7 +130,7 @@ def _draw_window(
     mark: float,
     label: str,
 ) -> None:
-    """Its outline, and a square of side `mark` on each tap."""
+    """A window's outline, and a square of side `mark` on each tap."""
     pairs = list(zip(dims, index, strict=True))
     y, x = (_positions(dim, window, (dim.kernel - 1) / 2) for dim, window in pairs)
     height, width = (_span(dim) - (1 - mark) / 2 for dim in dims)
@@ -155,19 +151,15 @@ def _draw_rows(ax: Axes, dim: WindowDim, shown: list[int]) -> None:
     ax.set(xlabel="pixel", ylabel="window", aspect="equal" if _padded(dim) <= 4 * len(shown) else "auto")
 
 
+def _first_taps(dim: WindowDim, seen: range) -> np.ndarray:
+    windows = indexmath.steps_within(-dim.before, dim.stride, seen.start, seen.stop, dim.windows)
+    return _positions(dim, np.arange(*windows), 0)
+
+
 def _draw_first_taps(ax: Axes, dims: Sequence[WindowDim], view: View) -> None:
     density = max(map(len, view)) / min((dim.stride for dim in dims if dim.windows > 1), default=math.inf)
     if density <= _MOST_DOTS:
-        ys, xs = (
-            _positions(
-                dim,
-                np.arange(
-                    *indexmath.steps_within(-dim.before, dim.stride, seen.start, seen.stop, dim.windows)
-                ),
-                0,
-            )
-            for dim, seen in zip(dims, view, strict=True)
-        )
+        ys, xs = map(_first_taps, dims, view)
         dots = {"markersize": 4 if density <= _MOST_DOTS / 2 else 3, "mec": "white", "mew": 0.4, "zorder": 3}
         ax.plot(*map(np.ravel, np.meshgrid(xs, ys)), "ko", label="first taps", **dots)
 
@@ -178,7 +170,7 @@ def _draw_view(ax: Axes, dims: Sequence[WindowDim], view: View, shown: list[int]
         extent = -0.5, across.size - 0.5, down.size - 0.5, -0.5
         ax.imshow(levels, "gray", vmin=0, vmax=1, extent=extent, alpha=_IMAGE_OPACITY, zorder=0.55)
     _draw_pixels(ax, down, across, view)
-    # Each is smaller than the one before, so that taps on the same pixel all show.
+    # Each window's squares are smaller than the last one's, so that taps on the same pixel all show.
     marks = np.linspace(0.76, 0.36, len(shown))
     for turn, window in enumerate(shown):
         colour = _WINDOW_COLOURS[turn % len(_WINDOW_COLOURS)]
@@ -201,30 +193,31 @@ def _draw_plane(ax: Axes, dims: Sequence[WindowDim], shown: list[int], levels: A
         ax.indicate_inset_zoom(inset, edgecolor="black")
 
 
-def _picture(image: Any) -> np.ndarray:
-    """Its levels, from 0 to 1."""
+def _colour_layouts(shape: tuple[int, ...]) -> list[str]:
+    """The layouts in which `shape` is that of a grey, RGB or RGBA image with a channel axis."""
+    return [name for name in ("HWC", "CHW") if len(shape) == 3 and shape[name.index("C")] in _CHANNEL_COUNTS]
+
+
+def _on_host(name: str, array: Any) -> np.ndarray:
+    return transfer.to_numpy(arrays.read(array.detach() if arrays.is_tensor(array) else array, name))
+
+
+def _background(image: Any) -> np.ndarray:
+    """The image to draw the windows over, as levels from 0 to 1."""
     shape = tuple(image.shape)
-    layouts = (
-        ["HW"]
-        if len(shape) == 2
-        else [
-            name for name in ("HWC", "CHW") if len(shape) == 3 and shape[name.index("C")] in _CHANNEL_COUNTS
-        ]
-    )
+    layouts = ["HW"] if len(shape) == 2 else _colour_layouts(shape)
     if not layouts or 0 in shape:
         raise ValueError(
             f"image_size must hold sizes, or be a grey, RGB or RGBA image; got an array of shape {shape}"
         )
-    values = transfer.to_numpy(
-        arrays.read(image.detach() if arrays.is_tensor(image) else image, "image_size")
-    )
-    return _levels(_channels_last(values[None], layouts[0]))[0]
+    return _levels(_channels_last(_on_host("image_size", image)[None], layouts[0]))[0]
 
 
 def _shown(show: Sizes | None, count: int, first: int) -> list[int]:
+    """The numbers of the windows to draw: by default the `first` ones and the last."""
     if show is None:
         return sorted({*range(min(first, count)), count - 1})
-    chosen = np.atleast_1d(integers("show", show, -count, _MOST_RULED_PIXELS))
+    chosen = np.atleast_1d(integers("show", show, -count, _MOST_GRID_PIXELS))
     if chosen.max() >= count:
         raise ValueError(f"show must number some of the {count} windows; got {chosen.max()}")
     return [int(window) % count for window in chosen]
@@ -260,8 +253,8 @@ def windows(
     >>> ax.get_legend_handles_labels()[1]
     ['window 0', 'window 1', 'window 19', 'first taps']
     """
-    levels = _picture(image_size) if getattr(image_size, "ndim", 0) > 1 else None
-    dims = _dims(image_size if levels is None else levels.shape[:2], _as_window(window))
+    levels = _background(image_size) if getattr(image_size, "ndim", 0) > 1 else None
+    dims = _dims(image_size if levels is None else levels.shape[:2], as_window(window, 1, 0, 1))
     counts = [dim.windows for dim in dims]
     shown = _shown(show, math.prod(counts), _MOST_ROWS - 1 if len(dims) == 1 else 2)
     ax = _axes(ax)
@@ -269,8 +262,8 @@ def windows(
         _draw_rows(ax, dims[0], shown)
     else:
         _draw_plane(ax, dims, shown, levels)
-    taps, pixels = _by(dim.kernel for dim in dims), _by(dim.size for dim in dims)
-    ax.set_title(f"{_by(counts)} windows of {taps} on {pixels} pixels", fontsize="medium")
+    taps, pixels = _times(dim.kernel for dim in dims), _times(dim.size for dim in dims)
+    ax.set_title(f"{_times(counts)} windows of {taps} on {pixels} pixels", fontsize="medium")
     return ax
 
 
@@ -282,7 +275,7 @@ def _draw_count_map(ax: Axes, counts: np.ndarray) -> None:
     picture = ax.imshow(counts, colours.with_extremes(under=_UNCOVERED_COLOUR), vmin=0.5, vmax=most + 0.5)
     if max(counts.shape) > _MOST_NUMBERED_PIXELS or most > 99:
         extend = "neither" if counts.all() else "min"
-        _whole_ticks(ax.figure.colorbar(picture, ax.inset_axes((1.03, 0, 0.04, 1)), extend=extend).ax.yaxis)
+        _integer_ticks(ax.figure.colorbar(picture, ax.inset_axes((1.03, 0, 0.04, 1)), extend=extend).ax.yaxis)
         return
     for (y, x), count in np.ndenumerate(counts):
         ink = "white" if count - 0.5 > most / 2 else "black"
@@ -318,12 +311,12 @@ def coverage(image_size: Sizes, window: Sizes | Window, *, ax: Axes | None = Non
     >>> coverage((6, 7), Window(3, stride=2)).get_title()
     'taps per pixel: 0 to 4'
     """
-    window = _as_window(window)
+    window = as_window(window, 1, 0, 1)
     _dims(image_size, window)
     counts = window.coverage(image_size)
     ax = _axes(ax)
     (_draw_count_steps if counts.ndim == 1 else _draw_count_map)(ax, counts)
-    _whole_ticks(ax.xaxis, ax.yaxis)
+    _integer_ticks(ax.xaxis, ax.yaxis)
     least, most = counts.min(), counts.max()
     ax.set_title(f"taps per pixel: {least}" + (f" to {most}" if most > least else ""), fontsize="medium")
     return ax
@@ -331,9 +324,7 @@ def coverage(image_size: Sizes, window: Sizes | Window, *, ax: Axes | None = Non
 
 def _patch_layout(layout: str | None, shape: tuple[int, ...]) -> str:
     if layout is None:
-        choices = {2: ["W"], 3: ["HW"]}.get(len(shape), [])
-        if len(shape) == 4:
-            choices = [name for name in ("HWC", "CHW") if shape[1 + name.index("C")] in _CHANNEL_COUNTS]
+        choices = {2: ["W"], 3: ["HW"]}.get(len(shape)) or _colour_layouts(shape[1:])
         if not choices:
             raise ValueError(
                 f"batch must hold patches of one or two spatial axes, with 1, 3 or 4 channels if any; "
@@ -351,7 +342,7 @@ def _patch_layout(layout: str | None, shape: tuple[int, ...]) -> str:
 
 def _channels_last(batch: Any, layout: str | None) -> np.ndarray:
     """The batch on the host, as (patches, *spatial, channels)."""
-    values = transfer.to_numpy(arrays.read(batch.detach() if arrays.is_tensor(batch) else batch, "batch"))
+    values = _on_host("batch", batch)
     dtypes.check_movable("batch", values.dtype)
     layout = _patch_layout(layout, values.shape)
     values = np.moveaxis(values, 1 + layout.index("C"), -1) if "C" in layout else values[..., None]
@@ -362,12 +353,12 @@ def _channels_last(batch: Any, layout: str | None) -> np.ndarray:
     return values
 
 
-def _stretched(values: np.ndarray, natural_top: float | None = None) -> np.ndarray:
-    """From 0 to 1, on the scale from 0 to `natural_top` if that holds all of them. NaN stays."""
+def _normalised(values: np.ndarray, full_scale: float | None = None) -> np.ndarray:
+    """Scales the values' range to 0 to 1, or 0 to `full_scale` if that holds them all. NaN stays."""
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
-    if natural_top and low >= 0 and high <= natural_top:
-        low, high = 0, natural_top
+    if full_scale and low >= 0 and high <= full_scale:
+        low, high = 0, full_scale
     return np.clip((values - low) / (high - low) if high > low else values - low + 0.5, 0, 1)
 
 
@@ -375,11 +366,11 @@ def _levels(values: np.ndarray) -> np.ndarray:
     """What to draw, from 0 to 1, on one scale for the whole batch."""
     real = (np.abs(values) if "complex" in values.dtype.name else values).astype(np.float64)
     if values.ndim == 3 or values.shape[-1] == 1:
-        return _stretched(real)
+        return _normalised(real)
     top = 255 if values.dtype.kind in "iu" else 1
     colour, alpha = real[..., :3], real[..., 3:]
     opacity = alpha / alpha.max(initial=top, where=np.isfinite(alpha))
-    return np.concatenate([_stretched(colour, top), opacity.clip(0, 1)], -1)
+    return np.concatenate([_normalised(colour, top), opacity.clip(0, 1)], -1)
 
 
 def _draw_pictures(ax: Axes, levels: np.ndarray, rows: int, columns: int, cmap: Any) -> None:
@@ -448,11 +439,11 @@ def patches(
         _draw_curves(ax, levels, rows, columns)
     else:
         _draw_pictures(ax, levels, rows, columns, cmap)
-    seam = {"color": _SEAM_COLOUR, "linewidth": min(2, 20 / max(rows, columns)), "clip_on": False}
-    # They stop with the last patch, or the cells after it would pass for white ones.
+    lines = {"color": _GRID_COLOUR, "linewidth": min(2, 20 / max(rows, columns)), "clip_on": False}
+    # The grid lines stop at the last patch, or the empty cells after it would pass for white patches.
     in_last_row = count - (rows - 1) * columns
-    ax.vlines(range(columns + 1), 0, [rows - (x > in_last_row) for x in range(columns + 1)], **seam)
-    ax.hlines(range(rows + 1), 0, [columns] * rows + [in_last_row], **seam)
+    ax.vlines(range(columns + 1), 0, [rows - (x > in_last_row) for x in range(columns + 1)], **lines)
+    ax.hlines(range(rows + 1), 0, [columns] * rows + [in_last_row], **lines)
     ax.set_axis_off()
     return ax
 
@@ -466,7 +457,7 @@ def _sample_size(window: Window) -> tuple[int, ...]:
 
 
 def window_png(window: Window) -> bytes:
-    """A window on a sample image. It goes past pyplot, which would show the figure a second time."""
+    """A window on a sample image. It avoids pyplot, with which a notebook would show the figure twice."""
     figure = _matplotlib("figure").Figure(figsize=(4.4, 3.2), dpi=90)
     windows(_sample_size(window), window, ax=figure.subplots())
     file = io.BytesIO()

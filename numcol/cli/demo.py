@@ -1,54 +1,47 @@
 """Cuts a photograph into overlapping patches and puts it back, on every backend that works."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from numcol.cli import stopwatch
+from numcol.cli import CommandError, info, stopwatch
 from numcol.columns import col2im, im2col
 from numcol.core.errors import BackendError
-from numcol.runtime import selector as backend
+from numcol.runtime import selector
 
 _PATCH = 8
 _STRIDE = 4
 _SIMULATED_SIDE = 16  # the simulator moves a few thousand elements a second
-# Pillow's modes whose values are indices or bits, with the mode that holds what they show.
+# Pillow's palette and 1-bit modes, and the modes that they are converted to for their colours.
 _INDIRECT_MODES = {"1": "L", "P": "RGB", "PA": "RGBA"}
 
 
-class DemoError(Exception):
-    """The demo cannot start, for a reason that fits on one line."""
-
-
-def _missing(package: str) -> DemoError:
-    return DemoError(f'the demo needs {package}: install numcol\'s extra, as in pip install ".[demo]"')
-
-
-def _default_photograph() -> np.ndarray:
+def _imported(module: str, package: str) -> Any:
     try:
-        from skimage.data import astronaut  # its file ships inside the package
+        return importlib.import_module(module)
     except ImportError:
-        raise _missing("scikit-image") from None
-    return np.asarray(astronaut())
+        advice = 'install numcol\'s extra, as in pip install ".[demo]"'
+        raise CommandError(f"the demo needs {package}: {advice}") from None
 
 
-def _read(path: str) -> np.ndarray:
+def _read(path: str | None) -> np.ndarray:
+    if path is None:
+        return np.asarray(_imported("skimage.data", "scikit-image").astronaut())  # it needs no download
+    pillow = _imported("PIL.Image", "Pillow")
     try:
-        from PIL import Image
-    except ImportError:
-        raise _missing("Pillow") from None
-    try:
-        with Image.open(path) as picture:
+        with pillow.open(path) as picture:
             mode = _INDIRECT_MODES.get(picture.mode)
             return np.asarray(picture.convert(mode) if mode else picture)
-    except Image.UnidentifiedImageError:
-        raise DemoError(f"cannot read {path}: it is not an image in a format that Pillow knows") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise DemoError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    except pillow.UnidentifiedImageError:
+        raise CommandError(f"cannot read {path}: it is not an image in a format that Pillow knows") from None
+    except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
+        raise CommandError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _numpy_patches(image: np.ndarray) -> np.ndarray:
+    """The reference: zeros after each axis until the patches cover it, then a strided view."""
     after = [_PATCH - size if size < _PATCH else (_PATCH - size) % _STRIDE for size in image.shape[:2]]
     padded = np.pad(image, [(0, after[0]), (0, after[1]), (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (_PATCH, _PATCH), axis=(0, 1))
@@ -56,20 +49,14 @@ def _numpy_patches(image: np.ndarray) -> np.ndarray:
 
 
 def _timed(call: Callable[[], np.ndarray], repeat: bool) -> tuple[np.ndarray, float]:
-    """The result, and the least time that a call took."""
+    """The result, and the seconds of that call or, with `repeat`, of the fastest of further ones."""
     result, seconds = stopwatch.timed(call)
     return result, stopwatch.least_seconds(call) if repeat else seconds
 
 
-def _rate(moved_bytes: int, seconds: float) -> str:
-    rate = moved_bytes / seconds
-    scale, unit = (1e9, "GB/s") if rate >= 1e9 else (1e6, "MB/s") if rate >= 1e6 else (1e3, "kB/s")
-    return f"{seconds * 1e3:9.3f} ms {rate / scale:6.1f} {unit}"
-
-
 def _round_trip(image: np.ndarray, name: str) -> bool:
-    chosen = backend.load(name)
-    simulated = backend.is_simulated(name)
+    chosen = selector.load(name)
+    simulated = selector.is_simulated(name)
     print(f"\n{name}: {chosen.describe()}", flush=True)
     if simulated:
         top, left = (max(0, size - _SIMULATED_SIDE) // 2 for size in image.shape[:2])
@@ -80,28 +67,21 @@ def _round_trip(image: np.ndarray, name: str) -> bool:
 
     options: dict[str, Any] = {"stride": _STRIDE, "padding": "cover", "layout": "HWC", "order": "*L *K C"}
     patches, cutting = _timed(lambda: im2col(image, _PATCH, backend=name, **options), not simulated)
-    back, joining = _timed(
-        lambda: col2im(
-            patches, image.shape, _PATCH, reduce="mean", dtype=patches.dtype, backend=name, **options
-        ),
-        not simulated,
-    )
+    options |= {"reduce": "mean", "dtype": patches.dtype, "backend": name}
+    back, joining = _timed(lambda: col2im(patches, image.shape, _PATCH, **options), not simulated)
     cut = np.array_equal(patches, _numpy_patches(image), equal_nan=True)
     joined = np.array_equal(back, image, equal_nan=True)
     moved, count = image.nbytes + patches.nbytes, patches.shape[0] * patches.shape[1]
     verdict = f"{count:,} {'patch' if count == 1 else 'patches'}, equal to NumPy's"
-    print(f"  im2col {_rate(moved, cutting)}  {verdict if cut else 'MISMATCH with NumPy'}")
-    verdict = "the image is back exactly"
-    print(f"  col2im {_rate(moved, joining)}  {verdict if joined else 'MISMATCH with the image'}", flush=True)
+    print(f"  im2col{stopwatch.speed(moved, cutting)}{verdict if cut else 'MISMATCH with NumPy'}")
+    verdict = "the image is back exactly" if joined else "MISMATCH with the image"
+    print(f"  col2im{stopwatch.speed(moved, joining)}{verdict}", flush=True)
     return cut and joined
 
 
 def run(path: str | None) -> bool:
-    """Whether every backend that works got it right. Raises DemoError if there is nothing to try."""
-    image = np.atleast_3d(_default_photograph() if path is None else _read(path))
-    names = backend.available_backends()
-    if not names:
-        raise DemoError("no backend works here: `python -m numcol info` says why")
+    """Whether every backend that works got it right. Raises CommandError if there is nothing to try."""
+    image, names = np.atleast_3d(_read(path)), info.working_backends()
     print(f"{path or 'The astronaut of scikit-image'}: {'x'.join(map(str, image.shape))}, {image.dtype.name}")
     print(f"It is cut into {_PATCH}x{_PATCH} patches at stride {_STRIDE}, and put back by their mean.")
     print("Throughput counts the bytes of the image and of the patches, after a warm-up.")
@@ -112,6 +92,5 @@ def run(path: str | None) -> bool:
         except BackendError as error:
             print(f"  FAILED: {error}")
             correct = False
-    if absent := [name for name in backend.NAMES if name not in names]:
-        print(f"\nNot available here: {', '.join(absent)}. `python -m numcol info` says why.")
+    info.mention_absent(names, before="\n")
     return correct

@@ -1,4 +1,4 @@
-"""Arrays that a call takes together, and shaped views of the flat buffers of C interfaces."""
+"""Checks of a call's arrays, and shaped views of the flat buffers that C interfaces take."""
 
 import math
 from types import SimpleNamespace
@@ -15,12 +15,12 @@ from numcol.runtime.arrays import NUMPY, Array
 
 def check_alike(named: dict[str, Array]) -> None:
     """All must have the dtype and the device of the first."""
-    (leader, first), *others = named.items()
+    (model, first), *others = named.items()
     for name, array in others:
         if dtypes.native(array.dtype) != dtypes.native(first.dtype):
-            raise TypeError(f"{name} must have dtype {first.dtype}, like {leader}; got {array.dtype}")
+            raise TypeError(f"{name} must have dtype {first.dtype}, like {model}; got {array.dtype}")
         if array.device != first.device:
-            raise ValueError(f"{name} must be on {first.where}, like {leader}; got an array on {array.where}")
+            raise ValueError(f"{name} must be on {first.where}, like {model}; got an array on {array.where}")
 
 
 def writable(value: Any, name: str) -> Array:
@@ -57,19 +57,19 @@ class Region:
         self._buffer = self.array.owner if self.array.library is NUMPY else buffer
 
     def view(self) -> Any:
-        """An array of the buffer's own library, so that its stream orders the work. The region must fit."""
+        """An array of the buffer's library, so that work goes on its stream. Check `capacity` first."""
         library = self.array.library
         if library.simulated:
-            return type(self._buffer)(self._cut(self.array.numpy()))
+            return type(self._buffer)(self._slice(self.array.numpy()))
         if library.own_streams:
             return self._interface()
-        return self._cut(self._buffer)
+        return self._slice(self._buffer)
 
-    def _cut(self, buffer: Any) -> Any:
+    def _slice(self, buffer: Any) -> Any:
         return buffer.reshape(-1)[self.start : self.stop].reshape(self.shape)
 
     def _interface(self) -> SimpleNamespace:
-        """Numba's reshape forgets the stream, and other bearers of the CUDA Array Interface may have none."""
+        """Through the CUDA Array Interface: Numba's reshape drops the stream, and others may lack one."""
         whole = self._buffer.__cuda_array_interface__
         data = self.array.address + self.start * self.array.dtype.itemsize, whole["data"][1]
         part = {**whole, "shape": self.shape, "strides": None, "data": data}

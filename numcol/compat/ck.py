@@ -57,7 +57,7 @@ def _sizes(name: str, value: Sizes, least: int, rank: int) -> tuple[int, ...]:
 
 
 def _window(rank: int, strides: Sizes, dilations: Sizes, left: Sizes, right: Sizes) -> dict[str, Any]:
-    """As numcol's keywords."""
+    """Composable Kernel's arguments for a window, as numcol's keywords."""
     pads = _sizes("left_pads", left, 0, rank), _sizes("right_pads", right, 0, rank)
     return {
         "stride": _sizes("strides", strides, 1, rank),

@@ -57,7 +57,7 @@ class StatusCode(enum.IntEnum):
 
 
 class CLBlastError(ValueError):
-    """A fault for which CLBlast has a status.
+    """An error for which CLBlast has a status code.
 
     Attributes
     ----------

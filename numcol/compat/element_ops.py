@@ -23,7 +23,7 @@ def _bind(function: ElementOp, **coefficients: Any) -> ElementOp:
 
 
 def as_epilogue(element_op: Any, ds: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """The epilogue and its operands. Coefficients go with the operands, whose values never compile."""
+    """The epilogue and its operands. Coefficients become operands, so new values compile nothing."""
     if not isinstance(element_op, _WithCoefficients):
         return element_op, ds
     needed = element_op.func.__code__.co_argcount - len(element_op.keywords) - 1

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.__main__ import main
 from numcol.cli import demo
+from numcol.cli.main import main
 from numcol.runtime import selector
 
 Image = pytest.importorskip("PIL.Image")
@@ -150,6 +150,6 @@ def test_unreadable_files_are_refused(capsys, photo, tmp_path):
 
 def test_a_missing_package_is_named(capsys, monkeypatch, photo):
     monkeypatch.setitem(sys.modules, "skimage.data", None)
-    monkeypatch.setitem(sys.modules, "PIL", None)
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
     assert 'scikit-image: install numcol\'s extra, as in pip install ".[demo]"' in refusal(capsys, "demo")
     assert 'Pillow: install numcol\'s extra, as in pip install ".[demo]"' in refusal(capsys, "demo", photo)

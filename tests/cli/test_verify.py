@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.__main__ import main
 from numcol.cli import stopwatch
-from numcol.cli.verify import command, comparison, reference, report, trial
+from numcol.cli.main import main
+from numcol.cli.verify import command, comparison, reference, trial
 from numcol.cli.verify.cases import LAYERS, ROLES, VOLUMES, Case
 from numcol.cli.verify.resident import Resident
 from numcol.jit.arithmetic import ROUNDINGS
@@ -130,16 +130,16 @@ def test_a_gpu_is_timed_on_resident_arrays_and_waited_for(monkeypatch):
         current_device=lambda: HOST, synchronize=lambda *on: waits.append(on), PER_THREAD_STREAM=2
     )
     monkeypatch.setattr(trial, "driver", driver)
-    monkeypatch.setattr(trial, "backend", SimpleNamespace(load=lambda name: SimpleNamespace(on_host=False)))
+    monkeypatch.setattr(trial, "selector", SimpleNamespace(load=lambda name: SimpleNamespace(on_host=False)))
     for case in chosen(SMALL):
-        assert trial.run(case, "cpu").verdict.correct
+        assert trial.run(case, "cpu").correct
     assert waits == [(HOST, 2)] * len(ROLES)
 
 
 def test_the_default_cases():
     cases = chosen("")
     assert {case.operation for case in cases} == set(ROLES)
-    assert [report.title(case) for case in cases if len(case.size) == 3] == [
+    assert [case.title for case in cases if len(case.size) == 3] == [
         f"conv: {dtype}, NDHWC 64x28x28x3x64, kernel 3x3x3, padding 1, 128 filters"
         for dtype in ("float16", "float32", "float16 as float8_e4m3fn")
     ]
@@ -161,15 +161,14 @@ def test_the_simulator_gets_small_cases():
     for case in LAYERS + VOLUMES:
         small = case.shrunk()
         small.check()
-        assert small.products < 20_000
+        assert small.multiply_adds < 20_000
         assert (small.kernel, small.stride, small.layout) == (case.kernel, case.stride, case.layout)
 
 
 def test_speed_counts_bytes_or_operations():
-    outcome = trial.Outcome(comparison.Verdict(True, ""), 1e-3, 2_000_000_000)
-    assert report.speed(LAYERS[0], outcome).split() == ["1.000", "ms", "2000.000", "GB/s"]
+    assert trial.speed(LAYERS[0], 2_000_000_000, 1e-3).split() == ["1.000", "ms", "2000.000", "GB/s"]
     operations = 2 * 64 * 28 * 28 * 3 * 128 * 64 * 27
-    assert report.speed(VOLUMES[0], outcome).split()[2:] == [f"{operations / 1e9:.3f}", "TFLOP/s"]
+    assert trial.speed(VOLUMES[0], 0, 1e-3).split()[2:] == [f"{operations / 1e9:.3f}", "TFLOP/s"]
 
 
 @pytest.mark.parametrize(

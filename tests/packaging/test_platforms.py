@@ -34,7 +34,7 @@ sys.platform, platform.machine = os.environ["SYSTEM"], lambda: "ARM64"
 
 import numcol
 from numcol import host
-from numcol.__main__ import main
+from numcol.cli.main import main
 
 def everything():
     work()

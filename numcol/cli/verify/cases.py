@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from numcol.core import dtypes
-from numcol.core.window import Window
+from numcol.core import dtypes, indexmath
+from numcol.core.layout import SPATIAL_LETTERS
+from numcol.core.window import MAX_RANK, Window
 
 Shape = tuple[int, ...]
 
-# The roles of each operation's inputs and, last, of its result.
+# Each operation's inputs and, last, its result. Features are a forward convolution's result.
 ROLES = {
     "im2col": ("image", "columns"),
     "col2im": ("columns", "image"),
@@ -19,13 +21,12 @@ ROLES = {
     "conv_grad_image": ("features", "weight", "image"),
     "conv_grad_weight": ("features", "image", "weight"),
 }
-_SPATIAL_LETTERS = "TUVDHW"
 _MOST_ELEMENTS = 1 << 44  # more than any memory holds, and fewer than NumPy can count
 
 
 @dataclass(frozen=True)
 class Case:
-    """`shape` is the image's batch, channels and spatial sizes. A window's field of length 1 fits any."""
+    """`shape` is the image's batch, channels and spatial sizes. A kernel or the like of length 1 repeats."""
 
     operation: str
     shape: Shape = (32, 64, 56, 56)
@@ -51,22 +52,25 @@ class Case:
         return values * len(self.size) if len(values) == 1 else values
 
     @property
-    def spans(self) -> Shape:
-        pairs = zip(self.per_axis(self.kernel), self.per_axis(self.dilation), strict=True)
-        return tuple(dilation * (kernel - 1) + 1 for kernel, dilation in pairs)
+    def window_options(self) -> dict[str, Any]:
+        return {name: self.per_axis(getattr(self, name)) for name in ("stride", "padding", "dilation")}
 
     @property
-    def travel(self) -> np.ndarray:
-        """How far a window can move along each padded axis."""
-        return np.array(self.size) + 2 * np.array(self.padding) - self.spans
+    def spans(self) -> Shape:
+        return tuple(map(indexmath.span, self.per_axis(self.kernel), self.per_axis(self.dilation)))
 
     @property
     def windows(self) -> Shape:
-        return tuple((self.travel // self.stride + 1).tolist())
+        return Window(self.per_axis(self.kernel), **self.window_options).output_size(self.size)
+
+    @property
+    def output_padding(self) -> list[int]:
+        """The padded pixels past the last window, which a transposed convolution must add back."""
+        return ((np.add(self.size, np.multiply(2, self.padding)) - self.spans) % self.stride).tolist()
 
     @property
     def layout(self) -> str:
-        letters = _SPATIAL_LETTERS[-len(self.size) :]
+        letters = SPATIAL_LETTERS[-len(self.size) :]
         return f"N{letters}C" if self.channels_last else f"NC{letters}"
 
     @property
@@ -75,12 +79,24 @@ class Case:
         return np.dtype(np.int32) if dtypes.is_integer(dtype) and self.operation != "im2col" else dtype
 
     @property
-    def products(self) -> int:
+    def multiply_adds(self) -> int:
         """Of a convolution, with those that fall on padding."""
         return self.shape[0] * math.prod(self.windows) * math.prod(self.shape_of("weight"))
 
+    @property
+    def title(self) -> str:
+        facts = [self.dtype + (f" as {self.compute_dtype}" if self.compute_dtype else "")]
+        sizes = {self.layout: self.shape_of("image"), "kernel": self.per_axis(self.kernel)}
+        for name, default in ("stride", 1), ("padding", 0), ("dilation", 1):
+            if set(getattr(self, name)) != {default}:
+                sizes[name] = getattr(self, name)
+        facts += [f"{name} {'x'.join(map(str, values))}" for name, values in sizes.items()]
+        if self.convolves:
+            facts.append(f"{self.filters} filters" + (f" in {self.groups} groups" if self.groups > 1 else ""))
+        return f"{self.operation}: {', '.join(facts)}"
+
     def _axes(self, role: str) -> list[Shape]:
-        """An array's axes in groups, in the order that they have in memory."""
+        """An array's shape in memory order, with its pixels, windows or taps each as one tuple of sizes."""
         (batch, channels), kernel = self.shape[:2], self.per_axis(self.kernel)
         leading, *rest = {
             "image": [(batch,), self.size, (channels,)],
@@ -101,17 +117,13 @@ class Case:
     def check(self) -> None:
         """Raises ValueError unless the case can run."""
         rank = len(self.size)
-        if not 1 <= rank <= len(_SPATIAL_LETTERS) or 0 in self.shape:
+        if not 1 <= rank <= MAX_RANK or 0 in self.shape:
             raise ValueError(
                 f"shape must be a batch, channels and 1 to 6 spatial sizes, all positive; got {self.shape}"
             )
         for name in "kernel", "stride", "padding", "dilation":
             if len(values := getattr(self, name)) not in (1, rank):
                 raise ValueError(f"{name} must have one entry, or one for each of {rank} axes; got {values}")
-        kernel, stride, padding, dilation = map(
-            self.per_axis, (self.kernel, self.stride, self.padding, self.dilation)
-        )
-        Window(kernel, stride=stride, padding=padding, dilation=dilation).output_size(self.size)
         if min(self.groups, self.filters) < 1 or self.shape[1] % self.groups or self.filters % self.groups:
             raise ValueError(
                 "groups and filters must be positive, and groups must divide channels and filters; "
@@ -119,17 +131,15 @@ class Case:
             )
         if self.compute_dtype and dtypes.is_integer(dtypes.named(self.dtype)):
             raise ValueError(f"a compute dtype needs a floating-point dtype; got {self.dtype}")
-        for role in ROLES[self.operation]:
-            if math.prod(self.shape_of(role)) > _MOST_ELEMENTS:
-                raise ValueError(
-                    f"the problem is too large: its {role} would have shape {self.shape_of(role)}"
-                )
+        for role in ROLES[self.operation]:  # `Window` checks its own arguments here
+            if math.prod(shape := self.shape_of(role)) > _MOST_ELEMENTS:
+                raise ValueError(f"the problem is too large: its {role} would have shape {shape}")
 
     def shrunk(self) -> "Case":
         """The same window on so little data that the simulator takes about a second."""
         groups = min(self.groups, 2) if self.convolves else 1
         channels, filters = (
-            groups * min(-(-count // self.groups), 2) for count in (self.shape[1], self.filters)
+            groups * min(indexmath.ceil_div(n, self.groups), 2) for n in (self.shape[1], self.filters)
         )
         size = np.minimum(self.size, np.add(self.spans, self.stride)).tolist()
         return replace(self, shape=(min(self.shape[0], 2), channels, *size), filters=filters, groups=groups)

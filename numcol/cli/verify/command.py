@@ -7,7 +7,8 @@ import argparse
 import re
 from dataclasses import replace
 
-from numcol.cli.verify import report, trial
+from numcol.cli import CommandError, info
+from numcol.cli.verify import trial
 from numcol.cli.verify.cases import LAYERS, ROLES, VOLUMES, Case, Shape
 from numcol.core.errors import BackendError
 from numcol.jit.arithmetic import ROUNDINGS
@@ -16,10 +17,6 @@ from numcol.runtime import selector
 DTYPES = ("float16", "bfloat16", "float32", "float64", "int8")
 _GEOMETRY = ("shape", "filters", "groups", "kernel", "stride", "padding", "dilation", "channels_last")
 _CONVOLUTIONS_ONLY = ("filters", "groups", "compute_dtype")
-
-
-class VerifyError(Exception):
-    """The command cannot start, for a reason that fits on one line."""
 
 
 def _sizes(text: str) -> Shape:
@@ -34,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         text = f"any of {', '.join(names)}; by default {default}"
         add(flag, nargs="+", action="extend", choices=list(names), metavar="NAME", help=text)
     add("--dtype", choices=DTYPES, help="of the inputs")
-    add("--compute-dtype", choices=ROUNDINGS, help="to which the convolutions round their factors")
+    add("--compute-dtype", choices=ROUNDINGS, help="to which the convolutions round their inputs")
     add = parser.add_argument_group(
         "the problem",
-        "Any of these changes the 2-D layer and leaves the 3-D convolutions out. The window's take one "
+        "Any of these changes the 2-D layer and leaves the 3-D convolutions out. The window's flags take one "
         "number, or one for each axis, as in 3x5. The simulator shrinks the problem and keeps the window.",
     ).add_argument
     add("--shape", type=_sizes, help="the image's batch, channels and spatial sizes, as in 8x3x224x224")
@@ -66,44 +63,33 @@ def chosen_cases(options: argparse.Namespace) -> list[Case]:
         for case in cases:
             case.check()
     except ValueError as error:
-        raise VerifyError(str(error)) from None
+        raise CommandError(str(error)) from None
     return list(dict.fromkeys(cases))
 
 
-def _chosen_backends(named: list[str] | None) -> list[str]:
-    names = list(dict.fromkeys(named or selector.available_backends()))
-    if not names:
-        raise VerifyError("no backend works here: `python -m numcol info` says why")
-    try:
-        for name in names:
-            selector.load(name)
-    except BackendError as error:
-        raise VerifyError(str(error)) from None
-    return names
-
-
 def _verify(case: Case, name: str) -> bool:
-    print(f"  {report.title(case)}", flush=True)
+    print(f"  {case.title}", flush=True)
     try:
-        outcome = trial.run(case, name)
+        verdict = trial.run(case, name)
     except MemoryError as error:
-        raise VerifyError(f"the problem is too large: {error}") from None
+        raise CommandError(f"the problem is too large: {error}") from None
     except (BackendError, RuntimeError) as error:
         print(f"    FAILED: {error}", flush=True)
         return False
-    print(f"  {report.speed(case, outcome)}  {outcome.verdict.text}", flush=True)
-    return outcome.verdict.correct
+    print(f"  {verdict.text}", flush=True)
+    return verdict.correct
 
 
 def run(options: argparse.Namespace) -> bool:
-    """Whether every result was right. Raises VerifyError if the options ask for what cannot run."""
-    cases, names = chosen_cases(options), _chosen_backends(options.backend)
+    """Whether every result was right. Raises CommandError if the options ask for what cannot run."""
+    cases, names = chosen_cases(options), options.backend or info.working_backends()
+    backends = {name: selector.load(name) for name in names}  # any BackendError comes before the first case
     verdicts: list[bool] = []
-    for name in names:
-        print(f"{name}: {selector.load(name).describe()}")
+    for name, backend in backends.items():
+        print(f"{name}: {backend.describe()}")
         verdicts += [_verify(case.shrunk() if selector.is_simulated(name) else case, name) for case in cases]
         print()
-    if not options.backend and (absent := [name for name in selector.NAMES if name not in names]):
-        print(f"Not available here: {', '.join(absent)}. `python -m numcol info` says why.")
+    if not options.backend:
+        info.mention_absent(names)
     print(f"{sum(verdicts)} of {len(verdicts)} checks passed.")
     return all(verdicts)

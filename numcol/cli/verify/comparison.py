@@ -1,4 +1,4 @@
-"""Random inputs, a poisoned result, and how far that result may lie from the reference."""
+"""Random inputs, and the check of a result against the reference, within its rounding error."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from numcol.core import dtypes
 
 _SEED = 0
 _TF32_FRACTION_BITS = 10
-# Hopper's tensor cores keep about 13 bits inside each run of 128 products of these.
+# Hopper's tensor cores keep about 13 bits in each sum of 128 products of these formats.
 _TENSOR_CORE_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _TENSOR_CORE_FLOAT8_ERROR = 2.0**-11
 
@@ -29,33 +29,31 @@ def _finfo(name: str) -> Any:
 
 
 def random_inputs(case: Case) -> list[np.ndarray]:
-    """Floats lie within 1 of zero, where no compute dtype saturates. No integer is the poison."""
+    """Floats lie within 1 of zero, where no compute dtype saturates. Integers avoid the sentinel, -128."""
     rng, dtype = np.random.default_rng(_SEED), dtypes.named(case.dtype)
 
     def draw(role: str) -> np.ndarray:
         if dtypes.is_integer(dtype):
             return rng.integers(-127, 128, case.shape_of(role), dtype)
         values = rng.random(case.shape_of(role), np.float64 if dtype == np.float64 else np.float32)
-        values *= 2
-        values -= 1
-        return values.astype(dtype, copy=False)
+        return (2 * values - 1).astype(dtype, copy=False)
 
     return [draw(role) for role in ROLES[case.operation][:-1]]
 
 
-def poisoned_result(case: Case) -> np.ndarray:
-    dtype = case.result_dtype
-    poison = np.iinfo(dtype).min if dtypes.is_integer(dtype) else np.nan
-    return np.full(case.shape_of(ROLES[case.operation][-1]), poison, dtype)
+def unwritten_result(case: Case) -> np.ndarray:
+    """An `out` full of a sentinel, NaN or the least integer, which shows any element that a kernel skips."""
+    sentinel = np.iinfo(case.result_dtype).min if dtypes.is_integer(case.result_dtype) else np.nan
+    return np.full(case.shape_of(ROLES[case.operation][-1]), sentinel, case.result_dtype)
 
 
-def _count_poison(result: np.ndarray) -> int:
+def _count_unwritten(result: np.ndarray) -> int:
     if dtypes.is_integer(result.dtype):
         return int(np.count_nonzero(result == np.iinfo(result.dtype).min))
     return result.size - int(np.count_nonzero(np.isfinite(result)))
 
 
-def _factors(compute_dtype: str | None, values: np.ndarray) -> np.ndarray:
+def _rounded(compute_dtype: str | None, values: np.ndarray) -> np.ndarray:
     """In float64, after rounding to nearest even in the compute dtype."""
     wide = values.astype(np.float64)
     if compute_dtype is None:
@@ -66,34 +64,34 @@ def _factors(compute_dtype: str | None, values: np.ndarray) -> np.ndarray:
     return np.rint(wide / step) * step
 
 
-def _allowance(case: Case, on_gpu: bool, exact: np.ndarray, magnitudes: np.ndarray) -> np.ndarray:
+def _tolerance(case: Case, on_gpu: bool, exact: np.ndarray, magnitudes: np.ndarray) -> np.ndarray:
     """The error of the sum in the accumulator, and of its one rounding to the result's dtype.
 
     A sum of n terms errs by about sqrt(n) roundings of the sum of their magnitudes. The worst case has n,
     which would let TF32 pass for float32.
     """
     accumulator = _finfo("float64" if case.dtype == "float64" else "float32")
-    share = (8 + 2 * math.sqrt(reference.longest_sum(case))) * float(accumulator.eps)
+    relative = (8 + 2 * math.sqrt(reference.longest_sum(case))) * float(accumulator.eps)
     if on_gpu and case.compute_dtype in _TENSOR_CORE_FLOAT8:
-        share += _TENSOR_CORE_FLOAT8_ERROR
-    slack, result = share * magnitudes, _finfo(case.dtype)
+        relative += _TENSOR_CORE_FLOAT8_ERROR
+    slack, result = relative * magnitudes, _finfo(case.dtype)
     return slack + (np.abs(exact) + slack) * float(result.eps) / 2 + float(result.smallest_subnormal)
 
 
 def compare(case: Case, inputs: list[np.ndarray], result: np.ndarray, on_gpu: bool) -> Verdict:
-    """All of `result` must have lost its poison, and the reference's sample of it must agree."""
-    if poisoned := _count_poison(result):
-        return Verdict(False, f"MISMATCH: {poisoned:,} of {result.size:,} values are unwritten or not finite")
+    """All of `result` must have been written, and a sample of it must agree with the reference."""
+    if missed := _count_unwritten(result):
+        return Verdict(False, f"MISMATCH: {missed:,} of {result.size:,} values are unwritten or not finite")
 
     *flat_inputs, flat_result = map(case.flat_view, ROLES[case.operation], [*inputs, result])
-    read = functools.partial(_factors, case.compute_dtype)
+    read = functools.partial(_rounded, case.compute_dtype)
     rounds = case.operation != "im2col" and not dtypes.is_integer(result.dtype)
     checked, wrong, worst, example = 0, 0, 0.0, ""
     for index, compute in reference.parts(case, flat_inputs, np.random.default_rng(_SEED)):
         exact, actual = compute(read), flat_result[index].astype(np.float64)
         errors = np.abs(actual - exact)
         if rounds:
-            errors /= _allowance(case, on_gpu, exact, compute(lambda values: np.abs(read(values))))
+            errors /= _tolerance(case, on_gpu, exact, compute(lambda values: np.abs(read(values))))
         bad = ~(errors <= (1 if rounds else 0))
         if bad.any() and not example:
             example = f"{actual[bad][0]:.9g} for {exact[bad][0]:.9g}"

@@ -1,4 +1,4 @@
-"""Parts of each operation's result from its definition, in plain NumPy. It shares no code with the kernels.
+"""Samples of each operation's result, from its definition in plain NumPy, with none of the kernels' code.
 
 Arrays are as `Case.flat_view` gives them. An index of -1 stands for padding, or for no window.
 """
@@ -47,14 +47,14 @@ def _window_table(case: Case) -> np.ndarray:
 
 
 def _positions(rng: np.random.Generator, batch: int, size: Shape) -> tuple[np.ndarray, ...]:
-    """Images and places in them: a random sample, and the whole border of the first and the last image."""
+    """Indices of images and of positions: a random sample, and the borders of the first and last image."""
     at, count = _coordinates(size), math.prod(size)
     border = np.flatnonzero(((at == 0) | (at == np.subtract(size, 1))).any(axis=1))
     sample = rng.choice(batch * count, min(batch * count, _SAMPLED_POSITIONS), replace=False)
     return np.divmod(np.unique(np.concatenate([sample, border, border + (batch - 1) * count])), count)
 
 
-def _some(rng: np.random.Generator, count: int) -> np.ndarray:
+def _sample(rng: np.random.Generator, count: int) -> np.ndarray:
     """A random sample of an axis, with both its ends."""
     return np.union1d(rng.choice(count, min(count, _SAMPLED_CHANNELS), replace=False), [0, count - 1])
 
@@ -68,9 +68,9 @@ def _filtered(patches: np.ndarray, weight: np.ndarray, groups: int) -> np.ndarra
 def _image_parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator) -> Iterator[Part]:
     """For a result with a batch axis: every channel at each sampled position."""
     source, *weights = inputs
-    backwards = ROLES[case.operation][-1] == "image"
-    table = _window_table(case) if backwards else _pixel_table(case)
-    if backwards:  # filters and channels trade places within each group
+    to_image = ROLES[case.operation][-1] == "image"
+    table = _window_table(case) if to_image else _pixel_table(case)
+    if to_image:  # filters and channels trade places within each group
         weights = [np.vstack([part.T for part in np.split(weight, case.groups)]) for weight in weights]
 
     def part(images: np.ndarray, places: np.ndarray) -> Part:
@@ -82,11 +82,11 @@ def _image_parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator)
         def values(read: Read) -> np.ndarray:
             if case.convolves:
                 return _filtered(read(gathered), read(weights[0]), case.groups)
-            return read(gathered).sum(axis=1) if backwards else read(gathered)
+            return read(gathered).sum(axis=1) if to_image else read(gathered)
 
         return (images, places), values
 
-    images, places = _positions(rng, case.shape[0], case.size if backwards else case.windows)
+    images, places = _positions(rng, case.shape[0], case.size if to_image else case.windows)
     for start in range(0, len(images), _POSITIONS_AT_ONCE):
         yield part(images[start : start + _POSITIONS_AT_ONCE], places[start : start + _POSITIONS_AT_ONCE])
 
@@ -95,7 +95,7 @@ def _weight_parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator
     """Every tap of a sample of the filters and of the channels."""
     grad, image = inputs
     table, width = _pixel_table(case), case.shape[1] // case.groups
-    filters, channels = _some(rng, case.filters), _some(rng, width)
+    filters, channels = _sample(rng, case.filters), _sample(rng, width)
     groups = filters // (case.filters // case.groups)
 
     def part(group: int) -> Part:
@@ -112,7 +112,7 @@ def _weight_parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator
 
 
 def parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator) -> Iterator[Part]:
-    """A small result is covered whole."""
+    """The samples to check. They cover the whole of a small result."""
     return (_weight_parts if case.operation == "conv_grad_weight" else _image_parts)(case, inputs, rng)
 
 

@@ -1,7 +1,7 @@
-"""Arrays that stay on a GPU between calls, with no other library's help.
+"""Arrays that stay on a GPU between timed calls, without PyTorch or CuPy.
 
-A convolution borrows its workspace from its input's library. Numba's allocator can take longer than the
-convolution itself, so these arrays have a pool, as PyTorch's and CuPy's do.
+A convolution allocates its workspace through its input's library. Numba's allocator can take longer than the
+convolution itself, so these arrays have a memory pool, as PyTorch's and CuPy's do.
 """
 
 import weakref
@@ -16,18 +16,18 @@ from numcol.runtime.arrays import NUMPY, Array, Library
 
 
 class Resident:
-    """What numcol's functions take as an array. `spare` is the pool of the calls that it comes first in."""
+    """A GPU array. A call that has it as the first argument allocates from `pool`, by shape and dtype."""
 
     def __init__(self, block: Array) -> None:
         self.block = block
-        self.spare: defaultdict[Any, list[Array]] = defaultdict(list)
+        self.pool: defaultdict[Any, list[Array]] = defaultdict(list)
 
     @classmethod
     def of(cls, values: np.ndarray, device: int) -> "Resident":
         return cls(transfer.copied(NUMPY.view(values, "values"), device))
 
     def fetch(self) -> np.ndarray:
-        """Its values, once the work that is queued on it is over."""
+        """Copies it to the host, after the work that is queued on it."""
         return transfer.to_numpy(self.block)
 
 
@@ -37,10 +37,10 @@ class _Residents(Library):
         return Array(value, self, block.address, block.shape, block.strides, block.dtype, block.device)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
-        spare = like.owner.spare[shape, dtype]
-        lent = Resident(spare.pop() if spare else transfer.empty(shape, dtype, like.device))
-        # All work is on one stream, so the next borrower's follows this one's.
-        weakref.finalize(lent, spare.append, lent.block).atexit = False
+        pool = like.owner.pool[shape, dtype]
+        lent = Resident(pool.pop() if pool else transfer.empty(shape, dtype, like.device))
+        # All work is on one stream, so a block can be reused before its kernels have finished.
+        weakref.finalize(lent, pool.append, lent.block).atexit = False
         return self.view(lent, "result")
 
     def stream(self, array: Array) -> int:

@@ -10,7 +10,7 @@ import pytest
 
 import numcol
 from numcol import BackendError
-from numcol.__main__ import main
+from numcol.cli.main import main
 from numcol.cuda import backend as gpu_backend
 from numcol.cuda.runtime import driver, graphs, toolkit
 from numcol.runtime import selector as backend
