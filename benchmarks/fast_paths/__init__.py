@@ -3,7 +3,7 @@
 PATHS = [
     FastPath(
         "im2col transpose",
-        lambda: mock.patch.object(backend, "IM2COL_PATHS", the_other_rows),
+        lambda: mock.patch.dict(backend.PATHS, im2col=the_other_rows),
         [columns("im2col", "resnet3x3", order="N L (K C)")],
     ),
 ]

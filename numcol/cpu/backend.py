@@ -26,21 +26,23 @@ from numcol.ops.columns.plan import Kernel, Plan
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import Program
 
-IM2COL_PATHS: list[Callable[..., Choice]] = [im2col.tiled, im2col_shuffles.shuffled, general.im2col]
-COL2IM_PATHS: list[Callable[..., Choice]] = [
-    scatter.disjoint,
-    gather.gathered,
-    scatter.in_place,
-    scatter.tiled,
-    col2im_shuffles.shuffled,
-    strips.in_strips,
-    general.col2im,
-]
+# The fast paths, in order of preference. A row raises `Unsuitable` for a plan that it cannot take.
+PATHS: dict[str, list[Any]] = {
+    "im2col": [im2col.tiled, im2col_shuffles.shuffled],
+    "col2im": [
+        scatter.disjoint,
+        gather.gathered,
+        scatter.in_place,
+        scatter.tiled,
+        col2im_shuffles.shuffled,
+        strips.in_strips,
+    ],
+    "conv": [winograd.conv, direct.conv],
+    "conv_grad_weight": [weight_gradient.weight_gradient],
+}
 # These are tried even after another path has taken a plan, and take it over if they can beat its cycles.
 _CHALLENGERS = im2col_shuffles.shuffled, col2im_shuffles.shuffled
 _LEAST_DEFERRED_BYTES = 1 << 20  # a shorter call would feel one more function round its kernel
-CONV_PATHS = [winograd.conv, direct.conv, general_conv.conv]
-WEIGHT_GRADIENT_PATHS = [weight_gradient.weight_gradient, general_conv.weight_gradient]
 
 
 def _fastest(
@@ -86,8 +88,16 @@ class Cpu:
             raise BackendError('backend "cpu" needs Numba\'s compiler: unset NUMBA_DISABLE_JIT')
         return f"{host.NAME}, {host.VECTOR_NAME}, {numba.config.NUMBA_NUM_THREADS} threads"
 
+    def program(self, name: str, plan: Any, algorithm: Any, device: int) -> Program:
+        if name == "conv":
+            return self.conv(plan, device)
+        if name == "conv_grad_weight":
+            return self.weight_gradient(plan, device)
+        kernel = getattr(self, name)(*plan, device)
+        return Program(lambda addresses, stream: kernel(addresses[0], addresses[2], addresses[1], stream))
+
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        fastest = functools.partial(_fastest, IM2COL_PATHS, plan, pad, alignment)
+        fastest = functools.partial(_fastest, [*PATHS["im2col"], general.im2col], plan, pad, alignment)
         short = plan.entries * plan.pixel_bytes < _LEAST_DEFERRED_BYTES
         if short or budget.is_repeated() or not _is_another_size(plan):
             return fastest()
@@ -96,13 +106,13 @@ class Cpu:
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
         reduction = narrow_sums.narrowed(reduction, geometry.most_taps(plan))
-        return _fastest(COL2IM_PATHS, plan, reduction, fill, alignment)
+        return _fastest([*PATHS["col2im"], general.col2im], plan, reduction, fill, alignment)
 
     def conv(self, plan: ConvPlan, device: int) -> Program:
-        return first_suitable(CONV_PATHS, plan)
+        return first_suitable([*PATHS["conv"], general_conv.conv], plan)
 
     def weight_gradient(self, plan: ConvPlan, device: int) -> Program:
-        return first_suitable(WEIGHT_GRADIENT_PATHS, plan)
+        return first_suitable([*PATHS["conv_grad_weight"], general_conv.weight_gradient], plan)
 
 
 BACKEND = Cpu()

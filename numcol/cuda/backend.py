@@ -11,9 +11,8 @@ from typing import Any
 from numba.core.compiler_lock import global_compiler_lock
 
 from numcol.core.dtypes import Reduction
-from numcol.core.tiles import first_suitable
-from numcol.cuda.columns import paths
-from numcol.cuda.conv import paths as conv_paths
+from numcol.cuda import paths
+from numcol.cuda.columns.paths import im2col_at_other_sizes
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
 from numcol.cuda.conv.schedule import Bound, program
 from numcol.cuda.runtime import driver, graphs, memory, toolkit
@@ -122,22 +121,30 @@ class Cuda:
             f"{gpu.name}, compute capability {gpu.capability[0]}.{gpu.capability[1]}, {toolkit.installed()}"
         )
 
+    def program(self, name: str, plan: Any, algorithm: Any, device: int) -> Program:
+        if name == "conv":
+            return self.conv(plan, device)
+        if name == "conv_grad_weight":
+            return self.weight_gradient(plan, device)
+        kernel = getattr(self, name)(*plan, device)
+        return Program(lambda addresses, stream: kernel(addresses[0], addresses[2], addresses[1], stream))
+
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
         room = limits(device)
-        for variant in paths.im2col_at_other_sizes(plan, alignment, room):
+        for variant in im2col_at_other_sizes(plan, alignment, room):
             _function(variant, device, toolkit.usable(device))
-        return bind(first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, room), device)
+        return bind(paths.choose("im2col", plan, pad, alignment, room), device)
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
         room = limits(device)
-        return bind(first_suitable(paths.COL2IM_PATHS, plan, reduction, fill, alignment, room), device)
+        return bind(paths.choose("col2im", plan, reduction, fill, alignment, room), device)
 
     def conv(self, plan: ConvPlan, device: int) -> Program:
-        schedule = first_suitable(conv_paths.CONV_PATHS, plan, limits(device))
+        schedule = paths.choose("conv", plan, limits(device))
         return program(plan, schedule, functools.partial(_bind_words, device=device), False)
 
     def weight_gradient(self, plan: ConvPlan, device: int) -> Program:
-        schedule = first_suitable(conv_paths.WEIGHT_GRADIENT_PATHS, plan, limits(device))
+        schedule = paths.choose("conv_grad_weight", plan, limits(device))
         return program(plan, schedule, functools.partial(_bind_words, device=device), True)
 
 

@@ -12,9 +12,7 @@ from typing import Any
 
 from numcol.core.dtypes import Reduction
 from numcol.core.errors import BackendError, check_choice
-from numcol.core.tiles import first_suitable
-from numcol.cuda.columns import paths
-from numcol.cuda.conv import paths as conv_paths
+from numcol.cuda import paths
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
 from numcol.cuda.conv.schedule import Schedule, program
 from numcol.cuda.runtime.launch import Launch, Limits, limits_of
@@ -116,20 +114,28 @@ class Simulator:
 
         return program(plan, schedule, lambda launch: functools.partial(kernel, launch), gradient)
 
+    def program(self, name: str, plan: Any, algorithm: Any, device: int) -> Program:
+        if name == "conv":
+            return self.conv(plan, device)
+        if name == "conv_grad_weight":
+            return self.weight_gradient(plan, device)
+        kernel = getattr(self, name)(*plan, device)
+        return Program(lambda addresses, stream: kernel(addresses[0], addresses[2], addresses[1], stream))
+
     def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        launch = first_suitable(paths.IM2COL_PATHS, plan, pad, alignment, self.limits)
+        launch = paths.choose("im2col", plan, pad, alignment, self.limits)
         return self.bind(launch, *_ranges(plan))
 
     def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
         image, cols, weights = _ranges(plan, reduction.accumulator.itemsize)
-        launch = first_suitable(paths.COL2IM_PATHS, plan, reduction, fill, alignment, self.limits)
+        launch = paths.choose("col2im", plan, reduction, fill, alignment, self.limits)
         return self.bind(launch, cols, image, weights)
 
     def conv(self, plan: ConvPlan, device: int) -> Program:
-        return self._program(plan, first_suitable(conv_paths.CONV_PATHS, plan, self.conv_limits), False)
+        return self._program(plan, paths.choose("conv", plan, self.conv_limits), False)
 
     def weight_gradient(self, plan: ConvPlan, device: int) -> Program:
-        schedule = first_suitable(conv_paths.WEIGHT_GRADIENT_PATHS, plan, self.conv_limits)
+        schedule = paths.choose("conv_grad_weight", plan, self.conv_limits)
         return self._program(plan, schedule, True)
 
 

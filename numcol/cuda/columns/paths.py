@@ -5,7 +5,7 @@ import math
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, locality, widening
+from numcol.cuda.columns import col2im_boxes, im2col_gather, im2col_tiles, locality, widening
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant
 from numcol.jit.tables import FIRST_RECORD
 from numcol.ops.columns import algorithm
@@ -43,10 +43,6 @@ def scattered_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: i
     if not locality.favours_boxes(plan, alignment):
         raise Unsuitable
     return col2im_boxes.launch(plan, reduction, fill, alignment, limits)
-
-
-IM2COL_PATHS = [scattered_im2col, im2col_gather.launch, im2col_tiles.launch, general_im2col]
-COL2IM_PATHS = [scattered_col2im, col2im_gather.launch, col2im_boxes.launch, general_col2im]
 
 
 def im2col_at_other_sizes(plan: Plan, alignment: int, limits: Limits) -> list[Variant]:

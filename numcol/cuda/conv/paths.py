@@ -3,8 +3,6 @@
 import math
 
 from numcol.core.indexmath import ceil_div
-from numcol.cuda.conv import direct
-from numcol.cuda.conv.igemm import forward, weight_gradient
 from numcol.cuda.conv.schedule import Schedule
 from numcol.cuda.runtime.launch import Launch, Limits, Variant
 from numcol.ops.conv import algorithm
@@ -26,7 +24,3 @@ def general_conv(plan: ConvPlan, limits: Limits) -> Schedule:
 
 def general_weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
     return general_conv(plan.weight_gradient_as_forward(), limits)
-
-
-CONV_PATHS = [direct.conv, forward.conv, general_conv]
-WEIGHT_GRADIENT_PATHS = [direct.weight_gradient, weight_gradient.weight_gradient, general_weight_gradient]

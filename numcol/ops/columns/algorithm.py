@@ -136,3 +136,11 @@ def gather_pixel(reduction: Reduction) -> Callable[[Table, int, int, int, int, A
         store(finish(totals, image, 0, 1, word(table, ELEMENT)), image, 0, 1)
 
     return gather
+
+
+def im2col(plan: Any) -> Any:
+    return plan
+
+
+def col2im(plan: Any) -> Any:
+    return plan

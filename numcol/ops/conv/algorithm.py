@@ -231,3 +231,11 @@ def convolve_one(form: Form, width: Width = WIDE) -> Callable[[Table, int, Table
 def gradient_addresses(addresses: Addresses) -> Addresses:
     """Those of `ConvPlan.weight_gradient_as_forward`."""
     return addresses[IMAGE], addresses[RESULT], addresses[WEIGHT], *addresses[RESULT + 1 :]
+
+
+def conv(plan: ConvPlan) -> Any:
+    return plan
+
+
+def weight_gradient(plan: ConvPlan) -> Any:
+    return conv(plan.weight_gradient_as_forward())

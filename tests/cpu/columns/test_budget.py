@@ -35,7 +35,7 @@ _MOST_CALLS = 150_000  # of functions, Python's own included: about 50 ms
     ids=str,
 )
 def test_long_windows(rng, monkeypatch, case):
-    monkeypatch.setattr(backend, "COL2IM_PATHS", [*backend.COL2IM_PATHS[:-1], None])
+    monkeypatch.setitem(backend.PATHS, "col2im", [*backend.PATHS["col2im"], None])  # no general kernel
     image, cols = (cases.whole_numbers(rng, shape) for shape in (case.shape, case.cols_shape))
     found = []
     for call in (

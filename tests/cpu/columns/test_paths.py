@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu import backend, general
+from numcol.cpu import backend
 from numcol.cpu.columns import strips
 from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
 from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
@@ -261,7 +261,7 @@ def test_sums_of_integers_in_few_bits_do_not_wrap(rng, dtype):
 @needs_patterns
 def test_patterns_take_over_short_runs_of_large_calls_only(patterns):
     for channels, batch, taken in (3, 1, False), (64, 16, False), (3, 512, True):
-        with tuned(None, *backend.IM2COL_PATHS):
+        with tuned(None, *backend.PATHS["im2col"]):
             numcol.im2col(np.zeros((batch, 9, 30, channels), np.uint8), 3, dilation=2, layout="NHWC")
         assert bool(patterns) == taken
 
@@ -272,7 +272,7 @@ def test_masks_hide_what_is_not_finite(rng):
     assert np.isfinite(numcol.col2im(cols, case.shape, **case.options, backend="cpu")).all()
 
 
-@pytest.mark.parametrize("path", backend.COL2IM_PATHS[1:])
+@pytest.mark.parametrize("path", [*backend.PATHS["col2im"][1:], None])
 @pytest.mark.parametrize("reduction", ["scaled", "weighted"])
 def test_no_path_counts_a_tap_of_weight_zero(rng, path, reduction):
     dtype, options = REDUCTIONS[reduction]
@@ -288,7 +288,7 @@ def test_no_path_counts_a_tap_of_weight_zero(rng, path, reduction):
 
 
 @pytest.mark.skipif(numba.config.NUMBA_NUM_THREADS < 2, reason="needs two threads")
-@pytest.mark.parametrize("path", backend.COL2IM_PATHS[1:-1])
+@pytest.mark.parametrize("path", backend.PATHS["col2im"][1:])
 def test_same_bits_for_any_number_of_threads(rng, path):
     before = numba.get_num_threads()
     for case in some_cases(rng, 30):
@@ -304,7 +304,6 @@ def test_same_bits_for_any_number_of_threads(rng, path):
 
 
 def test_general_kernels_agree_with_the_reference(rng):
-    assert (backend.IM2COL_PATHS[-1], backend.COL2IM_PATHS[-1]) == (general.im2col, general.col2im)
     for index in range(80):
         case = cases.draw(rng, most=600)
         image, cols = (cases.whole_numbers(rng, shape) for shape in (case.shape, case.cols_shape))

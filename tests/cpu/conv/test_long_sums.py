@@ -58,10 +58,10 @@ def test_deep_layers(rng, channels):
         check(rng, "conv", Problem(layout, (5, 6), (3, 3), channels, filters, padding=1), "cpu", biased=True)
 
 
-@pytest.mark.parametrize("path", backend.CONV_PATHS[1:], ids=lambda path: path.__module__)
+@pytest.mark.parametrize("paths", [[*backend.PATHS["conv"][1:], None], []], ids=["direct", "general"])
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-def test_long_sums_of_anything(rng, monkeypatch, path, dtype):
-    monkeypatch.setattr(backend, "CONV_PATHS", [path])
+def test_long_sums_of_anything(rng, monkeypatch, paths, dtype):
+    monkeypatch.setitem(backend.PATHS, "conv", paths)
     conv_operations.convolution.cache_clear()
     signal, weight = Problem("W", (3000,), (1001,)).factors(rng, "conv", dtype)
     if dtype == "float32":

@@ -9,8 +9,7 @@ import pytest
 import numcol
 from numcol.core.axes import contiguous_strides
 from numcol.core.dtypes import Reduction
-from numcol.core.tiles import first_suitable
-from numcol.cuda.columns import paths
+from numcol.cuda import paths
 from numcol.cuda.runtime.launch import limits_of
 from numcol.cuda.twins.gpus import GPUS
 from numcol.ops.columns import operation
@@ -45,8 +44,8 @@ def launches(monkeypatch):
 
         return record
 
-    for name in ("IM2COL_PATHS", "COL2IM_PATHS"):
-        monkeypatch.setattr(paths, name, [*map(recording, getattr(paths, name))])
+    for name in ("im2col", "col2im"):
+        monkeypatch.setitem(paths.PATHS, name, [*map(recording, paths.PATHS[name])])
     forget_kernels()
     yield made
     forget_kernels()
@@ -60,8 +59,8 @@ def launches_on_a_large_gpu(case, dtype):
     plan, zero = geometry.plan(*strides, dtype.itemsize, dtype.itemsize), bytes(dtype.itemsize)
     reduction = Reduction(dtype, dtype, "max", weighted=False, accumulate=False)
     return (
-        first_suitable(paths.IM2COL_PATHS, plan, zero, 16, limits),
-        first_suitable(paths.COL2IM_PATHS, plan, reduction, zero, 16, limits),
+        paths.choose("im2col", plan, zero, 16, limits),
+        paths.choose("col2im", plan, reduction, zero, 16, limits),
     )
 
 
@@ -80,16 +79,16 @@ def check_col2im(rng, case, dtype, backend, **options):
 
 
 def test_the_general_kernels_match_the_reference(gpu_backend, launches, rng):
-    del paths.IM2COL_PATHS[:-1], paths.COL2IM_PATHS[:-1]
+    del paths.PATHS["im2col"][:], paths.PATHS["col2im"][:]
     for _ in range(12):
         case = cases.draw(rng, 200)
         check_im2col(rng, case, cases.pick(rng, ["uint8", "complex128"]), gpu_backend)
         check_col2im(rng, case, "float32", gpu_backend, reduce=cases.pick(rng, ["sum", "max"]))
-    assert {launch.variant.name for launch in launches} == {"im2col_general", "col2im_general"}
+    assert not launches
 
 
 def test_every_form_of_the_tile_kernel(gpu_backend, simulated, launches, rng):
-    del paths.IM2COL_PATHS[:2]
+    del paths.PATHS["im2col"][:2]
     for turn in range(80 if simulated else 300):
         case = cases.draw(rng, *((800, 100) if simulated else (1_000_000, 1000)), rank=1 + turn % 3)
         if turn % 2:  # sizes that let reads go in groups
@@ -117,7 +116,7 @@ def test_entries_that_move_in_16_bytes(gpu_backend, launches, rng, pad_mode):
 
 
 def test_every_form_of_the_gathering_im2col(gpu_backend, simulated, launches, rng):
-    del paths.IM2COL_PATHS[0]
+    del paths.PATHS["im2col"][0]
     for turn in range(70 if simulated else 300):
         case = cases.draw(rng, *((1500, 200) if simulated else (1_000_000, 1000)), rank=1 + turn % 2)
         check_im2col(rng, case, ITEMSIZES[turn % 4], gpu_backend)
@@ -206,7 +205,7 @@ BOXES = {
 @pytest.mark.parametrize("name", BOXES)
 @pytest.mark.parametrize("options", [{}, {"reduce": "mean", "fill_value": 7}], ids=["sum", "mean"])
 def test_every_form_of_the_box_kernel(gpu_backend, launches, rng, name, options):
-    del paths.COL2IM_PATHS[:2]
+    del paths.PATHS["col2im"][:2]
     case, is_that_form = BOXES[name]
     check_col2im(rng, case, "float32", gpu_backend, **options)
     (launch,) = launches
@@ -215,7 +214,7 @@ def test_every_form_of_the_box_kernel(gpu_backend, launches, rng, name, options)
 
 @pytest.mark.parametrize("layout", ["NCW", "NWC"])
 def test_a_box_that_moves_on(gpu_backend, simulated, launches, rng, layout):
-    del paths.COL2IM_PATHS[:2]
+    del paths.PATHS["col2im"][:2]
     sizes = {"N": 1, "C": 1, "W": 6001} if simulated else {"N": 37, "C": 1, "W": 600_001}
     case = Case(tuple(sizes[letter] for letter in layout), (5,), layout, stride=4, padding=1)
     check_col2im(rng, case, "float16", gpu_backend)

@@ -5,7 +5,7 @@ import pytest
 
 import numcol
 from numcol.cuda import backend as cuda_backend
-from numcol.cuda.conv import paths
+from numcol.cuda import paths
 from numcol.cuda.runtime import driver
 from numcol.cuda.runtime.launch import Launch
 from numcol.ops.conv import operation as conv_operations
@@ -107,8 +107,8 @@ def test_an_epilogue_divides_exactly(tier, rng):
 def test_the_general_kernel(operation, name, rng, monkeypatch, request):
     if name == "cuda":
         request.getfixturevalue("gpu")
-    monkeypatch.setattr(paths, "CONV_PATHS", paths.CONV_PATHS[-1:])
-    monkeypatch.setattr(paths, "WEIGHT_GRADIENT_PATHS", paths.WEIGHT_GRADIENT_PATHS[-1:])
+    monkeypatch.setitem(paths.PATHS, "conv", [])
+    monkeypatch.setitem(paths.PATHS, "conv_grad_weight", [])
     for _ in range(5):
         conv_checks.check(rng, operation, conv_problems.draw(rng, 2000), name, biased=True, strided=0.5)
 

@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 
 from numcol import col2im, im2col
-from numcol.cuda.columns import paths
+from numcol.cuda import paths
 from tests.support import cases, reference
 from tests.support.cases import Case
 from tests.support.cpu.columns import forget_plans
 
 
-@pytest.fixture(params=paths.COL2IM_PATHS[1:], ids=lambda path: path.__module__.rpartition(".")[2])
+@pytest.fixture(params=[*paths.PATHS["col2im"][1:], None], ids=["gather", "boxes", "general"])
 def gpu_kernel(request, backend, monkeypatch):
     """Has the backend use each of the GPU's kernels."""
     if backend == "cpu":
         pytest.skip("GPU kernels")
-    monkeypatch.setattr(paths, "COL2IM_PATHS", [request.param])
+    monkeypatch.setitem(paths.PATHS, "col2im", [request.param, None] if request.param else [])
     forget_plans()
     yield
     forget_plans()

@@ -47,9 +47,8 @@ def forget_plans():
 def tuned(rng=None, *paths):
     """Plans made inside try `paths` before the general kernels. With `rng`, their constants shrink."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in "IM2COL_PATHS", "COL2IM_PATHS":
-            *fast, last = getattr(backend, name)
-            patch.setattr(backend, name, [*(path for path in fast if path in paths), last])
+        for name in "im2col", "col2im":
+            patch.setitem(backend.PATHS, name, [path for path in backend.PATHS[name] if path in paths])
         patch.setattr(budget, "_LEAST_MICROSECONDS", math.inf)
         for module, name, choices in SETTINGS if rng else []:
             patch.setattr(module, name, pick(rng, choices))

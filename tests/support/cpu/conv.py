@@ -59,8 +59,8 @@ SETTINGS = [
 def tuned(rng, path=direct.conv, along=None):
     """Plans made inside must take `path`, or the fast weight gradient, with their vectors `along` an axis."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "CONV_PATHS", [path])
-        patch.setattr(backend, "WEIGHT_GRADIENT_PATHS", [weight_gradient.weight_gradient])
+        patch.setitem(backend.PATHS, "conv", [path, None])
+        patch.setitem(backend.PATHS, "conv_grad_weight", [weight_gradient.weight_gradient, None])
         patch.setattr(direct, "_layers", {})
         for module, name, choices in SETTINGS:
             patch.setattr(module, name, pick(rng, choices))

@@ -14,8 +14,6 @@ from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda.columns import locality
-from numcol.cuda.columns import paths as gpu_paths
-from numcol.cuda.conv import paths as gpu_conv_paths
 from numcol.cuda.runtime import driver
 from numcol.cuda.runtime.launch import Launch
 from numcol.ops.conv import operation as conv_operations
@@ -26,8 +24,8 @@ from tests.support.cpu import conv as cpu_conv
 from tests.support.cuda.conv_cases import ADA, AMPERE, TURING, small_gpu
 
 TABLES = {
-    "im2col": "IM2COL_PATHS", "col2im": "COL2IM_PATHS", "conv": "CONV_PATHS", "conv_transpose": "CONV_PATHS",
-    "conv_grad_image": "CONV_PATHS", "conv_grad_weight": "WEIGHT_GRADIENT_PATHS",
+    "im2col": "im2col", "col2im": "col2im", "conv": "conv", "conv_transpose": "conv",
+    "conv_grad_image": "conv", "conv_grad_weight": "conv_grad_weight",
 }  # fmt: skip
 _MOST_KERNELS = 6  # that one family may compile for a GPU: each takes as long as a hundred trials
 
@@ -41,7 +39,7 @@ class Route:
     backend: str
     operation: str
     home: ModuleType  # of the table
-    path: Callable
+    path: Callable | None  # with none, the algorithm runs
     capability: tuple | None = None  # plans as for such a GPU, whose kernels a newer one runs too
     period: int = 1  # it gets a family in one round of so many
 
@@ -54,7 +52,7 @@ class Route:
         return driver.current_device() if self.backend == "cuda" else HOST
 
     def skip_unless_it_runs_here(self):
-        if self.path.__name__ == "shuffled" and not records.AVAILABLE:
+        if self.path and self.path.__name__ == "shuffled" and not records.AVAILABLE:
             pytest.skip("needs byte shuffles")
         if self.capability:
             real = driver.device(self.device).capability
@@ -72,7 +70,7 @@ class Route:
                 raise Declined from None
 
         with self._tuning(rng), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(self.home, TABLES[self.operation], [only])
+            patch.setitem(self.home.PATHS, TABLES[self.operation], [only] if self.path else [])
             patch.setattr(locality, "_TILES_START", 0)  # or no trial would be large enough for tiles
             if self.backend == "cuda":
                 self._limit_gpu(rng, patch, kernels)
@@ -115,7 +113,11 @@ class Route:
 
 
 def _name(path):
-    return f"{path.__module__.removesuffix('.planner').rpartition('.')[2]}.{path.__name__}"
+    return (
+        f"{path.__module__.removesuffix('.planner').rpartition('.')[2]}.{path.__name__}"
+        if path
+        else "general"
+    )
 
 
 def _forget_plans():
@@ -126,11 +128,11 @@ def _forget_plans():
 def routes(backend):
     for operation, table in TABLES.items():
         convolves = operation.startswith("conv")
-        home = cpu_paths if backend == "cpu" else gpu_conv_paths if convolves else gpu_paths
-        *fast, general = getattr(home, table)
+        home = cpu_paths if backend == "cpu" else gpu_paths
+        fast = home.PATHS[table]
         for path in fast:
             tiered = backend == "cuda" and convolves and path is fast[-1]
             yield Route(backend, operation, home, path)
             for capability in (ADA, AMPERE, TURING) * tiered:
                 yield Route(backend, operation, home, path, capability, period=3)
-        yield Route(backend, operation, home, general, period=4)
+        yield Route(backend, operation, home, None, period=4)
