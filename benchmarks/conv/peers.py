@@ -19,7 +19,7 @@ CUDNN_FUSED, ONNX_RUNTIME = "fused", "onnx"
 MAY_REFUSE = (CUDNN_FUSED, "cublas", "triton")  # not every layer, GPU or installation has these
 
 
-def _stored(inputs: Inputs, channels_last: bool) -> Inputs:
+def stored(inputs: Inputs, channels_last: bool) -> Inputs:
     """A signal becomes an image of height 1, since PyTorch has no channels-last format for one axis."""
 
     def store(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,7 +39,7 @@ def _geometry(layer: Layer) -> tuple[list[int], list[int], list[int]]:
     return [layer.stride] * layer.rank, [layer.padding] * layer.rank, [1] * layer.rank
 
 
-def _pytorch(job: Job, inputs: Inputs) -> Call:
+def eager(job: Job, inputs: Inputs) -> Call:
     image, weight, bias, like_result = inputs
     operation, groups, geometry = job.section.operation, job.layer.groups, _geometry(job.layer)
     convolve = F.conv3d if job.layer.rank == 3 else F.conv2d
@@ -55,7 +55,7 @@ def _pytorch(job: Job, inputs: Inputs) -> Call:
     return lambda: torch.ops.aten.convolution_backward(*arguments)[index]
 
 
-def _prepacked(job: Job, inputs: Inputs) -> Call:
+def prepacked(job: Job, inputs: Inputs) -> Call:
     """What `torch.compile` makes of a frozen layer."""
     layer = job.layer
     bias, epilogue = (inputs.bias, "relu") if job.section.operation == "relu" else (None, "none")
@@ -97,7 +97,7 @@ def _compiled_finish() -> Any:
 
 def _triton(job: Job, inputs: Inputs) -> Call:
     """What `torch.compile` makes of a layer on a GPU: cuDNN's bare convolution, and one pass for the rest."""
-    bare = _pytorch(job._replace(section=job.section._replace(operation="forward")), inputs)
+    bare = eager(job._replace(section=job.section._replace(operation="forward")), inputs)
     residual = _rows(inputs.like_result).detach() if job.section.operation == "fused" else None
     shape = inputs.like_result.movedim(1, -1).shape
     # Detached, a matrix has no base whose rank would call for another compile.
@@ -122,7 +122,7 @@ def _on_cpu(job: Job, inputs: Inputs, first: Inputs, last: Inputs) -> dict[str, 
     if job.section.operation in ("grad-image", "grad-weight"):
         return ways
     if torch.backends.mkldnn.is_available():
-        packed = _prepacked(job, last if job.section.channels_last else first)
+        packed = prepacked(job, last if job.section.channels_last else first)
         ways["packed"] = packed if job.section.channels_last else lambda: packed().contiguous()
     ways[ONNX_RUNTIME] = onnx_runtime.Layer(job, inputs)
     return ways | (_filters(inputs) if job.section.operation == "filter" else {})
@@ -139,10 +139,10 @@ def _on_gpu(job: Job, last: Inputs) -> dict[str, Call]:
 
 
 def calls(job: Job, inputs: Inputs) -> dict[str, Call]:
-    first, last = _stored(inputs, channels_last=False), _stored(inputs, channels_last=True)
-    ways = {"first": _pytorch(job, first)}
+    first, last = stored(inputs, channels_last=False), stored(inputs, channels_last=True)
+    ways = {"first": eager(job, first)}
     if job.section.channels_last:
-        ways["last"] = _pytorch(job, last)
+        ways["last"] = eager(job, last)
     if inputs.image.is_cpu:
         return ways | _on_cpu(job, inputs, first, last)
     return ways | (_on_gpu(job, last) if job.section.channels_last else {})
