@@ -56,7 +56,9 @@ def _setting(owner: object, name: str, value: object) -> Off:
 
 
 def _without_row(table: str, path: object) -> Off:
-    return _setting(backend, table, [row for row in getattr(backend, table) if row is not path])
+    return lambda: mock.patch.dict(
+        backend.PATHS, {table: [row for row in backend.PATHS[table] if row is not path]}
+    )
 
 
 def _without_configs(unwanted: Callable[[configs.Config], object]) -> Off:
@@ -124,13 +126,13 @@ def _custom(
 _winograd = functools.partial(_conv, call="Conv", fastmath=True)
 
 PATHS = [
-    FastPath("direct", _without_row("CONV_PATHS", direct.conv), [_conv(_SMALL)]),
+    FastPath("direct", _without_row("conv", direct.conv), [_conv(_SMALL)]),
     FastPath(
         "weight gradient",
-        _without_row("WEIGHT_GRADIENT_PATHS", weight_gradient.weight_gradient),
+        _without_row("conv_grad_weight", weight_gradient.weight_gradient),
         [_conv(_SMALL, operation="grad-weight")],
     ),
-    FastPath("winograd", _without_row("CONV_PATHS", winograd.conv), [_winograd("resnet56")]),
+    FastPath("winograd", _without_row("conv", winograd.conv), [_winograd("resnet56")]),
     FastPath("winograd F(4x4)", _without_winograd(4, 1), [_winograd("resnet56")]),
     FastPath("winograd F(2x2)", _without_winograd(2, 1), [_winograd(_DEEP)]),
     FastPath("winograd stride 2", _without_winograd(2, 2), [_winograd("stride2"), _winograd(_DEEP_STRIDE2)]),

@@ -13,6 +13,7 @@ from numcol.cpu.columns.shuffles import records
 from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cuda import backend as cuda_backend
+from numcol.cuda import paths as gpu_paths
 from numcol.cuda.columns import locality
 from numcol.cuda.runtime import driver
 from numcol.cuda.runtime.launch import Launch
