@@ -60,7 +60,7 @@ class Geometry:
         self.shared = weight.keys() == {*self.spatial}  # one filter for every channel
         self.batch = image.get("N", 1)
         self.groups = planes if self.shared else image.get("G", weight.get("G", groups))
-        self.channels = planes // self.groups
+        self.channels = 1 if self.shared else planes // self.groups
         self.filters = 1 if self.shared else weight.get("G", 1) * weight.get("O", 1) // self.groups
 
         self.axes = []
@@ -82,7 +82,7 @@ class Geometry:
     def plain(self, array):
         """Of an image, a result or a gradient."""
         counts = dict(zip(self.layout, array.shape, strict=True))
-        depth = counts.get("G", 1) * counts.get("C", 1) // self.groups
+        depth = 1 if self.shared else counts.get("G", 1) * counts.get("C", 1) // self.groups
         shape = self.batch, self.groups, depth, *map(counts.get, self.spatial)
         return _to_plain(array, self.layout, "NGC" + self.spatial, shape)
 

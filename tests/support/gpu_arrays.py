@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import cases
+from tests.support.cases import assert_same_values
 
 LONG = 200_000_000  # cycles for which a stream is held up: work on any other stream would overtake it
 
@@ -36,26 +37,26 @@ def numba_cuda():
     return pytest.importorskip("numba.cuda")
 
 
-def adapter(request):
+def adapter(request, name):
     """`put` takes a NumPy array to the GPU, `get` brings one back, and `place` names its device."""
-    module = request.getfixturevalue(request.param)
+    module = request.getfixturevalue(name)
     put, get, place = {
         "torch": (lambda x: module.from_numpy(x).cuda(), lambda x: x.cpu().numpy(), lambda x: x.device),
         "cupy": (lambda x: module.asarray(x), lambda x: x.get(), lambda x: x.device.id),
         "jax": (lambda x: module.device_put(x), np.asarray, lambda x: x.devices()),
         "numba_cuda": (lambda x: module.to_device(x), lambda x: x.copy_to_host(), lambda x: None),
-    }[request.param]
+    }[name]
     return SimpleNamespace(put=put, get=get, place=place)
 
 
 @pytest.fixture(params=["torch", "cupy", "jax", "numba_cuda"])
 def library(request):
-    return adapter(request)
+    return adapter(request, request.param)
 
 
 @pytest.fixture(params=["torch", "cupy", "numba_cuda"])
 def mutable(request):
-    return adapter(request)
+    return adapter(request, request.param)
 
 
 def host(tensor):
@@ -89,3 +90,26 @@ def lay_out(rng, values, offset, gap, reverse):
     copy = (flat[::-1] if reverse else flat).reshape(values.shape)
     copy[...] = values
     return block, copy
+
+
+def arrive_late(torch, stream, tensors, sources):
+    """Holds the stream up, so that work on any other would still find the tensors as they were."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(LONG)
+        for tensor, source in zip(tensors, sources, strict=True):
+            tensor.copy_(source)
+
+
+def assert_replays(torch, function, given, expected):
+    """Captures a call on zeros, and replays it on the real values."""
+    graph, static = torch.cuda.CUDAGraph(), [torch.zeros_like(tensor) for tensor in given]
+    function(*static)
+    with torch.cuda.graph(graph):
+        result = function(*static)
+    for tensor, source in zip(static, given, strict=True):
+        tensor.copy_(source)
+    for _ in range(2):
+        result.fill_(np.nan)
+        graph.replay()
+        assert_same_values(host(result), expected)

@@ -10,7 +10,7 @@ import numcol
 from tests.support import conv_reference
 from tests.support.cases import assert_same_bits, assert_same_values, whole_numbers
 from tests.support.conv_problems import OPERATIONS, Problem
-from tests.support.gpu_arrays import LONG, Mirror, foreign, host, lay_out
+from tests.support.gpu_arrays import Mirror, arrive_late, assert_replays, foreign, host, lay_out
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -152,15 +152,6 @@ def test_an_empty_batch(library):
     assert not library.get(numcol.conv_grad_weight(result, image, LAYER.weight_shape, **LAYER.options)).any()
 
 
-def arrive_late(torch, stream, tensors, sources):
-    """Holds the stream up, so that work on any other would still find the tensors as they were."""
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(LONG)
-        for tensor, source in zip(tensors, sources, strict=True):
-            tensor.copy_(source)
-
-
 def test_work_follows_torchs_current_stream(torch, work):
     factors, call, expected = work
     ready, stream = on_gpu(torch, factors), torch.cuda.Stream()
@@ -202,20 +193,6 @@ def test_a_conv_object_copies_its_weights_in_the_streams_order(torch, fused):
         late.zero_()
     stream.synchronize()
     assert_same_values(host(layer(image, residual, 2.0)), fused.expected())
-
-
-def assert_replays(torch, function, given, expected):
-    """Captures a call on zeros, and replays it on the real values."""
-    graph, static = torch.cuda.CUDAGraph(), [torch.zeros_like(tensor) for tensor in given]
-    function(*static)
-    with torch.cuda.graph(graph):
-        result = function(*static)
-    for tensor, source in zip(static, given, strict=True):
-        tensor.copy_(source)
-    for _ in range(2):
-        result.fill_(np.nan)
-        graph.replay()
-        assert_same_values(host(result), expected)
 
 
 def test_calls_can_be_captured_in_a_graph(torch, work):

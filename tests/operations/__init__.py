@@ -1,0 +1,1 @@
+"""What every operation promises. Each test runs for each row of `tests.support.operations.OPERATIONS`."""
