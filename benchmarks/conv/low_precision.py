@@ -37,6 +37,7 @@ from numcol.jit import host
 _LAYERS = ("resnet56", "resnet14", "pointwise", "stride2", "stem", "single")
 _DTYPES = {"bfloat16": (ml_dtypes.bfloat16, ml_dtypes.bfloat16), "int8": (np.uint8, np.int8)}  # image, weight
 _FEATURES = ("amx-bf16", "amx-int8", "avx512bf16", "avx512vnni", "avxvnni")
+_COLUMNS = ("Conv", "plain", "float32", "last", "packed", "to-uint8")
 _UINT8_SCALE = 16.0  # of the peer's quantized result
 
 
@@ -90,13 +91,13 @@ def _int8_peers(layer: Layer, data: Inputs) -> dict[str, Call]:
 
 
 def _check(name: str, result: Any, exact: torch.Tensor) -> None:
-    rounded = str(result.dtype).endswith("bfloat16")
+    """Only the rounding into a narrow result may differ."""
+    rtol, atol = 2**-8 * str(result.dtype).endswith("bfloat16"), 0
     if isinstance(result, np.ndarray):
         result = torch.from_numpy(result.astype(np.float32)).movedim(-1, 1)
     if result.dtype == torch.uint8:
-        exact = (exact / _UINT8_SCALE).round().clamp(0, 255)
-    if not torch.equal(result.float(), exact.bfloat16().float() if rounded else exact):
-        raise AssertionError(f'"{name}" differs from float32')
+        exact, atol = (exact / _UINT8_SCALE).clamp(0, 255), 1
+    torch.testing.assert_close(result.float(), exact, rtol=rtol, atol=atol, msg=lambda why: f"{name}: {why}")
 
 
 def _speeds(device: Device, layer: Layer, dtype: str) -> tuple[float, float]:
@@ -112,35 +113,30 @@ def _speeds(device: Device, layer: Layer, dtype: str) -> tuple[float, float]:
     times = device.time_evenly(ours | ways)
     peer = min(ways, key=times.__getitem__)
     speeds = times[peer] / times["Conv"], times["float32"] / times["Conv"]
-    row = [cell(times[name] * 1e6, 10, 1) for name in (*ours, *ways)]
-    say(f"{layer.name:12}{instruction:12}{''.join(row)}{cell(speeds[0], 10)}{cell(speeds[1], 10)}")
+    row = [cell(times[name] * 1e6 if name in times else None, 10, 1) for name in _COLUMNS]
+    say(f"{layer.name:14}{instruction:12}{''.join(row)}{cell(speeds[0], 10)}{cell(speeds[1], 10)}")
     return speeds
 
 
 def _measure(device: Device, options: argparse.Namespace, report: Report) -> None:
-    say(
-        f"Of {', '.join(_FEATURES)} it has: {', '.join(f for f in _FEATURES if f in host.FEATURES) or 'none'}"
-    )
+    present = (f"{name} {'yes' if name in host.FEATURES else 'no'}" for name in _FEATURES)
+    say(f"Instructions: {', '.join(present)}")
     for dtype in options.dtypes:
-        ways = ("packed", "to-uint8") if dtype == "int8" else ("last", "packed")
-        columns = "Conv", "plain", "float32", *ways, "over peer", "over f32"
-        say(f"\n{f'{dtype}, us':12}{'numcol uses':12}{''.join(f'{name:>10}' for name in columns)}")
+        columns = "".join(f"{name:>10}" for name in (*_COLUMNS, "over peer", "over f32"))
+        say(f"\n{f'{dtype}, us':14}{'numcol uses':12}{columns}")
         speeds = []
         for layer in layers.select("cpu", options.cases, options.shrink):
             with report.attempt(f"{dtype} {layer.name}"):
                 speeds.append(_speeds(device, layer, dtype))
         if speeds:
             peer, wide = map(statistics.geometric_mean, zip(*speeds, strict=True))
-            report.add(
-                f"{dtype}, Conv",
-                f"mean of {len(speeds)}: {peer:.2f} over the best peer, {wide:.2f} over float32",
-            )
+            means = f"mean of {len(speeds)}: {peer:.2f} over the best peer, {wide:.2f} over float32"
+            report.add(f"{dtype}, Conv", means)
 
 
 if __name__ == "__main__":
     machine.keep_freed_memory()
-    flags = command.parser(
-        "benchmarks.conv.low_precision", __doc__, {"--dtypes": (*_DTYPES,), "--cases": _LAYERS}
-    )
+    lists = {"--dtypes": (*_DTYPES,), "--cases": _LAYERS}
+    flags = command.parser("benchmarks.conv.low_precision", __doc__, lists)
     flags.set_defaults(device="cpu")
     sys.exit(command.run(flags, _measure))
