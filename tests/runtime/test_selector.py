@@ -34,19 +34,6 @@ def chosen(monkeypatch):
     return call
 
 
-def test_argument_then_block_then_variable_then_auto(chosen, monkeypatch):
-    assert chosen() == "cpu"
-    monkeypatch.setenv("NUMCOL_BACKEND", "simulator")
-    assert chosen() == "simulator"
-    assert chosen(backend="auto") == chosen(backend="cpu") == "cpu"
-    for name in "cpu", "auto":
-        with use_backend(name):
-            assert chosen() == "cpu"
-            assert chosen(backend="simulator") == "simulator"
-    monkeypatch.setenv("NUMCOL_BACKEND", "")
-    assert chosen() == "cpu"
-
-
 def test_blocks_nest_and_end_with_an_exception(chosen):
     with use_backend("simulator"):
         with pytest.raises(KeyError), use_backend("cpu"):

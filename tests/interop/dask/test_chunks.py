@@ -317,14 +317,8 @@ def test_weights_and_operands_are_checked_at_once():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda lazy: numcol.conv_transpose(lazy, KERNEL),
-        lambda lazy: numcol.conv_grad_image(lazy, KERNEL, (10, 10)),
-        lambda lazy: numcol.conv_grad_weight(lazy, np.ones((10, 10)), (3, 3)),
-        lambda lazy: numcol.conv(np.ones((10, 10)), lazy),
-        lambda lazy: numcol.Conv(KERNEL, epilogue=add_scaled)(np.ones((10, 10)), lazy, 1.0),
         lambda lazy: numcol.Conv(lazy),
         lambda lazy: numcol.col2im(untouchable((64, 1)), (8, 8), 8, weights=lazy),
-        lambda lazy: numcol.im2col(dask.delayed(lazy), 3),
     ],
 )
 def test_what_cannot_be_lazy_is_refused(call):

@@ -97,3 +97,9 @@ def test_steps_and_padding_past_2_to_the_32(backend):
 def test_stride_and_dilation_with_a_common_factor(backend):
     image = col2im(np.ones((2, 1), np.float32), (3,), 2, stride=2, dilation=2, backend=backend)
     assert image.tolist() == [1, 0, 1]
+
+
+def test_an_empty_axis_is_all_padding(backend):
+    cols = im2col(np.zeros(0, np.float32), 2, padding=(1, 2), pad_value=5, backend=backend)
+    assert cols.tolist() == [[5, 5], [5, 5]]
+    assert col2im(cols, (0,), 2, padding=(1, 2), backend=backend).shape == (0,)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import numcol
 from numcol import conv, conv_grad_image, conv_grad_weight, conv_transpose
 from tests.support.cases import assert_same_values
 
@@ -68,3 +69,8 @@ def test_steps_far_larger_than_the_image(backend):
     assert conv(SIGNAL, PAIR, stride=2**40, backend=backend).tolist() == [3]
     assert conv(SIGNAL, PAIR, dilation=2**40, padding=(2**40, 0), backend=backend).tolist() == [1, 2, 3, 4]
     assert conv_grad_image(PAIR[:1], PAIR, (4,), stride=2**40, backend=backend).tolist() == [1, 1, 0, 0]
+
+
+def test_an_image_that_is_all_padding(backend):
+    result = numcol.conv(np.float32([]), np.float32([1, 2]), np.float32([5]), padding=2, backend=backend)
+    assert result.tolist() == [5, 5, 5]

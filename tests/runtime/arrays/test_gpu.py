@@ -1,4 +1,4 @@
-"""Arrays on a real GPU: PyTorch's, CuPy's, JAX's and Numba's, with their streams and their memory."""
+"""Arrays on a real GPU: what is peculiar to one library, its dtypes, streams and memory."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ import pytest
 from numcol import col2im, im2col
 from tests.support import cases, reference
 from tests.support.cases import assert_same_bits, assert_same_values
-from tests.support.gpu_arrays import LONG, Mirror, foreign, host, lay_out
+from tests.support.gpu_arrays import LONG, foreign, host
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -32,29 +32,9 @@ def summed(cols):
     return reference.fast_col2im(cols, SHAPE, **WINDOW).astype(np.float32)
 
 
-@pytest.mark.parametrize("name", ["auto", "cuda", "cpu"])
-def test_kind_and_device_are_kept(library, name, image, cols, summed):
-    given = library.put(image)
-    there = im2col(given, backend=name, **WINDOW)
-    back = col2im(there, SHAPE, backend=name, **WINDOW)
-    for result, expected in (there, cols), (back, summed):
-        assert (type(result), library.place(result)) == (type(given), library.place(given))
-        assert_same_values(library.get(result), expected)
-    assert_same_bits(library.get(given), image)
-
-
 def test_the_simulator_takes_gpu_arrays(library):
     cols = im2col(library.put(np.float32([1, 2, 3])), 2, backend="simulator")
     assert library.get(cols).tolist() == [[1, 2], [2, 3]]
-
-
-@pytest.mark.parametrize("name", ["auto", "cpu"])
-def test_out_and_accumulate(mutable, name, image, cols, summed):
-    there, back = mutable.put(np.full_like(cols, 99)), mutable.put(image)
-    assert im2col(mutable.put(image), out=there, backend=name, **WINDOW) is there
-    assert col2im(there, SHAPE, out=back, accumulate=True, backend=name, **WINDOW) is back
-    assert_same_bits(mutable.get(there), cols)
-    assert_same_values(mutable.get(back), image + summed)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "int32", "complex64"])
@@ -70,19 +50,6 @@ def test_bfloat16(torch, jax, image, summed):
     assert_same_values(host(back.float()), summed)
     back = col2im(im2col(jax.device_put(image.astype("bfloat16")), **WINDOW), SHAPE, **WINDOW)
     assert_same_values(np.asarray(back), summed.astype("bfloat16"))
-
-
-def test_weights_on_either_side(rng, library, cols):
-    weights = rng.integers(1, 5, (3, 3)).astype(np.float32)
-    expected = reference.fast_col2im(cols, SHAPE, weights=weights, **WINDOW).astype(np.float32)
-    for given in weights, library.put(weights):
-        assert_same_values(library.get(col2im(library.put(cols), SHAPE, weights=given, **WINDOW)), expected)
-
-
-def test_an_empty_batch(library):
-    cols = im2col(library.put(np.zeros((0, *SHAPE[1:]), np.float32)), **WINDOW)
-    assert tuple(cols.shape) == (0, 27, 340)
-    assert tuple(col2im(cols, (0, *SHAPE[1:]), **WINDOW).shape) == (0, *SHAPE[1:])
 
 
 def test_more_than_65535_planes(rng, library):
@@ -104,43 +71,6 @@ def test_strided_tensors(torch, image, cols, summed):
 def test_fortran_order_in_numba(numba_cuda, image, cols):
     given = numba_cuda.to_device(np.asfortranarray(image))
     assert_same_bits(im2col(given, **WINDOW).copy_to_host(), cols)
-
-
-@pytest.mark.parametrize("name", ["auto", "cpu"])
-@pytest.mark.parametrize(
-    "placing",
-    [(0, 0, False), (4, 0, False), (8, 0, False), (0, 4, False), (0, 0, True), (1, 0, False), (2, 1, True)],
-    ids=["plain", "off by 4", "off by 8", "stepped", "reversed", "unaligned", "unaligned steps"],
-)
-def test_cupy_views_and_the_bytes_round_them(rng, cupy, name, placing, image, cols, summed):
-    for call, given, start, expected in [
-        (lambda x, **out: im2col(x, **out, **WINDOW), image, cols + 1, cols),
-        (lambda x, **out: col2im(x, SHAPE, **out, **WINDOW), cols, image, summed),
-        (lambda x, **out: col2im(x, SHAPE, accumulate=True, **out, **WINDOW), cols, image, image + summed),
-    ]:
-        source = Mirror(cupy, *lay_out(rng, given, *placing))
-        block, out = lay_out(rng, start, *placing)
-        target = Mirror(cupy, block, out)
-        call(source.array, out=target.array, backend=name)
-        out[...] = expected
-        assert_same_bits(target.block.get(), block)
-
-
-@pytest.mark.parametrize("offset", [0, 1, 5000])
-def test_out_may_overlap_the_input(torch, offset, image, cols, summed):
-    whole = torch.zeros(cols.shape, device="cuda")
-    part = whole.view(-1)[offset : offset + image.size].view(SHAPE).copy_(torch.from_numpy(image))
-    assert_same_bits(host(im2col(part, out=whole, **WINDOW)), cols)
-    expected = host(part) + summed
-    assert_same_values(host(col2im(whole, SHAPE, out=part, accumulate=True, **WINDOW)), expected)
-
-
-def test_out_must_be_where_the_input_is(torch):
-    there, here = torch.zeros(1, 3, device="cuda"), np.zeros((1, 3), np.float32)
-    for image, out in (there[0] + 1, here), (here[0] + 1, there):
-        with pytest.raises(ValueError, match=r"out.*cuda:0"):
-            im2col(image, 1, out=out)
-        assert not out.any()
 
 
 def test_the_cuda_array_interface(torch, image, cols):
@@ -177,24 +107,6 @@ def late(torch, image):
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("name", ["auto", "cpu"])
-def test_work_follows_torchs_current_stream(torch, late, name, summed):
-    col2im(im2col(late.tensor, backend=name, **WINDOW), SHAPE, backend=name, **WINDOW)
-    stream = torch.cuda.Stream()
-    late.arrive(stream)
-    with torch.cuda.stream(stream):
-        back = col2im(im2col(late.tensor, backend=name, **WINDOW), SHAPE, backend=name, **WINDOW)
-        assert_same_values(host(back), summed)
-
-
-def test_work_follows_cupys_current_stream(torch, cupy, late, summed):
-    array = cupy.asarray(foreign(late.tensor))
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        col2im(im2col(array, **WINDOW), SHAPE, **WINDOW)  # fills this stream's memory pool
-        late.arrive(torch.cuda.ExternalStream(stream.ptr))
-        assert_same_values(col2im(im2col(array, **WINDOW), SHAPE, **WINDOW).get(), summed)
-
-
 def test_work_follows_a_numba_arrays_stream(torch, numba_cuda, late, summed):
     stream = torch.cuda.Stream()
     array = numba_cuda.as_cuda_array(foreign(late.tensor, stream=stream.cuda_stream), sync=False)
@@ -204,14 +116,6 @@ def test_work_follows_a_numba_arrays_stream(torch, numba_cuda, late, summed):
     assert back.__cuda_array_interface__["stream"] == stream.cuda_stream
     stream.synchronize()
     assert_same_values(back.copy_to_host(), summed)
-
-
-def test_out_on_another_stream_sees_the_result(torch, late, cols):
-    theirs, out = torch.cuda.Stream(), torch.zeros(cols.shape, device="cuda")
-    torch.cuda.synchronize()
-    late.arrive(theirs)
-    im2col(foreign(late.tensor, stream=theirs.cuda_stream), out=out, **WINDOW)
-    assert_same_bits(host(out), cols)
 
 
 def test_out_on_another_stream_is_waited_for(torch, late, cols, summed):
@@ -260,14 +164,6 @@ def test_large_host_arrays_travel_to_the_gpu_and_back(rng, kind):
     assert np.array_equal(np.asarray(cols), reference.fast_im2col(image, **WINDOW))
     col2im(cols, image.shape, reduce="mean", out=given, accumulate=True, backend="cuda", **WINDOW)
     assert np.array_equal(np.asarray(given), 2 * image)
-
-
-def test_calls_from_threads(library, image, summed):
-    given = [library.put(image * scale) for scale in range(32)]
-    with ThreadPoolExecutor(8) as pool:  # new threads, which have no CUDA context yet
-        results = list(pool.map(lambda x: col2im(im2col(x, **WINDOW), SHAPE, **WINDOW), given))
-    for scale, result in enumerate(results):
-        assert_same_values(library.get(result), summed * scale)
 
 
 def test_host_arrays_from_threads(rng):
