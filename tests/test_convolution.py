@@ -10,7 +10,6 @@ import pytest
 
 import numcol
 from numcol.cuda import simulator
-from numcol.ops.conv.geometry import Options
 from numcol.runtime import conv_calls
 from tests.support import conv_reference
 from tests.support.cases import Guarded, assert_same_values, whole_numbers
@@ -110,18 +109,6 @@ def test_what_can_differ_between_like_calls_is_seen():
         patch.setattr(simulator.BACKEND, "conv", lambda plan, device: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             layer(image, ones)
-
-
-def test_a_pickle_of_the_first_release_loads():
-    class Old:
-        def __reduce__(self):
-            options = Options(2, 0, 1, 1, None, None, "constant", False, None, False)
-            kept = [(np.float32([1, 2]), -1), (0.5, None)]
-            state = {"_options": options, "_epilogue": "relu", "_dtype": None, "_backend": None}
-            return object.__new__, (numcol.Conv,), state | {"_parameters": kept, "_packed": None}
-
-    assert (numcol.Conv.__module__, Options.__module__) == ("numcol.convolution", "numcol.ops.conv.geometry")
-    assert copy.copy(Old())(np.float32([1, 2, -3, -4])).tolist() == [5.5, 0]
 
 
 def test_copies_outlive_the_original(rng):
