@@ -61,7 +61,10 @@ FAST = [
     boxes(reduction("uint8", "int64", accumulate=True), ((3, 1, 1),), indexmath.EDGE, pixels=4),
     boxes(reduction("float64", "uint8", "mean"), ((4, 2, 1),) * 2, pixels=4, parts=2),
 ]
-GENERAL = [Variant(".columns.im2col_general_kernel", (16,), 200), Variant("col2im_general", (FLOAT32,), 200)]
+GENERAL = [
+    Variant(".columns.im2col_general_kernel", (16,), 200),
+    Variant(".columns.col2im_general_kernel", (FLOAT32,), 200),
+]
 
 
 def to_ptx(variant, capability=(9, 0)):
@@ -109,8 +112,8 @@ def test_compiling_leaves_numpy_as_it_was(monkeypatch):
         ("float32 gradient", AMPERE, "mma.sync.aligned.m16n8k8.row.col.f32.tf32"),
         ("int8", AMPERE, "mma.sync.aligned.m16n8k32.row.col.s32.s8"),
         ("float8", ADA, "mma.sync.aligned.m16n8k32.row.col.f32.e4m3"),
-        ("bundled gradient", ADA, "ldmatrix.sync.aligned.m8n8.x4.trans"),
-        ("bundles", HOPPER, "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16"),
+        ("merged gradient", ADA, "ldmatrix.sync.aligned.m8n8.x4.trans"),
+        ("merged groups", HOPPER, "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16"),
         ("float8", HOPPER, "k32.f32.e4m3.e4m3"),
         ("gradient", HOPPER, "cp.async.bulk.tensor.4d.shared::cluster.global.im2col"),
         ("unstrided stem", HOPPER, "wgmma.mma_async"),

@@ -89,7 +89,7 @@ def test_family(route, turn, count, request):
     assert checked, "no geometry takes this path: have trials.py draw some that do"
     counts = collections.Counter({route.backend: checked, str(route): checked})
     for kernel in kernels:
-        counts[f"kernels: {kernel.name} {getattr(kernel.constants[0], 'tier', '')}"] += 1
+        counts[f"kernels: {kernel.name} {getattr(kernel.constants[0], 'op_class', '')}"] += 1
     request.node.user_properties.append(("geometries", dict(counts)))
 
 

@@ -1,6 +1,6 @@
-"""Plans `col2im_boxes_kernel`.
+"""Plans `col2im_boxes_kernel`, for any layout and pad mode.
 
-A block owns a box of pixels, which then moves along one axis, so that a thread's index math serves many.
+A block owns a box of pixels, which moves along one axis, so that a thread's index math serves many.
 """
 
 import itertools
@@ -13,19 +13,21 @@ from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import col2im_boxes_shape, widening
-from numcol.cuda.columns.widening import PLAIN_AXES
+from numcol.cuda.columns.col2im_gather import next_tap_step
+from numcol.cuda.columns.table_dim import TableDim
+from numcol.cuda.columns.widening import PLAIN_AXES, SINGLE
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
 from numcol.jit.divisors import Divisor, divisor
 from numcol.jit.tables import Long
-from numcol.ops.columns.plan import Axis, Plan, plain_axis
+from numcol.ops.columns.plan import Axis, Plan
 
 MOST_THREADS = 256
 # What a thread sums at once: more would spill its registers, and fewer leave too few loads in flight.
 _MOST_PIXELS, _MOST_WORDS = 8, 16
 _BYTES_PER_THREAD = 512  # of the columns, to pay for its index math
 _LEAST_WAVES = 10  # blocks for each multiprocessor, for an even finish
-_MOST_MEMBERS = 16
+_MOST_MEMBERS = 16  # pixels in a cell
 
 
 class Shape(NamedTuple):
@@ -33,27 +35,28 @@ class Shape(NamedTuple):
 
     reduction: Reduction
     windows: tuple[tuple[int, int, int], ...]  # (kernel, stride, dilation) of each spatial axis
-    rotates: tuple[bool, ...]  # whether neighbouring threads visit the same window at the same time
+    rotates: tuple[bool, ...]  # by axis, as in `col2im_gather.Shape`
     border: int
     pixels: int  # that a thread sums at once
     parts: int  # neighbouring elements in each
-    celled: bool
+    celled: bool  # see `_in_cells`
 
 
-class Digit(NamedTuple):
-    tile_place: Divisor
-    tiles: Divisor
+class BoxDim(NamedTuple):
+    """An axis' quotient or phase, in the grid of blocks and among a block's threads."""
+
+    tiles: TableDim
     tile_step: int
     extent: Divisor  # of the box
     reading_place: Divisor  # in the thread's index
     writing_place: Divisor
 
 
-class PassDim(NamedTuple):
+class BoxAxis(NamedTuple):
     """An axis. Its pixel is `quotient * stride + phase`."""
 
-    quotient: Digit
-    phase: Digit
+    quotient: BoxDim
+    phase: BoxDim
     stride: int
     size: int
     spacing: int  # between a thread's pixels, if they lie along this axis; else 0
@@ -62,7 +65,7 @@ class PassDim(NamedTuple):
     pixel_step: Long
     tap_step: Long
     window_step: Long
-    repeat_step: Long  # from one of a pixel's taps to the next
+    next_step: Long
     tap_weight_step: Long
     window_weight_step: Long
 
@@ -80,7 +83,7 @@ class Header(NamedTuple):
     box: int  # threads with work
     rounds: int  # how often the box moves on
     members: int
-    transposed: int
+    transposed: int  # whether threads read in one order and write in another
     slot_step: int  # in shared memory, between a thread's pixels
     spacing: int
     hop: int  # windows between a thread's pixels, if they lie along the first spatial axis; else 0
@@ -119,29 +122,27 @@ def _shape(plan: Plan, reduction: Reduction, parts: int, celled: bool) -> Shape:
 
 
 def _places(order: Sequence[int], ranges: Sequence[int]) -> list[Divisor]:
-    """The place value of each digit, in a number whose digits are `order`, lowest first."""
+    """Each dimension's place value in a flat index that counts them in `order`, innermost first."""
     places, value = [1] * len(ranges), 1
-    for digit in order:
-        places[digit], value = value, value * ranges[digit]
+    for dim in order:
+        places[dim], value = value, value * ranges[dim]
     return [*map(divisor, places)]
 
 
-def _course(axis: Axis, digits: Sequence[Digit], spacing: int) -> PassDim:
-    steps = indexmath.lattice(axis.stride, axis.dilation)
-    repeat_step = steps.period * axis.tap_step - steps.retreat * axis.window_step
-    return PassDim(
-        digits[0], digits[1], axis.stride, axis.size, spacing, axis.before, axis.windows, axis.pixel_step,
-        axis.tap_step, axis.window_step, repeat_step, axis.tap_weight_step, axis.window_weight_step,
+def _box_axis(axis: Axis, dims: Sequence[BoxDim], spacing: int) -> BoxAxis:
+    return BoxAxis(
+        dims[0], dims[1], axis.stride, axis.size, spacing, axis.before, axis.windows, axis.pixel_step,
+        axis.tap_step, axis.window_step, next_tap_step(axis), axis.tap_weight_step, axis.window_weight_step,
     )  # fmt: skip
 
 
 def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
     if plan.border == indexmath.CONSTANT:
         reduction = reduction.with_taps(math.prod(axis.kernel for axis in plan.spatial))
-    plan, parts = widening.with_joined_channels(plan, alignment, _MOST_WORDS // 2)
+    plan, parts = widening.with_wide_channels(plan, alignment, _MOST_WORDS // 2)
     plan, members = _in_cells(plan, reduction)
     shape = _shape(plan, reduction, parts, bool(members))
-    axes = [*[plain_axis(1, 0, 0)] * (PLAIN_AXES - len(plan.plain)), *plan.axes]
+    axes = [*[SINGLE] * (PLAIN_AXES - len(plan.plain)), *plan.axes]
     overshoot = 2 * MOST_THREADS * shape.pixels  # strides by which the last box may pass the end
     longest = max(
         axis.reach + axis.size + axis.stride * (axis.stride + axis.dilation + overshoot) for axis in axes
@@ -150,25 +151,27 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
         raise Unsuitable
 
     moving = col2im_boxes_shape.moving_axis(axes, shape.pixels, plan.cols_bytes)
-    along, digit = axes[moving], 2 * moving
-    counts = col2im_boxes_shape.digit_ranges(axes)
-    counts[digit] = ceil_div(counts[digit], shape.pixels)
+    along, moved = axes[moving], 2 * moving
+    counts = col2im_boxes_shape.dim_extents(axes)
+    counts[moved] = ceil_div(counts[moved], shape.pixels)
     extents, reading, writing = col2im_boxes_shape.choose(axes, counts, limits.threads // 2)
     grid = [*map(ceil_div, counts, extents)]
     wanted = _BYTES_PER_THREAD * plan.pixels // (shape.pixels * plan.cols_bytes * plan.entries)
     spare = math.prod(grid) // (limits.multiprocessors * _LEAST_WAVES)
-    boxes = grid[digit]
-    grid[digit] = ceil_div(boxes, max(1, min(wanted, spare)))
-    rounds = ceil_div(boxes, grid[digit])
+    boxes = grid[moved]
+    grid[moved] = ceil_div(boxes, max(1, min(wanted, spare)))
+    rounds = ceil_div(boxes, grid[moved])
     if math.prod(grid) > INDEX_LIMIT:
         raise Unsuitable
 
     tile_steps = list(extents)
-    tile_steps[digit] *= shape.pixels * rounds
-    fields = _places(writing, grid), map(divisor, grid), tile_steps, map(divisor, extents)
-    digits = [*map(Digit, *fields, _places(reading, extents), _places(writing, extents))]
-    spacing = extents[digit] * along.stride
-    dims = [_course(axis, digits[2 * i : 2 * i + 2], spacing * (i == moving)) for i, axis in enumerate(axes)]
+    tile_steps[moved] *= shape.pixels * rounds
+    fields = map(TableDim, _places(writing, grid), map(divisor, grid)), tile_steps, map(divisor, extents)
+    dims = [*map(BoxDim, *fields, _places(reading, extents), _places(writing, extents))]
+    spacing = extents[moved] * along.stride
+    box_axes = [
+        _box_axis(axis, dims[2 * i : 2 * i + 2], spacing * (i == moving)) for i, axis in enumerate(axes)
+    ]
 
     threads = ceil_div(math.prod(extents), limits.warp) * limits.warp
     header = Header(
@@ -179,14 +182,14 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
         transposed=reading != writing,
         slot_step=(threads + threads // 32) * plan.pixel_bytes,
         spacing=spacing,
-        hop=extents[digit] * (moving == PLAIN_AXES),
+        hop=extents[moved] * (moving == PLAIN_AXES),
         pixel_step=spacing * along.pixel_step,
-        cols_step=extents[digit] * along.window_step,
+        cols_step=extents[moved] * along.window_step,
         cols_start=plan.cols_start,
         weights_start=plan.weights_start,
         part_weight_step=plan.part_weight_step,
     )
-    records = [header, *dims, *members]
+    records = [header, *box_axes, *members]
     variant = Variant(
         ".columns.col2im_boxes_kernel", (shape,), tables.FIRST_RECORD + tables.words_of(records)
     )

@@ -1,8 +1,8 @@
-"""col2im as a gather. A thread owns a few pixels that see the same taps, and sums each in a register.
+"""col2im as a gather by boxes. A thread owns a few pixels that see the same taps, and sums them in registers.
 
-Bezout's identity gives the taps, once for all those pixels, whose loads are then in flight together. Where
-the columns' order is far from the image's, threads read in the one, trade results in shared memory, and write
-in the other. The window, the pad mode and the dtypes are compiled in; the image is not.
+Bezout's identity gives the taps once for all those pixels, whose loads are in flight together. Where the
+columns' order is far from the image's, threads read in the one, transpose their results in shared memory, and
+write in the other. The window, the pad mode and the dtypes are compiled in; the image is not.
 """
 
 import functools
@@ -13,21 +13,20 @@ from numba.extending import register_jitable
 
 from numcol.core import indexmath
 from numcol.core.indexmath import Lattice, ceil_div, next_showing, reach, taps_at
-from numcol.cuda.columns.col2im_boxes import MOST_THREADS, Digit, Header, Member, PassDim, Shape
+from numcol.cuda.columns.col2im_boxes import MOST_THREADS, BoxAxis, BoxDim, Header, Member, Shape
+from numcol.cuda.columns.table_dim import TableDim, coordinate
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.primitives import dependent_launch, loops, masks, shared
 from numcol.cuda.primitives.int32 import Int32, i32, i64
-from numcol.cuda.runtime import toolchain
-from numcol.cuda.runtime.toolchain import cuda
+from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import tables
-from numcol.jit.divisors import divide
 from numcol.jit.primitives import specialised
 from numcol.jit.sums import Totals, sums
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
 
-_read_header, _read_course = tables.reader(Header, Int32), tables.reader(PassDim, Int32)
+_read_header, _read_axis = tables.reader(Header, Int32), tables.reader(BoxAxis, Int32)
 _read_member, _MEMBER_WORDS = tables.reader(Member, Int32), tables.words_in(Member)
-_COURSES, _COURSE_WORDS = FIRST_RECORD + tables.words_in(Header), tables.words_in(PassDim)
+_AXES, _AXIS_WORDS = FIRST_RECORD + tables.words_in(Header), tables.words_in(BoxAxis)
 _UNROLLED_TAPS = 8  # up to so many taps on a pixel along an axis, their loop has a fixed length
 
 # (table, a pixel, how far the thread has gone on along the first spatial axis, totals, address in the
@@ -36,25 +35,19 @@ Gather = Callable[[Table, Any, int, Totals, int, int, int], Totals]
 
 
 @register_jitable
-def _digit(digit: Digit, tile: int, thread: int, writing: bool) -> tuple[int, int]:
-    """A thread's value of a digit, and what that adds to the index of the thread that reads for it."""
-    local = divide(divide(thread, digit.writing_place if writing else digit.reading_place)[0], digit.extent)[
-        1
-    ]
-    origin = divide(divide(tile, digit.tile_place)[0], digit.tiles)[1] * digit.tile_step
-    return origin + local, local * digit.reading_place.value
+def _box_coordinate(dim: BoxDim, tile: int, thread: int, writing: bool) -> tuple[int, int]:
+    """A thread's coordinate, and its share of the index of the thread that sums the same pixel."""
+    local = coordinate(thread, TableDim(dim.writing_place if writing else dim.reading_place, dim.extent))
+    origin = coordinate(tile, dim.tiles) * dim.tile_step
+    return origin + local, local * dim.reading_place.value
 
 
 def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
     """Adds the loop over one spatial axis' taps round `inner`."""
-    (kernel, *window), rotates, border, pixels = (
-        shape.windows[axis],
-        shape.rotates[axis],
-        shape.border,
-        shape.pixels,
-    )
+    (kernel, *window), rotates, border = shape.windows[axis], shape.rotates[axis], shape.border
+    pixels = shape.pixels
     stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*window)
-    at, most_taps = _COURSES + (PLAIN_AXES + axis) * _COURSE_WORDS, ceil_div(kernel, period)
+    at, most_taps = _AXES + (PLAIN_AXES + axis) * _AXIS_WORDS, ceil_div(kernel, period)
     within, get = masks.mask_within(pixels), loops.queues(len(shape.windows)).get
     fixed = most_taps <= _UNROLLED_TAPS
     branchless = fixed and axis == len(shape.windows) - 1 and not shape.reduction.weighted
@@ -72,14 +65,14 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
         shift: int,
     ) -> Totals:
         """`position` is that of the thread's pixel which lies `shift` windows after its first."""
-        dim = _read_course(table, at)
+        dim = _read_axis(table, at)
         hop = _read_header(table, FIRST_RECORD).hop if axis == 0 else i32(0)
         steps = Lattice(i32(stride), i32(dilation), i32(gcd), i32(inverse), i32(period), i32(retreat))
         farthest = hop * pixels - hop
         tap, first, count = taps_at(position + dim.before, steps, i32(kernel), -farthest, dim.windows)
         cols += tap * dim.tap_step + (first - shift) * dim.window_step
         turn, turns = i32(0), i32(most_taps) if fixed else count
-        # Counting from the window's own number sends neighbours to the same window and cache line.
+        # Starting from the window's own number sends neighbours to the same cache line.
         index = first % max(turns, 1) if rotates else turns - 1
         while turn < turns:
             wanted, here = mask if index < count else i32(0), first - shift - index * retreat
@@ -87,7 +80,7 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
                 wanted &= within(here, hop, dim.windows)
             if branchless or wanted != 0:
                 own = weight + (tap + index * period) * dim.tap_weight_step
-                totals = inner(table, pixel, ahead, totals, cols + index * dim.repeat_step, own, wanted)
+                totals = inner(table, pixel, ahead, totals, cols + index * dim.next_step, own, wanted)
             index, turn = index - 1 if index > 0 or not rotates else turns - 1, turn + 1
         return totals
 
@@ -103,7 +96,7 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
         table: Table, pixel: Any, ahead: int, totals: Totals, cols: int, weight: int, mask: int
     ) -> Totals:
         """Visits every position that shows the pixels. If those lie along this axis, each has its own."""
-        header, dim = _read_header(table, FIRST_RECORD), _read_course(table, at)
+        header, dim = _read_header(table, FIRST_RECORD), _read_axis(table, at)
         apart = axis == 0 and header.hop != 0
         stop = reach(dim.windows, i32(kernel), i32(stride), i32(dilation)) - dim.before
         which, own = i32(0), get(pixel, axis) + (ahead if axis == 0 else 0)
@@ -152,23 +145,20 @@ def build(shape: Shape) -> Any:
     @specialised(shape)
     def locate(table: Table, tile: int, thread: int, writing: bool) -> tuple[Any, int, int, int, int, int]:
         """A thread's first pixel; its addresses in the image, the columns and the weights; the pixels left
-        from there along the axis on which it goes on; and the thread that reads for it."""
+        along the box's moving axis; and the thread that sums that pixel."""
         header = _read_header(table, FIRST_RECORD)
         image, cols, weight = word(table, TARGET), word(table, SOURCE), word(table, WEIGHTS)
         pixel, reader, inside, left = no_pixel(), i32(0), thread < header.box, i32(0)
         for axis in range(PLAIN_AXES + rank):
-            dim = _read_course(table, _COURSES + axis * _COURSE_WORDS)
+            dim = _read_axis(table, _AXES + axis * _AXIS_WORDS)
             own = i32(0)
             if dim.size > 1:
-                own, share = _digit(dim.quotient, tile, thread, writing)
+                own, share = _box_coordinate(dim.quotient, tile, thread, writing)
                 reader += share
                 if strided >> axis & 1:
-                    phase, share = _digit(dim.phase, tile, thread, writing)
-                    own, reader, inside = (
-                        own * dim.stride + phase,
-                        reader + share,
-                        inside & (phase < dim.stride),
-                    )
+                    phase, share = _box_coordinate(dim.phase, tile, thread, writing)
+                    own, reader = own * dim.stride + phase, reader + share
+                    inside = inside & (phase < dim.stride)
                 if axis < PLAIN_AXES:
                     cols, weight = cols + own * dim.window_step, weight + own * dim.window_weight_step
                 image, inside = image + own * dim.pixel_step, inside & (own < dim.size)
@@ -188,14 +178,12 @@ def build(shape: Shape) -> Any:
     def store_cells(table: Table, pixel: Any, results: Any, image: int, done: int, left: int) -> None:
         header, at_end, moving = _read_header(table, FIRST_RECORD), i32(0), i32(0)
         for axis in range(rank):
-            dim, bit = _read_course(table, _COURSES + (PLAIN_AXES + axis) * _COURSE_WORDS), i32(1 << axis)
+            dim, bit = _read_axis(table, _AXES + (PLAIN_AXES + axis) * _AXIS_WORDS), i32(1 << axis)
             moving |= bit if dim.spacing != 0 else i32(0)
             at_end |= bit if dim.spacing == 0 and get(pixel, axis) == dim.size - 1 else i32(0)
         blank = finish(start(), image, 0, every_pixel, header.fill)
         for index in range(i64(header.members)):
-            member = _read_member(
-                table, _COURSES + (PLAIN_AXES + rank) * _COURSE_WORDS + index * _MEMBER_WORDS
-            )
+            member = _read_member(table, _AXES + (PLAIN_AXES + rank) * _AXIS_WORDS + index * _MEMBER_WORDS)
             if member.absent & at_end == 0:
                 mask = pixels_within(
                     done, header.spacing, max(left - 1, 0) if member.absent & moving != 0 else left
@@ -233,4 +221,4 @@ def build(shape: Shape) -> Any:
             cols += header.cols_step * pixels if header.hop == 0 else 0
             done += header.spacing * pixels
 
-    return toolchain.jit(kernel, MOST_THREADS, blocks=3)  # with fewer registers, loads wait for each other
+    return jit(kernel, MOST_THREADS, blocks=3)  # with fewer registers, loads wait for each other

@@ -1,7 +1,7 @@
-"""The box of pixels that a block of `col2im_boxes_kernel` owns.
+"""The box of pixels that a block of `col2im_boxes` owns.
 
-A pixel's coordinate on axis i is two digits: 2i is its quotient by the stride, and 2i + 1 the remainder, its
-*phase*. A box has an extent in each digit, and its threads can count through it in either array's order.
+Axis i is two dimensions: 2i is a pixel's quotient by the stride, and 2i + 1 the remainder, its *phase*. A box
+has an extent in each, and its threads can count through it in the order of either array.
 """
 
 import math
@@ -10,16 +10,17 @@ from typing import NamedTuple
 
 from numcol.core.indexmath import ceil_div, span
 from numcol.cuda.columns.widening import PLAIN_AXES
+from numcol.cuda.runtime.launch import CACHE_LINE
 from numcol.ops.columns.plan import Axis
 
-_LINE_BYTES = 128  # of the GPU's caches
 _MOST_ROWS = 8  # of a box; more would leave its rows too short
-_NEVER = 2**62
+_NEVER = 2**62  # a step that sorts last
 
 
 def rotates(axis: Axis, last: Axis) -> bool:
-    """Whether windows overlap, each in one piece along an axis, with several taps to a cache line."""
-    narrow = last.kernel > last.stride // last.dilation and abs(last.tap_step) < _LINE_BYTES
+    """Whether windows overlap, and each is contiguous in the columns along this axis, with several taps in a
+    cache line. Neighbouring threads should then read the same window at the same time."""
+    narrow = last.kernel > last.stride // last.dilation and abs(last.tap_step) < CACHE_LINE
     return narrow and axis.kernel > 1 and abs(axis.tap_step) < abs(last.window_step)
 
 
@@ -31,7 +32,7 @@ def moving_axis(axes: Sequence[Axis], pixels: int, cols_bytes: int) -> int:
         axis = axes[index]
         count, step = ceil_div(axis.size, axis.stride), abs(axis.window_step)
         if index < PLAIN_AXES:
-            lengthens_reads = cols_bytes < step < _LINE_BYTES
+            lengthens_reads = cols_bytes < step < CACHE_LINE
         else:
             lengthens_reads = index == len(axes) - 1 and step < abs(axis.tap_step)
         busy = count / (ceil_div(count, pixels) * pixels)
@@ -44,51 +45,51 @@ def moving_axis(axes: Sequence[Axis], pixels: int, cols_bytes: int) -> int:
 
 class Box(NamedTuple):
     extents: list[int]
-    reading: list[int]  # the digits, innermost first
+    reading: list[int]  # the dimensions, innermost first
     writing: list[int]
 
 
 def _grown(extents: Sequence[int], counts: Sequence[int], order: Sequence[int], threads: int) -> list[int]:
-    """Takes whole digits in order, then an even share of the next, while the box has at most `threads`."""
+    """Takes whole dimensions in order, then an even share of the next, up to a box of `threads`."""
     grown = list(extents)
-    for digit in order:
-        room = threads // math.prod(grown) * grown[digit]
-        grown[digit] = max(grown[digit], ceil_div(counts[digit], ceil_div(counts[digit], max(room, 1))))
-        if room < counts[digit]:
+    for dim in order:
+        room = threads // math.prod(grown) * grown[dim]
+        grown[dim] = max(grown[dim], ceil_div(counts[dim], ceil_div(counts[dim], max(room, 1))))
+        if room < counts[dim]:
             break
     return grown
 
 
-def digit_ranges(axes: Sequence[Axis]) -> list[int]:
+def dim_extents(axes: Sequence[Axis]) -> list[int]:
     return [
         count for axis in axes for count in (ceil_div(axis.size, axis.stride), min(axis.stride, axis.size))
     ]
 
 
 def _orders(axes: Sequence[Axis], counts: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The digits that have a range, innermost first: in the columns, and in the image."""
+    """The dimensions that have a range, innermost first: in the columns, and in the image."""
     in_image = [abs(step) for axis in axes for step in (axis.pixel_step * axis.stride, axis.pixel_step)]
     in_cols = []
     for axis in axes:
         taps = abs(axis.tap_step) if axis.kernel > 1 else _NEVER
         overlapping = axis.stride < span(axis.kernel, axis.dilation)
         in_cols += [min(abs(axis.window_step), taps * axis.stride if overlapping else _NEVER), taps]
-    used = [digit for digit, count in enumerate(counts) if count > 1]
+    used = [dim for dim, count in enumerate(counts) if count > 1]
     return sorted(used, key=in_cols.__getitem__), sorted(used, key=in_image.__getitem__)
 
 
 def pieces(axes: Sequence[Axis], counts: Sequence[int]) -> tuple[int, int]:
-    """How many pieces of the columns threads in the image's order read at once, and how long those are."""
+    """How many separate pieces of the columns are read at once in the image's order, and their length."""
     reading, writing = _orders(axes, counts)
     if not reading:
         return 1, 1
-    return math.prod(counts[digit] for digit in writing[: writing.index(reading[0])]), counts[reading[0]]
+    return math.prod(counts[dim] for dim in writing[: writing.index(reading[0])]), counts[reading[0]]
 
 
 def choose(axes: Sequence[Axis], counts: Sequence[int], threads: int) -> Box:
-    """`counts` are the digits' ranges."""
+    """`counts` are the dimensions' extents."""
     (reading, writing), last, extents = _orders(axes, counts), axes[-1], [1] * len(counts)
-    if pieces(axes, counts)[0] <= 2:  # two cost nothing
+    if pieces(axes, counts)[0] <= 2:  # two streams cost no more than one, so read in the image's order
         reading = writing
         channels = [
             d for d in writing if d < 2 * PLAIN_AXES and abs(axes[d // 2].pixel_step) < abs(last.pixel_step)
@@ -97,14 +98,14 @@ def choose(axes: Sequence[Axis], counts: Sequence[int], threads: int) -> Box:
     else:
         # Whole sectors of the image, and pieces of the columns as long as the rest of the block allows.
         room = max(1, math.isqrt(threads) // (2 if rotates(last, last) else 1))
-        for digit in writing:
-            extents[digit] = min(counts[digit], room)
-            room //= extents[digit]
+        for dim in writing:
+            extents[dim] = min(counts[dim], room)
+            room //= extents[dim]
 
     # Where a window is one piece of the columns, the pixels that it covers should read it together.
     for index in range(len(axes) - 2, PLAIN_AXES - 1, -1):
         if rotates(axes[index], last):
             rows = min(_MOST_ROWS, span(axes[index].kernel, axes[index].dilation))
             room = min(math.prod(extents) * rows, threads // min(_MOST_ROWS, last.kernel))
-            extents = _grown(extents, counts, [digit for digit in writing if digit // 2 == index], room)
+            extents = _grown(extents, counts, [dim for dim in writing if dim // 2 == index], room)
     return Box(_grown(extents, counts, reading, threads), reading, writing)

@@ -1,6 +1,6 @@
-"""col2im as a gather. A thread owns a pixel and its repeats, and sums each in a register.
+"""col2im as a gather. A thread iterates over pixels that see the same taps, and sums each in a register.
 
-Bezout's identity gives the taps, once for all the repeats. The loads of a batch of those, for the taps
+Bezout's identity gives the taps, once for all those pixels. The loads of a batch of pixels, for the taps
 along the last axis, are in flight together. The window and the dtypes are compiled in; the image is not.
 """
 
@@ -10,30 +10,30 @@ from typing import Any
 
 from numcol.core import indexmath
 from numcol.core.indexmath import Lattice, ceil_div, taps_at
-from numcol.cuda.columns.col2im_gather import MOST_TAPS, Header, Plain, Shape, WindowDim
+from numcol.cuda.columns.col2im_gather import MOST_TAPS, Header, PlainAxis, Shape, SpatialAxis
+from numcol.cuda.columns.table_dim import coordinate
 from numcol.cuda.columns.thread_map import THREADS
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.primitives import dependent_launch, masks
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
-from numcol.cuda.runtime import toolchain
-from numcol.cuda.runtime.toolchain import cuda
+from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import tables
 from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined
 from numcol.jit.sums import Totals, sums
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
 
-_read_header, _read_plain = tables.reader(Header, Int32), tables.reader(Plain, Int32)
-_read_slide = tables.reader(WindowDim, Int32)
-_PLAIN_WORDS, _SLIDE_WORDS = tables.words_in(Plain), tables.words_in(WindowDim)
+_read_header, _read_plain = tables.reader(Header, Int32), tables.reader(PlainAxis, Int32)
+_read_axis = tables.reader(SpatialAxis, Int32)
+_PLAIN_WORDS, _AXIS_WORDS = tables.words_in(PlainAxis), tables.words_in(SpatialAxis)
 _PLAINS = FIRST_RECORD + tables.words_in(Header)
-_SLIDES = _PLAINS + PLAIN_AXES * _PLAIN_WORDS
+_AXES = _PLAINS + PLAIN_AXES * _PLAIN_WORDS
 
 
 def _finder(inner: Callable[..., Any] | None, axis: int, shape: Shape) -> Callable[..., Any]:
     """Adds one spatial axis to the function that finds a pixel's first tap."""
-    kernel, at = shape.windows[axis][0], _SLIDES + axis * _SLIDE_WORDS
+    kernel, at = shape.windows[axis][0], _AXES + axis * _AXIS_WORDS
     stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*shape.windows[axis][1:])
 
     @inlined()
@@ -46,9 +46,9 @@ def _finder(inner: Callable[..., Any] | None, axis: int, shape: Shape) -> Callab
 
     @inlined(shape.windows, axis)
     def find(table: Table, pixel: int, ahead: int, cols: int, weight: int, counts: Any, firsts: Any) -> Any:
-        """Notes the number of taps and the first window. The last repeat lies `ahead` windows further on."""
-        dim = _read_slide(table, at)
-        position = divide(divide(pixel, dim.digit.place)[0], dim.digit.extent)[1]
+        """Writes the number of taps and the first window. The last iteration is `ahead` windows on."""
+        dim = _read_axis(table, at)
+        position = coordinate(pixel, dim.pixels)
         steps = Lattice(i32(stride), i32(dilation), i32(gcd), i32(inverse), i32(period), i32(retreat))
         tap, firsts[axis], counts[axis] = taps_at(
             position + dim.before, steps, i32(kernel), -ahead, dim.windows
@@ -64,15 +64,15 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
     *_, period, retreat = indexmath.lattice(*shape.windows[axis][1:])
     most, last = ceil_div(shape.windows[axis][0], period), axis == len(shape.windows) - 1
     together = ceil_div(most, ceil_div(most, MOST_TAPS)) if last else 1
-    at, rotates = _SLIDES + axis * _SLIDE_WORDS, last and shape.rotates
+    at, rotates = _AXES + axis * _AXIS_WORDS, last and shape.rotates
 
     @inlined(shape, axis)
     def add_taps(
         table: Table, totals: Totals, cols: int, weight: int, first: int, stop: int, counts: Any
     ) -> Totals:
-        """A repeat has a tap if its window, counted from `first`, is below `stop`. Along a plain axis,
-        repeats stand for windows."""
-        dim, count = _read_slide(table, at), counts[axis]
+        """An iteration has a tap if its window, counted from `first`, is below `stop`. Along a plain axis,
+        those two count iterations instead."""
+        dim, count = _read_axis(table, at), counts[axis]
         turns = i32(most) if most == together else count
         for start in rolled(1 if most == together else ceil_div(count, i32(together))):
             for ahead in unrolled(together):
@@ -83,7 +83,7 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
                 own = stepped(weight, index * period if there else i32(0), dim.weight_step)
                 back = (
                     index * retreat
-                    if axis == 0 and _read_header(table, FIRST_RECORD).window_jump != 0
+                    if axis == 0 and _read_header(table, FIRST_RECORD).window_delta != 0
                     else i32(0)
                 )
                 totals = inner(
@@ -113,8 +113,8 @@ def build(shape: Shape) -> Any:
         table: Table, totals: Totals, cols: int, weight: int, first: int, stop: int, counts: Any
     ) -> Totals:
         header = _read_header(table, FIRST_RECORD)
-        wanted = within(first, max(header.window_jump, 1), stop)
-        return add(totals, cols, header.cols_jump, wanted, weight, header.part_weight_step)
+        wanted = within(first, max(header.window_delta, 1), stop)
+        return add(totals, cols, header.cols_delta, wanted, weight, header.part_weight_step)
 
     find: Any = None
     add_taps: Callable[..., Totals] = add_tap
@@ -126,40 +126,36 @@ def build(shape: Shape) -> Any:
         thread = i32(cuda.blockIdx.x) * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x)
         if thread >= header.threads:
             return
-        run, own = divide(thread, header.jump)
-        pixel, left = run * header.run + own, divide(header.run - 1 - own, header.jump)[0] + 1
+        run, own = divide(thread, header.delta)
+        pixel, left = run * header.run + own, divide(header.run - 1 - own, header.delta)[0] + 1
         cols, weight = word(table, SOURCE) + header.cols_start, word(table, WEIGHTS) + header.weights_start
         for axis in unrolled(PLAIN_AXES):
             plain = _read_plain(table, _PLAINS + axis * _PLAIN_WORDS)
-            if axis == 0 or plain.digit.extent.value > 1:
-                value = divide(divide(pixel, plain.digit.place)[0], plain.digit.extent)[1]
-                cols, weight = (
-                    stepped(cols, value, plain.cols_step),
-                    stepped(weight, value, plain.weight_step),
-                )
+            if axis == 0 or plain.pixels.extent.value > 1:
+                value = coordinate(pixel, plain.pixels)
+                cols = stepped(cols, value, plain.cols_step)
+                weight = stepped(weight, value, plain.weight_step)
         counts, firsts, covered = new_numbers(), new_numbers(), True
-        cols, weight = find(table, pixel, (left - 1) * header.window_jump, cols, weight, counts, firsts)
+        cols, weight = find(table, pixel, (left - 1) * header.window_delta, cols, weight, counts, firsts)
         for axis in unrolled(rank):
             covered &= counts[axis] > 0
-        if (
-            rotates
-        ):  # counting from the window's own number sends neighbours to the same window and cache line
+        if rotates:  # starting from the window's own number sends neighbours to the same cache line
             counts[rank] = firsts[rank - 1] % (i32(most) if most <= MOST_TAPS else max(counts[rank - 1], 1))
         image = stepped(word(table, TARGET), pixel, i32(unit))
         if not dependent_launch.await_earlier_kernels():
             return
         first, stop = (
-            (firsts[0], _read_slide(table, _SLIDES).windows) if header.window_jump != 0 else (i32(0), left)
+            (firsts[0], _read_axis(table, _AXES).windows) if header.window_delta != 0 else (i32(0), left)
         )
         while left > 0:
             mask, totals = within(i32(0), i32(1), left), start()
             if covered:
                 totals = add_taps(table, totals, cols, weight, first, stop, counts)
-            store(finish(totals, image, header.pixel_jump, mask, header.fill), image, header.pixel_jump, mask)
-            image, cols = (
-                stepped(image, header.pixel_jump, i32(batch)),
-                stepped(cols, header.cols_jump, i32(batch)),
+            store(
+                finish(totals, image, header.pixel_delta, mask, header.fill), image, header.pixel_delta, mask
             )
-            first, left = first + max(header.window_jump, 1) * batch, left - batch
+            image = stepped(image, header.pixel_delta, i32(batch))
+            cols = stepped(cols, header.cols_delta, i32(batch))
+            first, left = first + max(header.window_delta, 1) * batch, left - batch
 
-    return toolchain.jit(kernel, THREADS, blocks=4)
+    return jit(kernel, THREADS, blocks=4)

@@ -1,7 +1,7 @@
-"""im2col straight from the image. A thread owns an aligned group of entries, and its repeats.
+"""im2col straight from the image. A thread owns a *packet* of neighbouring entries, and iterates.
 
-A warp writes whole sectors, and the first-level cache serves the overlap of the windows. The index math is
-done once, so a repeat costs little more than its loads and its store. No window is compiled in.
+A warp writes whole sectors, and the L1 cache serves the overlap of the windows. The index math is done once,
+so an iteration costs little more than its loads and its store. No window is compiled in.
 """
 
 import functools
@@ -12,15 +12,14 @@ from numba import types
 from numba.extending import register_jitable
 
 from numcol.core.indexmath import CONSTANT, ceil_div, source_pixel
-from numcol.cuda.columns.im2col_gather import Dealing, Header, Shape
+from numcol.cuda.columns.im2col_gather import Header, Shape, ThreadMap
 from numcol.cuda.columns.im2col_gather_terms import Field, Term
 from numcol.cuda.columns.thread_map import THREADS
-from numcol.cuda.primitives import dependent_launch, groups, runs
+from numcol.cuda.primitives import dependent_launch, packets, vectors
 from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
-from numcol.cuda.runtime import toolchain
 from numcol.cuda.runtime.launch import INDEX_LIMIT
-from numcol.cuda.runtime.toolchain import cuda
+from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import memory, tables
 from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
@@ -29,51 +28,50 @@ from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
 _read_header, _read_field = tables.reader(Header, Int32), tables.reader(Field, Int32)
 _read_term, _TERM_WORDS = tables.reader(Term, Int32), tables.words_in(Term)
 _FIELDS, _FIELD_WORDS = FIRST_RECORD + tables.words_in(Header), tables.words_in(Field)
-_NOWHERE = -INDEX_LIMIT  # a position that no repeat brings back into the image
+_NOWHERE = -INDEX_LIMIT  # a position that no iteration brings back into the image
 
 
 @register_jitable
-def _share(dealing: Dealing, thread: int, group: int) -> tuple[int, int]:
-    """A thread's first entry, and the number of its repeats: none if it idles, and -1 in a seam."""
-    high_bits = -1 - dealing.low_bits
-    if thread >= dealing.repeating:
-        run, own = divide(thread - dealing.repeating, dealing.seam)
-        end = min(run + 1, dealing.runs) * dealing.run
-        return (end & high_bits) + own * group, i32(
-            -1 if run < dealing.runs and end & dealing.low_bits != 0 else 0
-        )
-    rest, own = divide(thread, dealing.width)
-    rest, near = divide(rest, dealing.near_rows)
-    far, piece = divide(rest, dealing.pieces)
-    start = (far * dealing.near_rows.value + near) * dealing.pitch
-    stop, own = start + dealing.pitch, (piece * dealing.width.value + own) * group
-    entry = (start + dealing.low_bits & high_bits) + own
-    left = (min(stop + dealing.slack, dealing.entries) & high_bits) - entry
-    if own >= dealing.jump.value or entry >= stop + dealing.low_bits & high_bits or left <= 0:
+def _share(mapping: ThreadMap, thread: int, packet: int) -> tuple[int, int]:
+    """A thread's first entry, and its number of iterations: 0 if it idles, and -1 in a tail."""
+    high_bits = -1 - mapping.low_bits
+    if thread >= mapping.iterating:
+        run, own = divide(thread - mapping.iterating, mapping.tail)
+        end = min(run + 1, mapping.runs) * mapping.run
+        count = i32(-1 if run < mapping.runs and end & mapping.low_bits != 0 else 0)
+        return (end & high_bits) + own * packet, count
+    rest, own = divide(thread, mapping.width)
+    rest, near = divide(rest, mapping.near_rows)
+    far, piece = divide(rest, mapping.pieces)
+    start = (far * mapping.near_rows.value + near) * mapping.pitch
+    stop, own = start + mapping.pitch, (piece * mapping.width.value + own) * packet
+    entry = (start + mapping.low_bits & high_bits) + own
+    left = (min(stop + mapping.slack, mapping.entries) & high_bits) - entry
+    if own >= mapping.delta.value or entry >= stop + mapping.low_bits & high_bits or left <= 0:
         return entry, i32(0)
-    return entry, divide(left - 1, dealing.jump)[0] + 1
+    return entry, divide(left - 1, mapping.delta)[0] + 1
 
 
 def _locator(shape: Shape) -> Callable[..., None]:
-    group, rank, border = shape.group, shape.rank, shape.border
-    new_numbers, terms_at, terms = registers(Int32, group), _FIELDS + rank * _FIELD_WORDS, shape.most_terms
+    packet, rank, border = shape.packet, shape.rank, shape.border
+    new_numbers, terms_at, terms = registers(Int32, packet), _FIELDS + rank * _FIELD_WORDS, shape.most_terms
 
     @inlined(shape)
     def locate(table: Table, entry: int, pixels: Any, positions: Any, moves: bool) -> None:
-        """If the positions along the first field are to move, the pixels lack that axis. An entry that
-        shows the pad value all along is nowhere."""
+        """Finds each entry's address, which leaves out the first `Field` if the thread `moves` along that. An
+        entry that is padding in every iteration gets the position `_NOWHERE`."""
         header, offsets, others = _read_header(table, FIRST_RECORD), new_numbers(), new_numbers()
-        for member in unrolled(group):
+        for member in unrolled(packet):
             offsets[member], positions[member], others[member] = header.origin
         for index in unrolled(terms):
             if index < header.terms:
                 term = _read_term(table, terms_at + index * _TERM_WORDS)
-                for member in unrolled(group):
+                for member in unrolled(packet):
                     quotient = divide(entry + member, term.place)[0] if index > 0 else entry + member
                     offsets[member] += quotient * term.adds.offset
                     positions[member] += quotient * term.adds.first
                     others[member] += quotient * term.adds.others
-        for member in unrolled(group):
+        for member in unrolled(packet):
             offset, inside = offsets[member], True
             for slot in unrolled(rank):
                 field = _read_field(table, _FIELDS + slot * _FIELD_WORDS)
@@ -95,89 +93,84 @@ def _locator(shape: Shape) -> Callable[..., None]:
 
 
 def _copier(shape: Shape) -> Callable[..., None]:
-    itemsize, group, batch, _, border = shape
-    load, store = runs.runs(itemsize, 1).load_over, runs.runs(itemsize, group).store
-    new_units, pad = runs.unit_registers(itemsize, group * batch), memory.units(itemsize).from_table
+    itemsize, packet, batch, _, border = shape
+    load, store = vectors.accesses(itemsize, 1).load_over, vectors.accesses(itemsize, packet).store
+    new_units, pad = vectors.unit_registers(itemsize, packet * batch), memory.units(itemsize).from_table
 
     @inlined(shape)
     def copy(table: Table, cols: int, left: int, pixels: Any, positions: Any, moves: bool) -> None:
         header, first, units = _read_header(table, FIRST_RECORD), _read_field(table, _FIELDS), new_units()
         while left > 0:
             for turn in unrolled(batch):
-                for member in unrolled(group):
+                for member in unrolled(packet):
                     position = positions[member]
                     if not moves:
                         address, wanted = pixels[member], turn < (left if position != _NOWHERE else i32(0))
-                        pixels[member] += header.pixel_jump
+                        pixels[member] += header.pixel_delta
                     else:
-                        positions[member] += header.position_jump
+                        positions[member] += header.position_delta
                         if border != CONSTANT:
                             position = source_pixel(position, first.size, i32(border))
-                        address, wanted = (
-                            stepped(pixels[member], position, first.step),
-                            is_within(position, first.size),
-                        )
-                    units[turn * group + member] = pad(table, FIRST_RECORD)
-                    load(units, turn * group + member, address, wanted)
+                        address = stepped(pixels[member], position, first.step)
+                        wanted = is_within(position, first.size)
+                    units[turn * packet + member] = pad(table, FIRST_RECORD)
+                    load(units, turn * packet + member, address, wanted)
             for turn in unrolled(batch):
-                store(units, turn * group, cols, turn < left)
-                cols += i64(header.dealing.jump.value) * itemsize
+                store(units, turn * packet, cols, turn < left)
+                cols += i64(header.mapping.delta.value) * itemsize
             left -= batch
 
     return copy
 
 
 def _word_copier(shape: Shape) -> Callable[..., None]:
-    """For narrow entries that do not move. Their loads are so many that each instruction counts, and they go
-    without a predicate: one of the pad value reads the image's first pixel, and is masked out."""
-    itemsize, group, batch = shape[:3]
-    load, new_jumps, new_words = (
-        groups.narrow_loader(itemsize),
-        registers(Int32, group),
-        registers(Int32, batch),
-    )
+    """For entries of 1 or 2 bytes, off the padded axes. Their loads are so many that a predicate would show:
+    padding loads the image's first pixel instead, and is masked out."""
+    itemsize, packet, batch = shape[:3]
+    load, new_deltas = packets.narrow_loader(itemsize), registers(Int32, packet)
+    new_words = registers(Int32, batch)
     bits, ones = 8 * itemsize, (1 << 8 * itemsize) - 1
 
     @inlined(shape)
     def copy(table: Table, cols: int, count: int, pixels: Any, positions: Any, moves: bool) -> None:
-        header, jumps, words = _read_header(table, FIRST_RECORD), new_jumps(), new_words()
+        header, deltas, words = _read_header(table, FIRST_RECORD), new_deltas(), new_words()
         kept, padding, pad = i32(0), i32(0), i32(header.pad.low & ones)
-        for member in unrolled(group):
+        for member in unrolled(packet):
             if positions[member] == _NOWHERE:
                 pixels[member], padding = word(table, SOURCE), padding | pad << member * bits
             else:
-                jumps[member], kept = header.pixel_jump, kept | i32(ones) << member * bits
+                deltas[member], kept = header.pixel_delta, kept | i32(ones) << member * bits
         for start in rolled(ceil_div(count, i32(batch))):
             for turn in unrolled(batch):
-                repeat, words[turn] = min(start * batch + turn, count - 1), i32(0)
-                for member in unrolled(group):
-                    words[turn] += load(stepped(pixels[member], repeat, jumps[member])) << member * bits
+                iteration, words[turn] = min(start * batch + turn, count - 1), i32(0)
+                for member in unrolled(packet):
+                    words[turn] += load(stepped(pixels[member], iteration, deltas[member])) << member * bits
             for turn in unrolled(batch):
-                groups.store_word(cols, words[turn] & kept | padding, start * batch + turn < count)
-                cols += i64(header.dealing.jump.value) * itemsize
+                packets.store_word(cols, words[turn] & kept | padding, start * batch + turn < count)
+                cols += i64(header.mapping.delta.value) * itemsize
 
     return copy
 
 
 @functools.cache
 def build(shape: Shape) -> Any:
-    (itemsize, group), locate, copy = shape[:2], _locator(shape), _copier(shape)
-    new_pixels, new_positions = registers(types.int64, group), registers(Int32, group)
-    (load, store, pad), copy_still = memory.units(itemsize), _word_copier(shape) if group > 1 else copy
+    (itemsize, packet), locate, copy = shape[:2], _locator(shape), _copier(shape)
+    new_pixels, new_positions = registers(types.int64, packet), registers(Int32, packet)
+    (load, store, pad), copy_still = memory.units(itemsize), _word_copier(shape) if packet > 1 else copy
 
     def kernel(table: Table) -> None:
         header = _read_header(table, FIRST_RECORD)
         entry, count = _share(
-            header.dealing, i32(cuda.blockIdx.x) * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x), i32(group)
+            header.mapping, i32(cuda.blockIdx.x) * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x), i32(packet)
         )
-        pixels, positions, moves = new_pixels(), new_positions(), (header.position_jump != 0) & (count > 0)
+        pixels, positions, moves = new_pixels(), new_positions(), (header.position_delta != 0) & (count > 0)
         locate(table, entry, pixels, positions, moves)
         cols = stepped(word(table, TARGET), entry, i32(itemsize))
         if not dependent_launch.await_earlier_kernels():
             return
         if count < 0:
-            for member in unrolled(group):
-                if entry + member < header.dealing.entries:
+            for member in unrolled(packet):
+                if entry + member < header.mapping.entries:
                     unit = load(pixels[member]) if positions[member] != _NOWHERE else pad(table, FIRST_RECORD)
                     store(cols + member * itemsize, unit)
         elif moves:  # a constant, so that each call is compiled for its own case
@@ -185,4 +178,4 @@ def build(shape: Shape) -> Any:
         else:
             copy_still(table, cols, count, pixels, positions, False)
 
-    return toolchain.jit(kernel, THREADS, blocks=4 if group > 2 else 6)
+    return jit(kernel, THREADS, blocks=4 if packet > 2 else 6)

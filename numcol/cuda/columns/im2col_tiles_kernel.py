@@ -1,8 +1,8 @@
-"""im2col through shared memory. A block owns boxes of the columns, and stages the pixels that each shows.
+"""im2col through shared memory. A block owns tiles of the columns, and stages the pixels that each shows.
 
-The image is read in its own order and the columns are written in theirs, both in aligned groups, whatever
-transposition lies between. Padding is settled on the way in. Each turn of a block asks for one tile's pixels,
-writes the tile before while they travel, and then stages them. No window is compiled in.
+The image is read in its own order and the columns are written in theirs, both in aligned packets. Padding is
+applied while staging. In each turn a block starts one tile's loads, writes the previous tile meanwhile, and
+then stages what it has loaded. No window is compiled in.
 """
 
 import functools
@@ -12,34 +12,42 @@ from typing import Any
 from numba.extending import register_jitable
 
 from numcol.core.indexmath import ceil_div, source_pixel
-from numcol.cuda.columns.im2col_tiles import GUARD_BYTES, MOST_THREADS, Digit, Header, Lattice, Split, Staged
-from numcol.cuda.columns.im2col_tiles_shape import group_size
-from numcol.cuda.primitives import dependent_launch, groups, loops, masks
+from numcol.cuda.columns.im2col_tiles import (
+    GUARD_BYTES,
+    MOST_THREADS,
+    Header,
+    Polyphase,
+    Split,
+    StagedAxis,
+    WrittenAxis,
+)
+from numcol.cuda.columns.im2col_tiles_shape import packet_size
+from numcol.cuda.columns.table_dim import coordinate
+from numcol.cuda.primitives import dependent_launch, loops, masks, packets
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.shared import ROW_BYTES, load_row, store_row
-from numcol.cuda.runtime import toolchain
 from numcol.cuda.runtime.launch import INDEX_LIMIT
-from numcol.cuda.runtime.toolchain import cuda
+from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import memory, tables
 from numcol.jit.divisors import divide
 from numcol.jit.primitives import specialised
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
 
 _read_header, _read_split = tables.reader(Header, Int32), tables.reader(Split, Int32)
-_read_staged, _read_digit = tables.reader(Staged, Int32), tables.reader(Digit, Int32)
-_SPLIT_WORDS, _STAGED_WORDS, _DIGIT_WORDS = map(tables.words_in, (Split, Staged, Digit))
+_read_staged, _read_written = tables.reader(StagedAxis, Int32), tables.reader(WrittenAxis, Int32)
+_SPLIT_WORDS, _STAGED_WORDS, _WRITTEN_WORDS = map(tables.words_in, (Split, StagedAxis, WrittenAxis))
 
-# The position on the shared axis of what another axis has led into the padding. No sum brings it back.
+# A row that is padding along another axis gets this position on the cut axis. No sum brings it back.
 _NOWHERE, _FAR_OUT = -INDEX_LIMIT, -INDEX_LIMIT // 2
 
-# Where something is: an offset in global memory, one in shared memory, and a position on the shared axis.
+# An offset in global memory, one in shared memory, and a position on the cut axis.
 Spot = tuple[int, int, int]
 
 
 @register_jitable
-def _on_lattice(index: int, lattice: Lattice) -> int:
-    jumps, phase = divide(index, lattice.phases)
-    return jumps * lattice.jump + phase * lattice.step
+def _polyphase_offset(index: int, layout: Polyphase) -> int:
+    jumps, phase = divide(index, layout.phases)
+    return jumps * layout.jump + phase * layout.step
 
 
 @register_jitable
@@ -48,7 +56,7 @@ def _tile_origin(table: Table, at: int, stop: int, tile: int) -> tuple[int, int]
     position, offset = i32(0), i64(0)
     while at < stop:
         split = _read_split(table, at)
-        start = min(divide(divide(tile, split.place)[0], split.tiles)[1] * split.extent, split.last)
+        start = min(coordinate(tile, split.tiles) * split.extent, split.last)
         position, offset = position + start * split.position_step, offset + start * split.cols_step
         at += _SPLIT_WORDS
     return position, offset
@@ -57,92 +65,106 @@ def _tile_origin(table: Table, at: int, stop: int, tile: int) -> tuple[int, int]
 @register_jitable
 def _staged_spot(table: Table, at: int, stop: int, index: int, tile: int) -> Spot:
     """Of a place in the line, or of a row; a pixel's spot is the sum of the two."""
-    offset, target, share, inside = i64(0), i32(0), i32(0), True
+    offset, target, position, inside = i64(0), i32(0), i32(0), True
     while at < stop:
         axis = _read_staged(table, at)
         index, own = divide(index, axis.length)
         pixel = _tile_origin(table, axis.first_split, axis.stop_split, tile)[0] - axis.before
-        pixel += _on_lattice(own, axis.in_image)
-        if axis.is_shared != 0:
-            share = pixel
+        pixel += _polyphase_offset(own, axis.in_image)
+        if axis.is_cut != 0:
+            position = pixel
         else:
             pixel = source_pixel(pixel, axis.size, axis.border)
             inside &= pixel >= 0
-        offset, target = offset + pixel * axis.pixel_step, target + _on_lattice(own, axis.in_shared)
+        offset, target = offset + pixel * axis.pixel_step, target + _polyphase_offset(own, axis.in_shared)
         at += _STAGED_WORDS
-    return offset, target, share if inside else i32(_NOWHERE)
+    return offset, target, position if inside else i32(_NOWHERE)
 
 
 @register_jitable
 def _written_spot(table: Table, at: int, stop: int, index: int) -> tuple[int, int]:
     offset, source = i64(0), i32(0)
     while at < stop:
-        digit = _read_digit(table, at)
-        index, own = divide(index, digit.length)
-        offset += own * digit.cols_step
-        source += _on_lattice(digit.start + own * digit.step, digit.in_shared)
-        at += _DIGIT_WORDS
+        dim = _read_written(table, at)
+        index, own = divide(index, dim.length)
+        offset += own * dim.cols_step
+        source += _polyphase_offset(dim.start + own * dim.step, dim.in_shared)
+        at += _WRITTEN_WORDS
     return offset, source
 
 
 def _stagers(itemsize: int, mirrors: bool) -> tuple[Callable[..., Any], Callable[..., None]]:
-    """The functions that ask for a thread's pixels in four rows, and that put those into shared memory."""
-    load, repeat, scatter, *_ = groups.groups(itemsize, group_size(itemsize))
+    """The functions that load a thread's pixels of four rows, and that store those in shared memory."""
+    load, repeat, scatter, *_ = packets.accesses(itemsize, packet_size(itemsize))
     pad = memory.units(itemsize).from_table
 
     @specialised(itemsize, mirrors)
-    def fetch(table: Table, row: int, stop: int, line: Spot, grouped: bool) -> tuple[int, Any]:
+    def fetch(table: Table, row: int, stop: int, line: Spot, in_packets: bool) -> tuple[int, Any]:
         header = _read_header(table, FIRST_RECORD)
         address, target, position = load_row(min(row, stop))
         address, position = address + line[0], position + line[2]
         if mirrors and position > _FAR_OUT:
-            pixel = source_pixel(position, header.shared_size, header.shared_border)
-            address, position = address + (pixel - position) * header.shared_step, pixel
-        wanted = (position >= 0) & (position < header.shared_size)
-        return target, load(address, wanted, grouped, repeat(pad(table, FIRST_RECORD)))
+            pixel = source_pixel(position, header.cut_size, header.cut_border)
+            address, position = address + (pixel - position) * header.cut_step, pixel
+        wanted = (position >= 0) & (position < header.cut_size)
+        return target, load(address, wanted, in_packets, repeat(pad(table, FIRST_RECORD)))
 
     @specialised(itemsize, mirrors)
-    def fetch_four(table: Table, row: int, stop: int, line: Spot, grouped: bool) -> Any:
+    def fetch_four(table: Table, row: int, stop: int, line: Spot, in_packets: bool) -> Any:
         step = _read_header(table, FIRST_RECORD).staged.height * ROW_BYTES
-        first, second = fetch(table, row, stop, line, grouped), fetch(table, row + step, stop, line, grouped)
+        first, second = (
+            fetch(table, row, stop, line, in_packets),
+            fetch(table, row + step, stop, line, in_packets),
+        )
         return (
             first,
             second,
-            fetch(table, row + 2 * step, stop, line, grouped),
-            fetch(table, row + 3 * step, stop, line, grouped),
+            fetch(table, row + 2 * step, stop, line, in_packets),
+            fetch(table, row + 3 * step, stop, line, in_packets),
         )
 
     @specialised(itemsize)
-    def scatter_four(rows: Any, targets: Any, grouped: bool) -> None:
+    def scatter_four(rows: Any, targets: Any, in_packets: bool) -> None:
         (a, first), (b, second), (c, third), (d, fourth) = rows
-        scatter(a, targets, first, grouped)
-        scatter(b, targets, second, grouped)
-        scatter(c, targets, third, grouped)
-        scatter(d, targets, fourth, grouped)
+        scatter(a, targets, first, in_packets)
+        scatter(b, targets, second, in_packets)
+        scatter(c, targets, third, in_packets)
+        scatter(d, targets, fourth, in_packets)
 
     return fetch_four, scatter_four
 
 
 def _writer(itemsize: int) -> Callable[..., None]:
-    count = group_size(itemsize)
-    *_, gather, run, store, store_some = groups.groups(itemsize, count)
+    count = packet_size(itemsize)
+    *_, gather, contiguous_packet, store, store_some = packets.accesses(itemsize, count)
     within, get = masks.mask_within(count), loops.queues(2 * count - 1).get
-    group_bits, last, narrow = count * itemsize - 1, 2 * count - 2, itemsize < 4
+    packet_bits, last, narrow = count * itemsize - 1, 2 * count - 2, itemsize < 4
 
     @specialised(itemsize)
     def write(
-        table: Table, cols: int, row: int, rows: int, index: int, sources: Any, aligned: bool, runs: bool
+        table: Table,
+        cols: int,
+        row: int,
+        rows: int,
+        index: int,
+        sources: Any,
+        aligned: bool,
+        contiguous: bool,
     ) -> None:
-        """Writes a thread's group of the line in all its rows. In an aligned row it starts at `index`."""
+        """Writes a thread's packet of the line in all its rows. In an aligned row it starts at `index`."""
         box = _read_header(table, FIRST_RECORD).written
         cols += index * itemsize
         stop = row + rows * box.height * ROW_BYTES
-        # LLVM unrolls the loop that counts. That helps narrow elements; wide ones would spill registers.
+        # LLVM unrolls only the counted form, which helps narrow elements and would spill wide ones.
         while rows > 0 if narrow else row < stop:
             offset, base, _ = load_row(row)
-            excess = i32(0) if aligned else i32((cols + offset) & group_bits)
+            excess = i32(0) if aligned else i32((cols + offset) & packet_bits)
             address, shift = cols + offset - excess, excess // itemsize
-            value = run(base + get(sources, last) - excess) if runs else gather(base, sources, shift)
+            value = (
+                contiguous_packet(base + get(sources, last) - excess)
+                if contiguous
+                else gather(base, sources, shift)
+            )
             if aligned or shift <= index <= box.length + shift - count:
                 store(address, value)
             else:
@@ -155,34 +177,36 @@ def _writer(itemsize: int) -> Callable[..., None]:
 @functools.cache
 def build(itemsize: int, mirrors: bool) -> Any:
     """`mirrors` is whether padding shows pixels."""
-    count, write, (fetch_four, scatter_four) = (
-        group_size(itemsize),
-        _writer(itemsize),
-        _stagers(itemsize, mirrors),
-    )
+    count, write = packet_size(itemsize), _writer(itemsize)
+    fetch_four, scatter_four = _stagers(itemsize, mirrors)
     no_targets, push_target, *_ = loops.queues(count)
     no_sources, push_source, *_ = loops.queues(2 * count - 1)
 
     @specialised(itemsize)
     def line_sources(table: Table, index: int) -> Any:
-        """Where a thread's entries lie in shared memory, and those before them, to which a row that is off
-        alignment shifts it. Of a run, only the start."""
+        """The offsets in shared memory of a thread's entries, and of those before them, which it writes in a
+        misaligned row. For a contiguous packet, only the first."""
         header = _read_header(table, FIRST_RECORD)
-        box, runs = header.written, header.runs != 0
-        sources, entry = no_sources(), index if runs or header.aligned_writes != 0 else index + 1 - count
-        while entry < (index + 1 if runs else index + count):
+        box, contiguous = header.written, header.contiguous != 0
+        sources, entry = (
+            no_sources(),
+            index if contiguous or header.aligned_writes != 0 else index + 1 - count,
+        )
+        while entry < (index + 1 if contiguous else index + count):
             inside = max(min(entry, box.length - 1), 0)
             source = _written_spot(table, box.first, box.middle, inside)[1]
-            sources, entry = (
-                push_source(sources, source + (entry - inside) * itemsize if runs else source),
-                entry + 1,
-            )
+            sources = push_source(sources, source + (entry - inside) * itemsize if contiguous else source)
+            entry = entry + 1
         return sources
 
     def kernel(table: Table) -> None:
         header = _read_header(table, FIRST_RECORD)
         staged, written = header.staged, header.written
-        grouped, aligned, runs = header.grouped_reads != 0, header.aligned_writes != 0, header.runs != 0
+        in_packets, aligned, contiguous = (
+            header.packet_reads != 0,
+            header.aligned_writes != 0,
+            header.contiguous != 0,
+        )
         thread, threads = i32(cuda.threadIdx.x), i32(cuda.blockDim.x)
         row = thread
         while row < written.rows:
@@ -195,9 +219,13 @@ def build(itemsize: int, mirrors: bool) -> Any:
         sources = line_sources(table, index)
 
         staged_row, first = divide(thread, staged.width)
-        first = first * count if grouped else first
-        targets, entry, line = no_targets(), first + count if grouped else first + 1, (i64(0), i32(0), i32(0))
-        while entry > first:  # backwards, so that the spot of the group's first pixel is the one that remains
+        first = first * count if in_packets else first
+        targets, entry, line = (
+            no_targets(),
+            first + count if in_packets else first + 1,
+            (i64(0), i32(0), i32(0)),
+        )
+        while entry > first:  # backwards, so that `line` ends at the packet's first pixel
             entry -= 1
             line = _staged_spot(table, staged.first, staged.middle, entry, i32(0))
             targets = push_target(targets, line[1])
@@ -210,9 +238,9 @@ def build(itemsize: int, mirrors: bool) -> Any:
             rows = staged.rows if tile < header.tiles else i32(0)
             row, stop = threads - 1 - thread, rows_at + rows * ROW_BYTES
             while row < rows:
-                offset, target, share = _staged_spot(table, staged.middle, staged.stop, row, tile)
+                offset, target, position = _staged_spot(table, staged.middle, staged.stop, row, tile)
                 store_row(
-                    rows_at + row * ROW_BYTES, word(table, SOURCE) + offset, target + GUARD_BYTES, share
+                    rows_at + row * ROW_BYTES, word(table, SOURCE) + offset, target + GUARD_BYTES, position
                 )
                 row += threads
             if thread == 0:  # the row past the last stages nothing, and says where the tile goes
@@ -225,22 +253,22 @@ def build(itemsize: int, mirrors: bool) -> Any:
             # The flags are passed as constants, so that each call is compiled for its own case.
             early = (
                 fetch_four(table, row, stop, line, True)
-                if grouped
+                if in_packets
                 else fetch_four(table, row, stop, line, False)
             )
-            if aligned and runs:
+            if aligned and contiguous:
                 write(table, cols, own_row, pending_rows, index, sources, True, True)
             elif aligned:
                 write(table, cols, own_row, pending_rows, index, sources, True, False)
-            elif runs:
+            elif contiguous:
                 write(table, cols, own_row, pending_rows, index, sources, False, True)
             else:
                 write(table, cols, own_row, pending_rows, index, sources, False, False)
             cuda.syncthreads()
-            scatter_four(early, targets, grouped)
+            scatter_four(early, targets, in_packets)
             row += step
             while row < stop:
-                if grouped:
+                if in_packets:
                     scatter_four(fetch_four(table, row, stop, line, True), targets, True)
                 else:
                     scatter_four(fetch_four(table, row, stop, line, False), targets, False)
@@ -248,4 +276,4 @@ def build(itemsize: int, mirrors: bool) -> Any:
             cols, pending_rows = load_row(stop)[0], own_rows
             tile, rows_at = tile + i32(cuda.gridDim.x), header.row_tables - rows_at
 
-    return toolchain.jit(kernel, MOST_THREADS, blocks=2)
+    return jit(kernel, MOST_THREADS, blocks=2)

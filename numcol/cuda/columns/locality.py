@@ -1,45 +1,46 @@
-"""Whether a gathering kernel's neighbouring threads would read so far apart that shared memory is better."""
+"""Chooses shared memory where a gather kernel's neighbouring threads would read far apart."""
 
 import math
 from collections.abc import Iterable
 
+from numcol.core.axes import LoopDim
 from numcol.core.indexmath import ceil_div
 from numcol.cuda.columns import col2im_boxes_shape, im2col_gather, thread_map, widening
-from numcol.cuda.columns.im2col_tiles_shape import cols_digits, full_extents
-from numcol.cuda.runtime.launch import Limits
+from numcol.cuda.columns.im2col_tiles_shape import cols_dims, full_extents
+from numcol.cuda.runtime.launch import CACHE_LINE, SECTOR, Limits
 from numcol.ops.columns.plan import Plan
 
-_LINE_BYTES, _SECTOR_BYTES = 128, 32
 # A model of a multiprocessor, in cycles. A load takes one for each cache line that it touches.
 _BYTES_PER_CYCLE = 11  # that tiles write; staging a pixel takes twice as long
 _TILES_START = 7000  # for each axis of the window
 _LEAST_PIECE_BYTES = 24  # of the columns, that a block reads in one piece
 
 
-def _lines(digits: Iterable[tuple[int, int]], entries: int, itemsize: int) -> int:
-    """The cache lines that hold the pixels of some neighbouring entries, from (extent, step in the image)."""
+def _lines(dims: Iterable[LoopDim], entries: int, itemsize: int) -> int:
+    """The cache lines of the image that a warp touches, for neighbouring `entries` of the columns."""
     taken = []
-    for extent, step in digits:
+    for extent, (step,) in dims:
         taken.append((abs(step), min(extent, entries)))
         entries = ceil_div(entries, extent)
     pieces, length = 1, itemsize
     for step, count in sorted(taken):
-        if step < length + _LINE_BYTES:
+        if step < length + CACHE_LINE:
             length += (count - 1) * step
         else:
             pieces *= count
-    return min(pieces * ceil_div(length, _LINE_BYTES), 32)
+    return min(pieces * ceil_div(length, CACHE_LINE), 32)
 
 
 def favours_tiles(plan: Plan, alignment: int, limits: Limits, at_any_size: bool = False) -> bool:
-    """Of an im2col; with `at_any_size`, whether a larger image might."""
+    """Whether `im2col_tiles` beats the gather; with `at_any_size`, whether it might on a larger image."""
     plan = widening.widest(plan, alignment)
     axes, size = plan.axes, plan.pixel_bytes
-    extents, group = full_extents(axes), max(1, im2col_gather.WORD_BYTES // size)
+    extents, packet = full_extents(axes), max(1, im2col_gather.WORD_BYTES // size)
     if at_any_size:
-        extents[2 * len(plan.plain) :: 2] = [_LINE_BYTES] * len(plan.spatial)
+        extents[2 * len(plan.plain) :: 2] = [CACHE_LINE] * len(plan.spatial)
     steps = [axis.pixel_step * move for axis in axes for move in (axis.stride, axis.dilation)]
-    lines = _lines([(extents[index], steps[index]) for _, index in cols_digits(axes)], 32 * group, size)
+    dims = [LoopDim(extents[index], (steps[index],)) for _, index in cols_dims(axes)]
+    lines = _lines(dims, 32 * packet, size)
     gathering, speed = plan.entries * lines / 32, _BYTES_PER_CYCLE / size
     if at_any_size:
         return gathering > plan.entries / speed
@@ -48,21 +49,18 @@ def favours_tiles(plan: Plan, alignment: int, limits: Limits, at_any_size: bool 
 
 
 def favours_boxes(plan: Plan, alignment: int) -> bool:
-    """Of a col2im."""
-    plan = widening.with_joined_channels(widening.without_points(plan), alignment)[0]
+    """Whether `col2im_boxes` beats the gather."""
+    plan = widening.with_wide_channels(widening.without_pointwise(plan), alignment)[0]
     if not plan.spatial:
         return False
     *others, last = plan.spatial
-    pieces, length = col2im_boxes_shape.pieces(plan.axes, col2im_boxes_shape.digit_ranges(plan.axes))
-    if (
-        thread_map.THREADS * plan.cols_bytes < _LEAST_PIECE_BYTES * pieces
-        and pieces * length > 2 * thread_map.THREADS
-    ):
+    pieces, length = col2im_boxes_shape.pieces(plan.axes, col2im_boxes_shape.dim_extents(plan.axes))
+    threads = thread_map.THREADS
+    if threads * plan.cols_bytes < _LEAST_PIECE_BYTES * pieces and pieces * length > 2 * threads:
         return True
-    if len(others) == 1 and col2im_boxes_shape.rotates(
-        others[0], last
-    ):  # a row of pixels reads slivers of whole windows
+    if len(others) == 1 and col2im_boxes_shape.rotates(others[0], last):
+        # A row of pixels would read only a sliver of each contiguous window.
         row = last.kernel * abs(last.tap_step)
-        return row <= _SECTOR_BYTES and row * others[0].kernel >= 2 * _SECTOR_BYTES
-    # Where most pixels get no tap, most threads would only fill, a few bytes each.
+        return row <= SECTOR and row * others[0].kernel >= 2 * SECTOR
+    # Where most pixels get no tap, most of a gather's threads would only write a few bytes of fill.
     return plan.pixel_bytes < 4 <= math.prod(math.gcd(axis.stride, axis.dilation) for axis in plan.spatial)

@@ -49,7 +49,7 @@ def im2col_at_other_sizes(plan: Plan, alignment: int, limits: Limits) -> list[Va
     """The kernels that the image's size chooses between: compiled together, a new size needs none."""
     if not plan.spatial:
         return []
-    narrow = widening.with_joined_channels(widening.without_points(plan), alignment)[0]
+    narrow = widening.with_wide_channels(widening.without_pointwise(plan), alignment)[0]
     variants = [im2col_gather.variant(narrow)]
     last = merge_channels(plan._replace(border=CONSTANT)).spatial[-1]
     if (

@@ -1,31 +1,35 @@
-"""How the gathering kernels deal a dense array to their threads.
+"""The thread map of the gather kernels: which thread writes which elements of a dense array.
 
-A thread does its index math for one place. Then it *repeats* its work a fixed *jump* further on, again and
-again. The jump is a whole number of steps along one axis, so that on the others nothing changes.
+A thread does its index math for one element, and then *iterates*, a fixed *delta* further on each time. The
+delta is a whole number of steps along one axis, so no other coordinate changes.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from numcol.core.axes import LoopDim
 from numcol.core.indexmath import ceil_div
-from numcol.cuda.runtime.launch import Launch, Limits, Variant
+from numcol.cuda.runtime.launch import CACHE_LINE, SECTOR, Launch, Limits, Variant
 
 THREADS = 256  # in a block
-_BYTES_PER_THREAD = 72  # pay for its index math; many more, and the threads' streams spread over memory
-_SET_UP = 0.5  # what the index math costs, in batches of repeats
-# Jumps of whole cache lines are best, then of whole sectors: the others share a sector between two writers.
-_ALIGNMENTS = {128: 1.0, 32: 0.96, 1: 0.6}
-_SHORT_JUMP_BYTES = 64  # what it costs to start a piece of memory
-_FEW_BLOCKS, _ONE_WAVE = 2.5, 5.5  # on a multiprocessor
+_BYTES_PER_THREAD = 72  # pay for its index math; with many more, the writes spread too far over memory
+_SET_UP = 0.5  # what the index math costs, in unrolled batches of iterations
+# The merit of a delta of whole cache lines, of whole sectors, and of one that gives a sector two writers.
+_ALIGNMENTS = {CACHE_LINE: 1.0, SECTOR: 0.96, 1: 0.6}
+_SHORT_DELTA_BYTES = 64  # what it costs to start writing at a new place
+_FEW_BLOCKS, _ONE_WAVE = (
+    2.5,
+    5.5,
+)  # blocks a multiprocessor: below, they are halved; between, none starts early
 
 
 class Candidate(NamedTuple):
-    """An axis to repeat along. A *run* is the part of the array that it spans."""
+    """An axis to iterate along. A *run* is a contiguous part of the array that spans it once."""
 
     extent: int
     place: int  # elements in each of its steps
-    quantum: int = 1  # the steps in a jump must be a multiple of this
+    quantum: int = 1  # the steps in a delta must be a multiple of this
     worth: float = 1.0
 
 
@@ -34,24 +38,24 @@ class Work(NamedTuple):
 
     elements: int
     itemsize: int
-    group: int  # neighbouring elements that a thread owns
-    batch: int  # repeats that it works on at a time
-    batch_bytes: float  # that those move
+    packet: int  # neighbouring elements that a thread owns
+    batch: int  # iterations that are unrolled
+    batch_bytes: float  # that those read and write
     written: float = 1.0  # the array's share of all that is moved
 
 
-class Repeats(NamedTuple):
-    candidate: int  # past the last if there is but one repeat
-    steps: int  # in a jump
-    jump: int  # in elements, as are the next two
+class Iterations(NamedTuple):
+    candidate: int  # one past the last for a single iteration
+    steps: int  # in a delta
+    delta: int  # in elements, as are the next two
     run: int
-    alignment: int  # divides the jump
+    alignment: int  # divides the delta
 
 
-def places(digits: Sequence[tuple[int, int]], itemsize: int) -> list[int] | None:
-    """From (extent, step) to the place value of each digit of an element's index; None unless it is dense."""
-    found, place = [1] * len(digits), 1
-    for index, (extent, step) in sorted(enumerate(digits), key=lambda digit: digit[1][1]):
+def places(dims: Sequence[LoopDim], itemsize: int) -> list[int] | None:
+    """Each dimension's place value in an element's flat index; None unless the array is dense."""
+    found, place = [1] * len(dims), 1
+    for index, (extent, (step,)) in sorted(enumerate(dims), key=lambda each: each[1].steps):
         if extent > 1:
             if step != place * itemsize:
                 return None
@@ -63,21 +67,23 @@ def _batches(work: Work) -> int:
     return max(1, round(_BYTES_PER_THREAD / work.batch_bytes))
 
 
-def choose(candidates: Sequence[Candidate], work: Work, limits: Limits) -> Repeats:
-    def options() -> Iterable[tuple[float, Repeats]]:
+def choose(candidates: Sequence[Candidate], work: Work, limits: Limits) -> Iterations:
+    def options() -> Iterable[tuple[float, Iterations]]:
         for index, (extent, place, quantum, worth) in enumerate([*candidates, Candidate(1, work.elements)]):
             for line, merit in _ALIGNMENTS.items():
-                alignment = max(work.group, line * limits.warp // 32 // work.itemsize)
+                alignment = max(work.packet, line * limits.warp // 32 // work.itemsize)
                 least = math.lcm(quantum, alignment // math.gcd(alignment, place))
                 for batches in range(1, _batches(work) + 1):
                     steps = ceil_div(extent, batches * work.batch * least) * least
-                    jump, run = steps * place, extent * place
+                    delta, run = steps * place, extent * place
                     busy = extent / (steps * work.batch * (ceil_div(extent, steps * work.batch) + _SET_UP))
-                    whole = 1 if run == work.elements else jump / (jump + _SHORT_JUMP_BYTES / work.itemsize)
-                    if run == work.elements or run >= jump:
+                    whole = (
+                        1 if run == work.elements else delta / (delta + _SHORT_DELTA_BYTES / work.itemsize)
+                    )
+                    if run == work.elements or run >= delta:
                         yield (
                             worth * merit**work.written * busy * whole,
-                            Repeats(index, steps, jump, run, alignment),
+                            Iterations(index, steps, delta, run, alignment),
                         )
 
     return max(options(), key=lambda option: option[0])[1]

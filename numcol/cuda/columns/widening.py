@@ -1,4 +1,4 @@
-"""Fewer axes and wider elements, for the same work."""
+"""Rewrites a plan with fewer axes and wider elements, for vector loads and stores."""
 
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.runtime.launch import CHUNK
@@ -12,19 +12,19 @@ def _is_plain(axis: Axis) -> bool:
     return axis.kernel == axis.stride == 1 and axis.before == 0 and axis.windows == axis.size
 
 
-def without_points(plan: Plan) -> Plan:
+def without_pointwise(plan: Plan) -> Plan:
     """A spatial axis whose windows are its pixels is a plain one, and may merge with others."""
-    points = [
+    pointwise = [
         axis._replace(dilation=1, tap_step=0, tap_weight_step=0) for axis in plan.spatial if _is_plain(axis)
     ]
-    plain = plain_axes([*plan.plain, *points])
+    plain = plain_axes([*plan.plain, *pointwise])
     if len(plain) > PLAIN_AXES:
         return plan
     return plan._replace(plain=plain, spatial=tuple(axis for axis in plan.spatial if not _is_plain(axis)))
 
 
-def with_joined_channels(plan: Plan, alignment: int, most: int = CHUNK) -> tuple[Plan, int]:
-    """Joins as many neighbouring channels as one access can move, and says how many."""
+def with_wide_channels(plan: Plan, alignment: int, most: int = CHUNK) -> tuple[Plan, int]:
+    """Makes one element of as many neighbouring channels as an access can move, and says how many."""
     for parts in (16, 8, 4, 2):
         wide = widen_channels(plan, parts) if parts <= most else None
         if wide and max(wide.pixel_bytes, wide.cols_bytes) <= CHUNK and is_aligned(wide, alignment):
@@ -34,14 +34,14 @@ def with_joined_channels(plan: Plan, alignment: int, most: int = CHUNK) -> tuple
 
 def widest(plan: Plan, alignment: int) -> Plan:
     """An im2col with the widest elements that it allows."""
-    plan = without_points(plan)
-    wide = with_joined_channels(plan, alignment)[0]
+    plan = without_pointwise(plan)
+    wide = with_wide_channels(plan, alignment)[0]
     rows = widen_rows(plan, CHUNK // plan.pixel_bytes) if wide.pixel_bytes < CHUNK else None
     return rows if rows and is_aligned(rows, alignment) else wide
 
 
 def slots(plan: Plan) -> list[Axis]:
-    """Its axes, brought to `PLAIN_AXES` plain ones and at least one spatial one."""
+    """Its axes, padded with `SINGLE` to `PLAIN_AXES` plain ones and at least one spatial one."""
     if len(plan.plain) > PLAIN_AXES:
         raise Unsuitable
     return [*plan.plain, *[SINGLE] * (PLAIN_AXES - len(plan.plain)), *(plan.spatial or [SINGLE])]

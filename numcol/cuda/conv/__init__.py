@@ -1,1 +1,1 @@
-"""Plans convolutions for the GPU: from a plan to a schedule of launches."""
+"""Convolution on the GPU. X.py plans X_kernel.py, and X_device.py holds device functions of kernels."""

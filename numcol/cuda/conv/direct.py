@@ -1,30 +1,30 @@
-"""Plans the direct kernel: depthwise convolutions and those with small groups, and their weight gradients."""
+"""Plans `direct_kernel`, for depthwise convolutions, small groups, and their weight gradients."""
 
 import math
 
 from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import ceil_div, reach
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.conv import epilogue as outputs
-from numcol.cuda.conv import packing, summation
-from numcol.cuda.conv.epilogue import Partials, Space, Stored
+from numcol.cuda.conv import epilogue, packing, summation
+from numcol.cuda.conv.epilogue import Space, Stored
 from numcol.cuda.conv.igemm import heuristics, merged_groups
 from numcol.cuda.conv.igemm.launching import total_bytes
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
-from numcol.cuda.conv.records import Direct, DirectForm, Source, Stencil, Steps, Strip
+from numcol.cuda.conv.records import DirectAxis, DirectForm, DirectHeader, Source, Steps, Strip
 from numcol.cuda.conv.schedule import Schedule, check_short
+from numcol.cuda.conv.split_k import Partials, filled
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits
 from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
 from numcol.ops.program import IMAGE, PACKED, WEIGHT
 
-_SMALL_GROUP = 8  # channels and filters: beyond that, a matrix product wastes little enough
-_LANES = 4
+_SMALL_GROUP = 8  # channels and filters: beyond that, a GEMM wastes little enough
+_LANES = 4  # groups or filters of a thread, at most
 _FEW_OUTPUTS, _OUTPUTS, _MORE_OUTPUTS = 2, 8, 14  # in a strip
 _STRIP_START = 4  # what a strip costs besides its outputs, in outputs
-_TAPS = 8
-_THREADS_PER_MULTIPROCESSOR = 768  # at which sums are split enough
+_TAPS = 8  # that a thread holds in registers at once
+_THREADS_PER_MULTIPROCESSOR = 768  # split-K aims at this many
 _SPLIT_TERMS, _SPLIT_GRADIENT_TERMS = 64, 4  # in a split, at least
 
 
@@ -32,7 +32,7 @@ def _check_suits(plan: ConvPlan, gradient: bool, limits: Limits) -> None:
     filters, channels = plan.weight.shape[1:3]
     if not 0 < channels <= _SMALL_GROUP or filters > _SMALL_GROUP or 0 in plan.image.shape:
         raise Unsuitable
-    if merged_groups.size(plan, heuristics.multiplying(plan.product, gradient, 0, limits)) > 1:
+    if merged_groups.count(plan, heuristics.gemm_config(plan.product, gradient, 0, limits)) > 1:
         raise Unsuitable
 
 
@@ -44,20 +44,18 @@ def _has_vectors(view: View, axis: int, lanes: int) -> bool:
 
 def _lanes(plan: ConvPlan) -> int:
     """Lanes are filters of one group, which share their pixels; or groups, if each has one filter."""
-    lanes, filters = (
-        min(_LANES, CHUNK // max(dtype.itemsize for dtype in plan.product[:2])),
-        plan.weight.shape[1],
-    )
+    lanes = min(_LANES, CHUNK // max(dtype.itemsize for dtype in plan.product[:2]))
+    filters = plan.weight.shape[1]
     return lanes if (filters % lanes == 0 if filters > 1 else _has_vectors(plan.image, 1, lanes)) else 1
 
 
 def _space(plan: ConvPlan, dims: Pass) -> Space:
-    where = outputs.space(plan, dims)
+    where = epilogue.space(plan, dims)
     return where._replace(columns=where.groups, groups=where.columns) if where.columns.extent == 1 else where
 
 
 def _strip_axis(dims: Pass) -> int:
-    """Neighbouring threads take the last axis, unless the one before it is too short."""
+    """The last axis but one, which leaves the last to neighbouring threads, unless it is too short."""
     last = len(dims) - 1
     longest = [max(dim.windows, dim.kernel) for dim in dims]
     return last - 1 if last and longest[last - 1] >= min(_OUTPUTS // 2, longest[last]) else last
@@ -69,7 +67,7 @@ def _is_channels_last(image: View) -> bool:
 
 
 def _strip_length(plan: ConvPlan, along: PassDim, lanes: int, limits: Limits) -> int:
-    """A small problem needs all the threads that it can get. Long strips need registers for their pixels."""
+    """Short where a small problem needs more threads. The longest need registers for their pixels."""
     if plan.result.size < lanes * _OUTPUTS * limits.multiprocessors * limits.threads // 4:
         return _FEW_OUTPUTS
     if along.stride > 1 or lanes * plan.image.dtype.itemsize == CHUNK:
@@ -86,34 +84,32 @@ class _Pass:
         self.plan, self.dims, self.weights, self.lanes = plan, dims, weights, lanes
         self.axis, self.where = _strip_axis(dims), _space(plan, dims)
         self.row_axis, along = len(dims) - 1 - self.axis, dims[self.axis]
-        # The window is compiled in, and the image's size is not; in a gradient they have traded places.
+        # Compile in the window, never the image's size. In a gradient, outputs and taps have traded places.
         if gradient:
             outputs, taps = min(along.windows, _OUTPUTS), _TAPS
         else:
-            outputs, taps = (
-                _strip_length(plan, along, lanes, limits),
-                min(along.kernel, _TAPS),
-            )
+            outputs = _strip_length(plan, along, lanes, limits)
+            taps = min(along.kernel, _TAPS)
         shared = reach(outputs, taps, along.stride, along.dilation) <= outputs * taps
         self.strip = Strip(outputs, taps, along.stride * shared, along.dilation * shared)
         self.whole = not gradient and along.kernel % taps == 0
-        self.stencils = [
-            self._stencil(axis) for axis in sorted(range(len(dims)), key=lambda a: (a != self.axis, -a))
+        self.axes = [
+            self._axis(axis) for axis in sorted(range(len(dims)), key=lambda a: (a != self.axis, -a))
         ]
-        self.runs = self.where.groups.extent * self.where.columns.extent // lanes
+        self.vectors = self.where.groups.extent * self.where.columns.extent // lanes
         self.threads = (
-            plan.image.shape[0] * self.runs * math.prod(stencil.windows.value for stencil in self.stencils)
+            plan.image.shape[0] * self.vectors * math.prod(axis.windows.value for axis in self.axes)
         )
-        self.terms = plan.image.shape[2] * math.prod(stencil.taps.value for stencil in self.stencils)
+        self.terms = plan.image.shape[2] * math.prod(axis.taps.value for axis in self.axes)
         self.partials = Partials.beside(plan, dims, self.where, 0)
 
-    def _stencil(self, axis: int) -> Stencil:
+    def _axis(self, axis: int) -> DirectAxis:
         dim, image = self.dims[axis], self.plan.image
         outputs, taps = self.strip[:2] if axis == self.axis else (1, 1)
         steps = image.strides[3 + axis], self.plan.weight.strides[3 + axis] * dim.tap_stride
         far = reach(dim.windows + outputs, dim.kernel + taps, dim.stride, dim.dilation)
         check_short(far, dim.before, image.shape[3 + axis], *steps)
-        return Stencil(
+        return DirectAxis(
             divisor(ceil_div(dim.windows, outputs)), divisor(ceil_div(dim.kernel, taps)),
             dim.windows, dim.kernel, dim.stride, dim.dilation, dim.before,
             image.shape[3 + axis], steps[0], steps[1],
@@ -128,7 +124,7 @@ class _Pass:
 
     def split_launches(self, splits: int, limits: Limits) -> list[Launch]:
         stored = self.partials.stored(self.lanes, strip=self.row_axis)
-        return [self.launch(splits, stored, limits), self.partials.collected(splits, False, limits)]
+        return [self.launch(splits, stored, limits), self.partials.reduction(splits, False, limits)]
 
     def launch(self, splits: int, stored: Stored, limits: Limits) -> Launch:
         plan, (storing, records), one = self.plan, stored, divisor(1)
@@ -139,20 +135,20 @@ class _Pass:
             weight_steps = Steps(0, weight_steps.group, weight_steps.channel)
         threads, block, last = self.threads * splits, limits.threads // 4, _is_channels_last(plan.image)
         check_short(threads, self.terms + splits)
-        runs, shares = divisor(self.runs), divisor(splits)
-        header = Direct(
-            threads, one if last else shares, runs if last else one, one if last else runs,
+        vectors, shares = divisor(self.vectors), divisor(splits)
+        header = DirectHeader(
+            threads, one if last else shares, vectors if last else one, one if last else vectors,
             divisor(plan.image.shape[0]), divisor(self.where.columns.extent // self.lanes), self.terms,
             splits, math.prod(dim.windows for dim in self.dims), Source(IMAGE), self.weights,
             batch_step, image_steps, weight_steps,
         )  # fmt: skip
         real_zeros = plan.real_zeros or plan.product.accumulator.kind not in "fc"
-        carries = ceil_div(self.terms, splits) * self.strip.taps > summation.longest(plan)
-        form = DirectForm(self.strip, len(self.dims), plan.border, real_zeros, self.whole, by_groups, carries)
-        constants, records = (plan.product, form, storing), [records, header, self.stencils]
-        return outputs.launch(
-            ".conv.direct_kernel", constants, storing, records, ceil_div(threads, block), block, 0
+        compensated = ceil_div(self.terms, splits) * self.strip.taps > summation.longest(plan)
+        form = DirectForm(
+            self.strip, len(self.dims), plan.border, real_zeros, self.whole, by_groups, compensated
         )
+        constants, records = (plan.product, form, storing), [records, header, self.axes]
+        return epilogue.launch(".conv.direct_kernel", constants, records, ceil_div(threads, block), block, 0)
 
 
 def _with_filters_last(weight: View) -> tuple[View, Job]:
@@ -178,7 +174,7 @@ def conv(plan: ConvPlan, limits: Limits) -> Schedule:
         plan, slot, jobs = plan._replace(weight=weight), PACKED, [job]
     for dims in plan.passes:
         if not all(dim.kernel for dim in dims):
-            launches.append(outputs.filled(plan, dims, limits))
+            launches.append(filled(plan, dims, limits))
             continue
         one = _Pass(
             plan, dims, packing.first_tap(plan.weight, dims)._replace(slot=slot), lanes, False, limits
@@ -187,7 +183,7 @@ def conv(plan: ConvPlan, limits: Limits) -> Schedule:
             launches += one.split_launches(splits, limits)
             workspace = max(workspace, splits * one.partials.split_bytes)
         else:
-            stored = outputs.finished(plan, dims, one.where, lanes, False, one.row_axis)
+            stored = epilogue.finished(plan, dims, one.where, lanes, False, one.row_axis)
             launches.append(one.launch(1, stored, limits))
     copying = Conversion(plan.weight.dtype, plan.weight.dtype)
     return Schedule(

@@ -1,7 +1,6 @@
 """Every convolution kernel's last step: from sums in registers, through the epilogue, to the result.
 
-A thread keeps an *offset* into each target for the row that it is at, and finishes a run of columns at a
-time.
+A thread keeps its row's offset in each array, and finishes one vector of columns at a time.
 """
 
 import functools
@@ -13,17 +12,17 @@ from numba.extending import register_jitable
 
 from numcol.cuda.conv.records import (
     BY_VALUE,
-    MOST_DIGITS,
+    MOST_ROW_DIMS,
     TARGET_WORDS,
     VECTOR,
-    Multiplying,
+    GemmConfig,
     Outputs,
     Storing,
     Target,
 )
-from numcol.cuda.primitives import runs
+from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import Int32, i32
-from numcol.cuda.primitives.loops import pick, registers, rolled, unrolled
+from numcol.cuda.primitives.loops import no_op, pick, registers, rolled, unrolled
 from numcol.jit import memory, scalars, tables
 from numcol.jit.arithmetic import working
 from numcol.jit.divisors import Divisor, divide
@@ -37,7 +36,7 @@ _DIVISOR_WORDS, _ROW_STEPS = tables.words_in(Divisor), tables.words_in(Target)
 
 
 def targets_at(storing: Storing) -> int:
-    return storing.first_record + tables.words_in(Outputs) + MOST_DIGITS * _DIVISOR_WORDS
+    return storing.first_record + tables.words_in(Outputs) + MOST_ROW_DIMS * _DIVISOR_WORDS
 
 
 @register_jitable
@@ -52,14 +51,14 @@ def row_finder(at: int, first: int, count: int) -> Callable[[Table, int, int, in
 
     @inlined(at, first, count)
     def find_row(table: Table, row: int, group: int, split: int, offsets: list[int]) -> None:
-        last = read_outputs(table, at).digits - 1
+        last = read_outputs(table, at).row_dims - 1
         for array in unrolled(count):
             target = read_target(table, first + array * TARGET_WORDS)
             offsets[array] = target.start + group * target.group_step + split * target.split_step
         for index in rolled(last):
-            row, digit = divide(row, _read_divisor(table, divisors + index * _DIVISOR_WORDS))
+            row, value = divide(row, _read_divisor(table, divisors + index * _DIVISOR_WORDS))
             for array in unrolled(count):
-                offsets[array] += digit * word(table, first + array * TARGET_WORDS + _ROW_STEPS + index)
+                offsets[array] += value * word(table, first + array * TARGET_WORDS + _ROW_STEPS + index)
         for array in unrolled(count):
             offsets[array] += row * word(table, first + array * TARGET_WORDS + _ROW_STEPS + last)
 
@@ -70,12 +69,12 @@ def row_finder(at: int, first: int, count: int) -> Callable[[Table, int, int, in
 def mover(
     itemsize: int, lanes: int, vector: bool, stores: bool, at: int, target_at: int
 ) -> Callable[..., None]:
-    """Loads or stores a run of columns of one target, as far as there are any."""
-    access = runs.runs(itemsize, lanes if vector else 1)
+    """Its function loads or stores a vector of columns of one array, up to the last column."""
+    access = vectors.accesses(itemsize, lanes if vector else 1)
     move = access.store if stores else access.load
 
     @inlined(itemsize, lanes, vector, stores, at, target_at)
-    def move_run(table: Table, units: runs.Units, row: int, column: int, wanted: bool) -> None:
+    def move_vector(table: Table, units: vectors.Units, row: int, column: int, wanted: bool) -> None:
         step = itemsize if vector else read_target(table, target_at).column_step
         for lane in unrolled(1 if vector else lanes):
             move(
@@ -85,20 +84,18 @@ def mover(
                 wanted & (column + lane < read_outputs(table, at).columns),
             )
 
-    return move_run
+    return move_vector
 
 
 def _last_link(storing: Storing) -> Callable[..., None]:
     finish, lanes, at = storing.output_stage, storing.lanes, storing.first_record
-    activate, encode = scalars.activator(finish), runs.encoder(finish.returned, finish.result, lanes)
-    new_numbers, new_units = (
-        runs.number_registers(finish.returned, lanes),
-        runs.unit_registers(finish.result.itemsize, lanes),
-    )
+    activate, encode = scalars.activator(finish), vectors.encoder(finish.returned, finish.result, lanes)
+    new_numbers = vectors.number_registers(finish.returned, lanes)
+    new_units = vectors.unit_registers(finish.result.itemsize, lanes)
     store = mover(finish.result.itemsize, lanes, storing.access[0] == VECTOR, True, at, targets_at(storing))
 
     @inlined(storing)
-    def store_run(
+    def store_vector(
         table: Table, offsets: list[int], column: int, wanted: bool, totals: Any, held: Any
     ) -> None:
         numbers, units = new_numbers(), new_units()
@@ -107,28 +104,21 @@ def _last_link(storing: Storing) -> Callable[..., None]:
         encode(numbers, units)
         store(table, units, word(table, read_outputs(table, at).slot) + offsets[0], column, wanted)
 
-    return store_run
+    return store_vector
 
 
 def _link(storing: Storing, index: int) -> Callable[..., None]:
-    """Fetches one operand, and hands it on with the earlier ones: its registers end with its function."""
+    """Chains a function for each operand, which loads it and calls the next: an array of registers lasts only
+    as long as the function that made it."""
     if index == len(storing.output_stage.operands):
         return _last_link(storing)
     following, lanes, array = _link(storing, index + 1), storing.lanes, index + 1
-    dtype, access, slot = (
-        storing.output_stage.operands[index],
-        storing.access[array],
-        algorithm.address_count(index),
-    )
-    new_numbers, new_units = (
-        runs.number_registers(working(dtype), lanes),
-        runs.unit_registers(dtype.itemsize, lanes),
-    )
-    decode, from_table, by_value = (
-        scalars.decoder(dtype, working(dtype)),
-        memory.units(dtype.itemsize).from_table,
-        access == BY_VALUE,
-    )
+    dtype, access = storing.output_stage.operands[index], storing.access[array]
+    slot = algorithm.address_count(index)
+    new_numbers = vectors.number_registers(working(dtype), lanes)
+    new_units = vectors.unit_registers(dtype.itemsize, lanes)
+    decode = scalars.decoder(dtype, working(dtype))
+    from_table, by_value = memory.units(dtype.itemsize).from_table, access == BY_VALUE
     target_at = targets_at(storing) + array * TARGET_WORDS
     load = mover(dtype.itemsize, lanes, access == VECTOR, False, storing.first_record, target_at)
 
@@ -149,7 +139,7 @@ class Writer(NamedTuple):
     offsets: Callable[[], list[int]]
     find_row: Callable[[Table, int, int, int, list[int]], None]  # (table, row, group, split, offsets)
     finish: Callable[..., None]  # (table, offsets, first column, wanted, sums, ())
-    mend: Callable[[Table, int, int, int], None]  # (table, row, group, column): has one output done again
+    recompute: Callable[[Table, int, int, int], None]  # (table, row, group, column), by the general algorithm
 
 
 @functools.cache
@@ -157,10 +147,12 @@ def writer(storing: Storing) -> Writer:
     at, arrays, general_at = storing.first_record, len(storing.access), storing.general_at
     counters = targets_at(storing) + arrays * TARGET_WORDS
     find_counters, new_counters = row_finder(at, counters, 2), registers(types.int64, 2)
-    convolve: Any = storing.mend and algorithm.convolve_one(storing.mend, algorithm.Width(Int32, rolled))
+    convolve: Any = storing.recompute and algorithm.convolve_one(
+        storing.recompute, algorithm.Width(Int32, rolled)
+    )
 
     @inlined(storing)
-    def mend(table: Table, row: int, group: int, column: int) -> None:
+    def recompute(table: Table, row: int, group: int, column: int) -> None:
         outputs, found = read_outputs(table, at), new_counters()
         if _is_output(outputs, row) and column < outputs.columns:
             find_counters(table, row, group, i32(0), found)
@@ -168,45 +160,48 @@ def writer(storing: Storing) -> Writer:
             number = found[1] + column * read_target(table, counters + TARGET_WORDS).column_step
             convolve(table, general_at, table, i32(pixel), i32(number))
 
-    @inlined()
-    def leave(table: Table, row: int, group: int, column: int) -> None:
-        pass
-
     find_row = row_finder(at, targets_at(storing), arrays)
-    return Writer(registers(types.int64, arrays), find_row, _link(storing, 0), mend if convolve else leave)
+    return Writer(
+        registers(types.int64, arrays), find_row, _link(storing, 0), recompute if convolve else no_op
+    )
 
 
 @functools.cache
-def tile_writer(storing: Storing, shape: Multiplying) -> Callable[..., None]:
-    """A warp's sums lie as tensor cores leave them: in pieces of 16 rows by 8 columns, of which a thread has
-    two neighbouring columns in two rows. The warps take turns down the rows."""
-    (down, across), warps_down, lanes = shape.tile.fragments, shape.tile.warps_down, storing.lanes
-    rows, columns, at, mends = shape.tile.rows, shape.tile.columns, storing.first_record, bool(storing.mend)
-    new_offsets, find_row, finish, mend = writer(storing)
-    new_run, runs_across = runs.number_registers(shape.accumulator, lanes), 2 * across // lanes
-    add, zero = scalars.adder(shape.accumulator), shape.accumulator.type(0)
+def tile_writer(storing: Storing, gemm: GemmConfig) -> Callable[..., None]:
+    """A warp's sums lie in fragments of 16 rows by 8 columns, of which a thread has two neighbouring columns
+    in two rows. The warps take turns down the rows."""
+    (down, across), warps_down, lanes = gemm.tile.fragments, gemm.tile.warps_down, storing.lanes
+    rows, columns, at, recomputes = (
+        gemm.tile.rows,
+        gemm.tile.columns,
+        storing.first_record,
+        bool(storing.recompute),
+    )
+    new_offsets, find_row, finish, recompute = writer(storing)
+    new_vector, vectors_across = vectors.number_registers(gemm.accumulator, lanes), 2 * across // lanes
+    add, zero = scalars.adder(gemm.accumulator), gemm.accumulator.type(0)
 
-    @inlined(storing, shape)
+    @inlined(storing, gemm)
     def write_tile(
         table: Table, totals: Any, warp: int, lane: int, top: int, left: int, group: int, split: int
     ) -> None:
         top = top * rows + warp % warps_down * 16 + (lane >> 2)
         left = left * columns + warp // warps_down * across * 8 + (lane & 3) * lanes
-        offsets, run, checksum = new_offsets(), new_run(), zero
+        offsets, vector, checksum = new_offsets(), new_vector(), zero
         for half in unrolled(i32(down) * 2):
             row = top + (half >> 1) * warps_down * 16 + (half & 1) * 8
             find_row(table, row, group, split, offsets)
             wanted = _is_output(read_outputs(table, at), row)
-            for index in unrolled(runs_across):
+            for index in unrolled(vectors_across):
                 for at_lane in unrolled(lanes):
-                    piece = (half >> 1) * across + ((index * lanes + at_lane) >> 1)
-                    run[at_lane] = totals[piece * 4 + (half & 1) * 2 + (at_lane & 1)]
-                    checksum = add(checksum, run[at_lane])
-                finish(table, offsets, left + index * lanes * 4, wanted, run, ())
-        if mends and checksum != checksum:
+                    fragment = (half >> 1) * across + ((index * lanes + at_lane) >> 1)
+                    vector[at_lane] = totals[fragment * 4 + (half & 1) * 2 + (at_lane & 1)]
+                    checksum = add(checksum, vector[at_lane])
+                finish(table, offsets, left + index * lanes * 4, wanted, vector, ())
+        if recomputes and checksum != checksum:
             for output in rolled(i32(down) * across * 4):
                 half, index = output // across >> 1, output % (i32(across) * 2)
                 row = top + (half >> 1) * warps_down * 16 + (half & 1) * 8
-                mend(table, row, group, left + index // lanes * lanes * 4 + index % lanes)
+                recompute(table, row, group, left + index // lanes * lanes * 4 + index % lanes)
 
     return write_tile

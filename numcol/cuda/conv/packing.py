@@ -1,13 +1,12 @@
-"""Plans the copies that bring weights, or an image, into the order and the dtype that a kernel reads."""
+"""Plans `packing_kernel`, which copies weights or an image into the order and dtype that a kernel reads."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.core.axes import LoopDim, coalesce
 from numcol.core.indexmath import ceil_div
-from numcol.cuda.conv.records import PACK_WORDS, PackDigit, Packer, Source
+from numcol.cuda.conv.records import PACK_WORDS, PackHeader, Source
 from numcol.cuda.conv.schedule import check_short
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant
 from numcol.jit import tables
@@ -17,50 +16,35 @@ from numcol.ops.conv.plan import Pass, View
 from numcol.ops.program import FIRST_OPERAND, WEIGHT
 
 
-class Run(NamedTuple):
-    """One dimension of a matrix that is packed."""
-
-    extent: int
-    step: int
-    zeros: int = 0  # so many of its last elements are padding
-    mark: int = 0  # see `PackDigit`
-
-
-def merged(runs: Sequence[Run]) -> list[Run]:
-    """Innermost first. Those that continue each other become one."""
-    found: list[Run] = []
-    for plain, some in itertools.groupby(runs, lambda run: not (run.zeros or run.mark)):
-        found += (
-            [Run(extent, step) for extent, (step,) in coalesce(LoopDim(r.extent, (r.step,)) for r in some)]
-            if plain
-            else some
-        )
-    return found or [runs[0]]
-
-
 class Strided(NamedTuple):
-    """A matrix in one array."""
+    """A matrix in one array, with its dimensions innermost first. Their steps are (bytes, diagonal), as in
+    `BlockDiagonalDim`."""
 
     source: Source
     alignment: int
-    rows: list[Run]
-    columns: list[Run]
+    rows: list[LoopDim]
+    columns: list[LoopDim]
+    zeros: int = 0  # padding at the end of the innermost dimension of the columns
+
+    def coalesced(self) -> tuple[list[LoopDim], list[LoopDim]]:
+        padded, others = self.columns[: bool(self.zeros)], self.columns[bool(self.zeros) :]
+        return coalesce(self.rows) or self.rows[:1], padded + coalesce(others) or others[:1]
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, columns = (math.prod(run.extent for run in side) for side in (self.rows, self.columns))
+        rows, columns = (math.prod(dim.extent for dim in side) for side in (self.rows, self.columns))
         return rows, columns
 
     def in_vectors(self, itemsize: int, elements: int) -> bool:
-        """Whether each so many elements of a row are aligned neighbours."""
-        first, *others = merged(self.columns)
-        steps = [run.step for run in (*others, *self.rows) if run.extent > 1]
+        """Whether the rows can be loaded in aligned vectors of `elements`."""
+        first, *others = self.coalesced()[1]
+        steps = [dim.steps[0] for dim in (*others, *self.rows) if dim.extent > 1]
         whole = math.gcd(self.alignment, self.source.start, *steps) % min(CHUNK, itemsize * elements) == 0
-        return whole and first == Run(first.extent, itemsize) and first.extent % elements == 0
+        return whole and not self.zeros and first.steps == (itemsize, 0) and first.extent % elements == 0
 
 
-def dimensions(view: View, *axes: int) -> list[Run]:
-    return [Run(view.shape[axis], view.strides[axis]) for axis in axes]
+def dimensions(view: View, *axes: int) -> list[LoopDim]:
+    return [LoopDim(view.shape[axis], (view.strides[axis], 0)) for axis in axes]
 
 
 def spatial_axes(view: View) -> range:
@@ -72,22 +56,19 @@ def first_tap(weight: View, dims: Pass) -> Source:
     return Source(WEIGHT, sum(c.first_tap * step for c, step in zip(dims, weight.strides[3:], strict=True)))
 
 
-def pass_weights(weight: View, dims: Pass, bundle: int, zeros: int) -> Strided:
-    """A row for each filter, with the channels of one tap after another, each padded with `zeros`. In a
-    `bundle` of groups, a filter has zeros for the others' channels."""
-    (groups, filters, channels), (group_step, filter_step, channel_step) = (
-        weight.shape[:3],
-        weight.strides[:3],
-    )
-    taps = [Run(c.kernel, c.tap_stride * step) for c, step in zip(dims, weight.strides[3:], strict=True)]
-    mark = int(bundle > 1)
+def pass_weights(weight: View, dims: Pass, merge: int, zeros: int) -> Strided:
+    """A row for each filter, with each tap's channels followed by `zeros`. Where `merge` groups are merged,
+    the matrix is block diagonal."""
+    groups, filters, channels = weight.shape[:3]
+    group_step, filter_step, channel_step, *steps = weight.strides
     rows = [
-        Run(filters, filter_step),
-        Run(bundle, group_step, 0, mark),
-        Run(groups // bundle, group_step * bundle),
+        LoopDim(filters, (filter_step, 0)),
+        LoopDim(merge, (group_step, 1)),
+        LoopDim(groups // merge, (group_step * merge, 0)),
     ]
-    columns = [Run(channels + zeros, channel_step, zeros), Run(bundle, 0, 0, -mark), *taps[::-1]]
-    return Strided(first_tap(weight, dims), weight.alignment, rows, columns)
+    taps = [LoopDim(dim.kernel, (dim.tap_stride * step, 0)) for dim, step in zip(dims, steps, strict=True)]
+    columns = [LoopDim(channels + zeros, (channel_step, 0)), LoopDim(merge, (0, -1)), *taps[::-1]]
+    return Strided(first_tap(weight, dims), weight.alignment, rows, columns, zeros)
 
 
 class Job(NamedTuple):
@@ -106,31 +87,26 @@ class Job(NamedTuple):
 
     def words(self) -> list[int]:
         matrix, chunks = self.matrix, self.pitch // CHUNK
-        rows, columns = merged(matrix.rows), merged(matrix.columns)
+        rows, columns = matrix.coalesced()
         check_short(self.size // CHUNK, matrix.shape[1])
-        # Where the source has the rows together, neighbouring threads take those, two chunks wide: a sector.
-        near = chunks if self.rows == 1 or abs(columns[0].step) <= abs(rows[0].step) else math.gcd(chunks, 2)
-        header = Packer(
+        # Where the source is contiguous down the rows, so are the threads, each pair filling one sector.
+        along_rows = self.rows == 1 or abs(columns[0].steps[0]) <= abs(rows[0].steps[0])
+        near = chunks if along_rows else math.gcd(chunks, 2)
+        header = PackHeader(
             matrix.source, self.target, self.size // CHUNK, divisor(near), divisor(self.rows),
-            matrix.shape[0], matrix.shape[1], self.pitch, len(rows), len(columns),
+            *matrix.shape, columns[0].extent - matrix.zeros, self.pitch, len(rows), len(columns),
         )  # fmt: skip
-        digits = [
-            PackDigit(divisor(extent), step, extent - zeros, mark)
-            for extent, step, zeros, mark in rows + columns
-        ]
-        return list(tables.flatten([header, digits]))
+        return [*tables.flatten([header, *((divisor(extent), steps) for extent, steps in rows + columns)])]
 
 
 def launches(jobs: Sequence[Job], conversion: Conversion, limits: Limits, terms: int = 1) -> list[Launch]:
-    """With two `terms`, each float32 is split, and a job's second terms follow all its first."""
+    """With two `terms`, each float32 becomes two tf32: a job writes all its first terms, then the second."""
     if not jobs:
         return []
     elements, threads, found = CHUNK // conversion.target.itemsize, limits.threads // 2, []
     vector = all(job.matrix.in_vectors(conversion.source.itemsize, elements) for job in jobs)
-    variant, tables_ = (
-        Variant(".conv.packing_kernel", (conversion, vector, terms > 1), PACK_WORDS),
-        [job.words() for job in jobs],
-    )
+    variant = Variant(".conv.packing_kernel", (conversion, vector, terms > 1), PACK_WORDS)
+    tables_ = [job.words() for job in jobs]
     length, blocks = max(map(len, tables_)), max(ceil_div(job.size // CHUNK, threads) for job in jobs)
     most = (PACK_WORDS - FIRST_OPERAND - 4) // length
     for first in range(0, len(jobs), most):

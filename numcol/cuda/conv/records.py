@@ -1,25 +1,26 @@
 """What the convolution kernels are compiled for, and the records in their tables.
 
-To a kernel, a convolution is a product of two matrices that exist only as index math. The image's has a *row*
-for each window, and the weight's a *column* for each filter; both have the *depth* of the sum.
+A convolution is an implicit GEMM: its two matrices exist only as index math. The result has a *row* for each
+window and a *column* for each filter, and each sum has a *depth* of taps times channels (GEMM's M, N and K).
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.window import MAX_RANK
 from numcol.jit.arithmetic import OutputStage
 from numcol.jit.divisors import Divisor
 from numcol.jit.scalars import Conversion
-from numcol.jit.tables import Long, words_in
+from numcol.jit.tables import Long, Table, word, words_in
 from numcol.ops.conv import algorithm
 
 LINE = 128  # bytes in a line of a tile in shared memory
-LEAST_PIECE = 32  # of a line: the bytes of depth that one product takes
-FILTER_BLOCK = 32  # the copy engine interleaves so many filters
-MOST_DIGITS = MAX_RANK + 3
+SLICE = 32  # bytes of depth that one tensor-core instruction takes
+FILTER_BLOCK = 32  # filters that are interleaved as TMA loads them
+MOST_ROW_DIMS = MAX_RANK + 3
 VECTOR, STRIDED, BY_VALUE = "vector", "strided", "by value"
 
 
@@ -30,8 +31,13 @@ class Source(NamedTuple):
     start: Long = 0
 
 
+@register_jitable
+def address_of(table: Table, source: Source) -> int:
+    return word(table, source.slot) + source.start
+
+
 class Side(NamedTuple):
-    """How an index splits up: first an inner digit, then a `Digit` for each spatial axis, last the rest."""
+    """One index of a matrix. It counts an inner dimension, a `SpatialDim` for each axis, and an outer one."""
 
     length: int
     inner: Divisor
@@ -39,8 +45,8 @@ class Side(NamedTuple):
     outer_step: Long
 
 
-class Digit(NamedTuple):
-    """It adds ``digit * scale + shift`` to the position along an axis of `size` pixels."""
+class SpatialDim(NamedTuple):
+    """Windows or taps: number i adds ``i * scale + shift`` to the position on an axis of `size` pixels."""
 
     extent: Divisor
     scale: int
@@ -50,17 +56,15 @@ class Digit(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """Two sides follow: that of the rows or columns, and that of the depth."""
+    """Two `Side`s follow it in the table: the rows or columns, and the depth."""
 
     source: Source
     group_step: Long
-    lanes_down: (
-        int  # whether neighbouring threads take neighbouring lines of a tile, and not one line's chunks
-    )
+    lanes_down: int  # whether neighbouring threads take neighbouring lines, and not chunks of one line
 
 
 def side_words(rank: int) -> int:
-    return words_in(Side) + rank * words_in(Digit)
+    return words_in(Side) + rank * words_in(SpatialDim)
 
 
 def matrix_words(rank: int) -> int:
@@ -68,18 +72,18 @@ def matrix_words(rank: int) -> int:
 
 
 class Outputs(NamedTuple):
-    """There follow the `MOST_DIGITS` divisors that split a row's index, and a `Target` for each array."""
+    """It is followed by `MOST_ROW_DIMS` divisors that split a row's index, and a `Target` for each array."""
 
     rows: int
     columns: int  # of a group
-    digits: int
+    row_dims: int
     slot: int  # of the result
     period: Divisor  # in every so many rows,
     kept: int  # only so many are outputs
 
 
 class Target(NamedTuple):
-    """Its step for each digit of a row follows."""
+    """The result or an operand. Its step along each dimension of the rows follows."""
 
     start: Long
     group_step: Long
@@ -88,18 +92,18 @@ class Target(NamedTuple):
     strip_step: Long
 
 
-TARGET_WORDS = words_in(Target) + MOST_DIGITS
+TARGET_WORDS = words_in(Target) + MOST_ROW_DIMS
 
 
 class Storing(NamedTuple):
-    """How a kernel finishes its sums, `lanes` neighbouring columns at a time."""
+    """How a kernel applies the epilogue and stores, `lanes` neighbouring columns at a time."""
 
     output_stage: OutputStage
     lanes: int
     access: tuple[str, ...]  # to the result, and to each operand
-    # Where a fast sum can be NaN though the true one is not, the general kernel has the last word. Two more
-    # targets then count its pixels and columns, and its records follow.
-    mend: algorithm.Form | None = None
+    # Set where a fast sum can be NaN though the true one is not: the general algorithm then recomputes it.
+    # Two more targets give that algorithm's pixel and column, and its records follow.
+    recompute: algorithm.Form | None = None
 
     @property
     def first_record(self) -> int:
@@ -107,21 +111,23 @@ class Storing(NamedTuple):
 
     @property
     def targets(self) -> int:
-        return len(self.access) + 2 * bool(self.mend)
+        return len(self.access) + 2 * bool(self.recompute)
 
     @property
     def general_at(self) -> int:
         return (
             self.first_record
             + words_in(Outputs)
-            + MOST_DIGITS * words_in(Divisor)
+            + MOST_ROW_DIMS * words_in(Divisor)
             + self.targets * TARGET_WORDS
         )
 
     @property
     def end(self) -> int:
         """Where the kernel's own records start."""
-        return self.general_at + (algorithm.most_words(len(self.output_stage.operands)) if self.mend else 0)
+        return self.general_at + (
+            algorithm.most_words(len(self.output_stage.operands)) if self.recompute else 0
+        )
 
 
 class Grid(NamedTuple):
@@ -133,11 +139,11 @@ class Grid(NamedTuple):
     groups: Divisor
     steps: int  # of the whole depth; a step takes one line of it
     split_steps: int
-    ring: int  # the stages that a pipeline uses
-    lap: int  # after so many steps on the same columns, every stage has the weights that it will need
+    ring: int  # stages that the TMA kernel uses
+    lap: int  # steps that load weights when a block changes columns; later ones find them resident
 
 
-SIMT, MMA, WGMMA = "simt", "mma", "wgmma"
+SIMT, MMA, WGMMA = "simt", "mma", "wgmma"  # op classes, each with its module in `igemm`
 
 
 class Tile(NamedTuple):
@@ -154,27 +160,29 @@ class Tile(NamedTuple):
 
     @property
     def fragments(self) -> tuple[int, int]:
-        """How many pieces of 16 rows by 8 columns a warp has, down and across."""
+        """A warp's fragments of 16 rows by 8 columns, down and across."""
         return self.rows // (16 * self.warps_down), self.columns // (8 * self.warps_across)
 
+    @property
+    def sums_per_thread(self) -> int:
+        return self.rows * self.columns // self.threads
 
-class Multiplying(NamedTuple):
+
+class GemmConfig(NamedTuple):
     """How a block multiplies the tiles in its shared memory."""
 
-    tier: str
+    op_class: str
     tile: Tile
     factors: tuple[np.dtype, np.dtype]  # of one size
     accumulator: np.dtype
-    split: bool  # whether each float32 enters as two tf32 terms
-    # A line runs along the depth; or, in a weight gradient, along the rows or columns.
-    transposed: bool
-    piece: int = LINE  # bytes in each of the pieces that the image's lines come in
-    # One load of the image serves so many taps along its last axis, each `dilation` lines further on.
+    tf32x3: bool  # whether each float32 is split into two tf32 terms, and multiplied as three products
+    transposed: bool  # lines run along the rows or columns (a weight gradient), and not along the depth
+    box_bytes: int = LINE  # the width of a TMA box, and so of the image's swizzle
+    # Row reuse: one load of the image serves this many taps of the last axis, `dilation` lines apart.
     taps: int = 1
     dilation: int = 1
-    # Bytes of the image's lines that are loaded and multiplied: fewer if that is all the depth.
-    filled: int = LINE
-    carries: bool = False  # see `kernels.conv_carry`
+    filled: int = LINE  # bytes in use of each line of the image: fewer if the whole depth is shorter
+    compensated: bool = False  # see `summation_device`
 
     @property
     def lines(self) -> int:
@@ -183,8 +191,8 @@ class Multiplying(NamedTuple):
 
     @property
     def weight_terms(self) -> int:
-        """Warpgroups read the weights from shared memory, so both terms of split ones must be there."""
-        return 2 if self.split and self.tier == WGMMA else 1
+        """`wgmma` reads the weights from shared memory, so both of their tf32 terms must be there."""
+        return 2 if self.tf32x3 and self.op_class == WGMMA else 1
 
     @property
     def stage_bytes(self) -> int:
@@ -197,16 +205,16 @@ class Multiplying(NamedTuple):
 
     @property
     def step_additions(self) -> int:
-        """That each sum takes in one step."""
-        if self.tier == SIMT:
+        """The additions to each sum in one step."""
+        if self.op_class == SIMT:
             return self.depth
-        return self.taps * (1 if self.promotes and self.tier == WGMMA else LINE // LEAST_PIECE)
+        return self.taps * (1 if self.promotes and self.op_class == WGMMA else LINE // SLICE)
 
     @property
     def promotes(self) -> bool:
-        """Tensor cores round their sums towards zero, and keep only 13 bits of float8's. So they get short
-        sums, which ordinary additions then collect."""
-        return self.split or (self.factors[0].itemsize == 1 and self.accumulator.kind == "f")
+        """Whether short tensor-core sums are added up in float32: tensor cores round towards zero, and keep
+        only 13 bits of a float8 sum."""
+        return self.tf32x3 or (self.factors[0].itemsize == 1 and self.accumulator.kind == "f")
 
 
 class Loading(NamedTuple):
@@ -215,40 +223,39 @@ class Loading(NamedTuple):
     conversion: Conversion
     rank: int
     border: int
-    gathers: int  # so many elements at a time; with none, it copies whole chunks as they are
+    gathers: int  # elements in a load; with 0, whole chunks are copied as they are
 
 
-class Packer(NamedTuple):
-    """A job copies a matrix of strided elements into rows that lie one after the other. Its `PackDigit`s
-    follow: those of the rows, then those of the columns."""
+class PackHeader(NamedTuple):
+    """A copy of a strided matrix into dense rows. The dimensions of its rows follow, then its columns'."""
 
     source: Source
     target: Source
     items: int  # chunks
-    near: Divisor  # an item's index counts so many chunks of a row, then the rows, then more chunks
+    near: Divisor  # an item's index counts this many chunks of a row, then the rows, then further chunks
     rows: Divisor
     filled_rows: int  # the others are zeros
     filled_columns: int
+    filled_inner: int  # the same, for the innermost dimension of the columns
     pitch: Long
-    row_digits: int
-    column_digits: int
+    row_dims: int
+    column_dims: int
 
 
-class PackDigit(NamedTuple):
+class BlockDiagonalDim(NamedTuple):
     extent: Divisor
     step: Long
-    size: int  # an element is zero from here on,
-    mark: int  # and also unless its digits, times their marks, add up to zero
+    diagonal: int  # an element is zero unless its coordinates times these add up to zero
 
 
-PACK_WORDS = 400
+PACK_WORDS = 400  # of a table, within the 4 KB of parameters that every driver takes
 
 
-class Collector(NamedTuple):
-    """Its partial sums are one more `Target`. A block's threads are some runs of columns, times `ways`."""
+class SplitKHeader(NamedTuple):
+    """A `Target` for the partial sums follows. An *item* is a vector of columns, summed by `ways` threads."""
 
     items: int
-    runs: Divisor  # in a row
+    vectors: Divisor  # in a row
     width: Divisor  # items in a block
     ways: int
     splits: int
@@ -259,7 +266,7 @@ class Strip(NamedTuple):
 
     outputs: int
     taps: int
-    stride: int  # both are zero where windows share too few pixels to keep them in order
+    stride: int  # both are 0 where windows share too few pixels to load them only once
     dilation: int
 
 
@@ -269,8 +276,8 @@ class DirectForm(NamedTuple):
     border: int
     real_zeros: bool
     whole: bool  # whether the strip's taps divide the kernel
-    by_groups: bool  # whether a thread's lanes are groups, each with its own pixels, or filters
-    carries: bool
+    by_groups: bool  # whether a thread's lanes are groups, or else filters of one group
+    compensated: bool
 
 
 class Steps(NamedTuple):
@@ -279,20 +286,20 @@ class Steps(NamedTuple):
     channel: Long
 
 
-class Direct(NamedTuple):
-    """A `Stencil` follows for the strip's axis, and then one for each other axis, last axes first.
+class DirectHeader(NamedTuple):
+    """A `DirectAxis` follows for the strip's axis, and then one for each other axis, last axes first.
 
-    A thread's index counts `near` splits and runs of columns, the windows, `far` runs, the batch, and `far`
-    splits: either the near or the far ones are all there are.
+    A thread's index counts splits and vectors of columns before the windows if the channels are last
+    (*near*), and otherwise after them (*far*). The unused divisors are 1.
     """
 
     threads: int
     near_splits: Divisor
-    near_runs: Divisor
-    far_runs: Divisor
+    near_vectors: Divisor
+    far_vectors: Divisor
     batch: Divisor
-    runs: Divisor  # in a group
-    terms: int  # of a sum, each as long as a strip's taps
+    vectors: Divisor  # in a group
+    terms: int  # of a sum; each is a strip's taps
     splits: int
     batch_rows: int
     image: Source
@@ -302,7 +309,7 @@ class Direct(NamedTuple):
     weight_steps: Steps
 
 
-class Stencil(NamedTuple):
+class DirectAxis(NamedTuple):
     """Along the strip's axis, `windows` and `taps` count whole strips."""
 
     windows: Divisor

@@ -24,7 +24,7 @@ def aligned(size: int) -> int:
 
 
 def check_short(*numbers: int) -> None:
-    """Counts, positions and the steps along spatial axes have 32 bits in the fast kernels."""
+    """The fast kernels hold counts, positions and spatial steps in 32 bits."""
     if any(abs(number) >= INDEX_LIMIT for number in numbers):
         raise Unsuitable
 

@@ -1,6 +1,6 @@
-"""Adds up the partial sums of a depth that was split, always in the same order, and finishes them.
+"""The split-K reduction: adds up partial sums, always in the same order, and applies the epilogue.
 
-Several threads share a long list of splits, and meet in shared memory. With no splits, it fills the result.
+Several threads share a long list of splits, and combine their sums in shared memory.
 """
 
 import functools
@@ -10,41 +10,45 @@ from numba import types
 
 from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.epilogue_device import mover, read_target, row_finder, writer
-from numcol.cuda.conv.records import Collector, Storing
-from numcol.cuda.primitives import dependent_launch, runs
+from numcol.cuda.conv.records import SplitKHeader, Storing
+from numcol.cuda.primitives import dependent_launch, vectors
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
-from numcol.cuda.runtime import toolchain
-from numcol.cuda.runtime.toolchain import cuda
+from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import scalars, tables
 from numcol.jit.divisors import divide
 from numcol.jit.tables import Table, word
 from numcol.ops.program import WORKSPACE
 
-_read_collector = tables.reader(Collector, Int32)
+_read_header = tables.reader(SplitKHeader, Int32)
 _IN_FLIGHT = 8  # loads of a thread
 
 
 @functools.cache
 def build(storing: Storing) -> Any:
-    dtype, lanes, at, mends = storing.output_stage.accumulator, storing.lanes, storing.end, bool(storing.mend)
-    partials_at, run_bytes = at + tables.words_in(Collector), lanes * dtype.itemsize
-    new_offsets, find_row, finish, mend = writer(storing)
+    dtype, lanes, at, recomputes = (
+        storing.output_stage.accumulator,
+        storing.lanes,
+        storing.end,
+        bool(storing.recompute),
+    )
+    partials_at, vector_bytes = at + tables.words_in(SplitKHeader), lanes * dtype.itemsize
+    new_offsets, find_row, finish, recompute = writer(storing)
     new_partial, find_partial = registers(types.int64, 1), row_finder(storing.first_record, partials_at, 1)
     load = mover(dtype.itemsize, lanes, True, False, storing.first_record, partials_at)
-    new_units, new_totals = runs.unit_registers(dtype.itemsize, lanes), runs.number_registers(dtype, lanes)
-    decode, encode, add = (
-        scalars.decoder(dtype, dtype),
-        runs.encoder(dtype, dtype, lanes),
-        scalars.adder(dtype),
+    new_units, new_totals = (
+        vectors.unit_registers(dtype.itemsize, lanes),
+        vectors.number_registers(dtype, lanes),
     )
-    *_, load_shared, store_shared = runs.runs(dtype.itemsize, lanes)
+    decode, encode = scalars.decoder(dtype, dtype), vectors.encoder(dtype, dtype, lanes)
+    add = scalars.adder(dtype)
+    *_, load_shared, store_shared = vectors.accesses(dtype.itemsize, lanes)
 
     def kernel(table: Table) -> None:
-        job, thread = _read_collector(table, at), i32(cuda.threadIdx.x)
+        job, thread = _read_header(table, at), i32(cuda.threadIdx.x)
         way, item = divide(thread, job.width)
         item += i32(cuda.blockIdx.x) * job.width.value
-        wanted, (row, run) = item < job.items, divide(item, job.runs)
+        wanted, (row, vector) = item < job.items, divide(item, job.vectors)
         partial, offsets, units, totals = new_partial(), new_offsets(), new_units(), new_totals()
         find_partial(table, row, i32(0), i32(0), partial)
         if not dependent_launch.await_earlier_kernels():
@@ -56,27 +60,27 @@ def build(storing: Storing) -> Any:
                 address = (
                     word(table, WORKSPACE) + partial[0] + split * read_target(table, partials_at).split_step
                 )
-                load(table, units, address, run * lanes, wanted & (split < job.splits))
+                load(table, units, address, vector * lanes, wanted & (split < job.splits))
                 for lane in unrolled(lanes):
                     short[lane] = add(short[lane], decode(units[lane]))
             for lane in unrolled(lanes):
                 totals[lane] = add(totals[lane], short[lane])
         if job.ways > 1:
             encode(totals, units)
-            store_shared(units, 0, thread * run_bytes)
+            store_shared(units, 0, thread * vector_bytes)
             cuda.syncthreads()
             if way > 0:
                 return
             for other in rolled(job.ways - 1):
-                load_shared(units, 0, (thread + (other + 1) * job.width.value) * run_bytes)
+                load_shared(units, 0, (thread + (other + 1) * job.width.value) * vector_bytes)
                 for lane in unrolled(lanes):
                     totals[lane] = add(totals[lane], decode(units[lane]))
         find_row(table, row, i32(0), i32(0), offsets)
-        finish(table, offsets, run * lanes, wanted, totals, ())
-        spoilt = False
+        finish(table, offsets, vector * lanes, wanted, totals, ())
+        has_nan = False
         for lane in unrolled(lanes):
-            spoilt |= totals[lane] != totals[lane]
-        for lane in rolled(lanes if mends and spoilt else 0):
-            mend(table, row, i32(0), run * lanes + lane)
+            has_nan |= totals[lane] != totals[lane]
+        for lane in rolled(lanes if recomputes and has_nan else 0):
+            recompute(table, row, i32(0), vector * lanes + lane)
 
-    return toolchain.jit(kernel, 256, 2)
+    return jit(kernel, 256, 2)

@@ -1,1 +1,2 @@
-"""What GPU kernels need below Python. All but those of tensor cores have twins for the simulator."""
+"""What GPU kernels need below Python. Each primitive has an LLVM body, and a Python twin for the
+simulator."""

@@ -1,4 +1,4 @@
-"""Where a kernel waits for those before it on its stream."""
+"""Programmatic dependent launch: where a kernel waits for those before it on its stream."""
 
 from typing import Any
 
@@ -6,14 +6,7 @@ from numba import types
 from numba.core import cgutils
 
 from numcol.cuda.runtime.launch import OVERLAPPING
-from numcol.jit.primitives import (
-    I64,
-    Value,
-    assembly,
-    gpu_has,
-    primitive,
-    typed,
-)
+from numcol.jit.primitives import I64, Value, assembly, gpu_has, primitive, typed
 
 
 def _emit_await(builder: Any) -> Value:

@@ -16,7 +16,7 @@ from numba.extending import lower_builtin, models, register_model
 
 from numcol.cuda.primitives.int32 import Int32
 from numcol.jit.memory import Opaque
-from numcol.jit.primitives import I32, Value, declare, hint_loop, pack, primitive, typed, unpack
+from numcol.jit.primitives import I32, Value, declare, hint_loop, inlined, pack, primitive, typed, unpack
 
 
 class _Counter(types.SimpleIteratorType):
@@ -61,6 +61,11 @@ def unrolled(count: int) -> range:
 @primitive(typed(_Counter("llvm.loop.unroll.disable"), Int32), _emit_counter)
 def rolled(count: int) -> range:
     return range(count)
+
+
+@inlined()
+def no_op(*arguments: Any) -> None:
+    """Stands for a device function that a variant does without."""
 
 
 class Registers(types.Type):
@@ -148,7 +153,7 @@ def pick(arrays: tuple[list[Any], ...], at: int) -> tuple[Any, ...]:
 
 
 class Queues(NamedTuple):
-    """A short queue of Int32s. A loop can fill it without the run-time index that would send it to memory."""
+    """A shift register of Int32s. A loop fills it without the run-time index that would spill an array."""
 
     empty: Callable[[], Any]
     push: Callable[[Any, int], Any]

@@ -9,12 +9,7 @@ from numba.core import cgutils
 
 from numcol.cuda.primitives.int32 import Int32
 from numcol.jit.memory import Opaque
-from numcol.jit.primitives import (
-    I32,
-    Value,
-    primitive,
-    typed,
-)
+from numcol.jit.primitives import I32, Value, primitive, typed
 
 
 def _each_within(builder: Any, start: Value, step: Value, stop: Value, count: int) -> list[Value]:

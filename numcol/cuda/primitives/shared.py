@@ -12,26 +12,16 @@ from numba.core import cgutils
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.twins.block import load_shared, store_shared
 from numcol.jit.memory import size_of
-from numcol.jit.primitives import (
-    I8,
-    I32,
-    I64,
-    Value,
-    pack,
-    primitive,
-    shuffle,
-    typed,
-    unpack,
-)
+from numcol.jit.primitives import I8, I32, I64, Value, pack, primitive, shuffle, typed, unpack
 
-_SHARED_MEMORY = 3
+_SHARED_MEMORY = 3  # NVVM's address space
 
 
 def _shared_pointer(builder: Any, at: Value, kind: Any) -> Value:
     block = builder.module.globals.get("numcol_shared")
     if block is None:
         block = ir.GlobalVariable(builder.module, ir.ArrayType(I8, 0), "numcol_shared", _SHARED_MEMORY)
-        block.align = 1024  # tensor cores permute chunks by their addresses
+        block.align = 1024  # a swizzle depends on the address
     return builder.bitcast(builder.gep(block, [I32(0), at]), kind.as_pointer(_SHARED_MEMORY))
 
 

@@ -18,18 +18,14 @@ from numcol.jit.casts import F32
 from numcol.jit.memory import Opaque
 from numcol.jit.primitives import I32, I64, Value, assembly, primitive, typed
 
-SLICE = 32  # bytes of depth that one instruction takes
-_NAMES = {
-    "float16": "f16", "bfloat16": "bf16", "float32": "tf32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
-    "int8": "s8", "uint8": "u8",
-}  # fmt: skip
+_NAMES = {dtype: name for name, dtype in mma.DTYPES.items() if name != "f32"}  # of factors, in PTX
 _WORDS = Registers(Int32)
 _HALF_PLACE, _TF32_BITS = 0x1000, 0xFFFFE000
 Factors = tuple[np.dtype, np.dtype]
 
 
 def _types(factors: Factors) -> tuple[mma.Types, Any, str]:
-    """In PTX; then the sums' array in Numba, and the constraint of their registers."""
+    """The types in PTX, the Numba type of the sums' array, and the constraint of their registers."""
     names = [_NAMES[dtype.name] for dtype in factors]
     if factors[0].kind in "iu":
         return mma.Types("s32", *names), Registers(types.int32), "r"
@@ -47,7 +43,8 @@ def _many(builder: Any, text: str, constraints: str, like: list[Any], *operands:
 
 @functools.cache
 def matrix_loader(transposed: bool) -> Callable[[list[int], int, int], None]:
-    """Each eighth of the lanes names the lines of a block, and all get a word of each."""
+    """`ldmatrix`: each eight lanes give the lines of an 8x8 matrix, and every lane gets a word of all
+    four."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_list(0, 4)}, [$4];"
 
     def emit(builder: Any, words: Value, at: Value, place: Value) -> None:
@@ -104,7 +101,7 @@ def split_chunk(units: list[bytes], rest: list[bytes]) -> None:
 
 @functools.cache
 def warp_product(factors: Factors) -> Callable[..., None]:
-    """Adds one slice's products to a piece of 16 by 8."""
+    """`mma.sync`: adds the products of 32 bytes of depth to a fragment of 16 by 8."""
     names, sums_type, letter = _types(factors)
     text = f"mma.sync.aligned.m16n8k{names.depth}.row.col.{'.'.join(names)}.{names.sums} "
     text += f"{_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(10, 4)};"
@@ -143,7 +140,7 @@ def describer(line: int, panel: int) -> Callable[[int], int]:
 def warpgroup_product(
     factors: Factors, columns: int, transposed: bool, in_registers: bool
 ) -> Callable[..., None]:
-    """Starts one slice's products, for 64 rows. Unless it `adds`, they replace the sums.
+    """`wgmma`: starts the products of 64 rows, 32 bytes deep. Unless it `adds`, they replace the sums.
 
     The first factor is a descriptor plus an offset; or, `in_registers`, four words of an array from an index.
     """
@@ -185,9 +182,9 @@ def warpgroup_product(
 
 
 @functools.cache
-def pin(dtype: np.dtype | None, count: int) -> Callable[[Any], None]:
-    """Keeps the compiler from moving any use of some sums, or else words, past this point: it cannot see the
-    tensor cores at work on them."""
+def fence_operands(dtype: np.dtype | None, count: int) -> Callable[[Any], None]:
+    """Keeps the compiler from moving any use of some registers (words, if no `dtype`) past this point: it
+    cannot see `wgmma` at work on them."""
     letter = "f" if dtype is not None and dtype.kind == "f" else "r"
 
     def emit(builder: Any, array: Value) -> None:
@@ -218,8 +215,8 @@ fence = _statement("wgmma.fence.sync.aligned;", wgmma.fence)
 commit = _statement("wgmma.commit_group.sync.aligned;", wgmma.commit_group)
 wait_for_all = _statement("wgmma.wait_group.sync.aligned 0;", wgmma.wait_group, 0)
 wait_for_earlier = _statement("wgmma.wait_group.sync.aligned 1;", wgmma.wait_group, 1)
-# Tensor cores read shared memory by another way than threads write it.
-publish = _statement("fence.proxy.async.shared::cta;", block.fence_proxy)
+# Makes a thread's stores to shared memory visible to `wgmma` and TMA.
+proxy_fence = _statement("fence.proxy.async.shared::cta;", block.fence_proxy)
 
 
 @primitive(

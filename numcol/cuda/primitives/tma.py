@@ -47,10 +47,8 @@ def wait(place: int, parity: int) -> None:
 
 @functools.cache
 def copier(map_at: int, coordinates: int, windows: bool) -> Callable[..., None]:
-    """(place, barrier, first, middle ones, last, taps): starts a copy by the table's tensor map.
-
-    It takes a box; or, with `windows`, one tap of each window from that at the coordinates on.
-    """
+    """The primitive (place, barrier, first, middle and last coordinates, taps) that starts a TMA load by the
+    tensor map at word `map_at` of the table. With `windows`, in im2col mode."""
     rank = coordinates - 2
     names = ", ".join(f"${2 + index}" for index in range(coordinates))
     taps = ", {" + ", ".join(f"${2 + coordinates + index}" for index in range(rank)) + "}"

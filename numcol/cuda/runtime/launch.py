@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from numcol.jit import tables
 
-CHUNK = 16  # bytes in the widest access
+CHUNK, SECTOR, CACHE_LINE = 16, 32, 128  # bytes: in the widest access, and in the caches' two units
 INDEX_LIMIT = 2**30  # the fast kernels index with 32 bits, and add a few indices together
-OVERLAPPING = 9, 0  # from this compute capability on, a kernel can start before the last one ends
+OVERLAPPING = 9, 0  # the first compute capability with programmatic dependent launch
 
 
 class Limits(NamedTuple):
@@ -16,10 +16,10 @@ class Limits(NamedTuple):
 
     threads: int  # in a block, at most
     warp: int
-    shared_bytes: int  # for a block's pixels
+    shared_bytes: int  # for the pixels of an im2col tile
     multiprocessors: int
     capability: tuple[int, int] = 0, 0
-    most_shared_bytes: int = 48 << 10  # for a block that asks
+    most_shared_bytes: int = 48 << 10  # for a block that opts in
 
 
 def limits_of(gpu: Any) -> Limits:
@@ -31,7 +31,7 @@ def limits_of(gpu: Any) -> Limits:
 class Variant(NamedTuple):
     """One compiled kernel."""
 
-    module: str  # a dotted name, or with a leading dot one in `numcol.cuda`; importing it imports numba.cuda
+    module: str  # absolute, or relative to `numcol.cuda`; only `build` imports it, and so numba.cuda
     constants: tuple[Any, ...]  # the arguments of its `build`
     table_words: int
 
@@ -49,13 +49,13 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     records: Iterable[Any]
-    waves: int = 0  # of blocks, which then stride over the tiles; with none, each tile gets a block
+    waves: int = 0  # of resident blocks, which stride over the tiles; with 0, each tile gets a block
     first_record: int = tables.FIRST_RECORD  # so many words of addresses come before it
-    maps: tuple[Any, ...] = ()  # Hopper's tensor maps, which hold addresses too, and end the table
-    # Whether it may start while the last kernel runs. That gains up to a microsecond, but its blocks then
-    # take whichever multiprocessors come free, and one wave of long ones would end unevenly.
+    maps: tuple[Any, ...] = ()  # TMA tensor maps, which end the table
+    # Whether it may start while the previous kernel runs. That gains up to a microsecond, but its blocks then
+    # take whichever multiprocessors come free, so one wave of long blocks would end unevenly.
     early: bool = True
-    # A kernel for columns, within a convolution: which address its source and its target lie how far from.
+    # For an im2col inside a convolution: (index among the call's addresses, offset) of source and target.
     ends: tuple[tuple[int, int], ...] = ()
 
     def addresses(self, words: Sequence[int]) -> Sequence[int]:

@@ -1,7 +1,7 @@
 """A warp's tensor-core instructions, `ldmatrix` and `mma.sync`, and the arithmetic of all tensor cores.
 
 A *fragment* is a thread's part of a matrix. Lane ``4 * g + t`` has parts of the rows g and g + 8 of a
-piece of 16: of a factor, word t of each 16 bytes; of the sums, the columns 2t and 2t + 1 of each 8.
+tile of 16: of a factor, word t of each 16 bytes; of the sums, the columns 2t and 2t + 1 of each 8.
 """
 
 import functools

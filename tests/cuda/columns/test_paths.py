@@ -97,8 +97,8 @@ def test_every_form_of_the_tile_kernel(gpu_backend, simulated, launches, rng):
             )
         check_im2col(rng, case, ITEMSIZES[turn % 5], gpu_backend)
     headers = [launch.records[0] for launch in launches if launch.variant.name == "im2col_tiles"]
-    assert len({(header.aligned_writes, header.runs) for header in headers}) == 4
-    assert len({(header.grouped_reads, header.tiles > 2) for header in headers}) == 4
+    assert len({(header.aligned_writes, header.contiguous) for header in headers}) == 4
+    assert len({(header.packet_reads, header.tiles > 2) for header in headers}) == 4
 
 
 @pytest.mark.parametrize("pad_mode", ["constant", "reflect"])
@@ -123,24 +123,26 @@ def test_every_form_of_the_gathering_im2col(gpu_backend, simulated, launches, rn
     gathers = [launch for launch in launches if launch.variant.name == "im2col_gather"]
     headers = [launch.records[0] for launch in gathers]
     assert (
-        len({(launch.variant.constants[0].group, launch.records[0].position_jump > 0) for launch in gathers})
+        len(
+            {(launch.variant.constants[0].packet, launch.records[0].position_delta > 0) for launch in gathers}
+        )
         == 6
     )
-    assert len({(header.dealing.runs > 1, header.dealing.near_rows.value > 1) for header in headers}) == 4
-    assert any(header.dealing.threads > header.dealing.repeating for header in headers)
+    assert len({(header.mapping.runs > 1, header.mapping.near_rows.value > 1) for header in headers}) == 4
+    assert any(header.mapping.threads > header.mapping.iterating for header in headers)
 
 
 GATHERS = {
-    "joined channels": (Case((2, 5, 6, 8), (3, 3), "NHWC", padding=1), lambda shape, header: shape.parts > 1),
+    "wide channels": (Case((2, 5, 6, 8), (3, 3), "NHWC", padding=1), lambda shape, header: shape.parts > 1),
     "rotated taps": (Case((9, 11, 1), (2, 3), "HWC"), lambda shape, header: shape.rotates),
     "many rotated taps": (Case((30, 1), (13,), "WC", padding=5), lambda shape, header: shape.rotates),
-    "repeats down the image": (
+    "iterations down the image": (
         Case((41, 8), (3, 2), "HW", stride=(2, 1), padding=2),
-        lambda shape, header: header.window_jump,
+        lambda shape, header: header.window_delta,
     ),
-    "repeats along the batch": (
+    "iterations along the batch": (
         Case((37, 2, 4), (2, 3), "CHW", stride=(3, 2), dilation=(3, 1), padding=2),
-        lambda shape, header: not header.window_jump and header.run > header.jump.value,
+        lambda shape, header: not header.window_delta and header.run > header.delta.value,
     ),
 }
 

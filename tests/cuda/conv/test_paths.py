@@ -1,4 +1,4 @@
-"""Each of the GPU's convolution kernels, on each tier that the GPU can run."""
+"""Each of the GPU's convolution kernels, on each op class that the GPU can run."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ def fresh_programs():
 
 
 @pytest.fixture(params=[HOPPER, (8, 9), AMPERE, TURING], ids=["wgmma", "mma with float8", "mma", "simt"])
-def tier(request, gpu, monkeypatch):
+def op_class(request, gpu, monkeypatch):
     """Plans as for an older GPU, whose kernels a newer one runs too."""
     real, capability = driver.device(driver.current_device()), request.param
     if real.capability < capability or (capability == HOPPER != real.capability):
@@ -49,12 +49,12 @@ def test_a_case_is_planned_as_it_says(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=by_name)
-def test_a_case(case, tier, rng):
+def test_a_case(case, op_class, rng):
     conv_checks.check(rng, case.operation, case.problem, "cuda", case.dtype, **case.options)
 
 
 @pytest.mark.parametrize("operation", ["conv", "conv_grad_weight"])
-def test_channel_and_filter_counts(operation, tier, rng):
+def test_channel_and_filter_counts(operation, op_class, rng):
     for channels in 1, 3, 17, 65:
         for filters in 1, 3, 17, 65:
             conv_checks.check(rng, operation, layer(channels, filters), "cuda", "float16")
@@ -63,19 +63,19 @@ def test_channel_and_filter_counts(operation, tier, rng):
 @pytest.mark.parametrize(
     "name",
     [
-        "bundles",
-        "shared taps in pieces",
+        "merged groups",
+        "row reuse in boxes",
         "float32",
         "phases",
         "stem",
         "short stem",
-        "shared taps past the end",
+        "row reuse past the end",
         "pointwise",
         "float32 gradient",
-        "bundled gradient",
+        "merged gradient",
     ],
 )
-def test_infinities_reach_only_their_own_sums(name, tier, rng):
+def test_infinities_reach_only_their_own_sums(name, op_class, rng):
     """These multiply zeros that are not in the true sums, or split each factor."""
     case = BY_NAME[name]
     keywords = case.problem.keywords(case.operation)
@@ -89,7 +89,7 @@ def test_infinities_reach_only_their_own_sums(name, tier, rng):
         )
 
 
-def test_an_epilogue_divides_exactly(tier, rng):
+def test_an_epilogue_divides_exactly(op_class, rng):
     image, weight = rng.integers(-9, 9, (2, 20, 20, 64)), rng.integers(-9, 9, (64, 1, 1, 64))
     divisors = np.float32([0, -0.0, np.inf, np.nan, 1e-42, 3e38, 3, 7, *rng.standard_normal(56)])
     result = numcol.conv(

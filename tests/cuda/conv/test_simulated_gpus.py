@@ -31,13 +31,13 @@ from tests.support.cuda.conv_cases import (
 # A warp's product, or a thread's, takes the twins far longer than a warpgroup's. So these sums are short.
 OTHERS = [
     (AMPERE, Case("half", FORWARD, layer(24, 72, (9, 7), kernel=2, batch=2), "mma float16", options=BIASED)),
-    (AMPERE, Case("float32", IMAGE, layer(20, 12, (5, 6), kernel=2, batch=1), "mma split", "float32")),
+    (AMPERE, Case("float32", IMAGE, layer(20, 12, (5, 6), kernel=2, batch=1), "mma tf32x3", "float32")),
     (
         AMPERE,
         Case("bytes", FORWARD, layer(48, 17, (6, 5), kernel=2), "mma int8", "int8", {"result": "int32"}),
     ),
     (AMPERE, Case("gradient", WEIGHT, layer(16, 24, (7, 8), kernel=2), "mma bfloat16", "bfloat16")),
-    (AMPERE, Case("bundles", FORWARD, layer(4, 4, (5, 5), groups=4, batch=1), "mma packing")),
+    (AMPERE, Case("merged groups", FORWARD, layer(4, 4, (5, 5), groups=4, batch=1), "mma packing")),
     (BLACKWELL, Case("float8", FORWARD, layer(40, 33, (5, 6), kernel=2), "mma float8_e4m3fn", options=E4M3)),
     (BLACKWELL, Case("stem", FORWARD, layer(3, 40, (28, 28), "NCHW", 7, 1, 0, stride=7), "mma")),
     (
@@ -59,13 +59,13 @@ OTHERS = [
     (TURING, Case("gradient", WEIGHT, layer(9, 10, (5, 4), "NCHW", 2, 2), "simt", "float32")),
 ]
 # Their sums would be short enough, if `chains` were not told otherwise.
-CARRYING = [
-    (HOPPER, Case("tma", FORWARD, layer(64, 16, (70,), "NWC", 66, 1, 0), "tma carries")),
+COMPENSATED = [
+    (HOPPER, Case("tma", FORWARD, layer(64, 16, (70,), "NWC", 66, 1, 0), "tma compensated")),
     (
         HOPPER,
-        Case("tiles", FORWARD, layer(64, 16, (70,), "NWC", 66, 1, pad_mode="wrap"), "multistage carries"),
+        Case("tiles", FORWARD, layer(64, 16, (70,), "NWC", 66, 1, pad_mode="wrap"), "multistage compensated"),
     ),
-    (TURING, Case("simt", FORWARD, layer(9, 2, (34,), "NWC", 30, 1, 0), "simt carries", "float32")),
+    (TURING, Case("simt", FORWARD, layer(9, 2, (34,), "NWC", 30, 1, 0), "simt compensated", "float32")),
 ]
 
 
@@ -98,8 +98,8 @@ def test_other_gpus(capability, case, rng, monkeypatch):
     check(case, capability, rng, monkeypatch)
 
 
-@pytest.mark.parametrize(("capability", "case"), named(CARRYING))
-def test_kernels_that_carry(capability, case, rng, monkeypatch):
+@pytest.mark.parametrize(("capability", "case"), named(COMPENSATED))
+def test_compensated_sums(capability, case, rng, monkeypatch):
     monkeypatch.setattr(summation, "longest", lambda plan: 32)
     monkeypatch.setattr("numcol.cuda.conv.igemm.forward.LEAST_ROOM", 0)
     monkeypatch.setattr(
@@ -108,7 +108,7 @@ def test_kernels_that_carry(capability, case, rng, monkeypatch):
     check(case, capability, rng, monkeypatch)
 
 
-@pytest.mark.parametrize("name", ["odd bundles", "strided signal", "narrow pieces"])
+@pytest.mark.parametrize("name", ["odd merged groups", "strided signal", "narrow boxes"])
 def test_infinities_reach_only_their_own_sums(name, rng, monkeypatch):
     case = BY_NAME[name]
     problem = dataclasses.replace(

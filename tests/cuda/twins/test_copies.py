@@ -7,17 +7,20 @@ import math
 import numpy as np
 import pytest
 
-from numcol.cuda.primitives import runs, tma
+from numcol.cuda.conv.igemm.tensor_maps import TensorMap
+from numcol.cuda.conv.records import Source
+from numcol.cuda.primitives import tma, vectors
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.primitives.shared import load_row, store_row
-from numcol.cuda.primitives.tensor_cores import publish
+from numcol.cuda.primitives.tensor_cores import proxy_fence
 from numcol.cuda.runtime import driver, memory
 from numcol.cuda.twins import Fault
 from numcol.cuda.twins.gpus import GPUS
+from numcol.jit.tables import WEIGHTS
 from tests.support.cases import pick, random_bits
 from tests.support.cuda import probes
-from tests.support.cuda.probes import MAP_AT, Map, Probe, array_address, number, swizzle
+from tests.support.cuda.probes import MAP_AT, Probe, array_address, number, swizzle
 
 on_twin = functools.partial(probes.run, False)
 
@@ -27,13 +30,13 @@ def refusal(on_gpu):
 
 
 def async_probe(size, pending):
-    copy, wait = runs.copier(size), runs.copy_waiter(pending)
+    copy, wait = vectors.copier(size), vectors.copy_waiter(pending)
 
     def body(table, thread):
         for group in unrolled(2):
             at = (group * 32 + thread) * size
             copy(at, array_address(table) + 63 * size - at + number(table, 0), thread % 3 > 0)
-            runs.commit_copies()
+            vectors.commit_copies()
         wait()
 
     return Probe(body, 32, (8, 0))
@@ -105,12 +108,15 @@ def tma_probe(rank, windows):
             middle[axis], offsets[axis] = number(table, 4 + axis), number(table, 7 + axis)
         if thread == 0:
             tma.create(0, 1)
-            publish()
+            proxy_fence()
             tma.expect(0, number(table, 1))
             copy(number(table, 0), i32(0), number(table, 2), middle, number(table, 3), offsets)
             tma.wait(0, 0)
 
     return Probe(body, 32)
+
+
+ARRAY = Source(WEIGHTS)  # where a probe has its array
 
 
 def draw_array(rng, rank):
@@ -119,7 +125,8 @@ def draw_array(rng, rank):
     shape = [int(rng.integers(1, 300 // itemsize)), *rng.integers(1, 9, rank - 1).tolist()]
     block = random_bits(rng, (*shape[:0:-1], 320 // itemsize), f"u{itemsize}")
     array = block[..., : shape[0]].T
-    return Map(itemsize, array.shape, array.strides[1:], (span // itemsize,), (), span), array, block
+    made = TensorMap(ARRAY, itemsize, array.shape, array.strides[1:], (span // itemsize,), (), span)
+    return made, array, block
 
 
 def check_box(run, rng, made, array, block, start, pixels, offsets=()):
@@ -179,15 +186,17 @@ def test_im2col_copies(run, rank, rng):
         check_box(run, rng, made, array, block, start, (bases + np.array([*offsets, 0])).tolist(), offsets)
 
 
-TILED = Map(2, (64, 300), (128,), (64, 8), (1, 1), 128)
-WINDOWS = Map(2, (64, 300, 9, 2), (128, 38400, 345600), (64, 8), (1,) * 4, 128, ((0, 0), (0, 0)))
-VOLUME = Map(2, (64, 40, 2, 2, 1), (128, 5120, 10240, 20480), (64, 8), (1,) * 5, 128, ((0,) * 3,) * 2)
+TILED = TensorMap(ARRAY, 2, (64, 300), (128,), (64, 8), (1, 1), 128)
+WINDOWS = TensorMap(ARRAY, 2, (64, 300, 9, 2), (128, 38400, 345600), (64, 8), (1,) * 4, 128, ((0, 0), (0, 0)))
+VOLUME = TensorMap(
+    ARRAY, 2, (64, 40, 2, 2, 1), (128, 5120, 10240, 20480), (64, 8), (1,) * 5, 128, ((0,) * 3,) * 2
+)
 
 
 @pytest.mark.parametrize(
     ("base", "field", "accepted", "refused"),
     [
-        (TILED, "start", 16, 8),
+        (TILED, "source", Source(WEIGHTS, 16), Source(WEIGHTS, 8)),
         (TILED, "strides", (144,), (136,)),
         (TILED, "strides", (2**40 - 16,), (2**40,)),
         (TILED, "shape", (64, 2**32), (64, 2**32 + 1)),
@@ -197,7 +206,7 @@ VOLUME = Map(2, (64, 40, 2, 2, 1), (128, 5120, 10240, 20480), (64, 8), (1,) * 5,
         (TILED, "box", (64, 1), (72, 1)),
         (TILED, "swizzle", 128, 64),
         (TILED, "steps", (1, 8), (1, 9)),
-        (WINDOWS, "start", 16, 8),
+        (WINDOWS, "source", Source(WEIGHTS, 16), Source(WEIGHTS, 8)),
         (WINDOWS, "box", (64, 1024), (64, 1025)),
         (WINDOWS, "box", (64, 8), (72, 8)),
         (WINDOWS, "steps", (1, 8, 8, 1), (1, 9, 1, 1)),
@@ -206,7 +215,7 @@ VOLUME = Map(2, (64, 40, 2, 2, 1), (128, 5120, 10240, 20480), (64, 8), (1,) * 5,
         (WINDOWS, "corners", ((0, 4), (0, -4)), ((0, 5), (0, -4))),
         (VOLUME, "corners", ((-16, 0, 0), (15, 0, 0)), ((-17, 0, 0), (0, 0, 0))),
     ],
-    ids=lambda value: f"{len(value.shape)}d" if isinstance(value, Map) else str(value),
+    ids=lambda value: f"{len(value.shape)}d" if isinstance(value, TensorMap) else str(value),
 )
 def test_the_edges_of_what_a_map_may_be(on_gpu, needs, base, field, accepted, refused):
     needs((9, 0))

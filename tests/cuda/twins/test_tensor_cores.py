@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from numcol.core.dtypes import named
-from numcol.cuda.primitives import runs, tensor_cores
+from numcol.cuda.primitives import tensor_cores, vectors
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, unrolled
 from numcol.cuda.primitives.shared import store_row
@@ -34,8 +34,8 @@ def draw(rng, shape, name):
 
 
 def sums_writer(dtype, count):
-    encode, store = runs.encoder(dtype, dtype, count), runs.runs(4, 4).store_shared
-    new_units = runs.unit_registers(4, count)
+    encode, store = vectors.encoder(dtype, dtype, count), vectors.accesses(4, 4).store_shared
+    new_units = vectors.unit_registers(4, count)
 
     @inlined(dtype, count)
     def write(sums, thread):
@@ -97,7 +97,11 @@ def test_ldmatrix(run, transposed, rng):
 @functools.cache
 def mma_probe(names, capability=(8, 9)):
     product, dtype = tensor_cores.warp_product(tuple(map(named, names))), sums_dtype(names)
-    new_words, new_sums, write = registers(Int32, 4), runs.number_registers(dtype, 4), sums_writer(dtype, 4)
+    new_words, new_sums, write = (
+        registers(Int32, 4),
+        vectors.number_registers(dtype, 4),
+        sums_writer(dtype, 4),
+    )
 
     def body(table, thread):
         a, b, sums = new_words(), new_words(), new_sums()
@@ -148,11 +152,11 @@ def wgmma_probe(names, columns, span, transposed=False, in_registers=False, with
         columns // 2,
         tensor_cores.describer(span, 32 * span if transposed else 16),
     )
-    new_words, new_sums = registers(Int32, 8), runs.number_registers(dtype, count)
-    write, pin, pin_words = (
+    new_words, new_sums = registers(Int32, 8), vectors.number_registers(dtype, count)
+    write, fence_operands, fence_words = (
         sums_writer(dtype, count),
-        tensor_cores.pin(dtype, count),
-        tensor_cores.pin(None, 8),
+        tensor_cores.fence_operands(dtype, count),
+        tensor_cores.fence_operands(None, 8),
     )
     fence, wait = (
         _nothing if name == without else getattr(tensor_cores, name) for name in ("fence", "wait_for_all")
@@ -163,25 +167,25 @@ def wgmma_probe(names, columns, span, transposed=False, in_registers=False, with
         a, b, sums = new_words(), describe(i32(B_AT)), new_sums()
         for index in unrolled(8):
             a[index] = load_word(A_AT + (index >> 2) * 2048 + thread * 16 + (index & 3) * 4)
-        pin_words(a)
+        fence_words(a)
         fence()
         product(sums, 0, a, 0, b, False)
         product(sums, 0, a, 4, b + number(table, 1), True)
         tensor_cores.commit()
         wait()
-        pin(sums)
+        fence_operands(sums)
         write(sums, thread)
 
     def from_shared(table, thread):
         a, b, sums = describe(number(table, 0)), describe(i32(B_AT)), new_sums()
         sums[0] = one
-        pin(sums)
+        fence_operands(sums)
         fence()
         product(sums, 0, a, 0, b, False)
         product(sums, 0, a, number(table, 1), b + number(table, 1), True)
         tensor_cores.commit()
         wait()
-        pin(sums)
+        fence_operands(sums)
         write(sums, thread)
 
     return Probe(from_registers if in_registers else from_shared, 128, publishes=without != "publish")

@@ -35,17 +35,17 @@ def features(launches):
     for launch in launches:
         first, *others = launch.variant.constants
         found.add(launch.variant.name)
-        if hasattr(first, "tier"):
+        if hasattr(first, "op_class"):
             found |= {
-                first.tier,
+                first.op_class,
                 f"filled={first.filled}",
                 f"columns={first.tile.columns}",
                 f"taps={first.taps}",
-                f"piece={first.piece}",
+                f"box={first.box_bytes}",
                 first.factors[0].name,
             }
-            found |= {"split"} if first.split else set()
-        found |= {"carries" for each in launch.variant.constants if getattr(each, "carries", False)}
+            found |= {"tf32x3"} if first.tf32x3 else set()
+        found |= {"compensated" for each in launch.variant.constants if getattr(each, "compensated", False)}
         if launch.variant.name == "multistage":
             found.add(f"gathers={others[0].gathers}")
     return found
@@ -112,34 +112,34 @@ def uneven(channels, filters, **options):
 
 CASES = [
     Case("uneven", FORWARD, uneven(32, 24), "tma"),
-    Case("uneven fold", FORWARD, uneven(3, 24, stride=(4, 2), dilation=1), "tma im2col_gather"),
+    Case("uneven space-to-depth", FORWARD, uneven(3, 24, stride=(4, 2), dilation=1), "tma im2col_gather"),
     Case("uneven phases", TRANSPOSE, uneven(16, 32), "tma"),
     Case("uneven gradient", WEIGHT, uneven(64, 16), "tma"),
     Case("uneven depthwise", FORWARD, uneven(1, 1, groups=8), "direct"),
-    Case("wide", FORWARD, layer(64, 256, WIDE), "tma piece=128 taps=1", options=BIASED),
+    Case("wide", FORWARD, layer(64, 256, WIDE), "tma box=128 taps=1", options=BIASED),
     Case("ragged filters", FORWARD, layer(128, 65, stride=2), "tma packing", "bfloat16"),
-    Case("narrow pieces", FORWARD, layer(48, 17, dilation=2, flip=True), "tma piece=32"),
-    Case("shared taps", FORWARD, layer(64, 64, WIDE), "tma taps=3"),
-    Case("shared taps in pieces", FORWARD, layer(32, 40, (11, 30), dilation=2), "tma taps=3 piece=64"),
-    Case("shared first axis", FORWARD, layer(64, 32, (20, 4, 3), "NDHWC"), "tma taps=3"),
+    Case("narrow boxes", FORWARD, layer(48, 17, dilation=2, flip=True), "tma box=32"),
+    Case("row reuse", FORWARD, layer(64, 64, WIDE), "tma taps=3"),
+    Case("row reuse in boxes", FORWARD, layer(32, 40, (11, 30), dilation=2), "tma taps=3 box=64"),
+    Case("row reuse on the first axis", FORWARD, layer(64, 32, (20, 4, 3), "NDHWC"), "tma taps=3"),
     Case("signal", FORWARD, layer(64, 96, (300,), "NWC", 5, padding=((4, 0),)), "tma"),
     Case("groups", FORWARD, layer(64, 64, groups=3), "tma"),
-    Case("bundles", FORWARD, layer(4, 4, WIDE, groups=32), "tma packing", options=BIASED),
-    Case("odd bundles", FORWARD, layer(2, 3, groups=12), "multistage wgmma"),
+    Case("merged groups", FORWARD, layer(4, 4, WIDE, groups=32), "tma packing", options=BIASED),
+    Case("odd merged groups", FORWARD, layer(2, 3, groups=12), "multistage wgmma"),
     Case("channels first", FORWARD, layer(32, 65, layout="NCHW"), "tma packing", options=BIASED),
-    Case("padded channels", FORWARD, layer(17, 65), "tma packing piece=64"),
-    Case("channels past the end", FORWARD, layer(40, 72, stride=2), "tma piece=64 columns=96"),
-    Case("shared taps past the end", FORWARD, layer(24, 48, WIDE), "tma piece=64 taps=3"),
+    Case("padded channels", FORWARD, layer(17, 65), "tma packing box=64"),
+    Case("channels past the end", FORWARD, layer(40, 72, stride=2), "tma box=64 columns=96"),
+    Case("row reuse past the end", FORWARD, layer(24, 48, WIDE), "tma box=64 taps=3"),
     Case("one chunk of channels", FORWARD, layer(8, 65), "multistage gathers=0"),
     Case(
         "pointwise",
         FORWARD,
         layer(24, 144, (40, 41), kernel=1, padding=0),
-        "tma piece=128 columns=160",
+        "tma box=128 columns=160",
         options=BIASED,
     ),
-    Case("weights that stay", FORWARD, layer(128, 512, (40, 41), kernel=1, padding=0), "tma"),
-    Case("four shared taps", FORWARD, layer(16, 256, (11, 30), kernel=4), "tma taps=4"),
+    Case("resident weights", FORWARD, layer(128, 512, (40, 41), kernel=1, padding=0), "tma"),
+    Case("row reuse by four taps", FORWARD, layer(16, 256, (11, 30), kernel=4), "tma taps=4"),
     Case("stem", FORWARD, layer(3, 64, (91, 92), kernel=7, stride=2, padding=3), "im2col_gather taps=4"),
     Case(
         "short stem",
@@ -159,11 +159,11 @@ CASES = [
     Case("e5m2", FORWARD, layer(17, 33), "float8_e5m2", options={"compute_dtype": "float8_e5m2"}),
     Case("fnuz", FORWARD, layer(32, 32), "float16", options={"compute_dtype": "float8_e4m3fnuz"}),
     Case("tf32", FORWARD, layer(32, 64), "tma float32", "float32", {"compute_dtype": "tf32"}),
-    Case("float32", FORWARD, layer(32, 128, (20, 21)), "tma split", "float32", BIASED),
-    Case("ragged float32", FORWARD, layer(40, 65, (30, 31), stride=2), "tma split", "float32"),
-    Case("grouped float32", TRANSPOSE, layer(32, 32, WIDE, groups=2, stride=2), "tma split", "float32"),
-    Case("narrow float32", FORWARD, layer(8, 128, WIDE), "mma split", "float32", BIASED),
-    Case("odd float32", FORWARD, layer(17, 65, batch=1, layout="NCHW"), "split packing", "float32"),
+    Case("float32", FORWARD, layer(32, 128, (20, 21)), "tma tf32x3", "float32", BIASED),
+    Case("ragged float32", FORWARD, layer(40, 65, (30, 31), stride=2), "tma tf32x3", "float32"),
+    Case("grouped float32", TRANSPOSE, layer(32, 32, WIDE, groups=2, stride=2), "tma tf32x3", "float32"),
+    Case("narrow float32", FORWARD, layer(8, 128, WIDE), "mma tf32x3", "float32", BIASED),
+    Case("odd float32", FORWARD, layer(17, 65, batch=1, layout="NCHW"), "tf32x3 packing", "float32"),
     Case("int8", FORWARD, layer(128, 65), "tma int8", "int8", {"result": "int32"}),
     Case("bytes", FORWARD, layer(3, 17), "wgmma uint8", "uint8", {"second_dtype": "int8", "result": "int32"}),
     Case("float64", FORWARD, layer(17, 65), "simt", "float64"),
@@ -173,7 +173,7 @@ CASES = [
         "long filter",
         FORWARD,
         layer(1, 1, (1510,), "NCW", 1500, 1),
-        "direct carries split_k",
+        "direct compensated split_k",
         "float32",
         BIASED,
     ),
@@ -182,12 +182,12 @@ CASES = [
     Case("gaps", IMAGE, layer(32, 64, kernel=1, stride=3, padding=0), "tma split_k"),
     Case("gradient", WEIGHT, layer(64, 128, WIDE), "tma"),
     Case("split gradient", WEIGHT, layer(64, 64, (40, 50), kernel=1, padding=0), "tma split_k"),
-    Case("bundled gradient", WEIGHT, layer(8, 8, groups=16, stride=2), "tma split_k", "bfloat16"),
+    Case("merged gradient", WEIGHT, layer(8, 8, groups=16, stride=2), "tma split_k", "bfloat16"),
     Case("odd gradient", WEIGHT, layer(17, 65, layout="NCHW"), "multistage wgmma packing"),
     Case(
         "stem gradient", WEIGHT, layer(3, 64, (40, 44), kernel=7, stride=2, padding=3), "multistage gathers=4"
     ),
-    Case("float32 gradient", WEIGHT, layer(32, 40, pad_mode="wrap"), "mma split", "float32"),
+    Case("float32 gradient", WEIGHT, layer(32, 40, pad_mode="wrap"), "mma tf32x3", "float32"),
     Case("depthwise gradient", WEIGHT, layer(1, 1, WIDE, groups=20), "direct split_k"),
 ]
 BY_NAME = {case.name: case for case in CASES}

@@ -2,28 +2,26 @@
 
 import functools
 import uuid
-from typing import NamedTuple
 
 import numpy as np
 
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda import simulator
-from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS, by_driver
-from numcol.cuda.primitives import dependent_launch, runs, tensor_cores
+from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
+from numcol.cuda.primitives import dependent_launch, tensor_cores, vectors
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import rolled
 from numcol.cuda.runtime import driver, memory, toolchain
 from numcol.cuda.runtime.launch import Launch
 from numcol.cuda.runtime.toolchain import cuda
-from numcol.cuda.twins import tma
 from numcol.cuda.twins.gpus import GPUS
 from numcol.jit.primitives import inlined
 from numcol.jit.tables import SOURCE, TARGET, WEIGHTS, word
 
 FIRST_NUMBER, MAP_AT = 4, 16  # in the table
 _SHARED_BYTES = 3
-_load, _, _store, _load_shared, _store_shared = runs.runs(4, 4)
-_new_chunk = runs.unit_registers(4, 4)
+_load, _, _store, _load_shared, _store_shared = vectors.accesses(4, 4)
+_new_chunk = vectors.unit_registers(4, 4)
 
 
 @inlined()
@@ -58,14 +56,16 @@ class Probe:
     def __init__(self, body, threads, capability=(9, 0), publishes=True, start=None):
         self.threads, self.capability, self._name = threads, capability, uuid.uuid4().hex
         body, start = inlined(self._name)(body), inlined(self._name, 0)(start or (lambda table: None))
-        publish = tensor_cores.publish if capability == (9, 0) and publishes else inlined()(lambda: None)
+        proxy_fence = (
+            tensor_cores.proxy_fence if capability == (9, 0) and publishes else inlined()(lambda: None)
+        )
 
         def kernel(table):
             thread = i32(cuda.threadIdx.x)
             if not dependent_launch.await_earlier_kernels():
                 return
             _copy_shared(table, thread, i32(threads), True)
-            publish()
+            proxy_fence()
             cuda.syncthreads()
             if thread == 0:
                 start(table)
@@ -78,29 +78,6 @@ class Probe:
 
     def __repr__(self):
         return self._name
-
-
-class Map(NamedTuple):
-    """Of the probe's array. Axes are listed innermost first."""
-
-    itemsize: int
-    shape: tuple
-    strides: tuple
-    box: tuple
-    steps: tuple
-    swizzle: int
-    corners: tuple = ()
-    start: int = 0
-
-    def _arguments(self, addresses):
-        tensor = tma.Tensor(self.itemsize, addresses[WEIGHTS] + self.start, self.shape, self.strides)
-        return tensor, *self.corners, self.box, self.steps, self.swizzle
-
-    def encode(self, addresses):
-        return by_driver(*self._arguments(addresses))
-
-    def simulated(self, addresses):
-        return (tma.encode_im2col if self.corners else tma.encode_tiled)(*self._arguments(addresses))
 
 
 def _aligned(values):

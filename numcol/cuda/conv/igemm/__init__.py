@@ -1,1 +1,2 @@
-"""Convolution as an implicit matrix product."""
+"""Convolution as an implicit GEMM. `forward` and `weight_gradient` plan `multistage_kernel`, whose threads
+load the tiles, or on Hopper `tma_kernel`."""

@@ -1,12 +1,12 @@
-"""A factor of the tiled product as its kernel will find it: in place, or in a copy with the channels last."""
+"""A factor of the implicit GEMM as a kernel finds it: in place, or *staged* in a channels-last copy."""
 
 import math
 from typing import Any, NamedTuple
 
-from numcol.core.axes import contiguous_strides
+from numcol.core.axes import LoopDim, contiguous_strides
 from numcol.core.indexmath import reach
-from numcol.cuda.conv.packing import Job, Run, Strided, dimensions, spatial_axes
-from numcol.cuda.conv.records import Digit, Matrix, Side, Source
+from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
+from numcol.cuda.conv.records import Matrix, Side, Source, SpatialDim
 from numcol.cuda.conv.schedule import check_short
 from numcol.cuda.runtime.launch import CHUNK
 from numcol.jit.divisors import divisor
@@ -21,7 +21,7 @@ class Factor(NamedTuple):
     view: View
     source: Source
     conversion: Conversion
-    beyond: int = 0  # channels past the last that each tap counts: the copy engine finds zeros there
+    beyond: int = 0  # channels past the last that each tap counts, for which TMA loads zeros
 
     def _matrix(self) -> Strided:
         view = self.view
@@ -31,7 +31,7 @@ class Factor(NamedTuple):
 
     @property
     def gathers(self) -> int:
-        """How many neighbouring channels one load can take; none if it can copy whole chunks."""
+        """How many neighbouring channels one load can take; 0 if whole chunks can be copied as they are."""
         view, most = self.view, CHUNK // self.conversion.target.itemsize
         count = math.gcd(view.shape[2], most)
         while count > 1 and not self._matrix().in_vectors(view.dtype.itemsize, count):
@@ -56,34 +56,29 @@ class Factor(NamedTuple):
 
     def staged(self, start: int) -> tuple["Factor", Job]:
         """Its copy in the workspace, and the job that makes it."""
-        (batch, groups, channels, *sizes), dtype, matrix = (
-            self.view.shape,
-            self.conversion.target,
-            self._matrix(),
-        )
-        channels += self.zeros
+        batch, groups, channels, *sizes = self.view.shape
+        dtype, matrix, channels = self.conversion.target, self._matrix(), channels + self.zeros
         step, *pixel_steps, group_step, channel_step = contiguous_strides(
             (batch, *sizes, groups, channels), dtype.itemsize
         )
         view = View((batch, groups, channels, *sizes), (step, group_step, channel_step, *pixel_steps), dtype)
-        rows, columns = matrix.rows, [Run(channels, self.view.strides[2], self.zeros), *matrix.columns[1:]]
-        if groups * group_step % CHUNK:  # rows are whole chunks, so there is one
-            rows, columns = [Run(1, 0)], columns + rows
-        matrix, target = matrix._replace(rows=rows, columns=columns), Source(WORKSPACE, start)
-        return Factor(view, target, Conversion(dtype, dtype)), Job(
-            matrix, target, dtype.itemsize, matrix.shape[0]
-        )
+        rows, columns = matrix.rows, [matrix.columns[0]._replace(extent=channels), matrix.columns[1]]
+        if groups * group_step % CHUNK:  # rows would be padded to whole chunks, so copy all as one row
+            rows, columns = [LoopDim(1, (0, 0))], columns + rows
+        matrix = matrix._replace(rows=rows, columns=columns, zeros=self.zeros)
+        job = Job(matrix, Source(WORKSPACE, start), dtype.itemsize, matrix.shape[0])
+        return Factor(view, job.target, Conversion(dtype, dtype)), job
 
     def window_sides(self, dims: Pass, as_coordinates: bool) -> tuple[list[Any], list[Any]]:
-        """The records of the side that counts windows, and of that which counts taps and channels."""
+        """The records for the windows, and for the taps and channels. TMA wants coordinates, not bytes."""
         (batch, _, channels, *sizes), steps = self.view.shape, self.view.strides
         batch_step, channel_step = (1, 1) if as_coordinates else (steps[0], steps[2])
         channels += self.beyond
         windows, taps, rows, depth = [], [], batch, channels
         for dim, size, step in zip(dims[::-1], sizes[::-1], steps[:2:-1], strict=True):
-            check_short(size, dim.before, reach(*dim[4:5], *dim[:3]), step // 2)
-            windows.append(Digit(divisor(dim.windows), dim.stride, -dim.before, size, step))
-            taps.append(Digit(divisor(dim.kernel), dim.dilation, 0, size, step))
+            check_short(size, dim.before, reach(dim.windows, dim.kernel, dim.stride, dim.dilation), step // 2)
+            windows.append(SpatialDim(divisor(dim.windows), dim.stride, -dim.before, size, step))
+            taps.append(SpatialDim(divisor(dim.kernel), dim.dilation, 0, size, step))
             rows, depth = rows * dim.windows, depth * dim.kernel
         check_short(rows, depth, channel_step // 2)
         return (
@@ -93,7 +88,7 @@ class Factor(NamedTuple):
 
     def header(self, as_coordinates: bool) -> Matrix:
         (_, _, channels, *sizes), steps = self.view.shape, self.view.strides
-        # Lanes go where the array is contiguous; with few channels, windows are nearer than a line's chunks.
+        # Neighbouring threads take windows where those are nearer in memory than a line's chunks.
         down = channels * self.conversion.target.itemsize < CHUNK
         down |= any(
             size > 1 and abs(step) < abs(steps[2]) for size, step in zip(sizes, steps[3:], strict=True)
@@ -101,10 +96,8 @@ class Factor(NamedTuple):
         return Matrix(self.source, channels if as_coordinates else steps[1], down)
 
 
-def plain_side(inner: Run, outer: Run) -> Side:
-    check_short(inner.extent * outer.extent, inner.step // 2)
-    return Side(inner.extent * outer.extent, divisor(inner.extent), inner.step, outer.step)
-
-
-def even_side(length: int, step: int) -> Side:
-    return plain_side(Run(1, 0), Run(length, step))
+def plain_side(*dims: LoopDim) -> Side:
+    """Of one or two dimensions, the inner first."""
+    (inner, (inner_step, *_)), (outer, (outer_step, *_)) = (LoopDim(1, (0,)), *dims)[-2:]
+    check_short(inner * outer, inner_step // 2)
+    return Side(inner * outer, divisor(inner), inner_step, outer_step)

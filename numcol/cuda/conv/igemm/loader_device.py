@@ -1,8 +1,8 @@
-"""The index math of a convolution's two matrices, and the loading of their tiles into shared memory.
+"""The index math of the implicit GEMM's matrices, and the loading of their tiles by threads.
 
-A tile is made of lines of 128 bytes, whose chunks are permuted so that neither lines nor columns meet in a
-bank. A thread keeps one chunk of some lines. One side of those stays fixed, and is split up once; the other
-moves along the depth.
+A tile in shared memory has lines of 128 bytes, whose 16-byte chunks are swizzled against bank conflicts. A
+thread loads the same chunk of several lines. It splits up their rows or columns once, and the depth at each
+step.
 """
 
 import functools
@@ -15,34 +15,29 @@ from numba.extending import register_jitable
 from numcol.core.indexmath import CONSTANT, source_pixel
 from numcol.cuda.conv.records import (
     LINE,
-    Digit,
+    GemmConfig,
     Grid,
     Loading,
     Matrix,
-    Multiplying,
     Side,
-    Source,
+    SpatialDim,
+    address_of,
     side_words,
 )
-from numcol.cuda.primitives import runs
+from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
 from numcol.cuda.primitives.loops import registers, unrolled
 from numcol.cuda.runtime.launch import CHUNK
 from numcol.jit import tables
 from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
-from numcol.jit.tables import Table, word
+from numcol.jit.tables import Table
 
 read_grid, read_matrix = tables.reader(Grid, Int32), tables.reader(Matrix, Int32)
-read_side, _read_digit = tables.reader(Side, Int32), tables.reader(Digit, Int32)
+read_side, _read_dim = tables.reader(Side, Int32), tables.reader(SpatialDim, Int32)
 GRID_WORDS, MATRIX_WORDS = tables.words_in(Grid), tables.words_in(Matrix)
-_SIDE_WORDS, _DIGIT_WORDS = tables.words_in(Side), tables.words_in(Digit)
+_SIDE_WORDS, _DIM_WORDS = tables.words_in(Side), tables.words_in(SpatialDim)
 _CHUNKS = LINE // CHUNK
-
-
-@register_jitable
-def address_of(table: Table, source: Source) -> int:
-    return word(table, source.slot) + source.start
 
 
 @register_jitable
@@ -57,7 +52,7 @@ def tile_at(grid: Grid, index: int) -> tuple[int, int, int, int, int, int]:
 
 @register_jitable
 def swizzled(line: int, byte: int) -> int:
-    """A place in a tile, as tensor cores expect it."""
+    """The offset of a byte of a tile, under the 128-byte swizzle."""
     return line * LINE + (byte ^ ((line & 7) << 4))
 
 
@@ -84,20 +79,20 @@ def interleaved(line: int) -> int:
 
 @functools.cache
 def splitter(rank: int, linear: bool) -> Callable[[Table, int, int, list[int], int], int]:
-    """Where `linear`, the offset includes the positions' steps."""
+    """With `linear`, the offset that it returns includes the spatial axes."""
 
     @inlined(rank, linear)
     def split(table: Table, at: int, index: int, positions: list[int], first: int) -> int:
-        """Returns the offset of an index of the side at `at`, and notes its positions from `first` on."""
+        """Returns the offset of an index of the `Side` at `at`, and writes `positions` from `first` on."""
         side = read_side(table, at)
         index, inner = divide(index, side.inner)
         offset = stepped(i64(0), inner, side.inner_step)
         for axis in unrolled(rank):
-            digit = _read_digit(table, at + _SIDE_WORDS + axis * _DIGIT_WORDS)
-            index, value = divide(index, digit.extent)
-            positions[first + axis] = value * digit.scale + digit.shift
+            dim = _read_dim(table, at + _SIDE_WORDS + axis * _DIM_WORDS)
+            index, value = divide(index, dim.extent)
+            positions[first + axis] = value * dim.scale + dim.shift
             if linear:
-                offset = stepped(offset, positions[first + axis], digit.step)
+                offset = stepped(offset, positions[first + axis], dim.step)
         return offset + index * side.outer_step
 
     return split
@@ -111,30 +106,31 @@ class Loader(NamedTuple):
 
 
 @functools.cache
-def loader(loading: Loading, shape: Multiplying, weights: bool, at: int) -> Loader:
+def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> Loader:
     """For the matrix whose records start at `at`."""
-    (conversion, rank, border, gathers), transposed, depth = loading, shape.transposed, shape.depth
-    extent = shape.tile.columns if weights else shape.tile.rows
-    elements, apart = CHUNK // conversion.target.itemsize, shape.tile.threads // _CHUNKS
+    (conversion, rank, border, gathers), transposed, depth = loading, gemm.transposed, gemm.depth
+    extent = gemm.tile.columns if weights else gemm.tile.rows
+    elements, apart = CHUNK // conversion.target.itemsize, gemm.tile.threads // _CHUNKS
     lines = extent // apart
     moving = max(1, depth // apart) if transposed else 1
     fixed = lines // moving
-    # A chunk that is gathered has an index for each load, on the side along which it runs.
+    # A chunk that is gathered needs an index for each of its loads.
     fixed_each, moving_each = (
         elements // gathers if gathers and transposed == side else 1 for side in (True, False)
     )
     fixed_at, moving_at = at + MATRIX_WORDS, at + MATRIX_WORDS + side_words(rank)
     reordered, constant = weights and not transposed, border == CONSTANT
     split, new_positions = splitter(rank, constant), registers(Int32, rank)
-    new_gathered = runs.unit_registers(conversion.source.itemsize, fixed * elements)
-    new_chunk = runs.unit_registers(conversion.target.itemsize, elements)
-    fetch, convert = (
-        runs.runs(conversion.source.itemsize, gathers or 1).load,
-        runs.converter(conversion, elements),
-    )
+    new_gathered = vectors.unit_registers(conversion.source.itemsize, fixed * elements)
+    new_chunk = vectors.unit_registers(conversion.target.itemsize, elements)
+    fetch = vectors.accesses(conversion.source.itemsize, gathers or 1).load
+    convert = vectors.converter(conversion, elements)
     size = gathers * conversion.source.itemsize or CHUNK
-    copies, copy = conversion.copies and size >= 4, runs.copier(max(4, min(size, CHUNK)))
-    store, name = runs.runs(conversion.target.itemsize, elements).store_shared, (loading, shape, weights, at)
+    copies, copy = conversion.copies and size >= 4, vectors.copier(max(4, min(size, CHUNK)))
+    store, name = (
+        vectors.accesses(conversion.target.itemsize, elements).store_shared,
+        (loading, gemm, weights, at),
+    )
 
     @inlined(gathers, apart, at)
     def own(table: Table, thread: int) -> tuple[int, int]:
@@ -174,13 +170,13 @@ def loader(loading: Loading, shape: Multiplying, weights: bool, at: int) -> Load
                 for kept in unrolled(i32(fixed) * fixed_each):
                     address, inside = offsets[kept] + offset, live
                     for axis in unrolled(rank):
-                        digit = _read_digit(table, moving_at + _SIDE_WORDS + axis * _DIGIT_WORDS)
+                        dim = _read_dim(table, moving_at + _SIDE_WORDS + axis * _DIM_WORDS)
                         position = positions[kept * rank + axis] + here[axis]
                         if constant:
-                            inside &= is_within(position, digit.size)
+                            inside &= is_within(position, dim.size)
                         else:
                             address = stepped(
-                                address, source_pixel(position, digit.size, i32(border)), digit.step
+                                address, source_pixel(position, dim.size, i32(border)), dim.step
                             )
                     if copies:
                         place = swizzled(line + (kept // fixed_each * moving + turn) * apart, chunk * CHUNK)

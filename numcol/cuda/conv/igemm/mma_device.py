@@ -1,34 +1,34 @@
-"""The tier of compute capability 8.0 and up: each warp multiplies its pieces with `mma.sync`."""
+"""Multiplies a stage with `mma.sync`, for compute capability 8.0 and up. Each warp owns some fragments."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from numcol.cuda.conv.igemm.loader_device import element_place
-from numcol.cuda.conv.records import LINE, Multiplying
-from numcol.cuda.primitives import runs, tensor_cores
+from numcol.cuda.conv.records import LINE, SLICE, GemmConfig
+from numcol.cuda.primitives import tensor_cores, vectors
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, unrolled
-from numcol.cuda.primitives.tensor_cores import SLICE, load_word
+from numcol.cuda.primitives.tensor_cores import load_word
 from numcol.jit import scalars
 from numcol.jit.primitives import inlined
 
 
 @functools.cache
-def multiplier(shape: Multiplying) -> Callable[..., None]:
-    (down, across), warps_down, transposed = shape.tile.fragments, shape.tile.warps_down, shape.transposed
-    itemsize = shape.factors[0].itemsize
+def multiplier(gemm: GemmConfig) -> Callable[..., None]:
+    (down, across), warps_down, transposed = gemm.tile.fragments, gemm.tile.warps_down, gemm.transposed
+    itemsize = gemm.factors[0].itemsize
     slices, half, by_words = LINE // SLICE, SLICE // itemsize // 2, transposed and itemsize == 4
     place, load_blocks = element_place(itemsize, transposed), tensor_cores.matrix_loader(transposed)
     new_rows, new_columns = registers(Int32, 4), registers(Int32, 2 * across)
-    product, splits, promotes = tensor_cores.warp_product(shape.factors), shape.split, shape.promotes
+    product, tf32x3, promotes = tensor_cores.warp_product(gemm.factors), gemm.tf32x3, gemm.promotes
     split_rows, split_columns = (tensor_cores.tf32_splitter(count) for count in (4, 2 * across))
-    new_short, add = runs.number_registers(shape.accumulator, 4), scalars.adder(shape.accumulator)
+    new_short, add = vectors.number_registers(gemm.accumulator, 4), scalars.adder(gemm.accumulator)
 
     @inlined(itemsize, transposed)
     def load(words: list[int], at: int, tile: int, first: int, deep: int, lane: int, of_rows: bool) -> None:
-        """16 rows or columns of a slice, as four blocks. Those of the rows go down first, the others deep."""
-        if by_words:  # any order of the depth will do, and this one meets no bank twice
+        """Loads a slice of 16 rows or columns as four 8x8 matrices, in the order that `mma` takes."""
+        if by_words:  # `ldmatrix` cannot transpose words. This order of the depth has no bank conflict
             for block in unrolled(4):
                 further, deeper = (block & 1, block >> 1) if of_rows else (block >> 1, block & 1)
                 words[at + block] = load_word(
@@ -41,28 +41,28 @@ def multiplier(shape: Multiplying) -> Callable[..., None]:
                 words, at, tile + place(first + further * 8 + sideways, deep + deeper * half + downwards)
             )
 
-    @inlined(shape)
+    @inlined(gemm)
     def add_short_sums(totals: Any, at: int, a: Any, a_rest: Any, b: Any, b_rest: Any, b_at: int) -> None:
         short = new_short()
-        if splits:  # the small products first: tensor cores round towards zero
+        if tf32x3:  # the small products first: tensor cores round towards zero
             product(short, 0, a_rest, 0, b, b_at)
             product(short, 0, a, 0, b_rest, b_at)
         product(short, 0, a, 0, b, b_at)
         for index in unrolled(4):
             totals[at + index] = add(totals[at + index], short[index])
 
-    @inlined(shape)
+    @inlined(gemm)
     def multiply(totals: Any, image: int, weight: int, warp: int, lane: int, left: int) -> None:
         top, first = warp % warps_down * 16, warp // warps_down * across * 8
         rows, columns, rest_of_rows, rest_of_columns = new_rows(), new_columns(), new_rows(), new_columns()
         for turn in unrolled(slices):
             for pair in unrolled(i32(across) >> 1):
                 load(columns, pair * 4, weight, first + pair * 16, turn * half * 2, lane, False)
-            if splits:
+            if tf32x3:
                 split_columns(columns, rest_of_columns)
             for row in unrolled(down):
                 load(rows, i32(0), image, top + row * warps_down * 16, turn * half * 2, lane, True)
-                if splits:
+                if tf32x3:
                     split_rows(rows, rest_of_rows)
                 for column in unrolled(across):
                     at = (row * across + column) * 4

@@ -1,7 +1,7 @@
-"""A convolution as a tiled matrix product, on any tier. A block owns a tile of rows by columns.
+"""An implicit GEMM whose threads load the tiles, for any op class. A block owns one tile of the result.
 
 It steps along the depth through a ring of stages in shared memory: while one is multiplied, the copies into
-the others are under way. The epilogue runs on the sums where they are, in registers.
+the others are under way. The epilogue runs on the sums in registers.
 """
 
 import functools
@@ -18,42 +18,33 @@ from numcol.cuda.conv.igemm.loader_device import (
     read_side,
     tile_at,
 )
-from numcol.cuda.conv.records import LINE, WGMMA, Loading, Multiplying, Storing, matrix_words, side_words
-from numcol.cuda.conv.summation_device import carrier
-from numcol.cuda.primitives import dependent_launch, runs, tensor_cores
+from numcol.cuda.conv.records import LINE, WGMMA, GemmConfig, Loading, Storing, matrix_words, side_words
+from numcol.cuda.conv.summation_device import compensator
+from numcol.cuda.primitives import dependent_launch, tensor_cores, vectors
 from numcol.cuda.primitives.int32 import i32
-from numcol.cuda.primitives.loops import rolled
-from numcol.cuda.runtime import toolchain
-from numcol.cuda.runtime.toolchain import cuda
-from numcol.jit.primitives import inlined
+from numcol.cuda.primitives.loops import no_op, rolled
+from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit.tables import Table
 
 
-@inlined()
-def _nothing(*arguments: Any) -> None:
-    pass
-
-
 @functools.cache
-def build(shape: Multiplying, image: Loading, weight: Loading, storing: Storing) -> Any:
-    (rows, columns, _, _, stages, blocks), (down, across) = shape.tile, shape.tile.fragments
-    grid_at, depth, stage_bytes, weights_at = storing.end, shape.depth, shape.stage_bytes, rows * LINE
+def build(gemm: GemmConfig, image: Loading, weight: Loading, storing: Storing) -> Any:
+    rows, columns, _, _, stages, blocks = gemm.tile
+    grid_at, depth, stage_bytes, weights_at = storing.end, gemm.depth, gemm.stage_bytes, rows * LINE
     image_at = grid_at + GRID_WORDS
     depth_at = image_at + MATRIX_WORDS + side_words(image.rank)
-    new_image_offsets, new_image_positions, start_image, load_image = loader(image, shape, False, image_at)
+    new_image_offsets, new_image_positions, start_image, load_image = loader(image, gemm, False, image_at)
     new_weight_offsets, new_weight_positions, start_weight, load_weight = loader(
-        weight, shape, True, image_at + matrix_words(image.rank)
+        weight, gemm, True, image_at + matrix_words(image.rank)
     )
-    multiply = importlib.import_module(f"{__package__}.{shape.tier}_device").multiplier(shape)
-    new_totals, write_tile = (
-        runs.number_registers(shape.accumulator, 4 * down * across),
-        tile_writer(storing, shape),
-    )
-    wait, hopper = runs.copy_waiter(stages - 2), shape.tier == WGMMA
-    publish, settle = (tensor_cores.publish, wgmma_device.settler(shape)) if hopper else (_nothing, _nothing)
+    multiply = importlib.import_module(f"{__package__}.{gemm.op_class}_device").multiplier(gemm)
+    new_totals = vectors.number_registers(gemm.accumulator, gemm.tile.sums_per_thread)
+    write_tile = tile_writer(storing, gemm)
+    wait, hopper = vectors.copy_waiter(stages - 2), gemm.op_class == WGMMA
+    proxy_fence, drain = (tensor_cores.proxy_fence, wgmma_device.drainer(gemm)) if hopper else (no_op, no_op)
     uniform = tensor_cores.uniform if hopper else i32
-    new_carried, period, carry, gather = carrier(
-        shape.accumulator, 4 * down * across * shape.carries, shape.step_additions
+    new_earlier, period, compensate, conclude = compensator(
+        gemm.accumulator, gemm.tile.sums_per_thread * gemm.compensated, gemm.step_additions
     )
 
     def kernel(table: Table) -> None:
@@ -77,29 +68,29 @@ def build(shape: Multiplying, image: Loading, weight: Loading, storing: Storing)
                     weight_offsets,
                     weight_positions,
                 )
-            runs.commit_copies()
+            vectors.commit_copies()
 
-        totals, carried, full, empty = new_totals(), new_carried(), i32(0), (i32(stages) - 1) * stage_bytes
+        totals, earlier, full, empty = new_totals(), new_earlier(), i32(0), (i32(stages) - 1) * stage_bytes
         for step in rolled(steps):
             wait()
-            publish()
+            proxy_fence()
             cuda.syncthreads()
             remaining, ahead = read_side(table, depth_at).length - (first + step) * depth, step + stages - 1
-            if hopper:  # it returns at once
+            if hopper:  # `wgmma` is asynchronous, so it goes before the loads
                 multiply(totals, full, full + weights_at, warp, lane, remaining)
             if ahead < steps:
                 load_image(table, thread, first + ahead, empty, image_offsets, image_positions)
                 load_weight(
                     table, thread, first + ahead, empty + weights_at, weight_offsets, weight_positions
                 )
-            runs.commit_copies()
+            vectors.commit_copies()
             if not hopper:
                 multiply(totals, full, full + weights_at, warp, lane, remaining)
-            settle(totals)
+            drain(totals)
             if (step + 1) % period == 0:
-                carry(totals, carried)
+                compensate(totals, earlier)
             full, empty = i32(0) if full == (i32(stages) - 1) * stage_bytes else full + stage_bytes, full
-        gather(totals, carried)
+        conclude(totals, earlier)
         write_tile(table, totals, warp, lane, top, left, group, split)
 
-    return toolchain.jit(kernel, shape.tile.threads, blocks)
+    return jit(kernel, gemm.tile.threads, blocks)

@@ -1,7 +1,6 @@
-"""The portable tier: a tile's products by ordinary multiply-adds, for any dtype and any GPU.
+"""Multiplies a stage with ordinary multiply-adds, for any dtype and any GPU.
 
-A thread has the sums that tensor cores would give it. It reads a chunk of each of its columns, and then of
-one row after another.
+A thread owns the sums that tensor cores would give it, so that all op classes share the epilogue.
 """
 
 import functools
@@ -10,28 +9,28 @@ from typing import Any
 
 from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.igemm.loader_device import element_place
-from numcol.cuda.conv.records import Multiplying
-from numcol.cuda.primitives import runs
+from numcol.cuda.conv.records import GemmConfig
+from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import rolled, unrolled
+from numcol.cuda.runtime.launch import CHUNK
 from numcol.jit import scalars
 from numcol.jit.primitives import inlined
 
 
 @functools.cache
-def multiplier(shape: Multiplying) -> Callable[..., None]:
-    dtype, (down, across), warps_down, depth = (
-        shape.accumulator,
-        shape.tile.fragments,
-        shape.tile.warps_down,
-        shape.depth,
+def multiplier(gemm: GemmConfig) -> Callable[..., None]:
+    dtype, (down, across), warps_down = gemm.accumulator, gemm.tile.fragments, gemm.tile.warps_down
+    depth = gemm.depth
+    each = 1 if gemm.transposed else CHUNK // dtype.itemsize
+    place, load = (
+        element_place(dtype.itemsize, gemm.transposed),
+        vectors.accesses(dtype.itemsize, each).load_shared,
     )
-    each = 1 if shape.transposed else runs.CHUNK // dtype.itemsize
-    place, load = element_place(dtype.itemsize, shape.transposed), runs.runs(dtype.itemsize, each).load_shared
-    new_row, new_columns = (runs.unit_registers(dtype.itemsize, each * count) for count in (1, 2 * across))
+    new_row, new_columns = (vectors.unit_registers(dtype.itemsize, each * count) for count in (1, 2 * across))
     decode, multiply_add = scalars.decoder(dtype, dtype), scalars.multiply_add(dtype)
 
-    @inlined(shape)
+    @inlined(gemm)
     def multiply(totals: Any, image: int, weight: int, warp: int, lane: int, left: int) -> None:
         """`left` is what remains of the depth."""
         top, first = warp % warps_down * 16 + (lane >> 2), warp // warps_down * across * 8 + (lane & 3) * 2

@@ -1,7 +1,7 @@
-"""A strided convolution of few channels, as one at stride 1 of many.
+"""Space-to-depth: a strided convolution of few channels, as one at stride 1 of many.
 
-Each cell of stride by stride pixels becomes one pixel with all their channels, and so does each such cell of
-the taps. Both copies are an im2col, whose padding supplies the zeros that complete the cells.
+Each *cell* of stride by stride pixels becomes one pixel with all their channels, and so does each cell of
+taps. Both copies are an im2col, whose padding supplies the zeros that complete the cells.
 """
 
 import math
@@ -13,22 +13,22 @@ from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.cuda.columns import im2col_gather
 from numcol.cuda.conv.igemm.factors import Factor
 from numcol.cuda.conv.packing import first_tap
-from numcol.cuda.conv.records import LEAST_PIECE, WGMMA, Multiplying, Source
+from numcol.cuda.conv.records import SLICE, WGMMA, GemmConfig, Source
 from numcol.cuda.runtime.launch import Launch, Limits
 from numcol.ops.columns.plan import Axis, Plan, plain_axis
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
 from numcol.ops.program import PACKED, WORKSPACE
 
-_MOST_ZEROS = 1.5  # for each true product; gathering would multiply about as many
+_MOST_ZEROS = 1.5  # products with zero for each true one; without TMA there would be about as many
 
 
 def _side(dim: PassDim) -> int:
     return min(dim.stride, dim.kernel)
 
 
-class Folding(NamedTuple):
+class SpaceToDepth(NamedTuple):
     dims: Pass
-    channels: int  # of a true pixel, with the zeros that follow them
+    channels: int  # of a pixel of the image, with the zeros that pad them
 
     @property
     def cell(self) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ class Folding(NamedTuple):
     def _copy(
         self, view: View, outer: Axis, axes: Sequence[Axis], ends: tuple[Source, Source], limits: Limits
     ) -> Launch:
-        """`axes` get their steps in the cell here."""
+        """An im2col of cells. The `axes` get their tap steps here."""
         itemsize = view.dtype.itemsize
         steps = contiguous_strides(self.cell, itemsize)
         channels = Axis(view.shape[2], self.channels, 1, 1, 0, 1, view.strides[2], itemsize, 0)
@@ -63,70 +63,40 @@ class Folding(NamedTuple):
 
     def staging(self, image: Factor, limits: Limits) -> Launch:
         given, made = image.view, self.staged(image).view
+        sides = zip(
+            self.dims, given.shape[3:], made.shape[3:], given.strides[3:], made.strides[3:], strict=True
+        )
         axes = [
-            Axis(
-                given.shape[at],
-                _side(c),
-                c.stride,
-                1,
-                c.before,
-                made.shape[at],
-                given.strides[at],
-                0,
-                made.strides[at],
-            )
-            for at, c in enumerate(self.dims, 3)
+            Axis(size, _side(dim), dim.stride, 1, dim.before, cells, step, 0, cell_step)
+            for dim, size, cells, step, cell_step in sides
         ]
         batch = plain_axis(given.shape[0], given.strides[0], made.strides[0])
         return self._copy(given, batch, axes, (image.source, Source(WORKSPACE)), limits)
 
     def packing(self, weight: View, rows: int, last_axis_first: bool, limits: Limits) -> Launch:
         """A row for each filter, and rows of zeros after them."""
-        order = sorted(
-            range(len(self.dims)), key=lambda axis: not (last_axis_first and axis == len(self.dims) - 1)
-        )
+        *others, last = range(len(self.dims))
+        order = [last, *others] if last_axis_first else [*others, last]
         counts = [self.walked[axis].kernel for axis in order]
         pitch, *steps, _ = contiguous_strides((rows, *counts, math.prod(self.cell)), weight.dtype.itemsize)
-        axes = [
-            Axis(
-                c.kernel,
-                _side(c),
-                c.stride,
-                1,
-                0,
-                walked.kernel,
-                step * c.tap_stride,
-                0,
-                steps[order.index(axis)],
-            )
-            for axis, (c, walked, step) in enumerate(
-                zip(self.dims, self.walked, weight.strides[3:], strict=True)
-            )
-        ]
+        axes = []
+        for axis, (dim, step) in enumerate(zip(self.dims, weight.strides[3:], strict=True)):
+            at, step = order.index(axis), step * dim.tap_stride
+            axes.append(Axis(dim.kernel, _side(dim), dim.stride, 1, 0, counts[at], step, 0, steps[at]))
         filters = plain_axis(rows, weight.strides[1], pitch)._replace(size=weight.shape[1])
         return self._copy(weight, filters, axes, (first_tap(weight, self.dims), Source(PACKED)), limits)
 
 
-def fold(plan: ConvPlan, shape: Multiplying) -> Folding | None:
-    """If the copy engine can then take pixels that were too narrow for it."""
-    (dims, *others), (_, groups, channels), itemsize = (
-        plan.passes,
-        plan.image.shape[:3],
-        plan.image.dtype.itemsize,
-    )
-    if (
-        shape.tier != WGMMA
-        or shape.split
-        or others
-        or groups > 1
-        or plan.border != CONSTANT
-        or 0 in plan.image.shape
-    ):
+def choose(plan: ConvPlan, gemm: GemmConfig) -> SpaceToDepth | None:
+    """Where pixels are too narrow for TMA, and cells are not."""
+    (dims, *others), (_, groups, channels) = plan.passes, plan.image.shape[:3]
+    itemsize, plain = plan.image.dtype.itemsize, not others and groups == 1 and plan.border == CONSTANT
+    if gemm.op_class != WGMMA or gemm.tf32x3 or not plain or 0 in plan.image.shape:
         return None
-    if channels * itemsize >= LEAST_PIECE or any(c.dilation > 1 or c.before < 0 for c in dims):
+    if channels * itemsize >= SLICE or any(c.dilation > 1 or c.before < 0 for c in dims):
         return None
     cell = math.prod(map(_side, dims))
-    folding = Folding(dims, channels + -channels % (LEAST_PIECE // math.gcd(LEAST_PIECE, cell * itemsize)))
-    depth = math.prod(folding.cell) * math.prod(dim.kernel for dim in folding.walked)
+    s2d = SpaceToDepth(dims, channels + -channels % (SLICE // math.gcd(SLICE, cell * itemsize)))
+    depth = math.prod(s2d.cell) * math.prod(dim.kernel for dim in s2d.walked)
     true_depth = channels * math.prod(dim.kernel for dim in dims)
-    return folding if cell > 1 and depth <= (1 + _MOST_ZEROS) * true_depth else None
+    return s2d if cell > 1 and depth <= (1 + _MOST_ZEROS) * true_depth else None

@@ -1,9 +1,9 @@
-"""What Hopper's copy engine is told of an array, and which arrays it can walk."""
+"""Tensor maps, which describe an array to Hopper's TMA, and which arrays they can describe."""
 
 import ctypes
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from numcol.cuda.conv.records import LINE, Source
 from numcol.cuda.runtime import driver
@@ -11,8 +11,8 @@ from numcol.cuda.twins import tma
 from numcol.ops.conv.plan import Pass, View
 
 MAP_WORDS = 16
-LOADER_THREADS = 32  # one of them works
-_MOST_STRIDE = 8
+LOADER_THREADS = 32  # the producer warp, of which one thread issues the copies
+_MOST_STRIDE = 8  # the driver's limit
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by rank; also those of a tap's offset
 
 
@@ -22,16 +22,17 @@ def maps_at(end: int) -> int:
 
 
 class TensorMap(NamedTuple):
-    """Innermost axes first. With `corners` it walks windows, and `box` is (channels, windows)."""
+    """The driver's arguments, innermost axes first. With `corners` the mode is im2col, and `box` is
+    (channels, windows)."""
 
     source: Source
     itemsize: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # of all axes but the first
     box: tuple[int, ...]
-    corners: tuple[
-        tuple[int, ...], ...
-    ] = ()  # of the first window from the start, the last from the end; strides
+    steps: tuple[int, ...]  # between the elements or windows that are loaded
+    swizzle: int = LINE
+    corners: tuple[tuple[int, ...], ...] = ()  # the first window from the start, and the last from the end
 
     @property
     def possible(self) -> bool:
@@ -39,24 +40,21 @@ class TensorMap(NamedTuple):
         return all(size == 1 or (0 < stride < 2**40 and stride % 16 == 0) for size, stride in sizes)
 
     def encode(self, words: Sequence[int]) -> bytes:
-        return _encoded(self, words[self.source.slot] + self.source.start)
+        return _encoded(self, words[self.source.slot])
 
     def simulated(self, words: Sequence[int]) -> tma.Map:
-        arguments = self._arguments(words[self.source.slot] + self.source.start)
-        return (tma.encode_im2col if self.corners else tma.encode_tiled)(*arguments)
+        encode: Callable[..., tma.Map] = tma.encode_im2col if self.corners else tma.encode_tiled
+        return encode(self.tensor(words[self.source.slot]), *self.corners, self.box, self.steps, self.swizzle)
 
-    def _arguments(self, address: int) -> tuple[Any, ...]:
-        """For the driver or its twin: the tensor, any corners, the box, its steps and the swizzle."""
+    def tensor(self, address: int) -> tma.Tensor:
         sizes = zip(self.shape[1:], self.strides, strict=True)
         strides = [stride if size > 1 else 16 for size, stride in sizes]
-        steps = (1, *self.corners[2], 1) if self.corners else (1,) * len(self.shape)
-        tensor = tma.Tensor(self.itemsize, address, self.shape, strides)
-        return tensor, *self.corners[:2], self.box, steps, self.box[0] * self.itemsize
+        return tma.Tensor(self.itemsize, address + self.source.start, self.shape, strides)
 
 
-def by_driver(tensor: tma.Tensor, *arguments: Any) -> bytes:
-    """The arguments are those of `tma.encode_tiled` or `tma.encode_im2col`."""
-    cuda, (*corners, box, steps, swizzle) = driver.api(), arguments
+@functools.lru_cache(maxsize=512)
+def _encoded(described: TensorMap, address: int) -> bytes:
+    cuda, tensor, (*_, box, steps, swizzle, corners) = driver.api(), described.tensor(address), described
     array = (
         getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor.itemsize}"),
         len(tensor.shape),
@@ -78,22 +76,14 @@ def by_driver(tensor: tma.Tensor, *arguments: Any) -> bytes:
     return ctypes.string_at(encoded.getPtr(), 8 * MAP_WORDS)
 
 
-@functools.lru_cache(maxsize=512)
-def _encoded(described: TensorMap, address: int) -> bytes:
-    return by_driver(*described._arguments(address))
-
-
 def has_one_row_of_channels(view: View) -> bool:
     return view.shape[1] == 1 or view.strides[1] == view.shape[2] * view.dtype.itemsize
 
 
-def windows(view: View, source: Source, dims: Pass, piece: int, count: int) -> TensorMap | None:
-    """For `count` windows at a time, and `piece` bytes of their channels."""
-    (batch, groups, channels, *sizes), itemsize, bits = (
-        view.shape,
-        view.dtype.itemsize,
-        _CORNER_BITS.get(len(dims)),
-    )
+def windows(view: View, source: Source, dims: Pass, box_bytes: int, count: int) -> TensorMap | None:
+    """The im2col map whose box is `box_bytes` of the channels of `count` windows."""
+    (batch, groups, channels, *sizes), itemsize = view.shape, view.dtype.itemsize
+    bits = _CORNER_BITS.get(len(dims))
     lower = tuple(-dim.before for dim in dims)
     upper = tuple(
         (c.windows - 1) * c.stride - c.before + 1 - size for c, size in zip(dims, sizes, strict=True)
@@ -105,13 +95,15 @@ def windows(view: View, source: Source, dims: Pass, piece: int, count: int) -> T
         or any(c.stride > _MOST_STRIDE or (c.kernel - 1) * c.dilation >= 1 << bits - 1 for c in dims)
     ):
         return None
-    corners = lower[::-1], upper[::-1], tuple(dim.stride for dim in dims[::-1])
+    corners, steps = (lower[::-1], upper[::-1]), (1, *(dim.stride for dim in dims[::-1]), 1)
     shape, strides = (groups * channels, *sizes[::-1], batch), (*view.strides[:2:-1], view.strides[0])
-    made = TensorMap(source, itemsize, shape, strides, (piece // itemsize, count), corners)
+    made = TensorMap(
+        source, itemsize, shape, strides, (box_bytes // itemsize, count), steps, box_bytes, corners
+    )
     return made if made.possible else None
 
 
 def filters(source: Source, itemsize: int, rows: int, depth: int, pitch: int, count: int) -> TensorMap:
-    """For `count` filters at a time, each 32 of them in the order of the kernels' `interleaved`."""
+    """The tiled map whose box is a line of `count` filters, in the order of `loader_device.interleaved`."""
     shape, box = (depth, 2, 4, 4, rows // 32), (LINE // itemsize, 2, 4, 4, count // 32)
-    return TensorMap(source, itemsize, shape, (pitch, 8 * pitch, 2 * pitch, 32 * pitch), box)
+    return TensorMap(source, itemsize, shape, (pitch, 8 * pitch, 2 * pitch, 32 * pitch), box, (1,) * 5)

@@ -1,7 +1,7 @@
-"""Runs of neighbouring elements, between memory and a thread's registers. Each primitive has a Python twin.
+"""Vectors of neighbouring elements, between memory and a thread's registers.
 
-A run is `count` entries of a `loops.registers` array of `memory` units, from the index `at`. In memory it is
-aligned to its size, or to 16 bytes.
+A vector is `count` entries of a `loops.registers` array of `memory` units, from the index `at`. In memory it
+is aligned to its size, or to 16 bytes.
 """
 
 import functools
@@ -26,7 +26,7 @@ from numcol.jit.memory import Opaque, emit_load_if, emit_store_if, size_of, unit
 from numcol.jit.primitives import I32, I64, Value, assembly, gpu_has, pack, primitive, typed, unpack
 
 Units = list[bytes]
-_ASYNCHRONOUS = 8, 0  # from this compute capability on, copies to shared memory are
+_ASYNCHRONOUS = 8, 0  # the first compute capability with `cp.async`
 
 
 def _words(builder: Any, values: list[Value]) -> Iterator[Value]:
@@ -55,7 +55,7 @@ def _split(builder: Any, pieces: list[Value], kind: Any) -> list[Value]:
     return [value for piece in pieces for value in unpack(builder, builder.bitcast(piece, lanes))]
 
 
-class Runs(NamedTuple):
+class Vectors(NamedTuple):
     load: Callable[[Units, int, int, bool], None]  # (units, at, address, wanted): zeros if it is not
     load_over: Callable[[Units, int, int, bool], None]  # the same, but what is not wanted stays
     store: Callable[[Units, int, int, bool], None]
@@ -72,7 +72,7 @@ def number_registers(dtype: np.dtype, count: int) -> Callable[[], list[Any]]:
 
 
 @functools.cache
-def runs(itemsize: int, count: int) -> Runs:
+def accesses(itemsize: int, count: int) -> Vectors:
     unit, total = unit_type(itemsize), itemsize * count
     size, array = min(total, CHUNK), Registers(Opaque(unit))
     starts = range(0, total, size)
@@ -124,7 +124,7 @@ def runs(itemsize: int, count: int) -> Runs:
     def store_shared(units: Units, at: int, place: int) -> None:
         block.store_shared(place, b"".join(units[at : at + count]))
 
-    return Runs(load, load_over, store, load_shared, store_shared)
+    return Vectors(load, load_over, store, load_shared, store_shared)
 
 
 def _units(elements: np.ndarray) -> Units:
@@ -143,7 +143,7 @@ def _as_units(builder: Any, parts: Value, dtype: np.dtype) -> list[Value]:
 
 @functools.cache
 def converter(conversion: scalars.Conversion, count: int) -> Callable[[Units, int, Units], None]:
-    """The primitive that fills an array with a run of another, converted exactly but for its `rounding`."""
+    """Its primitive fills an array from a vector of another, exactly but for the `rounding`."""
     source, target = conversion[:2]
 
     def emit(builder: Any, given: Value, at: Value, made: Value) -> None:
@@ -169,19 +169,10 @@ def encoder(source: np.dtype, target: np.dtype, count: int) -> Callable[[list[An
     def emit(builder: Any, numbers: Value, made: Value) -> None:
         values = read(builder, numbers, I32(0), count)
         if dtypes.is_complex(target) or source.kind == "b":
-            write(
-                builder,
-                made,
-                I32(0),
-                [scalars.emit_encode(builder, value, source, target) for value in values],
-            )
+            units = [scalars.emit_encode(builder, value, source, target) for value in values]
         else:
-            write(
-                builder,
-                made,
-                I32(0),
-                unpack(builder, casts.encode(builder, pack(builder, values), source, None, target)),
-            )
+            units = unpack(builder, casts.encode(builder, pack(builder, values), source, None, target))
+        write(builder, made, I32(0), units)
 
     made = Registers(Opaque(unit_type(target.itemsize)))
 
@@ -194,7 +185,7 @@ def encoder(source: np.dtype, target: np.dtype, count: int) -> Callable[[list[An
 
 @functools.cache
 def copier(size: int) -> Callable[[int, int, bool], None]:
-    """For 4, 8 or 16 bytes. Whole chunks pass by the first-level cache; smaller pieces need it."""
+    """`cp.async` of 4, 8 or 16 bytes. Only 16 can bypass the L1 cache."""
 
     def emit(builder: Any, place: Value, address: Value, wanted: Value) -> None:
         if not gpu_has(builder, _ASYNCHRONOUS):

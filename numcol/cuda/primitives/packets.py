@@ -1,4 +1,4 @@
-"""Neighbouring elements that are one access in global memory, and an access each elsewhere."""
+"""Packets: a few neighbouring elements that are one access in global memory, and one each in shared."""
 
 import functools
 import itertools
@@ -15,17 +15,7 @@ from numcol.cuda.primitives.shared import emit_load_shared, emit_store_shared
 from numcol.cuda.twins.block import load_shared, store_shared
 from numcol.jit import memory
 from numcol.jit.memory import Opaque, emit_store, unit_type
-from numcol.jit.primitives import (
-    I32,
-    I64,
-    Value,
-    assembly,
-    pack,
-    primitive,
-    shuffle,
-    typed,
-    unpack,
-)
+from numcol.jit.primitives import I32, I64, Value, assembly, pack, primitive, shuffle, typed, unpack
 
 
 @functools.cache
@@ -53,27 +43,25 @@ def store_word(address: int, bits: int, wanted: bool) -> None:
         memory.poke(address, bits.to_bytes(4, "little"))
 
 
-class Groups(NamedTuple):
-    """Neighbouring elements: one access in global memory, and an access each in shared memory."""
-
-    load: Callable[[int, bool, bool, Any], Any]  # (address, wanted, all or the first alone, otherwise)
+class Packets(NamedTuple):
+    load: Callable[[int, bool, bool, Any], Any]  # (address, wanted, all elements or one, otherwise)
     repeat: Callable[[memory.Unit], Any]
-    scatter: Callable[
-        [int, Any, Any, bool], None
-    ]  # (base or -1, offsets from the last, group, all or the first)
+    scatter: Callable[[int, Any, Any, bool], None]  # (base or -1, offsets from the last, packet, all or one)
     gather: Callable[[int, Any, int], Any]  # (base, 2 * count - 1 offsets, how far before the middle one)
-    run: Callable[[int], Any]  # from neighbouring places in shared memory; it may read a word past them
+    contiguous: Callable[
+        [int], Any
+    ]  # from neighbouring places in shared memory; it may read a word past them
     store: Callable[[int, Any], None]
-    store_some: Callable[[int, Any, int], None]  # (address, group, mask)
+    store_some: Callable[[int, Any, int], None]  # (address, packet, mask)
 
 
 @functools.cache
-def groups(itemsize: int, count: int) -> Groups:
+def accesses(itemsize: int, count: int) -> Packets:
     element = unit_type(itemsize)
     lanes = element if count == 1 else ir.VectorType(element, count)
     words = count * itemsize // 4
     whole = ir.VectorType(I32, words)  # narrow elements stay packed in registers
-    group = Opaque(whole)
+    packet = Opaque(whole)
 
     def elements(builder: Any, value: Value) -> list[Value]:
         value = builder.bitcast(value, lanes)
@@ -85,12 +73,12 @@ def groups(itemsize: int, count: int) -> Groups:
     def pieces(data: bytes) -> list[bytes]:
         return [data[index * itemsize :][:itemsize] for index in range(count)]
 
-    def emit_fetch(builder: Any, address: Value, wanted: Value, grouped: Value, otherwise: Value) -> Value:
-        """Predicated, so that nothing touches the result, and so waits for it, before the kernel does."""
+    def emit_fetch(builder: Any, address: Value, wanted: Value, entire: Value, otherwise: Value) -> Value:
+        """A predicated load into `otherwise`: a select after it would stall until the data came."""
         result = cgutils.alloca_once(builder, whole)
         constraints = "=r," * words + "".join(f"{index}," for index in range(words)) + "l,r"
         kind = I32 if words == 1 else ir.LiteralStructType([I32] * words)
-        with builder.if_else(grouped) as branches:
+        with builder.if_else(entire) as branches:
             for branch, size in zip(branches, (count * itemsize, itemsize), strict=True):
                 targets = ", ".join(f"${index}" for index in range(max(1, size // 4)))
                 form = f"v{size // 4}.u32" if size > 4 else f"u{8 * size}"
@@ -99,34 +87,30 @@ def groups(itemsize: int, count: int) -> Groups:
                 with branch:
                     operands = *unpack(builder, otherwise), address, builder.zext(wanted, I32)
                     loaded = assembly(builder, text, constraints, kind, *operands)
-                    builder.store(
-                        pack(
-                            builder, [loaded] if words == 1 else cgutils.unpack_tuple(builder, loaded, words)
-                        ),
-                        result,
-                    )
+                    parts = [loaded] if words == 1 else cgutils.unpack_tuple(builder, loaded, words)
+                    builder.store(pack(builder, parts), result)
         return builder.load(result)
 
-    @primitive(typed(group, types.int64, types.boolean, types.boolean, group), emit_fetch)
-    def load(address: int, wanted: bool, grouped: bool, otherwise: bytes) -> bytes:
-        return memory.peek(address, itemsize * (count if grouped else 1)) if wanted else otherwise
+    @primitive(typed(packet, types.int64, types.boolean, types.boolean, packet), emit_fetch)
+    def load(address: int, wanted: bool, entire: bool, otherwise: bytes) -> bytes:
+        return memory.peek(address, itemsize * (count if entire else 1)) if wanted else otherwise
 
-    @primitive(typed(group, Opaque(element)), lambda builder, unit: joined(builder, [unit] * count))
+    @primitive(typed(packet, Opaque(element)), lambda builder, unit: joined(builder, [unit] * count))
     def repeat(unit: bytes) -> bytes:
         return unit * count
 
-    def emit_scatter(builder: Any, base: Value, offsets: Value, value: Value, grouped: Value) -> None:
+    def emit_scatter(builder: Any, base: Value, offsets: Value, value: Value, entire: Value) -> None:
         first, *others = zip(reversed(unpack(builder, offsets)), elements(builder, value), strict=True)
         with builder.if_then(builder.icmp_signed(">=", base, I32(0))):
             emit_store_shared(builder, builder.add(base, first[0]), first[1])
-            with builder.if_then(grouped):
+            with builder.if_then(entire):
                 for offset, item in others:
                     emit_store_shared(builder, builder.add(base, offset), item)
 
-    @primitive(typed(types.none, Int32, queues(count).kind, group, types.boolean), emit_scatter)
-    def scatter(base: int, offsets: Any, value: bytes, grouped: bool) -> None:
+    @primitive(typed(types.none, Int32, queues(count).kind, packet, types.boolean), emit_scatter)
+    def scatter(base: int, offsets: Any, value: bytes, entire: bool) -> None:
         for offset, item in list(zip(reversed(offsets), pieces(value), strict=True))[
-            : 0 if base < 0 else count if grouped else 1
+            : 0 if base < 0 else count if entire else 1
         ]:
             store_shared(base + offset, item)
 
@@ -142,13 +126,13 @@ def groups(itemsize: int, count: int) -> Groups:
         places = [builder.add(base, offset) for offset in unpack(builder, offsets)]
         return joined(builder, [emit_load_shared(builder, at, element) for at in places])
 
-    @primitive(typed(group, Int32, queues(2 * count - 1).kind, Int32), emit_gather)
+    @primitive(typed(packet, Int32, queues(2 * count - 1).kind, Int32), emit_gather)
     def gather(base: int, offsets: Any, shift: int) -> bytes:
         return b"".join(
             load_shared(base + offset, itemsize) for offset in offsets[count - 1 - shift :][:count]
         )
 
-    def emit_run(builder: Any, at: Value) -> Value:
+    def emit_contiguous(builder: Any, at: Value) -> Value:
         if itemsize >= 4:
             places = [builder.add(at, I32(index * itemsize)) for index in range(count)]
             return joined(builder, [emit_load_shared(builder, place, element) for place in places])
@@ -162,12 +146,12 @@ def groups(itemsize: int, count: int) -> Groups:
         ]
         return pack(builder, shifted)
 
-    @primitive(typed(group, Int32), emit_run)
-    def run(at: int) -> bytes:
+    @primitive(typed(packet, Int32), emit_contiguous)
+    def contiguous(at: int) -> bytes:
         load_shared((at + count * itemsize) & -4, 4)
         return b"".join(load_shared(at + index * itemsize, itemsize) for index in range(count))
 
-    @primitive(typed(types.none, types.int64, group), emit_store)
+    @primitive(typed(types.none, types.int64, packet), emit_store)
     def store(address: int, value: bytes) -> None:
         memory.poke(address, value)
 
@@ -176,10 +160,10 @@ def groups(itemsize: int, count: int) -> Groups:
             with builder.if_then(builder.icmp_unsigned("!=", builder.and_(mask, I32(1 << index)), I32(0))):
                 emit_store(builder, builder.add(address, I64(index * itemsize)), item)
 
-    @primitive(typed(types.none, types.int64, group, Int32), emit_store_some)
+    @primitive(typed(types.none, types.int64, packet, Int32), emit_store_some)
     def store_some(address: int, value: bytes, mask: int) -> None:
         for index, item in enumerate(pieces(value)):
             if mask >> index & 1:
                 memory.poke(address + index * itemsize, item)
 
-    return Groups(load, repeat, scatter, gather, run, store, store_some)
+    return Packets(load, repeat, scatter, gather, contiguous, store, store_some)
