@@ -1,0 +1,262 @@
+"""The GPU's fast paths. Those of `wgmma` and TMA need compute capability 9.0."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks import cases
+from benchmarks.conv.layers import Layer
+from benchmarks.devices import Device
+from benchmarks.fast_paths import Case, FastPath, columns, convolution
+from benchmarks.timing import Call
+from numcol.core.tiles import Unsuitable
+from numcol.cuda.columns import (
+    col2im_boxes,
+    col2im_boxes_shape,
+    col2im_gather,
+    im2col_gather,
+    im2col_gather_terms,
+    im2col_tiles,
+    widening,
+)
+from numcol.cuda.conv import direct
+from numcol.cuda.conv.igemm import (
+    filters,
+    heuristics,
+    launching,
+    mainloop,
+    merged_groups,
+    space_to_depth,
+    weight_gradient,
+)
+from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch
+
+Patch = tuple[object, str, object]  # an owner, one of its attributes, and what replaces that
+
+
+def _off(*patches: Patch) -> Callable[[], Any]:
+    @contextlib.contextmanager
+    def off() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for owner, name, value in patches:
+                stack.enter_context(mock.patch.object(owner, name, value))
+            yield
+
+    return off
+
+
+def _gives(owner: object, name: str, result: object) -> Patch:
+    return owner, name, lambda *arguments, **keywords: result
+
+
+def _declines(owner: object, name: str) -> Patch:
+    """The plan goes on to the next row of the table."""
+    return owner, name, mock.Mock(side_effect=Unsuitable)
+
+
+def _wraps(owner: object, name: str, wrapper: Callable[..., Any]) -> Patch:
+    """`wrapper` gets the real function, and then the arguments."""
+    real = getattr(owner, name)
+    return owner, name, lambda *arguments, **keywords: wrapper(real, *arguments, **keywords)
+
+
+def _without_cells(in_cells: Any, *arguments: Any) -> Any:
+    plan, members = in_cells(*arguments)
+    if members:
+        raise Unsuitable
+    return plan, members
+
+
+_NO_HOPPER: Patch = heuristics, "HOPPER", None
+_NO_TF32X3: Patch = heuristics, "_FAST_TF32", ()
+
+
+def _by_mma(case: Case) -> Case:
+    """Planned as on the GPUs that lack `wgmma`."""
+
+    def make(device: Device) -> Call:
+        return _off(_NO_HOPPER)()(case.make(device))
+
+    return case._replace(label=f"{case.label}, without wgmma", make=make)
+
+
+def _needs_hopper() -> str | None:
+    return None if torch.cuda.get_device_capability() == (9, 0) else "the compute capability is not 9.0"
+
+
+def _half(layer: str | Layer, **section: Any) -> Case:
+    return convolution(layer, "float16", **section)
+
+
+def _gradient(layer: str, dtype: str = "float16", **section: Any) -> Case:
+    return convolution(layer, dtype, operation="grad-weight", **section)
+
+
+_ROWS = "N L (K C)"  # of a channels-first image, a transposition
+_COLUMN_WINDOWS = cases.Case("7x1", 64, 128, (17, 17), (7, 1), padding=(3, 0))
+_POINTWISE = cases.Case("1x1", 64, 256, (56, 56), 1)
+_LATE = Layer("late", 1, 512, 512, (7, 7), 3)
+
+_COLUMNS = [
+    FastPath(
+        "im2col gather",
+        _off(_declines(im2col_gather_terms, "solve")),
+        [columns("im2col", "late7x7"), columns("im2col", "vit16"), columns("im2col", cases.TINY)],
+    ),
+    FastPath(
+        "im2col gather: words of narrow entries",
+        _off((im2col_gather, "WORD_BYTES", 1)),
+        [columns("im2col", "resnet3x3", dtype) for dtype in ("uint8", "float16")],
+    ),
+    FastPath(
+        "im2col gather: taps share a block",
+        _off(_gives(im2col_gather, "_tap_rows", (0, 1))),
+        [columns("im2col", name) for name in ("resnet3x3", "stem7x7", "volume", "patches8")],
+    ),
+    FastPath(
+        "im2col tiles",
+        _off(_declines(im2col_tiles, "_Tile")),
+        [columns("im2col", "resnet3x3", order=_ROWS), columns("im2col", "audio", "float16")],
+    ),
+    FastPath(
+        "im2col tiles: packet reads",
+        _off(_gives(im2col_tiles._Tile, "_align_reads", False)),
+        [
+            columns("im2col", "audio", "float16"),
+            columns("im2col", "vit16", "uint8"),
+            columns("im2col", "resnet3x3", "uint8", order=_ROWS),
+        ],
+    ),
+    FastPath(
+        "im2col tiles: contiguous packets",
+        _off(_gives(im2col_tiles, "_is_contiguous", False)),
+        [
+            columns("im2col", "patches8", "uint8", channels_last=True),
+            columns("im2col", "audio", "uint8"),
+            columns("im2col", "resnet3x3", "uint8", order=_ROWS),
+        ],
+    ),
+    FastPath(
+        "col2im gather",
+        _off(_declines(col2im_gather, "_shape")),
+        [
+            columns("col2im", "late7x7"),
+            columns("col2im", "resnet3x3", "float16"),
+            columns("col2im", "stem7x7"),
+        ],
+    ),
+    FastPath(
+        "col2im gather: rotated taps",
+        _off(_wraps(col2im_gather, "_shape", lambda real, *given: real(*given)._replace(rotates=False))),
+        [columns("col2im", name, channels_last=True) for name in ("stem7x7", "audio")],
+    ),
+    FastPath(
+        "col2im boxes",
+        _off(_declines(col2im_boxes, "_shape")),
+        [columns("col2im", "resnet3x3", order=_ROWS), columns("col2im", "audio", "float16")],
+    ),
+    FastPath(
+        "col2im boxes: rotated taps",
+        _off(_gives(col2im_boxes_shape, "rotates", False)),
+        [columns("col2im", "patches8", dtype, channels_last=True) for dtype in ("float32", "uint8")],
+    ),
+    FastPath(
+        "col2im boxes: cells",
+        _off(_wraps(col2im_boxes, "_in_cells", _without_cells)),
+        [columns("col2im", "gcd2", dtype) for dtype in ("uint8", "float16")],
+    ),
+    FastPath(
+        "wide channels",
+        _off(_gives(widening, "widen_channels", None)),
+        [columns(operation, "atrous", "float16", channels_last=True) for operation in cases.OPERATIONS],
+    ),
+    FastPath(
+        "wide rows",
+        _off(_gives(widening, "widen_rows", None)),
+        [columns("im2col", name, "float16", channels_last=True) for name in ("vit16", "audio")],
+    ),
+    FastPath(
+        "pointwise axes as plain ones",
+        _off((widening, "without_pointwise", lambda plan: plan)),
+        [columns("col2im", _POINTWISE, "float16"), columns("im2col", _COLUMN_WINDOWS)],
+    ),
+]
+_CONV = [
+    FastPath("direct", _off(_declines(direct, "_check_suits")), [_half("depthwise"), _gradient("depthwise")]),
+    FastPath("direct: vectors", _off(_gives(direct, "_lanes", 1)), [_half("depthwise")]),
+    FastPath("direct: split-K", _off(_gives(direct._Pass, "splits", 1)), [_gradient("depthwise")]),
+    FastPath(
+        "implicit GEMM",
+        _off(_declines(mainloop, "choose"), _declines(weight_gradient, "_slice")),
+        [_half("single"), _gradient("single")],
+    ),
+    FastPath(
+        "mma",
+        _off(_gives(heuristics, "_tensor_factors", None), _NO_TF32X3),
+        [_by_mma(_half("resnet56"))],
+    ),
+    FastPath(
+        "wgmma without TMA",
+        _off(_NO_HOPPER),
+        [
+            _gradient("stem"),
+            _half("pointwise", channels_last=False),
+            _gradient("pointwise", channels_last=False),
+        ],
+        _needs_hopper,
+    ),
+    FastPath(
+        "TMA",
+        _off(_gives(launching, "tma_box_bytes", 0)),
+        [_half("resnet14"), _half("resnet56"), _gradient("resnet14")],
+        _needs_hopper,
+    ),
+    FastPath(
+        "TMA: row reuse",
+        _off(_gives(mainloop.Mainloop, "reuse_axis", None)),
+        [_half("resnet56"), _half("stem")],
+        _needs_hopper,
+    ),
+    FastPath(
+        "TMA: resident weights",
+        _off((launching, "_ring", lambda gemm, steps, splits: (gemm.tile.stages, INDEX_LIMIT))),
+        [_half(layer) for layer in ("resnet56", "pointwise", "stem", "grouped")],
+        _needs_hopper,
+    ),
+    FastPath(
+        "TMA: space-to-depth", _off(_gives(space_to_depth, "choose", None)), [_half("stem")], _needs_hopper
+    ),
+    FastPath(
+        "merged groups", _off(_gives(merged_groups, "count", 1)), [_half("grouped"), _gradient("grouped")]
+    ),
+    FastPath("3xTF32", _off(_NO_TF32X3), [convolution("resnet56"), _gradient("resnet56", "float32")]),
+    FastPath(
+        "3xTF32 by wgmma",
+        _off(_wraps(mainloop, "choose", lambda real, plan, limits, assumes_tma: real(plan, limits, False))),
+        [convolution("resnet56"), convolution("resnet14")],
+        _needs_hopper,
+    ),
+    FastPath(
+        "split-K",
+        _off(_wraps(heuristics, "choose", lambda real, *given: real(*given[:3], 1, *given[4:]))),
+        [_gradient("resnet56"), _half(_LATE)],
+    ),
+    FastPath(
+        "staging",
+        _off(_gives(launching, "wants_staging", False)),
+        [_half("resnet56", channels_last=False), _half("resnet14", channels_last=False)],
+    ),
+    FastPath(
+        "weights in place", _off(_gives(filters, "_serves_in_place", False)), [_half("single"), _half(_LATE)]
+    ),
+    FastPath(
+        "early launch",
+        _off((Launch, "early", False)),
+        [columns("im2col", cases.TINY), _half(_LATE)],
+        _needs_hopper,
+    ),
+]
+PATHS = _COLUMNS + _CONV
