@@ -32,7 +32,6 @@ PATHS: dict[str, list[Any]] = {
     "col2im": [
         scatter.disjoint,
         gather.gathered,
-        scatter.in_place,
         scatter.tiled,
         col2im_shuffles.shuffled,
         strips.in_strips,

@@ -1,6 +1,6 @@
-"""Bounds the time that the fast paths may take, all together, to plan one call.
+"""What a fast path costs: to run, and to plan. The paths share one bound on the time to plan a call.
 
-The steps of planning are counted at their usual times. No clock is read, so a plan never depends on one.
+Planners `spend` the microseconds that each step usually takes. No clock is read, so no plan depends on one.
 """
 
 import contextlib
@@ -15,12 +15,10 @@ from numcol.ops.columns.plan import Kernel
 Item = TypeVar("Item")
 # A small call gets the least, since the kernels that need no plan are soon done with it too.
 _LEAST_MICROSECONDS, _MORE_MICROSECONDS, _LARGE_BYTES = 16_000, 22_000, 16_000_000
-_BYTES_IN_A_MICROSECOND = 5_000  # a large call may plan for as long again as it runs
+_BYTES_IN_A_MICROSECOND = 5_000  # on top of that, a call may plan for as long as it runs
 
 
 class Choice(NamedTuple):
-    """What a path makes of a plan."""
-
     kernel: Kernel
     cycles: float  # an estimate of one core's work, by which paths are compared
 
@@ -35,7 +33,7 @@ _meter = _Meter()
 
 @contextlib.contextmanager
 def repeated(times: int) -> Iterator[None]:
-    """For a job that will run each of its plans about so often, and may plan as one call of that size."""
+    """Inside, each plan will run about so many times, so it gets the budget of a call that much larger."""
     outer, _meter.repeats = _meter.repeats, times
     try:
         yield
@@ -70,7 +68,7 @@ def spend(microseconds: float) -> None:
 
 
 def paced(items: Sequence[Item], share: float) -> Iterator[Item]:
-    """Gives up as soon as the items that are left would not fit at a `share` of the cost of those so far."""
+    """Gives up once the remaining items would not fit, if each cost `share` times the mean so far."""
     start = _meter.left
     for done, item in enumerate(items):
         if done and start < math.inf:

@@ -4,11 +4,11 @@ import numpy as np
 
 from numcol.core.dtypes import Reduction
 
-_MOST_TAPS = 1 << 8  # bytes that 16 bits can sum
+_MOST_TAPS = 1 << 8  # so many bytes cannot overflow 16 bits
 
 
 class _ByteSums(Reduction):
-    """It equals the reduction that it narrows, so caches must tell them apart by type."""
+    """As a tuple it equals the reduction that it narrows, so caches of kernels must be `typed`."""
 
     @property
     def accumulator(self) -> np.dtype:

@@ -15,10 +15,10 @@ from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, steps_within
 from numcol.cpu import general
-from numcol.cpu.columns import pixel_tiles
+from numcol.cpu.columns import geometry
 from numcol.cpu.columns.budget import Choice
-from numcol.cpu.columns.strided import instructions, microkernels, staging
-from numcol.cpu.columns.strided.staging import Segment
+from numcol.cpu.columns.geometry import Segment
+from numcol.cpu.columns.strided import instructions, microkernels
 from numcol.cpu.primitives.loops import first_match
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, compile_function
@@ -52,7 +52,7 @@ _AXES, _SEGMENT_WORDS = _JOB + tables.words_in(_Job), tables.words_in(Segment)
 _IDENTITY, _ONE = instructions.IDENTITY[1], instructions.ONE[1]
 
 
-def _sweep(*forms: tuple[Any, ...]) -> Callable[..., None]:
+def _callable(*forms: tuple[Any, ...]) -> Callable[..., None]:
     """A primitive of (table, count, prefetching distance, and the address and the step of three operands).
 
     A form is (the steps that make a run, microkernel, *constants). The last also takes any other steps.
@@ -60,7 +60,7 @@ def _sweep(*forms: tuple[Any, ...]) -> Callable[..., None]:
 
     def emit(builder: Any, table: Value, count: Value, ahead: Value, *operands: Value) -> None:
         addresses, steps = list(operands[::2]), operands[1::2]
-        box = microkernels.Box(count, [], addresses, [I64(0), ahead], table, None)
+        args = microkernels.Args(count, [], addresses, [I64(0), ahead], table, None)
         with first_match(builder) as case:
             for sizes, microkernel, *constants in forms:
                 equal = [
@@ -68,9 +68,9 @@ def _sweep(*forms: tuple[Any, ...]) -> Callable[..., None]:
                     for step, size in zip(steps, sizes, strict=True)
                 ]
                 with case(functools.reduce(builder.and_, equal)):
-                    microkernel(builder, box, *constants)
+                    microkernel(builder, args, *constants)
             with case(None):
-                microkernel(builder, box._replace(run=I64(1), loops=[[count, *steps]]), *constants)
+                microkernel(builder, args._replace(run=I64(1), loops=[[count, *steps]]), *constants)
 
     return compiled_only(typed(types.none, *[types.int64] * 9), emit)
 
@@ -78,11 +78,11 @@ def _sweep(*forms: tuple[Any, ...]) -> Callable[..., None]:
 def _adder(reduction: Reduction) -> Callable[..., None]:
     size, source = reduction.accumulator.itemsize, reduction.source.itemsize
     weighted, counted = reduction.weighted, reduction.counted
-    reduce = _sweep(
+    reduce = _callable(
         ((size, source, 0), microkernels.reduce, reduction, True),
         *[((size, source, size), microkernels.reduce, reduction, False)] * weighted,
     )
-    count = _sweep(
+    count = _callable(
         ((size, 0, 0), microkernels.merge, reduction, True),
         *[((size, 0, size), microkernels.merge, reduction, False)] * weighted,
     )
@@ -118,8 +118,8 @@ def _adder(reduction: Reduction) -> Callable[..., None]:
 @functools.lru_cache(maxsize=None, typed=True)
 def _kernel(reduction: Reduction) -> Compiled:
     size, add = reduction.accumulator.itemsize, _adder(reduction)
-    fill = _sweep(((size, 0, 0), microkernels.fill, size))
-    finish = _sweep(((reduction.result.itemsize, size, size), microkernels.finish, reduction))
+    fill = _callable(((size, 0, 0), microkernels.fill, size))
+    finish = _callable(((reduction.result.itemsize, size, size), microkernels.epilogue, reduction))
 
     def kernel(
         table: int, cols: int, image: int, weights: int, scratch: int, thread: int, threads: int
@@ -146,9 +146,7 @@ def _kernel(reduction: Reduction) -> Compiled:
                     weight += tap * axis.tap_weight_step + window * axis.window_weight_step
                     more = more or advance(record, job.border, state, 4 * index)
                 for index in range(job.segments):
-                    part = pixel_tiles.showing(
-                        _read_segment(table, segments + index * _SEGMENT_WORDS), low, high
-                    )
+                    part = geometry.clip(_read_segment(table, segments + index * _SEGMENT_WORDS), low, high)
                     if part.length:
                         add(table, line, part, totals - low * size, counts - low * size, entry, weight)
             finish(table, high - low, 0, pixels, line.pixel_step, totals, size, counts, size)
@@ -159,13 +157,13 @@ def _kernel(reduction: Reduction) -> Compiled:
 def in_strips(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
     axes = general.line_first(plan.axes)
     line = axes[0]
-    segments = staging.segments(
+    segments = geometry.segments(
         -line.before, line.reach - line.before, line.size, plan.border, _MOST_SEGMENTS
     )
     share = ceil_div(plan.pixels, max(_LEAST_STRIPS, plan.entries // _STRIP_ENTRIES))
     length = min(line.size, share, _LONGEST_RUN * line.stride, _LONGEST_STRIP)
     strips = plan.pixels // line.size * ceil_div(line.size, length)
-    header = instructions.Header(strips, 0, *pixel_tiles.constants(reduction, fill))
+    header = instructions.Header(strips, 0, *instructions.header_constants(fill, reduction))
     job = _Job(length, len(axes), len(segments), plan.border, plan.cols_start, plan.weights_start)
     records = [Record(axis, indexmath.lattice(axis.stride, axis.dilation)) for axis in axes]
     table = np.fromiter(tables.flatten([[0] * FIRST_RECORD, header, job, records, segments]), np.int64)

@@ -1,4 +1,4 @@
-"""Instructions that the microkernels share: prefetches, fences, and transposes in registers."""
+"""Instructions that the microkernels share: prefetches, fences, masks, and transposes in registers."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from numcol.jit.primitives import I8, I32, Value, call, shuffle
 
 
 def fetch_line(builder: Any, address: Value, to_write: bool = False, level: int = 1) -> None:
-    """Asks for a line in one level of the cache. It is a hint, never an access."""
+    """Prefetches a line into one level of the cache. Any address will do: it cannot fault."""
     line = builder.inttoptr(address, I8.as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(4 - level), I32(1))
 
@@ -20,15 +20,19 @@ def fence(builder: Any) -> None:
         call(builder, "llvm.x86.sse.sfence", ir.VoidType())
 
 
+def keep_lanes(builder: Any, value: Value, mask: Value, other: Value | None) -> Value:
+    """`value` in the lanes where `mask` is -1. Where it is 0, `other`, or without that zero."""
+    if other is None:
+        return builder.bitcast(builder.and_(builder.bitcast(value, mask.type), mask), value.type)
+    return builder.select(builder.icmp_signed("<", mask, mask.type(None)), value, other)
+
+
 def join(builder: Any, vectors: list[Value]) -> Value:
-    """Vectors of one length, end to end; lanes past the last may follow."""
+    """Concatenates vectors of one length. Their count is first padded to a power of two, with repeats."""
     while len(vectors) > 1:
         vectors += vectors[-1:] * (len(vectors) % 2)
         lanes = range(2 * vectors[0].type.count)
-        vectors = [
-            shuffle(builder, first, second, lanes)
-            for first, second in zip(vectors[::2], vectors[1::2], strict=True)
-        ]
+        vectors = [shuffle(builder, *pair, lanes) for pair in zip(vectors[::2], vectors[1::2], strict=True)]
     return vectors[0]
 
 

@@ -11,7 +11,7 @@ import numcol
 from numcol.cpu import backend, general
 from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
 from numcol.cpu.columns.shuffles import records
-from numcol.cpu.columns.shuffles.planning_time import Effort
+from numcol.cpu.columns.shuffles.planning_time import PlanningTime
 from tests.support import cases, reference
 from tests.support.cases import Case
 from tests.support.cpu.columns import forget_plans, tuned
@@ -53,9 +53,11 @@ def test_long_windows(rng, monkeypatch, case):
     assert np.vdot(found[0].astype(float), cols) == np.vdot(image.astype(float), found[1])
 
 
-def test_patterns_wait_until_a_new_size_recurs(rng, monkeypatch):
+def test_shuffles_wait_until_a_new_size_recurs(rng, monkeypatch):
     asked = []
-    monkeypatch.setattr(im2col_shuffles, "Effort", lambda *given: asked.append(given) or Effort(*given))
+    monkeypatch.setattr(
+        im2col_shuffles, "PlanningTime", lambda *given: asked.append(given) or PlanningTime(*given)
+    )
     backend._first_sizes.cache_clear()
     forget_plans()
     for size, total in (120, 1), (130, 1), (140, 1), (140, 2), (140, 2):

@@ -19,8 +19,8 @@ from numcol.cpu import backend
 from numcol.cpu.columns import strips
 from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
 from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
-from numcol.cpu.columns.shuffles import patterns as lists
 from numcol.cpu.columns.shuffles import records
+from numcol.cpu.columns.shuffles.patterns import PatternTable
 from numcol.cpu.columns.strided import gather, im2col, instructions, scatter, transpose
 from numcol.jit import host
 from tests.support import cases, reference
@@ -40,15 +40,15 @@ REDUCTIONS = {
 
 
 @pytest.fixture
-def actions(monkeypatch):
-    """Counts the moves that are planned, by action."""
-    counts, append = collections.Counter(), instructions.Program.append
+def opcodes(monkeypatch):
+    """Counts the instructions that are planned, by opcode."""
+    counts, emit = collections.Counter(), instructions.Assembler.emit
 
-    def counting(program, action, *arguments, **options):
-        counts[action] += 1
-        append(program, action, *arguments, **options)
+    def counting(assembler, opcode, *arguments, **options):
+        counts[opcode] += 1
+        emit(assembler, opcode, *arguments, **options)
 
-    monkeypatch.setattr(instructions.Program, "append", counting)
+    monkeypatch.setattr(instructions.Assembler, "emit", counting)
     return counts
 
 
@@ -97,21 +97,21 @@ def check_col2im(rng, case, reduction, path, others=(scatter.tiled,)):
 
 
 @pytest.mark.parametrize("dtype", ITEMS)
-def test_im2col(rng, actions, dtype):
+def test_im2col(rng, opcodes, dtype):
     for case in some_cases(rng, 60):
         check_im2col(rng, case, dtype)
-    assert {instructions.COPY, instructions.FILL} <= set(actions)
+    assert {instructions.COPY, instructions.FILL} <= set(opcodes)
 
 
-def test_im2col_joins_short_rows_and_streams_long_ones(rng, actions):
+def test_im2col_joins_short_rows_and_streams_long_ones(rng, opcodes):
     for width in [*range(1, 34), 63, 64, 65, 130, 200]:
         for dtype in "uint8", "float32":
             check_im2col(rng, Case((3, 5, width), (3, 3), "CHW", padding=1), dtype)
-    assert {instructions.COPY_MASKED, instructions.STREAM} <= set(actions)
+    assert {instructions.COPY_MASKED, instructions.STREAM} <= set(opcodes)
 
 
 @pytest.mark.parametrize("dtype", ITEMS[:-1])
-def test_every_block_of_a_transposition(rng, actions, dtype):
+def test_every_block_of_a_transposition(rng, opcodes, dtype):
     blocks = transpose.blocks(np.dtype(dtype).itemsize)
     for block in blocks:
         for more in 0, 1, 3:
@@ -124,18 +124,18 @@ def test_every_block_of_a_transposition(rng, actions, dtype):
             cases.assert_same_bits(out.array, image.T, block)
             assert out.intact(), block
     used = {
-        blocks[action - instructions.FIRST_TRANSPOSE]
-        for action in actions
-        if action >= instructions.FIRST_TRANSPOSE
+        blocks[opcode - instructions.FIRST_TRANSPOSE]
+        for opcode in opcodes
+        if opcode >= instructions.FIRST_TRANSPOSE
     }
     assert {block.packed for block in used} == {"", "source", "target"}
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_col2im_scatters(rng, actions, reduction):
+def test_col2im_scatters(rng, opcodes, reduction):
     for case in some_cases(rng, 36):
         check_col2im(rng, case, reduction, scatter.tiled)
-    assert {instructions.REDUCE, instructions.MERGE, instructions.FINISH} <= set(actions)
+    assert {instructions.REDUCE, instructions.MERGE, instructions.EPILOGUE} <= set(opcodes)
 
 
 @pytest.mark.parametrize("reduction", ["narrow", "mean", "weighted", "max"])
@@ -144,23 +144,17 @@ def test_col2im_in_strips(rng, reduction):
         check_col2im(rng, case, reduction, strips.in_strips, [])
 
 
-@pytest.mark.parametrize("reduction", ["sum", "scaled"])
-def test_col2im_scatters_in_place(rng, reduction):
-    for case in some_cases(rng, 60):
-        check_col2im(rng, case, reduction, scatter.in_place)
-
-
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_col2im_gathers(rng, actions, reduction):
+def test_col2im_gathers(rng, opcodes, reduction):
     for _ in range(60):
         check_col2im(rng, usual_case(rng), reduction, gather.gathered)
     for case in [
         Case((5, 6, 70), (3, 3), "HWC", padding=1),
         Case((5, 4, 70), (3, 3), "CHW", padding=1),
-        Case((2, 5, 256), (3, 3), "CHW", padding=1, stride=2),
+        Case((2, 5, 256), (3, 3), "CHW", padding=2, stride=2),
     ] * 3:
         check_col2im(rng, case, reduction, gather.gathered)
-    assert {instructions.GATHER, instructions.GATHER_MASKED, instructions.GATHER_PAIRS} <= set(actions)
+    assert {instructions.GATHER, instructions.GATHER_MASKED, instructions.GATHER_PAIRS} <= set(opcodes)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean", "max"])
@@ -173,36 +167,36 @@ def test_col2im_copies_disjoint_windows(rng, reduction):
 
 @pytest.mark.parametrize("reduction", ["sum", "weighted"])
 @pytest.mark.parametrize("order", ["C K L", "C L K", "L K C", "K L C"])
-def test_col2im_cuts_long_windows_aslant(rng, reduction, order):
+def test_col2im_skews_long_windows(rng, reduction, order):
     for stride, dilation in (1, 1), (2, 1), (1, 2), (2, 2), (2, 3):
         layout, pad_mode = pick(rng, ["CHW", "HWC"]), pick(rng, ["constant", "reflect"])
         shape = tuple({"C": 2, "H": 3, "W": 200}[letter] for letter in layout)
         case = Case(
             shape, (2, 40), layout, (1, stride), (0, 9), (1, dilation), order, pad_mode, rng.random() < 0.3
         )
-        check_col2im(rng, case, reduction, pick(rng, [scatter.tiled, scatter.in_place]))
+        check_col2im(rng, case, reduction, scatter.tiled)
 
 
-needs_patterns = pytest.mark.skipif(not records.AVAILABLE, reason="needs byte shuffles")
+needs_shuffles = pytest.mark.skipif(not records.AVAILABLE, reason="needs byte shuffles")
 
 
 @pytest.fixture
 def patterns(monkeypatch):
-    """Collects the sorts of pattern that are planned, as (shuffled, drafted, kept within bounds)."""
-    sorts, plan = set(), lists.Lists._pattern
+    """Collects the sorts of pattern that are planned, as (shuffled, by_phase, kept within bounds)."""
+    sorts, plan = set(), PatternTable._pattern
 
-    def collecting(self, pieces, bounds=None):
-        pattern = plan(self, pieces, bounds)
-        sorts.add((pattern.shuffled, pattern.draft > 0, bounds is not None))
+    def collecting(self, axes, bounds=None):
+        pattern = plan(self, axes, bounds)
+        sorts.add((pattern.shuffled, pattern.buffer_bytes > 0, bounds is not None))
         return pattern
 
-    monkeypatch.setattr(lists.Lists, "_pattern", collecting)
+    monkeypatch.setattr(PatternTable, "_pattern", collecting)
     return sorts
 
 
-@needs_patterns
+@needs_shuffles
 @pytest.mark.parametrize("dtype", ITEMS)
-def test_im2col_by_patterns(rng, patterns, dtype):
+def test_im2col_by_shuffles(rng, patterns, dtype):
     for case in some_cases(rng, 24):
         image, options = cases.random_bits(rng, case.shape, dtype), case.options | {"pad_value": 3}
         out = Guarded(rng, np.zeros(case.cols_shape, dtype))
@@ -213,9 +207,9 @@ def test_im2col_by_patterns(rng, patterns, dtype):
     assert {(False, False, False), (True, False, True)} <= patterns
 
 
-@needs_patterns
+@needs_shuffles
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_col2im_by_patterns(rng, patterns, reduction):
+def test_col2im_by_shuffles(rng, patterns, reduction):
     for case in some_cases(rng, 24):
         check_col2im(rng, case, reduction, col2im_shuffles.shuffled)
     dtype, options = REDUCTIONS[reduction]
@@ -236,9 +230,9 @@ def test_col2im_by_patterns(rng, patterns, reduction):
         exact = reference.col2im(cols, case.shape, **case.options, **plain)
         cases.assert_same_values(out.array, exact.astype(dtype), case, roundings=1)
         assert out.intact(), case
-    shuffled, drafted, _ = map(set, zip(*patterns, strict=True))
-    assert shuffled == {False, True} or "weights" in options  # whose taps never share a term
-    assert (True in drafted) == (reduction != "narrow")
+    shuffled, by_phase, _ = map(set, zip(*patterns, strict=True))
+    assert shuffled == {False, True} or "weights" in options  # whose taps never share a load
+    assert (True in by_phase) == (reduction != "narrow")
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
@@ -258,8 +252,8 @@ def test_sums_of_integers_in_few_bits_do_not_wrap(rng, dtype):
             assert out.intact(), case
 
 
-@needs_patterns
-def test_patterns_take_over_short_runs_of_large_calls_only(patterns):
+@needs_shuffles
+def test_shuffles_take_over_short_runs_of_large_calls_only(patterns):
     for channels, batch, taken in (3, 1, False), (64, 16, False), (3, 512, True):
         with tuned(None, *backend.PATHS["im2col"]):
             numcol.im2col(np.zeros((batch, 9, 30, channels), np.uint8), 3, dilation=2, layout="NHWC")

@@ -9,7 +9,7 @@ import numcol
 from numcol.cpu import backend, general
 from numcol.cpu.columns import budget, strips
 from numcol.cpu.columns.shuffles import blocking
-from numcol.cpu.columns.strided import gather, im2col, prefault, scatter, streaming
+from numcol.cpu.columns.strided import copies, gather, im2col, scatter
 from numcol.cpu.runtime import threads
 from numcol.ops.columns import operation
 from tests.support import cases
@@ -20,21 +20,20 @@ SETTINGS = [
     (threads, "_LEAST_TILE_BYTES", [512, 8 << 10, 1 << 20]),
     (im2col, "_LEAST_SCRATCH", [256, 2048, 64 << 10]),
     (scatter, "_LEAST_SCRATCH", [512, 4096, 64 << 10]),
-    (scatter, "_IN_PLACE_BYTES", [512, 64 << 10]),
     (gather, "_MOST_STREAMS", [64]),
     (gather, "_SKIPS_WELL", [True]),
     (gather, "_SHORT_ROW", [1]),
-    (scatter, "_LEAST_SLANTED", [2, 12]),
+    (scatter, "_LEAST_SKEWED", [2, 12]),
     (gather, "_LONGEST_MASK", [64, 1024]),
     (blocking, "_MOST_VECTORS", [1, 2, 24]),
     (strips, "_LONGEST_STRIP", [1, 7, 1024]),
     (general, "_LONG_LINE", [1, 16]),
-    (prefault, "LEAST_BYTES", [0, 1 << 40]),
-    (prefault, "_HUGE_PAGE", [256]),
-    (streaming, "_LEAST_MOVED", [0, 1 << 40]),
-    (streaming, "_LEAST_RUN", [16]),
-    (streaming, "_LEAST_RAGGED_RUN", [16]),
-    (streaming, "_LEAST_PIECE", [16]),
+    (im2col, "_LEAST_PREFAULTED", [0, 1 << 40]),
+    (im2col, "_HUGE_PAGE", [256]),
+    (copies, "_LEAST_STREAMED", [0, 1 << 40]),
+    (copies, "_LEAST_RUN", [16]),
+    (copies, "_LEAST_RAGGED_RUN", [16]),
+    (copies, "_LEAST_PIECE", [16]),
 ]
 
 

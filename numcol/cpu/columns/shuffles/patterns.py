@@ -1,4 +1,4 @@
-"""Writes the lists that moves refer to: patterns, taps and places."""
+"""Writes the lists that instructions refer to: patterns, taps and sites."""
 
 import functools
 import math
@@ -8,20 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.columns.shuffles import loads as terms
-from numcol.cpu.columns.shuffles import records
+from numcol.cpu.columns.shuffles import loads, records
+from numcol.cpu.columns.shuffles.axis_patterns import AxisPattern, rows
+from numcol.cpu.columns.shuffles.blocking import TargetDim
 from numcol.cpu.columns.shuffles.loads import Bounds
-from numcol.cpu.columns.shuffles.parts import Piece, thawed
-from numcol.cpu.columns.shuffles.planning_time import Effort
-from numcol.cpu.columns.shuffles.records import SHUFFLE_BYTES, TOGETHER, VBMI, VECTOR_BYTES, Lanes
-from numcol.jit import tables
+from numcol.cpu.columns.shuffles.planning_time import PlanningTime
+from numcol.cpu.columns.shuffles.records import SHUFFLE_BYTES, UNROLL, VBMI, VECTOR_BYTES, Lanes
+from numcol.cpu.columns.table import Table
 from numcol.jit.host import LINE
 
-# In cycles for all places together, as fitted to timings on Zen 3 and 4.
-_BLOCK_CYCLES, _VECTOR_CYCLES, _TERM_CYCLES = (7, 3, 6.2) if VBMI else (7, 5, 4.5)
+# For `UNROLL` sites together, as fitted to timings on Zen 3 and 4.
+_SITE_CYCLES, _VECTOR_CYCLES, _LOAD_CYCLES = (7, 3, 6.2) if VBMI else (7, 5, 4.5)
 
 
-class Job(NamedTuple):
+class Problem(NamedTuple):
     """What all the tiles of a call share."""
 
     lanes: Lanes
@@ -29,41 +29,38 @@ class Job(NamedTuple):
     copies: bool  # or else it reduces
     origin: tuple[int, int, int]  # the first offsets in the source, the target and the weights
     bounds: Bounds  # of the source
-    phases: Sequence[
-        tuple[int, int, int]
-    ] = ()  # (step in elements, size, stride) of the axes to draft by phase
+    phased: Sequence[TargetDim] = ()  # the dimensions that patterns split into phases
 
 
-class Listed(NamedTuple):
-    """Records in the table, and the offsets in the source that they reach."""
-
-    start: int = 0
+class RecordList(NamedTuple):
+    start: int = 0  # in the table
     stop: int = 0
-    low: int = 0
+    low: int = 0  # the range of offsets in the source that the records reach
     high: int = 0
     length: int = 0
 
 
 class Pattern(NamedTuple):
     shuffled: bool
-    vectors: Listed
-    terms: int
-    mixed: Listed = Listed()
-    mixed_terms: int = 0
-    draft: int = 0
+    vectors: RecordList
+    loads: int
+    interleave: RecordList = RecordList()
+    interleave_loads: int = 0
+    buffer_bytes: int = 0
 
     def steps(self, copies: bool) -> int:
-        return self.vectors.length if copies else self.terms + self.mixed.length
+        return self.vectors.length if copies else self.loads + self.interleave.length
 
     def cycles(self, taps: int) -> float:
+        vectors = self.vectors.length + self.interleave.length
         return (
-            _BLOCK_CYCLES
-            + _VECTOR_CYCLES * (self.vectors.length + self.mixed.length)
-            + _TERM_CYCLES * (self.terms * taps + self.mixed_terms)
+            _SITE_CYCLES
+            + _VECTOR_CYCLES * vectors
+            + _LOAD_CYCLES * (self.loads * taps + self.interleave_loads)
         )
 
 
-def _sums(arrays: Sequence[np.ndarray], columns: int) -> np.ndarray:
+def _outer_sum(arrays: Sequence[np.ndarray], columns: int) -> np.ndarray:
     """Every sum of one row from each array."""
     total = np.zeros((1, columns), np.int64)
     for array in arrays:
@@ -71,91 +68,84 @@ def _sums(arrays: Sequence[np.ndarray], columns: int) -> np.ndarray:
     return total
 
 
-class Lists:
-    """A table that grows. Equal lists are worked out and stored once."""
+class PatternTable(Table):
+    """Equal lists are worked out and stored once."""
 
-    def __init__(self, job: Job, effort: Effort) -> None:
-        self.job, self.effort = job, effort
-        self.content = bytearray(8 * tables.words_in(records.Header))
-        self.longest_draft = 0
-        self._offsets: dict[bytes, int] = {}
+    def __init__(self, problem: Problem, time: PlanningTime) -> None:
+        super().__init__(len(records.Header._fields), VECTOR_BYTES)
+        self.problem, self.time, self.buffer_bytes = problem, time, 0
         self.pattern = functools.cache(self._pattern)
         self.taps = functools.cache(self._taps)
-        self.places = functools.cache(self._places)
+        self.sites = functools.cache(self._sites)
 
-    def _offset(self, content: bytes) -> int:
-        found = self._offsets.get(content)
-        if found is None:
-            self.content += bytes(-len(self.content) % VECTOR_BYTES)  # so that no mask splits a line
-            found = self._offsets[content] = len(self.content)
-            self.content += content
-        return found
-
-    def _rows(self, array: np.ndarray) -> np.ndarray:
-        self.effort.on_masks(len(array))
-        content, step = array.tobytes(), array.shape[1] * array.itemsize
-        return np.array(
-            [self._offset(content[at : at + step]) for at in range(0, len(content), step)], np.int64
-        )
-
-    def add(self, array: np.ndarray) -> tuple[int, int]:
+    def add_list(self, array: np.ndarray) -> tuple[int, int]:
         """Where it starts and stops."""
-        start = self._offset(array.tobytes())
+        start = self.add(array)
         return start, start + array.nbytes
 
-    def _vectors(self, cover: terms.Cover, lanes: Lanes, copies: bool) -> Listed:
-        count, listed = len(cover.starts), np.stack([cover.source, self._rows(cover.masks), cover.weight], 1)
-        cuts = self.add(listed)[0] + cover.vector.searchsorted(np.arange(count + 1)) * 8 * listed.shape[1]
+    def _add_masks(self, masks: np.ndarray) -> np.ndarray:
+        self.time.spend(0.8 * len(masks))
+        content, step = masks.tobytes(), masks.shape[1] * masks.itemsize
+        return np.array(
+            [self.intern(content[at : at + step]) for at in range(0, len(content), step)], np.int64
+        )
+
+    def _vectors(self, cover: loads.Cover, lanes: Lanes, copies: bool) -> RecordList:
+        count, listed = (
+            len(cover.starts),
+            np.stack([cover.source, self._add_masks(cover.masks), cover.weight], 1),
+        )
+        cuts = self.add(listed) + cover.vector.searchsorted(np.arange(count + 1)) * 8 * listed.shape[1]
         if copies:
-            extra = (~cover.covered[:, :, None] * np.frombuffer(self.job.fill, np.uint8)).reshape(count, -1)
-        else:
-            overlaps = np.arange(count) * lanes.number - cover.starts
-            extra = (
-                -np.less_equal.outer(overlaps, np.arange(lanes.number)).repeat(lanes.total, 1).astype(np.int8)
+            extra = (~cover.covered[:, :, None] * np.frombuffer(self.problem.fill, np.uint8)).reshape(
+                count, -1
             )
-        vectors = np.stack([cover.starts * lanes.target, cuts[:-1], cuts[1:], self._rows(extra)], 1)
+        else:
+            own = np.less_equal.outer(np.arange(count) * lanes.number - cover.starts, np.arange(lanes.number))
+            extra = -own.repeat(lanes.total, 1).astype(np.int8)
+        vectors = np.stack([cover.starts * lanes.target, cuts[:-1], cuts[1:], self._add_masks(extra)], 1)
         low, high = (int(cover.source.min()), int(cover.source.max()) + cover.read) if len(listed) else (0, 0)
-        start, stop = self.add(vectors[np.arange(-1, count - 1)])
-        return Listed(start, stop, low, high, count)
+        return RecordList(*self.add_list(vectors[np.arange(-1, count - 1)]), low, high, count)
 
-    def _pattern(self, pieces: tuple[Piece, ...], bounds: Bounds | None = None) -> Pattern:
+    def _pattern(self, axes: tuple[AxisPattern, ...], bounds: Bounds | None = None) -> Pattern:
         """With `bounds`, it reads nothing outside them."""
-        lanes, each = self.job.lanes, [thawed(piece.entries, 3) for piece in pieces]
-        self.effort.on_entries(math.prod(map(len, each)))
-        entries = (_sums(each, 3) // (lanes.target, 1, 1)).T
-        length = max(piece.length for piece in pieces) // lanes.target
-        if self.job.phases:
-            return self._drafted(entries, length, bounds)
-        cover = terms.cover(entries, length, lanes, bounds, self.effort)
-        return Pattern(cover.shuffled, self._vectors(cover, lanes, self.job.copies), len(cover.source))
+        lanes, each = self.problem.lanes, [rows(axis.entries, 3) for axis in axes]
+        self.time.spend_sorting(math.prod(map(len, each)))
+        entries = (_outer_sum(each, 3) // (lanes.target, 1, 1)).T
+        length = max(axis.length for axis in axes) // lanes.target
+        if self.problem.phased:
+            return self._by_phase(entries, length, bounds)
+        cover = loads.cover(entries, length, lanes, bounds, self.time)
+        return Pattern(cover.shuffled, self._vectors(cover, lanes, self.problem.copies), len(cover.source))
 
-    def _drafted(self, entries: np.ndarray, length: int, bounds: Bounds | None) -> Pattern:
-        """Pixels a stride apart have neighbouring taps, so a draft that joins them fills its terms."""
-        lanes, copying, phase = self.job.lanes, records.copy_lanes(self.job.lanes.target), 0
-        for step, size, stride in self.job.phases:
-            phase = phase * stride + entries[0] // step % size % stride
+    def _by_phase(self, entries: np.ndarray, length: int, bounds: Bounds | None) -> Pattern:
+        """Pixels a stride apart have neighbouring taps, so sorting the pixels by phase fills the loads."""
+        lanes, copying, phase = self.problem.lanes, records.copy_lanes(self.problem.lanes.target), 0
+        for dim in self.problem.phased:
+            extent, (step,) = dim.loop
+            phase = phase * dim.phases + entries[0] // (step // lanes.target) % extent % dim.phases
         keys, entries[0] = np.unique(phase * length + entries[0], return_inverse=True)
-        drafted = max(len(keys), lanes.number)
-        room = ceil_div(drafted * lanes.target + SHUFFLE_BYTES, LINE) * LINE
-        self.longest_draft = max(self.longest_draft, room)
-        cover = terms.cover(entries, drafted, lanes, bounds, self.effort)
-        moved = np.stack([keys % length, np.arange(len(keys)) * lanes.target, 0 * keys])
-        mix = terms.cover(moved, length, copying, (0, room), self.effort)
-        vectors, mixed = self._vectors(cover, lanes, False), self._vectors(mix, copying, True)
-        return Pattern(cover.shuffled, vectors, len(cover.source), mixed, len(mix.source), room)
+        buffered = max(len(keys), lanes.number)
+        room = ceil_div(buffered * lanes.target + SHUFFLE_BYTES, LINE) * LINE
+        self.buffer_bytes = max(self.buffer_bytes, room)
+        first = loads.cover(entries, buffered, lanes, bounds, self.time)
+        moves = np.stack([keys % length, np.arange(len(keys)) * lanes.target, 0 * keys])
+        second = loads.cover(moves, length, copying, (0, room), self.time)
+        vectors, interleave = self._vectors(first, lanes, False), self._vectors(second, copying, True)
+        return Pattern(first.shuffled, vectors, len(first.source), interleave, len(second.source), room)
 
-    def _taps(self, pieces: tuple[Piece, ...]) -> tuple[Listed, int]:
-        """Those after the first, which lies at offset zero; and the offset of its weight."""
-        each = [thawed(piece.entries, 3)[:, 1:] for piece in pieces]
-        self.effort.on_taps(math.prod(map(len, each)))
-        taps = _sums([*each, np.array([[0, self.job.origin[2]]])], 2)
-        start, stop = self.add(taps[1:])
-        return Listed(start, stop, 0, int(taps[:, 0].max()), len(taps)), int(taps[0, 1])
+    def _taps(self, axes: tuple[AxisPattern, ...]) -> tuple[RecordList, int]:
+        """The first tap lies at offset zero and is not stored: the offset of its weight is returned."""
+        each = [rows(axis.entries, 3)[:, 1:] for axis in axes]
+        self.time.spend(20 + 0.1 * math.prod(map(len, each)))
+        taps = _outer_sum([*each, np.array([[0, self.problem.origin[2]]])], 2)
+        start, stop = self.add_list(taps[1:])
+        return RecordList(start, stop, 0, int(taps[:, 0].max()), len(taps)), int(taps[0, 1])
 
-    def _places(self, *each: bytes) -> tuple[Listed, np.ndarray]:
-        """In blocks, of which the last is filled up with repeats; and their offsets in the target."""
-        places = _sums([thawed(places, 2) for places in each], 2)
-        blocks = ceil_div(len(places), TOGETHER)
-        order = places[:, 0].argsort().take(np.arange(blocks * TOGETHER), mode="clip")
-        start, stop = self.add(places[order].reshape(blocks, TOGETHER, 2).transpose(0, 2, 1))
-        return Listed(start, stop, int(places[:, 1].min()), int(places[:, 1].max()), blocks), places[:, 0]
+    def _sites(self, *axes: bytes) -> tuple[RecordList, np.ndarray]:
+        """In blocks of `UNROLL`, the last filled up with repeats; and their offsets in the target."""
+        sites = _outer_sum([rows(axis, 2) for axis in axes], 2)
+        blocks = ceil_div(len(sites), UNROLL)
+        order = sites[:, 0].argsort().take(np.arange(blocks * UNROLL), mode="clip")
+        start, stop = self.add_list(sites[order].reshape(blocks, UNROLL, 2).transpose(0, 2, 1))
+        return RecordList(start, stop, int(sites[:, 1].min()), int(sites[:, 1].max()), blocks), sites[:, 0]

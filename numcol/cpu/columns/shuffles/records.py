@@ -1,7 +1,7 @@
-"""What the kernel reads in its table. Offsets count bytes; those of lists, from the table's start.
+"""What the interpreter reads in its table. Offsets count bytes; those of lists, from the table's start.
 
-A *pattern* says how one unbroken piece of the target is made: for each of its vectors, which *terms* to load
-from the source, and which lanes of each to keep. A *move* applies one pattern at a list of *places*.
+A *pattern* says how one contiguous piece of the target is made: for each of its vectors, which *loads* to do
+from the source, and which lanes of each to keep. An *instruction* applies one pattern at a list of *sites*.
 """
 
 from typing import NamedTuple
@@ -11,55 +11,55 @@ from numcol.core.dtypes import Reduction
 from numcol.jit import host
 
 AVAILABLE = host.VECTOR_BYTES > 16
-# With VBMI a shuffle draws on a whole vector, and the sign bit of an index keeps its byte, as in a mask.
-# With AVX2 it draws on sixteen bytes, and the sign bit clears.
+# VBMI's vpermb draws on a whole vector, and we use an index's sign bit to keep its byte, as in a mask.
+# AVX2's vpshufb draws on sixteen bytes, and the sign bit clears.
 VBMI = host.VECTOR_BYTES == 64 and "avx512vbmi" in host.FEATURES
 VECTOR_BYTES, SHUFFLE_BYTES = (64, 64) if VBMI else (32, 16)
 
-TOGETHER = 4  # places that share each term's mask and bookkeeping; four sums hide an addition's latency
-FETCHED = 4  # neighbouring cache lines to which one entry of a list refers; it has a byte for each
+UNROLL = 4  # sites that share each load's mask and bookkeeping; four sums hide an addition's latency
+PREFETCH_LINES = 4  # consecutive cache lines for each entry of a prefetch list, and the bytes of that entry
 
 
 class Header(NamedTuple):
     tiles: int
-    first_tile: int  # in words, as are a tile's moves
+    first_tile: int  # in words, as are a tile's `start` and `stop`
     fill: int
 
 
 class Tile(NamedTuple):
-    first_move: int
-    stop_move: int
-    steps: int  # at which its moves prefetch: each vector of a copy, and each term of a reduction
-    lines: int  # a list of the cache lines that it touches: twice the first line, plus one in the target
+    start: int  # its instructions
+    stop: int
+    steps: int  # how often they prefetch: at each vector of a copy, and at each load of a reduction
+    lines: int  # its prefetch list. An entry is twice a line's number, plus one if it lies in the target
     lines_stop: int
     source: int
     target: int
 
 
-class Move(NamedTuple):
-    shuffled: int  # or else each term's entries lie in their lanes already
+class Instruction(NamedTuple):
+    shuffled: int  # or else each load's entries lie in their lanes already, and are only masked
     vectors: int
     vectors_stop: int
-    mixed: int  # a second pattern. If there is one, the first makes a draft, which this one puts in order
-    mixed_stop: int
-    draft: int  # the bytes of scratch memory for each place
-    weight: int  # added to each term's
-    taps: int  # every term is loaded again at each of these offsets
+    interleave: int  # a second pattern. With one, the first writes by phase to a buffer, which this reorders
+    interleave_stop: int
+    buffer_bytes: int  # of scratch memory for each site
+    weight: int  # added to each load's
+    taps: int  # every load is repeated at each of these offsets
     taps_stop: int
-    places: int  # the target's offsets of `TOGETHER` places, then the source's, and so on
-    places_stop: int
+    sites: int  # the target's offsets of `UNROLL` sites, then the source's, and so on
+    sites_stop: int
 
 
 class Vector(NamedTuple):
-    """A pattern's last moves back to end with it. It is listed first, so the one before mends the overlap."""
+    """A pattern's last vector overlaps the one before. It is listed first, so that one overwrites it."""
 
     target: int
-    terms: int
-    terms_stop: int
+    loads: int
+    loads_stop: int
     extra: int  # a copy's fill values; for a reduction, the mask of the lanes that do not overlap
 
 
-class Term(NamedTuple):
+class Load(NamedTuple):
     source: int
     mask: int  # or a shuffle's indices
     weight: int
@@ -71,11 +71,11 @@ class Tap(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """The elements of a vector, and the bytes that each has at every stage."""
+    """The number of elements in a vector, and the bytes of one at each stage."""
 
     number: int
     source: int
-    total: int
+    total: int  # as an accumulator
     target: int
     shuffled: int
     shift: int = 0  # where in its shuffled lane an element lands
@@ -86,7 +86,7 @@ def copy_lanes(itemsize: int) -> Lanes:
 
 
 def reduction_lanes(reduction: Reduction) -> Lanes:
-    """A shuffle widens integers for nothing. A signed one goes to its lane's top, and is shifted down."""
+    """A shuffle widens integers for free. A signed one goes to its lane's top, and is shifted down."""
     source, total = reduction.source.itemsize, reduction.accumulator.itemsize
     widens = reduction.source.kind in "iu" and dtypes.is_integer(reduction.accumulator)
     shuffled = total if widens and not reduction.counted and not reduction.imaginary else source

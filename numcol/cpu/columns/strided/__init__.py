@@ -1,1 +1,4 @@
-"""im2col and col2im by programs of strided loops over contiguous runs."""
+"""im2col and col2im as strided loops over contiguous runs.
+
+The planners `im2col`, `gather` and `scatter` write programs of `instructions`, which the `interpreter` runs.
+"""

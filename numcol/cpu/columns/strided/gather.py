@@ -1,7 +1,7 @@
 """col2im by gathering, where neighbouring pixels have neighbouring taps: no scratch memory, and one pass.
 
-Along each axis a tile's pixels fall into *groups* that have the same taps, and each combination of groups is
-one move. Along the runs, masks take the place of groups, so that a run is never cut short.
+Along each outer axis a tile's pixels fall into *groups* that have the same taps, and each combination of
+groups is one instruction. Along the runs, masks take the place of groups, so that a run is never cut short.
 """
 
 import functools
@@ -13,37 +13,36 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core import indexmath
+from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, steps_within
-from numcol.core.tiles import Unsuitable, contiguous_bytes
-from numcol.cpu.columns import budget, geometry, pixel_tiles
+from numcol.core.tiles import Unsuitable
+from numcol.cpu.columns import budget, geometry, partition
 from numcol.cpu.columns.budget import Choice
-from numcol.cpu.columns.strided import gather_microkernel as taps
-from numcol.cpu.columns.strided import instructions as moves
-from numcol.cpu.columns.strided import interpreter, staging
-from numcol.cpu.columns.strided.gather_microkernel import Tap
-from numcol.cpu.columns.strided.instructions import Loop, Program
-from numcol.cpu.columns.strided.staging import Segment
+from numcol.cpu.columns.geometry import Segment
+from numcol.cpu.columns.strided import instructions as isa
+from numcol.cpu.columns.strided import interpreter
+from numcol.cpu.columns.strided.gather_microkernel import Tap, block_widths, tap_lists
 from numcol.cpu.runtime import threads
-from numcol.jit import host, tables
+from numcol.jit import host
 from numcol.ops.columns.plan import Axis, Plan, image_order
 
-_MOST_TAPS = 64  # on one pixel
+_MOST_TAPS = 64  # on one pixel; padding may add as many again, and a signed byte still counts them
 # How many streams a core reads at once at full speed, as measured on Xeons with AVX-512 and on Zen 3.
 _MOST_STREAMS = 64 if host.VECTOR_BYTES == 64 else 18
-# A stride's phases take turns, so each reads scattered runs of channels. Zen 3 is slow at that.
+# With channels last, a stride makes each group read scattered runs of channels. Zen 3 is slow at that.
 _SKIPS_WELL = host.VECTOR_BYTES == 64
 _SHORT_ROW = 24  # pixels; with shorter rows the groups skip about in memory, and scattering does not
-_SHORT_RUN = 256  # bytes; memory serves such pieces poorly unless they are asked for in order
-_MOST_MOVES = 256  # in one tile
+_SHORT_RUN = 256  # bytes; memory serves such pieces poorly unless they are prefetched in order
+_MOST_INSTRUCTIONS = 256  # in one tile, to bound planning
 _LONGEST_MASK = 1024  # pixels, so that the masks of a row stay in the first-level cache
-_SMALL_PLANE = 256  # pixels; a plane needs a mask for every tap
-_TILE_BYTES = 512 << 10  # the moves of one tile share cache lines, which must last from one to the next
+_SMALL_PLANE = 256  # pixels; a plane that is one run needs a mask for every tap
+_TILE_BYTES = 512 << 10  # a tile's instructions share cache lines, which must last from one to the next
 _ORIGIN = np.array([Tap(0, 0, 0, 0)], np.int64)
 
 
-class _Stretch(NamedTuple):
-    """One tap of neighbouring windows, and the pixel on which the first of them lands."""
+class _TapRange(NamedTuple):
+    """One tap of consecutive windows. That of the first lands on `pixel`."""
 
     pixel: int
     tap: int
@@ -55,11 +54,11 @@ class _Kind(NamedTuple):
     """A tile along one axis."""
 
     pixels: int
-    stretches: tuple[_Stretch, ...]
+    ranges: tuple[_TapRange, ...]
 
 
 class _Group(NamedTuple):
-    """Pixels a stride apart that have the same taps, and those of the first."""
+    """Pixels a stride apart that have the same taps. The taps' offsets are those for the first `pixel`."""
 
     pixel: int
     pixels: int
@@ -67,7 +66,7 @@ class _Group(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """Neighbouring pixels. A phase maps the (source, weight) offsets of its first pixel's taps to masks."""
+    """Contiguous pixels. For each phase, a tap's (source, weight) offsets map to the pixels that have it."""
 
     pixel: int
     length: int  # of a phase
@@ -77,80 +76,73 @@ class _Run(NamedTuple):
 def _kind(axis: Axis, low: int, high: int, padding: Sequence[Segment]) -> tuple[_Kind, int]:
     if sum(segment.length for segment in padding) > _MOST_TAPS:
         raise Unsuitable
-    found = []
-    shown = [pixel_tiles.showing(segment, low, high) for segment in padding]
+    found, parts = [], [geometry.clip(segment, low, high) for segment in padding]
     for tap in range(axis.kernel):
         start = indexmath.place(0, tap, axis.stride, axis.dilation) - axis.before
         first, stop = steps_within(start, axis.stride, low, high, axis.windows)
         if first < stop:
-            found.append(_Stretch(start + first * axis.stride - low, tap, first, stop - first))
-        for part in shown:
-            ends = part.position, part.position + part.length
-            for window in range(*steps_within(start, axis.stride, *ends, axis.windows)):
-                pixel = part.pixel + part.slope * (start + window * axis.stride - part.position)
-                found.append(_Stretch(pixel - low, tap, window, 1))
-    budget.spend(2 * axis.kernel * (1 + len(shown)) + 3 * len(found))
-    base = min((stretch.window for stretch in found), default=0)
-    return _Kind(high - low, tuple(stretch._replace(window=stretch.window - base) for stretch in found)), base
+            found.append(_TapRange(start + first * axis.stride - low, tap, first, stop - first))
+        for at, length, pixel, slope in parts:
+            for window in range(*steps_within(start, axis.stride, at, at + length, axis.windows)):
+                found.append(
+                    _TapRange(pixel + slope * (start + window * axis.stride - at) - low, tap, window, 1)
+                )
+    budget.spend(2 * axis.kernel * (1 + len(parts)) + 3 * len(found))
+    base = min((each.window for each in found), default=0)
+    return _Kind(high - low, tuple(each._replace(window=each.window - base) for each in found)), base
 
 
-def _offsets(axis: Axis, stretch: _Stretch, pixel: int) -> tuple[int, int]:
-    """Where a pixel's tap and its weight would lie if the stretch went on that far."""
-    window = stretch.window + (pixel - stretch.pixel) // axis.stride
-    return stretch.tap * axis.tap_step + window * axis.window_step, stretch.tap * axis.tap_weight_step
+def _offsets(axis: Axis, taps: _TapRange, pixel: int) -> tuple[int, int]:
+    """Where a pixel's tap and its weight would lie if the range went on that far."""
+    window = taps.window + (pixel - taps.pixel) // axis.stride
+    return taps.tap * axis.tap_step + window * axis.window_step, taps.tap * axis.tap_weight_step
 
 
-def _taps(axis: Axis, stretches: Sequence[_Stretch], pixel: int, short: bool) -> list[Tap]:
-    """With `short` runs, each tap prefetches its like in the newest window: memory then sees one stream."""
-    offsets = [_offsets(axis, stretch, pixel) for stretch in stretches]
-    within = [stretch.tap * axis.tap_step for stretch in stretches]
-    newest = max((source - tap for (source, _), tap in zip(offsets, within, strict=True)), default=0)
+def _taps(axis: Axis, ranges: Sequence[_TapRange], pixel: int, short: bool) -> list[Tap]:
+    """With `short` runs, each tap prefetches the same tap of the last window: memory then sees one stream."""
+    offsets = [_offsets(axis, each, pixel) for each in ranges]
+    within = [each.tap * axis.tap_step for each in ranges]
+    last = max((source - tap for (source, _), tap in zip(offsets, within, strict=True)), default=0)
     return [
-        Tap(source, 0, weight, newest + tap if short and not staging.taps_outside(axis) else source)
+        Tap(source, 0, weight, last + tap if short and not geometry.is_tap_major(axis) else source)
         for (source, weight), tap in zip(offsets, within, strict=True)
     ]
 
 
-def _summed(first: np.ndarray, second: Sequence[Tap]) -> np.ndarray:
+def _outer_sum(first: np.ndarray, second: Sequence[Tap]) -> np.ndarray:
     """Every sum of one tap from each, as rows."""
-    width = len(Tap._fields)
-    listed = np.fromiter(itertools.chain(*second), np.int64).reshape(-1, width)
-    return (first[:, None] + listed).reshape(-1, width)
+    listed = np.fromiter(itertools.chain(*second), np.int64).reshape(-1, first.shape[1])
+    return (first[:, None] + listed).reshape(-1, first.shape[1])
 
 
 def _groups(axis: Axis, kind: _Kind, short: bool) -> Iterator[_Group]:
     stride = axis.stride
-    budget.spend(min(stride, kind.pixels) * (3 + 0.1 * len(kind.stretches)))
+    budget.spend(min(stride, kind.pixels) * (3 + 0.1 * len(kind.ranges)))
     for phase in range(min(stride, kind.pixels)):
         ends = {
-            each: each.pixel + each.windows * stride
-            for each in kind.stretches
-            if each.pixel % stride == phase
+            each: each.pixel + each.windows * stride for each in kind.ranges if each.pixel % stride == phase
         }
         end = phase + ceil_div(kind.pixels - phase, stride) * stride
-        for low, high in itertools.pairwise(
-            sorted({phase, end, *(each.pixel for each in ends), *ends.values()})
-        ):
+        cuts = sorted({phase, end, *(each.pixel for each in ends), *ends.values()})
+        for low, high in itertools.pairwise(cuts):
             found = [each for each in ends if each.pixel <= low < ends[each]]
             budget.spend(5 + 0.1 * len(ends) + 1.5 * len(found))
             yield _Group(low, (high - low) // stride, _taps(axis, found, low, short))
 
 
 def _run(axis: Axis, kind: _Kind, pixel: int, length: int) -> _Run:
-    budget.spend(10 + 12 * len(kind.stretches))
+    budget.spend(10 + 12 * len(kind.ranges))
     run = _Run(pixel, length, [{} for _ in range(axis.stride)])
-    for stretch in kind.stretches:
-        index, phase = divmod(stretch.pixel - pixel, axis.stride)
-        if index < length and index + stretch.windows > 0:
-            mask = run.phases[phase].setdefault(
-                _offsets(axis, stretch, pixel + phase), np.zeros(length, bool)
-            )
-            mask[max(index, 0) : index + stretch.windows] = True
+    for each in kind.ranges:
+        index, phase = divmod(each.pixel - pixel, axis.stride)
+        if index < length and index + each.windows > 0:
+            mask = run.phases[phase].setdefault(_offsets(axis, each, pixel + phase), np.zeros(length, bool))
+            mask[max(index, 0) : index + each.windows] = True
     return run
 
 
-def _stacked(rows: _Run, row: _Run) -> _Run:
-    """The run that covers a whole plane."""
+def _plane(rows: _Run, row: _Run) -> _Run:
+    """The run that covers all the rows of a plane."""
     masks = {
         (above + source, outer + weight): np.outer(first, second).ravel()
         for (above, outer), first in rows.phases[0].items()
@@ -161,46 +153,33 @@ def _stacked(rows: _Run, row: _Run) -> _Run:
     return _Run(0, rows.length * row.length, [masks])
 
 
-def _reads_inside(axis: Axis) -> bool:
-    """Whether the entries that masks discard lie between real ones, so that a dense array holds them."""
+def _can_mask(axis: Axis, border: int) -> bool:
+    """Whether the entries that masks discard lie between real ones, so that dense columns hold them."""
+    if axis.padded and border != indexmath.CONSTANT:
+        return False
     kind, window = _kind(axis, 0, axis.size, [])
-    last_tap = (axis.kernel - 1) * axis.tap_step
+    last_tap, last = (axis.kernel - 1) * axis.tap_step, axis.size - 1
     low, high = min(last_tap, 0), max(last_tap, 0) + (axis.windows - 1) * axis.window_step
     return all(
-        low <= _offsets(axis, stretch, pixel)[0] + window * axis.window_step <= high
-        for stretch in kind.stretches
-        for pixel in (
-            stretch.pixel % axis.stride,
-            axis.size - 1 - (axis.size - 1 - stretch.pixel) % axis.stride,
-        )
+        low <= _offsets(axis, each, pixel)[0] + window * axis.window_step <= high
+        for each in kind.ranges
+        for pixel in (each.pixel % axis.stride, last - (last - each.pixel) % axis.stride)
     )
 
 
 def _run_axes(plan: Plan) -> list[int]:
     """The axes that a run covers, innermost first."""
-    axes = plan.axes
-    inner, *others = image_order(axes)
-    row = axes[inner]
+    inner, *others = image_order(plan.axes)
+    row = plan.axes[inner]
     if (row.pixel_step, row.window_step) != (plan.pixel_bytes, plan.cols_bytes) or row.stride > 2:
         raise Unsuitable
     if inner < len(plan.plain):
         return [inner]
-
-    def maskable(axis: Axis) -> bool:
-        return (plan.border == indexmath.CONSTANT or not axis.padded) and _reads_inside(axis)
-
-    digits = [
-        (d.step, axes[d.axis].kernel if d.is_tap else axes[d.axis].windows) for d in staging.cols_digits(axes)
-    ]
-    if contiguous_bytes(plan.cols_bytes, digits) != plan.entries * plan.cols_bytes or not maskable(row):
+    if not geometry.has_dense_cols(plan) or not _can_mask(row, plan.border):
         raise Unsuitable
-    for rows in (axes[index] for index in others[:1]):
-        continues = (rows.pixel_step, rows.window_step) == (
-            row.size * row.pixel_step,
-            row.size * row.window_step,
-        )
-        small = rows.size * row.size <= _SMALL_PLANE
-        if continues and small and rows.stride == row.stride == 1 and maskable(rows):
+    if others and (rows := plan.axes[others[0]]).size * row.size <= _SMALL_PLANE:
+        joins = (rows.pixel_step, rows.window_step) == (row.size * row.pixel_step, row.size * row.window_step)
+        if joins and rows.stride == row.stride == 1 and _can_mask(rows, plan.border):
             return [inner, others[0]]
     return [inner]
 
@@ -219,7 +198,7 @@ def _pays(plan: Plan, run_axes: Sequence[int]) -> bool:
 
 
 def _tile_extents(plan: Plan, run_axes: Sequence[int]) -> list[int]:
-    """Tiles are unbroken pieces of the image, but for a masked run that is too long."""
+    """Tiles are contiguous pieces of the image, unless a masked run would be too long."""
     moved = geometry.moved_bytes(plan)
     room = plan.pixels * min(threads.tile_bytes(moved), _TILE_BYTES) // moved
     extents = [1] * len(plan.axes)
@@ -235,87 +214,71 @@ def _tile_extents(plan: Plan, run_axes: Sequence[int]) -> list[int]:
 
 
 class _Writer:
+    """Emits the program of each kind of tile."""
+
     def __init__(self, plan: Plan, reduction: Reduction, run_axes: Sequence[int]) -> None:
         self.plan, self.reduction, self.run_axes = plan, reduction, run_axes
-        self.others = [index for index in range(len(plan.axes)) if index not in run_axes]
-        self.least = taps.widths(reduction)[-1]
+        self.outer = {index: axis for index, axis in enumerate(plan.axes) if index not in run_axes}
+        self.least = block_widths(reduction)[-1]
 
     def _runs(self, kinds: Sequence[_Kind]) -> list[_Run]:
         axes, inner = self.plan.axes, self.run_axes[0]
         length, odd = divmod(kinds[inner].pixels, axes[inner].stride)
         runs = [_run(axes[inner], kinds[inner], 0, length)]
         for outer in self.run_axes[1:]:
-            runs = [_stacked(_run(axes[outer], kinds[outer], 0, kinds[outer].pixels), runs[0])]
+            runs = [_plane(_run(axes[outer], kinds[outer], 0, kinds[outer].pixels), runs[0])]
         if runs[0].length < self.least or (odd and self.reduction.accumulate):
             raise Unsuitable
-        if odd:  # the last pixel has no partner, so a second run overlaps the first
+        if odd:  # the last pixel has no partner in the other phase, so a second run overlaps the first
             runs.append(_run(axes[inner], kinds[inner], kinds[inner].pixels - 2 * self.least, self.least))
         return runs
 
-    def __call__(self, program: Program, kinds: Sequence[_Kind]) -> None:
-        axes = [self.plan.axes[index] for index in self.others]
+    def __call__(self, asm: isa.Assembler, kinds: Sequence[_Kind]) -> None:
         short = kinds[self.run_axes[0]].pixels * self.plan.cols_bytes <= _SHORT_RUN
-        groups = [
-            list(_groups(axis, kinds[index], short)) for axis, index in zip(axes, self.others, strict=True)
-        ]
-        if math.prod(map(len, groups)) > _MOST_MOVES:
+        groups = [[*_groups(axis, kinds[index], short)] for index, axis in self.outer.items()]
+        if math.prod(map(len, groups)) > _MOST_INSTRUCTIONS:
             raise Unsuitable
         for run in self._runs(kinds):
             whole = all(mask.all() for phase in run.phases for mask in phase.values())
-            action = (
-                moves.GATHER_PAIRS if len(run.phases) > 1 else moves.GATHER if whole else moves.GATHER_MASKED
-            )
-            lists = [self._listed(program, phase, action != moves.GATHER) for phase in run.phases]
+            opcode = isa.GATHER_PAIRS if len(run.phases) > 1 else isa.GATHER if whole else isa.GATHER_MASKED
+            lists = [self._run_taps(asm, phase, opcode != isa.GATHER) for phase in run.phases]
             for chosen in itertools.product(*groups):
-                self._move(program, action, run, lists, list(zip(axes, chosen, strict=True)))
+                self._emit(asm, opcode, run, lists, chosen)
 
-    def _listed(self, program: Program, phase: dict[tuple[int, int], np.ndarray], masked: bool) -> list[Tap]:
+    def _run_taps(
+        self, asm: isa.Assembler, phase: dict[tuple[int, int], np.ndarray], masked: bool
+    ) -> list[Tap]:
         integer = f"i{self.reduction.accumulator.itemsize}"
         return [
-            Tap(source, program.data.add(-mask.astype(integer)) if masked else 0, weight, source)
+            Tap(source, asm.table.add(-mask.astype(integer)) if masked else 0, weight, source)
             for (source, weight), mask in phase.items()
         ]
 
-    def _move(
-        self,
-        program: Program,
-        action: int,
-        run: _Run,
-        lists: list[list[Tap]],
-        groups: Sequence[tuple[Axis, _Group]],
+    def _emit(
+        self, asm: isa.Assembler, opcode: int, run: _Run, lists: list[list[Tap]], groups: Sequence[_Group]
     ) -> None:
-        plan = self.plan
-        counts = [len(group.taps) for _, group in groups]
-        if (
-            math.prod(counts) * max(map(len, lists)) >= 2 * _MOST_TAPS
-        ):  # padding adds some; a byte counts them
+        if math.prod(len(group.taps) for group in groups) * max(map(len, lists)) >= 2 * _MOST_TAPS:
             raise Unsuitable
         budget.spend(5 * (len(groups) + len(lists)))
-        outer = functools.reduce(_summed, [group.taps for _, group in groups], _ORIGIN)
-        phases = [_summed(outer, each) for each in lists]
-        target = run.pixel * plan.pixel_bytes + sum(group.pixel * axis.pixel_step for axis, group in groups)
-        loops = [
-            Loop(group.pixels, axis.stride * axis.pixel_step, axis.window_step) for axis, group in groups
-        ]
-        sizes = len(phases) * plan.pixel_bytes, plan.cols_bytes
-        program.append(
-            action, run.length, [(moves.TARGET, target), (moves.SOURCE, 0), (moves.WEIGHTS, 0)],
-            moves.coalesced(loops, by_source=False), sizes, sizes[0] + sum(map(len, phases)) * sizes[1],
-            program.data.add(taps.tap_lists(phases)),
-        )  # fmt: skip
+        outer = functools.reduce(_outer_sum, [group.taps for group in groups], _ORIGIN)
+        phases = [_outer_sum(outer, each) for each in lists]
+        target, loops = run.pixel * self.plan.pixel_bytes, []
+        for axis, group in zip(self.outer.values(), groups, strict=True):
+            target += group.pixel * axis.pixel_step
+            loops.append(LoopDim(group.pixels, (axis.stride * axis.pixel_step, axis.window_step, 0)))
+        operands = (isa.TARGET, target), (isa.SOURCE, 0), (isa.WEIGHTS, 0)
+        sizes = len(phases) * self.plan.pixel_bytes, self.plan.cols_bytes
+        work, taps = sizes[0] + sum(map(len, phases)) * sizes[1], asm.table.add(tap_lists(phases))
+        asm.emit(opcode, run.length, operands, isa.in_memory_order(loops), sizes, work, taps)
 
 
 def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
-    if any(axis.kernel > _MOST_TAPS for axis in plan.spatial):
-        raise Unsuitable
-    run_axes = _run_axes(plan)
-    if not _pays(plan, run_axes):
+    if any(axis.kernel > _MOST_TAPS for axis in plan.spatial) or not _pays(plan, run_axes := _run_axes(plan)):
         raise Unsuitable
     writer = _Writer(plan, reduction, run_axes)
     tiles = [
-        pixel_tiles.axis_tiles(axis, extent, plan.border, _kind, 2 * writer.least if index in run_axes else 1)
+        partition.pixel_tiles(axis, extent, plan.border, _kind, 2 * writer.least if index in run_axes else 1)
         for index, (axis, extent) in enumerate(zip(plan.axes, _tile_extents(plan, run_axes), strict=True))
     ]
-    origin = plan.cols_start, 0, plan.weights_start
-    table = moves.assemble(tiles, writer, (*tables.element_words(fill), 0, 0), origin)
-    return interpreter.launcher(interpreter.reducing(reduction), table, 0, geometry.moved_bytes(plan))
+    code = isa.assemble(tiles, writer, isa.header_constants(fill), (plan.cols_start, 0, plan.weights_start))
+    return interpreter.launcher(interpreter.reducing(reduction), code, geometry.moved_bytes(plan))

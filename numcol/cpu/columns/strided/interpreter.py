@@ -1,65 +1,61 @@
-"""The CPU's fast kernel. A thread owns a range of tiles, and runs each one's program of moves.
+"""The kernel that runs `instructions`. A thread owns a range of tiles, and runs each one's program.
 
 Only the dtypes are compiled in: one kernel serves every window, image, layout and pad mode.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import types
 
 from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.budget import Choice
 from numcol.cpu.columns.strided import gather_microkernel, microkernels, transpose
-from numcol.cpu.columns.strided import instructions as moves
-from numcol.cpu.columns.strided.instructions import (
-    FIXED_LOOPS,
-    INNER_LOOPS,
-    LOOP_WORDS,
-    MOVE_WORDS,
-    TILE_WORDS,
-)
-from numcol.cpu.columns.strided.microkernels import Box
+from numcol.cpu.columns.strided import instructions as isa
+from numcol.cpu.columns.strided.instructions import FIXED_LOOPS, INSTRUCTION_WORDS, LOOP_WORDS, TILE_WORDS
 from numcol.cpu.primitives.loops import first_match
 from numcol.cpu.primitives.simd import fence
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import host, tables
-from numcol.jit.primitives import I64, Value, compiled_only, primitive, rename, typed
-from numcol.jit.tables import FIRST_RECORD
+from numcol.jit.primitives import I64, Value, compiled_only, rename, typed
+from numcol.jit.tables import FIRST_RECORD, word
 
-_BYTE_CYCLES = 0.023  # for coming from the last-level cache
-# More as a call grows to `_FAR_BYTES`, where patterns' prefetching beats the hardware's: on Zen 4, but not on
-# Zen 3 or Xeons.
+_BYTE_CYCLES = 0.023  # for a byte from the last-level cache
+# Added in full for a call of `_FAR_BYTES`, where the shuffle path's prefetching beats the hardware's: on
+# Zen 4, but not on Zen 3 or Xeons.
 _FAR_BYTE_CYCLES, _FAR_BYTES = 0.072 * (host.IS_AMD and host.VECTOR_BYTES == 64), 32 << 20
 
-_read_header, _read_tile = tables.reader(moves.Header), tables.reader(moves.Tile)
-_read_move, _read_loop = tables.reader(moves.Move), tables.reader(moves.Loop)
-
-# For each action, its microkernel, and the constants that follow (builder, box) among its arguments.
-Actions = dict[int, tuple[Callable[..., None], *tuple[Any, ...]]]
+# For each opcode, its microkernel, and the constants that follow (builder, args) among its arguments.
+Microkernels = dict[int, tuple[Callable[..., None], *tuple[Any, ...]]]
 
 
-@primitive(typed(types.none), fence)
-def _fence() -> None:
-    """Python's own stores need none."""
+class _Steps(NamedTuple):
+    target: int
+    source: int
+    extra: int
 
 
-def _kernel(actions: Actions, *name: object) -> Compiled:
-    def emit(builder: Any, table: Value, at: Value, run: Value, times: Value, *addresses: Value) -> None:
-        count = MOVE_WORDS + INNER_LOOPS * LOOP_WORDS
+_read_header, _read_tile = tables.reader(isa.Header), tables.reader(isa.Tile)
+_read_instruction, _read_steps = tables.reader(isa.Instruction), tables.reader(_Steps)
+_fence = compiled_only(typed(types.none), fence)
+
+
+def _kernel(by_opcode: Microkernels, *name: object) -> Compiled:
+    def emit(builder: Any, table: Value, at: Value, run: Value, extent: Value, *addresses: Value) -> None:
+        count = INSTRUCTION_WORDS + isa.INNER_LOOPS * LOOP_WORDS
         words = [tables.emit_word(builder, table, builder.add(at, I64(index))) for index in range(count)]
-        move = moves.Move._make(words[:MOVE_WORDS])
-        loops = [words[start : start + LOOP_WORDS] for start in range(MOVE_WORDS, count, LOOP_WORDS)]
-        loops[0][0] = times
-        box = Box(run, loops, list(addresses), [move.target_ahead, move.source_ahead], table, move.taps)
+        op = isa.Instruction._make(words[:INSTRUCTION_WORDS])
+        loops = [words[start : start + LOOP_WORDS] for start in range(INSTRUCTION_WORDS, count, LOOP_WORDS)]
+        loops[0][0] = extent
+        args = microkernels.Args(run, loops, [*addresses], [op.target_ahead, op.source_ahead], table, op.taps)
         with first_match(builder) as case:
-            for code, (microkernel, *constants) in actions.items():
-                with case(builder.icmp_signed("==", move.action, I64(code))):
-                    microkernel(builder, box, *constants)
+            for opcode, (microkernel, *constants) in by_opcode.items():
+                with case(builder.icmp_signed("==", op.opcode, I64(opcode))):
+                    microkernel(builder, args, *constants)
 
-    perform = compiled_only(typed(types.none, *[types.int64] * 7), emit)
+    dispatch = compiled_only(typed(types.none, *[types.int64] * 7), emit)
 
     def kernel(
         table: int, source: int, target: int, weights: int, scratch: int, thread: int, threads: int
@@ -72,69 +68,64 @@ def _kernel(actions: Actions, *name: object) -> Compiled:
             at = tile.start if tile.setup == program else tile.setup
             program = tile.setup
             while at < tile.stop:
-                move = _read_move(table, at)
-                outer = at + MOVE_WORDS + FIXED_LOOPS * LOOP_WORDS
-                fixed = _read_loop(table, outer - LOOP_WORDS)
-                for turn in range(move.outer_times):
-                    to = buffers[move.target_buffer] + move.target
-                    read = buffers[move.source_buffer] + move.source
-                    extra = buffers[move.extra_buffer] + move.extra
-                    rest = turn
-                    for level in range(move.outer_loops):
-                        loop = _read_loop(table, outer + level * LOOP_WORDS)
-                        step, rest = rest % loop.times, rest // loop.times
-                        to, read, extra = (
-                            to + step * loop.target,
-                            read + step * loop.source,
-                            extra + step * loop.extra,
-                        )
-                    run, times = move.run, _read_loop(table, at + MOVE_WORDS).times
-                    for _ in range(fixed.times):
-                        perform(table, at, run, times, to, read, extra)
-                        run, times = run + move.run_growth, times + move.loop_growth
-                        to, read, extra = to + fixed.target, read + fixed.source, extra + fixed.extra
-                at = outer + move.outer_loops * LOOP_WORDS
+                op = _read_instruction(table, at)
+                outer = at + INSTRUCTION_WORDS + FIXED_LOOPS * LOOP_WORDS
+                repeats, last = word(table, outer - LOOP_WORDS), _read_steps(table, outer - LOOP_WORDS + 1)
+                for iteration in range(op.outer_extent):
+                    to, read = buffers[op.target_buffer] + op.target, buffers[op.source_buffer] + op.source
+                    extra, rest = buffers[op.extra_buffer] + op.extra, iteration
+                    for level in range(op.outer_loops):
+                        loop = outer + level * LOOP_WORDS
+                        extent, steps = word(table, loop), _read_steps(table, loop + 1)
+                        i, rest = rest % extent, rest // extent
+                        to, read = to + i * steps.target, read + i * steps.source
+                        extra += i * steps.extra
+                    run, first_extent = op.run, word(table, at + INSTRUCTION_WORDS)
+                    for _ in range(repeats):
+                        dispatch(table, at, run, first_extent, to, read, extra)
+                        run, first_extent = run + op.run_growth, first_extent + op.loop_growth
+                        to, read, extra = to + last.target, read + last.source, extra + last.extra
+                at = outer + op.outer_loops * LOOP_WORDS
         _fence()
 
     return compile_function(rename(kernel, *name), light=True)
 
 
-def launcher(kernel: Compiled, table: moves.Table, scratch: int, moved_bytes: int) -> Choice:
-    bound = threads.launcher(kernel, table.words, scratch, table.tiles, moved_bytes)
+def launcher(kernel: Compiled, code: isa.Assembled, moved_bytes: int) -> Choice:
+    bound = threads.launcher(kernel, code.table, code.scratch, code.tiles, moved_bytes)
     each = _BYTE_CYCLES + _FAR_BYTE_CYCLES * min(moved_bytes / _FAR_BYTES, 1)
-    return Choice(bound, table.cycles + each * moved_bytes)
+    return Choice(bound, code.cycles + each * moved_bytes)
 
 
-def _rearranging(itemsize: int) -> Actions:
-    actions: Actions = {moves.FILL: (microkernels.fill, itemsize)}
-    for index, block in enumerate(transpose.blocks(itemsize)):
-        actions[moves.FIRST_TRANSPOSE + index] = transpose.transpose, block, itemsize
-    return actions
+def _common(itemsize: int) -> Microkernels:
+    blocks = enumerate(transpose.blocks(itemsize), isa.FIRST_TRANSPOSE)
+    transposes: Microkernels = {opcode: (transpose.transpose, block, itemsize) for opcode, block in blocks}
+    return {isa.FILL: (microkernels.fill, itemsize), **transposes}
 
 
 @functools.cache
 def copying(itemsize: int) -> Compiled:
     """The kernel for programs that only move bits."""
-    actions: Actions = {
-        moves.COPY: (microkernels.copy,),
-        moves.COPY_MASKED: (microkernels.copy_masked,),
-        moves.STREAM: (microkernels.stream,),
+    own: Microkernels = {
+        isa.COPY: (microkernels.copy,),
+        isa.COPY_MASKED: (microkernels.copy_masked,),
+        isa.STREAM: (microkernels.stream,),
     }
-    return _kernel(actions | _rearranging(itemsize), itemsize)
+    return _kernel(own | _common(itemsize), itemsize)
 
 
 @functools.lru_cache(maxsize=None, typed=True)
 def reducing(reduction: Reduction) -> Compiled:
-    actions: Actions = {
-        moves.REDUCE: (microkernels.reduce, reduction, False),
-        moves.GATHER: (gather_microkernel.gather, reduction, False, 1),
-        moves.GATHER_MASKED: (gather_microkernel.gather, reduction, True, 1),
-        moves.GATHER_PAIRS: (gather_microkernel.gather, reduction, True, 2),
-        moves.FINISH: (microkernels.finish, reduction),
-        moves.MERGE: (microkernels.merge, reduction, False),
+    own: Microkernels = {
+        isa.REDUCE: (microkernels.reduce, reduction, False),
+        isa.GATHER: (gather_microkernel.gather, reduction, False, 1),
+        isa.GATHER_MASKED: (gather_microkernel.gather, reduction, True, 1),
+        isa.GATHER_PAIRS: (gather_microkernel.gather, reduction, True, 2),
+        isa.EPILOGUE: (microkernels.epilogue, reduction),
+        isa.MERGE: (microkernels.merge, reduction, False),
     }
     if reduction.weighted:
-        actions[moves.REDUCE_SPLAT] = microkernels.reduce, reduction, True
+        own[isa.REDUCE_SPLAT] = microkernels.reduce, reduction, True
     if reduction.counted:
-        actions[moves.MERGE_SPLAT] = microkernels.merge, reduction, True
-    return _kernel(actions | _rearranging(reduction.accumulator.itemsize), reduction)
+        own[isa.MERGE_SPLAT] = microkernels.merge, reduction, True
+    return _kernel(own | _common(reduction.accumulator.itemsize), reduction)

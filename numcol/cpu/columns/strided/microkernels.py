@@ -1,8 +1,8 @@
-"""Microkernels that work along runs of neighbouring elements.
+"""Microkernels that work along runs of contiguous elements.
 
 A run is covered by whole vectors, the last of which ends where the run ends and so overlaps the one before.
-That needs no masks and touches nothing outside the run. The last vector is computed first, so that an
-action which reads its target gives the overlap the same value twice.
+That needs no masks and touches nothing outside the run. The last vector is computed first, so that a
+microkernel which reads its target gives the overlap the same value twice.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,17 +21,17 @@ from numcol.jit.primitives import I32, I64, Value, splat
 
 # From here on, a copy spends a few more stores on its ends so that none in between splits a cache line.
 _LONG_RUN = 8 * LINE
-LEAST_FETCHED = 16  # narrower vectors would spend more on prefetching than on moving
+LEAST_PREFETCHED = 16  # narrower vectors would spend more on prefetching than on moving
 STREAMED_WORD, STREAMED_VECTOR = 4, 16  # the narrowest store that bypasses the cache, and the usual one
 
 
-class Box(NamedTuple):
-    """A move's operands at run time."""
+class Args(NamedTuple):
+    """A microkernel's arguments: an `Instruction`'s fields as LLVM values."""
 
     run: Value
-    loops: list[list[Value]]
+    loops: list[list[Value]]  # each an extent and its steps
     addresses: list[Value]  # target, source, extra
-    ahead: list[Value]  # how far on to prefetch the target and the source
+    ahead: list[Value]  # the prefetch distances of the target and the source
     table: Value
     taps: Value
 
@@ -40,48 +40,43 @@ class Box(NamedTuple):
 Compute = Callable[..., Value]
 
 
-def _powers_of_two(most: int) -> list[int]:
-    return [1 << power for power in range(most.bit_length())]
-
-
-def prefetch(builder: Any, box: Box, side: int, address: Value, length: int = 1) -> None:
-    """Asks for what the target (side 0) or the source (1) will need later."""
+def prefetch(builder: Any, args: Args, side: int, address: Value, length: int = 1) -> None:
+    """Prefetches `length` bytes ahead of an address in the target (side 0) or the source (1)."""
     for offset in range(0, length, LINE):
-        fetch_line(builder, builder.add(builder.add(address, box.ahead[side]), I64(offset)), side == 0)
+        fetch_line(builder, builder.add(builder.add(address, args.ahead[side]), I64(offset)), side == 0)
 
 
-def _sweep(
+def _vector_loop(
     builder: Any,
-    box: Box,
+    args: Args,
     sizes: Sequence[int],
     compute: Compute,
     widest: int,
     tuned: bool,
     fetched: Sequence[int] = (),
 ) -> None:
-    """Picks the vector width once for the whole box. A `tuned` action has code for every short length.
+    """Stores `compute` along every run, in a vector width that is picked once, outside the loops.
 
-    The operands in `fetched` are prefetched.
+    `sizes` are the operands' element sizes, and `widest` the most lanes. A `tuned` microkernel has unrolled
+    code for every short length. The operands in `fetched` are prefetched.
     """
 
     def fetch(addresses: list[Value], elements: int) -> None:
         for side in fetched:
-            if elements * sizes[side] >= LEAST_FETCHED:
-                prefetch(builder, box, side, addresses[side], elements * sizes[side])
+            if elements * sizes[side] >= LEAST_PREFETCHED:
+                prefetch(builder, args, side, addresses[side], elements * sizes[side])
 
     def shifted(addresses: list[Value], elements: Value) -> list[Value]:
-        return [
-            builder.add(at, builder.mul(elements, I64(size)))
-            for at, size in zip(addresses, sizes, strict=True)
-        ]
+        pairs = zip(addresses, sizes, strict=True)
+        return [builder.add(at, builder.mul(elements, I64(size))) for at, size in pairs]
 
     def cover(lanes: int, vectors: int | None) -> None:
-        before_last = builder.sub(box.run, I64(lanes))
-        with nest(builder, box.loops, box.addresses[: len(sizes)]) as first:
+        before_last = builder.sub(args.run, I64(lanes))
+        with nest(builder, args.loops, args.addresses[: len(sizes)]) as first:
             last = first if vectors == 1 else shifted(first, before_last)
             tail = compute(lanes, *last)
             if vectors is None:
-                times = builder.udiv(builder.sub(box.run, I64(1)), I64(lanes))
+                times = builder.udiv(builder.sub(args.run, I64(1)), I64(lanes))
                 with repeat(builder, times, first, [I64(lanes * size) for size in sizes]) as here:
                     fetch(here, lanes)
                     emit_store(builder, here[0], compute(lanes, *here))
@@ -98,7 +93,7 @@ def _sweep(
     if tuned:
         shapes += [(4 * widest + 1, max(widest, LINE // sizes[0]), None)]
         shapes += [((vectors - 1) * widest + 1, widest, vectors) for vectors in (4, 3)]
-        for lanes in reversed(_powers_of_two(widest)):
+        for lanes in reversed([1 << power for power in range(widest.bit_length())]):
             shapes += [(lanes + 1, lanes, 2), (lanes, lanes, 1)]
     else:
         shapes += [(lanes + 1, lanes, None) for lanes in sorted({widest, min(widest, 4), 1}, reverse=True)]
@@ -106,67 +101,65 @@ def _sweep(
     with first_match(builder) as case:
         for index, (shortest, lanes, vectors) in enumerate(shapes):
             if all(shortest < longer for longer, _, _ in shapes[:index]):
-                with case(builder.icmp_signed(">=", box.run, I64(shortest))):
+                with case(builder.icmp_signed(">=", args.run, I64(shortest))):
                     cover(lanes, vectors)
 
 
-def _copy_bytes(builder: Any, box: Box, operands: int, compute: Compute) -> None:
+def _copy_bytes(builder: Any, args: Args, operands: int, compute: Compute) -> None:
     def move(addresses: list[Value], offset: Value) -> None:
         here = [builder.add(address, offset) for address in addresses]
         emit_store(builder, here[0], compute(LINE, *here))
 
     with first_match(builder) as case:
-        with case(builder.icmp_signed(">=", box.run, I64(_LONG_RUN))):
-            last = builder.sub(box.run, I64(LINE))
-            with nest(builder, box.loops, box.addresses[:operands]) as first:
+        with case(builder.icmp_signed(">=", args.run, I64(_LONG_RUN))):
+            last = builder.sub(args.run, I64(LINE))
+            with nest(builder, args.loops, args.addresses[:operands]) as first:
                 move(first, I64(0))
                 head = builder.and_(builder.neg(first[0]), I64(LINE - 1))
-                with repeat(
-                    builder, builder.udiv(builder.sub(box.run, head), I64(LINE)), [head], [I64(LINE)]
-                ) as (at,):
+                lines = builder.udiv(builder.sub(args.run, head), I64(LINE))
+                with repeat(builder, lines, [head], [I64(LINE)]) as (at,):
                     for side in (0, 1):
-                        prefetch(builder, box, side, builder.add(first[side], at))
+                        prefetch(builder, args, side, builder.add(first[side], at))
                     move(first, at)
                 move(first, last)
         with case(None):
-            _sweep(builder, box, [1] * operands, compute, host.VECTOR_BYTES, tuned=True, fetched=[0])
+            _vector_loop(builder, args, [1] * operands, compute, host.VECTOR_BYTES, tuned=True, fetched=[0])
 
 
 def _bytes(builder: Any, address: Value, count: int) -> Value:
     return emit_load(builder, address, ir.VectorType(I64, count // 8) if count > 8 else ir.IntType(8 * count))
 
 
-def copy(builder: Any, box: Box) -> None:
+def copy(builder: Any, args: Args) -> None:
     """The run counts bytes."""
-    _copy_bytes(builder, box, 2, lambda count, target, source: _bytes(builder, source, count))
+    _copy_bytes(builder, args, 2, lambda count, target, source: _bytes(builder, source, count))
 
 
-def copy_masked(builder: Any, box: Box) -> None:
+def copy_masked(builder: Any, args: Args) -> None:
     """Copies the bytes that are set in `extra`, and zeroes the others. The run counts bytes."""
 
     def compute(count: int, target: Value, source: Value, mask: Value) -> Value:
         return builder.and_(_bytes(builder, source, count), _bytes(builder, mask, count))
 
-    _copy_bytes(builder, box, 3, compute)
+    _copy_bytes(builder, args, 3, compute)
 
 
-def fill(builder: Any, box: Box, itemsize: int) -> None:
-    """The source is one element."""
-    element = emit_load(builder, box.addresses[1], ir.IntType(8 * itemsize))
+def fill(builder: Any, args: Args, itemsize: int) -> None:
+    """Broadcasts the one element at the source."""
+    element = emit_load(builder, args.addresses[1], ir.IntType(8 * itemsize))
 
     def compute(lanes: int, target: Value) -> Value:
         return element if lanes == 1 else splat(builder, element, lanes)
 
-    _sweep(
-        builder, box, (itemsize,), compute, host.VECTOR_BYTES // itemsize if itemsize < 16 else 1, tuned=False
-    )
+    widest = host.VECTOR_BYTES // itemsize if itemsize < 16 else 1
+    _vector_loop(builder, args, (itemsize,), compute, widest, tuned=False)
 
 
-def stream(builder: Any, box: Box) -> None:
-    """Copies past the cache, which spares reading the target first. The run counts bytes, in whole words.
+def stream(builder: Any, args: Args) -> None:
+    """Copies with non-temporal stores. The run counts bytes, in whole words.
 
-    The processor joins these stores into whole lines as long as no ordinary store comes between them, so even
-    the ends of a run are streamed, a word at a time.
+    The processor combines these stores into whole lines as long as no ordinary store comes between them, so
+    even the ends of a run are streamed, a word at a time.
     """
     hint = builder.module.add_metadata([I32(1)])
 
@@ -178,7 +171,7 @@ def stream(builder: Any, box: Box) -> None:
             repeat(builder, groups, [start], [I64(size * times)]) as (group,),
         ):
             if times > 1:
-                prefetch(builder, box, 1, builder.add(source, group))
+                prefetch(builder, args, 1, builder.add(source, group))
             for index in range(times):
                 at = builder.add(group, I64(index * size))
                 value = _bytes(builder, builder.add(source, at), size)
@@ -187,14 +180,14 @@ def stream(builder: Any, box: Box) -> None:
                 store.set_metadata("nontemporal", hint)
         return builder.add(start, builder.mul(groups, I64(size * times)))
 
-    with nest(builder, box.loops, box.addresses[:2]) as (target, source):
+    with nest(builder, args.loops, args.addresses[:2]) as (target, source):
         done = part(I64(0), builder.and_(builder.neg(target), I64(STREAMED_VECTOR - 1)), STREAMED_WORD)
-        done = part(done, box.run, STREAMED_VECTOR, LINE // STREAMED_VECTOR)
-        part(part(done, box.run, STREAMED_VECTOR), box.run, STREAMED_WORD)
+        done = part(done, args.run, STREAMED_VECTOR, LINE // STREAMED_VECTOR)
+        part(part(done, args.run, STREAMED_VECTOR), args.run, STREAMED_WORD)
 
 
 def _numbers(builder: Any, address: Value, reduction: Reduction, lanes: int, one: bool = False) -> Value:
-    """Accumulators: as many as there are lanes, or `one` in all of them."""
+    """Loads a vector of accumulators, or broadcasts `one`."""
     element = casts.number_type(reduction.accumulator)
     if one:
         return splat(builder, emit_load(builder, address, element), lanes)
@@ -205,8 +198,8 @@ def _widest(reduction: Reduction) -> int:
     return host.VECTOR_BYTES // reduction.accumulator.itemsize
 
 
-def reduce(builder: Any, box: Box, reduction: Reduction, one_weight: bool) -> None:
-    """Takes entries of the columns into accumulators, times the weights in `extra` if there are any."""
+def reduce(builder: Any, args: Args, reduction: Reduction, one_weight: bool) -> None:
+    """Reduces entries of the columns into accumulators, times the weights in `extra` if there are any."""
 
     def compute(lanes: int, totals: Value, taps: Value, weights: Value = None) -> Value:
         bits = emit_load(builder, taps, ir.VectorType(casts.bits_type(reduction.source), lanes))
@@ -217,38 +210,36 @@ def reduce(builder: Any, box: Box, reduction: Reduction, one_weight: bool) -> No
 
     size = reduction.accumulator.itemsize
     sizes = [size, reduction.source.itemsize, 0 if one_weight else size][: 2 + reduction.weighted]
-    _sweep(builder, box, sizes, compute, _widest(reduction), tuned=True, fetched=[1])
+    _vector_loop(builder, args, sizes, compute, _widest(reduction), tuned=True, fetched=[1])
 
 
-def merge(builder: Any, box: Box, reduction: Reduction, one_value: bool) -> None:
-    """Takes the accumulators in `extra` into others."""
+def merge(builder: Any, args: Args, reduction: Reduction, one_value: bool) -> None:
+    """Reduces the accumulators in `extra` into the target's."""
 
     def compute(lanes: int, totals: Value, unused: Value, values: Value) -> Value:
         value = _numbers(builder, values, reduction, lanes, one_value)
         return casts.combine(builder, _numbers(builder, totals, reduction, lanes), value, reduction)
 
     size = reduction.accumulator.itemsize
-    _sweep(builder, box, (size, 0, 0 if one_value else size), compute, _widest(reduction), tuned=False)
+    _vector_loop(builder, args, (size, 0, 0 if one_value else size), compute, _widest(reduction), tuned=False)
 
 
-def fill_value(builder: Any, box: Box, reduction: Reduction) -> Value:
-    """Its bits."""
-    return emit_load(builder, builder.add(box.table, I64(ELEMENT[1])), casts.bits_type(reduction.result))
+def load_fill_bits(builder: Any, args: Args, reduction: Reduction) -> Value:
+    return emit_load(builder, builder.add(args.table, I64(ELEMENT[1])), casts.bits_type(reduction.result))
 
 
-def finish(builder: Any, box: Box, reduction: Reduction) -> None:
+def epilogue(builder: Any, args: Args, reduction: Reduction) -> None:
     """Turns accumulators, with their counts in `extra`, into pixels."""
-    fill_bits = fill_value(builder, box, reduction)
+    fill_bits = load_fill_bits(builder, args, reduction)
 
     def compute(lanes: int, pixels: Value, totals: Value, counts: Value = None) -> Value:
         count = _numbers(builder, counts, reduction, lanes) if reduction.counted else None
-        old = (
-            emit_load(builder, pixels, ir.VectorType(fill_bits.type, lanes)) if reduction.accumulate else None
-        )
+        kind = ir.VectorType(fill_bits.type, lanes)
+        old = emit_load(builder, pixels, kind) if reduction.accumulate else None
         total = _numbers(builder, totals, reduction, lanes)
         return casts.finish(builder, total, count, old, splat(builder, fill_bits, lanes), reduction)
 
     size = reduction.accumulator.itemsize
     sizes = [reduction.result.itemsize, size, size][: 2 + reduction.counted]
     widest = min(_widest(reduction), 2 * host.VECTOR_BYTES // reduction.result.itemsize)
-    _sweep(builder, box, sizes, compute, widest, tuned=False, fetched=[0])
+    _vector_loop(builder, args, sizes, compute, widest, tuned=False, fetched=[0])

@@ -7,56 +7,57 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from numcol.core import indexmath
+from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, span, steps_within
 from numcol.core.tiles import Extents, Unsuitable, contiguous_bytes, shrink
-from numcol.cpu.columns import budget, geometry, pixel_tiles
+from numcol.cpu.columns import budget, geometry, partition
 from numcol.cpu.columns.budget import Choice
-from numcol.cpu.columns.strided import instructions as moves
-from numcol.cpu.columns.strided import interpreter, staging, streaming
-from numcol.cpu.columns.strided.instructions import Loop, Program
-from numcol.cpu.columns.strided.staging import Arrangement, Patch, Segment, Staged
+from numcol.cpu.columns.geometry import Segment
+from numcol.cpu.columns.strided import copies, interpreter, staging
+from numcol.cpu.columns.strided import instructions as isa
+from numcol.cpu.columns.strided.instructions import Assembler, Operand
+from numcol.cpu.columns.strided.staging import TapBlock, TileLayout, TileView
 from numcol.cpu.runtime import threads
-from numcol.jit import tables
 from numcol.ops.columns.plan import Axis, Plan, image_order
 
 # A thread's scratch memory fills at most half a second-level cache, and that of sixteen threads is under 5%
 # of a large result. With less than the least, the pieces that a tile reads are too short.
 _SCRATCH_SHARE, _LEAST_SCRATCH, _MOST_SCRATCH = 336, 80 << 10, 256 << 10
-_IN_PLACE_BYTES = 128 << 10  # shares the second-level cache with the columns that pass through
 _SCRATCH_LIMIT = 8 << 20  # only very wide padding gets here
-_LEAST_SLANTED = 12  # fewer patches are cheap enough to list, and then keep the order of memory
+_LEAST_SKEWED = 12  # rows of a skewed block; fewer are cheap to list one by one, in the order of memory
 _SPARE_MARGIN = 8  # padding up to this wide gets accumulators that are thrown away, which keeps runs whole
 
 
 class _Kind(NamedTuple):
-    """A tile along one axis. Its accumulators cover the pixels, and the padding that shows them."""
+    """A tile along one axis. Its accumulators cover its pixels, and the padding that maps to them."""
 
     pixels: int
     first: int  # the accumulator of its first pixel
-    extent: int
-    patches: tuple[Patch, ...]
-    folds: tuple[Segment, ...]  # from accumulators of the padding to those of the pixels
+    extent: int  # in accumulators
+    blocks: tuple[TapBlock, ...]
+    padding: tuple[Segment, ...]  # from accumulators of the padding to those of the pixels
 
 
-def _patches(axis: Axis, low: int, high: int, at: int, may_grow: bool) -> Iterator[Patch]:
-    """The taps at places low to high - 1, as few patches that follow the columns' order."""
+def _blocks(axis: Axis, low: int, high: int, at: int, may_grow: bool) -> Iterator[TapBlock]:
+    """The taps at places low to high - 1, as few blocks in the columns' order. `low` is accumulator `at`."""
     taps, windows = (axis.kernel, axis.dilation), (axis.windows, axis.stride)
-    taps_outside = staging.taps_outside(axis)
-    (outer, jump), (inner, step) = (taps, windows) if taps_outside else (windows, taps)
+    tap_major = geometry.is_tap_major(axis)
+    (outer, jump), (inner, step) = (taps, windows) if tap_major else (windows, taps)
 
-    def within(index: int) -> tuple[int, int]:
+    def row(index: int) -> tuple[int, int]:
+        """For one value of the outer index: the first value of the inner one, and their count."""
         first, stop = steps_within(index * jump, step, low, high, inner)
         return first, stop - first
 
-    def in_line(start: int, slant: int, growth: int) -> int:
-        """How many indices from `start` on have ranges that change so much from each to the next."""
-        first, count = within(start)
+    def regular_rows(start: int, skew: int, growth: int) -> int:
+        """How many rows from `start` on change by so much from each to the next. A galloping search."""
+        first, count = row(start)
 
         def differs(i: int) -> bool:
-            return within(start + i) != (first + i * slant, count + i * growth)
+            return row(start + i) != (first + i * skew, count + i * growth)
 
-        bound = 1  # most lines are short
+        bound = 1
         while bound < end - start and not differs(bound):
             bound *= 4
         budget.spend(4 + 3 * bound.bit_length())
@@ -64,36 +65,29 @@ def _patches(axis: Axis, low: int, high: int, at: int, may_grow: bool) -> Iterat
 
     index, end = steps_within(0, jump, low - (inner - 1) * step, high, outer)
     while index < end:
-        (first, count), following = within(index), within(index + 1)
-        slant, growth = following[0] - first, following[1] - count
-        alike = in_line(index, slant, growth) if jump % step == 0 and (may_grow or not growth) else 0
-        if alike < _LEAST_SLANTED:
-            alike, slant, growth = in_line(index, 0, 0), 0, 0
+        (first, count), following = row(index), row(index + 1)
+        skew, growth = following[0] - first, following[1] - count
+        rows = regular_rows(index, skew, growth) if jump % step == 0 and (may_grow or not growth) else 0
+        if rows < _LEAST_SKEWED:
+            rows, skew, growth = regular_rows(index, 0, 0), 0, 0
         budget.spend(8)
         if count:
-            outside, inside = (index, alike), (first, count)
-            (tap, tap_count), (window, window_count) = (
-                (outside, inside) if taps_outside else (inside, outside)
-            )
-            place = indexmath.place(window, tap, axis.stride, axis.dilation)
-            yield Patch(tap, tap_count, window, window_count, at + place - low, slant, growth)
-        index += alike
+            place, ranges = index * jump + first * step, [(index, rows), (first, count)]
+            (tap, tap_count), (window, window_count) = ranges if tap_major else ranges[::-1]
+            yield TapBlock(tap, tap_count, window, window_count, at + place - low, skew, growth)
+        index += rows
 
 
 def _kind(
     axis: Axis, low: int, high: int, padding: Sequence[Segment], margin: int, may_grow: bool
 ) -> tuple[_Kind, int]:
-    """The tile of pixels low to high - 1, and the window from which its patches count."""
-    parts = [part for segment in padding if (part := pixel_tiles.showing(segment, low, high)).length]
-    ranges = [(part.position, part.position + part.length) for part in parts]
-    margin = 0 if padding else margin
-    after = axis.reach - axis.before - axis.size
-    ranges.append((
-        -axis.before if low == 0 and axis.before <= margin else low,
-        high + after if high == axis.size and 0 < after <= margin else high,
-    ))  # fmt: skip
-    spans: list[list[int]] = []
-    for start, stop in sorted(ranges):
+    """The tile of pixels low to high - 1, and the window from which its blocks count."""
+    parts = [part for segment in padding if (part := geometry.clip(segment, low, high)).length]
+    margin, after = 0 if padding else margin, axis.reach - axis.before - axis.size
+    first = -axis.before if low == 0 and axis.before <= margin else low
+    end = high + after if high == axis.size and 0 < after <= margin else high
+    spans: list[list[int]] = []  # of the positions that have accumulators
+    for start, stop in sorted([(first, end), *((at, at + length) for at, length, _, _ in parts)]):
         if spans and spans[-1][1] >= start:
             spans[-1][1] = max(spans[-1][1], stop)
         else:
@@ -102,23 +96,22 @@ def _kind(
     def accumulator(position: int) -> int:
         return sum(min(stop, position) - start for start, stop in spans if start < position)
 
-    patches = [
-        patch
+    blocks = [
+        block
         for start, stop in spans
-        for patch in _patches(axis, start + axis.before, stop + axis.before, accumulator(start), may_grow)
+        for block in _blocks(axis, start + axis.before, stop + axis.before, accumulator(start), may_grow)
     ]
-    base = min((patch.window for patch in patches), default=0)
-    folds = [
-        part._replace(position=accumulator(part.position), pixel=accumulator(part.pixel)) for part in parts
+    base = min((block.window for block in blocks), default=0)
+    parts = [
+        Segment(accumulator(at), length, accumulator(pixel), slope) for at, length, pixel, slope in parts
     ]
-    relative = tuple(patch._replace(window=patch.window - base) for patch in patches)
-    return _Kind(high - low, accumulator(low), accumulator(spans[-1][1]), relative, tuple(folds)), base
+    relative = tuple(block._replace(window=block.window - base) for block in blocks)
+    return _Kind(high - low, accumulator(low), accumulator(spans[-1][1]), relative, tuple(parts)), base
 
 
 def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[int]:
-    axes = plan.axes
-    digits, order = staging.cols_digits(axes), image_order(axes)
-    moved = geometry.moved_bytes(plan)
+    axes, moved = plan.axes, geometry.moved_bytes(plan)
+    dims, order = geometry.cols_dims(axes), image_order(axes)
     share = plan.pixels * threads.tile_bytes(moved) // moved
     margins = [min(axis.reach - axis.size, 2 * _SPARE_MARGIN) if axis.padded else 0 for axis in axes]
 
@@ -130,16 +123,16 @@ def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[i
         return staged <= most_pixels and math.prod(extents) <= max(share, 1)
 
     def cost(extents: Extents) -> float:
-        """Per byte read: the breaks in both streams, and the windows that the tile's edges cut."""
+        """Per byte read: penalties for short pieces of either array, and for windows that an edge cuts."""
         budget.spend(5 + 3 * len(axes))
         counts, cut = [], 0.0
-        for digit in digits:
-            axis, extent = axes[digit.axis], extents[digit.axis]
-            whole, step = (axis.kernel, axis.dilation) if digit.is_tap else (axis.windows, axis.stride)
-            counts.append((digit.step, whole if extent == axis.size else min(whole, ceil_div(extent, step))))
-            if digit.is_tap and extent < axis.size and abs(axis.tap_step) < abs(axis.window_step):
+        for (index, is_tap), (whole, (step,)) in dims.items():
+            axis, extent = axes[index], extents[index]
+            gap = axis.dilation if is_tap else axis.stride
+            counts.append((step, whole if extent == axis.size else min(whole, ceil_div(extent, gap))))
+            if is_tap and extent < axis.size and not geometry.is_tap_major(axis):
                 overlap = max(0, span(axis.kernel, axis.dilation) - axis.stride)
-                cut += min(1, overlap / extent) * 256 / (max(digit.step, plan.cols_bytes) * axis.kernel)
+                cut += min(1, overlap / extent) * 256 / (max(step, plan.cols_bytes) * axis.kernel)
         read = contiguous_bytes(plan.cols_bytes, counts)
         written = contiguous_bytes(plan.pixel_bytes, [(abs(axes[i].pixel_step), extents[i]) for i in order])
         return 512 / read + cut + plan.pixels / max(plan.entries, 1) * 256 / written
@@ -148,168 +141,109 @@ def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[i
 
 
 class _Writer:
-    """Writes the program of each kind of tile, and keeps count of the scratch memory that they need."""
+    """Emits the program of each kind of tile."""
 
     def __init__(self, plan: Plan, reduction: Reduction) -> None:
         self.axes, self.reduction, self.size = plan.axes, reduction, reduction.accumulator.itemsize
-        self.arrangement = staging.arrangement_for_runs(plan.axes)
-        self.plain = Arrangement(image_order(plan.axes))
-        self.scratch = 0
+        self.layout = staging.layout_for_runs(plan.axes)
+        self.image_layout = TileLayout(image_order(plan.axes))
 
-    def __call__(self, program: Program, kinds: Sequence[_Kind]) -> None:
-        reduction = self.reduction
-        extents = staging.rounded_extents([kind.extent for kind in kinds], self.arrangement)
-        counts = totals = staging.in_scratch(0, extents, self.size, self.plain)
-        if reduction.counted:
-            totals = staging.in_scratch(counts.end, extents, self.size, self.plain)
-            self._gather(program, kinds, extents, counts, totals.end, counting=True)
-            program.end_setup()
-        self._gather(program, kinds, extents, totals, totals.end, counting=False)
+    def __call__(self, asm: Assembler, kinds: Sequence[_Kind]) -> None:
+        size, counted = self.size, self.reduction.counted
+        extents = staging.rounded_extents([kind.extent for kind in kinds], self.layout)
+        counts = totals = staging.allocate(asm, 0, extents, size, self.image_layout)
+        if counted:  # the counts are the same in all tiles of a kind
+            totals = staging.allocate(asm, counts.end, extents, size, self.image_layout)
+            self._reduce(asm, kinds, extents, counts, totals.end, counting=True)
+            asm.end_setup()
+        self._reduce(asm, kinds, extents, totals, totals.end, counting=False)
 
         corner = [kind.first for kind in kinds]
         loops = [
-            Loop(kind.pixels, axis.pixel_step, step, step * reduction.counted)
+            LoopDim(kind.pixels, (axis.pixel_step, step, step * counted))
             for kind, axis, step in zip(kinds, self.axes, totals.steps, strict=True)
         ]
-        places = (moves.TARGET, 0), totals.place(corner), counts.place(corner)
-        program.sweep(
-            moves.FINISH, places, loops, (reduction.result.itemsize, self.size, self.size * reduction.counted)
-        )
+        operands = (isa.TARGET, 0), totals.at(corner), counts.at(corner)
+        asm.vectorise(isa.EPILOGUE, operands, loops, (self.reduction.result.itemsize, size, size * counted))
 
-    def _gather(
+    def _reduce(
         self,
-        program: Program,
+        asm: Assembler,
         kinds: Sequence[_Kind],
-        extents: list[int],
-        tile: Staged,
-        spare: int,
+        extents: Extents,
+        tile: TileView,
+        free: int,
         counting: bool,
     ) -> None:
-        """Reduces the taps, or their weights if `counting`, into `tile`."""
+        """Reduces the taps, or their weights if `counting`, into `tile`. Scratch is unused from `free`."""
         size, weighted = self.size, self.reduction.weighted
-        phased = staging.in_scratch(spare, extents, size, self.arrangement) if self.arrangement else tile
-        self.scratch = max(self.scratch, phased.end, spare)
-        if self.scratch > _SCRATCH_LIMIT:
+        sums = staging.allocate(asm, free, extents, size, self.layout) if self.layout else tile
+        if asm.scratch > _SCRATCH_LIMIT:
             raise Unsuitable
-        sizes = size, self.reduction.source.itemsize, size * weighted
-        staging.fill(program, phased, moves.IDENTITY, size)
-        for (at, cols, weights), loops, growth in staging.boxes(
-            self.axes, [kind.patches for kind in kinds], phased
-        ):
-            places = [
-                (moves.SCRATCH, at),
-                (moves.SOURCE, cols),
-                (moves.WEIGHTS, weights) if weighted else moves.ONE,
-            ]
+        sizes = (size, 0, size) if counting else (size, self.reduction.source.itemsize, size * weighted)
+        staging.fill(asm, sums, isa.IDENTITY, size)
+        for (at, cols, weight), loops, growth in staging.nests(self.axes, [k.blocks for k in kinds], sums):
+            operands = (isa.SCRATCH, at), (isa.SOURCE, cols), (isa.WEIGHTS, weight) if weighted else isa.ONE
             if counting:
-                program.sweep(
-                    moves.MERGE, places, [loop._replace(source=0) for loop in loops], (size, 0, size), growth
-                )
-            else:
-                program.sweep(moves.REDUCE, places, loops, sizes, growth)
-        if phased is not tile:
-            loops = staging.rearranging_loops(extents, tile, phased)
-            if not staging.transposed(program, tile.place(), phased.place(), loops, size):
-                staging.fill(program, tile, moves.IDENTITY, size)
-                self._merge(program, tile.place(), phased.place(), loops)
-        for index, kind in enumerate(kinds):
-            for fold in kind.folds:
-                step = tile.steps[index]
-                loops = [Loop(extent, each, each) for extent, each in zip(extents, tile.steps, strict=True)]
-                loops[index] = Loop(fold.length, fold.slope * step, step)
-                pixels, padding = (
-                    (moves.SCRATCH, tile.origin + at * step) for at in (fold.pixel, fold.position)
-                )
-                self._merge(program, pixels, padding, loops)
+                loops = [LoopDim(extent, (to, 0, extra)) for extent, (to, _, extra) in loops]
+            asm.vectorise(isa.MERGE if counting else isa.REDUCE, operands, loops, sizes, growth)
+        if sums is not tile:
+            loops = staging.relayout_loops(extents, tile, sums)
+            if not copies.try_transpose(asm, tile.at(), sums.at(), loops, size):
+                staging.fill(asm, tile, isa.IDENTITY, size)  # a reducing kernel has no plain copy
+                self._merge(asm, tile.at(), sums.at(), loops)
+        for index, (kind, step) in enumerate(zip(kinds, tile.steps, strict=True)):
+            for position, length, pixel, slope in kind.padding:
+                loops = [LoopDim(n, (each, each, 0)) for n, each in zip(extents, tile.steps, strict=True)]
+                loops[index] = LoopDim(length, (slope * step, step, 0))
+                target, source = ((isa.SCRATCH, tile.origin + at * step) for at in (pixel, position))
+                self._merge(asm, target, source, loops)
 
-    def _merge(self, program: Program, target: moves.Place, source: moves.Place, loops: list[Loop]) -> None:
-        loops = [Loop(loop.times, loop.target, 0, loop.source) for loop in loops]
-        program.sweep(moves.MERGE, [target, source, source], loops, (self.size, 0, self.size))
+    def _merge(self, asm: Assembler, target: Operand, source: Operand, loops: list[LoopDim]) -> None:
+        loops = [LoopDim(extent, (to, 0, read)) for extent, (to, read, _) in loops]
+        asm.vectorise(isa.MERGE, [target, source, source], loops, (self.size, 0, self.size))
 
 
-def _tiles(plan: Plan, extents: Extents, margin: int, may_grow: bool = True) -> list[moves.AxisTiles]:
+def _tiles(plan: Plan, extents: Extents, margin: int, may_grow: bool) -> Iterator[partition.AxisTiles]:
     longest = max(plan.axes, key=lambda axis: min(axis.kernel, axis.windows), default=None)
-    return [
-        pixel_tiles.axis_tiles(
-            axis,
-            extent,
-            plan.border,
-            functools.partial(_kind, margin=margin, may_grow=may_grow and axis is longest),
-        )
-        for axis, extent in zip(plan.axes, extents, strict=True)
-    ]
-
-
-def _folds(plan: Plan) -> bool:
-    return plan.border != indexmath.CONSTANT and any(axis.padded for axis in plan.spatial)
-
-
-def _fill_pixels(program: Program, plan: Plan, kinds: Sequence[_Kind], element: moves.Place) -> None:
-    loops = [Loop(kind.pixels, axis.pixel_step) for kind, axis in zip(kinds, plan.axes, strict=True)]
-    program.sweep(moves.FILL, [(moves.TARGET, 0), element], loops, (plan.pixel_bytes,))
+    for axis, extent in zip(plan.axes, extents, strict=True):
+        classify = functools.partial(_kind, margin=margin, may_grow=may_grow and axis is longest)
+        yield partition.pixel_tiles(axis, extent, plan.border, classify)
 
 
 def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
     """The accumulators lie in scratch memory, so this takes any reduction, order and padding."""
     writer = _Writer(plan, reduction)
     scratch = min(max(plan.pixels * plan.pixel_bytes // _SCRATCH_SHARE, _LEAST_SCRATCH), _MOST_SCRATCH)
-    copies = 1 + reduction.counted + (writer.arrangement is not None)
-    phases = staging.rounded_extents([1] * len(plan.axes), writer.arrangement)
-    tiles = _tiles(plan, _tile_extents(plan, scratch // (copies * writer.size), phases), _SPARE_MARGIN)
-    origin = plan.cols_start, 0, plan.weights_start
-    table = moves.assemble(
-        tiles, writer, pixel_tiles.constants(reduction, fill), origin, costly_setup=reduction.counted
-    )
-    return interpreter.launcher(
-        interpreter.reducing(reduction), table, writer.scratch, geometry.moved_bytes(plan)
-    )
-
-
-def in_place(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
-    """Where a sum needs no rounding and no rearranging, the pixels are their own accumulators."""
-    axes, size = plan.axes, plan.pixel_bytes
-    if reduction.counted or reduction.accumulate or reduction.result != reduction.accumulator:
-        raise Unsuitable
-    if _folds(plan) or staging.arrangement_for_runs(axes) or all(axis.pixel_step != size for axis in axes):
-        raise Unsuitable
-    image = Staged(moves.TARGET, 0, [axis.pixel_step for axis in axes])
-
-    def write(program: Program, kinds: Sequence[_Kind]) -> None:
-        _fill_pixels(program, plan, kinds, moves.IDENTITY)
-        for (at, cols, weights), loops, growth in staging.boxes(
-            axes, [kind.patches for kind in kinds], image
-        ):
-            places = (moves.TARGET, at), (moves.SOURCE, cols), (moves.WEIGHTS, weights)
-            program.sweep(
-                moves.REDUCE, places, loops, (size, plan.cols_bytes, size * reduction.weighted), growth
-            )
-
-    tiles = _tiles(plan, _tile_extents(plan, _IN_PLACE_BYTES // size, [1] * len(axes)), 0)
-    table = moves.assemble(tiles, write, (0, 0, 0, 0), (plan.cols_start, 0, plan.weights_start))
-    return interpreter.launcher(interpreter.reducing(reduction), table, 0, geometry.moved_bytes(plan))
+    pixel_bytes = writer.size * (1 + reduction.counted + (writer.layout is not None))
+    phases = staging.rounded_extents([1] * len(plan.axes), writer.layout)
+    tiles = [*_tiles(plan, _tile_extents(plan, scratch // pixel_bytes, phases), _SPARE_MARGIN, may_grow=True)]
+    constants, origin = isa.header_constants(fill, reduction), (plan.cols_start, 0, plan.weights_start)
+    code = isa.assemble(tiles, writer, constants, origin, costly_setup=reduction.counted)
+    return interpreter.launcher(interpreter.reducing(reduction), code, geometry.moved_bytes(plan))
 
 
 def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
     """Where no pixel gets two taps and no dtype changes, every reduction is a copy."""
-    overlapping = any(axis.stride < span(axis.kernel, axis.dilation) for axis in plan.spatial)
-    if overlapping or not reduction.only_copies:
+    axes, itemsize, moved = plan.axes, plan.pixel_bytes, geometry.moved_bytes(plan)
+    if not reduction.only_copies or any(a.stride < span(a.kernel, a.dilation) for a in plan.spatial):
         raise Unsuitable
     if plan.border != indexmath.CONSTANT:
-        # Whether there is padding to fold may depend on the image's size, which must never need a compile.
-        interpreter.copying(plan.pixel_bytes)
+        # Whether any tap lands on padding may depend on the image's size, which must never need a compile.
+        interpreter.copying(itemsize)
         interpreter.reducing(reduction)
-    if _folds(plan):
-        raise Unsuitable
-    axes, itemsize = plan.axes, plan.pixel_bytes
-    image = Staged(moves.TARGET, 0, [axis.pixel_step for axis in axes])
+        if any(axis.padded for axis in plan.spatial):
+            raise Unsuitable
+    image = TileView(isa.TARGET, 0, [axis.pixel_step for axis in axes])
 
-    def write(program: Program, kinds: Sequence[_Kind]) -> None:
-        if any(sum(patch.taps * patch.windows for patch in kind.patches) < kind.pixels for kind in kinds):
-            _fill_pixels(program, plan, kinds, moves.ELEMENT)
-        for (at, cols, _), loops, _ in staging.boxes(axes, [kind.patches for kind in kinds], image):
-            staging.copy(program, (moves.TARGET, at), (moves.SOURCE, cols), loops, itemsize)
+    def write(asm: Assembler, kinds: Sequence[_Kind]) -> None:
+        if any(sum(block.taps * block.windows for block in kind.blocks) < kind.pixels for kind in kinds):
+            loops = [LoopDim(k.pixels, (step, 0, 0)) for k, step in zip(kinds, image.steps, strict=True)]
+            asm.vectorise(isa.FILL, [(isa.TARGET, 0), isa.ELEMENT], loops, (itemsize,))
+        for (at, cols, _), loops, _ in staging.nests(axes, [kind.blocks for kind in kinds], image):
+            copies.copy(asm, (isa.TARGET, at), (isa.SOURCE, cols), loops, itemsize)
 
-    tiles = _tiles(plan, _tile_extents(plan, _MOST_SCRATCH // itemsize, [1] * len(axes)), 0, may_grow=False)
-    unit = streaming.unit(geometry.moved_bytes(plan), alignment)
-    table = moves.assemble(tiles, write, (*tables.element_words(fill), 0, 0), (plan.cols_start, 0, 0), unit)
-    return interpreter.launcher(interpreter.copying(itemsize), table, 0, geometry.moved_bytes(plan))
+    extents = _tile_extents(plan, _MOST_SCRATCH // itemsize, [1] * len(axes))
+    tiles, alignment = [*_tiles(plan, extents, 0, may_grow=False)], copies.stream_alignment(moved, alignment)
+    code = isa.assemble(tiles, write, isa.header_constants(fill), (plan.cols_start, 0, 0), alignment)
+    return interpreter.launcher(interpreter.copying(itemsize), code, moved)

@@ -1,7 +1,7 @@
 """Copies whose source is contiguous along one loop and whose target along another: transposed in registers.
 
-The first loop of such a move, *across*, is contiguous in the source; the second, *along*, in the target.
-Blocks at a ragged edge move back to overlap their neighbours.
+The first loop of such an instruction, *across*, is contiguous in the source; the second, *along*, in the
+target. Blocks at a ragged edge move back to overlap their neighbours.
 """
 
 import functools
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from numcol.cpu.columns.strided.instructions import Loop
-from numcol.cpu.columns.strided.microkernels import LEAST_FETCHED, Box, prefetch
+from numcol.core.axes import LoopDim
+from numcol.cpu.columns.strided.microkernels import LEAST_PREFETCHED, Args, prefetch
 from numcol.cpu.primitives.loops import in_blocks, nest
 from numcol.cpu.primitives.simd import join, zip_rows
 from numcol.jit import host
@@ -26,7 +26,7 @@ class Block(NamedTuple):
     across: int
     along: int
     side_by_side: int = 1
-    packed: str = ""  # "source" or "target": the block is one unbroken piece there
+    packed: str = ""  # "source" or "target": the block is contiguous there
 
 
 @functools.cache
@@ -44,40 +44,40 @@ def blocks(itemsize: int) -> tuple[Block, ...]:
     return tuple(dict.fromkeys(narrow + square))
 
 
-def choose(across: Loop, along: Loop, itemsize: int) -> int | None:
-    """The index of the block for these two loops."""
+def choose(across: LoopDim, along: LoopDim, itemsize: int) -> int | None:
+    """The index of the best block that fits these two loops."""
     for index, block in enumerate(blocks(itemsize)):
-        if block.packed == "source" and (across.times, along.source) != (
-            block.across,
-            block.across * itemsize,
-        ):
-            continue
-        if block.packed == "target" and (along.times, across.target) != (block.along, block.along * itemsize):
-            continue
-        if across.times >= block.across and along.times >= block.along:
+        if block.packed == "source":
+            fits = (across.extent, along.steps[1]) == (block.across, block.across * itemsize)
+        else:
+            fits = not block.packed or (along.extent, across.steps[0]) == (
+                block.along,
+                block.along * itemsize,
+            )
+        if fits and across.extent >= block.across and along.extent >= block.along:
             return index
     return None
 
 
-def _move_block(builder: Any, block: Block, itemsize: int, target: Value, source: Value, box: Box) -> None:
+def _move_block(builder: Any, block: Block, itemsize: int, target: Value, source: Value, args: Args) -> None:
     element = ir.IntType(8 * itemsize)
-    target_step, source_step = box.loops[0][1], box.loops[1][2]
+    target_step, source_step = args.loops[0][1], args.loops[1][2]
 
     def row(index: int) -> Value:
         address = builder.add(source, builder.mul(source_step, I64(index)))
-        if block.across * itemsize >= LEAST_FETCHED:
-            prefetch(builder, box, 1, address)
+        if block.across * itemsize >= LEAST_PREFETCHED:
+            prefetch(builder, args, 1, address)
         return emit_load(builder, address, ir.VectorType(element, block.across))
 
     def store_column(index: int, vector: Value, lanes: Any) -> None:
         address = builder.add(target, builder.mul(target_step, I64(index)))
-        if len(lanes) * itemsize >= LEAST_FETCHED:
-            prefetch(builder, box, 0, address, len(lanes) * itemsize)
+        if len(lanes) * itemsize >= LEAST_PREFETCHED:
+            prefetch(builder, args, 0, address, len(lanes) * itemsize)
         emit_store(builder, address, shuffle(builder, vector, vector, lanes))
 
     count = block.across * block.along
     if block.packed == "source":
-        prefetch(builder, box, 1, source, count * itemsize)
+        prefetch(builder, args, 1, source, count * itemsize)
         whole = emit_load(builder, source, ir.VectorType(element, count))
         for index in range(block.across):
             store_column(index, whole, range(index, count, block.across))
@@ -90,24 +90,21 @@ def _move_block(builder: Any, block: Block, itemsize: int, target: Value, source
         vectors = zip_rows(builder, vectors, width)
         for index in range(width):
             vector, start = divmod(index * rows, width)
-            store_column(
-                index, vectors[vector], [half * width + start + i for half in halves for i in range(rows)]
-            )
+            lanes = [half * width + start + i for half in halves for i in range(rows)]
+            store_column(index, vectors[vector], lanes)
 
 
-def transpose(builder: Any, box: Box, block: Block, itemsize: int) -> None:
-    across, along, *others = box.loops
+def transpose(builder: Any, args: Args, block: Block, itemsize: int) -> None:
+    across, along, *others = args.loops
 
-    def advance(addresses: list[Value], loop: list[Value], times: Value) -> list[Value]:
-        return [
-            builder.add(at, builder.mul(times, step)) for at, step in zip(addresses, loop[1:3], strict=True)
-        ]
+    def advance(addresses: list[Value], loop: list[Value], i: Value) -> list[Value]:
+        return [builder.add(at, builder.mul(i, step)) for at, step in zip(addresses, loop[1:3], strict=True)]
 
     with (
-        nest(builder, others, box.addresses[:2]) as corner,
+        nest(builder, others, args.addresses[:2]) as corner,
         in_blocks(builder, across[0], block.across) as column,
     ):
         strip = advance(corner, across, column)
         with in_blocks(builder, along[0], block.along) as row:
             target, source = advance(strip, along, row)
-            _move_block(builder, block, itemsize, target, source, box)
+            _move_block(builder, block, itemsize, target, source, args)
