@@ -8,8 +8,6 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from numba.core.compiler_lock import global_compiler_lock
-
 from numcol.core.dtypes import Reduction
 from numcol.cuda import paths
 from numcol.cuda.columns.paths import im2col_at_other_sizes
@@ -18,6 +16,7 @@ from numcol.cuda.conv.schedule import Bound, program
 from numcol.cuda.runtime import driver, graphs, memory, toolkit
 from numcol.cuda.runtime.driver import check
 from numcol.cuda.runtime.launch import Launch, Limits, Variant, limits_of
+from numcol.internals.numba import compiler_lock
 from numcol.jit import cache
 from numcol.ops.columns.plan import Kernel, Plan
 from numcol.ops.conv.plan import ConvPlan
@@ -43,7 +42,7 @@ def machine_code(variant: Variant, capability: tuple[int, int]) -> bytes:
     key = repr(("cuda", variant, capability, toolkit.installed().key))
     code = cache.read(key)
     if code is None:
-        with global_compiler_lock, _no_garbage_collection():
+        with compiler_lock, _no_garbage_collection():
             from numcol.cuda.runtime import toolchain
 
             ptx = toolchain.to_ptx(variant.build(), capability, variant.table_words)

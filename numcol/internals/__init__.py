@@ -7,7 +7,7 @@ the same results more slowly. Where there is no public way, only the feature tha
 import contextlib
 from collections.abc import Callable
 
-failed_probes: list[str] = []  # a fallback is silent, so the tests look here
+failed_probes: set[str] = set()  # a fallback is silent, so the tests look here
 
 
 def holds(probe: Callable[[], object]) -> bool:
@@ -15,5 +15,5 @@ def holds(probe: Callable[[], object]) -> bool:
     with contextlib.suppress(Exception):
         if probe():
             return True
-    failed_probes.append(f"{probe.__module__}.{probe.__name__}")
+    failed_probes.add(f"{probe.__module__}.{probe.__name__}")
     return False

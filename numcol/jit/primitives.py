@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, register_jitable
+
+from numcol.internals.numba import declare_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = Any  # an LLVM value
@@ -19,16 +20,7 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 def declare(function: Any, typer: Callable[..., Any]) -> None:
     """Types calls of `function`. `typer` maps argument types, literals first, to (result, *parameters)."""
-
-    class Template(AbstractTemplate):
-        key = function
-        prefer_literal = True
-
-        def generic(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-            found = None if keywords else typer(*args)
-            return found and signature(*found)
-
-    infer_global(function, types.Function(Template))
+    declare_type(function, lambda *args: (found := typer(*args)) and found[0](*found[1:]))
 
 
 def primitive(typer: Callable[..., Any], emit: Callable[..., Value]) -> Callable[[Function], Function]:

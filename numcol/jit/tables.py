@@ -10,8 +10,8 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, get_type_hint
 
 from llvmlite import ir
 from numba import types
-from numba.core.datamodel import default_manager
 
+from numcol.internals.numba import data_model
 from numcol.jit.primitives import I32, I64, Value, on_gpu, primitive, typed
 
 Table = Any
@@ -95,7 +95,7 @@ def reader(record: type[Record], integer: Any = types.int64) -> Callable[[Table,
         offsets = iter(range(words_in(record)))
 
         def build(kind: Any) -> Value:
-            lowered = default_manager.lookup(kind).get_value_type()
+            lowered = data_model(kind).get_value_type()
             if not isinstance(kind, types.BaseTuple):
                 return emit_word(builder, table, builder.add(at, I64(next(offsets))), lowered)
             value = lowered(ir.Undefined)

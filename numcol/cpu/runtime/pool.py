@@ -6,7 +6,6 @@ starts new ones in the child, provided that the thread that forks is the one tha
 
 import contextlib
 import functools
-import importlib
 import multiprocessing
 import os
 import sys
@@ -15,9 +14,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 import numba
-from numba.np.ufunc import parallel
 
 from numcol.cpu.runtime.compiler import Compiled, compile_function
+from numcol.internals.numba import finds_tbb
 from numcol.internals.python import start_method
 
 Loop = Callable[..., None]
@@ -68,14 +67,7 @@ def _is_tbb() -> bool:
     name = _layer() or str(numba.config.THREADING_LAYER).lower()
     if name == "default":
         name = numba.config.THREADING_LAYER_PRIORITY[0]
-    if name in ("omp", "workqueue"):  # any other name tries TBB first
-        return False
-    try:
-        parallel._check_tbb_version_compatible()
-        importlib.import_module("numba.np.ufunc.tbbpool")
-    except ImportError:
-        return False
-    return True
+    return name not in ("omp", "workqueue") and finds_tbb()  # any other name tries TBB first
 
 
 def _start_aside() -> None:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.np.ufunc import parallel
 
 from numcol.cpu.runtime import slices
 from numcol.cpu.runtime.compiler import Compiled, call_address
 from numcol.cpu.runtime.pool import parallel_loop
+from numcol.internals.numba import thread_counter
 from numcol.ops.columns.plan import Kernel
 
 # A thread must have this much to move before waking it pays.
@@ -120,7 +120,7 @@ def launcher(
     most = tasks if eager and is_worth_sharing(moved_bytes) else min(tasks, moved_bytes // _BYTES_PER_THREAD)
     address, call, step = table.ctypes.data, kernel.call, -(-scratch_bytes // PAGE) * PAGE
     # Even for a small call, so that a larger image finds everything compiled.
-    parallel_loop(_share_out)
+    pool_threads = thread_counter() if parallel_loop(_share_out) else lambda: 1
     slices.kernel()
 
     alone = moved_bytes / _BYTES_PER_SECOND
@@ -132,8 +132,7 @@ def launcher(
             threads = 1
         else:
             share_out = parallel_loop(_share_out)
-            # The public function takes two locks.
-            threads = min(most, parallel._get_num_threads()) if share_out else 1
+            threads = min(most, pool_threads()) if share_out else 1
         if _scratch.size < threads * step:
             _scratch.grow(threads * step)
         if threads == 1 or not share_out:
@@ -150,7 +149,7 @@ def launcher(
 
     def launch_long(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
         share_out = parallel_loop(_share_out)
-        threads = min(most, parallel._get_num_threads()) if share_out and most > 1 else 1
+        threads = min(most, pool_threads()) if share_out and most > 1 else 1
 
         def on_threads(kernel: Compiled, table: int) -> None:
             if _scratch.size < threads * step:

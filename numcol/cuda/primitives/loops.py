@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.datamodel import default_manager
 from numba.extending import lower_builtin, models, register_model
 
 from numcol.cuda.primitives.int32 import Int32
+from numcol.internals.numba import data_model
 from numcol.jit.memory import Opaque
 from numcol.jit.primitives import I32, Value, declare, hint_loop, inlined, pack, primitive, typed, unpack
 
@@ -35,21 +35,26 @@ def _emit_counter(builder: Any, count: Value) -> Value:
 
 @lower_builtin("iternext", _Counter)
 def _advance(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> Value:
-    head, terminate = builder.block, builder._set_terminator
+    head = builder.block
 
-    def hinted(branch: Any) -> Any:
+    def hinting(jump: Callable[..., Any]) -> Callable[..., Any]:
         """The hint belongs on the jumps back to the loop's head, which Numba has yet to emit."""
-        if any(operand is head for operand in branch.operands):
-            hint_loop(builder, branch, signature.args[0].hint)
-        return terminate(branch)
 
-    builder._set_terminator = hinted
+        def hinted(*operands: Any) -> Any:
+            branch = jump(*operands)
+            if any(operand is head for operand in operands):
+                hint_loop(builder, branch, signature.args[0].hint)
+            return branch
+
+        return hinted
+
+    builder.branch, builder.cbranch = hinting(builder.branch), hinting(builder.cbranch)
     place, count = cgutils.unpack_tuple(builder, arguments[0], 2)
     index = builder.load(place)
     builder.store(builder.add(index, I32(1), flags=["nsw"]), place)
     pair = context.make_helper(builder, signature.return_type)
     pair.first, pair.second = index, builder.icmp_signed("<", index, count)
-    return pair._getvalue()
+    return pair._getvalue()  # documented, despite its name
 
 
 @primitive(typed(_Counter("llvm.loop.unroll.full"), Int32), _emit_counter)
@@ -77,7 +82,7 @@ class Registers(types.Type):
 
 
 def _lowered(kind: Any) -> Any:
-    return default_manager.lookup(kind).get_value_type()
+    return data_model(kind).get_value_type()
 
 
 register_model(Registers)(

@@ -1,44 +1,31 @@
-"""The only importer of numba.cuda: compiling, assembling, simulating, and Numba's device arrays."""
+"""numba.cuda for the rest of the package: compiling, assembling, simulating, and Numba's device arrays."""
 
-import contextlib
 import functools
-import math
 import re
 import types
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numba
 import numpy as np
 from numba import cuda
-from numba.core.compiler_lock import global_compiler_lock
 
-from numcol.core.axes import contiguous_strides
 from numcol.core.errors import BackendError
 from numcol.cuda.runtime.launch import OVERLAPPING
+from numcol.internals import numba_cuda
+from numcol.internals.numba import compiler_lock
 from numcol.jit.primitives import gpu_target
 from numcol.jit.tables import GPU_SYMBOL
 
 Capability = tuple[int, int]
 
 
-@contextlib.contextmanager
-def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    saved = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if saved is None else setattr(owner, name, saved)
-
-
 def _target(capability: Capability) -> tuple[Any, ...]:
-    """Hopper's own instructions need code that runs on it alone."""
+    """Hopper's wgmma needs the target sm_90a, whose code runs on no other GPU."""
     return (*capability, "a") if capability == (9, 0) else capability
 
 
-# A quotient within two last places, and one correction by its exact remainder.
+# Inline float32 division: an approximate quotient (2 ulp), then one correction by its exact remainder.
 _DIVISION = (
     r"{.reg .f32 q, r; .reg .pred p; div.full.f32 q, \2, \3; neg.f32 r, q; fma.rn.f32 r, r, \3, \2; "
     r"testp.normal.f32 p, r; setp.ne.and.f32 p, r, 0f00000000, p; div.full.f32 r, r, \3; "
@@ -47,28 +34,29 @@ _DIVISION = (
 
 
 def _without_calls(ptx: str) -> str:
-    """A division calls a routine, and in a kernel with any call, Hopper's products wait for each other."""
+    """ptxas makes an exact division a subroutine call, and serialises the wgmmas of a kernel with a call."""
     ptx = re.sub(r"\brcp\.rn\.f32\s+([^,]+),", r"div.rn.f32 \1, 0f3F800000,", ptx)
     return re.sub(r"(?m)^\s*div\.rn\.f32\s+([^,]+),([^,]+),([^;]+);", _DIVISION, ptx)
 
 
 def to_ptx(kernel: Any, capability: Capability, table_words: int) -> str:
-    """The PTX of a `@cuda.jit` kernel, with its one parameter turned into the table itself."""
+    """The PTX of a `@cuda.jit` kernel, edited to take its table of arguments by value.
+
+    Numba has no such parameter. So the kernel reads a `.const` array, which here becomes a `.param`.
+    """
     if numba.config.ENABLE_CUDASIM:
         raise BackendError("arrays on a real GPU need Numba's compiler: unset NUMBA_ENABLE_CUDASIM")
     with (
-        global_compiler_lock,
-        # numba-cuda names this at its first compile; NumPy 2.5 removed it.
-        _patched(np, "row_stack", getattr(np, "row_stack", lambda arrays: np.vstack(arrays))),
-        # It compiles helpers for the current device, which may be another, or none.
-        _patched(cuda.dispatcher, "get_current_device", lambda: gpu_target),
-        _patched(gpu_target, "compute_capability", _target(capability)),
+        compiler_lock,
+        numba_cuda.compiling_for(gpu_target),
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),
     ):
+        gpu_target.compute_capability = target = _target(capability)
+        bounds = getattr(kernel.py_func, "launch_bounds", None)
+        signature = numba.void(numba.int64)
         ptx, _ = cuda.compile_ptx(
-            kernel.py_func, numba.void(numba.int64), device=False, abi="numba", cc=_target(capability),
-            launch_bounds=kernel.targetoptions.get("launch_bounds"),
-        )  # fmt: skip
+            kernel.py_func, signature, device=False, abi="numba", cc=target, launch_bounds=bounds
+        )
     ptx, declared = re.subn(rf"^\.extern \.const .*\b{GPU_SYMBOL}\b.*$", "", ptx, flags=re.MULTILINE)
     ptx, entries = re.subn(
         r"\.entry \S+\(\s*\.param [^)]*\)",
@@ -104,22 +92,16 @@ def source_of(kernel: Any, **names: Any) -> Any:
 
 def simulate(kernel: Any, blocks: int, threads: int, table: list[int]) -> None:
     """Runs a kernel's Python source in Numba's simulator. Only one may run at a time."""
-    from numba.cuda.simulator.kernel import FakeCUDAKernel
-
     source = source_of(kernel)
     quiet: Any = functools.partial(np.errstate(all="ignore")(source))  # a GPU overflows in silence
     quiet.__globals__ = source.__globals__  # where the simulator replaces `cuda`
-    FakeCUDAKernel(quiet, device=False)[blocks, threads](table)
+    numba_cuda.simulated(quiet)[blocks, threads](table)
 
 
 def jit(function: Any, threads: int, blocks: int) -> Any:
     """`cuda.jit`, for blocks of at most `threads`, of which a multiprocessor must hold `blocks`."""
-    real = getattr(cuda, "implementation", "") == "NVIDIA" and not numba.config.ENABLE_CUDASIM
-    return cuda.jit(function, launch_bounds=(threads, blocks)) if real else cuda.jit(function)
-
-
-def is_device_array(value: Any) -> bool:
-    return bool(getattr(value, "__cuda_ndarray__", False))
+    function.launch_bounds = threads, blocks  # for `to_ptx`
+    return cuda.jit(function)
 
 
 def stream_kept_by(owner: Any, handle: int) -> Any:
@@ -131,10 +113,9 @@ def stream_kept_by(owner: Any, handle: int) -> Any:
 
 def array_over(owner: Any, shape: tuple[int, ...], dtype: np.dtype, stream: Any) -> Any:
     """A contiguous device array of the memory at `owner.address`."""
-    size, strides = math.prod(shape) * dtype.itemsize, contiguous_strides(shape, dtype.itemsize)
-    interface = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (owner.address, False)}
-    memory = cuda.from_cuda_array_interface(interface, owner).gpu_data
-    return cuda.devicearray.DeviceNDArray(shape, strides, dtype, stream, memory)
+    in_bytes = *shape[:-1], shape[-1] * dtype.itemsize  # the interface has no name for bfloat16 or float8
+    interface = {"version": 3, "shape": in_bytes, "typestr": "|u1", "data": (owner.address, False)}
+    return cuda.from_cuda_array_interface(interface, owner).view(dtype).bind(stream)
 
 
 def device_array(shape: tuple[int, ...], dtype: np.dtype, stream: Any) -> Any:
@@ -144,9 +125,3 @@ def device_array(shape: tuple[int, ...], dtype: np.dtype, stream: Any) -> Any:
         if "OUT_OF_MEMORY" in str(error):
             raise MemoryError from error
         raise
-
-
-__all__ = [
-    "array_over", "assemble", "cuda", "device_array", "is_device_array", "jit", "simulate", "source_of",
-    "stream_kept_by", "to_ptx",
-]  # fmt: skip

@@ -1,23 +1,25 @@
-"""Makes jitable functions of snapshots."""
+"""Rebuilds a snapshot as functions that Numba can compile for the CPU and the GPU."""
 
 import builtins
 import collections
-import inspect
 import types
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numba.extending import overload
 
-from numcol.jit.epilogue import captured, division, lifting, snapshot
+from numcol.internals.python import lifted
+from numcol.jit.epilogue import captured, division, snapshot
 from numcol.jit.epilogue.scalar_math import SUBSTITUTES
 
 _named_tuple: Any = collections.namedtuple
 
 
 def compile_as(function: Any, body: Any) -> None:
-    """Dividing by zero must give infinity. The CPU's compiler has to be told, and the GPU's cannot be."""
+    """Has kernels compile `body` where they call `function`.
+
+    Dividing by zero must give infinity. The CPU needs an option for that, which the GPU's compiler refuses.
+    """
 
     def choose(*values: Any, **named: Any) -> Any:
         division.install()
@@ -28,8 +30,10 @@ def compile_as(function: Any, body: Any) -> None:
 
 
 class Builder:
-    """Where `single`, Python's floats become float32, as they do beside a float32 in NumPy; Numba would carry
-    on in float64."""
+    """Builds one epilogue's functions, whose names all start with `symbol`.
+
+    Where `single`, Python's floats become float32, as beside a float32 in NumPy. Numba would use float64.
+    """
 
     def __init__(self, symbol: str, single: bool) -> None:
         self.symbol, self.single, self.count = symbol, single, 0
@@ -81,44 +85,35 @@ class Builder:
         return function
 
     def taking_numbers(self, part: snapshot.Function, plain: Any, arguments: int, numbers: int) -> Any:
-        """A function of so many arguments, and then the run-time numbers. `plain` is `function(part)`."""
-        values = [f"value_{index}" for index in range(arguments + numbers)]
-        entry = self.define(*self.entry(part, plain))
-        compile_as(entry, entry)
-        passed = f"({', '.join(values[arguments:])},)", *values[:arguments]
-        function = self.define(values, f"{self.named(entry)}({', '.join(passed)})")
-        compile_as(function, function)
-        return function
+        """A function of so many arguments, and then the run-time numbers. `plain` is `function(part)`.
 
-    def entry(self, part: snapshot.Function, plain: Any) -> tuple[list[str], str]:
-        """The parameters and the body of a function that takes the tuple of numbers before its own."""
-        outside = [*part.globals, *zip(plain.__code__.co_freevars, part.cells, strict=True)]
+        It is one line of source, which passes the captured values to a copy of `plain` that takes them first.
+        """
+        code, defaults = plain.__code__, dict(part.defaults)
+        outside = [*part.globals, *zip(code.co_freevars, part.cells, strict=True)]
         changing = {name: value for name, value in outside if captured.holds_numbers(value)}
-        code = lifting.lifted(plain.__code__, list(changing))
-        body = types.FunctionType(code, plain.__globals__, None, None, plain.__closure__)
+        body = types.FunctionType(lifted(code, list(changing)), plain.__globals__, closure=plain.__closure__)
         body.__qualname__ = plain.__qualname__
         compile_as(body, body)
 
-        parameters, passed = ["_numbers"], list(map(self.expression, changing.values()))
-        defaults = dict(part.defaults)
-        for name, parameter in inspect.signature(plain).parameters.items():
-            starred = "*" * (parameter.kind is parameter.VAR_POSITIONAL) + name
-            parameters.append(f"{name}={self.named(parameter.default)}" if name in defaults else starred)
-            if captured.holds_numbers(defaults.get(name)):
-                passed.append(f"{self.expression(defaults[name])} if {name} is None else {name}")
-            else:
-                passed.append(starred)
-        return parameters, f"{self.named(body)}({', '.join(passed)})"
+        values = [f"value_{index}" for index in range(arguments)]
+        omitted = [defaults[name] for name in code.co_varnames[arguments : code.co_argcount]]
+        passed = [*map(self.expression, changing.values()), *values, *map(self.expression, omitted)]
+        parameters = ", ".join([*values, *(f"number_{index}" for index in range(numbers))])
+        function = eval(f"lambda {parameters}: {self.named(body)}({', '.join(passed)})", self.scope)
+        function.__qualname__ = self.fresh_name()
+        compile_as(function, function)
+        return function
 
     def expression(self, part: Any) -> str:
-        """Source that makes the part from the tuple of numbers."""
+        """Source that makes the part from the run-time numbers."""
         if not captured.holds_numbers(part):
             return self.named(self.build(part))
         if isinstance(part, captured.Number):
-            return f"_numbers[{part.place}]"
+            return f"number_{part.place}"
         if isinstance(part, snapshot.Record):
             kind, entries = part.kind.value, part.entries
-        else:  # a module
+        else:  # a module, for which a named tuple stands in
             fields, entries = zip(*part.attributes, strict=True)
             kind = _named_tuple(self.fresh_name(), fields)
         return f"{'' if kind is tuple else self.named(kind)}({', '.join(map(self.expression, entries))},)"
@@ -126,7 +121,3 @@ class Builder:
     def named(self, value: Any) -> str:
         self.scope[name := self.fresh_name()] = value
         return name
-
-    def define(self, parameters: Sequence[str], result: str) -> Any:
-        exec(f"def {(name := self.fresh_name())}({', '.join(parameters)}): return {result}", self.scope)
-        return self.scope[name]

@@ -1,36 +1,28 @@
 """Division inside an epilogue. Numba's own raises for a complex zero, and a kernel cannot raise.
 
-A pass over Numba's intermediate form puts `quotient` in the operator's place, in the marked functions alone.
+So `install` has Numba call `quotient` in the operator's place, in the epilogue's functions alone.
 """
 
-import functools
 import operator
-import sys
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
-from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin
+from numba.extending import lower_builtin, type_callable
 
+from numcol.internals.numba import replace_division
 from numcol.jit.primitives import Value
 
-MARK = "__numcol_epilogue__"  # among a function's globals
-_COMPILERS = "numba.core.rewrites", "numba.cuda.core.rewrites"
+MARK = "__numcol_epilogue__"  # among the globals of an epilogue's functions
 
 
 def quotient(dividend: Any, divisor: Any) -> Any:
     return dividend / divisor
 
 
-class _Template(AbstractTemplate):
-    key = quotient
-
-    def generic(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        return self.context.resolve_function_type(operator.truediv, tuple(map(types.unliteral, args)), {})
-
-
-infer_global(quotient, types.Function(_Template))
+@type_callable(quotient)
+def _type(context: Any) -> Any:
+    return lambda dividend, divisor: context.resolve_function_type(operator.truediv, (dividend, divisor), {})
 
 
 def _emit_complex(builder: Any, dividend: Value, divisor: Value) -> Value:
@@ -59,23 +51,6 @@ def _lower(context: Any, builder: Any, signature: Any, args: list[Value]) -> Val
     return context.get_function(operator.truediv, signature)(builder, args)
 
 
-@functools.cache
-def _register(rewrites: Any) -> None:
-    @rewrites.register_rewrite("before-inference")
-    class Division(rewrites.Rewrite):
-        def match(self, function: Any, block: Any, *unused: Any) -> bool:
-            """It changes the block in place, so there is nothing to apply."""
-            if MARK in function.func_id.func.__globals__:
-                for expression in (*block.find_exprs("binop"), *block.find_exprs("inplace_binop")):
-                    if expression.fn is operator.itruediv:
-                        expression.fn = expression.immutable_fn = quotient
-                    elif expression.fn is operator.truediv:
-                        expression.fn = quotient
-            return False
-
-
-def install() -> None:
-    """In each compiler that has been imported by now."""
-    for name in _COMPILERS:
-        if name in sys.modules:
-            _register(sys.modules[name])
+def install() -> bool:
+    """Where it cannot, an epilogue with a complex `/` is refused as one that raises."""
+    return replace_division(MARK, quotient)

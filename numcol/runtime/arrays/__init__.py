@@ -10,6 +10,7 @@ import numpy as np
 
 from numcol.core import floors
 from numcol.core.errors import Lazy
+from numcol.internals.numba import SIMULATED_ARRAY
 from numcol.runtime.arrays.base import HOST, Array, Library
 from numcol.runtime.arrays.numpy import NUMPY
 
@@ -18,7 +19,7 @@ _KNOWN = (
     ("torch", "Tensor", "torch", "LIBRARY"),
     ("cupy", "ndarray", "cupy", "LIBRARY"),
     ("jax", "Array", "jax", "LIBRARY"),
-    ("numba.cuda.simulator.cudadrv.devicearray", "FakeCUDAArray", "numba", "SIMULATED"),
+    (*SIMULATED_ARRAY, "numba", "SIMULATED"),
 )
 _libraries: dict[type, Library] = {np.ndarray: NUMPY}
 _PLAUSIBLE_BYTES = 1 << 30

@@ -8,13 +8,14 @@ import numpy as np
 
 from numcol.core.axes import contiguous_strides
 from numcol.cuda.runtime import driver, graphs, toolchain
+from numcol.internals.numba_cuda import is_device_array, memory_of
 from numcol.runtime.arrays.base import Array, Library
 from numcol.runtime.arrays.numpy import NUMPY
 
 
 def _lasting_stream(value: Any, handle: int) -> Any:
     """An array's stream as Numba takes it, such that whoever holds it keeps the stream alive."""
-    own = getattr(value, "stream", None) if toolchain.is_device_array(value) else None
+    own = getattr(value, "stream", None) if is_device_array(value) else None
     if own is not None and (not getattr(own, "external", False) or hasattr(own, "kept_by")):
         return own
     if handle <= driver.PER_THREAD_STREAM:
@@ -68,7 +69,7 @@ class SimulatedArrays(Library):
     simulated = True
 
     def view(self, value: Any, name: str) -> Array:
-        array = NUMPY.view(value._ary, name)
+        array = NUMPY.view(memory_of(value), name)
         array.owner, array.library = value, self
         return array
 
@@ -76,7 +77,7 @@ class SimulatedArrays(Library):
         return self.view(type(like.owner)(np.empty(shape, dtype)), "result")
 
     def check_writable(self, array: Array, name: str) -> None:
-        NUMPY.check_writable(NUMPY.view(array.owner._ary, name), name)
+        NUMPY.check_writable(NUMPY.view(memory_of(array.owner), name), name)
 
 
 LIBRARY = DeviceArrays()

@@ -13,7 +13,6 @@ import numba
 import numpy as np
 from numba import types
 from numba.core import cgutils
-from numba.core.datamodel import default_manager
 
 from numcol.core import tiles
 from numcol.core.tiles import Unsuitable
@@ -30,6 +29,7 @@ from numcol.cpu.conv.common.schedule import (
     work_of,
 )
 from numcol.cpu.runtime.compiler import Compiled, compile_function
+from numcol.internals.numba import data_model
 from numcol.jit import scalars
 from numcol.jit.arithmetic import OutputStage, working
 from numcol.jit.primitives import Value, compiled_only, inlined, rename, typed
@@ -67,7 +67,7 @@ def _vector_epilogue(finish: OutputStage) -> Compiled:
 def _indexing(dtype: np.dtype) -> tuple[Callable[[int, int], Any], Callable[[int, int, Any], None]]:
     """Loads and stores by index, in a form whose pattern LLVM's vectoriser can see."""
     number = numba.from_dtype(dtype)
-    model = default_manager.lookup(number)
+    model = data_model(number)
 
     def element(builder: Any, address: Value, index: Value) -> Value:
         first = builder.inttoptr(address, model.get_data_type().as_pointer())

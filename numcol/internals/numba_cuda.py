@@ -1,0 +1,80 @@
+"""numba-cuda's private parts: compiling for a chosen GPU, and its simulator without NUMBA_ENABLE_CUDASIM."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import numba
+import numpy as np
+from numba import cuda
+
+from numcol.core.errors import BackendError
+from numcol.internals import holds
+
+
+@contextlib.contextmanager
+def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    saved = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if saved is None else setattr(owner, name, saved)
+
+
+@contextlib.contextmanager
+def compiling_for(device: Any) -> Iterator[None]:
+    """Helpers are compiled for `device.compute_capability`, as the kernel is. Hold the compiler's lock.
+
+    Left alone, numba-cuda compiles them for the current GPU, which is right unless the GPUs differ.
+    """
+    with contextlib.ExitStack() as patches:
+        if not hasattr(np, "row_stack"):  # numba-cuda names it at its first compile; NumPy 2.5 removed it
+            patches.enter_context(_patched(np, "row_stack", lambda arrays: np.vstack(arrays)))
+        if hasattr(getattr(cuda, "dispatcher", None), "get_current_device"):
+            patches.enter_context(_patched(cuda.dispatcher, "get_current_device", lambda: device))
+        yield
+
+
+def _simulated(function: Any) -> Any:
+    return importlib.import_module("numba.cuda.simulator.kernel").FakeCUDAKernel(function, device=False)
+
+
+@functools.cache
+def _can_simulate() -> bool:
+    def simulator_runs() -> bool:
+        seen: list[int] = []
+        # The simulator replaces `cuda` in a function's globals, so this one gets its own.
+        _simulated(eval("lambda seen: seen.append(cuda.grid(1))", {"cuda": cuda}))[2, 1](seen)
+        return seen == [0, 1]
+
+    return holds(simulator_runs)
+
+
+def simulated(function: Any) -> Any:
+    """As `cuda.jit` under NUMBA_ENABLE_CUDASIM, whether or not that is set."""
+    if _can_simulate():
+        return _simulated(function)
+    if numba.config.ENABLE_CUDASIM:
+        return cuda.jit(function)
+    raise BackendError(
+        'backend "simulator" cannot start in this release of Numba: set NUMBA_ENABLE_CUDASIM=1, '
+        "or set NUMCOL_SIMULATE=9.0 for numcol's own"
+    )
+
+
+def is_device_array(value: Any) -> bool:
+    """A wrong no only has the array read like any other with the CUDA Array Interface."""
+    return bool(getattr(value, "__cuda_ndarray__", False))
+
+
+def memory_of(simulated_array: Any) -> np.ndarray:
+    """The NumPy array inside one of the simulator's device arrays."""
+    inner = getattr(simulated_array, "_ary", None)
+    if not isinstance(inner, np.ndarray) or inner.shape != simulated_array.shape:
+        raise TypeError(
+            "numcol cannot read this release of Numba's simulated arrays: pass their copy_to_host()"
+        )
+    return inner
