@@ -1,7 +1,7 @@
-"""Adds large patches straight into an image, each pixel weighted by its share, which is known beforehand.
+"""Overlap-add of large patches straight into an image, with weights that are normalised beforehand.
 
 A thread owns rows of the image. It adds every patch that crosses a strip of them while that is in the cache,
-and clears what no earlier call has reached, so the image is passed over once.
+and first zeroes the pixels that no earlier batch has reached, so the image is passed over once.
 """
 
 import functools
@@ -28,13 +28,13 @@ from numcol.jit.primitives import I64, Value, compiled_only, rename, splat, type
 _STRIP_BYTES = 16 << 10  # stays in the first-level cache
 
 
-class Header(NamedTuple):
+class _Header(NamedTuple):
     rows: int
     axes: int
 
 
 class Axis(NamedTuple):
-    """Window w puts its tap t on the pixel ``start + w * stride + t``."""
+    """One axis of a batch. Window w puts its tap t on the pixel ``start + w * stride + t``."""
 
     first: int  # of the pixels that are added to
     pixels: int
@@ -46,11 +46,11 @@ class Axis(NamedTuple):
     pixel_step: int
     window_step: int
     tap_step: int
-    shares: int  # the address of an array (windows, kernel)
+    shares: int  # the address of the normalised weights, an array (windows, kernel)
 
 
-_read_header, _read_axis = tables.reader(Header), tables.reader(Axis)
-_FIRST_AXIS, _AXIS_WORDS = tables.words_in(Header), tables.words_in(Axis)
+_read_header, _read_axis = tables.reader(_Header), tables.reader(Axis)
+_FIRST_AXIS, _AXIS_WORDS = tables.words_in(_Header), tables.words_in(Axis)
 
 
 @register_jitable
@@ -102,9 +102,8 @@ def _emit_add(
             fetch_line(builder, builder.add(builder.add(patch, patch_ahead), at), level=2)
         old, value, share = (emit_load(builder, builder.add(base, at), kind) for base in (row, patch, shares))
         share = builder.fmul(share, splat(builder, factor, kind.count))
-        emit_store(
-            builder, builder.add(row, at), _saturating_sum(builder, dtype, old, builder.fmul(value, share))
-        )
+        total = _saturating_sum(builder, dtype, old, builder.fmul(value, share))
+        emit_store(builder, builder.add(row, at), total)
         return []
 
     _each(builder, count, dtype, body)
@@ -142,19 +141,19 @@ def _kernel(dtype: np.dtype) -> Compiled:
             bottom = min(top + min(strip, stop - row), down.first + down.pixels)
             row += bottom - top
 
-            target, crossings, fresh, rest = image, 1, True, plane
+            target, overlaps, fresh, rest = image, 1, True, plane
             for index in range(2, header.axes):
                 axis = _read_axis(table, _FIRST_AXIS + index * _AXIS_WORDS)
                 pixel, rest = axis.first + rest % axis.pixels, rest // axis.pixels
                 low, high = _covering(axis, pixel, pixel + 1)
-                target, crossings = target + pixel * axis.pixel_step, crossings * (high - low)
+                target, overlaps = target + pixel * axis.pixel_step, overlaps * (high - low)
                 fresh &= pixel >= axis.fresh
             for pixel in range(max(top, down.fresh) if fresh else bottom, bottom):
                 clear(target + pixel * down.pixel_step + cleared * itemsize, right - cleared)
 
             first, last = _covering(down, top, bottom)
-            for crossing in range(crossings * (last - first)):
-                above, others = first + crossing % (last - first), crossing // (last - first)
+            for overlap in range(overlaps * (last - first)):
+                above, others = first + overlap % (last - first), overlap // (last - first)
                 source, factor, rest = patches + above * down.window_step, one, plane
                 for index in range(2, header.axes):
                     axis = _read_axis(table, _FIRST_AXIS + index * _AXIS_WORDS)
@@ -182,14 +181,14 @@ def _kernel(dtype: np.dtype) -> Compiled:
 
 
 class Blender:
-    """For batches with so many axes, none of which has more entries than `most`."""
+    """For batches that have so many axes, and at most `most` elements."""
 
     def __init__(self, axes: int, dtype: np.dtype, most: int) -> None:
         self.table = np.empty(_FIRST_AXIS + axes * _AXIS_WORDS, np.int64)
         self.launch = threads.launcher(_kernel(dtype), self.table, 0, most, 2 * most * dtype.itemsize)
 
     def add(self, axes: Sequence[Axis], patches: int, image: int) -> None:
-        """The axes are innermost first. Along the first, pixels and taps lie side by side."""
+        """The axes are innermost first. Along the first, pixels and taps must be contiguous."""
         if axes[0].pixels and (rows := math.prod(axis.pixels for axis in axes[1:])):
-            self.table[:] = *Header(rows, len(axes)), *itertools.chain(*axes)
+            self.table[:] = *_Header(rows, len(axes)), *itertools.chain(*axes)
             self.launch(patches, image, 0, 0)

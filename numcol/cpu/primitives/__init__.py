@@ -1,1 +1,1 @@
-"""What CPU kernels need below Python."""
+"""Helpers that emit LLVM code for CPU kernels."""

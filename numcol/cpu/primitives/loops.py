@@ -18,11 +18,7 @@ def repeat(
     builder: Any, times: Value, starts: Sequence[Value], steps: Sequence[Value]
 ) -> Iterator[list[Value]]:
     """Runs the block `times` times, at least once, and yields `starts` as they advance by `steps`."""
-    entry, body, done = (
-        builder.block,
-        builder.append_basic_block("repeat"),
-        builder.append_basic_block("done"),
-    )
+    entry, (body, done) = builder.block, map(builder.append_basic_block, ("repeat", "done"))
     builder.branch(body)
     builder.position_at_end(body)
     left, *values = phis = [builder.phi(I64) for _ in range(len(starts) + 1)]
@@ -36,14 +32,9 @@ def repeat(
 
 
 def fold(
-    builder: Any,
-    start: Value,
-    stop: Value,
-    step: int,
-    values: Sequence[Value],
-    body: Callable[..., list[Value]],
+    builder: Any, start: Value, stop: Value, step: int, values: Sequence[Value], body: Callable[..., Any]
 ) -> list[Value]:
-    """`values = body(at, *values)` for each `at` from `start` up to `stop`, which may be `start`."""
+    """`values = body(at, *values)` for `at` in `range(start, stop, step)`. `at` must hit `stop` exactly."""
     entry, loop, done = builder.block, builder.append_basic_block("fold"), builder.append_basic_block("done")
     builder.cbranch(builder.icmp_signed("!=", start, stop), loop, done)
     builder.position_at_end(loop)
@@ -62,7 +53,7 @@ def fold(
 
 @contextlib.contextmanager
 def in_blocks(builder: Any, length: Value, size: int) -> Iterator[Value]:
-    """Yields where each block starts. The last one moves back to end with the others, at `length`."""
+    """Yields where each block starts. The last overlaps the one before, so as to end at `length`."""
     last = builder.sub(length, I64(size))
     times = builder.udiv(builder.add(length, I64(size - 1)), I64(size))
     with repeat(builder, times, [I64(0)], [I64(size)]) as (at,):
@@ -71,7 +62,7 @@ def in_blocks(builder: Any, length: Value, size: int) -> Iterator[Value]:
 
 @contextlib.contextmanager
 def nest(builder: Any, loops: Sequence[Sequence[Value]], addresses: Sequence[Value]) -> Iterator[list[Value]]:
-    """Runs the block inside `loops`, each (times, *steps), innermost first, and yields the addresses."""
+    """Runs the block inside `loops`, each (extent, *steps), innermost first, and yields the addresses."""
     with contextlib.ExitStack() as stack:
         current = list(addresses)
         for times, *steps in reversed(loops):

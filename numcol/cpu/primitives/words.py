@@ -20,7 +20,7 @@ def _operator(instruction: str) -> Callable[["Word", "Word | int"], "Word"]:
 
 
 class Word:
-    """A 64-bit integer, or the address of some. Only those that are not negative may be divided."""
+    """A 64-bit integer, which may be the address of an array of them. Division is unsigned."""
 
     def __init__(self, builder: Any, value: Value) -> None:
         self.builder, self.value = builder, value
@@ -47,12 +47,12 @@ class Word:
         return self.unless(self.holds("<", other), other)
 
     def in_steps(self, step: "Word") -> "Word":
-        """How many it takes to go so far, or none."""
+        """This over `step`, rounded up; 0 if this is negative."""
         return (self.at_least(0) + step - 1) // step
 
 
 def variables(builder: Any, *values: Word | int) -> Word:
-    """The address of words that start with these values."""
+    """The address of an array on the stack, initialised to these values."""
     words = Word(builder, builder.ptrtoint(cgutils.alloca_once(builder, I64, len(values)), I64))
     for index, value in enumerate(values):
         words[index] = value

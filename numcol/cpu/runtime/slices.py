@@ -17,10 +17,10 @@ from numcol.cpu.runtime.compiler import Compiled, call_address, compile_function
 from numcol.jit import tables
 from numcol.jit.primitives import I64, compiled_only, typed
 
-LEAST_BYTES = (
-    256 << 20
-)  # a call that moves less is over soon enough, even if it is ten times slower than usual
-_SHARE_BYTES = 32 << 20  # some milliseconds: long to start, short to wait for at the end of a slice
+LEAST_BYTES = 256 << 20  # a smaller call is over soon enough, even at a tenth of the usual speed
+_SHARE_BYTES = (
+    32 << 20
+)  # some milliseconds: long beside its start-up, short to wait for at the end of a slice
 _SLICE_SECONDS = 0.2
 _MOST_GROWTH = 8  # from one slice to the next, since the first shares may be the quick ones
 
@@ -36,7 +36,7 @@ class _Slice(NamedTuple):
 
 _read_slice = tables.reader(_Slice)
 
-# Adds one to the word at an address, atomically, and tells what it was.
+# An atomic fetch-and-add of one to the word at an address.
 _take = compiled_only(
     typed(numba.int64, numba.int64),
     lambda builder, at: builder.atomic_rmw(

@@ -1,0 +1,186 @@
+"""The fast paths of im2col, col2im and blending on the CPU."""
+
+import functools
+import math
+import mmap
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import numcol
+from benchmarks import cases
+from benchmarks.devices import Device
+from benchmarks.fast_paths import Case, FastPath, columns
+from benchmarks.timing import Call
+from numcol.core.tiles import Unsuitable
+from numcol.cpu import backend
+from numcol.cpu.columns import narrow_sums, strips
+from numcol.cpu.columns.shuffles import blocking, loads, records
+from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
+from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
+from numcol.cpu.columns.strided import copies, gather, im2col, instructions, scatter, staging, transpose
+from numcol.tiling import direct
+
+Off = Callable[[], AbstractContextManager[object]]
+_NEVER = sys.maxsize
+_run_axes, _cover, _TargetDim = gather._run_axes, loads._Queues.loads, blocking.TargetDim
+
+# Those named by a number are drawn by `benchmarks.geometries`.
+_STRIDE3 = cases.Case("6", 88, 3, (302, 130), 3, stride=3, padding=1)
+_SHORT_ROWS = cases.Case("1", 768, 1, (376, 23), 11, stride=3)
+_VOLUME = cases.Case("77", 2, 48, (12, 7, 46), 3, padding=1)
+_FRAMES = cases.Case("88", 17499, 1, (1873,), 200, stride=200, padding=100, channels_last=True)
+_LONG_WINDOW = cases.Case("183", 1, 3, (18950,), 200, stride=2, padding=100, channels_last=True)
+_WIDE_PADDING = cases.Case("wide padding", 1, 1, (500,), 16001, padding=8000)
+_BLOCKS = cases.Case("199", 20, 32, (17, 12, 5, 20), 3, stride=3, padding=2, dilation=2, channels_last=True)
+
+
+def _setting(owner: object, name: str, value: object) -> Off:
+    return lambda: mock.patch.object(owner, name, value)
+
+
+def _without_row(table: str, path: object) -> Off:
+    return lambda: mock.patch.dict(
+        backend.PATHS, {table: [row for row in backend.PATHS[table] if row is not path]}
+    )
+
+
+def _needs_shuffles() -> str | None:
+    return None if records.AVAILABLE else "no AVX2"
+
+
+def _runs_of_one_phase(plan: Any) -> list[int]:
+    axes = _run_axes(plan)
+    if plan.axes[axes[0]].stride > 1:
+        raise Unsuitable
+    return axes
+
+
+def _only_shuffled_loads(queues: Any, skew: Any, *others: Any) -> Any:
+    return _cover(queues, skew, *others) if isinstance(skew, int) else None
+
+
+def _fill_whole_tile(writer: Any, asm: Any, kinds: Any, extents: Any, tile: Any) -> None:
+    staging.fill(asm, tile, instructions.ELEMENT, writer.itemsize)
+
+
+def _into_fresh_pages(device: Device) -> Call:
+    """The benchmarks' allocator keeps its pages, so this maps new ones as NumPy does for a large array."""
+    image, shape = np.random.default_rng(0).random((1024, 1024), np.float32), (64, 1017 * 1017)
+
+    def call() -> np.ndarray:
+        pages = mmap.mmap(-1, 4 * math.prod(shape), mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        return numcol.im2col(image, 8, out=np.ndarray(shape, np.float32, pages))
+
+    return call
+
+
+def _large_patches(device: Device) -> Call:
+    image = np.random.default_rng(0).random((1, 3, 2048, 2048), np.float32)
+    return functools.partial(
+        numcol.map_patches, np.negative, image, (256, 256), weights="gaussian", progress=False
+    )
+
+
+PATHS = [
+    FastPath("im2col tiled", _without_row("im2col", im2col.tiled), [columns("im2col", "vit16")]),
+    FastPath("im2col joined rows", _setting(im2col, "_LONG_ROW", 0), [columns("im2col", "late7x7")]),
+    FastPath(
+        "im2col subsampling",
+        _setting(im2col, "_subsampled", lambda axis, border: (axis, 0)),
+        [columns("im2col", "gcd2", "uint8", channels_last=True)],
+    ),
+    FastPath(
+        "im2col small tiles",
+        _setting(im2col, "_SMALL_TILE_GAIN", 0),
+        [columns("im2col", "resnet3x3"), columns("im2col", _FRAMES, "uint8")],
+    ),
+    FastPath(
+        "im2col padding in slabs",
+        _setting(im2col._Writer, "_pad", _fill_whole_tile),
+        [columns("im2col", "resnet3x3", order="N L (K C)"), columns("im2col", _BLOCKS, "int16")],
+    ),
+    FastPath(
+        "im2col padding before phases",
+        _setting(im2col, "_PHASE_BYTES", 0),
+        [columns("im2col", _SHORT_ROWS, "int16")],
+    ),
+    FastPath(
+        "im2col prefaulting",
+        _setting(im2col, "_LEAST_PREFAULTED", _NEVER),
+        [Case("im2col patches8 float32 into fresh pages", _into_fresh_pages)],
+        lambda: None if hasattr(mmap, "MADV_HUGEPAGE") else "no transparent huge pages",
+    ),
+    FastPath(
+        "streaming stores",
+        _setting(copies, "_LEAST_STREAMED", _NEVER),
+        [columns("im2col", "atrous", channels_last=True), columns("im2col", "patches8")],
+    ),
+    FastPath(
+        "register transposes",
+        _setting(transpose, "choose", lambda across, along, itemsize: None),
+        [columns("im2col", "vit16", "uint8")],
+    ),
+    FastPath(
+        "loop interchange",
+        _setting(instructions, "_TINY_RUN", 0),
+        [columns("im2col", "late7x7", order="N *L C *K")],
+    ),
+    FastPath("col2im disjoint", _without_row("col2im", scatter.disjoint), [columns("col2im", "vit16")]),
+    FastPath("col2im gather", _without_row("col2im", gather.gathered), [columns("col2im", "resnet3x3")]),
+    FastPath("col2im gather of planes", _setting(gather, "_SMALL_PLANE", 0), [columns("col2im", "late7x7")]),
+    FastPath(
+        "col2im gather of two phases",
+        _setting(gather, "_run_axes", _runs_of_one_phase),
+        [columns("col2im", "stem7x7")],
+    ),
+    FastPath(
+        "col2im gather's ordered prefetch",
+        _setting(gather, "_SHORT_RUN", 0),
+        [columns("col2im", "resnet3x3", "uint8", channels_last=True)],
+    ),
+    FastPath("col2im scatter", _without_row("col2im", scatter.tiled), [columns("col2im", "audio", "uint8")]),
+    FastPath(
+        "col2im scatter of skewed blocks",
+        _setting(scatter, "_LEAST_SKEWED", _NEVER),
+        [columns("col2im", _LONG_WINDOW)],
+    ),
+    FastPath("col2im strips", _without_row("col2im", strips.in_strips), [columns("col2im", _WIDE_PADDING)]),
+    FastPath(
+        "col2im narrow sums", _setting(narrow_sums, "_MOST_TAPS", 0), [columns("col2im", "stem7x7", "uint8")]
+    ),
+    FastPath(
+        "im2col shuffles",
+        _without_row("im2col", im2col_shuffles.shuffled),
+        [columns("im2col", _STRIDE3, "uint8")],
+        _needs_shuffles,
+    ),
+    FastPath(
+        "col2im shuffles",
+        _without_row("col2im", col2im_shuffles.shuffled),
+        [columns("col2im", "stem7x7", "uint8")],
+        _needs_shuffles,
+    ),
+    FastPath(
+        "col2im shuffles by phase",
+        _setting(blocking, "TargetDim", lambda loop, period, phases: _TargetDim(loop, period)),
+        [columns("col2im", "stem7x7", "uint8")],
+        _needs_shuffles,
+    ),
+    FastPath(
+        "shuffles' masked loads",
+        _setting(loads._Queues, "loads", _only_shuffled_loads),
+        [columns("col2im", _VOLUME)],
+        _needs_shuffles,
+    ),
+    FastPath(
+        "direct blend",
+        _setting(direct, "suits", lambda *arguments: False),
+        [Case("map_patches 256x256 on 3x2048x2048", _large_patches)],
+    ),
+]
