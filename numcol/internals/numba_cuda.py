@@ -15,26 +15,18 @@ from numcol.internals import holds
 
 
 @contextlib.contextmanager
-def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    saved = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if saved is None else setattr(owner, name, saved)
-
-
-@contextlib.contextmanager
 def compiling_for(device: Any) -> Iterator[None]:
     """Helpers are compiled for `device.compute_capability`, as the kernel is. Hold the compiler's lock.
 
     Left alone, numba-cuda compiles them for the current GPU, which is right unless the GPUs differ.
     """
-    with contextlib.ExitStack() as patches:
+    with contextlib.ExitStack() as undo:
         if not hasattr(np, "row_stack"):  # numba-cuda names it at its first compile; NumPy 2.5 removed it
-            patches.enter_context(_patched(np, "row_stack", lambda arrays: np.vstack(arrays)))
-        if hasattr(getattr(cuda, "dispatcher", None), "get_current_device"):
-            patches.enter_context(_patched(cuda.dispatcher, "get_current_device", lambda: device))
+            vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+            undo.callback(delattr, np, "row_stack")
+        if saved := getattr(getattr(cuda, "dispatcher", None), "get_current_device", None):
+            cuda.dispatcher.get_current_device = lambda: device
+            undo.callback(setattr, cuda.dispatcher, "get_current_device", saved)
         yield
 
 

@@ -7,9 +7,9 @@ runs an operator.
 
 import contextlib
 import functools
+import operator
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -41,28 +41,15 @@ def _vmap_level(count: int) -> Iterator[int]:
 
 
 def _tracing_agrees() -> bool:
-    _C._set_tracing_state(state := _C._get_tracing_state())
-    return _C._is_tracing() is torch.jit.is_tracing() is (state is not None)
+    return _C._is_tracing() is torch.jit.is_tracing()
 
 
-def _shape_untraced(tensor: Tensor) -> tuple[int, ...]:
-    state = _C._get_tracing_state()
-    _C._set_tracing_state(None)
-    try:
-        return tuple(tensor.shape)
-    finally:
-        _C._set_tracing_state(state)
+is_tracing = _C._is_tracing if holds(_tracing_agrees) else torch.jit.is_tracing
 
 
-def _shape_converted(tensor: Tensor) -> tuple[int, ...]:
-    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-        return tuple(map(int, tensor.shape))
-
-
-# Under `jit.trace`, sizes are tensors. `shape_while_tracing` gives integers.
-is_tracing, shape_while_tracing = (
-    (_C._is_tracing, _shape_untraced) if holds(_tracing_agrees) else (torch.jit.is_tracing, _shape_converted)
-)
+def shape_while_tracing(tensor: Tensor) -> tuple[int, ...]:
+    """Under `jit.trace`, sizes are tensors, and `int` would warn that the graph then holds constants."""
+    return tuple(map(operator.index, tensor.shape))
 
 
 def _has_recording_mode() -> bool:
@@ -235,10 +222,10 @@ def _vmap_level_comes_off() -> bool:
         return _C._functorch._unwrap_batched(result, level)[0] is tensor
 
 
-def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Tensor:
+def below_autograd(overload: Any, keys: Any, *arguments: Any) -> Tensor:
     """Passes a call on from an operator's autograd kernel, which was given the dispatch `keys`."""
     with _C._AutoDispatchBelowAutograd():
-        return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
+        return overload.redispatch(keys & _C._after_autograd_keyset, *arguments)
 
 
 def single_level_function(name: str, **methods: Callable[..., Any]) -> Callable[..., Tensor]:

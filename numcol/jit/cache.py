@@ -49,7 +49,7 @@ def _path(key: str) -> Path:
     return directory() / _RELEASE / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def _seal(key: str, payload: bytes) -> bytes:
+def _checksum(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(f"{_RELEASE} {key}".encode() + payload).digest()
 
 
@@ -59,7 +59,7 @@ def read(key: str) -> bytes | None:
     except (OSError, RuntimeError):  # RuntimeError: no home directory
         return None
     payload = content[_DIGEST_BYTES:]
-    return payload if content[:_DIGEST_BYTES] == _seal(key, payload) else None
+    return payload if content[:_DIGEST_BYTES] == _checksum(key, payload) else None
 
 
 def write(key: str, payload: bytes) -> None:
@@ -71,7 +71,7 @@ def write(key: str, payload: bytes) -> None:
         handle, draft = tempfile.mkstemp(dir=path.parent)
         try:
             with os.fdopen(handle, "wb") as file:
-                file.write(_seal(key, payload) + payload)
+                file.write(_checksum(key, payload) + payload)
             os.replace(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)

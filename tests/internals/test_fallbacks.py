@@ -63,12 +63,15 @@ import numcol, pytest, torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
+is_tracing = torch._C._is_tracing
 with contextlib.ExitStack() as stack:
-    for name in "_get_tracing_state", "_DisableAutocast", "_after_autograd_keyset", "_dispatch_keys":
+    for name in "_DisableAutocast", "_after_autograd_keyset", "_dispatch_keys":
         stack.enter_context(mock.patch.object(torch._C, name, None))
     for name in "_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_torch_function_enabled":
         stack.enter_context(mock.patch.object(torch._C, name, lambda: 0))
     stack.enter_context(mock.patch.object(torch._C._functorch, "_unwrap_batched", lambda x, level: (x, 0)))
+    stack.enter_context(mock.patch.object(torch._C, "_is_tracing", lambda: True))
+    stack.enter_context(mock.patch.object(torch.jit, "is_tracing", is_tracing))
     stack.enter_context(mock.patch.object(forward_ad, "_current_level", -1.0))
     import numcol.internals.torch
 

@@ -71,7 +71,7 @@ def _is_tbb() -> bool:
 
 
 def _start_aside() -> None:
-    """Starting OpenMP sets its thread count for the thread that does it, and PyTorch reads the same."""
+    """On another thread: starting OpenMP sets the caller's thread count, which PyTorch reads too."""
 
     def start() -> None:
         try:
@@ -99,6 +99,7 @@ def _start() -> None:
 
 @functools.cache
 def _guarded(function: Loop) -> Compiled:
+    """Compiles it, behind the guard that the threading layer needs."""
     _start()
     compiled, guard = compile_function(function, parallel=True), threading.Lock()
 

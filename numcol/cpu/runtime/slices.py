@@ -31,7 +31,7 @@ class _Slice(NamedTuple):
     shares: int
     kernel: int
     table: int
-    eager: int
+    dynamic: int
 
 
 _read_slice = tables.reader(_Slice)
@@ -51,7 +51,7 @@ def _run_slice(
     own = _read_slice(record, 0)
     share = _take(record)
     while share < own.stop:
-        if own.eager:
+        if own.dynamic:
             call_address(own.kernel, own.table, source, target, own.shares, scratch, thread, threads)
         else:
             call_address(own.kernel, own.table, source, target, weights, scratch, share, own.shares)
@@ -67,10 +67,10 @@ def kernel() -> Compiled:
 class Slicer:
     """For the calls of one kernel with one table. The arguments are those of `threads.launcher`."""
 
-    def __init__(self, whole: Compiled, table: int, tasks: int, moved_bytes: int, eager: bool) -> None:
-        self.whole, self.table, self.eager = whole, table, eager
+    def __init__(self, whole: Compiled, table: int, tasks: int, moved_bytes: int, dynamic: bool) -> None:
+        self.whole, self.table, self.dynamic = whole, table, dynamic
         self.shares = ceil_div(moved_bytes, _SHARE_BYTES)
-        if not eager:  # whole tasks, so that no share is twice as long as the next
+        if not dynamic:  # whole tasks, so that no share is twice as long as the next
             self.shares = ceil_div(tasks, ceil_div(tasks, self.shares))
         self.seconds = float("inf")  # of the last call, summed over its threads
 
@@ -83,7 +83,7 @@ class Slicer:
             done, each = 0, 1
             while done < self.shares:
                 stop, start = min(done + each * threads, self.shares), perf_counter()
-                fields = _Slice(done, stop, self.shares, self.whole.address, self.table, self.eager)
+                fields = _Slice(done, stop, self.shares, self.whole.address, self.table, self.dynamic)
                 record = np.array(fields, np.int64)
                 on_threads(kernel(), record.ctypes.data)
                 growth = _SLICE_SECONDS / max(perf_counter() - start, _SLICE_SECONDS / _MOST_GROWTH)

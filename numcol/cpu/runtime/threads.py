@@ -17,39 +17,25 @@ from numcol.cpu.runtime.pool import parallel_loop
 from numcol.internals.numba import thread_counter
 from numcol.ops.columns.plan import Kernel
 
-# A thread must have this much to move before waking it pays.
+# A thread must have this many bytes to move before waking it pays.
 _BYTES_PER_THREAD = 192 << 10
 _LEAST_TILES = 128  # so that any number of threads gets even shares
 _LEAST_TILE_BYTES = 64 << 10  # so that starting a tile costs next to nothing
-# In seconds. A call that loses a time slice takes from the least to about twice the usual.
+# Seconds lost when a thread waits for a core: at least the first, and up to twice the second.
 _LEAST_STALL, _USUAL_STALL = 1e-3, 4e-3
-_MOST_STALLS = 3  # in a row: fewer may come from waking the pool
-_LONGEST_RESPITE = 0.3  # then the pool gets another try
+_MOST_STALLS = 3  # in a row, before backing off: fewer may come from waking the pool
+_LONGEST_BACKOFF = 0.3  # seconds; then the pool gets another try
 _BYTES_PER_SECOND = 8e9  # of one thread, until a kernel has been timed
 PAGE = 4096
 
 
 def _share_out(
-    kernel: int,
-    table: int,
-    source: int,
-    target: int,
-    weights: int,
-    scratch: int,
-    scratch_step: int,
-    threads: int,
+    kernel: int, table: int, source: int, target: int, weights: int, scratch: int, step: int, threads: int
 ) -> None:
+    """Each thread gets `step` bytes of the scratch memory."""
     for thread in numba.prange(threads):
-        call_address(
-            kernel,
-            table,
-            source,
-            target,
-            weights,
-            scratch + numba.int64(thread) * scratch_step,
-            thread,
-            threads,
-        )
+        own = scratch + numba.int64(thread) * step
+        call_address(kernel, table, source, target, weights, own, thread, threads)
 
 
 class _Scratch(threading.local):
@@ -66,29 +52,29 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-class _Crowding:
-    """Notices when other programs keep the pool's threads off their cores.
+class _Contention:
+    """Notices when other programs keep the pool's threads off their cores (oversubscription).
 
-    Every threaded call then waits out a time slice, however small it is. So for a while, the calls that
-    take less on one thread stay on it. That *respite* doubles while the stalls go on, so it never outlasts
-    the crowding by much: another library's pool may only be spinning down.
+    Every threaded call then stalls for a time slice of the scheduler, however small it is. So for a back-off
+    period, the calls that are quicker on one thread stay on it. The period doubles while the stalls go on,
+    so it never outlasts them by much: another library's pool may only be spinning down.
     """
 
     def __init__(self) -> None:
-        self.stalls, self.respite, self.until = 0, 0.0, 0.0
+        self.stalls, self.backoff, self.until = 0, 0.0, 0.0
 
     def note(self, start: float, stop: float, alone: float) -> None:
-        """Of a threaded call that takes `alone` seconds without the pool."""
+        """Records a threaded call that would take `alone` seconds on one thread."""
         if stop - start <= _LEAST_STALL + 2 * alone:
-            self.stalls, self.respite = 0, 0.0
+            self.stalls, self.backoff = 0, 0.0
             return
         self.stalls += 1
         if self.stalls % _MOST_STALLS == 0:
-            self.respite = min(max(2 * self.respite, _USUAL_STALL), _LONGEST_RESPITE)
-            self.until = stop + self.respite
+            self.backoff = min(max(2 * self.backoff, _USUAL_STALL), _LONGEST_BACKOFF)
+            self.until = stop + self.backoff
 
 
-_crowding = _Crowding()
+_contention = _Contention()
 
 
 def available() -> int:
@@ -97,7 +83,7 @@ def available() -> int:
 
 
 def tile_bytes(total: int) -> int:
-    """The most that one tile should have of so much work. It must not depend on the number of threads."""
+    """The largest tile for `total` bytes of work. It must not depend on the number of threads."""
     return max(total // _LEAST_TILES, _LEAST_TILE_BYTES)
 
 
@@ -106,29 +92,36 @@ def is_worth_sharing(moved_bytes: int) -> bool:
 
 
 def launcher(
-    kernel: Compiled, table: np.ndarray, scratch_bytes: int, tasks: int, moved_bytes: int, eager: bool = False
+    kernel: Compiled,
+    table: np.ndarray,
+    scratch_bytes: int,
+    tasks: int,
+    moved_bytes: int,
+    dynamic: bool = False,
 ) -> Kernel:
     """Binds a kernel to its table. `tasks` is the number of pieces into which its work can be split.
 
-    The pool wakes all its threads or none. An `eager` kernel uses them all, and so more scratch memory.
+    A kernel's share follows from `thread` and `threads`. A `dynamic` kernel's threads instead claim tasks as
+    they go, as in OpenMP's dynamic schedule, and it gets every thread, since the pool wakes all or none.
 
-    A long call runs in slices, so that Ctrl-C can end it. A kernel is then called for each of many shares, as
-    if there were so many threads. An `eager` kernel deals its tasks out itself, so it is called again and
-    again with the true `thread` and `threads`, and with the number n of those calls in place of `weights`.
-    Each may return once it has done an n-th of all the tasks, rounded up.
+    A long call runs in slices, so that Ctrl-C can end it. A static kernel is then called as if there were
+    many more threads. A `dynamic` one is called n times with the true `thread` and `threads`, and with n in
+    place of `weights`; each call may return once it has done an n-th of the tasks, rounded up.
     """
-    most = tasks if eager and is_worth_sharing(moved_bytes) else min(tasks, moved_bytes // _BYTES_PER_THREAD)
+    most = (
+        tasks if dynamic and is_worth_sharing(moved_bytes) else min(tasks, moved_bytes // _BYTES_PER_THREAD)
+    )
     address, call, step = table.ctypes.data, kernel.call, -(-scratch_bytes // PAGE) * PAGE
-    # Even for a small call, so that a larger image finds everything compiled.
+    # These compile now, even for a small call, so that a larger image finds them ready.
     pool_threads = thread_counter() if parallel_loop(_share_out) else lambda: 1
     slices.kernel()
 
-    alone = moved_bytes / _BYTES_PER_SECOND
+    alone = moved_bytes / _BYTES_PER_SECOND  # the call's seconds on one thread
 
     def launch(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
         nonlocal alone
         start = perf_counter()
-        if most < 2 or (start < _crowding.until and alone < _USUAL_STALL):
+        if most < 2 or (start < _contention.until and alone < _USUAL_STALL):
             threads = 1
         else:
             share_out = parallel_loop(_share_out)
@@ -140,12 +133,12 @@ def launcher(
             alone = min(perf_counter() - start, 2 * alone)  # this thread too may have lost its core
             return
         share_out(kernel.address, address, source, target, weights, _scratch.address, step, threads)
-        if alone < _USUAL_STALL and (perf_counter() - start > _LEAST_STALL or _crowding.stalls):
-            _crowding.note(start, perf_counter(), alone)
+        if alone < _USUAL_STALL and (perf_counter() - start > _LEAST_STALL or _contention.stalls):
+            _contention.note(start, perf_counter(), alone)
 
     if moved_bytes < slices.LEAST_BYTES:
         return launch
-    slicer = slices.Slicer(kernel, address, tasks, moved_bytes, eager)
+    slicer = slices.Slicer(kernel, address, tasks, moved_bytes, dynamic)
 
     def launch_long(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
         share_out = parallel_loop(_share_out)

@@ -16,9 +16,9 @@ NO_COMPILER = (
     'backend "cuda" needs numba-cuda and NVIDIA\'s compiler: '
     'install numcol\'s extra for your driver, as in pip install ".[cu13]" or ".[cu12]"'
 )
-_INVALID_VALUE, _OUT_OF_MEMORY, _CAPTURE_IMPLICIT = 1, 2, 906
-_NO_CONTEXT = 201, 709  # an invalid one, and a destroyed one
-_CAPTURES_OVERLAP = 12, 3  # older drivers refuse such a launch in a graph
+_INVALID_VALUE, _OUT_OF_MEMORY, _CAPTURE_IMPLICIT = 1, 2, 906  # values of CUresult
+_NO_CONTEXT = 201, 709  # an invalid context, and a destroyed one
+_CAPTURES_OVERLAP = 12, 3  # older drivers refuse a programmatic dependent launch in a graph
 _FIRST_DRIVERS = {12: 525, 13: 580}  # for each major release of CUDA
 _ROCM_DEVICE = "/dev/kfd"  # of the Linux driver for AMD's GPUs
 _owner: int | None = None  # the process that started the driver
@@ -88,7 +88,7 @@ class Device(NamedTuple):
     most_shared_bytes: int
     context: int
     context_id: int  # after a reset, the context has the same handle and another id
-    overlaps: bool  # whether a kernel may be launched to start before the last one ends
+    overlaps: bool  # programmatic dependent launch: a kernel may start before the last one ends
 
     def was_reset(self) -> bool:
         """Whether its context is destroyed, with all memory and kernels, as by `numba.cuda.close()`."""
@@ -129,7 +129,7 @@ def _open(ordinal: int) -> Device:
 
 
 def configuration(blocks: int, threads: int, shared_bytes: int, overlaps: bool, stream: int) -> Any:
-    """Of a launch."""
+    """The `CUlaunchConfig` of a 1-D grid. `overlaps` asks for a programmatic dependent launch."""
     cuda = api()
     made, early = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
     made.gridDimX, made.blockDimX, made.sharedMemBytes, made.hStream = blocks, threads, shared_bytes, stream
@@ -148,7 +148,7 @@ def current_device() -> int:
 
 
 def device_of(address: int) -> int | None:
-    """None where no GPU has such memory."""
+    """The GPU that has this address, or None. An empty array has none, and is on the current GPU."""
     if not address:
         return current_device()
     cuda = api()
@@ -185,7 +185,7 @@ def is_capturing(ordinal: int, stream: int) -> bool:
 
 
 def check_usable(ordinal: int, stream: int) -> None:
-    """Work on the default stream would invalidate the capture of any stream that synchronizes with it."""
+    """Refuses the default stream while a stream that synchronizes with it is capturing a graph."""
     if stream > LEGACY_STREAM or not api().cuStreamIsCapturing(stream)[0]:
         return
     with using(ordinal) as cuda:  # that answer was for whichever context is current, or for none

@@ -28,7 +28,7 @@ _OLDEST_GENERATION = 2
 class _Graph:
     def __init__(self, cuda: Any, handle: Any) -> None:
         self.blocks: set[memory.DeviceBlock] = set()
-        # By stream, those whose borrowers are done. Later work on that stream may use them again.
+        # By stream, the blocks whose `Loan` has ended. Later work on that stream may use them again.
         self.spare: defaultdict[int, list[memory.DeviceBlock]] = defaultdict(list)
         self._lock = _new_lock()
         _acquire(self._lock, _WITHOUT_WAITING)
@@ -75,7 +75,7 @@ def _being_captured(device: int, stream: int) -> _Graph:
 
 
 def hold(addresses: Iterable[int], device: int, stream: int) -> None:
-    """Gives the graph that `stream` is capturing a share in each of numcol's blocks that starts at one."""
+    """Has the graph that `stream` is capturing keep numcol's blocks at these addresses alive."""
     if blocks := memory.blocks_at(addresses):
         _being_captured(device, stream).blocks.update(blocks)
 
@@ -86,7 +86,7 @@ def _give_back(lender: weakref.ref[_Graph], stream: int, block: memory.DeviceBlo
 
 
 class Loan:
-    """Memory of the graph that `stream` is capturing. A library's pool would hand it out again too soon."""
+    """Memory lent by the graph that `stream` is capturing. A library's pool would reuse it too soon."""
 
     def __init__(self, size: int, device: int, stream: int) -> None:
         graph = _being_captured(device, stream)

@@ -12,16 +12,14 @@ from numcol.core.errors import BackendError
 from numcol.cuda.runtime import driver
 from numcol.cuda.runtime.driver import check
 
-# Two buffers take turns: the bus works on one while the CPU fills or drains the other.
+# Double buffering: the bus works on one chunk while the CPU fills or drains the other.
 _CHUNK_BYTES = 8 << 20
-
-
-# By address. A plain dictionary, since a launch looks into it.
+# The live blocks, by address. Every launch looks here, and a WeakValueDictionary is slower.
 blocks: dict[int, weakref.ref["DeviceBlock"]] = {}
 
 
 class _Address(int):
-    """It knows its context, since after a reset the same number may be another array's."""
+    """An address that knows its context: after a reset, the same number may be another array's."""
 
     gpu: driver.Device
 

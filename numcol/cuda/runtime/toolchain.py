@@ -99,7 +99,7 @@ def simulate(kernel: Any, blocks: int, threads: int, table: list[int]) -> None:
 
 
 def jit(function: Any, threads: int, blocks: int) -> Any:
-    """`cuda.jit`, for blocks of at most `threads`, of which a multiprocessor must hold `blocks`."""
+    """`cuda.jit` with launch bounds: at most `threads` a block, and at least `blocks` an SM."""
     function.launch_bounds = threads, blocks  # for `to_ptx`
     return cuda.jit(function)
 

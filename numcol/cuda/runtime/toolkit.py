@@ -15,8 +15,8 @@ from numcol.jit import cache
 class Toolkit(NamedTuple):
     numba_cuda: str
     version: list[int]  # major and minor
-    architectures: list[int]  # those that it compiles for: 75 is compute capability 7.5
-    # Of NVVM, NVRTC and nvJitLink, by path. They do not report their patch releases, nor NVVM any release.
+    architectures: list[int]  # that it compiles for: 75 is compute capability 7.5
+    # Of NVVM, NVRTC and nvJitLink, by path. They stand for the patch releases, which none reports.
     file_sizes: dict[str, int]
 
     def __str__(self) -> str:
@@ -24,7 +24,7 @@ class Toolkit(NamedTuple):
 
     @property
     def key(self) -> tuple[object, ...]:
-        """For the kernel cache."""
+        """Its part in the key of a cached kernel."""
         return self.numba_cuda, self.version, list(self.file_sizes.values())
 
     def objection(self, gpu: driver.Device) -> str | None:

@@ -34,20 +34,20 @@ class Rules:
         return ()
 
     def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
-        """For each tensor. The context has the `saved_tensors`, their `shapes`, and the `constants`."""
+        """Each tensor's gradient. `context` has the `saved_tensors`, their `shapes`, and the `constants`."""
         raise NotImplementedError
 
     def tangent(self, context: Any, *tangents: Tensor) -> Tensor:
         raise NotImplementedError
 
     def batched(self, count: int, *arguments: Any) -> Tensor | None:
-        """Of `count` calls at once, along a first axis; or None, to make them one by one. Each tensor comes
-        as a pair: itself, and whether it has that axis."""
+        """The `vmap` rule: `count` calls at once, along a first axis; or None, to make them one by one.
+        Each tensor comes as a pair: itself, and whether it has that axis."""
         raise NotImplementedError
 
 
 def _derivatives(rules: Rules) -> tuple[Callable[..., None], Callable[..., tuple[Any, ...]]]:
-    """For a function whose arguments are the tensors, and then all the constants as one."""
+    """Two methods of an autograd function that takes the tensors, and then all the constants as one."""
 
     def setup_context(ctx: Any, inputs: Arguments) -> None:
         tensors, ctx.constants = inputs[: rules.tensors], inputs[rules.tensors :]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-# Where erfc and exp have underflowed, even in float64: from here on, -inf times zero must not make NaN.
+# Below this, erfc and exp underflow even in float64. Clamping to it keeps -inf times zero from making NaN.
 _FAR_LEFT = -800.0
 
 

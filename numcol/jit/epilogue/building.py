@@ -47,7 +47,7 @@ class Builder:
         return SUBSTITUTES.get(value, value) if callable(value) else value
 
     def build(self, part: Any) -> Any:
-        """None stands in for what depends on the run-time numbers."""
+        """The Python value of a part of a snapshot, or None if it holds run-time numbers."""
         if captured.holds_numbers(part):
             return None
         if isinstance(part, snapshot.Constant):

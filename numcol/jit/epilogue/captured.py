@@ -1,4 +1,4 @@
-"""Takes the numbers out of a snapshot, so that the kernel gets them at run time, like scalar operands."""
+"""Makes run-time arguments of the numbers that an epilogue captures, so that a new value needs no compile."""
 
 import functools
 from dataclasses import dataclass, field
@@ -11,10 +11,8 @@ from numcol.jit.epilogue.snapshot import Constant, Function, Module, Record, nam
 # Each takes some 200 bytes of the 4,096 that a GPU kernel's parameters may have.
 MOST_NUMBERS = 8
 _FLOAT32_RANGE = 2.0**-126, 2.0**127
-_NUMPY_KINDS = {
-    np.dtype(code).type: np.dtype(code).name for code in np.typecodes["AllInteger"] + "fdFD"
-}  # fmt: skip
-WEAK_FLOAT = "float"  # Python's, where it may count as a float32
+_NUMPY_KINDS = {np.dtype(code).type: np.dtype(code).name for code in np.typecodes["AllInteger"] + "fdFD"}
+WEAK_FLOAT = "float"  # Python's float, which is a float32 beside a float32 (NumPy's weak typing)
 
 
 class Number(NamedTuple):
@@ -24,7 +22,7 @@ class Number(NamedTuple):
 
 @dataclass(frozen=True)
 class WithNumbers:
-    """Equal to every snapshot that differs from it in their values alone."""
+    """A snapshot with a `Number` in place of each of its `values`, which equality and hashing ignore."""
 
     function: Function
     kinds: tuple[str, ...]
@@ -45,7 +43,7 @@ def fits_float32(value: float) -> bool:
 
 
 def _kind(value: Any) -> str | None:
-    """None for what stays a constant. A flag has too few values to matter, and may switch code off."""
+    """None for what stays a constant. A bool does: it has only two values, and may switch code off."""
     if type(value) is float:
         return WEAK_FLOAT if fits_float32(value) else "float64"
     if type(value) is int:
@@ -53,7 +51,9 @@ def _kind(value: Any) -> str | None:
     return "complex128" if type(value) is complex else _NUMPY_KINDS.get(type(value))
 
 
-class _Taker:
+class _Extractor:
+    """Walks a snapshot, and collects the numbers that it replaces."""
+
     def __init__(self, integers: bool) -> None:
         self.integers, self.sequences, self.met_sequence = integers, False, False
         self.kinds: list[str] = []
@@ -67,7 +67,7 @@ class _Taker:
             self.kinds.append(kind)
             self.values.append(part.value)
             return Number(len(self.kinds) - 1, kind)
-        if type(part) is Function and outermost:  # the GPU's compiler has no closures to give a helper
+        if type(part) is Function and outermost:  # a helper's numbers stay: the GPU has no closures
             shared = names_in_nested_code(part.code.value)
             cells = self.named(zip(part.code.value.co_freevars, part.cells, strict=True), shared)
             return Function(
@@ -87,13 +87,17 @@ class _Taker:
 
 @functools.lru_cache(maxsize=256)
 def separated(whole: Function, integers: bool) -> WithNumbers | Function:
-    """Single numbers come first, and sequences get the room that is left."""
-    taker = _Taker(integers)
-    function = taker.part(whole, True)
-    if taker.met_sequence:
-        taker.sequences = True
-        function = taker.part(function, True)
-    return WithNumbers(function, tuple(taker.kinds), tuple(taker.values), whole) if taker.kinds else whole
+    """Takes out up to `MOST_NUMBERS`: lone numbers first, then the sequences that still fit."""
+    extractor = _Extractor(integers)
+    function = extractor.part(whole, True)
+    if extractor.met_sequence:
+        extractor.sequences = True
+        function = extractor.part(function, True)
+    return (
+        WithNumbers(function, tuple(extractor.kinds), tuple(extractor.values), whole)
+        if extractor.kinds
+        else whole
+    )
 
 
 def holds_numbers(part: Any) -> bool:

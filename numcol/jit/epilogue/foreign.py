@@ -12,7 +12,7 @@ _SYNONYMS = {"swish": "silu", "expit": "sigmoid", "logistic": "sigmoid"}
 
 
 def complaint(function: Any) -> str | None:
-    """It completes "the epilogue ...". None for any other function."""
+    """For such a function, an error message that completes "the epilogue ...". None for any other."""
     if isinstance(function, functools.partial):
         function = function.func
     owner = getattr(function, "__objclass__", function)  # of a method, such as torch.Tensor.relu

@@ -20,7 +20,7 @@ _ALL_WHOLE = 2**52  # from here on, every float is an integer
 
 
 def _common_type(first: Any, second: Any) -> Any:
-    """Beside a float32, an integer does not make a float64."""
+    """NumPy's promotion, except that an integer and a float32 make a float32."""
     kinds = [numba.types.unliteral(kind) for kind in (first, second)]
     if not all(isinstance(kind, numba.types.Number | numba.types.Boolean) for kind in kinds):
         return None
@@ -30,7 +30,7 @@ def _common_type(first: Any, second: Any) -> Any:
 
 
 @primitive(_common_type, lambda builder, value, other: value)
-def _beside(value: Any, other: Any) -> Any:
+def _promoted(value: Any, other: Any) -> Any:
     """`value` in the type that the two have in common."""
     return value
 
@@ -43,7 +43,7 @@ def _extreme(builtin: Callable[..., Any]) -> Callable[..., Any]:
 
     @specialised(largest)
     def of_two(first: Any, second: Any) -> Any:
-        first, second = _beside(first, second), _beside(second, first)
+        first, second = _promoted(first, second), _promoted(second, first)
         return second if (second > first if largest else second < first) else first
 
     @overload(extreme, strict=False)
@@ -62,12 +62,12 @@ _max, _min = _extreme(max), _extreme(min)
 
 @register_jitable
 def _maximum(first: Any, second: Any) -> Any:
-    return _max(first, second) if second == second else _beside(second, first)
+    return _max(first, second) if second == second else _promoted(second, first)
 
 
 @register_jitable
 def _minimum(first: Any, second: Any) -> Any:
-    return _min(first, second) if second == second else _beside(second, first)
+    return _min(first, second) if second == second else _promoted(second, first)
 
 
 @register_jitable
@@ -77,7 +77,7 @@ def _clip(value: Any, low: Any, high: Any) -> Any:
 
 @register_jitable
 def _where(condition: Any, first: Any, second: Any) -> Any:
-    return _beside(first, second) if condition else _beside(second, first)
+    return _promoted(first, second) if condition else _promoted(second, first)
 
 
 @register_jitable
@@ -112,7 +112,7 @@ def _rint(value: Any) -> Any:
 
 @register_jitable
 def _exp2(value: Any) -> Any:
-    return _beside(2, value) ** value
+    return _promoted(2, value) ** value
 
 
 @register_jitable

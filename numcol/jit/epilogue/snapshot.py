@@ -75,7 +75,7 @@ def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 @functools.lru_cache(maxsize=256)
 def _inspected(code: types.CodeType) -> tuple[Constant, tuple[str, ...], tuple[str, ...]]:
-    """The code by its meaning alone, the globals that it loads, and every name that it uses."""
+    """A digest of the code that ignores its file and lines, the globals it loads, and all its names."""
     parts = list(_with_nested(code))
     meaning = [
         (part.co_code, part.co_names, part.co_varnames, part.co_argcount, part.co_flags, part.co_freevars,
@@ -119,22 +119,18 @@ def _function(function: Any, keywords: dict[str, Any], outer: tuple[Any, ...]) -
         by_position = min(
             [by_position, *(at for at, name in enumerate(code.value.co_varnames) if name in keywords)]
         )
+    free = zip(code.value.co_freevars, cells, strict=True)
     return Function(
         code,
         tuple([(name, _take(scope[name], name, names, outer)) for name in loaded if name in scope]),
-        tuple(
-            [
-                _take(cell, name, names, outer)
-                for name, cell in zip(code.value.co_freevars, cells, strict=True)
-            ]
-        ),
+        tuple([_take(cell, name, names, outer) for name, cell in free]),
         tuple([(name, _take(value, name, names, outer)) for name, value in defaults.items()]),
         by_position,
     )
 
 
 def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...]) -> Any:
-    """`names` are those that may be attributes of a module; `outer`, what led here."""
+    """Of a module, only the attributes in `names` are taken. `outer` is the path here, against cycles."""
     if type(value) in (float, int):
         return Constant(repr(value), value)
     if isinstance(value, np.ndarray) and value.ndim == 0:
@@ -176,7 +172,7 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...])
 
 @functools.lru_cache(maxsize=256)
 def _alone(code: types.CodeType) -> tuple[Function, tuple[str, ...]]:
-    """A function of this code that captures nothing, and the globals that it must then lack."""
+    """The snapshot of this code if it captures nothing, and the names that it looks for in its globals."""
     constant, loaded, _ = _inspected(code)
     return Function(constant, (), (), (), code.co_argcount), loaded
 

@@ -325,7 +325,7 @@ class TileGrid:
             most = min(
                 count, max((int(own_room(room) * threads.available() * _FILLED) - table.nbytes) // scratch, 2)
             )
-        launch = threads.launcher(interpreter.kernel(), table, scratch, most, work, eager=True)
+        launch = threads.launcher(interpreter.kernel(), table, scratch, most, work, dynamic=True)
         counters = COUNTER_BYTES * (min(threads.available(), count) + 1)
         pack, first_counter = (
             struct.Struct(f"{self._buffers}Q{counters}x").pack,
