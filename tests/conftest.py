@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import os
 import shutil
 import tempfile
@@ -14,7 +15,7 @@ import pytest
 import numcol
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = "tests.support.gpu_arrays", "tests.support.processes"
+pytest_plugins = "tests.support.gpu_arrays", "tests.support.processes", "tests.support.torch_fixtures"
 
 SIMULATING = bool(numba.config.ENABLE_CUDASIM)
 
@@ -46,6 +47,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("huge") and not config.getoption("--huge"):
             item.add_marker(pytest.mark.skip(reason="needs --huge"))
+
+
+def pytest_collection_finish():
+    """Compiling makes millions of objects, and each full collection that they cause walks over every test."""
+    gc.freeze()
+    gc.set_threshold(10_000, 10, 50)
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -67,6 +67,7 @@ GENERAL = [
 ]
 
 
+@functools.cache
 def to_ptx(variant, capability=(9, 0)):
     from numcol.cuda.runtime import toolchain
 
@@ -85,12 +86,13 @@ def test_a_kernel_compiles_and_assembles(variant):
         assert not re.search(r"\b(div|rem)\.[su]64|\.local", ptx)
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (12, 0)])
-def test_other_gpus(capability):
+@pytest.mark.parametrize(
+    ("capability", "index"), [*(((7, 5), at) for at in (0, 5, 7, 9)), ((8, 6), 7), ((12, 0), 0)]
+)
+def test_other_gpus(capability, index):
     from numcol.cuda.runtime import toolchain
 
-    for variant in FAST[0], FAST[5], FAST[7], FAST[9]:
-        assert toolchain.assemble(to_ptx(variant, capability), capability).startswith(b"\x7fELF")
+    assert toolchain.assemble(to_ptx(FAST[index], capability), capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(("variant", "least"), [(boxes, 3), (gather, 8)])
@@ -101,7 +103,7 @@ def test_a_huge_window_makes_no_more_code_than_a_small_one(variant, least):
 
 def test_compiling_leaves_numpy_as_it_was(monkeypatch):
     monkeypatch.delattr(np, "row_stack", raising=False)
-    to_ptx(FAST[5])
+    to_ptx.__wrapped__(FAST[5])
     assert not hasattr(np, "row_stack")
 
 

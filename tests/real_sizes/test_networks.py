@@ -1,11 +1,12 @@
-"""Every distinct layer of some networks: forward and both gradients, in both layouts.
+"""Every distinct layer of some networks: forward and both gradients.
 
-A sweep takes their true sizes, in batches. Otherwise the largest images are cropped, and the CPU leaves out
-the largest layers.
+A sweep takes their true sizes, in batches and in both layouts. Otherwise the largest images are cropped, the
+CPU leaves out the largest layers, and only a real GPU takes both layouts: elsewhere the layers alternate.
 """
 
 import dataclasses
 import math
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -68,7 +69,8 @@ def test_the_table():
 def test_a_network(network, place, rng, tally, pytestconfig):
     sweeps = pytestconfig.getoption("--sweep")
     dtypes = ["float32"] if place.backend == "cpu" else ["float16", *["float32"] * bool(sweeps)]
-    for layer in layers(network):
+    other_half = os.environ.get("NUMCOL_SIMULATE") == "12.0"  # the two planned GPUs complement each other
+    for number, layer in enumerate(layers(network), other_half):
         if sweeps or not place.computes:
             layer = _batched(layer, 2 if place.backend == "cpu" else 32)
         else:
@@ -77,7 +79,7 @@ def test_a_network(network, place, rng, tally, pytestconfig):
             if large and place.backend == "cpu":
                 continue
         trial = Convolutions(rng, layer, Usage(), place)
-        for channels_last in False, True:
+        for channels_last in (False, True) if sweeps or place.backend == "cuda" else [number % 2]:
             if channels_last:
                 trial.to_channels_last()
             for dtype in dtypes:

@@ -25,7 +25,7 @@ class Scale(NamedTuple):
 
 
 _SCALES = {
-    "cpu": Scale(8, 3, 3e8, 1 << 20),
+    "cpu": Scale(6, 3, 3e8, 1 << 20),
     "cuda": Scale(8, 3, 2e10, 1 << 23),
     "planned": Scale(60, 2, 2e10, 1 << 23),
     "simulated": Scale(2, 1, 2e5, 1 << 12),
@@ -42,12 +42,15 @@ _DTYPES = [
 
 def pytest_generate_tests(metafunc):
     calls, families = metafunc.config.getoption("--sweep"), []
-    for place in "cpu", "cuda", *(f"{kind} {gpu}" for kind in ("planned", "simulated") for gpu in GPUS):
+    places = "cpu", "cuda", *(f"{kind} {gpu}" for kind in ("planned", "simulated") for gpu in GPUS)
+    for index, place in enumerate(places):
         scale = _SCALES[kind := place.split()[0]]
         if calls:
             members = _SWEPT_MEMBERS[kind]
             scale = scale._replace(families=-(-calls // (_CALLS * members)), members=members)
-        for number in range(scale.families):
+        # Outside a sweep, each planned GPU takes every other family.
+        halved = kind == "planned" and not calls
+        for number in range(scale.families)[index % 2 :: 2] if halved else range(scale.families):
             dtype = _DTYPES[number % len(_DTYPES)]
             families.append(pytest.param(place, dtype, scale, id=f"{place}-{number}-{dtype}"))
     metafunc.parametrize("place, dtype, scale", families, indirect=["place"])

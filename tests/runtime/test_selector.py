@@ -1,4 +1,4 @@
-"""The backend selector. What happens without a GPU is in test_processes.py, which can hide one."""
+"""The backend selector. tests/operations/test_backends.py has the order in which it looks for a name."""
 
 import asyncio
 import threading
