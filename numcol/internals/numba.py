@@ -55,7 +55,7 @@ def _type_by_template(function: Any, typer: Callable[..., Any]) -> None:
 
 
 def _type_publicly(function: Any, typer: Callable[..., Any]) -> None:
-    """`type_callable` tries literals last, so a GPU kernel's arithmetic may get wider than it needs to be."""
+    """Enough for the CPU. The GPU's 32-bit integers need casts that `type_callable` refuses."""
     named: Any = functools.partial(typer)  # Numba would pack `*args` into a tuple
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(f"x{index}", kind, default=None) for index in range(_MOST_ARGUMENTS)]
@@ -69,8 +69,9 @@ def _templates_answer() -> bool:
     return answer == types.int8(types.int8) and callable(_core("typing.templates").infer_global)
 
 
+HAS_TEMPLATES = holds(_templates_answer)
 # Takes a function, and a typer from the types of a call's arguments to its signature or None.
-declare_type = _type_by_template if holds(_templates_answer) else _type_publicly
+declare_type = _type_by_template if HAS_TEMPLATES else _type_publicly
 
 
 def _manager_publicly() -> Any:

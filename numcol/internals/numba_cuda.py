@@ -12,6 +12,7 @@ from numba import cuda
 
 from numcol.core.errors import BackendError
 from numcol.internals import holds
+from numcol.internals.numba import HAS_TEMPLATES
 
 
 @contextlib.contextmanager
@@ -20,6 +21,8 @@ def compiling_for(device: Any) -> Iterator[None]:
 
     Left alone, numba-cuda compiles them for the current GPU, which is right unless the GPUs differ.
     """
+    if not HAS_TEMPLATES:
+        raise BackendError(f'backend "cuda" cannot compile with Numba {numba.__version__}: upgrade numcol')
     with contextlib.ExitStack() as undo:
         if not hasattr(np, "row_stack"):  # numba-cuda names it at its first compile; NumPy 2.5 removed it
             vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)

@@ -53,6 +53,8 @@ del dis.opmap["PUSH_NULL"]
 assert through(lambda value: np.divide(scale, value), complex) == [4, 2, 1]
 with pytest.raises(TypeError, match="divide complex numbers by numpy.divide"):
     through(lambda value: 1 / value, complex)
+with pytest.raises(numcol.BackendError, match="cannot compile with Numba"):
+    importlib.import_module("numcol.cuda.runtime.toolchain").to_ptx(None, (9, 0), 1)
 print(*sorted(name.rpartition(".")[2] for name in failed_probes))
 """
 
