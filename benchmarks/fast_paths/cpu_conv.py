@@ -23,11 +23,11 @@ from numcol.cpu.conv.common import (
     activations,
     configs,
     dot_products,
+    epilogue,
     load_balance,
-    register_epilogue,
     schedule,
 )
-from numcol.cpu.conv.direct import amx, indirection, non_finite, tiles
+from numcol.cpu.conv.direct import amx, indirection, non_finite, selection, tiles
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.conv.winograd import transforms
@@ -62,8 +62,8 @@ def _without_row(table: str, path: object) -> Off:
 
 
 def _without_configs(unwanted: Callable[[configs.Config], object]) -> Off:
-    every = configs.candidates
-    return _setting(configs, "candidates", lambda plan: [c for c in every(plan) if not unwanted(c)])
+    every = selection.candidates
+    return _setting(selection, "candidates", lambda plan: [c for c in every(plan) if not unwanted(c)])
 
 
 def _without_winograd(outputs: int, stride: int) -> Off:
@@ -199,7 +199,7 @@ PATHS = [
     ),
     FastPath(
         "prefetch",
-        _setting(schedule.CommandList, "prefetch", lambda *arguments: None),
+        _setting(schedule.Commands, "prefetch", lambda *arguments: None),
         [_conv("pointwise"), _conv(_DEEP, call="Conv"), _conv("pointwise", channels_last=False)],
     ),
     FastPath(
@@ -210,9 +210,9 @@ PATHS = [
     FastPath(
         "bias and ReLU in registers",
         _setting(
-            register_epilogue,
-            "split_off",
-            lambda finish, outputs, axes: (register_epilogue.NO_EPILOGUE, finish, outputs),
+            epilogue,
+            "split",
+            lambda stage, outputs, axes: (epilogue.UNFUSED, stage, outputs),
         ),
         [_conv("depthwise", operation="relu"), _conv(_EXPAND_SMALL, operation="relu")],
     ),

@@ -1,49 +1,31 @@
-"""The weight gradient, on the same microkernel: a row is a channel's tap, and the sum runs over the windows.
+"""The weight gradient, as a split-K indirect GEMM: a row is a channel's tap, and k runs over the windows.
 
-A task owns a box of the weights and a *share* of the windows, and adds tile after tile into its own sums. A
-second job adds the shares up, in order. Nothing here depends on the number of threads, and so no bit does.
-So that the error hardly grows with the windows, a long task adds its sums to its share a batch at a time.
+A task owns a box of the weights and one split of the windows, and adds tile after tile into a partial sum. A
+second pass reduces the partial sums in order. Nothing depends on the number of threads, and so no bit does.
+A long task flushes its sums to its partial sum in stages, so that the error hardly grows with the windows.
 """
 
 import contextlib
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from numcol.core.axes import contiguous_strides
+from numcol.core.axes import LoopDim, contiguous_strides
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv.common import (
-    configs,
-    elementwise,
-    epilogue,
-    geometry,
-    igemm,
-    packing,
-    padded_copy,
-    schedule,
-    staging,
-)
+from numcol.cpu.conv.common import configs, elementwise, epilogue, igemm, packing, schedule, staging
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS
-from numcol.cpu.conv.common.elementwise import Conversion
-from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP
+from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, view_of
 from numcol.cpu.conv.common.igemm import KLoop, Region, RowBlocks, offsets
-from numcol.cpu.conv.common.interpreter import SCRATCH
-from numcol.cpu.conv.common.schedule import (
-    Box,
-    CommandList,
-    Strided,
-    TileGrid,
-    dense_steps,
-    even_extent,
-    round_up,
-    split_axis,
-)
+from numcol.cpu.conv.common.padded_copy import with_copy
+from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid, even_extent, round_up
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, WORKSPACE, Addresses, Program
 
+_VECTOR_AXES = ALONG_FILTERS, ALONG_GROUPS
 # A task's sums, and a tile's pixels and gradients, share a second-level cache of 512 KiB or more.
 _SUMS_BYTES, _PIXEL_BYTES, _GRADIENT_BYTES = 160 << 10, 128 << 10, 96 << 10
 _FILTER_BYTES = 256  # so many filters repay staging a pixel
@@ -51,24 +33,22 @@ _GROUP_RUN_BYTES = 512  # where groups interleave, a tile takes so much of each 
 _LEAST_WINDOWS, _LEAST_ROWS = 48, 48  # of a tile: fewer would not repay staging the other factor
 _TASKS = 32  # enough for the threads of most machines
 _TASK_WORK, _MOST_TASKS = 2 << 30, 512  # about a tenth of a second: Ctrl-C is seen between tasks
-_PARTIAL_COST = 64  # a share's sums travel to memory and back, and may take only a small part of the time
-_SHORT_RUN = 8
-_PLAIN_TILES = 128  # so many are added up in one batch
+_PARTIAL_COST = 64  # a partial sum's round trip through memory must be a small part of the work
+_SHORT_RUN = 8  # for shorter rows of windows, the innermost loop takes the longest axis
+_PLAIN_TILES = 128  # a task with more flushes its sums in stages
 
 
 class _Planner:
     def __init__(self, plan: ConvPlan) -> None:
-        self.plan, self.view = plan, geometry.view_of(plan, *plan.passes)
-        self.config = config = min(
-            configs.plain(plan, ALONG_FILTERS, ALONG_GROUPS),
-            key=lambda config: configs.product_cycles(config, *plan.weight.shape[:2]),
-        )
-        self.dtype, view = plan.product.accumulator, self.view
+        self.plan, self.dtype = plan, plan.product.accumulator
+        self.view = view = view_of(plan, *plan.passes)
+        choices = (config for along in _VECTOR_AXES for config in configs.plain(self.dtype, along))
+        self.config = config = min(choices, key=lambda c: configs.product_cycles(c, *plan.weight.shape[:2]))
         self.shape = *plan.weight.shape[:3], *(dim.kernel for dim in view.dims)
         # Of the sums, innermost first: the groups and filters, the taps, and the channels.
         self.order = config.along, GROUP + CHANNEL - config.along, *range(len(self.shape) - 1, 1, -1)
-        steps, self.partial_bytes = dense_steps(self.shape, self.order, self.dtype.itemsize)
-        self.first_partial = Strided(WORKSPACE, 0, steps)
+        steps, self.partial_bytes = schedule.dense_steps(self.shape, self.order, self.dtype.itemsize)
+        self.partial = Strided(WORKSPACE, 0, steps)
         self.work = schedule.work_of(math.prod((*self.shape, *view.windows)), plan.result.size, self.dtype)
         self.input_bytes = schedule.bytes_in(plan.image, plan.result)
         self.row_blocks: dict[object, RowBlocks] = {}
@@ -84,15 +64,13 @@ class _Planner:
             most = min(_GROUP_RUN_BYTES // group_step, room // (filters * channels) * groups)
             groups = even_extent(self.shape[0], most, groups)
         most_windows = _GRADIENT_BYTES // (size * groups * filters)
-        self.windows = view.tile_extents(
-            most_windows, _PIXEL_BYTES // (size * groups * channels), _LEAST_WINDOWS
-        )
+        most_pixels = _PIXEL_BYTES // (size * groups * channels)
+        self.windows = view.tile_extents(most_windows, most_pixels, _LEAST_WINDOWS)
+        self.tiles = view.count_tiles(self.windows)
         compensated = most_windows > igemm.PLAIN_TERMS
         self.kernel = config.shape.for_sums_of(most_windows) if compensated else config.shape
-        most_splits = min(
-            view.count_tiles(self.windows),
-            min(self.input_bytes // 2, self.work // _PARTIAL_COST) // self.partial_bytes,
-        )
+        most_bytes = min(self.input_bytes // 2, self.work // _PARTIAL_COST)
+        most_splits = min(self.tiles, most_bytes // self.partial_bytes)
         lanes = round_up(self.shape[0], config.groups) * round_up(self.shape[1], config.filters)
         tasks = min(max(_TASKS, self.work * lanes // math.prod(self.shape[:2]) // _TASK_WORK), _MOST_TASKS)
         while True:
@@ -102,33 +80,22 @@ class _Planner:
                 break
             channels = ceil_div(channels, 2)
         self.k_splits = 1 << max(min(wanted, most_splits), 1).bit_length() - 1
-        self.task_tiles = ceil_div(view.count_tiles(self.windows), self.k_splits)
+        self.task_tiles = ceil_div(self.tiles, self.k_splits)
         self.in_stages = self.task_tiles > _PLAIN_TILES
 
+    @functools.cached_property
+    def _splits(self) -> list[schedule.Split]:
+        view, (group_step, channel_step, *_) = self.view, self.view.image.steps
+        image, gradient = (group_step, 0, channel_step), (*view.outputs[0].steps[:FIRST_PIXEL], 0)
+        buffers = {IMAGE: image, RESULT: gradient, WEIGHT: view.weight.steps, WORKSPACE: self.partial.steps}
+        moves = ({buffer: steps[axis] for buffer, steps in buffers.items()} for axis in range(3))
+        return [*map(schedule.split_axis, self.shape, self.extents, moves), *view.pixel_splits(self.windows)]
+
     def is_quick(self) -> bool:
-        boxes = (split_axis(size, extent, {}) for size, extent in zip(self.shape, self.extents, strict=False))
-        return schedule.is_quick_to_plan(
-            schedule.count_kinds([*boxes, *self.view.pixel_splits(self.windows)]), self.work
-        )
+        return schedule.is_quick_to_plan(schedule.count_kinds(self._splits), self.work)
 
     def program(self) -> Program:
-        view, weight = self.view, self.view.weight
-        image_steps = view.image.steps[GROUP], 0, view.image.steps[CHANNEL]
-        gradient_steps = *view.outputs[0].steps[:FIRST_PIXEL], 0
-        buffers = {
-            IMAGE: image_steps,
-            RESULT: gradient_steps,
-            WEIGHT: weight.steps,
-            WORKSPACE: self.first_partial.steps,
-        }
-        splits = [
-            split_axis(self.shape[axis], extent, {buffer: steps[axis] for buffer, steps in buffers.items()})
-            for axis, extent in enumerate(self.extents)
-        ]
-        grid, tiles = (
-            TileGrid(self.plan, [*splits, *view.pixel_splits(self.windows)], self._write),
-            view.count_tiles(self.windows),
-        )
+        grid, tiles = TileGrid(self.plan, self._splits, self._write), self.tiles
         tasks = np.arange(len(grid)) * self.k_splits // tiles
         grid.shifts[:, WORKSPACE] += tasks % self.k_splits * self.partial_bytes
         workspace = self.k_splits * self.partial_bytes * (self.k_splits > 1 or self.in_stages)
@@ -140,63 +107,53 @@ class _Planner:
         epilogue.adder(self.dtype)  # so that a larger image finds it compiled
         if not workspace:
             return Program(accumulate)
-        finish = epilogue.of_sums(
-            self.plan, self.shape, [weight], self._reduce_partials, self.first_partial, self.k_splits
-        )
+        partials = self._reduce_partials, self.partial, self.k_splits
+        reduce = epilogue.of_sums(self.plan, self.shape, [self.view.weight], *partials)
 
         def run(addresses: Addresses, stream: int) -> None:
             if self.in_stages:
                 ctypes.memset(addresses[WORKSPACE], 0, workspace)
             accumulate(addresses, stream)
-            finish(addresses, stream)
+            reduce(addresses, stream)
 
         return Program(run, workspace)
 
-    def _reduce_partials(self, commands: CommandList, box: Box) -> Strided:
-        total = self.first_partial.within(box)
-        others = self.k_splits - 1, 0, 0, self.partial_bytes
+    def _reduce_partials(self, commands: Commands, box: Box) -> Strided:
+        total = self.partial.within(box)
+        others = LoopDim(self.k_splits - 1, (0, 0, self.partial_bytes))
         arrays = total, total, total.shifted(self.partial_bytes)
         elementwise.apply(commands, epilogue.adder(self.dtype), [*map(len, box)], arrays, others)
         return total
 
-    def _write(self, commands: CommandList, tile: Box) -> None:
+    def _write(self, commands: Commands, tile: Box) -> None:
         config, box = self.config, tile[:3]
         shape = *map(len, box), *self.shape[3:]
         whole = round_up(shape[0], config.groups), round_up(shape[1], config.filters), *shape[2:]
-        sums, copy = (
-            commands.array(whole, self.order, self.dtype.itemsize),
-            Conversion(self.dtype, self.dtype),
-        )
+        sums = commands.array(whole, self.order, self.dtype.itemsize)
+        copy = elementwise.Conversion(self.dtype, self.dtype)
         elementwise.clear(commands, copy, whole, sums)
         commands.end_setup()
         self._multiply(commands, tile, sums)
         commands.start_teardown()
-        partial = self.first_partial.within(box)
+        partial = self.partial.within(box)
         if self.in_stages:
             elementwise.apply(commands, epilogue.adder(self.dtype), shape, (partial, partial, sums))
         elif self.k_splits == 1:
-            epilogue.finish_tile(
-                commands, self.plan.output_stage, shape, sums, [self.view.weight.within(box)]
-            )
+            epilogue.apply(commands, self.plan.output_stage, shape, sums, [self.view.weight.within(box)])
         else:
             elementwise.convert(commands, copy, shape, partial, sums)
 
-    def _multiply(self, commands: CommandList, tile: Box, sums: Strided) -> None:
-        plan, view, config = self.plan, self.view, self.config
+    def _multiply(self, commands: Commands, tile: Box, sums: Strided) -> None:
+        view, config, how = self.view, self.config, self.config.conversion(self.plan, "image")
         groups, filters, channels, *windows = tile
-        lanewise = config.along == ALONG_GROUPS
-        access = staging.stage(
-            commands, view, config.conversion(plan, "image"), [groups, channels, *windows],
-            GROUP if lanewise else FIRST_PIXEL, config.groups,
-        )  # fmt: skip
+        innermost = GROUP if config.along == ALONG_GROUPS else FIRST_PIXEL
+        access = staging.stage(commands, view, how, [groups, channels, *windows], innermost, config.groups)
         counts = [len(span) for span in windows]
         inner = len(counts) - 1 if counts[-1] >= _SHORT_RUN else counts.index(max(counts))
         axes = [*(axis for axis in range(len(counts)) if axis != inner), inner]
 
         gradient = view.outputs[0].within([groups, filters, *windows])
-        gradient = gradient._replace(
-            steps=(*gradient.steps[:2], *(gradient.steps[FIRST_PIXEL + a] for a in axes))
-        )
+        gradient = gradient.with_steps(*gradient.steps[:2], *(gradient.steps[FIRST_PIXEL + a] for a in axes))
         shape = len(groups), len(filters), *(counts[axis] for axis in axes)
         right = self._gradient(commands, shape, gradient)
 
@@ -206,30 +163,26 @@ class _Planner:
                 offsets([np.arange(len(channels)) * pixels.steps[CHANNEL], *access.taps]),
                 np.arange(len(channels) * view.taps) * sums.steps[-1],
                 offsets(np.arange(counts[axis]) * pixels.steps[FIRST_PIXEL + axis] for axis in axes[:-1]),
-                offsets(
-                    np.arange(count) * step
-                    for count, step in zip(shape[2:-1], right.steps[2:-1], strict=True)
-                ),
+                offsets(np.arange(shape[axis]) * right.steps[axis] for axis in range(2, len(shape) - 1)),
             )
             terms = KLoop(counts[inner], pixels.steps[FIRST_PIXEL + inner], right.steps[-1])
             self.row_blocks[key] = igemm.row_blocks(
                 commands.grid, self.kernel, [region], terms, terms.length, igemm.KAHAN_TERMS
             )
         loops = config.loops(shape, pixels, right, sums)
-        self.row_blocks[key].multiply(commands, (pixels, right, sums), outer=loops, adds=True)
+        self.row_blocks[key].multiply(commands, (pixels, right, sums), [schedule.ONCE, *loops], adds=True)
 
-    def _gradient(self, commands: CommandList, shape: Sequence[int], gradient: Strided) -> Strided:
-        """As the microkernel reads it. A lanewise one reads each number too seldom to repay packing it."""
+    def _gradient(self, commands: Commands, shape: Sequence[int], gradient: Strided) -> Strided:
+        """Packs the gradient, unless a lanewise kernel, which reads it too seldom for that, can do
+        without."""
         config, how = self.config, self.config.conversion(self.plan, "weight")
-        whole_vectors = (
-            gradient.steps[GROUP] == self.dtype.itemsize and self.shape[GROUP] % config.groups == 0
-        )
-        if config.along == ALONG_GROUPS and config.filters == 1 and how.only_copies and whole_vectors:
+        dense = gradient.steps[GROUP] == self.dtype.itemsize and self.shape[GROUP] % config.groups == 0
+        if config.along == ALONG_GROUPS and config.filters == 1 and how.only_copies and dense:
             commands.prefetch(gradient, shape)
             return gradient
         panels = packing.Panels(config, shape[0], shape[1], shape[-1], math.prod(shape[2:-1]))
         steps = *panels.steps, *contiguous_strides(shape[2:], panels.channel_step)
-        packed = Strided(SCRATCH, commands.allocate(panels.size), steps)
+        packed = commands.allocate(panels.size, steps)
         packing.fill(commands, how, panels, shape, packed, gradient)
         return packed
 
@@ -242,7 +195,7 @@ def weight_gradient(plan: ConvPlan) -> Program:
         if planner.is_quick():
             return planner.program()
     try:
-        inner, copying = padded_copy.with_copy(plan)
+        inner, copying = with_copy(plan)
     except Unsuitable:
         return planner.program()
     program = _Planner(inner).program()

@@ -6,7 +6,7 @@ import pytest
 
 import numcol
 from numcol.cpu.conv.common import configs, dot_products
-from numcol.cpu.conv.direct import amx
+from numcol.cpu.conv.direct import amx, selection
 from numcol.jit import host
 from tests.support import conv_checks
 from tests.support.cpu.conv import check, layer, tuned
@@ -21,12 +21,12 @@ PAIRS = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8"), ("uint8", "uint
 @pytest.fixture(autouse=True, params=[configs.IGEMM, pytest.param(configs.AMX, marks=needs_amx)])
 def _bundled(monkeypatch, request):
     """One shape of the microkernel is enough, and each is a compile."""
-    every = configs.candidates
+    every = selection.candidates
 
     def bundling(plan):
         return [s for s in every(plan) if s.depth > 1 and s.kernel == request.param and s.shape.vectors == 2]
 
-    monkeypatch.setattr(configs, "candidates", bundling)
+    monkeypatch.setattr(selection, "candidates", bundling)
     monkeypatch.setattr(dot_products, "_has_fast_bfloat16", lambda: HAS_BFLOAT16)
 
 

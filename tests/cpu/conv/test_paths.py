@@ -17,9 +17,10 @@ import pytest
 
 import numcol
 from numcol.cpu.conv import general
-from numcol.cpu.conv.common import configs, packing, staging
+from numcol.cpu.conv.common import packing, staging
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
 from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.conv.direct import selection
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.runtime import threads
 from numcol.jit import host
@@ -42,10 +43,10 @@ def test_direct(rng, operation, along):
             check(rng, operation, problem)
 
 
-@pytest.mark.skipif(not configs._HAS_HALF_VECTORS, reason="needs AVX-512")
+@pytest.mark.skipif(not selection._HAS_HALF_VECTORS, reason="needs AVX-512")
 def test_filters_that_end_in_half_a_vector(rng, monkeypatch):
-    every = configs.candidates
-    monkeypatch.setattr(configs, "candidates", lambda plan: [s for s in every(plan) if s.shape.half_tail])
+    every = selection.candidates
+    monkeypatch.setattr(selection, "candidates", lambda plan: [s for s in every(plan) if s.shape.half_tail])
     for _ in range(20):
         with tuned(rng):
             check(rng, "conv", layer(rng, filters=24))

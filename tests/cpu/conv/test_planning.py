@@ -41,7 +41,7 @@ def spy(monkeypatch, kind, name):
 
 @pytest.fixture
 def written(monkeypatch):
-    return spy(monkeypatch, schedule.CommandList, "__init__")
+    return spy(monkeypatch, schedule.Commands, "__init__")
 
 
 @pytest.mark.parametrize("along", LANES)

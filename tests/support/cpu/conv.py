@@ -9,9 +9,9 @@ import pytest
 import numcol
 from numcol.cpu import backend
 from numcol.cpu.conv import weight_gradient
-from numcol.cpu.conv.common import configs, epilogue, packing, schedule
+from numcol.cpu.conv.common import epilogue, packing, schedule
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
-from numcol.cpu.conv.direct import indirection, tiles
+from numcol.cpu.conv.direct import indirection, selection, tiles
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.conv.winograd import transforms
@@ -65,8 +65,9 @@ def tuned(rng, path=direct.conv, along=None):
         for module, name, choices in SETTINGS:
             patch.setattr(module, name, pick(rng, choices))
         if along is not None:
-            every = configs.candidates
-            patch.setattr(configs, "candidates", lambda plan: [s for s in every(plan) if s.along == along])
+            every = selection.candidates
+            patch.setattr(selection, "candidates", lambda plan: [c for c in every(plan) if c.along == along])
+            patch.setattr(weight_gradient, "_VECTOR_AXES", [along])
         conv_operations.convolution.cache_clear()
         try:
             with numcol.use_backend("cpu"):

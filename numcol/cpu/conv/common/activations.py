@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,13 +21,14 @@ _HIGH_HALF = -(1 << 12)  # these bits of a float32 have an exact square
 
 
 def _exp_parts(x: Floats, small: Floats | None = None) -> tuple[Floats, Floats]:
-    """(power, rest) with exp(x + small) == power * (1 + rest), where power is one of two."""
+    """(power, rest) with exp(x + small) == power * (1 + rest), where power is a power of two."""
     x = x.at_least(_EXP_RANGE[0]).at_most(_EXP_RANGE[1])
     shifted = x.fma(1 / math.log(2), _ROUNDER + _EXPONENT_BIAS)
     twos = shifted - (_ROUNDER + _EXPONENT_BIAS)
     left = twos.fma(_LN2_HIGH - math.log(2), twos.fma(-_LN2_HIGH, x))
     left = left if small is None else left + small
-    return shifted.on_bits("shl", _MANTISSA_BITS), (left * left).fma(left.polynomial(_EXPM1_SERIES), left)
+    rest = (left * left).fma(left.polynomial(_EXPM1_SERIES), left)
+    return shifted.on_bits("shl", _MANTISSA_BITS), rest
 
 
 def _one_plus_exp(x: Floats) -> Floats:
@@ -73,12 +73,7 @@ def _gelu(x: Floats) -> Floats:
     return x.at_least(0) - smooth.fma(rest, smooth) * power
 
 
-_FUNCTIONS: dict[str, Callable[[Floats], Floats]] = {
-    "gelu": _gelu,
-    "silu": _silu,
-    "sigmoid": _sigmoid,
-    "tanh": _tanh,
-}
+_FUNCTIONS = {"gelu": _gelu, "silu": _silu, "sigmoid": _sigmoid, "tanh": _tanh}
 
 
 def covers(name: str | None, dtype: np.dtype) -> bool:

@@ -1,7 +1,7 @@
-"""Instructions that multiply a few neighbouring numbers of 8 or 16 bits, and add them into one 32-bit lane.
+"""Dot-product instructions (pmaddwd, VNNI, AVX-512 BF16): a few narrow products added into a 32-bit lane.
 
-To the microkernel, such a bundle of channels is one number of 32 bits. Sums of integers stay exact. In
-bfloat16, the hardware takes subnormal factors and sums for zero.
+The microkernel sees such a *bundle* of channels as one 32-bit number. Integer sums stay exact. In bfloat16,
+the hardware flushes subnormal factors and sums to zero.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Routines that work element by element on strided boxes: a target, and any number of sources.
+"""Microkernels that work element by element on strided boxes: a target, and any number of sources.
 
 The innermost loop follows the target's memory. Where a lone source lies the other way, blocks of four by a
 vector are transposed in registers.
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numcol.core.axes import LoopDim, coalesce
 from numcol.cpu.conv.common import vectors
 from numcol.cpu.conv.common.interpreter import microkernel
-from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided, zeros
+from numcol.cpu.conv.common.schedule import ONCE, Commands, Strided, loop_words, zeros
 from numcol.cpu.primitives import simd
 from numcol.cpu.primitives.loops import first_match, fold, in_blocks, nest
 from numcol.cpu.runtime.compiler import Compiled
@@ -21,12 +22,12 @@ from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, constant, resize
 from numcol.jit.tables import words_at
 
-OWN_LOOPS = 3  # the interpreter runs the rest
+OWN_LOOPS = 3  # in the microkernel; the interpreter runs the rest
 _MOST_LANES = 16  # the code that gathers them grows with their number
 SIDE = 4  # of the narrowest vector, and of a transposed block
 
-# From the builder and the sources' bits to the target's.
-Compute = Callable[..., Value]
+Compute = Callable[..., Value]  # (builder, *the sources' bits) -> the target's bits
+_Loops = list[list[Value]]  # each is (extent, *steps)
 
 
 class Conversion(NamedTuple):
@@ -45,14 +46,13 @@ def _advance(builder: Any, addresses: Sequence[Value], steps: Sequence[Value], t
 
 
 def _all(builder: Any, *comparisons: tuple[str, Value, int]) -> Value:
-    return functools.reduce(
-        builder.and_, (builder.icmp_signed(how, value, I64(number)) for how, value, number in comparisons)
-    )
+    tests = (builder.icmp_signed(how, value, I64(number)) for how, value, number in comparisons)
+    return functools.reduce(builder.and_, tests)
 
 
 def _sweep(
     builder: Any,
-    loops: list[list[Value]],
+    loops: _Loops,
     cursors: list[Value],
     kinds: Sequence[np.dtype],
     compute: Compute,
@@ -92,12 +92,7 @@ def _sweep(
 
 
 def _transpose(
-    builder: Any,
-    loops: list[list[Value]],
-    cursors: list[Value],
-    source: np.dtype,
-    compute: Compute,
-    lanes: int,
+    builder: Any, loops: _Loops, cursors: list[Value], source: np.dtype, compute: Compute, lanes: int
 ) -> None:
     along, across, *outer = loops
     with nest(builder, outer, cursors) as corner, in_blocks(builder, along[0], lanes) as row:
@@ -110,13 +105,12 @@ def _transpose(
             ]
             joined = [compute(builder, simd.join(builder, rows[index::SIDE])) for index in range(SIDE)]
             columns = simd.zip_rows(builder, joined, SIDE)
-            for address, vector in zip(
-                vectors.spaced(builder, target, across[1], SIDE), columns, strict=True
-            ):
+            addresses = vectors.spaced(builder, target, across[1], SIDE)
+            for address, vector in zip(addresses, columns, strict=True):
                 emit_store(builder, address, vector)
 
 
-def compile_microkernel(
+def compiled(
     kinds: Sequence[np.dtype], compute: Compute, widest: int, name: object, transposes: bool = False
 ) -> Compiled:
     """`kinds` are the dtypes of the target and of the sources. One that `transposes` cannot work in place."""
@@ -150,50 +144,41 @@ def converter(conversion: Conversion) -> Compiled:
         return resize(builder, builder.lshr(bits, constant(bits.type, 16)), 16)  # bfloat16 is the upper half
 
     lanes = min(vectors.lanes_of(conversion.target), _MOST_LANES)
-    return compile_microkernel(
-        (conversion.target, conversion.source), convert, lanes, conversion, transposes=True
-    )
+    return compiled((conversion.target, conversion.source), convert, lanes, conversion, transposes=True)
 
 
-def for_transposing(loops: list[Loop]) -> list[Loop]:
-    """Of loops in the target's order, moves the one through the first source's nearest neighbours inwards."""
+def for_transposing(loops: list[LoopDim]) -> list[LoopDim]:
+    """Takes loops in the target's order, and puts second the one with the first source's shortest step."""
     if len(loops) > 1:
-        nearest = min(range(len(loops)), key=lambda index: abs(loops[index][2]) or np.inf)
+        nearest = min(range(len(loops)), key=lambda index: abs(loops[index].steps[1]) or np.inf)
         if nearest:
             loops.insert(1, loops.pop(nearest))
-        if loops[0][0] < SIDE:  # too short for a vector, so any long loop does better
-            loops[:OWN_LOOPS] = sorted(loops[:OWN_LOOPS], key=lambda loop: loop[0] < SIDE)
+        if loops[0].extent < SIDE:  # too short for a vector, so any long loop does better
+            loops[:OWN_LOOPS] = sorted(loops[:OWN_LOOPS], key=lambda loop: loop.extent < SIDE)
     return loops
 
 
-def _loops(shape: Sequence[int], arrays: Sequence[Strided]) -> list[Loop]:
-    """Innermost first: the target's nearest neighbours, then the first source's. Loops merge if they can."""
-    loops: list[Loop] = []
-    axes = (loop for loop in zip(shape, *(array.steps for array in arrays), strict=True) if loop[0] > 1)
-    for loop in sorted(axes, key=lambda loop: abs(loop[1])):
-        if loops and loop[1:] == tuple(loops[-1][0] * step for step in loops[-1][1:]):
-            loops[-1] = (loops[-1][0] * loop[0], *loops[-1][1:])
-        else:
-            loops.append(loop)
-    return for_transposing(loops) + [(1, *[0] * len(arrays))] * (OWN_LOOPS - len(loops))
-
-
 def apply(
-    commands: CommandList, compiled: Compiled, shape: Sequence[int], arrays: Sequence[Strided], *outer: Loop
+    commands: Commands, kernel: Compiled, shape: Sequence[int], arrays: Sequence[Strided], *outer: LoopDim
 ) -> None:
+    """The first array is the target."""
     if all(shape):
-        loops = _loops(shape, arrays)
+        steps = zip(*[array.steps for array in arrays], strict=True)
+        loops = [LoopDim(*axis) for axis in zip(shape, steps, strict=True) if axis[0] > 1]
+        loops = coalesce(sorted(loops, key=lambda loop: abs(loop.steps[0])))
+        loops = for_transposing(loops) + [ONCE] * (OWN_LOOPS - len(loops))
         for array in arrays:
             commands.prefetch(array, shape)
-        commands.call(compiled, arrays, sum(loops[:OWN_LOOPS], ()), [*loops[OWN_LOOPS:], *outer])
+        record = loop_words(loops[:OWN_LOOPS], len(arrays))
+        commands.call(kernel, arrays, record, [*loops[OWN_LOOPS:], *outer])
 
 
 def convert(
-    commands: CommandList, how: Conversion, shape: Sequence[int], target: Strided, source: Strided
+    commands: Commands, how: Conversion, shape: Sequence[int], target: Strided, source: Strided
 ) -> None:
     apply(commands, converter(how), shape, (target, source))
 
 
-def clear(commands: CommandList, how: Conversion, shape: Sequence[int], target: Strided) -> None:
-    """Any conversion to the target's dtype will do, so one that is compiled anyway can serve."""
+def clear(commands: Commands, how: Conversion, shape: Sequence[int], target: Strided) -> None:
+    """Fills with zeros. Any conversion to the target's dtype will do, so nothing more is compiled."""
     convert(commands, how, shape, target, zeros(len(shape)))

@@ -1,66 +1,115 @@
-"""From a tile of sums, still in the cache, to the result: the bias, the epilogue and one rounding.
+"""The epilogue: from sums to the result, through the bias, any activation and one rounding.
 
-A bias and a named activation are vector code that takes any strides. For a user's function the operands are
-first gathered into dense arrays, so that Numba sees one flat loop, which LLVM can vectorise.
+A kernel that writes the result itself applies a bias and a ReLU in registers (`Fused`). The rest runs on a
+tile that is still in the cache. Named activations are vector code that takes any strides. A user's function
+gets its operands gathered into dense arrays, so that Numba sees one flat loop, which LLVM can vectorise.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from numcol.core import tiles
+from numcol.core import dtypes, tiles
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv.common import activations, elementwise, geometry, vectors
+from numcol.cpu.conv.common import activations, elementwise, geometry, schedule, vectors
 from numcol.cpu.conv.common.elementwise import SIDE, Conversion
-from numcol.cpu.conv.common.schedule import (
-    Box,
-    CommandList,
-    Run,
-    Strided,
-    TileGrid,
-    dense_steps,
-    split_axis,
-    work_of,
-)
+from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, split_axis
+from numcol.cpu.primitives.simd import fence
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.internals.numba import data_model
-from numcol.jit import scalars
+from numcol.jit import host, memory, scalars
 from numcol.jit.arithmetic import OutputStage, working
-from numcol.jit.primitives import Value, compiled_only, inlined, rename, typed
+from numcol.jit.primitives import I32, I64, Value, compiled_only, inlined, rename, resize, splat, typed
 from numcol.jit.tables import word, words_at
 from numcol.ops.conv.plan import ConvPlan, PassDim
 
-_TILE_NUMBERS = 4096
+_TILE_NUMBERS = 4096  # where the epilogue runs on its own: a tile stays in the first-level cache
 
 
-def is_vector_code(finish: OutputStage) -> bool:
-    return finish.epilogue is None or activations.covers(finish.epilogue.name, finish.value)
+class Fused(NamedTuple):
+    """The part of an epilogue that a kernel applies in registers."""
+
+    bias: Strided | None = None  # its vectors lie as the sums' do
+    relu: bool = False
+    non_temporal: bool = False  # whole lines go to memory, past the cache
+
+    def floor(self, dtype: np.dtype) -> int:
+        """The bits of the lower bound on a result: zero for a ReLU, and else the dtype's least."""
+        if self.relu or dtypes.is_complex(dtype):
+            return 0
+        least = dtypes.integer_range(dtype)[0] if dtypes.is_integer(dtype) else -np.inf
+        return int(np.array(least, dtype).view(f"i{dtype.itemsize}"))
 
 
-def changes_nothing(finish: OutputStage) -> bool:
-    return finish == OutputStage(finish.result, finish.result)
+UNFUSED = Fused()
+
+
+def split(
+    stage: OutputStage, outputs: Sequence[Strided], axes: Sequence[int]
+) -> tuple[Fused, OutputStage, Sequence[Strided]]:
+    """The part that a kernel with vectors along `axes` can fuse; then the rest, and its outputs."""
+    result, bias = outputs[0], outputs[1] if stage.biased else None
+    if bias and (stage.operands[0] != stage.result or any(bias.steps[a] != result.steps[a] for a in axes)):
+        return UNFUSED, stage, outputs
+    relu = bool(stage.epilogue and stage.epilogue.name == "relu")
+    rest = OutputStage(stage.result, stage.result, epilogue=None if relu else stage.epilogue)
+    return Fused(bias, relu), rest, [result]
+
+
+def floor_vector(builder: Any, word: Value, dtype: np.dtype) -> Value:
+    kind = vectors.number_type(dtype, vectors.lanes_of(dtype))
+    number = builder.bitcast(resize(builder, word, 8 * dtype.itemsize), kind.element)
+    return splat(builder, number, kind.count)
+
+
+def can_bypass_cache(builder: Any, flag: Value, address: Value) -> Value:
+    """Whether the result starts on a cache line is known only at run time."""
+    misaligned = builder.and_(address, I64(host.LINE - 1))
+    return builder.icmp_unsigned("<", misaligned, flag)
+
+
+def store(builder: Any, non_temporal: Value, addresses: Sequence[Value], sums: Sequence[Value]) -> None:
+    with builder.if_else(non_temporal) as branches:
+        for branch, streamed in zip(branches, (True, False), strict=True):
+            with branch:
+                for at, total in zip(addresses, sums, strict=True):
+                    instruction = memory.emit_store(builder, at, total)
+                    if streamed:
+                        instruction.align = host.VECTOR_BYTES
+                        instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
+def fence_if(builder: Any, flag: Value) -> None:
+    with builder.if_then(builder.icmp_signed("!=", flag, I64(0))):
+        fence(builder)
+
+
+def is_vector_code(stage: OutputStage) -> bool:
+    return stage.epilogue is None or activations.covers(stage.epilogue.name, stage.value)
+
+
+def changes_nothing(stage: OutputStage) -> bool:
+    return stage == OutputStage(stage.result, stage.result)
 
 
 @functools.cache
-def _vector_epilogue(finish: OutputStage) -> Compiled:
-    kinds = finish.accumulator, *finish.operands
+def _vector_epilogue(stage: OutputStage) -> Compiled:
+    kinds = stage.accumulator, *stage.operands
 
     def compute(builder: Any, *bits: Value) -> Value:
-        terms = (vectors.decode(builder, *term, finish.value) for term in zip(bits, kinds, strict=True))
+        terms = (vectors.decode(builder, *term, stage.value) for term in zip(bits, kinds, strict=True))
         value = functools.reduce(functools.partial(vectors.add, builder), terms)
-        if finish.epilogue and finish.epilogue.name:
-            value = activations.activate(builder, finish.epilogue.name, value, finish.value)
-        return vectors.encode(builder, value, finish.value, finish.result)
+        if stage.epilogue and stage.epilogue.name:
+            value = activations.activate(builder, stage.epilogue.name, value, stage.value)
+        return vectors.encode(builder, value, stage.value, stage.result)
 
-    return elementwise.compile_microkernel(
-        (finish.result, *kinds), compute, vectors.lanes_of(finish.value), finish
-    )
+    return elementwise.compiled((stage.result, *kinds), compute, vectors.lanes_of(stage.value), stage)
 
 
 @functools.cache
@@ -80,10 +129,7 @@ def _indexing(dtype: np.dtype) -> tuple[Callable[[int, int], Any], Callable[[int
         builder.store(model.as_data(builder, value), element(builder, address, index), align=1)
 
     load = compiled_only(typed(number, types.int64, types.int64), emit_load)
-
-    store = compiled_only(typed(types.none, types.int64, types.int64, number), emit_store)
-
-    return load, store
+    return load, compiled_only(typed(types.none, types.int64, types.int64, number), emit_store)
 
 
 @inlined()
@@ -92,10 +138,8 @@ def _nothing(addresses: tuple[int, ...], index: int) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _numbers(
-    kinds: tuple[np.dtype, ...], after: int = 0
-) -> Callable[[tuple[int, ...], int], tuple[Any, ...]]:
-    """Reads one element of each array that follows the one at `after`. The first is the target."""
+def _numbers(kinds: tuple[np.dtype, ...], after: int = 0) -> Callable[..., tuple[Any, ...]]:
+    """A function that reads one element from each array, of those that follow `addresses[after]`."""
     if not kinds:
         return _nothing
     earlier, array, (load, _) = _numbers(kinds[:-1], after), after + len(kinds), _indexing(kinds[-1])
@@ -108,40 +152,38 @@ def _numbers(
 
 
 @functools.cache
-def _user_epilogue(finish: OutputStage) -> Compiled:
-    single = finish.epilogue.numbers if finish.epilogue else ()
-    kinds = (finish.accumulator, *map(working, finish.operands))[: 1 + len(finish.operands) - len(single)]
+def _user_epilogue(stage: OutputStage) -> Compiled:
+    single = stage.epilogue.numbers if stage.epilogue else ()
+    kinds = (stage.accumulator, *map(working, stage.operands))[: 1 + len(stage.operands) - len(single)]
     read, read_single = _numbers(kinds), _numbers(single, len(kinds))
-    activate, (_, store) = scalars.activator(finish), _indexing(finish.returned)
-    count = 2 + len(finish.operands)
+    activate, (_, store) = scalars.activator(stage), _indexing(stage.returned)
+    count = 2 + len(stage.operands)
 
     def emit_addresses(builder: Any, cursors: Value) -> Value:
         return cgutils.pack_array(builder, words_at(builder, cursors, count))
 
     addresses_at = compiled_only(typed(types.UniTuple(types.int64, count), types.int64), emit_addresses)
 
-    def finish_all(record: int, cursors: int) -> None:
+    def apply_to_all(record: int, cursors: int) -> None:
         addresses = addresses_at(cursors)
         fixed = read_single(addresses, 0)
         for index in range(word(record, 0)):
             numbers = read(addresses, index) + fixed
             store(addresses[0], index, activate(numbers[0], numbers[1:]))
 
-    return compile_function(rename(finish_all, finish))
+    return compile_function(rename(apply_to_all, stage))
 
 
 class _DenseArrays:
     """Makes arrays that are dense in the order of the result's memory."""
 
-    def __init__(self, commands: CommandList, shape: Sequence[int], result: Strided) -> None:
+    def __init__(self, commands: Commands, shape: Sequence[int], result: Strided) -> None:
         self.commands, self.shape = commands, shape
         self.order = sorted(range(len(shape)), key=lambda axis: (shape[axis] == 1, abs(result.steps[axis])))
 
     def is_dense(self, array: Strided, dtype: np.dtype) -> bool:
-        steps, _ = dense_steps(self.shape, self.order, dtype.itemsize)
-        return all(
-            size == 1 or own == step for size, own, step in zip(self.shape, array.steps, steps, strict=True)
-        )
+        steps, _ = schedule.dense_steps(self.shape, self.order, dtype.itemsize)
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, array.steps, steps, strict=True))
 
     def empty(self, dtype: np.dtype) -> Strided:
         return self.commands.array(self.shape, self.order, dtype.itemsize)
@@ -157,35 +199,31 @@ class _DenseArrays:
         return dense
 
 
-def finish_tile(
-    commands: CommandList,
-    finish: OutputStage,
-    shape: Sequence[int],
-    sums: Strided,
-    outputs: Sequence[Strided],
+def apply(
+    commands: Commands, stage: OutputStage, shape: Sequence[int], sums: Strided, outputs: Sequence[Strided]
 ) -> None:
-    """`outputs` are the result and the operands. For vector code, the sums may be the result itself."""
+    """For one tile. `outputs` are the result and the operands. Vector code works in place."""
     result, *operands = outputs
     tile = _DenseArrays(commands, shape, result)
-    if not is_vector_code(finish):
-        spread = len(operands) - len(finish.epilogue.numbers if finish.epilogue else ())
-        arrays = [*map(tile.numbers, (sums, *operands[:spread]), (finish.accumulator, *finish.operands))]
-        arrays += operands[spread:]  # the epilogue's own numbers are read once
-        last = finish.returned == finish.result and tile.is_dense(result, finish.result)
-        sums = result if last else tile.empty(finish.returned)
-        commands.call(_user_epilogue(finish), [sums, *arrays], [math.prod(shape)])
-        finish, operands = OutputStage(finish.returned, finish.result), []
-    if changes_nothing(finish):
+    if not is_vector_code(stage):
+        spread = len(operands) - len(stage.epilogue.numbers if stage.epilogue else ())
+        arrays = [*map(tile.numbers, (sums, *operands[:spread]), (stage.accumulator, *stage.operands))]
+        arrays += operands[spread:]  # the function's captured numbers, which are read once
+        last = stage.returned == stage.result and tile.is_dense(result, stage.result)
+        sums = result if last else tile.empty(stage.returned)
+        commands.call(_user_epilogue(stage), [sums, *arrays], [math.prod(shape)])
+        stage, operands = OutputStage(stage.returned, stage.result), []
+    if changes_nothing(stage):
         if sums != result:
-            elementwise.convert(commands, Conversion(finish.result, finish.result), shape, result, sums)
+            elementwise.convert(commands, Conversion(stage.result, stage.result), shape, result, sums)
         return
-    if abs(sums.steps[tile.order[0]]) > SIDE * finish.accumulator.itemsize and sums != result:
-        sums = tile.numbers(sums, finish.accumulator)  # transposing beats gathering
-    elementwise.apply(commands, _vector_epilogue(finish), shape, [result, sums, *operands])
+    if abs(sums.steps[tile.order[0]]) > SIDE * stage.accumulator.itemsize and sums != result:
+        sums = tile.numbers(sums, stage.accumulator)  # transposing beats gathering
+    elementwise.apply(commands, _vector_epilogue(stage), shape, [result, sums, *operands])
 
 
 def adder(dtype: np.dtype) -> Compiled:
-    """The routine that adds two arrays."""
+    """The microkernel that adds two arrays."""
     return _vector_epilogue(OutputStage(dtype, dtype, (dtype,), biased=True))
 
 
@@ -193,53 +231,40 @@ def of_sums(
     plan: ConvPlan,
     shape: Sequence[int],
     outputs: Sequence[Strided],
-    sums: Callable[[CommandList, Box], Strided],
+    sums: Callable[[Commands, Box], Strided],
     source: Strided | None = None,
     terms: int = 1,
 ) -> Run:
-    """Finishes a whole array. `sums` provides a tile's: of so many `terms` from `source`, if any."""
-    arrays = [*outputs, *([source] if source else [])]
+    """Runs the epilogue on a whole array. `sums` gives a tile's, from `terms` arrays at any `source`."""
+    arrays, stage = [*outputs, *([source] if source else [])], plan.output_stage
 
     def pieces(extents: Sequence[int]) -> float:
-        dims = (
-            sorted(zip(map(abs, array.steps), extents, strict=True)) for array in (outputs[0], arrays[-1])
-        )
-        return sum(1 / tiles.contiguous_bytes(plan.output_stage.accumulator.itemsize, own) for own in dims)
+        dims = (sorted(zip(map(abs, each.steps), extents, strict=True)) for each in (arrays[0], arrays[-1]))
+        return sum(1 / tiles.contiguous_bytes(stage.accumulator.itemsize, each) for each in dims)
 
-    def write(commands: CommandList, box: Box) -> None:
-        finish_tile(
-            commands,
-            plan.output_stage,
-            [*map(len, box)],
-            sums(commands, box),
-            [a.within(box) for a in outputs],
-        )
+    def write(commands: Commands, box: Box) -> None:
+        apply(commands, stage, [*map(len, box)], sums(commands, box), [a.within(box) for a in outputs])
 
     extents = tiles.shrink(shape, lambda extents: math.prod(extents) <= _TILE_NUMBERS, pieces)
-    splits = [
-        split_axis(size, extent, {array.buffer: array.steps[axis] for array in arrays})
-        for axis, (size, extent) in enumerate(zip(shape, extents, strict=True))
-    ]
-    return TileGrid(plan, splits, write).runner(
-        work_of(0, terms * math.prod(shape), plan.output_stage.accumulator)
-    )
+    moves = ({array.buffer: array.steps[axis] for array in arrays} for axis in range(len(shape)))
+    work = schedule.work_of(0, terms * math.prod(shape), stage.accumulator)
+    return TileGrid(plan, [*map(split_axis, shape, extents, moves)], write).runner(work)
 
 
 def apart(plan: ConvPlan) -> tuple[ConvPlan, Run]:
-    """A plan that leaves bare sums in the result, and the runner that finishes them there."""
+    """A plan that leaves bare sums in the result, and a runner that applies the epilogue there."""
     dtype = plan.output_stage.accumulator
     if plan.output_stage.result != dtype:
         raise Unsuitable
     pointwise = tuple(PassDim(1, 1, 1, 0, size) for size in plan.result.shape[3:])
     view = geometry.view_of(plan._replace(image=plan.result), pointwise)
 
-    def sums(commands: CommandList, box: Box) -> Strided:
+    def sums(commands: Commands, box: Box) -> Strided:
         shape, result = [*map(len, box)], view.outputs[0].within(box)
         copy = _DenseArrays(commands, shape, result).empty(dtype)
         elementwise.convert(commands, Conversion(dtype, dtype), shape, copy, result)
         return copy
 
     shape = *plan.result.shape[1:3], *view.windows
-    return plan._replace(operands=(), output_stage=OutputStage(dtype, dtype)), of_sums(
-        plan, shape, view.outputs, sums
-    )
+    bare = plan._replace(operands=(), output_stage=OutputStage(dtype, dtype))
+    return bare, of_sums(plan, shape, view.outputs, sums)

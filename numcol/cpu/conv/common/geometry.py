@@ -1,23 +1,24 @@
 """One pass of a plan, as the tiled paths see it. The batch is one more axis of pixels, with one tap."""
 
 import collections
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from numcol.core import indexmath, tiles
-from numcol.core.axes import contiguous_strides
+from numcol.core.axes import LoopDim, coalesce, contiguous_strides
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv.common.schedule import Split, Strided, split_axis
+from numcol.cpu.conv.common.schedule import Split, Strided, split_axis, turns
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
 from numcol.ops.program import FIRST_OPERAND, IMAGE, PACKED, RESULT, WEIGHT
 
 GROUP, CHANNEL, FIRST_PIXEL = range(3)  # the axes of an image; in an output, filters take the channels' place
-_FEW_TAPS = 64
+_FEW_TAPS = 64  # each tap that is staged separately adds kinds of tile
 _ROW_OVERHEAD = 32  # starting a row of a tile costs about as much as so many pixels
 
 
@@ -28,7 +29,7 @@ class PassView(NamedTuple):
     image: Strided  # (groups, channels, *pixels)
     weight: Strided  # (groups, filters, channels, *taps)
     outputs: tuple[Strided, ...]  # the result, then the operands: (groups, filters, *windows)
-    tap_places: tuple[range, ...]  # each axis's share of a tap's row-major place in the whole weight
+    tap_places: tuple[range, ...]  # summed over the axes, they give a tap's flat index in the weight
 
     @property
     def tap_numbers(self) -> list[np.ndarray]:
@@ -59,7 +60,7 @@ class PassView(NamedTuple):
 
     @property
     def share_inside(self) -> float:
-        """Of all the taps of all the windows, those in the image."""
+        """The fraction of all windows' taps that fall inside the image."""
         share = 1.0
         for dim, size in zip(self.dims, self.sizes, strict=True):
             starts = (tap * dim.dilation - dim.before for tap in range(dim.kernel))
@@ -68,14 +69,11 @@ class PassView(NamedTuple):
         return share
 
     def _alike(self, axis: int, extent: int) -> list[range]:
-        """Stretches of windows within which tiles differ only in where they lie. Where taps are further apart
-        than two tiles, each is read on its own: so it is enough that none of them crosses an edge."""
+        """Ranges of windows within which tiles are of one kind. Taps more than two tiles apart are staged
+        separately, so there it is enough that no tap crosses the image's edge."""
         dim = self.dims[axis]
-        if (
-            self.border != indexmath.CONSTANT
-            or dim.dilation < 2 * extent * dim.stride
-            or dim.kernel > _FEW_TAPS
-        ):
+        far_apart = dim.dilation >= 2 * extent * dim.stride and dim.kernel <= _FEW_TAPS
+        if self.border != indexmath.CONSTANT or not far_apart:
             return [self.inside(axis)]
         edges = {0, dim.windows}
         for tap in range(dim.kernel):
@@ -91,8 +89,8 @@ class PassView(NamedTuple):
         ]
 
     def tile_extents(self, most_windows: int, most_pixels: int, least_windows: int) -> list[int]:
-        """A box of windows with long rows and a small halo. The least comes before the most."""
-        most_pixels = max(most_pixels, 8 * self.taps)  # however long the window, a tile has many
+        """A box with long rows and a small halo. If the limits conflict, `least_windows` wins."""
+        most_pixels = max(most_pixels, 8 * self.taps)  # so that even a huge window leaves a tile several
 
         def fits(extents: Sequence[int]) -> bool:
             windows = math.prod(extents)
@@ -120,49 +118,33 @@ class PassView(NamedTuple):
         return math.prod(map(ceil_div, self.windows, extents))
 
 
-def _merged(view: PassView, axis: int) -> PassView | None:
-    """Joins an axis to the next, where both have one tap and their windows continue each other."""
-    (outer, inner), at = view.dims[axis : axis + 2], FIRST_PIXEL + axis
-    if not all(
-        dim[:4] == (1, 1, dim.dilation, 0) and dim.windows == size
-        for dim, size in zip((outer, inner), view.sizes[axis:], strict=False)
-    ):
-        return None
-    arrays = view.image, *view.outputs
-    if outer.windows > 1 and any(own.steps[at] != own.steps[at + 1] * inner.windows for own in arrays):
-        return None
-
-    def without(values: tuple[Any, ...], index: int, *merged: Any) -> tuple[Any, ...]:
-        return *values[:index], *(merged or values[index + 1 : index + 2]), *values[index + 2 :]
-
-    image, *outputs = (own._replace(steps=without(own.steps, at)) for own in arrays)
-    windows, tap = outer.windows * inner.windows, view.tap_places[axis][0] + view.tap_places[axis + 1][0]
-    return PassView(
-        without(view.dims, axis, inner._replace(windows=windows)),
-        without(view.sizes, axis, windows),
-        view.border,
-        image,
-        view.weight._replace(steps=without(view.weight.steps, at + 1)),
-        tuple(outputs),
-        without(view.tap_places, axis, range(tap, tap + 1)),
-    )
-
-
-def view_of(plan: ConvPlan, dims: Pass) -> PassView:
-    view = _axis_by_axis(plan, dims)
-    for axis in reversed(range(len(dims))):
-        view = _merged(view, axis) or view
-    return view
+def _coalesced(view: PassView, axis: int) -> PassView:
+    """Merges an axis into the next, if both are pointwise and they continue each other in every array."""
+    at, arrays, pair = FIRST_PIXEL + axis, (view.image, *view.outputs), []
+    for index in axis + 1, axis:
+        dim = view.dims[index]
+        if (dim.kernel, dim.stride, dim.before, dim.windows) != (1, 1, 0, view.sizes[index]):
+            return view
+        pair.append(LoopDim(dim.windows, tuple(array.steps[FIRST_PIXEL + index] for array in arrays)))
+    windows, tap = turns(pair), view.tap_places[axis][0] + view.tap_places[axis + 1][0]
+    if coalesce(pair) != coalesce([LoopDim(windows, pair[0].steps)]):
+        return view
+    image, *outputs = (array.with_steps(*array.steps[:at], *array.steps[at + 1 :]) for array in arrays)
+    weight = view.weight.with_steps(*view.weight.steps[: at + 1], *view.weight.steps[at + 2 :])
+    dims = *view.dims[:axis], view.dims[axis + 1]._replace(windows=windows), *view.dims[axis + 2 :]
+    sizes = *view.sizes[:axis], windows, *view.sizes[axis + 2 :]
+    places = *view.tap_places[:axis], range(tap, tap + 1), *view.tap_places[axis + 2 :]
+    return PassView(dims, sizes, view.border, image, weight, tuple(outputs), places)
 
 
 class Phases(NamedTuple):
-    """Passes that differ only in their first tap and their first output."""
+    """Passes that differ only in their first tap and first output: the phases of a transpose's stride."""
 
     view: PassView  # of the first
     passes: list[Pass]
 
     def shifts(self, plan: ConvPlan, tap_step: int) -> dict[int, np.ndarray]:
-        """How far from the first pass's each one's buffers lie."""
+        """For each buffer, every pass's offset from the first pass's."""
         firsts = np.array([[(c.first_tap, c.first_output) for c in dims] for dims in self.passes])
         taps, outputs = (firsts - firsts[0]).transpose(2, 0, 1)
         views = {RESULT: plan.result, **dict(enumerate(plan.operands, FIRST_OPERAND))}
@@ -177,7 +159,7 @@ def phases(plan: ConvPlan) -> list[Phases]:
     return [Phases(view_of(plan, passes[0]), passes) for passes in found.values()]
 
 
-def _axis_by_axis(plan: ConvPlan, dims: Pass) -> PassView:
+def view_of(plan: ConvPlan, dims: Pass) -> PassView:
     image, weight = plan.image, plan.weight
     order = sorted(range(3, 3 + len(dims)), key=lambda axis: -abs(image.strides[axis]) or -math.inf)
     along = [(axis, dims[axis - 3]) for axis in order]
@@ -196,7 +178,7 @@ def _axis_by_axis(plan: ConvPlan, dims: Pass) -> PassView:
         step = math.prod(weight.shape[axis + 1 :])
         first, stride = dim.first_tap * step, dim.tap_stride * step
         numbers.append(range(first, first + dim.kernel * stride, stride))
-    return PassView(
+    view = PassView(
         (PassDim(1, 1, 1, 0, image.shape[0]), *[dim for _, dim in along]),
         operator.itemgetter(0, *order)(image.shape),
         plan.border,
@@ -205,3 +187,4 @@ def _axis_by_axis(plan: ConvPlan, dims: Pass) -> PassView:
         (output(RESULT, plan.result), *map(output, itertools.count(FIRST_OPERAND), plan.operands)),
         tuple(numbers),
     )
+    return functools.reduce(_coalesced, reversed(range(len(dims))), view)

@@ -1,26 +1,26 @@
-"""The one microkernel: a few rows by a few vectors of sums stay in registers while their products stream by.
+"""The indirect GEMM microkernel: a few rows by a few vectors of sums stay in registers throughout.
 
     sums[row][vector] = the sum over k of left[row's offset + k] * right[k][vector]
 
-Tables give each row's offset, and k as *runs* of evenly spaced terms, so the kernel knows nothing of rank,
-window or layout. Of `left` it takes one number for all lanes or, if `lanewise`, one for each lane. A kernel
-for long sums `carries` them into memory a block at a time: see `jit.kahan`.
+Indirection tables give each row's offset, and k as *runs* of evenly spaced terms, so the kernel knows nothing
+of rank, window or layout. It broadcasts a number of `left` or, if `lanewise`, loads one for each lane.
+A `compensated` kernel adds a long sum into memory a *Kahan block* of terms at a time: see `jit.kahan`.
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numcol.core import dtypes
+from numcol.core.axes import LoopDim
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv.common import dot_products, prefetch, register_epilogue, vectors
+from numcol.cpu.conv.common import dot_products, epilogue, prefetch, vectors
 from numcol.cpu.conv.common.dot_products import Dot
+from numcol.cpu.conv.common.epilogue import UNFUSED, Fused
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
-from numcol.cpu.conv.common.register_epilogue import NO_EPILOGUE, RegisterEpilogue
-from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided, TileGrid, even_extent
+from numcol.cpu.conv.common.schedule import Commands, Strided, TileGrid, even_extent, loop_words, turns
 from numcol.cpu.primitives.loops import first_match, fold, repeat
 from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime.compiler import Compiled
@@ -31,15 +31,13 @@ from numcol.jit.tables import words_at
 
 MOST_ROWS = 8  # each takes a general register; so many sums also hide the latency of two FMA units
 UNROLLED = 4  # terms: a core that two threads share is short of instructions, not of products
-_LEAST_BLOCKS = 2  # that look ahead: the hardware keeps up with a single one
-RUN_WORDS, BLOCK_WORDS = 3, 3  # a kernel that carries has one more for each run: whether it ends a block
+_LEAST_BLOCKS = 2  # of rows, that share the prefetch of the right factor
+RUN_WORDS, BLOCK_WORDS = 3, 3  # if compensated, a run also tells whether it ends a Kahan block
 PLAIN_TERMS = 1280  # a float32 sum of so many errs by up to 3e-5 if all are equal, and else far less
-_DEEP_TERMS = 1 << 14  # beyond any usual layer's, whose speed counts for more
-KAHAN_TERMS, _FEW_KAHAN_TERMS = (
-    256,
-    64,
-)  # terms. A kernel that waits for its loads has time to carry more often
-LONGEST_RUN = 2048 // host.VECTOR_BYTES  # one request for each run must keep up with what the rows read
+_DEEP_TERMS = 1 << 14  # longer sums are always compensated; no usual layer has them
+KAHAN_TERMS, _FEW_KAHAN_TERMS = 256, 64  # in a Kahan block; a load-bound kernel has time for short ones
+LONGEST_RUN = 2048 // host.VECTOR_BYTES  # so that one prefetch request per run keeps up with the loads
+Values = list[Value]
 
 
 class KernelShape(NamedTuple):
@@ -48,10 +46,8 @@ class KernelShape(NamedTuple):
     vectors: int
     lanewise: bool = False
     dot: Dot | None = None
-    prefetches_right: bool = (
-        False  # the bands share out fetching as much again of the right factor, which follows
-    )
-    resumes: bool = False  # sums that are there come first, so that one made in parts rounds as if whole
+    prefetches_right: bool = False  # the next right factor, which follows this one in memory
+    resumes: bool = False  # starts from the stored sums, so a sum made in parts rounds as if whole
     half_tail: bool = False  # whether the last vector is half as wide as a register
     compensated: bool = False
 
@@ -77,11 +73,10 @@ class KernelShape(NamedTuple):
         return _FEW_KAHAN_TERMS if 1 in (self.rows, self.vectors) else KAHAN_TERMS
 
     def for_sums_of(self, terms: int, parts: int = 1) -> "KernelShape":
-        """A sum has some `parts` of so many terms, each of which is a call of the kernel."""
+        """Compensated if need be, for a sum of `parts` calls with so many terms each."""
         most = KAHAN_TERMS if self.block == _FEW_KAHAN_TERMS else PLAIN_TERMS
-        return self._replace(
-            compensated=(terms > most or terms * parts > _DEEP_TERMS) and not dtypes.is_integer(self.dtype)
-        )
+        long = terms > most or terms * parts > _DEEP_TERMS
+        return self._replace(compensated=long and not dtypes.is_integer(self.dtype))
 
 
 class _Record(NamedTuple):
@@ -90,20 +85,17 @@ class _Record(NamedTuple):
     left_step: Any  # along a run
     right_step: Any
     dense: Any  # whether the terms lie end to end in both factors
-    right_bytes: Any  # these three are for a kernel that looks ahead
-    share: Any  # of each band
+    right_bytes: Any  # these three are for `prefetches_right`
+    share: Any  # of each row block
     prefetch_step: Any
     vector_step: Any  # in the sums
-    adds: Any  # to the sums that are there
+    adds: Any  # to the stored sums
     biased: Any
     relu: Any
     floor: Any  # zero: as a constant, LLVM would take two instructions for the maximum
     non_temporal: Any
-    repeats: Any  # of each band, with the four steps that follow
-    left_repeat: Any
-    right_repeat: Any
-    sums_repeat: Any
-    bias_repeat: Any
+    repeats: Any  # of each row block
+    repeat_steps: Any  # four words: in left, right, the sums and the bias
 
 
 def most_rows(dtype: np.dtype, count: int, dot: Dot | None = None) -> int:
@@ -112,17 +104,13 @@ def most_rows(dtype: np.dtype, count: int, dot: Dot | None = None) -> int:
     return min(MOST_ROWS, (vectors.registers() - factors) // count)
 
 
-def _products(
-    builder: Any, shape: KernelShape, lefts: list[Value], right: Value, sums: list[Value]
-) -> list[Value]:
+def _products(builder: Any, shape: KernelShape, lefts: Values, right: Value, sums: Values) -> Values:
     """Adds one term to every sum. (a + bi) * w is a * w + b * (i * w), so complex ones take two products."""
     dtype, lanes = shape.dtype, shape.lanes
     kind = vectors.number_type(dtype, lanes)
     parts = kind.count // lanes
-    loaded = [
-        emit_load(builder, builder.add(right, I64(index * host.VECTOR_BYTES)), own)
-        for index, own in enumerate(shape.kinds)
-    ]
+    addresses = vectors.spaced(builder, right, I64(host.VECTOR_BYTES), shape.vectors)
+    loaded = [emit_load(builder, *each) for each in zip(addresses, shape.kinds, strict=True)]
     rights = [loaded, *([[vectors.times_i(builder, vector) for vector in loaded]] if parts == 2 else [])]
     sums = list(sums)
     for row, left in enumerate(lefts):
@@ -143,24 +131,18 @@ def _products(
 
 
 def _prefetches(shape: KernelShape) -> int:
-    """For each term, if the kernel looks ahead."""
+    """How many it issues for each term, with `prefetches_right`."""
     return ceil_div(shape.row_bytes, _LEAST_BLOCKS * host.LINE)
 
 
 def _add_run(
-    builder: Any,
-    shape: KernelShape,
-    record: _Record,
-    lefts: list[Value],
-    run: list[Value],
-    carried: Sequence[Value],
-) -> list[Value]:
-    """`run` has where it starts in the rows and on the right, and its length. `carried` has the address that
-    is to be fetched next, and the sums."""
+    builder: Any, shape: KernelShape, record: _Record, lefts: Values, run: Values, carried: Sequence[Value]
+) -> Values:
+    """`run` is its two offsets and its length. `carried` is the next address to prefetch, and the sums."""
     *starts, terms = run
 
-    def add_terms(count: int, left_step: Value, right_step: Value) -> Callable[..., list[Value]]:
-        def add(_: Value, left: Value, right: Value, ahead: Value, *before: Value) -> list[Value]:
+    def add_terms(count: int, left_step: Value, right_step: Value) -> Callable[..., Values]:
+        def add(_: Value, left: Value, right: Value, ahead: Value, *before: Value) -> Values:
             sums = list(before)
             for _ in range(count):
                 if shape.prefetches_right and count > 1:
@@ -174,16 +156,15 @@ def _add_run(
         return add
 
     state = [*starts, *carried]
-    if not shape.lanewise and len(lefts) >= shape.rows - 1:  # most bands of a tile are that tall
+    if not shape.lanewise and len(lefts) >= shape.rows - 1:  # most row blocks are that tall
         rest = builder.and_(terms, builder.or_(I64(UNROLLED - 1), builder.sub(record.dense, I64(1))))
         steps = I64(shape.dtype.itemsize), I64(shape.row_bytes)
         state, terms = fold(builder, terms, rest, -UNROLLED, state, add_terms(UNROLLED, *steps)), rest
     return fold(builder, terms, I64(0), -1, state, add_terms(1, record.left_step, record.right_step))[2:]
 
 
-def changed_if(
-    builder: Any, condition: Value, sums: list[Value], change: Callable[[], list[Value]]
-) -> list[Value]:
+def changed_if(builder: Any, condition: Value, sums: Values, change: Callable[[], Values]) -> Values:
+    """The values of `change()` if `condition` holds at run time, and else `sums`."""
     entry = builder.block
     with builder.if_then(condition):
         changed, last = change(), builder.block
@@ -194,14 +175,14 @@ def changed_if(
     return merged
 
 
-def _vector_addresses(builder: Any, shape: KernelShape, record: _Record, rows: list[Value]) -> list[Value]:
+def _vector_addresses(builder: Any, shape: KernelShape, record: _Record, rows: Values) -> Values:
     """The address of each vector of these rows of the sums."""
     step = record.vector_step if shape.lanewise else I64(host.VECTOR_BYTES)
     return [at for row in rows for at in vectors.spaced(builder, row, step, shape.vectors)]
 
 
-def _plus_if(builder: Any, flag: Value, sums: list[Value], addresses: list[Value]) -> list[Value]:
-    def plus() -> list[Value]:
+def _plus_if(builder: Any, flag: Value, sums: Values, addresses: Values) -> Values:
+    def plus() -> Values:
         kinds = dict(zip(addresses, (total.type for total in sums), strict=True))
         terms = {at: emit_load(builder, at, kind) for at, kind in kinds.items()}
         return [vectors.add(builder, total, terms[at]) for total, at in zip(sums, addresses, strict=True)]
@@ -209,7 +190,7 @@ def _plus_if(builder: Any, flag: Value, sums: list[Value], addresses: list[Value
     return changed_if(builder, builder.icmp_signed("!=", flag, I64(0)), sums, plus)
 
 
-def _carry(builder: Any, places: list[Value], sums: list[Value]) -> list[Value]:
+def _add_compensated(builder: Any, places: Values, sums: Values) -> Values:
     rests = []
     for at, block in zip(places, sums, strict=True):
         before = emit_load(builder, at, block.type)
@@ -219,14 +200,11 @@ def _carry(builder: Any, places: list[Value], sums: list[Value]) -> list[Value]:
 
 
 def _store(
-    builder: Any, shape: KernelShape, record: _Record, places: list[Value], bias: Value, sums: list[Value]
+    builder: Any, shape: KernelShape, record: _Record, places: Values, bias: Value, sums: Values
 ) -> None:
-    def with_relu() -> list[Value]:
-        floor = register_epilogue.floor_vector(builder, record.floor, shape.dtype)
-        return [
-            vectors.at_least(builder, total, vectors.cut_to(builder, floor, total), shape.dtype)
-            for total in sums
-        ]
+    def with_relu() -> Values:
+        floor = epilogue.floor_vector(builder, record.floor, shape.dtype)
+        return [vectors.at_least(builder, s, vectors.cut_to(builder, floor, s), shape.dtype) for s in sums]
 
     if not shape.resumes:
         sums = _plus_if(builder, I64(1) if shape.compensated else record.adds, sums, places)
@@ -234,43 +212,35 @@ def _store(
     sums = _plus_if(builder, record.biased, sums, biases)
     if not dtypes.is_complex(shape.dtype):
         sums = changed_if(builder, builder.icmp_signed("!=", record.relu, I64(0)), sums, with_relu)
-    register_epilogue.store(
-        builder, register_epilogue.can_bypass_cache(builder, record.non_temporal, places[0]), places, sums
-    )
+    epilogue.store(builder, epilogue.can_bypass_cache(builder, record.non_temporal, places[0]), places, sums)
 
 
 def _row_block(
-    builder: Any,
-    shape: KernelShape,
-    rows: int,
-    record: _Record,
-    block_entry: Value,
-    cursors: Value,
-    ahead: Value,
+    builder: Any, shape: KernelShape, rows: int, record: _Record, entry: Value, cursors: Value, ahead: Value
 ) -> None:
     left, right, target, bias, table = words_at(builder, cursors, 5)
-    _, first_run, last_run, *offsets = words_at(builder, block_entry, BLOCK_WORDS + rows)
+    _, first_run, last_run, *offsets = words_at(builder, entry, BLOCK_WORDS + rows)
     lefts = [builder.add(left, offset) for offset in offsets]
     runs = builder.add(table, first_run), builder.add(table, last_run)
     starts = I64(0), right, target, bias
-    with repeat(builder, record.repeats, starts, record[-4:]) as (moved, right, target, bias):
+    with repeat(builder, record.repeats, starts, record.repeat_steps) as (moved, right, target, bias):
 
-        def add_run(run: Value, *carried: Value) -> list[Value]:
+        def add_run(run: Value, *carried: Value) -> Values:
             prefetch.make_request(builder, cursors)
             left_start, right_start, terms = words_at(builder, run, RUN_WORDS)
             starts = builder.add(moved, left_start), builder.add(right, right_start)
             ahead, *sums = _add_run(builder, shape, record, lefts, [*starts, terms], carried)
             if shape.compensated:
                 ends_block = builder.icmp_signed("!=", words_at(builder, run, RUN_WORDS + 1)[-1], I64(0))
-                sums = changed_if(builder, ends_block, sums, lambda: _carry(builder, places(), sums))
+                sums = changed_if(
+                    builder, ends_block, sums, lambda: _add_compensated(builder, places(), sums)
+                )
             return [ahead, *sums]
 
-        def places() -> list[Value]:
+        def places() -> Values:
             """Read where they are needed, or they would take registers from the products."""
-            offsets = words_at(builder, block_entry, BLOCK_WORDS + shape.rows + rows)[-rows:]
-            return _vector_addresses(
-                builder, shape, record, [builder.add(target, offset) for offset in offsets]
-            )
+            offsets = words_at(builder, entry, BLOCK_WORDS + shape.rows + rows)[-rows:]
+            return _vector_addresses(builder, shape, record, [builder.add(target, at) for at in offsets])
 
         sums = [kind(None) for kind in shape.kinds] * rows
         if shape.resumes:
@@ -279,31 +249,31 @@ def _row_block(
             with builder.if_then(builder.icmp_signed("==", record.adds, I64(0))):
                 for at, zero in zip(places(), sums, strict=True):
                     emit_store(builder, at, zero)
-        _, *sums = fold(
-            builder, *runs, 8 * (RUN_WORDS + shape.compensated), [builder.add(right, ahead), *sums], add_run
-        )
+        run_bytes = 8 * (RUN_WORDS + shape.compensated)
+        _, *sums = fold(builder, *runs, run_bytes, [builder.add(right, ahead), *sums], add_run)
         _store(builder, shape, record, places(), bias, sums)
 
 
 @functools.cache
 def compiled(shape: KernelShape) -> Compiled:
     def emit(builder: Any, address: Value, cursors: Value) -> None:
-        record = _Record(*words_at(builder, address, len(_Record._fields)))
+        words = words_at(builder, address, len(_Record._fields) + 3)
+        record = _Record._make([*words[:-4], words[-4:]])
         first = builder.add(words_at(builder, cursors, 5)[-1], record.first_block)
         steps = I64(8 * (BLOCK_WORDS + 2 * shape.rows)), record.share
-        with repeat(builder, record.row_blocks, [first, record.right_bytes], steps) as (block_entry, ahead):
-            height = emit_load(builder, block_entry, I64)
+        with repeat(builder, record.row_blocks, [first, record.right_bytes], steps) as (entry, ahead):
+            height = emit_load(builder, entry, I64)
             with first_match(builder) as case:
                 for rows in range(shape.rows, 0, -1):
                     with case(builder.icmp_signed("==", height, I64(rows))):
-                        _row_block(builder, shape, rows, record, block_entry, cursors, ahead)
-        register_epilogue.fence_if(builder, record.non_temporal)
+                        _row_block(builder, shape, rows, record, entry, cursors, ahead)
+        epilogue.fence_if(builder, record.non_temporal)
 
-    return microkernel(emit, "multiply", shape)
+    return microkernel(emit, "igemm", shape)
 
 
 class Region(NamedTuple):
-    """Rows that sum the same terms. Each term stands for `Terms.length` of them."""
+    """Rows that sum the same terms, as byte offsets. Each term starts one `KLoop`."""
 
     left_rows: np.ndarray
     sums_rows: np.ndarray
@@ -320,59 +290,45 @@ class KLoop(NamedTuple):
 
 
 class RowBlocks(NamedTuple):
-    """Regions, as the kernel reads them: cut into bands of rows that fit the registers."""
+    """Regions as the kernel's tables: in blocks of as many rows as fit the registers."""
 
     shape: KernelShape
     record: tuple[int, ...]
-    runs: int  # of all the bands
+    runs: int  # of all the blocks
 
     def multiply(
         self,
-        commands: CommandList,
+        commands: Commands,
         operands: Sequence[Strided],
-        inner: Loop = (1, 0, 0, 0),
-        outer: Sequence[Loop] = (),
-        fused: RegisterEpilogue = NO_EPILOGUE,
+        loops: Sequence[LoopDim],
+        fused: Fused = UNFUSED,
         adds: bool = False,
         call: Callable[..., None] | None = None,
     ) -> None:
-        """The operands are left, right and the sums. Each band runs through the `inner` loop on its own.
+        """The operands are left, right and the sums. Each row block runs through the first loop on its own.
 
         The vectors of a lanewise kernel are filters, which the sums have as their second axis.
         """
-        commands.prefetch_slots += self.runs * math.prod(loop[0] for loop in (inner, *outer))
+        commands.prefetch_slots += self.runs * turns(loops)
         vector_step = operands[-1].steps[1] if self.shape.lanewise else host.VECTOR_BYTES
-        inner, *outer = ((*loop, 0)[:5] for loop in (inner, *outer))
-        (call or commands.call)(
-            compiled(self.shape),
-            [*operands, fused.bias or Strided(TABLE, 0), Strided(TABLE, 0)],
-            [
-                *self.record,
-                vector_step,
-                adds,
-                fused.bias is not None,
-                fused.relu,
-                0,
-                fused.non_temporal,
-                *inner,
-            ],
-            [(*loop, 0) for loop in outer],
-        )
+        flags = adds, fused.bias is not None, fused.relu, 0, fused.non_temporal
+        record = *self.record, vector_step, *flags, *loop_words(loops[:1], 4)
+        operands = *operands, fused.bias or Strided(TABLE, 0), Strided(TABLE, 0)
+        (call or commands.call)(compiled(self.shape), operands, record, loops[1:])
 
 
 def _run_edges(region: Region, terms: KLoop) -> np.ndarray:
     """Terms that continue each other share a run."""
     left, right = region.left_terms, region.right_terms
     starts = np.ones(len(left) + 1, bool)
-    starts[1:-1] = (left[1:] - left[:-1] != terms.length * terms.left_step) | (
-        right[1:] - right[:-1] != terms.length * terms.right_step
-    )
+    starts[1:-1] = left[1:] - left[:-1] != terms.length * terms.left_step
+    starts[1:-1] |= right[1:] - right[:-1] != terms.length * terms.right_step
     return starts.nonzero()[0]
 
 
 def _runs_in_blocks(region: Region, terms: KLoop, block: int, row: int) -> np.ndarray:
-    """A block is some whole rows of so many terms, or part of one. Which runs continue each other depends on
-    a tile's extents, and so must have no say."""
+    """Runs that also end with each Kahan block: some whole rows of `row` terms, or part of one. Which terms
+    continue each other depends on a tile's extents, and so must not move the blocks."""
     total, period = len(region.left_terms) * terms.length, row * max(block // row, 1)
     within = np.arange(0, period, even_extent(period, block, UNROLLED))
     firsts = np.add.outer(np.arange(0, total, period), within).ravel()
@@ -396,7 +352,7 @@ def _shortened(runs: np.ndarray, terms: KLoop) -> np.ndarray:
         return runs
     length, steps = even_extent(longest, LONGEST_RUN, UNROLLED), (terms.left_step, terms.right_step, -1, 0)
     pieces = runs[:, None] + np.outer(np.arange(0, longest, length), steps[: runs.shape[1]])
-    pieces[..., RUN_WORDS:] *= pieces[..., 2:3] <= length  # only the last piece ends a block
+    pieces[..., RUN_WORDS:] *= pieces[..., 2:3] <= length  # only the last piece ends a Kahan block
     pieces[..., 2] = np.minimum(pieces[..., 2], length)
     return np.asarray(pieces[pieces[..., 2] > 0])
 
@@ -404,7 +360,7 @@ def _shortened(runs: np.ndarray, terms: KLoop) -> np.ndarray:
 def row_blocks(
     grid: TileGrid, shape: KernelShape, regions: Iterable[Region], terms: KLoop, row: int = 1, block: int = 0
 ) -> RowBlocks:
-    """For a kernel that carries: runs mostly end after every `row` terms, and `block` overrides its own."""
+    """If compensated: Kahan blocks align with rows of `row` terms, and `block` overrides their length."""
     parts, total = [], 0
     for region in regions:
         if shape.compensated:

@@ -1,7 +1,7 @@
-"""Runs a convolution's scripts. A script is a list of calls, each of one *routine* inside some loops.
+"""Runs a convolution's tiles. A tile is a list of commands, each a microkernel inside some loops.
 
-Routines are small, are compiled apart, and are called by address: a new dtype or epilogue compiles only its
-own. A thread starts on its own range of tasks, and then helps the others with what is left of theirs.
+Microkernels are compiled apart and called by address, so a new dtype or epilogue compiles only its own.
+A thread starts on its own range of tasks, and then steals what is left of the others'.
 """
 
 import functools
@@ -20,7 +20,7 @@ from numcol.jit.tables import word
 
 # Two more buffers, beside those whose addresses a program is called with.
 SCRATCH, TABLE = -1, -2
-COUNTER_BYTES = host.LINE  # each thread's count of the tasks taken from its range has a line to itself
+COUNTER_BYTES = host.LINE  # per thread: the count of tasks taken from its range, on a line of its own
 
 
 class Header(NamedTuple):
@@ -28,24 +28,24 @@ class Header(NamedTuple):
     tasks: int
     first_task: int  # where the list of each task's first tile starts
     first_tile: int
-    own_scratch: int  # where the interpreter keeps its addresses
+    state: int  # where the interpreter keeps its addresses
 
 
 class Tile(NamedTuple):
-    """It is followed by how far each buffer moves. The tiles of one batch share what the opening leaves in
-    scratch memory, so a thread runs that only when it comes to another batch."""
+    """It is followed by each buffer's shift. The tiles of one *sequence* share what their setup leaves in
+    scratch memory, so a thread runs the setup only when it enters a sequence."""
 
     sequence: int
     setup: int
     body: int
     stop: int
-    setup_requests: int  # see `fetching`
+    setup_requests: int  # see `prefetch`
     body_requests: int
     requests_stop: int
 
 
 class Command(NamedTuple):
-    """It is followed by (buffer, offset) for each operand, (times, *steps) for each loop, and the record."""
+    """It is followed by (buffer, offset) for each operand, (extent, *steps) for each loop, and the record."""
 
     microkernel: int
     operands: int
@@ -57,20 +57,15 @@ class Command(NamedTuple):
 TILE_WORDS, COMMAND_WORDS = len(Tile._fields), len(Command._fields)
 _read_header, _read_tile, _read_command = tables.reader(Header), tables.reader(Tile), tables.reader(Command)
 
-
 # (words, index, value)
 _set_word = compiled_only(
     typed(types.none, types.int64, types.int64, types.int64),
     lambda builder, words, at, value: emit_store(builder, builder.add(words, builder.mul(at, I64(8))), value),
 )
-
-
-# Adds one to a counter that threads share, and tells what it was.
-_count = compiled_only(
+# Atomic fetch-and-increment.
+_claim = compiled_only(
     typed(types.int64, types.int64),
-    lambda builder, at: builder.atomic_rmw(
-        "add", builder.inttoptr(at, I64.as_pointer()), I64(1), "monotonic"
-    ),
+    lambda b, at: b.atomic_rmw("add", b.inttoptr(at, I64.as_pointer()), I64(1), "monotonic"),
 )
 
 
@@ -79,7 +74,7 @@ def _run(
 ) -> None:
     """With `shares`, it returns after one such share of the tasks, and the next call goes on from there."""
     header = _read_header(table, 0)
-    bases = scratch + header.own_scratch - 8 * TABLE
+    bases = scratch + header.state - 8 * TABLE
     next_bases = bases + 8 * header.buffers
     cursors = next_bases + 8 * (header.buffers - BASES)
     tile_words = TILE_WORDS + header.buffers
@@ -92,8 +87,8 @@ def _run(
         owner = (thread + visited) % threads
         task, stop = header.tasks * owner // threads, header.tasks * (owner + 1) // threads
         counter = counters + owner * COUNTER_BYTES
-        # Looking first lets the threads share the line of a counter that has run out.
-        task += _count(counter) if visited == 0 or task + word(counter, 0) < stop else stop
+        # Reading first spares an exhausted counter the atomic write, which would bounce its line.
+        task += _claim(counter) if visited == 0 or task + word(counter, 0) < stop else stop
         if task >= stop:
             visited += 1
             continue
@@ -105,15 +100,15 @@ def _run(
                 shift = start + TILE_WORDS + buffer
                 _set_word(bases, buffer, word(addresses, buffer) + word(table, shift))
                 _set_word(next_bases, buffer, word(addresses, buffer) + word(table, shift + tile_words))
-            first = (
-                following.body_requests if following.sequence == tile.sequence else following.setup_requests
-            )
+            continues = following.sequence == tile.sequence
+            first = following.body_requests if continues else following.setup_requests
             _set_word(cursors, NEXT, table + first)
             _set_word(cursors, END, table + following.requests_stop)
             at, sequence = tile.body if tile.sequence == sequence else tile.setup, tile.sequence
             while at < tile.stop:
                 command = _read_command(table, at)
                 first_loop, loop_words = at + COMMAND_WORDS + 2 * command.operands, 1 + command.operands
+                record = table + 8 * (first_loop + command.loops * loop_words)
                 for turn in range(command.turns):
                     for operand in range(command.operands):
                         place = at + COMMAND_WORDS + 2 * operand
@@ -125,14 +120,12 @@ def _run(
                         for operand in range(command.operands):
                             moved = step * word(table, loop + 1 + operand)
                             _set_word(cursors, operand, word(cursors, operand) + moved)
-                    call_address(
-                        command.microkernel, table + 8 * (first_loop + command.loops * loop_words), cursors
-                    )
+                    call_address(command.microkernel, record, cursors)
                 at += command.words
 
 
-def own_scratch_bytes(buffers: int) -> int:
-    """Two sets of buffers, and the cursors. No call has more operands than two beyond the buffers."""
+def state_bytes(buffers: int) -> int:
+    """For this tile's buffers, the next tile's, and the cursors: at most two more than the buffers."""
     return 8 * (3 * buffers - 2 * TABLE - BASES)
 
 
@@ -142,8 +135,7 @@ def kernel() -> Compiled:
 
 
 def microkernel(emit: Callable[[Any, Value, Value], None], *name: object) -> Compiled:
-    """Compiles `emit(builder, record, cursors)`. The cursors are the addresses of the call's operands."""
-
+    """Compiles `emit(builder, record, cursors)`: pointers to its parameters and its operands' addresses."""
     perform = compiled_only(typed(types.none, types.int64, types.int64), emit)
 
     def function(record: int, cursors: int) -> None:

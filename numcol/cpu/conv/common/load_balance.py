@@ -1,6 +1,6 @@
-"""Cuts a small convolution's tiles further, so that the threads end together.
+"""Splits a small convolution's tiles further, so that the threads finish together.
 
-No sum's order depends on a tile's extents, so they may depend on the number of threads.
+No sum's order depends on a tile's extents, so the extents may depend on the number of threads.
 """
 
 import math
@@ -12,7 +12,7 @@ from numcol.core.indexmath import ceil_div
 from numcol.cpu.runtime import threads
 
 _PLENTY = 12  # tiles for each thread: with more, an uneven share costs little
-_SEARCHED_AXES = 4
+_SEARCHED_AXES = 4  # the search is exponential in them
 _STRAGGLING = 0.15  # of a tile: how long the threads wait for one that started late or runs slowly
 
 
@@ -29,9 +29,9 @@ def evenly(
     cost: Callable[..., np.ndarray],
     copies: int = 1,
 ) -> tuple[list[int], float]:
-    """Smaller extents if they end sooner, and when they end.
+    """The extents, in whole `units` and up to `extents`, that finish soonest; and their time.
 
-    `cost` tells a tile's time, from an array for each extent. There are so many `copies` of each tile.
+    `cost` gives a tile's time, from an array for each extent. Each tile runs `copies` times.
     """
     count = threads.available()
     scarce = count > 1 and copies * math.prod(map(ceil_div, sizes, extents)) < _PLENTY * count

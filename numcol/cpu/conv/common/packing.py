@@ -1,8 +1,8 @@
 """Packs weights into *panels*, each of which the microkernel reads from start to end.
 
-A panel is (taps, channels, filters, groups), of as many filters and groups as the microkernel takes at once.
-Those past the last are zeros, whose sums are dropped. A word before the panels tells whether any weight is
-infinite or NaN: only finite weights make a zero in the padding the same as no tap.
+A panel is (taps, channels, filters, groups), of as many filters and groups as the microkernel takes at once,
+filled up with zeros. A flag before the panels tells whether any weight is infinite or NaN: only with finite
+weights is skipping the padding the same as multiplying its zeros.
 """
 
 import ctypes
@@ -16,27 +16,16 @@ import numpy as np
 from llvmlite import ir
 
 from numcol.core import dtypes
-from numcol.core.axes import contiguous_strides
+from numcol.core.axes import LoopDim, contiguous_strides
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv import general
-from numcol.cpu.conv.common import elementwise, vectors
+from numcol.cpu.conv.common import elementwise, schedule, vectors
 from numcol.cpu.conv.common.configs import Config
 from numcol.cpu.conv.common.elementwise import Conversion
 from numcol.cpu.conv.common.geometry import CHANNEL, GROUP, PassView
 from numcol.cpu.conv.common.interpreter import microkernel
-from numcol.cpu.conv.common.schedule import (
-    Box,
-    CommandList,
-    Loop,
-    Run,
-    Split,
-    Strided,
-    TileGrid,
-    even_extent,
-    round_up,
-    split_axis,
-)
+from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid, round_up, split_axis
 from numcol.cpu.primitives.loops import fold
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled
@@ -52,7 +41,7 @@ from numcol.ops.program import IMAGE, PACKED, WEIGHT, WORKSPACE, Addresses, Pack
 _FLAG = WORKSPACE  # while packing, this buffer is the flag: unlike PACKED, it does not move with the tile
 _FLAG_BYTES = host.LINE
 _CACHED_BYTES = 192 << 10  # so few weights stay in the cache from tile to tile
-_TILE_BYTES = 32 << 10
+_TILE_BYTES = 32 << 10  # packed by one tile, within the first-level cache
 _LEAST_CHANNELS = 16  # of a tile, so that it reads whole lines
 COST = 4  # packing a byte takes as long as copying so many
 
@@ -61,7 +50,7 @@ class Panels(NamedTuple):
     config: Config
     groups: int
     filters: int
-    channels: int  # or bundles of them: see `dots`
+    channels: int  # or bundles of them: see `dot_products`
     taps: int
     gap: int = 0  # unused channels after each tap, which spread the taps over the cache's sets
 
@@ -79,7 +68,7 @@ class Panels(NamedTuple):
 
     @property
     def steps(self) -> tuple[int, int]:
-        """Between groups and between filters. They hold for the first of each panel."""
+        """Bytes per group and per filter, valid for indices that start a panel."""
         filter_step = self.panel_bytes // self.config.filters
         return round_up(self.filters, self.config.filters) * filter_step // self.config.groups, filter_step
 
@@ -100,15 +89,15 @@ class Panels(NamedTuple):
         return Panels(self.config, len(box[0]), len(box[1]), len(box[2]), self.taps, self.gap)
 
     def within(self, size: int) -> tuple[int, int]:
-        """How many groups and filters have panels of about `size` bytes in all: at least one panel's."""
+        """The groups and filters whose panels take about `size` bytes, or else one panel's."""
         count, config = max(1, size // self.panel_bytes), self.config
         groups = max(1, count // ceil_div(self.filters, config.filters)) * config.groups
-        return groups, even_extent(self.filters, count * config.filters, config.filters)
+        return groups, schedule.even_extent(self.filters, count * config.filters, config.filters)
 
-    def prefetch(self, commands: CommandList, box: Box) -> None:
+    def prefetch(self, commands: Commands, box: Box) -> None:
         if not self.stay_cached:
             own = self.part(box)
-            first = self.first.within(box)._replace(steps=(self.tap_step, 1))
+            first = self.first.within(box).with_steps(self.tap_step, 1)
             commands.prefetch(first, [own.size // own.tap_step, own.tap_step])
 
     def splits(self, view: PassView, groups: int, filters: int) -> list[Split]:
@@ -116,10 +105,8 @@ class Panels(NamedTuple):
             view.output_steps(axis) | {PACKED: self.steps[axis], WEIGHT: view.weight.steps[axis]}
             for axis in (GROUP, CHANNEL)
         )
-        return [
-            split_axis(self.groups, groups, group_steps | {IMAGE: view.image.steps[GROUP]}),
-            split_axis(self.filters, filters, filter_steps),
-        ]
+        group_steps[IMAGE] = view.image.steps[GROUP]
+        return [split_axis(self.groups, groups, group_steps), split_axis(self.filters, filters, filter_steps)]
 
 
 @functools.cache
@@ -146,17 +133,12 @@ def _finite_checker(dtype: np.dtype) -> Compiled:
     return microkernel(emit, "check_finite", dtype.name)
 
 
-def _check_finite(commands: CommandList, dtype: np.dtype, start: Strided, size: int, loop: Loop) -> None:
-    if not dtypes.is_integer(dtype):
-        commands.call(_finite_checker(dtypes.real_part(dtype)), [Strided(_FLAG, 0), start], [size], [loop])
-
-
 def _flag(addresses: Addresses) -> ctypes.c_int64:
     return ctypes.c_int64.from_address(addresses[PACKED])
 
 
 def on_demand(plan: ConvPlan, runner: Callable[[], Run]) -> Run:
-    """Plans at the first run. By then no other path is left to try, so the general kernel stands in."""
+    """Plans at the first run. It is too late by then to try another path, so the general kernel stands in."""
 
     @functools.cache
     def planned() -> Run:
@@ -169,13 +151,13 @@ def on_demand(plan: ConvPlan, runner: Callable[[], Run]) -> Run:
 
 
 def unless_finite(run: Run, exact: Run) -> Run:
-    """Leaves packed weights that are not all finite to `exact`."""
+    """Calls `exact` in place of `run` if a packed weight is not finite."""
     return lambda addresses, stream: (exact if _flag(addresses).value else run)(addresses, stream)
 
 
 def with_own_flag(run: Run, exact: Run | None) -> Run:
-    """The same for tiles that pack their own weights. Only afterwards is it known whether those were finite,
-    so a call first expects what the one before it found."""
+    """As `unless_finite`, for tiles that pack their own weights. The flag is known only afterwards, so a call
+    guesses it from the previous call, and runs again if it was wrong."""
     was_non_finite = False
 
     def finds_any(run: Run, addresses: Addresses, stream: int) -> bool:
@@ -195,7 +177,7 @@ def with_own_flag(run: Run, exact: Run | None) -> Run:
 
 
 def after_packing(run: Run, packer: Packing) -> Run:
-    """For a caller that brings no packed weights."""
+    """Packs the weights, and then runs."""
 
     def both(addresses: Addresses, stream: int) -> None:
         block = np.empty(packer.size + host.LINE, np.uint8)
@@ -212,7 +194,7 @@ def _blocks(total: int, size: int) -> list[tuple[int, int, int]]:
 
 
 def fill(
-    commands: CommandList,
+    commands: Commands,
     how: Conversion,
     panels: Panels,
     shape: Sequence[int],
@@ -223,29 +205,18 @@ def fill(
     (groups, filters, *terms), (group_step, filter_step, *inner) = shape, source.steps
     wide, tall, size = panels.config.groups, panels.config.filters, how.target.itemsize
     tap_steps = contiguous_strides(terms[:-1], panels.tap_step)
-    target = target._replace(
-        steps=(
-            panels.steps[GROUP] * wide,
-            size,
-            panels.panel_bytes,
-            wide * size,
-            *tap_steps,
-            panels.channel_step,
-        )
-    )
-    source = source._replace(steps=(group_step * wide, group_step, filter_step * tall, filter_step, *inner))
+    target_steps = panels.steps[GROUP] * wide, size, panels.panel_bytes, wide * size
+    target = target.with_steps(*target_steps, *tap_steps, panels.channel_step)
+    source = source.with_steps(group_step * wide, group_step, filter_step * tall, filter_step, *inner)
     if groups % wide or filters % tall:
-        elementwise.clear(
-            commands, how, [ceil_div(groups, wide), wide, ceil_div(filters, tall), tall, *terms], target
-        )
+        whole = [ceil_div(groups, wide), wide, ceil_div(filters, tall), tall, *terms]
+        elementwise.clear(commands, how, whole, target)
     for (group, *across), (first, *along) in itertools.product(_blocks(groups, wide), _blocks(filters, tall)):
         corner = group, 0, first
         elementwise.convert(commands, how, [*across, *along, *terms], target.at(corner), source.at(corner))
 
 
-def packing(
-    plan: ConvPlan, panels: Panels, write: Callable[[CommandList, Box], None], *key: object
-) -> Packing:
+def packing(plan: ConvPlan, panels: Panels, write: Callable[[Commands, Box], None], *key: object) -> Packing:
     """`write` packs a box of groups, filters and channels: whole panels end to end, or part of one."""
     groups, filters = panels.within(_TILE_BYTES)
     tiles = ceil_div(panels.groups, groups) * ceil_div(panels.filters, filters)
@@ -253,12 +224,8 @@ def packing(
     extents = groups, filters, round_up(ceil_div(panels.channels, parts), _LEAST_CHANNELS)
     steps = *plan.weight.strides[:2], plan.weight.strides[2] * panels.config.depth
     whole = *panels[1:3], plan.weight.shape[2] // panels.config.depth
-    splits = [
-        split_axis(
-            size, extents[axis], {WEIGHT: steps[axis], PACKED: panels.first.steps[axis]}, range(whole[axis])
-        )
-        for axis, size in enumerate(panels[1:4])
-    ]
+    moves = ({WEIGHT: step, PACKED: own} for step, own in zip(steps, panels.first.steps, strict=True))
+    splits = [*map(split_axis, panels[1:4], extents, moves, map(range, whole))]
     fill_all = TileGrid(plan, splits, write).runner(COST * panels.size)
 
     def run(addresses: Addresses, stream: int) -> None:
@@ -269,24 +236,26 @@ def packing(
     return Packing((panels, source, *key), _FLAG_BYTES + panels.size, run)
 
 
-def pack(commands: CommandList, plan: ConvPlan, panels: Panels, box: Box, target: Strided) -> None:
-    """Writes part of the panels, from a box of the weight's groups, filters and channels."""
+def pack(commands: Commands, plan: ConvPlan, panels: Panels, box: Box, target: Strided) -> None:
+    """Packs a box of the weight's groups, filters and channels, and checks that it is finite."""
     config, (_, _, channels, *taps), steps = panels.config, plan.weight.shape, plan.weight.strides
     how, own, depth = config.conversion(plan, "weight"), panels.part(box), config.depth
     source = Strided(WEIGHT, 0, steps).at([box[0].start, box[1].start, box[2].start * depth])
-    source = source._replace(steps=(*steps[:2], *steps[3:], steps[2]))
+    source = source.with_steps(*steps[:2], *steps[3:], steps[2])
     *outer, bundles = shape = own.groups, own.filters, *taps, own.channels
     if depth > 1:
         dense = commands.array(shape, reversed(range(len(shape))), config.shape.dtype.itemsize)
-        narrow = dense._replace(steps=(*dense.steps[:-1], how.target.itemsize))
+        narrow = dense.with_steps(*dense.steps[:-1], how.target.itemsize)
         count = min(bundles * depth, channels - box[2].start * depth)
         if count < bundles * depth:
             elementwise.clear(commands, how, [*outer, bundles * depth], narrow)
         elementwise.convert(commands, how, [*outer, count], narrow, source)
         source = dense
     fill(commands, Conversion(INT32, INT32) if depth > 1 else how, panels, shape, target, source)
-    pieces = 1 if own.channels == panels.channels else own.size // own.tap_step
-    _check_finite(commands, how.target, target, own.size // pieces, (pieces, 0, panels.tap_step))
+    if not dtypes.is_integer(how.target):
+        pieces = 1 if own.channels == panels.channels else own.size // own.tap_step
+        checker, loop = _finite_checker(dtypes.real_part(how.target)), LoopDim(pieces, (0, panels.tap_step))
+        commands.call(checker, [Strided(_FLAG, 0), target], [own.size // pieces], [loop])
 
 
 def plain(plan: ConvPlan, config: Config) -> tuple[Panels, Packing]:

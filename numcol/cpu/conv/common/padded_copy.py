@@ -14,7 +14,8 @@ from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, Addresses
 
 _MODES = {border: name for name, border in indexmath.BORDERS.items()}
-_MOST_GROWTH, _SMALL_BYTES = 8, 64 << 20  # of the copy: beside the image and the result, or in any case
+# A copy of over `_SMALL_BYTES` may take at most so many times the bytes of the image and the result.
+_MOST_GROWTH, _SMALL_BYTES = 8, 64 << 20
 
 
 def _pads(plan: ConvPlan, axis: int) -> tuple[int, int]:
@@ -24,7 +25,7 @@ def _pads(plan: ConvPlan, axis: int) -> tuple[int, int]:
 
 
 def with_copy(plan: ConvPlan) -> tuple[ConvPlan, Callable[[Run], Run]]:
-    """The plan for a padded copy of the image, and what makes a runner of that plan one of this."""
+    """The plan for a padded copy of the image, and a decorator that feeds its runner such a copy."""
     image = plan.image
     pads = [(0, 0)] * 3 + [_pads(plan, axis) for axis in range(len(image.shape) - 3)]
     shape = tuple(size + sum(pad) for size, pad in zip(image.shape, pads, strict=True))

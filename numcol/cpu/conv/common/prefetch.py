@@ -1,7 +1,7 @@
-"""Fetches the next tile's memory into the cache while the microkernel works on this one.
+"""Prefetches the next tile's memory while the microkernel works on this one.
 
-A tile's pieces are too many and too short for the hardware to foresee. So its script lists them, cut into
-*requests* of a few lines, and the microkernel makes one request before each run of products.
+A tile's pieces are too many and too short for the hardware's prefetcher. So they are listed, cut into
+*requests* of a few cache lines, and the microkernel issues one request before each run of products.
 """
 
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ from numcol.jit.tables import emit_word
 # the list, and of the next tile's buffers.
 NEXT, END, BASES = -1, -2, -3
 REQUEST_WORDS = 3  # buffer, offset, lines
-_MOST_LINES = 16  # in a request: no core has many more misses under way
+_MOST_LINES = 16  # in a request: no core has many more misses in flight
 _MOST_BYTES = 256 << 10  # for a tile: more would evict what is in use
 
 
@@ -34,7 +34,7 @@ class Ranges(NamedTuple):
 
 
 def ranges_of(buffer: int, offset: int, shape: Sequence[int], steps: Sequence[int]) -> list[Ranges]:
-    """A strided box as pieces, unless it is too large."""
+    """The contiguous pieces of a strided box, or none if it is too large."""
     length, starts = 1, np.array([offset])
     for step, size in sorted(zip(steps, shape, strict=True), key=lambda axis: abs(axis[0])):
         starts += min(step, 0) * (size - 1)
@@ -49,7 +49,7 @@ def ranges_of(buffer: int, offset: int, shape: Sequence[int], steps: Sequence[in
 
 
 def lines_per_request(ranges: Iterable[Ranges], runs: int) -> int:
-    """So that the requests are spread over all of a tile's runs."""
+    """Spreads the requests over all the `runs` of a tile."""
     return min(_MOST_LINES, sum(len(each.starts) * each.lines for each in ranges) // runs + 1)
 
 

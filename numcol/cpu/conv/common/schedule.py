@@ -1,7 +1,7 @@
-"""Cuts work into tiles, and lays their scripts out in a table for the interpreter.
+"""Splits work into a grid of tiles, and lays their commands out in a table for the interpreter.
 
-Tiles of one *kind* differ only in where they lie. A script is written for the first tile of each kind, and
-the others run it with their buffers shifted.
+Tiles of one *kind* differ only in where they lie. Commands are written for the first tile of each kind, and
+the others run them with their buffers shifted.
 """
 
 import array
@@ -9,24 +9,18 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from numcol.core.axes import LoopDim
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import interpreter, prefetch
-from numcol.cpu.conv.common.interpreter import (
-    COMMAND_WORDS,
-    COUNTER_BYTES,
-    SCRATCH,
-    TABLE,
-    TILE_WORDS,
-    Command,
-    Header,
-)
+from numcol.cpu.conv.common.interpreter import COMMAND_WORDS, COUNTER_BYTES, SCRATCH, TABLE, Header
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import host
@@ -34,15 +28,15 @@ from numcol.ops.conv.plan import ConvPlan, View
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, Addresses
 
 Run = Callable[[Addresses, int], None]
-Box = Sequence[range]
-Loop = tuple[int, ...]  # times, then each operand's step
+Box = Sequence[range]  # a tile's indices along each axis
+ONCE = LoopDim(1, ())
 
 _MOST_KINDS = 4096  # more take seconds to plan; only absurd padding has them
 _QUICK_KINDS, _KIND_WORK = 28, 64 << 20  # planning a kind takes no longer than so much work
-_CACHED_BYTES = max(8 << 20, host.CACHE_BYTES // 4)  # an image and a result of this size need no fetching
-_LEAST_ROOM, _LEAST_OWN_ROOM = 1 << 20, 192 << 10  # in all, and for a thread: not worth losing threads for
-_FILLED = 0.85  # of the room; the rest is for the other jobs, and for planning
-_MOST_REPEATERS = 16  # runners that a job keeps
+_CACHED_BYTES = max(8 << 20, host.CACHE_BYTES // 4)  # an image and a result of this size need no prefetch
+_LEAST_ROOM, _LEAST_OWN_ROOM = 1 << 20, 192 << 10  # scratch always allowed: in all, and per thread
+_FILLED = 0.85  # of the room; the rest is for other grids, and for planning
+_MOST_REPEATERS = 16  # runners that a grid caches
 _HEADER_WORDS = len(Header._fields)
 _ZERO_WORDS = host.LINE // 8  # they follow the header, and hold a vector of zeros
 _NOTHING = np.zeros(0, np.int64)
@@ -58,7 +52,7 @@ def even_extent(total: int, most: int, unit: int = 1) -> int:
 
 
 def work_of(products: int, outputs: int, dtype: np.dtype) -> int:
-    """How many bytes a copy moves in the same time. It moves a vector while about eight are multiplied."""
+    """Work is counted in the bytes that a copy would move meanwhile: a vector for eight multiplied."""
     return (products // 8 + 2 * outputs) * dtype.itemsize
 
 
@@ -66,7 +60,7 @@ def bytes_in(*arrays: View) -> int:
     return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
-def own_room(room: int) -> int:
+def thread_room(room: int) -> int:
     """The scratch memory that a thread may have, if all are to fit in `room`."""
     return max(max(room, _LEAST_ROOM) // threads.available(), _LEAST_OWN_ROOM)
 
@@ -81,12 +75,15 @@ class Strided(NamedTuple):
     def shifted(self, distance: int) -> "Strided":
         return Strided(self.buffer, self.offset + distance, self.steps)
 
+    def with_steps(self, *steps: int) -> "Strided":
+        return Strided(self.buffer, self.offset, steps)
+
     def at(self, indices: Iterable[int]) -> "Strided":
         """From these indices on, along the first axes."""
-        return self.shifted(sum(index * step for index, step in zip(indices, self.steps, strict=False)))
+        return self.shifted(sum(map(operator.mul, indices, self.steps)))
 
     def within(self, box: Box) -> "Strided":
-        return self.at(span.start for span in box)
+        return self.at([span.start for span in box])
 
 
 def zeros(rank: int) -> Strided:
@@ -101,6 +98,18 @@ def dense_steps(shape: Sequence[int], order: Iterable[int], itemsize: int) -> tu
     return tuple(steps), itemsize
 
 
+def turns(loops: Iterable[LoopDim]) -> int:
+    return math.prod([loop.extent for loop in loops])
+
+
+def loop_words(loops: Iterable[LoopDim], operands: int) -> list[int]:
+    """Each loop's extent and steps. Operands beyond its steps stay put."""
+    words: list[int] = []
+    for extent, steps in loops:
+        words += extent, *steps, *[0] * (operands - len(steps))
+    return words
+
+
 class Split(NamedTuple):
     """The tiles along one axis."""
 
@@ -110,8 +119,8 @@ class Split(NamedTuple):
 
 
 def split_axis(total: int, extent: int, steps: Mapping[int, int], *alike: range) -> Split:
-    """Whole tiles that lie within one range of `alike` are of one kind, and every other has its own. The
-    ranges rise, and by default there is one for all."""
+    """Whole tiles within one of the rising ranges `alike` (by default, the whole axis) are of one kind. Every
+    other tile is a kind of its own."""
     stretches: list[tuple[int, int]] = []
     done = 0
     for same in (*(alike or [range(total)]), range(total, total)):
@@ -121,9 +130,8 @@ def split_axis(total: int, extent: int, steps: Mapping[int, int], *alike: range)
             raise Unsuitable
         stretches += [(start, 1) for start in range(done, low, extent)] + [(low, count)] * (count > 0)
         done = low + count * extent
-    return Split(
-        [range(start, min(start + extent, total)) for start, _ in stretches], [n for _, n in stretches], steps
-    )
+    firsts = [range(start, min(start + extent, total)) for start, _ in stretches]
+    return Split(firsts, [count for _, count in stretches], steps)
 
 
 def count_kinds(splits: Iterable[Split]) -> int:
@@ -131,12 +139,12 @@ def count_kinds(splits: Iterable[Split]) -> int:
 
 
 def is_quick_to_plan(kinds: int, work: int) -> bool:
-    """Whether so many kinds of tile take under 50 ms, beside the time of the call itself."""
+    """Whether planning takes at most 50 ms more than the call itself."""
     return kinds <= _QUICK_KINDS + work // _KIND_WORK
 
 
-class CommandList:
-    """The calls of one kind of tile."""
+class Commands:
+    """The microkernel calls of one kind of tile."""
 
     def __init__(self, grid: "TileGrid") -> None:
         self.grid = grid
@@ -144,15 +152,15 @@ class CommandList:
         self.setup_words = 0
         self.teardown_start: int | None = None
         self.scratch_bytes = self._used_bytes = 0
-        self.prefetch_slots = 0  # of the microkernel
+        self.prefetch_slots = 0  # how many requests its kernels can issue
         self._boxes: list[tuple[Strided, Sequence[int]]] = []
         self._setup_boxes = 0
 
-    def allocate(self, size: int) -> int:
+    def allocate(self, size: int, steps: Sequence[int] = ()) -> Strided:
         start = self._used_bytes
         self._used_bytes += round_up(size, host.LINE)
         self.scratch_bytes = max(self.scratch_bytes, self._used_bytes)
-        return start
+        return Strided(SCRATCH, start, tuple(steps))
 
     @contextlib.contextmanager
     def temporaries(self) -> Iterator[None]:
@@ -163,79 +171,75 @@ class CommandList:
 
     def array(self, shape: Sequence[int], order: Iterable[int], itemsize: int) -> Strided:
         steps, size = dense_steps(shape, order, itemsize)
-        return Strided(SCRATCH, self.allocate(size), steps)
+        return self.allocate(size, steps)
 
     def call(
         self,
-        microkernel: Compiled,
+        kernel: Compiled,
         operands: Sequence[Strided],
         record: Iterable[int],
-        loops: Sequence[Loop] = (),
+        loops: Sequence[LoopDim] = (),
     ) -> None:
-        """`loops` are innermost first."""
-        loops = [loop for loop in loops if loop[0] != 1]
-        rest = [*itertools.chain(*(operand[:2] for operand in operands), *loops, record)]
-        turns = math.prod(loop[0] for loop in loops)
-        self.words += Command(
-            microkernel.address, len(operands), len(loops), turns, COMMAND_WORDS + len(rest)
+        """Adds a `Command`: a microkernel with the words of its `record`, inside `loops`, innermost first."""
+        loops = [loop for loop in loops if loop.extent != 1]
+        rest = [word for each in operands for word in each[:2]] + loop_words(loops, len(operands)) + [*record]
+        self.words += (
+            kernel.address,
+            len(operands),
+            len(loops),
+            turns(loops),
+            COMMAND_WORDS + len(rest),
+            *rest,
         )
-        self.words += rest
 
     def prefetch(self, array: Strided, shape: Sequence[int]) -> None:
-        """Notes memory that is worth fetching beforehand."""
-        if (
-            array.buffer not in self.grid.cached
-            and self.teardown_start is None
-            and (array, shape) not in self._boxes
-        ):
+        """Notes memory to prefetch while the previous tile runs."""
+        wanted = array.buffer not in self.grid.cached and self.teardown_start is None
+        if wanted and (array, shape) not in self._boxes:
             self._boxes.append((array, shape))
 
     def requests(self) -> list[np.ndarray]:
-        """For the opening and for the body."""
+        """The prefetch requests of the setup, and of the body."""
         if not (self.prefetch_slots and (boxes := self._boxes)):
             return [_NOTHING, _NOTHING]
         setup, body = (
-            [
-                ranges_of
-                for array, shape in some
-                for ranges_of in prefetch.ranges_of(*array[:2], shape, array.steps)
-            ]
+            [each for array, shape in some for each in prefetch.ranges_of(*array[:2], shape, array.steps)]
             for some in (boxes[: self._setup_boxes], boxes[self._setup_boxes :])
         )
         lines = prefetch.lines_per_request(setup + body, self.prefetch_slots)
         return [prefetch.requests(ranges, lines) for ranges in (setup, body)]
 
     def end_setup(self) -> None:
-        """What came before is run once for a batch of tiles, by each thread that has any of them."""
+        """The commands so far run only when a thread enters a sequence of tiles."""
         self.setup_words, self._setup_boxes = len(self.words), len(self._boxes)
 
     def start_teardown(self) -> None:
-        """What follows is run by the last tile of a batch only."""
+        """The commands from here on run only in the last tile of a sequence."""
         self.teardown_start = len(self.words)
 
 
 class TileGrid:
-    """Tiles that can run side by side: each box of `cuts`, with the last axis counting fastest."""
+    """A tile for each box of `splits`, the last axis fastest. `write` gives a kind of tile its commands."""
 
     def __init__(
         self,
         plan: ConvPlan,
         splits: Sequence[Split],
-        write: Callable[[CommandList, Box], None],
-        prefetches_arrays: bool = True,
+        write: Callable[[Commands, Box], None],
+        prefetches: bool = True,
     ) -> None:
         if count_kinds(splits) > _MOST_KINDS:
             raise Unsuitable
-        self.cached = {SCRATCH, TABLE}  # buffers that are not worth fetching
-        if not prefetches_arrays or bytes_in(plan.image, plan.result) <= _CACHED_BYTES:
+        self.cached = {SCRATCH, TABLE}  # buffers that are not worth prefetching
+        if not prefetches or bytes_in(plan.image, plan.result) <= _CACHED_BYTES:
             self.cached |= {IMAGE, RESULT}
         self._buffers = FIRST_OPERAND + len(plan.operands)
         self._parts = [np.zeros(_HEADER_WORDS + _ZERO_WORDS, np.int64)]
         self._words, self._scratch_bytes = len(self._parts[0]), 0
-        self._scripts = []
+        self._by_kind = []
         for box in itertools.product(*(axis.firsts for axis in splits)):
-            write(commands := CommandList(self), box)
-            self._scripts.append(self._add_script(commands))
+            write(commands := Commands(self), box)
+            self._by_kind.append(self._add_commands(commands))
 
         kinds, shifts = np.zeros(1, np.int64), np.zeros((1, self._buffers), np.int64)
         for axis in splits:
@@ -252,21 +256,20 @@ class TileGrid:
         return len(self._kinds)
 
     def repeat(self, run: int, shifts: Mapping[int, np.ndarray]) -> None:
-        """Does each `run` of tiles once for each of the further `shifts` of the buffers."""
+        """Runs every `run` consecutive tiles once for each of the further `shifts` of the buffers."""
         moved = np.column_stack([shifts.get(buffer, 0 * shifts[RESULT]) for buffer in range(self._buffers)])
         self._kinds = self._kinds.reshape(-1, run).repeat(len(moved), axis=0).ravel()
-        self.shifts = (self.shifts.reshape(-1, 1, run, self._buffers) + moved[:, None]).reshape(
-            -1, self._buffers
-        )
+        shifted = self.shifts.reshape(-1, 1, run, self._buffers) + moved[:, None]
+        self.shifts = shifted.reshape(-1, self._buffers)
 
     def add(self, words: np.ndarray) -> int:
-        """Puts words into the table, and tells at which byte."""
+        """Appends words to the table, and returns their byte offset."""
         self._parts.append(words.ravel())
         self._words += words.size
         return 8 * (self._words - words.size)
 
-    def _add_script(self, commands: CommandList) -> list[int]:
-        """Tells where its closing starts, and then the fields of a `Tile` that follow the batch."""
+    def _add_commands(self, commands: Commands) -> list[int]:
+        """Returns where the teardown starts, and then the fields of a `Tile` from `setup` on."""
         self._scratch_bytes = max(self._scratch_bytes, commands.scratch_bytes)
         start = self.add(np.array(commands.words, np.int64)) // 8
         teardown = start + len(commands.words[: commands.teardown_start])
@@ -280,57 +283,49 @@ class TileGrid:
         tasks: np.ndarray | None = None,
         room: int | None = None,
     ) -> Run:
-        """`work` counts as so many bytes moved. `batches` numbers each tile's batch, rising from zero, and
-        `tasks` its task, whose tiles one thread takes in order. Only as many threads run as have `room`
-        for their scratch memory."""
+        """`sequences` numbers each tile's sequence, rising from zero, and `tasks` its task, whose tiles one
+        thread takes in order. Only as many threads run as have `room` for their scratch memory."""
         tiles = np.arange(len(self))
-        edges = np.append(
-            0, tiles + 1 if tasks is None else np.append(np.diff(tasks).nonzero()[0] + 1, len(tiles))
-        )
-        return self._launcher(edges, self._records(tiles if sequences is None else sequences), work, room)
+        stops = tiles + 1 if tasks is None else np.append(np.diff(tasks).nonzero()[0] + 1, len(tiles))
+        records = self._records(tiles if sequences is None else sequences)
+        return self._launcher(np.append(0, stops), records, work, room)
 
     def repeater(self, sequences: np.ndarray, counted: int) -> Callable[[int, int], Run]:
-        """From a number of tiles and their work, the runner that goes through this job's again and again. The
-        buffer `counted` moves on by one for each tile."""
+        """Returns `runner(tiles, work)`, which cycles through this grid until so many tiles have run. The
+        address of the buffer `counted` grows by one for each tile."""
         records, self._parts = self._records(sequences), [np.concatenate(self._parts)]
         change = np.zeros(records.shape[1], np.int64)
-        change[0], change[TILE_WORDS + counted] = sequences[-1] + 1, len(self)
+        change[0], change[interpreter.TILE_WORDS + counted] = sequences[-1] + 1, len(self)
 
         @functools.lru_cache(_MOST_REPEATERS)
         def runner(tiles: int, work: int) -> Run:
             edges = np.arange(tiles + 1)
-            return self._launcher(
-                edges, records + edges[: tiles // len(self), None, None] * change, work, None
-            )
+            repeated = records + edges[: tiles // len(self), None, None] * change
+            return self._launcher(edges, repeated, work, None)
 
-        # Many sizes have as many tiles, and roughly as much work.
+        # Rounding the work to a power of two lets many image sizes share a runner.
         return lambda tiles, work: runner(tiles, 1 << work.bit_length() >> 1)
 
     def _records(self, sequences: np.ndarray) -> np.ndarray:
         last = np.append(sequences[1:] != sequences[:-1], True)
-        teardown, setup, body, stop, *requests = np.array(self._scripts)[self._kinds].T
-        return np.column_stack(
-            [sequences, setup, body, np.where(last, stop, teardown), *requests, self.shifts]
-        )
+        teardown, setup, body, stop, *requests = np.array(self._by_kind)[self._kinds].T
+        stop = np.where(last, stop, teardown)
+        return np.column_stack([sequences, setup, body, stop, *requests, self.shifts])
 
     def _launcher(self, edges: np.ndarray, records: np.ndarray, work: int, room: int | None) -> Run:
-        beyond = np.zeros(records.shape[-1], np.int64)  # the last tile too looks at the next
+        beyond = np.zeros(records.shape[-1], np.int64)  # the last tile, too, reads its successor
         table, count = np.concatenate([*self._parts, edges, records.ravel(), beyond]), len(edges) - 1
-        table[:_HEADER_WORDS] = Header(
-            self._buffers, count, self._words, self._words + len(edges), self._scratch_bytes
-        )
-        scratch = round_up(self._scratch_bytes + interpreter.own_scratch_bytes(self._buffers), threads.PAGE)
+        header = Header(self._buffers, count, self._words, self._words + len(edges), self._scratch_bytes)
+        table[:_HEADER_WORDS] = header
+        scratch = round_up(self._scratch_bytes + interpreter.state_bytes(self._buffers), threads.PAGE)
         most = count
         if room is not None:
-            most = min(
-                count, max((int(own_room(room) * threads.available() * _FILLED) - table.nbytes) // scratch, 2)
-            )
+            left = int(thread_room(room) * threads.available() * _FILLED) - table.nbytes
+            most = min(count, max(left // scratch, 2))
         launch = threads.launcher(interpreter.kernel(), table, scratch, most, work, dynamic=True)
         counters = COUNTER_BYTES * (min(threads.available(), count) + 1)
-        pack, first_counter = (
-            struct.Struct(f"{self._buffers}Q{counters}x").pack,
-            8 * self._buffers + COUNTER_BYTES,
-        )
+        pack = struct.Struct(f"{self._buffers}Q{counters}x").pack
+        first_counter = 8 * self._buffers + COUNTER_BYTES
 
         def run(addresses: Addresses, stream: int) -> None:
             frame = array.array("Q", pack(*addresses))

@@ -1,7 +1,7 @@
 """Where a tile reads its pixels: in the image itself, or in a converted and padded copy in scratch memory.
 
-Along each axis the copy is made of *strands* of evenly spaced pixels: one for the whole reach, one for each
-phase of the stride, or one for each tap. So neither a stride nor a dilation copies what no tap reads.
+Along each axis the copy is made of *slices* of evenly spaced pixels: one for all that the tile reads, one for
+each phase of the stride, or one for each tap. So neither a stride nor a dilation copies what no tap reads.
 """
 
 import functools
@@ -19,7 +19,7 @@ from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import elementwise
 from numcol.cpu.conv.common.elementwise import Conversion
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView
-from numcol.cpu.conv.common.schedule import Box, CommandList, Strided, round_up
+from numcol.cpu.conv.common.schedule import Box, Commands, Strided, round_up
 from numcol.ops.conv.plan import PassDim
 from numcol.ops.program import IMAGE
 
@@ -28,11 +28,11 @@ _MOST_SEGMENTS = 1024  # of one tile; more come only from padding that mirrors a
 
 class PixelAccess(NamedTuple):
     first: Strided  # the first tap of the first window, with steps (groups, channels, *windows)
-    taps: list[np.ndarray]  # along each axis, how far on each tap lies
+    taps: list[np.ndarray]  # along each axis, each tap's offset from the first
 
 
 class _Slices(NamedTuple):
-    starts: Sequence[int]  # places, from the tile's first
+    starts: Sequence[int]  # from the tile's first pixel
     step: int
     length: int
 
@@ -42,26 +42,26 @@ class _Slices(NamedTuple):
 
 
 class _Segment(NamedTuple):
-    """Part of a strand: evenly spaced pixels of the image, or zeros."""
+    """Part of a slice: evenly spaced pixels of the image, or zeros."""
 
     which: int
     start: int
     length: int
     pixel: int  # -1 for zeros
     pixel_step: int
-    slices: int = 1  # so many strands have such a piece, each a dilation further on
+    slices: int = 1  # so many slices have such a segment, each a dilation further on
 
 
 class StagingBuffer(NamedTuple):
     """Room for a tile's pixels."""
 
-    array: Strided  # (groups, channels, *places in a strand, *strands)
+    array: Strided  # (groups, channels, *pixels in a slice, *slices)
     shape: list[int]
     slices: list[_Slices]
     access: PixelAccess
 
 
-def in_place(commands: CommandList, view: PassView, box: Box) -> PixelAccess:
+def in_place(commands: Commands, view: PassView, box: Box) -> PixelAccess:
     """`box` has the groups, the channels and the windows."""
     groups, channels, *windows = box
     axes = list(zip(view.dims, view.image.steps[FIRST_PIXEL:], strict=True))
@@ -71,34 +71,28 @@ def in_place(commands: CommandList, view: PassView, box: Box) -> PixelAccess:
         halo = max(indexmath.span(dim.kernel, dim.dilation) - dim.stride, 0) if span.start else 0
         fresh.append(range(max(start + halo, 0), min(start + indexmath.reach(len(span), *dim[:3]), size)))
     if all(fresh):
-        commands.prefetch(
-            view.image.within([groups, channels, *fresh]), [*map(len, (groups, channels, *fresh))]
-        )
+        unread = [groups, channels, *fresh]
+        commands.prefetch(view.image.within(unread), [*map(len, unread)])
     steps = *view.image.steps[:FIRST_PIXEL], *(dim.stride * step for dim, step in axes)
-    return PixelAccess(
-        view.image.at([groups.start, channels.start, *starts])._replace(steps=steps),
-        [np.arange(dim.kernel) * (dim.dilation * step) for dim, step in axes],
-    )
+    taps = [np.arange(dim.kernel) * (dim.dilation * step) for dim, step in axes]
+    return PixelAccess(view.image.at([groups.start, channels.start, *starts]).with_steps(*steps), taps)
 
 
 def _slices(dim: PassDim, windows: int, adjacent: bool) -> _Slices:
-    """With `adjacent`, neighbouring windows must be neighbours in the copy."""
+    """Whichever slicing copies least. With `adjacent`, neighbouring windows are neighbours in the copy."""
     kernel, stride, dilation = dim[:3]
     places, step = range(0, kernel * dilation, dilation), math.gcd(stride, dilation * (kernel > 1))
+    phases = tuple(sorted({place % stride for place in places[:stride]}))
     choices = [
         _Slices((0,), step, ceil_div(indexmath.reach(windows, kernel, stride, dilation), step)),
-        _Slices(
-            tuple(sorted({place % stride for place in places[:stride]})),
-            stride,
-            windows + places[-1] // stride,
-        ),
+        _Slices(phases, stride, windows + places[-1] // stride),
         _Slices(places, stride, windows),
     ]
     return min(choices[adjacent and step != stride :], key=lambda slices: slices.size)
 
 
 def _padding_segments(positions: range, size: int, border: int) -> Iterator[tuple[int, int, int]]:
-    """(length, first pixel, step) for each evenly spaced stretch of what padding shows."""
+    """(length, first pixel, step) for each evenly spaced stretch of the pixels that padding repeats."""
     if border == indexmath.CONSTANT:
         yield len(positions), -1, 0
         return
@@ -112,7 +106,7 @@ def _padding_segments(positions: range, size: int, border: int) -> Iterator[tupl
         positions = positions[length:]
 
 
-@functools.lru_cache(maxsize=64)  # a job's kinds of tile combine a few of each axis
+@functools.lru_cache(maxsize=64)  # a grid's kinds of tile combine a few of each axis
 def _segments(dim: PassDim, size: int, border: int, windows: range, slices: _Slices) -> list[_Segment]:
     first = windows.start * dim.stride - dim.before
     stop = first + indexmath.reach(len(windows), *dim[:3])
@@ -137,40 +131,27 @@ def _segments(dim: PassDim, size: int, border: int, windows: range, slices: _Sli
 
 
 def _tap_offsets(dim: PassDim, slices: _Slices, slice_step: int, step: int) -> np.ndarray:
-    places = np.arange(dim.kernel) * dim.dilation
     if isinstance(slices.starts, range):
         return np.arange(dim.kernel) * slice_step
-    return np.searchsorted(slices.starts, places % slices.step) * slice_step + places // slices.step * step
+    index, phase = np.divmod(np.arange(dim.kernel) * dim.dilation, slices.step)
+    return np.searchsorted(slices.starts, phase) * slice_step + index * step
 
 
 def allocate(
-    commands: CommandList,
-    view: PassView,
-    how: Conversion,
-    box: Box,
-    innermost: int,
-    lanes: int,
-    adjacent: bool = False,
+    commands: Commands, view: PassView, how: Conversion, box: Box, innermost: int, lanes: int, adjacent: bool
 ) -> StagingBuffer:
-    """For what `box` reads, with the GROUP, CHANNEL or FIRST_PIXEL axes innermost. Vectors of `lanes` may be
-    read along those, past their end."""
+    """A buffer for what `box` reads, with the GROUP, CHANNEL or FIRST_PIXEL axes innermost. Vectors of
+    `lanes` may be read along those, past their end."""
     groups, channels, *windows = box
     slices = [_slices(dim, len(span), adjacent) for dim, span in zip(view.dims, windows, strict=True)]
     rank, itemsize = len(windows), how.target.itemsize
-    shape = [
-        len(groups),
-        len(channels),
-        *(axis.length for axis in slices),
-        *(len(axis.starts) for axis in slices),
-    ]
-    pixel_axes = [
-        *reversed(range(FIRST_PIXEL, FIRST_PIXEL + rank)),
-        *reversed(range(FIRST_PIXEL + rank, len(shape))),
-    ]
+    shape = [len(groups), len(channels), *(s.length for s in slices), *(len(s.starts) for s in slices)]
+    within = range(FIRST_PIXEL + rank - 1, CHANNEL, -1)
+    pixel_axes = [*within, *(axis + rank for axis in within)]
     if innermost == FIRST_PIXEL:
         copy = commands.array(shape, [*pixel_axes, CHANNEL, GROUP], itemsize)
         commands.allocate((lanes - 1) * itemsize)
-        elementwise.clear(commands, how, [lanes - 1], copy.at([len(groups)])._replace(steps=(itemsize,)))
+        elementwise.clear(commands, how, [lanes - 1], copy.at([len(groups)]).with_steps(itemsize))
     else:
         padded = [round_up(size, lanes) if axis == innermost else size for axis, size in enumerate(shape)]
         copy = commands.array(padded, [innermost, GROUP + CHANNEL - innermost, *pixel_axes], itemsize)
@@ -178,12 +159,12 @@ def allocate(
             elementwise.clear(commands, how, padded, copy)
     axes = list(zip(view.dims, slices, copy.steps[-rank:], copy.steps[FIRST_PIXEL:-rank], strict=True))
     advances = (dim.stride // own.step * step for dim, own, _, step in axes)
-    first = copy._replace(steps=(*copy.steps[:FIRST_PIXEL], *advances))
+    first = copy.with_steps(*copy.steps[:FIRST_PIXEL], *advances)
     return StagingBuffer(copy, shape, slices, PixelAccess(first, [_tap_offsets(*axis) for axis in axes]))
 
 
 def fill(
-    commands: CommandList, view: PassView, how: Conversion, box: Box, copy: StagingBuffer, zeros: bool = True
+    commands: Commands, view: PassView, how: Conversion, box: Box, copy: StagingBuffer, zeros: bool = True
 ) -> None:
     """Without `zeros`, constant padding is left out."""
     (groups, channels, *windows), (array, shape, slices, _) = box, copy
@@ -212,9 +193,9 @@ def fill(
 
 
 def stage(
-    commands: CommandList, view: PassView, how: Conversion, box: Box, innermost: int, lanes: int
+    commands: Commands, view: PassView, how: Conversion, box: Box, innermost: int, lanes: int
 ) -> PixelAccess:
     """Copies what `box` reads."""
-    copy = allocate(commands, view, how, box, innermost, lanes)
+    copy = allocate(commands, view, how, box, innermost, lanes, adjacent=False)
     fill(commands, view, how, box, copy)
     return copy.access

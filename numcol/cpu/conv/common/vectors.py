@@ -1,6 +1,6 @@
 """Vectors of any dtype, as LLVM code. A complex number takes two neighbouring lanes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,21 +8,9 @@ from llvmlite import ir
 
 from numcol.core import dtypes
 from numcol.cpu.primitives.loops import first_match
-from numcol.jit import casts, host, scalars
+from numcol.jit import casts, host, primitives, scalars
 from numcol.jit.memory import emit_load, emit_store
-from numcol.jit.primitives import (
-    I32,
-    I64,
-    Value,
-    assembly,
-    call,
-    constant,
-    like,
-    pack,
-    shuffle,
-    splat,
-    unpack,
-)
+from numcol.jit.primitives import I32, I64, Value, call, constant, like, pack, shuffle, splat, unpack
 
 
 def lanes_of(dtype: np.dtype) -> int:
@@ -55,10 +43,11 @@ def add(builder: Any, first: Value, second: Value) -> Value:
 
 
 def cut_to(builder: Any, vector: Value, other: Value) -> Value:
-    """Its first lanes, as many as `other` has."""
+    """The first lanes of `vector`, as many as `other` has."""
     if vector.type == other.type:
         return vector
-    opaque = assembly(builder, "", "=v,0", vector.type, vector, pure=True)  # or LLVM would broadcast again
+    # Without this barrier, LLVM would broadcast again.
+    opaque = primitives.assembly(builder, "", "=v,0", vector.type, vector, pure=True)
     return shuffle(builder, opaque, opaque, range(other.type.count))
 
 
@@ -70,7 +59,7 @@ def multiply_add(builder: Any, first: Value, second: Value, total: Value) -> Val
 
 
 def at_least(builder: Any, numbers: Value, floor: Value, dtype: np.dtype) -> Value:
-    """NaN stays."""
+    """The maximum, which keeps a NaN."""
     compare = {"f": builder.fcmp_ordered, "i": builder.icmp_signed, "u": builder.icmp_unsigned}[dtype.kind]
     return builder.select(compare("<", numbers, floor), floor, numbers)
 
@@ -100,13 +89,13 @@ def decode(
     dtype: np.dtype,
     target: np.dtype,
     rounding: str | None = None,
-    conjugated: bool = False,
+    conj: bool = False,
 ) -> Value:
     """Elements as numbers of `target`, which must be able to hold them."""
     real = dtypes.real_part(dtype)
     bits = builder.bitcast(bits, bits_type(real, bits.type.count * _parts(dtype)))
     numbers = scalars.widened(builder, bits, real, dtypes.real_part(target), rounding)
-    return _with_parts(builder, _conjugate(builder, numbers) if conjugated else numbers, dtype, target)
+    return _with_parts(builder, _conjugate(builder, numbers) if conj else numbers, dtype, target)
 
 
 def encode(builder: Any, numbers: Value, source: np.dtype, dtype: np.dtype) -> Value:
@@ -147,10 +136,13 @@ def store_spaced(builder: Any, address: Value, step: Value, bits: Value) -> None
         with together:
             emit_store(builder, address, bits)
         with apart:
-            for at, element in zip(
-                spaced(builder, address, step, bits.type.count), unpack(builder, bits), strict=True
-            ):
+            addresses = spaced(builder, address, step, bits.type.count)
+            for at, element in zip(addresses, unpack(builder, bits), strict=True):
                 emit_store(builder, at, element)
+
+
+def _operator(instruction: str) -> Callable[["Floats", "Floats | float"], "Floats"]:
+    return lambda a, b: a._new(getattr(a.builder, instruction)(a.value, a._other(b)))
 
 
 class Floats:
@@ -160,24 +152,15 @@ class Floats:
         self.builder, self.value = builder, value
 
     def _other(self, other: "Floats | float") -> Value:
-        return (
-            other.value if isinstance(other, Floats) else constant(self.value.type, float(np.float32(other)))
-        )
+        if isinstance(other, Floats):
+            return other.value
+        return constant(self.value.type, float(np.float32(other)))
 
     def _new(self, value: Value) -> "Floats":
         return Floats(self.builder, value)
 
-    def __add__(self, other: "Floats | float") -> "Floats":
-        return self._new(self.builder.fadd(self.value, self._other(other)))
-
-    def __sub__(self, other: "Floats | float") -> "Floats":
-        return self._new(self.builder.fsub(self.value, self._other(other)))
-
-    def __mul__(self, other: "Floats | float") -> "Floats":
-        return self._new(self.builder.fmul(self.value, self._other(other)))
-
-    def __truediv__(self, other: "Floats | float") -> "Floats":
-        return self._new(self.builder.fdiv(self.value, self._other(other)))
+    __add__, __sub__ = _operator("fadd"), _operator("fsub")
+    __mul__, __truediv__ = _operator("fmul"), _operator("fdiv")
 
     def __neg__(self) -> "Floats":
         return self._new(self.builder.fneg(self.value))
@@ -188,16 +171,16 @@ class Floats:
     def fma(self, factor: "Floats | float", term: "Floats | float") -> "Floats":
         return self._new(multiply_add(self.builder, self.value, self._other(factor), self._other(term)))
 
-    def choose(self, how: str, limit: float, then: "Floats | float", otherwise: "Floats") -> "Floats":
-        """NaN takes `otherwise`."""
-        holds = self.builder.fcmp_ordered(how, self.value, self._other(limit))
-        return self._new(self.builder.select(holds, self._other(then), otherwise.value))
+    def _clamped(self, comparison: str, limit: float) -> "Floats":
+        """A NaN stays."""
+        beyond = self.builder.fcmp_ordered(comparison, self.value, self._other(limit))
+        return self._new(self.builder.select(beyond, self._other(limit), self.value))
 
     def at_least(self, limit: float) -> "Floats":
-        return self.choose("<", limit, limit, self)
+        return self._clamped("<", limit)
 
     def at_most(self, limit: float) -> "Floats":
-        return self.choose(">", limit, limit, self)
+        return self._clamped(">", limit)
 
     def on_bits(self, operation: str, number: int) -> "Floats":
         bits = self.builder.bitcast(self.value, like(self.value, I32))

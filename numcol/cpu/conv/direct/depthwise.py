@@ -1,24 +1,25 @@
-"""The kernel of depthwise layers. One vector of groups marches along a row of windows.
+"""The depthwise kernel: a vector of groups slides along a row of windows, and loads each pixel once.
 
-Its weights stay in registers, and so do the few sums that are under way. Each step loads the next pixels of
-every row of taps, adds them to all the windows that hold them, and stores the sum that is then complete.
+Its weights stay in registers, and so do the sums of the windows in progress. Each step loads the next pixels
+of every row of taps, adds them to all the windows that hold them, and stores the sum that is then complete.
 """
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv.common import prefetch, register_epilogue, schedule, vectors
-from numcol.cpu.conv.common.igemm import Region, changed_if
+from numcol.core.indexmath import ceil_div, steps_within
+from numcol.cpu.conv.common import configs, epilogue, geometry, prefetch, vectors
+from numcol.cpu.conv.common.configs import ALONG_GROUPS, DEPTHWISE, Config
+from numcol.cpu.conv.common.igemm import changed_if
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
-from numcol.cpu.conv.common.register_epilogue import RegisterEpilogue
-from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided, TileGrid
+from numcol.cpu.conv.common.schedule import Commands, Strided, loop_words, round_up, turns, zeros
+from numcol.cpu.conv.direct import indirection
 from numcol.cpu.primitives.loops import first_match, fold, repeat
 from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime.compiler import Compiled
@@ -26,33 +27,33 @@ from numcol.jit import host
 from numcol.jit.memory import emit_load
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
-from numcol.ops.conv.plan import PassDim
+from numcol.ops.conv.plan import ConvPlan, PassDim
 
 _MOST_HEIGHT = 9  # each row of taps takes a general register
 _SPARE_REGISTERS = 4  # for a pixel, a weight, the bias and the floor
 _LEAST_STEPS, _MOST_STEPS = 2, 4  # longer windows need no unrolling
-ROW_WORDS = 4  # depth, where its terms are listed, and its offsets in the pixels and in the sums
+ROW_WORDS = 4  # its rows of taps, their table's offset, and its offsets in the pixels and the sums
 
 
 class WindowShape(NamedTuple):
     dtype: np.dtype
     width: int  # the taps along a row
-    advance: int  # how many taps apart its windows are
+    advance: int  # the stride, in dilations
     height: int  # the rows of taps, at most
 
     @property
     def pending(self) -> int:
-        """The sums that one step adds to."""
+        """The windows in progress at a time."""
         return ceil_div(self.width, self.advance)
 
     @property
     def steps(self) -> int:
-        """Of a turn of the main loop. After `pending` steps, each sum is back in its register."""
-        return schedule.round_up(_LEAST_STEPS, self.pending) if self.pending <= _MOST_STEPS else 1
+        """How far the main loop is unrolled. After `pending` steps, each sum is back in its register."""
+        return round_up(_LEAST_STEPS, self.pending) if self.pending <= _MOST_STEPS else 1
 
 
 class Row(NamedTuple):
-    """What all the rows of a tile share. Its places are a tap apart, and count from the first tap."""
+    """What all the rows of a tile share. *Places* are the pixels along a row, a dilation apart."""
 
     windows: int
     first_place: int  # those before it are constant padding
@@ -60,8 +61,8 @@ class Row(NamedTuple):
     pixel_step: int
     weight_step: int
     sums_step: int
-    first_clear: int = 0  # the windows whose steps need no checks, in whole turns
-    clear_stop: int = 0
+    first_clear: int  # the windows that the unrolled loop takes, without checks
+    clear_stop: int
 
 
 class _Record(NamedTuple):
@@ -94,11 +95,8 @@ def _slide(
     addresses = [vectors.spaced(builder, first, row.weight_step, window.width) for first in taps]
     in_registers = len(taps) * window.width + window.pending + _SPARE_REGISTERS <= vectors.registers()
     weights = {at: emit_load(builder, at, kind) for line in addresses for at in line} if in_registers else {}
-    bias, floor = (
-        emit_load(builder, bias, kind),
-        register_epilogue.floor_vector(builder, record.floor, window.dtype),
-    )
-    non_temporal = register_epilogue.can_bypass_cache(builder, record.non_temporal, target)
+    bias, floor = (emit_load(builder, bias, kind), epilogue.floor_vector(builder, record.floor, window.dtype))
+    non_temporal = epilogue.can_bypass_cache(builder, record.non_temporal, target)
 
     def add_place(offset: Value, phase: int, sums: list[Value]) -> list[Value]:
         sums = list(sums)
@@ -112,22 +110,16 @@ def _slide(
         return sums
 
     def step(checked: bool, output: Value, offset: Value, target: Value, *older: Value) -> list[Value]:
-        """`window` is the one that this step completes."""
+        """It completes the window `output`. If `checked`, it minds the padding and the row's start."""
         sums, place = [kind(None), *older], builder.add(builder.mul(output, I64(window.advance)), ahead)
         for phase in range(window.advance):
             add = functools.partial(add_place, offset, phase, sums)
             inside = builder.icmp_unsigned("<", builder.add(place, I64(phase)), row.places)
             sums = changed_if(builder, inside, sums, add) if checked else add()
             offset = builder.add(offset, row.pixel_step)
-        with (
-            builder.if_then(builder.icmp_signed(">=", output, I64(0)))
-            if checked
-            else contextlib.nullcontext()
-        ):
-            total = vectors.add(builder, sums[-1], bias)
-            register_epilogue.store(
-                builder, non_temporal, [target], [vectors.at_least(builder, total, floor, window.dtype)]
-            )
+        with builder.if_then(builder.icmp_signed(">=", output, I64(0))) if checked else nullcontext():
+            total = vectors.at_least(builder, vectors.add(builder, sums[-1], bias), floor, window.dtype)
+            epilogue.store(builder, non_temporal, [target], [total])
         return [offset, builder.add(target, row.sums_step), *sums[:-1]]
 
     def unrolled(output: Value, *before: Value) -> list[Value]:
@@ -142,12 +134,10 @@ def _slide(
     target = builder.add(target, builder.mul(first, row.sums_step))
     state = [I64(0), target, *[kind(None)] * (window.pending - 1)]
     prefetch.make_request(builder, cursors)
-    if 2 * len(taps) > window.height:  # few rows lose more to the padding
+    if 2 * len(taps) > window.height:  # rows with fewer taps are too rare to unroll
         state = fold(builder, first, row.first_clear, 1, state, checked_step)
-        state, first = (
-            fold(builder, row.first_clear, row.clear_stop, window.steps, state, unrolled),
-            row.clear_stop,
-        )
+        state = fold(builder, row.first_clear, row.clear_stop, window.steps, state, unrolled)
+        first = row.clear_stop
     fold(builder, first, row.windows, 1, state, checked_step)
 
 
@@ -171,54 +161,48 @@ def compiled(window: WindowShape) -> Compiled:
                         offsets = words_at(builder, builder.add(table, terms), 2 * count)
                         rows, taps = ([builder.add(here[i], at) for at in offsets[i::2]] for i in (0, 1))
                         _slide(builder, window, record, cursors, rows, taps, *here[2:])
-        register_epilogue.fence_if(builder, record.non_temporal)
+        epilogue.fence_if(builder, record.non_temporal)
 
     return microkernel(emit, "depthwise", window)
 
 
-class Rows(NamedTuple):
-    """A tile's rows, as the kernel reads them."""
-
-    window: WindowShape
-    first_row: int
-    rows: int
-    row: Row
-
-    def multiply(
-        self, commands: CommandList, operands: Sequence[Strided], inner: Loop, outer: Sequence[Loop],
-        fused: RegisterEpilogue, call: Callable[..., None],
-    ) -> None:  # fmt: skip
-        """The operands are the pixels, the weights and the sums. Each row runs through `inner` on its own."""
-        turns = self.rows * math.prod(loop[0] for loop in (inner, *outer))
-        commands.prefetch_slots += turns * (
-            1 + (self.row.clear_stop - self.row.first_clear) // self.window.steps
-        )
-        call(
-            compiled(self.window),
-            [*operands, fused.bias or schedule.zeros(0), Strided(TABLE, 0)],
-            [
-                self.first_row,
-                self.rows,
-                *self.row,
-                fused.floor(self.window.dtype),
-                fused.non_temporal,
-                *inner,
-            ],
-            [(*loop, 0) for loop in outer],
-        )
+def candidates(plan: ConvPlan) -> list[Config]:
+    dtype = plan.product.accumulator
+    if plan.weight.shape[2] > 1 or not window_shape(dtype, geometry.view_of(plan, plan.passes[-1]).dims):
+        return []
+    return [configs.plain(dtype, ALONG_GROUPS)[0]._replace(kernel=DEPTHWISE)]
 
 
-def plan_rows(grid: TileGrid, window: WindowShape, regions: Iterable[Region], row: Row) -> Rows:
-    """Each of a region's rows is the first window of a march, and each of its terms a row of taps."""
-    parts = []
-    for region in regions:
-        terms = grid.add(np.column_stack([region.left_terms, region.right_terms]))
-        columns = len(region.left_terms), terms, region.left_rows, region.sums_rows
-        parts.append(np.column_stack(np.broadcast_arrays(*columns)))
-    table = np.concatenate(parts)
-    first = min(max(ceil_div(row.first_place, window.advance) + 1 - window.pending, 0), row.windows)
-    stop = min((row.first_place + row.places) // window.advance + 1 - window.pending, row.windows)
-    row = row._replace(
-        first_clear=first, clear_stop=first + max(stop - first, 0) // window.steps * window.steps
-    )
-    return Rows(window, grid.add(table[table[:, -1].argsort()]), len(table), row)
+class Multiplier(indirection.Multiplier):
+    """Its regions span all axes but the last. Each of their terms is a row of taps."""
+
+    @functools.cached_property
+    def window(self) -> WindowShape:
+        return cast(WindowShape, window_shape(self.shape.dtype, self.view.dims))
+
+    def _row(self, chunk: indirection.Chunk) -> Row:
+        window, dim, span = self.window, self.view.dims[-1], chunk.box[-1]
+        low, high = 0, (len(span) - 1) * window.advance + window.width
+        if self.skips and not self.is_dynamic:
+            start = span.start * dim.stride - dim.before
+            low, high = steps_within(start, dim.dilation, 0, self.view.sizes[-1], high)
+        first = min(max(ceil_div(low, window.advance) + 1 - window.pending, 0), len(span))
+        clear = max(min(high // window.advance + 1 - window.pending, len(span)) - first, 0)
+        terms = self.k_loop(chunk)
+        steps = terms.left_step, terms.right_step, chunk.sums.steps[-1]
+        return Row(len(span), low, high - low, *steps, first, first + clear - clear % window.steps)
+
+    def multiply(self, commands: Commands, chunk: indirection.Chunk, call: Callable[..., None]) -> Strided:
+        parts, first_tap = [], self.view.tap_numbers[-1][0] * chunk.panels.tap_step
+        for region in self._regions(chunk, chunk.box[geometry.FIRST_PIXEL : -1]):
+            terms = commands.grid.add(np.column_stack([region.left_terms, region.right_terms + first_tap]))
+            columns = len(region.left_terms), terms, region.left_rows, region.sums_rows
+            parts.append(np.column_stack(np.broadcast_arrays(*columns)))
+        table, row, loops, fused = np.concatenate(parts), self._row(chunk), self._loops(chunk), chunk.fused
+        unrolled_turns = (row.clear_stop - row.first_clear) // self.window.steps
+        commands.prefetch_slots += len(table) * turns(loops) * (1 + unrolled_turns)
+        rows = commands.grid.add(table[table[:, -1].argsort()]), len(table), *row
+        record = *rows, fused.floor(self.shape.dtype), fused.non_temporal, *loop_words(loops[:1], 4)
+        operands = chunk.access.first, chunk.weights, chunk.sums, fused.bias or zeros(0), Strided(TABLE, 0)
+        call(compiled(self.window), operands, record, loops[1:])
+        return chunk.sums

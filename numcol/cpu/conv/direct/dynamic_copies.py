@@ -1,47 +1,53 @@
-"""Copies a tile between scratch memory and an array whose size is known only at run time.
+"""A dynamic tile's copies between scratch memory and an array whose size is known only at run time.
 
-The tile's place follows from its number, and what lies outside the array is left out. A tile that is read in
-may get zeros there.
+The tile's place follows from its index, and the copy is clipped to the array. A copy inward may fill the
+rest with zeros.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+import numpy as np
 from numba.core import cgutils
 
+from numcol.core.axes import LoopDim
+from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import elementwise
 from numcol.cpu.conv.common.elementwise import OWN_LOOPS, Conversion
+from numcol.cpu.conv.common.geometry import FIRST_PIXEL, PassView
 from numcol.cpu.conv.common.interpreter import microkernel
-from numcol.cpu.conv.common.schedule import CommandList, Strided, zeros
+from numcol.cpu.conv.common.schedule import Box, Commands, Strided, zeros
+from numcol.cpu.conv.common.staging import StagingBuffer
 from numcol.cpu.primitives.loops import nest
-from numcol.cpu.runtime.compiler import Compiled
-from numcol.jit.memory import emit_store
-from numcol.jit.primitives import I64, Value
-from numcol.jit.tables import words_at
+from numcol.cpu.primitives.words import Word, variables
+from numcol.cpu.runtime.compiler import Compiled, emit_call
+from numcol.jit.primitives import Value
 from numcol.ops.program import WEIGHT, WORKSPACE
 
+_MOST_SLICES = 16  # each is a command
 AXES = 6  # groups, channels, batch, and up to three more
-# The address of one buffer is the tile's number, and that of another points at the `Extent`s.
+# Two buffers are free here: one's address is the tile's index, and the other points at the `ArrayDim`s.
 TILE_INDEX, ARRAY_DIMS = WEIGHT, WORKSPACE
 
 
 class ArrayDim(NamedTuple):
-    """An axis of the array."""
+    """An axis of the array, which each call fills in."""
 
     period: Any = 1  # so many tiles follow each other before this axis moves on
     tiles: Any = 1
     before: Any = 0
     size: Any = 1
     step: Any = 0
-    slack: Any = 0  # the tiles are so much shorter than they could be
+    slack: Any = 0  # by how much the tiles shrink, to split the axis evenly
 
 
 class TileDim(NamedTuple):
     """An axis of the tile."""
 
-    array_dim: Any  # which of the `Extent`s it lies along
+    array_dim: Any  # the index of its `ArrayDim`
     length: Any
     step: Any  # in scratch memory
     advance: Any  # in the array, from tile to tile
@@ -49,52 +55,46 @@ class TileDim(NamedTuple):
     spacing: Any = 1
 
 
-def _emit(builder: Any, record: Value, cursors: Value) -> None:
-    scratch, array, array_dims, number, zero = words_at(builder, cursors, 5)
-    words = words_at(builder, record, 3 + AXES * len(TileDim._fields))
-    converter, (inward, clears) = words[0], (builder.icmp_signed("!=", flag, I64(0)) for flag in words[1:3])
-    frame = builder.ptrtoint(cgutils.alloca_once(builder, I64, 3 * OWN_LOOPS + 2), I64)
+def read_record(kind: Any, address: Word, index: Word | int = 0) -> Any:
+    """One of an array of records."""
+    count = len(kind._fields)
+    return kind._make(address[index * count + at] for at in range(count))
 
-    def convert(target: Value, source: Value, loops: list[list[Value]]) -> None:
-        with nest(builder, loops[OWN_LOOPS:], [target, source]) as ends:
-            for index, word in enumerate(sum(loops[:OWN_LOOPS], ends)):
-                emit_store(builder, builder.add(frame, I64(8 * index)), word)
-            kind = ir.FunctionType(I64.as_pointer(), [I64, I64])
-            builder.call(builder.inttoptr(converter, kind.as_pointer()), [builder.add(frame, I64(16)), frame])
 
-    def steps_to(distance: Value, dim: TileDim) -> Value:
-        ahead = builder.select(builder.icmp_signed(">", distance, I64(0)), distance, I64(0))
-        count = builder.udiv(builder.add(ahead, builder.sub(dim.spacing, I64(1))), dim.spacing)
-        return builder.select(builder.icmp_signed("<", count, dim.length), count, dim.length)
+def _emit(builder: Any, address: Value, operands: Value) -> None:
+    record, cursors = Word(builder, address), Word(builder, operands)
+    scratch, array, array_dims, tile, zero = (cursors[index] for index in range(5))
+    inward, frame = record[1].holds("!=", 0), variables(builder, *[0] * (2 + 3 * OWN_LOOPS))
 
-    def pair(in_scratch: Value, in_array: Value) -> list[Value]:
+    def convert(ends: list[Word], loops: list[list[Word]]) -> None:
+        values = [[word.value for word in words] for words in (ends, *loops)]
+        with nest(builder, values[1 + OWN_LOOPS :], values[0]) as moved:
+            for index, value in enumerate(sum(values[1 : 1 + OWN_LOOPS], moved)):
+                frame[index] = Word(builder, value)
+            emit_call(builder, record[0].value, (frame + 16).value, frame.value)
+
+    def pair(in_scratch: Word, in_array: Word) -> list[Word]:
         """The target's, then the source's."""
-        return [builder.select(inward, in_scratch, in_array), builder.select(inward, in_array, in_scratch)]
+        return [in_array.unless(inward, in_scratch), in_scratch.unless(inward, in_array)]
 
-    first, whole, clipped, is_clipped, found = scratch, [], [], cgutils.false_bit, cgutils.true_bit
-    for at in range(3, len(words), len(TileDim._fields)):
-        dim = TileDim(*words[at : at + len(TileDim._fields)])
-        address = builder.add(array_dims, builder.mul(dim.array_dim, I64(8 * len(ArrayDim._fields))))
-        bounds = ArrayDim(*words_at(builder, address, len(ArrayDim._fields)))
-        index = builder.urem(builder.udiv(number, bounds.period), bounds.tiles)
-        dim = dim._replace(length=builder.sub(dim.length, builder.udiv(bounds.slack, dim.spacing)))
-        moved = builder.mul(index, builder.sub(dim.advance, bounds.slack))
-        start = builder.sub(builder.add(moved, dim.start), bounds.before)
-        low = steps_to(builder.neg(start), dim)
-        count = builder.sub(steps_to(builder.sub(bounds.size, start), dim), low)
-        first = builder.add(first, builder.mul(low, dim.step))
-        array = builder.add(
-            array, builder.mul(builder.add(start, builder.mul(low, dim.spacing)), bounds.step)
+    first, whole, clipped, is_clipped, is_inside = scratch, [], [], cgutils.false_bit, cgutils.true_bit
+    for axis in range(AXES):
+        dim = read_record(TileDim, record + 3 * 8, axis)
+        bounds = read_record(ArrayDim, array_dims, dim.array_dim)
+        length, index = dim.length - bounds.slack // dim.spacing, tile // bounds.period % bounds.tiles
+        start = index * (dim.advance - bounds.slack) + dim.start - bounds.before
+        low, high = (
+            (edge - start).in_steps(dim.spacing).at_most(length) for edge in (start * 0, bounds.size)
         )
-        whole.append([dim.length, dim.step, I64(0)])
-        clipped.append([count, *pair(dim.step, builder.mul(bounds.step, dim.spacing))])
-        is_clipped = builder.or_(is_clipped, builder.icmp_signed("!=", count, dim.length))
-        found = builder.and_(found, builder.icmp_signed("!=", count, I64(0)))
-    with builder.if_then(builder.and_(clears, is_clipped)):
-        convert(scratch, zero, whole)
-    with builder.if_then(found):
-        target, source = pair(first, array)
-        convert(target, source, clipped)
+        first, array = first + low * dim.step, array + (start + low * dim.spacing) * bounds.step
+        whole.append([length, dim.step, length * 0])
+        clipped.append([high - low, *pair(dim.step, bounds.step * dim.spacing)])
+        is_clipped = builder.or_(is_clipped, length.holds("!=", high - low))
+        is_inside = builder.and_(is_inside, high.holds("!=", low))
+    with builder.if_then(builder.and_(record[2].holds("!=", 0), is_clipped)):
+        convert([scratch, zero], whole)
+    with builder.if_then(is_inside):
+        convert(pair(first, array), clipped)
 
 
 @functools.cache
@@ -102,18 +102,50 @@ def compiled() -> Compiled:
     return microkernel(_emit, "copy_clipped")
 
 
-def copy(
-    commands: CommandList, how: Conversion, scratch: Strided, array: Strided, dims: Sequence[TileDim],
-    inward: bool, clears: bool = False,
-) -> None:  # fmt: skip
-    """`array` has the steps of some size, which tell which of its axes lie closest."""
+def _copy(
+    commands: Commands,
+    how: Conversion,
+    scratch: Strided,
+    array: Strided,
+    dims: Sequence[TileDim],
+    *flags: bool,
+) -> None:
+    """The flags are (inward, clears). `array`'s steps are of some size, and only order the loops."""
     loops = [
-        (dim.length, *((dim.step, step) if inward else (step, dim.step)), index)
+        LoopDim(dim.length, (dim.step, step, index) if flags[0] else (step, dim.step, index))
         for index, (dim, step) in enumerate(zip(dims, array.steps, strict=True))
     ]
-    loops.sort(key=lambda loop: (loop[0] == 1, abs(loop[1]) or float("inf")))
-    long = sum(loop[0] > 1 for loop in loops)
-    ordered = [dims[loop[-1]] for loop in elementwise.for_transposing(loops[:long]) + loops[long:]]
+    loops.sort(key=lambda loop: (loop.extent == 1, abs(loop.steps[0]) or math.inf))
+    long = sum(loop.extent > 1 for loop in loops)
+    ordered = [dims[loop.steps[-1]] for loop in elementwise.for_transposing(loops[:long]) + loops[long:]]
     ordered += [TileDim(2 * AXES, 1, 0, 0)] * (AXES - len(dims))
     operands = scratch, Strided(array.buffer, 0), Strided(ARRAY_DIMS, 0), Strided(TILE_INDEX, 0), zeros(0)
-    commands.call(compiled(), operands, sum(ordered, (elementwise.converter(how).address, inward, clears)))
+    commands.call(compiled(), operands, sum(ordered, (elementwise.converter(how).address, *flags)))
+
+
+def copy_in(
+    commands: Commands,
+    view: PassView,
+    how: Conversion,
+    tile: Sequence[int],
+    copy: StagingBuffer,
+    clears: bool,
+) -> None:
+    """Stages the pixels of a `tile` of so many groups, filters and windows."""
+    if math.prod(len(each.starts) for each in copy.slices) > _MOST_SLICES:
+        raise Unsuitable
+    steps = copy.array.steps
+    for chosen in itertools.product(*(range(len(each.starts)) for each in copy.slices)):
+        dims = [TileDim(axis, copy.shape[axis], steps[axis], tile[axis]) for axis in range(FIRST_PIXEL)]
+        for axis, (own, dim, at) in enumerate(zip(copy.slices, view.dims, chosen, strict=True), FIRST_PIXEL):
+            dims += [
+                TileDim(axis, own.length, steps[axis], tile[axis] * dim.stride, own.starts[at], own.step)
+            ]
+        _copy(commands, how, copy.array.at([*[0] * len(dims), *chosen]), view.image, dims, True, clears)
+
+
+def copy_out(
+    commands: Commands, view: PassView, dtype: np.dtype, tile: Sequence[int], box: Box, results: Strided
+) -> None:
+    dims = [*map(TileDim, itertools.count(AXES), map(len, box), results.steps, tile)]
+    _copy(commands, Conversion(dtype, dtype), results, view.outputs[0], dims, False, False)

@@ -1,50 +1,52 @@
-"""Writes a kernel's tables while a stencil runs, as `products` does beforehand for a fitted tile.
+"""Writes a dynamic tile's indirection tables at run time, as `indirection` does for a static one.
 
 So the kernel takes only the windows that the tile has, skips the padding, and can use the image and the
-result in place. It is called once for each region: the windows that see the same taps.
+result in place. It is called once for each region, with its record and tables in a scratch *frame*.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from numcol.core.axes import LoopDim
 from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.common import igemm
 from numcol.cpu.conv.common.geometry import FIRST_PIXEL, PassView
-from numcol.cpu.conv.common.igemm import BLOCK_WORDS, RUN_WORDS, KLoop
+from numcol.cpu.conv.common.igemm import BLOCK_WORDS, RUN_WORDS
 from numcol.cpu.conv.common.interpreter import SCRATCH, microkernel
-from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided, even_extent
-from numcol.cpu.conv.common.staging import PixelAccess
+from numcol.cpu.conv.common.schedule import Commands, Strided, even_extent
 from numcol.cpu.conv.direct import depthwise
-from numcol.cpu.conv.direct.dynamic_copies import ARRAY_DIMS, AXES, TILE_INDEX, ArrayDim
+from numcol.cpu.conv.direct.dynamic_copies import ARRAY_DIMS, AXES, TILE_INDEX, ArrayDim, read_record
+from numcol.cpu.conv.direct.indirection import Chunk, Multiplier
 from numcol.cpu.primitives.words import Word, counting, variables
 from numcol.cpu.runtime.compiler import Compiled, emit_call
 from numcol.jit.primitives import Value
 
 _FRAME, _ARRAY_DIMS, _TILE_INDEX = range(4, 7)  # among the operands; the kernel finds its tables in the frame
+_FIRST_PIXELS = FIRST_PIXEL, AXES + FIRST_PIXEL  # among the `ArrayDim`s: the image's, and the result's
 _PAIR = 16  # bytes
 
 
-class _Header(NamedTuple):
-    """It is followed by the axes, their lists, and the kernel's record. Places in the frame are in bytes."""
+class _Head(NamedTuple):
+    """It is followed by the `_Axis` records, their lists of offsets, and the kernel's record."""
 
     kernel: Any
     axes: Any
     skips: Any
-    rows: Any  # of a band, or none if the kernel marches
-    advance: Any  # these three are of the gait
+    rows: Any  # of a row block, or zero for the depthwise kernel
+    advance: Any  # these three are of its `WindowShape`
     pending: Any
     steps: Any
-    length: Any  # of a term
+    length: Any  # these three are the `KLoop`
     left_step: Any
     right_step: Any
     longest_run: Any
     record: Any
     record_words: Any
-    starts: Any  # of the region, along each axis
+    starts: Any  # the rest are offsets in the frame. The region's first window along each axis
     windows: Any  # pairs of offsets: in the pixels and in the sums
     taps: Any  # in the pixels and in the weights
     runs: Any
@@ -56,28 +58,22 @@ class _Axis(NamedTuple):
     stride: Any
     dilation: Any
     windows: Any  # at most
-    offsets: Any  # where those of each window's pixels are listed, and then those of each tap's
-    reads_in_place: Any  # then they count pixels
+    offsets: Any  # where the pixels' offsets are listed: each window's, then each tap's
+    reads_in_place: Any  # then the offsets count pixels, not bytes
     writes_in_place: Any
     sums_step: Any
     first_weight: Any
     weight_step: Any
 
 
-_HEADER_WORDS, _AXIS_WORDS = len(_Header._fields), len(_Axis._fields)
+_HEAD_WORDS, _AXIS_WORDS = len(_Head._fields), len(_Axis._fields)
 _ROW = {name: at for at, name in enumerate(depthwise.Row._fields, 2)}  # places in that kernel's record
-
-
-def _read(kind: Any, address: Word, index: Word | int = 0) -> Any:
-    """One of an array of records."""
-    count = len(kind._fields)
-    return kind._make(address[index * count + at] for at in range(count))
 
 
 def _expand(
     pairs: Word, count: Word, low: Word, high: Word, offsets: Callable[[Word], Sequence[Word]]
 ) -> Word:
-    """Turns each pair into one for each index from `low` to `high`, last first, and tells their number."""
+    """Replaces each pair by its sums with the `offsets` of `low` to `high`, and returns their new count."""
     with counting(count) as done:
         old = count - done - 1
         before = pairs[old * 2], pairs[old * 2 + 1]
@@ -87,99 +83,90 @@ def _expand(
     return count * (high - low)
 
 
-def _write_runs(header: _Header, frame: Word, taps: Word) -> Word:
-    """Tells where they end. Taps that continue each other share one."""
-    builder, pairs = frame.builder, frame + header.taps
-    end, last = variables(builder, header.runs), variables(builder, 0, 0, header.longest_run)
+def _write_runs(head: _Head, frame: Word, taps: Word) -> Word:
+    """Returns where the runs end. Taps that continue each other share one."""
+    builder, pairs = frame.builder, frame + head.taps
+    end, last = variables(builder, head.runs), variables(builder, 0, 0, head.longest_run)
     with counting(taps) as tap:
-        left, right, terms = pairs[tap * 2], pairs[tap * 2 + 1], last[2] + header.length
+        left, right, terms = pairs[tap * 2], pairs[tap * 2 + 1], last[2] + head.length
         continues = builder.and_(
-            left.holds("==", last[0] + last[2] * header.left_step),
-            right.holds("==", last[1] + last[2] * header.right_step),
+            left.holds("==", last[0] + last[2] * head.left_step),
+            right.holds("==", last[1] + last[2] * head.right_step),
         )
-        with builder.if_else(builder.and_(continues, terms.holds("<=", header.longest_run))) as (
-            joined,
-            apart,
-        ):
+        fits = terms.holds("<=", head.longest_run)
+        with builder.if_else(builder.and_(continues, fits)) as (joined, apart):
             with joined:
                 last[2] = (frame + end[0])[-1] = terms
             with apart:
-                last[0], last[1], last[2] = left, right, header.length
-                with counting(header.length, 0, header.longest_run) as done:
+                last[0], last[1], last[2] = left, right, head.length
+                with counting(head.length, 0, head.longest_run) as done:
                     run, end[0] = frame + end[0], end[0] + 8 * RUN_WORDS
-                    run[0], run[1] = left + done * header.left_step, right + done * header.right_step
-                    run[2] = (header.length - done).at_most(header.longest_run)
+                    run[0], run[1] = left + done * head.left_step, right + done * head.right_step
+                    run[2] = (head.length - done).at_most(head.longest_run)
     return end[0]
 
 
-def _write_row_blocks(header: _Header, frame: Word, windows: Word, taps: Word) -> None:
-    end, count = _write_runs(header, frame, taps), windows.in_steps(header.rows)
+def _write_row_blocks(head: _Head, frame: Word, windows: Word, taps: Word) -> None:
+    end, count = _write_runs(head, frame, taps), windows.in_steps(head.rows)
     frame[1], least, taller = count, windows // count, windows % count
     with counting(count) as index:
-        block = frame + header.blocks + index * (header.rows * 2 + BLOCK_WORDS) * 8
-        pairs = frame + header.windows + (index * least + index.at_most(taller)) * _PAIR
-        block[0], block[1], block[2] = least + (taller - index).at_least(0).at_most(1), header.runs, end
+        block = frame + head.blocks + index * (head.rows * 2 + BLOCK_WORDS) * 8
+        pairs = frame + head.windows + (index * least + index.at_most(taller)) * _PAIR
+        block[0], block[1], block[2] = least + (taller - index).at_least(0).at_most(1), head.runs, end
         with counting(block[0]) as row:
-            block[row + BLOCK_WORDS], block[row + header.rows + BLOCK_WORDS] = (
-                pairs[row * 2],
-                pairs[row * 2 + 1],
-            )
+            block[row + BLOCK_WORDS] = pairs[row * 2]
+            block[row + head.rows + BLOCK_WORDS] = pairs[row * 2 + 1]
 
 
-def _write_depthwise_rows(header: _Header, frame: Word, windows: Word, taps: Word) -> None:
+def _write_depthwise_rows(head: _Head, frame: Word, windows: Word, taps: Word) -> None:
     frame[1] = windows
     with counting(windows) as index:
-        row, pair = (
-            frame + header.blocks + index * 8 * depthwise.ROW_WORDS,
-            frame + header.windows + index * _PAIR,
-        )
-        row[0], row[1], row[2], row[3] = taps, header.taps, pair[0], pair[1]
+        row = frame + head.blocks + index * 8 * depthwise.ROW_WORDS
+        pair = frame + head.windows + index * _PAIR
+        row[0], row[1], row[2], row[3] = taps, head.taps, pair[0], pair[1]
 
 
-def _inside(header: _Header, axis: _Axis, position: Word, size: Word, count: Word) -> tuple[Word, Word]:
-    """Of so many places a tap apart from `position` on, those that are multiplied."""
+def _inside(head: _Head, axis: _Axis, position: Word, size: Word, count: Word) -> tuple[Word, Word]:
+    """Of `count` pixels a dilation apart from `position` on, the range that is multiplied."""
     low, high = ((edge - position).in_steps(axis.dilation).at_most(count) for edge in (size * 0, size))
-    every = header.skips.holds("==", 0)
+    every = head.skips.holds("==", 0)
     return low.unless(every, 0), high.unless(every, count)
 
 
-def _write_row(header: _Header, axis: _Axis, frame: Word, windows: Word, position: Word, size: Word) -> None:
-    low, high = _inside(header, axis, position, size, (windows - 1) * header.advance + axis.kernel)
-    first = (low.in_steps(header.advance) + 1 - header.pending).at_least(0).at_most(windows)
-    clear = ((high // header.advance + 1 - header.pending).at_most(windows) - first).at_least(0)
+def _write_row(head: _Head, axis: _Axis, frame: Word, windows: Word, position: Word, size: Word) -> None:
+    low, high = _inside(head, axis, position, size, (windows - 1) * head.advance + axis.kernel)
+    first = (low.in_steps(head.advance) + 1 - head.pending).at_least(0).at_most(windows)
+    clear = ((high // head.advance + 1 - head.pending).at_most(windows) - first).at_least(0)
     frame[_ROW["windows"]], frame[_ROW["first_place"]], frame[_ROW["places"]] = windows, low, high - low
-    frame[_ROW["first_clear"]], frame[_ROW["clear_stop"]] = first, first + clear - clear % header.steps
+    frame[_ROW["first_clear"]], frame[_ROW["clear_stop"]] = first, first + clear - clear % head.steps
 
 
 def _same_taps(
-    header: _Header, axis: _Axis, position: Word, size: Word, windows: Word
+    head: _Head, axis: _Axis, position: Word, size: Word, windows: Word
 ) -> tuple[Word, Word, Word]:
     """The taps of the window at `position`, and how many of the `windows` from there on have just those."""
-    low, high = _inside(header, axis, position, size, axis.kernel)
+    low, high = _inside(head, axis, position, size, axis.kernel)
     for tap, edge in (low, size * 0), (high, size):
         crossing = (edge - position - (tap - 1) * axis.dilation).in_steps(axis.stride)
-        windows = windows.at_most(crossing).unless((tap * header.skips).holds("==", 0), windows)
+        windows = windows.at_most(crossing).unless((tap * head.skips).holds("==", 0), windows)
     return low, high, windows
 
 
-def _list_axis(
-    header: _Header, record: Word, cursors: Word, index: Word, counts: Word, following: Word
-) -> None:
-    """Spreads the region's windows and taps, which `counts` has, along one more axis. If another region lies
-    further along it, `following` gets the axis and that region's start."""
-    builder, frame, axis = record.builder, cursors[_FRAME], _read(_Axis, record + 8 * _HEADER_WORDS, index)
-    image, result = (_read(ArrayDim, cursors[_ARRAY_DIMS], index + at + FIRST_PIXEL) for at in (0, AXES))
-    extent, start = axis.windows - result.slack, (frame + header.starts)[index]
+def _list_axis(head: _Head, record: Word, cursors: Word, index: Word, counts: Word, following: Word) -> None:
+    """Expands the region's lists of windows and taps, whose lengths are in `counts`, along one more axis. If
+    another region lies further along it, `following` gets the axis and that region's start."""
+    builder, frame = record.builder, cursors[_FRAME]
+    axis = read_record(_Axis, record + 8 * _HEAD_WORDS, index)
+    image, result = (read_record(ArrayDim, cursors[_ARRAY_DIMS], index + at) for at in _FIRST_PIXELS)
+    extent, start = axis.windows - result.slack, (frame + head.starts)[index]
     first = cursors[_TILE_INDEX] // result.period % result.tiles * extent
     left, position = (result.size - first).at_most(extent) - start, first * axis.stride - image.before
-    low, high, count = _same_taps(header, axis, position + start * axis.stride, image.size, left)
-    slides = builder.and_(header.rows.holds("==", 0), index.holds("==", header.axes - 1))
+    low, high, count = _same_taps(head, axis, position + start * axis.stride, image.size, left)
+    slides = builder.and_(head.rows.holds("==", 0), index.holds("==", head.axes - 1))
     with builder.if_then(slides):
-        _write_row(header, axis, frame, left, position, image.size)
-    low, (high, count, left) = (
-        low.unless(slides, 0),
-        (each.unless(slides, 1) for each in (high, count, left)),
-    )
+        _write_row(head, axis, frame, left, position, image.size)
+    low = low.unless(slides, 0)
+    high, count, left = (each.unless(slides, 1) for each in (high, count, left))
     with builder.if_then(count.holds("<", left)):
         following[0], following[1] = index, start + count
 
@@ -187,99 +174,84 @@ def _list_axis(
     step = result.step.unless(axis.writes_in_place.holds("==", 0), axis.sums_step)
     position, first = position * axis.reads_in_place, first * axis.writes_in_place
     counts[0] = _expand(
-        frame + header.windows, counts[0], start, start + count,
+        frame + head.windows, counts[0], start, start + count,
         lambda at: ((lefts[at] + position) * scale, (first + at) * step),
     )  # fmt: skip
     counts[1] = _expand(
-        frame + header.taps, counts[1], low, high,
+        frame + head.taps, counts[1], low, high,
         lambda at: (lefts[axis.windows + at] * scale, axis.first_weight + at * axis.weight_step),
     )  # fmt: skip
 
 
 def _emit(builder: Any, address: Value, operands: Value) -> None:
     record, cursors = Word(builder, address), Word(builder, operands)
-    header, frame = _read(_Header, record), cursors[_FRAME]
-    with counting(header.record_words) as index:
-        frame[index] = record[header.record + index]
-    frame[0], starts, following = header.blocks, frame + header.starts, variables(builder, 0, 0)
+    head, frame = read_record(_Head, record), cursors[_FRAME]
+    with counting(head.record_words) as index:
+        frame[index] = record[head.record + index]
+    frame[0], starts, following = head.blocks, frame + head.starts, variables(builder, 0, 0)
     region, done = builder.append_basic_block("region"), builder.append_basic_block("done")
     builder.branch(region)
     builder.position_at_end(region)
-    with counting(header.axes, following[0]) as index:
+    with counting(head.axes, following[0]) as index:
         starts[index] = following[1].unless(index.holds(">", following[0]), 0)
-    for pairs in frame + header.windows, frame + header.taps:
+    for pairs in frame + head.windows, frame + head.taps:
         pairs[0] = pairs[1] = 0
     following[0], counts = -1, variables(builder, 1, 1)
-    with counting(header.axes) as index:
-        _list_axis(header, record, cursors, index, counts, following)
-    with builder.if_else(header.rows.holds("==", 0)) as branches:
+    with counting(head.axes) as index:
+        _list_axis(head, record, cursors, index, counts, following)
+    with builder.if_else(head.rows.holds("==", 0)) as branches:
         for branch, write in zip(branches, (_write_depthwise_rows, _write_row_blocks), strict=True):
             with branch:
-                write(header, frame, counts[0], counts[1])
-    emit_call(builder, header.kernel.value, frame.value, operands)
+                write(head, frame, counts[0], counts[1])
+    emit_call(builder, head.kernel.value, frame.value, operands)
     builder.cbranch(following[0].holds(">=", 0), region, done)
     builder.position_at_end(done)
 
 
 @functools.cache
 def compiled() -> Compiled:
-    return microkernel(_emit, "fit_tables")
+    return microkernel(_emit, "dynamic_indirection")
 
 
-class TableWriter(NamedTuple):
-    """For a tile of so many `windows` at most. Its `call` stands in for the script's."""
+def _axes(view: PassView, chunk: Chunk) -> list[int]:
+    """The `_Axis` records, and then their lists."""
+    axes: list[int] = []
+    lists: list[int] = []
+    access, sums, first_list = chunk.access, chunk.sums, _HEAD_WORDS + _AXIS_WORDS * len(view.dims)
+    reads, writes = access.first.buffer != SCRATCH, sums.buffer != SCRATCH  # in place
+    for index, dim in enumerate(view.dims):
+        at, weights = FIRST_PIXEL + index, (view.tap_numbers[index][:2] * chunk.panels.tap_step).tolist()
+        count, steps = len(chunk.box[at]), (sums.steps[at], weights[0], weights[-1] - weights[0])
+        axes += _Axis(*dim[:3], count, first_list + len(lists), reads, writes, *steps)
+        taps = np.arange(dim.kernel) * dim.dilation if reads else access.taps[index]
+        lists += (
+            np.arange(count) * (dim.stride if reads else access.first.steps[at])
+        ).tolist() + taps.tolist()
+    return axes + lists
 
-    commands: CommandList
-    view: PassView
-    windows: Sequence[int]
-    access: PixelAccess
-    terms: KLoop
-    tap_step: int  # in the weights
-    skips: bool
-    traversal: tuple[int, int, int, int]  # the rows of a band, and the gait, as in the head
 
-    def _axes(self, sums: Strided) -> list[int]:
-        axes: list[int] = []
-        lists: list[int] = []
-        in_place, first_list = (
-            self.access.first.buffer != SCRATCH,
-            _HEADER_WORDS + _AXIS_WORDS * len(self.windows),
-        )
-        for index, (dim, count) in enumerate(zip(self.view.dims, self.windows, strict=True)):
-            weights = (self.view.tap_numbers[index][:2] * self.tap_step).tolist()
-            axes += _Axis(
-                *dim[:3], count, first_list + len(lists), in_place, sums.buffer != SCRATCH,
-                sums.steps[FIRST_PIXEL + index], weights[0], weights[-1] - weights[0],
-            )  # fmt: skip
-            step = dim.stride if in_place else self.access.first.steps[FIRST_PIXEL + index]
-            taps = np.arange(dim.kernel) * dim.dilation if in_place else self.access.taps[index]
-            lists += [*(np.arange(count) * step).tolist(), *taps.tolist()]
-        return axes + lists
+def wrapped_call(commands: Commands, multiplier: Multiplier, chunk: Chunk) -> Callable[..., None]:
+    """Stands in for `commands.call`: the command writes the kernel's tables, and then calls it."""
+    view, terms, longest = multiplier.view, multiplier.k_loop(chunk), igemm.LONGEST_RUN
+    if terms.length > longest:
+        longest = even_extent(terms.length, longest, igemm.UNROLLED)
+    windows, rows = math.prod(map(len, chunk.box[FIRST_PIXEL:])), multiplier.shape.rows
+    walk, blocks = (rows, 0, 0, 0), ceil_div(windows, rows) * (BLOCK_WORDS + 2 * rows)
+    if isinstance(multiplier, depthwise.Multiplier):
+        window = multiplier.window
+        walk, blocks = (0, window.advance, window.pending, window.steps), windows * depthwise.ROW_WORDS
+    runs, axes = RUN_WORDS * view.taps * ceil_div(terms.length, longest), _axes(view, chunk)
 
     def call(
-        self, kernel: Compiled, operands: Sequence[Strided], record: Iterable[int], loops: Sequence[Loop]
+        kernel: Compiled, operands: Sequence[Strided], record: Sequence[int], loops: list[LoopDim]
     ) -> None:
-        record, axes = [*record], self._axes(operands[2])
-        windows, taps, rows = math.prod(self.windows), self.view.taps, self.traversal[0]
-        longest = igemm.LONGEST_RUN
-        if self.terms.length > longest:
-            longest = even_extent(self.terms.length, longest, igemm.UNROLLED)
-        runs = RUN_WORDS * taps * ceil_div(self.terms.length, longest)
-        blocks = ceil_div(windows, rows) * (BLOCK_WORDS + 2 * rows) if rows else windows * depthwise.ROW_WORDS
-        *places, size = (8 * np.cumsum([len(record), AXES, 2 * windows, 2 * taps, runs, blocks])).tolist()
-        header = _Header(
-            kernel.address, len(self.windows), self.skips, *self.traversal, *self.terms, longest,
-            _HEADER_WORDS + len(axes), len(record), *places,
-        )  # fmt: skip
-        with self.commands.temporaries():
-            own = (
-                Strided(SCRATCH, self.commands.allocate(size)),
-                Strided(ARRAY_DIMS, 0),
-                Strided(TILE_INDEX, 0),
-            )
-        self.commands.call(
-            compiled(),
-            [*operands[:_FRAME], *own],
-            [*header, *axes, *record],
-            [(*loop, 0, 0) for loop in loops],
-        )
+        *places, size = (
+            8 * np.cumsum([len(record), AXES, 2 * windows, 2 * view.taps, runs, blocks])
+        ).tolist()
+        head = kernel.address, len(view.dims), multiplier.skips, *walk, *terms, longest
+        words = *head, _HEAD_WORDS + len(axes), len(record), *places, *axes, *record
+        with commands.temporaries():
+            own = commands.allocate(size), Strided(ARRAY_DIMS, 0), Strided(TILE_INDEX, 0)
+        commands.call(compiled(), [*operands[:_FRAME], *own], words, loops)
+
+    return call

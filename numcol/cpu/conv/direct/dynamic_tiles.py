@@ -1,34 +1,27 @@
-"""Tiles that serve every image size, so that a new one takes next to no planning.
+"""Tiles of dynamic shape: their commands serve every image size, so a new one takes next to no planning.
 
-A *stencil* is the script of a tile that learns the image's size only when it runs, from a short list of its
-axes: see `clipping` and `fitting`. The sums have the same bits as those of tiles that are fitted to the
-image beforehand, which are somewhat faster.
+They learn the size at run time: see `dynamic_copies` and `dynamic_indirection`. They give the same bits as
+the static tiles that are planned for one size, which are somewhat faster.
 """
 
 import array
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from numcol.core.indexmath import ceil_div
-from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv.common.elementwise import Conversion
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView
-from numcol.cpu.conv.common.schedule import Box, CommandList, Run, Split, Strided, TileGrid, round_up
-from numcol.cpu.conv.common.staging import StagingBuffer
-from numcol.cpu.conv.direct import dynamic_copies
-from numcol.cpu.conv.direct.dynamic_copies import ARRAY_DIMS, AXES, TILE_INDEX, ArrayDim, TileDim
+from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid, round_up
+from numcol.cpu.conv.direct.dynamic_copies import ARRAY_DIMS, AXES, TILE_INDEX, ArrayDim
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import RESULT, Addresses
 
-_EIGHTHS = 8, 7, 9, 6, 10, 5  # of the usual extent: the first that wastes little at an axis's end is taken
-_LITTLE_WASTE = 1.06
-_ROW_FACTOR = 3  # rows are longer than a square's, for the sake of planar images
-_MOST_SLICES = 16
-_MOST_KEPT = 32  # for a pass
-_PLANNING_WORK = 48 << 20  # planning a stencil takes as long as so much work
+# A tile that cannot shrink tries these eighths of the usual extent, until an axis's end wastes little.
+_EIGHTHS, _LITTLE_WASTE = (8, 7, 9, 6, 10, 5), 1.06
+_ROW_FACTOR = 3  # times a square tile's row: channels-first images copy faster in long rows
+_MOST_KEPT = 32  # tiles cached per pass
+_PLANNING_WORK = 48 << 20  # planning a tile takes as long as so much work
 _HALO = 0.5  # a tile's halo costs about so many more windows along each axis
 
 
@@ -38,7 +31,7 @@ def _extent(size: int, usual: int) -> int:
 
 
 def _usual_extents(windows: Sequence[int], most: int) -> tuple[int, ...]:
-    """Of a tile of about `most` windows. There are few answers for all image sizes."""
+    """Extents of about `most` windows in all, from a small set so that image sizes share them."""
     found: tuple[int, ...] = ()
     for axis in range(len(windows) - 1, -1, -1):
         usual = most if axis <= 1 else min(round(_ROW_FACTOR * most ** (1 / axis)), most)
@@ -48,58 +41,21 @@ def _usual_extents(windows: Sequence[int], most: int) -> tuple[int, ...]:
 
 
 def invariant_steps(array: Strided) -> tuple[int, ...]:
-    """Those of the groups, the channels and a row, if the channels are last: then every size has the same."""
+    """The steps of a group, a channel and a pixel, if the channels are last: no size changes them."""
     group, channel, *_, row = array.steps
     return (group, channel, row) if max(abs(group), abs(channel)) <= abs(row) else ()
 
 
-def copy_in(
-    commands: CommandList,
-    view: PassView,
-    how: Conversion,
-    sizes: Sequence[int],
-    copy: StagingBuffer,
-    zeros: bool,
-) -> None:
-    steps, slices = copy.array.steps, copy.slices
-    if math.prod(len(own.starts) for own in slices) > _MOST_SLICES:
-        raise Unsuitable
-    for chosen in itertools.product(*(enumerate(own.starts) for own in slices)):
-        dims = [TileDim(axis, copy.shape[axis], steps[axis], sizes[axis]) for axis in range(FIRST_PIXEL)]
-        for axis, (own, dim, (_, start)) in enumerate(
-            zip(slices, view.dims, chosen, strict=True), FIRST_PIXEL
-        ):
-            dims.append(TileDim(axis, own.length, steps[axis], sizes[axis] * dim.stride, start, own.step))
-        target = copy.array.at([*[0] * len(dims), *(which for which, _ in chosen)])
-        dynamic_copies.copy(commands, how, target, view.image, dims, inward=True, clears=zeros)
-
-
-def copy_out(
-    commands: CommandList,
-    view: PassView,
-    dtype: np.dtype,
-    sizes: Sequence[int],
-    shape: Sequence[int],
-    own: Strided,
-) -> None:
-    dims = [
-        TileDim(AXES + axis, *side) for axis, side in enumerate(zip(shape, own.steps, sizes, strict=True))
-    ]
-    dynamic_copies.copy(commands, Conversion(dtype, dtype), own, view.outputs[0], dims, inward=False)
-
-
 class DynamicTile:
-    """`sizes` are a tile's groups, filters and windows, and `cuts` are of the first two. The clipped copies
-    find their own place in the buffers that are `copied`."""
+    """`sizes` are a tile's groups, filters and windows; `splits` are of the first two. The buffers that are
+    `copied` are not shifted, since the copies find their own place."""
 
     def __init__(
         self, plan: ConvPlan, splits: Sequence[Split], sizes: Sequence[int],
-        write: Callable[[CommandList, Box], None], copied: Sequence[int],
+        write: Callable[[Commands, Box], None], copied: Sequence[int],
     ) -> None:  # fmt: skip
         self._windows, windows = sizes[FIRST_PIXEL:], [*map(range, sizes[FIRST_PIXEL:])]
-        grid = TileGrid(
-            plan, splits, lambda commands, box: write(commands, [*box, *windows]), prefetches_arrays=False
-        )
+        grid = TileGrid(plan, splits, lambda commands, box: write(commands, [*box, *windows]), False)
         grid.shifts[:, copied], grid.shifts[:, TILE_INDEX] = 0, np.arange(len(grid))
         (groups, filters, channels), filter_tiles = plan.weight.shape[:3], sum(splits[-1].counts)
         self._runner = grid.repeater(np.arange(len(grid)) // filter_tiles, TILE_INDEX)
@@ -107,7 +63,7 @@ class DynamicTile:
         self._plain = by_groups, (1, 1, 0, channels), (1, filter_tiles, 0, filters)
 
     def runner(self, view: PassView, work: int, shrinks: bool) -> Run:
-        """If it `shrinks`, the tiles cut each axis evenly."""
+        """Fills in the `ArrayDim`s for one size. With `shrinks`, tiles split each axis evenly."""
         image, result, (groups, channels, filters) = view.image, view.outputs[0], self._plain
         pixels = [*groups, image.steps[GROUP], 0, *channels, image.steps[CHANNEL], 0]
         outputs = [*groups, result.steps[GROUP], 0, *filters, result.steps[CHANNEL], 0]
@@ -123,20 +79,17 @@ class DynamicTile:
         runner = self._runner(total, work)
 
         def run(addresses: Addresses, stream: int) -> None:
-            own = list(addresses)
-            own[TILE_INDEX], own[ARRAY_DIMS], own[RESULT] = (
-                0,
-                words.buffer_info()[0],
-                own[RESULT] + result.offset,
-            )
-            runner(own, stream)
+            moved = list(addresses)
+            moved[TILE_INDEX], moved[ARRAY_DIMS] = 0, words.buffer_info()[0]
+            moved[RESULT] += result.offset
+            runner(moved, stream)
 
         return run
 
 
 class DynamicPass:
-    """The stencils of one pass, which `make` plans for tiles of about `most` windows. Where they cannot
-    shrink, the best of them serves until what they waste has paid for a better one."""
+    """Caches one pass's tiles of about `most` windows, which `make` plans. Where tiles cannot shrink, the
+    best cached one serves until its wasted work would have paid for planning a better one."""
 
     def __init__(
         self, make: Callable[[Sequence[int]], DynamicTile], most: int, shrinks: bool, skips: bool
@@ -147,9 +100,7 @@ class DynamicPass:
 
     def _choose(self, windows: Sequence[int], work: int) -> DynamicTile:
         def cost(extents: Sequence[int]) -> float:
-            return math.prod(
-                ceil_div(size, own) * (own + _HALO) for size, own in zip(windows, extents, strict=True)
-            )
+            return math.prod(map(ceil_div, windows, extents)) * math.prod(own + _HALO for own in extents)
 
         wanted, kept = _usual_extents(windows, self._most), self._kept
         if not self._shrinks:

@@ -1,4 +1,4 @@
-"""Weights that are not all finite: only finite ones make a zero in the padding the same as no tap."""
+"""Handles infinite and NaN weights, for which skipping the padding differs from multiplying its zeros."""
 
 import ctypes
 import functools
@@ -19,11 +19,11 @@ from numcol.ops.conv.plan import ConvPlan, Pass, PassDim
 from numcol.ops.program import FIRST_OPERAND, PACKED, RESULT, WEIGHT, Addresses
 
 _MOST_PARTS = 64  # of a pass: more would take too long to plan
-_MOST_PATCHED = 4  # weights
+_MOST_PATCHED = 4  # bad weights: each takes calls of the general kernel
 
 
 def _finite(plan: ConvPlan, panels: Panels, addresses: Addresses) -> np.ndarray:
-    """Of the packed weights: (panels of groups, of filters, taps, channels, filters, groups, a bundle)."""
+    """A mask of the packed weights: (group panels, filter panels, taps, bundles, filters, groups, depth)."""
     config = panels.config
     packed = (ctypes.c_char * panels.size).from_address(addresses[PACKED] + panels.first.offset)
     weights = np.frombuffer(memoryview(packed), config.conversion(plan, "weight").target)
@@ -32,15 +32,19 @@ def _finite(plan: ConvPlan, panels: Panels, addresses: Addresses) -> np.ndarray:
 
 
 def _some_windows(dim: PassDim, start: int, stop: int) -> PassDim:
+    first = dim.first_output + start * dim.output_stride
+    return dim._replace(before=dim.before - start * dim.stride, windows=stop - start, first_output=first)
+
+
+def _some_taps(dim: PassDim, start: int, stop: int) -> PassDim:
+    first = dim.first_tap + start * dim.tap_stride
     return dim._replace(
-        before=dim.before - start * dim.stride,
-        windows=stop - start,
-        first_output=dim.first_output + start * dim.output_stride,
+        before=dim.before - start * dim.dilation, kernel=max(stop - start, 0), first_tap=first
     )
 
 
 def _parts(dim: PassDim, size: int, bad_taps: Sequence[int]) -> Iterator[PassDim]:
-    """`spoiled` has the taps of the whole weight, along this axis, that are to stay inside the image."""
+    """Splits the windows so that no part has one of the weight's `bad_taps` in the padding."""
     places = (divmod(tap - dim.first_tap, dim.tap_stride) for tap in bad_taps)
     insides = {
         tap: indexmath.steps_within(tap * dim.dilation - dim.before, dim.stride, 0, size, dim.windows)
@@ -50,27 +54,19 @@ def _parts(dim: PassDim, size: int, bad_taps: Sequence[int]) -> Iterator[PassDim
     for start, stop in itertools.pairwise(sorted({0, dim.windows, *itertools.chain(*insides.values())})):
         low = max((tap + 1 for tap, inside in insides.items() if start < inside[0]), default=0)
         high = min((tap for tap, inside in insides.items() if start >= inside[1]), default=dim.kernel)
-        some = dim._replace(
-            kernel=max(high - low, 0),
-            before=dim.before - low * dim.dilation,
-            first_tap=dim.first_tap + low * dim.tap_stride,
-        )
-        yield _some_windows(some, start, stop)
+        yield _some_windows(_some_taps(dim, low, high), start, stop)
 
 
 def in_parts(plan: ConvPlan, panels: Panels, runner: Callable[[ConvPlan], Run]) -> Run:
-    """For a transposed convolution on kernels that multiply its padding. Each pass is split where the tap of
-    such a weight leaves the image, and beyond that place goes without it and without the taps further out.
+    """For a transposed convolution, whose padding must add nothing, on kernels that multiply it.
 
-    `runner` plans passes that use these panels.
+    Each pass is split where a bad tap leaves the image. Beyond, it drops that tap and those further out.
     """
-    kernel = plan.weight.shape[3:]
 
     @functools.lru_cache(maxsize=8)
     def planned(finite: bytes) -> Run:
-        bad_taps = [
-            np.unique(taps).tolist() for taps in np.nonzero(~np.frombuffer(finite, bool).reshape(kernel))
-        ]
+        bad = np.nonzero(~np.frombuffer(finite, bool).reshape(plan.weight.shape[3:]))
+        bad_taps = [np.unique(taps).tolist() for taps in bad]
         parts = [
             [[*_parts(*axis)] for axis in zip(dims, plan.image.shape[3:], bad_taps, strict=True)]
             for dims in plan.passes
@@ -88,14 +84,8 @@ def in_parts(plan: ConvPlan, panels: Panels, runner: Callable[[ConvPlan], Run]) 
 
 def _outside(dims: Pass, sizes: Sequence[int], taps: Sequence[int]) -> Iterator[Pass]:
     """Passes of one tap of the weight, over the windows that have it in the padding."""
-    alone = [
-        dim._replace(
-            kernel=1,
-            before=dim.before - (tap - dim.first_tap) // dim.tap_stride * dim.dilation,
-            first_tap=tap,
-        )
-        for dim, tap in zip(dims, taps, strict=True)
-    ]
+    indices = ((tap - dim.first_tap) // dim.tap_stride for dim, tap in zip(dims, taps, strict=True))
+    alone = [_some_taps(dim, index, index + 1) for dim, index in zip(dims, indices, strict=True)]
     for axis, (dim, size) in enumerate(zip(tuple(alone), sizes, strict=True)):
         low, high = indexmath.steps_within(-dim.before, dim.stride, 0, size, dim.windows)
         for start, stop in (0, low), (high, dim.windows):
@@ -106,21 +96,21 @@ def _outside(dims: Pass, sizes: Sequence[int], taps: Sequence[int]) -> Iterator[
 
 
 def patched(plan: ConvPlan, panels: Panels, skipping: Run, exact: Run) -> Run:
-    """For a convolution that is mostly padding, and so far slower if it is `exact`. After `skipping` that,
-    the general kernel makes the NaN of each weight that meets a zero."""
+    """For a convolution that is mostly padding, where `exact` would be slow. It runs `skipping`, and then has
+    the general kernel write the NaN of each bad weight that meets a zero."""
     config = panels.config
     image, weight, result, *operands = (
         view._replace(shape=(1 if index == WEIGHT else view.shape[0], 1, 1, *view.shape[3:]))
         for index, view in enumerate((*plan[:3], *plan.operands))
     )
 
+    one_weight = plan._replace(image=image, weight=weight, result=result, operands=tuple(operands))
+
     @functools.lru_cache(maxsize=8)
     def at_tap(tap: int) -> Run:
         taps = [*map(int, np.unravel_index(tap, weight.shape[3:]))]
         passes = tuple(_outside(plan.passes[0], image.shape[3:], taps))
-        return general.conv(
-            plan._replace(image=image, weight=weight, result=result, operands=tuple(operands), passes=passes)
-        ).run
+        return general.conv(one_weight._replace(passes=passes)).run
 
     def run(addresses: Addresses, stream: int) -> None:
         finite = _finite(plan, panels, addresses)
@@ -129,11 +119,8 @@ def patched(plan: ConvPlan, panels: Panels, skipping: Run, exact: Run) -> Run:
         skipping(addresses, stream)
         for place in np.flatnonzero(~finite):
             groups, filters, tap, bundle, row, lane, within = map(int, np.unravel_index(place, finite.shape))
-            indices = (
-                groups * config.groups + lane,
-                filters * config.filters + row,
-                bundle * config.depth + within,
-            )
+            group, channel = groups * config.groups + lane, bundle * config.depth + within
+            indices = group, filters * config.filters + row, channel
             moved = list(addresses)
             moved[WEIGHT] += sum(map(operator.mul, indices, weight.strides))
             for buffer, view in (RESULT, result), *enumerate(operands, FIRST_OPERAND):

@@ -1,8 +1,7 @@
 """Direct convolution: chooses among its ways of running a plan.
 
-`tiles` that are fitted to the image take milliseconds to plan. Until a plan has run often enough to repay
-that, `stencils` serve as a *stopgap* for a known layer at a new image size. Where too many tiles touch the
-padding, they read a `padded` copy.
+Static `tiles` take milliseconds to plan. So a known layer at a new image size runs on `dynamic_tiles`, until
+it has run often enough to repay that. Where too many tiles touch the padding, they read a `padded_copy`.
 """
 
 import contextlib
@@ -13,26 +12,26 @@ from typing import NamedTuple
 
 from numcol.core.indexmath import CONSTANT
 from numcol.core.tiles import Unsuitable, first_suitable
-from numcol.cpu.conv.common import configs, epilogue, geometry, packing, padded_copy, schedule
+from numcol.cpu.conv.common import epilogue, geometry, packing, padded_copy, schedule
 from numcol.cpu.conv.common.configs import ALONG_FILTERS
 from numcol.cpu.conv.common.geometry import PassView, Phases
 from numcol.cpu.conv.common.packing import Panels
 from numcol.cpu.conv.common.schedule import Run
-from numcol.cpu.conv.direct import dynamic_copies, dynamic_indirection, indirection, non_finite
+from numcol.cpu.conv.direct import dynamic_copies, dynamic_indirection, indirection, non_finite, selection
 from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, invariant_steps
 from numcol.cpu.conv.direct.tiles import Planner, work_of
 from numcol.cpu.runtime import threads
 from numcol.ops.conv.plan import ConvPlan, View
 from numcol.ops.program import FIRST_OPERAND, Addresses, Packing, Program
 
-_FEW_OUTPUTS, _MANY_TERMS = 32, 1 << 16  # the general kernel makes so few sums before their terms are listed
+_FEW_OUTPUTS, _MANY_TERMS = 32, 1 << 16  # so few long sums take less time than their tables would
 _FEW_WINDOWS = 256  # for so few, a round trip of the packed weights through memory shows in the time
-_DYNAMIC_CALLS, _DYNAMIC_SECONDS = 8, 0.25  # stencils serve for so many calls, and for so long, at most
-_MOST_DYNAMIC_PASSES = 8
-_MOST_DYNAMIC_WORK = 1 << 30  # for each thread: a longer call loses more by stencils than it saves
+_DYNAMIC_CALLS, _DYNAMIC_SECONDS = 8, 0.25  # at most, before the static tiles are planned
+_MOST_DYNAMIC_PASSES = 8  # each is a launch of its own
+_MOST_DYNAMIC_WORK = 1 << 30  # for each thread: a longer call loses more on dynamic tiles than it saves
 _MOST_COPIED_BYTES = 4 << 20  # of an image that is padded only to save planning
 _LEAST_INSIDE = 0.65  # of the taps: with fewer, multiplying the padding too could take twice as long
-_MOST_LAYERS, _MOST_DYNAMIC_FORMS = 256, 32  # that are kept: in all, and for a layer
+_MOST_LAYERS, _MOST_DYNAMIC_FORMS = 256, 32  # cached: layers, and passes of each
 
 
 class _Layer(NamedTuple):
@@ -40,7 +39,7 @@ class _Layer(NamedTuple):
 
     panels: Panels
     packer: Packing
-    image: View  # the first
+    image: View  # of its first call
     dynamic_passes: dict[object, DynamicPass]  # for each form of pass
 
 
@@ -48,7 +47,7 @@ _layers: dict[object, _Layer] = {}
 
 
 def _layer_key(plan: ConvPlan, view: PassView) -> object:
-    """All that the choice of a scheme, the packing and a stencil depend on."""
+    """All that the kernel's choice, the packing and the dynamic tiles depend on."""
 
     def form(array: View) -> tuple[int, ...]:
         _, group_step, channel_step, *steps = (abs(step) or math.inf for step in array.strides)
@@ -67,9 +66,7 @@ def _without_taps(plan: ConvPlan, phases: Phases) -> Run:
     views = [geometry.view_of(plan, dims) for dims in phases.passes]
     shape = *plan.result.shape[1:3], *phases.view.windows
     zeros = schedule.zeros(len(shape))
-    return _in_turn(
-        [epilogue.of_sums(plan, shape, view.outputs, lambda commands, box: zeros) for view in views]
-    )
+    return _in_turn([epilogue.of_sums(plan, shape, view.outputs, lambda *_: zeros) for view in views])
 
 
 def _in_turn(runners: Sequence[Run]) -> Run:
@@ -96,19 +93,16 @@ def _dynamic_at_first(dynamic: Run, static: Run) -> Run:
 
 
 def _planners(plan: ConvPlan, panels: Panels, skips: bool) -> list[Planner | Phases]:
-    return [
-        Planner(plan, each, panels, skips=skips) if each.view.taps else each for each in geometry.phases(plan)
-    ]
+    every = geometry.phases(plan)
+    return [Planner(plan, each, panels, skips=skips) if each.view.taps else each for each in every]
 
 
 def _runner(plan: ConvPlan, planners: Sequence[Planner | Phases]) -> Run:
-    return _in_turn(
-        [each.runner() if isinstance(each, Planner) else _without_taps(plan, each) for each in planners]
-    )
+    return _in_turn([p.runner() if isinstance(p, Planner) else _without_taps(plan, p) for p in planners])
 
 
 def _static(plan: ConvPlan, panels: Panels, skips: bool = True, guarded: bool = True) -> Run:
-    """If `guarded`, it minds that only finite weights make a zero in the padding the same as no tap."""
+    """Only if `guarded` does it also handle weights that are not finite."""
     every = _planners(plan, panels, skips)
     planners = [each for each in every if isinstance(each, Planner)]
 
@@ -116,9 +110,7 @@ def _static(plan: ConvPlan, panels: Panels, skips: bool = True, guarded: bool = 
         return _guarded(run, plan, panels, skipping) if guarded else run
 
     def static() -> Run:
-        return guard(
-            _runner(plan, every), {each.multiplier.skips for each in planners if each.view.has_zeros}
-        )
+        return guard(_runner(plan, every), {p.multiplier.skips for p in planners if p.view.has_zeros})
 
     def from_copy() -> Run:
         inner, copying = padded_copy.with_copy(plan)
@@ -142,7 +134,8 @@ def _with_zeros(skipping: Run, plan: ConvPlan, panels: Panels) -> Run:
 
 
 def _guarded(run: Run, plan: ConvPlan, panels: Panels, skipping: set[bool]) -> Run:
-    """`skipping` tells whether the passes that have constant padding skip it."""
+    """Sends weights that are not finite another way, if `run` treats constant padding wrongly for them.
+    `skipping` has, for each pass with such padding, whether it is skipped."""
     if plan.real_zeros not in skipping:
         return run
     if plan.real_zeros:
@@ -164,11 +157,11 @@ def _dynamic_pass(plan: ConvPlan, phases: Phases, layer: _Layer, is_padded: bool
 
 
 def _dynamic_runner(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> tuple[Run, set[bool]]:
-    """The runner, and whether its passes skip constant padding."""
+    """The runner, and the `skipping` that `_guarded` takes."""
     if not epilogue.is_vector_code(plan.output_stage):  # a user's function must not see sums beyond the image
-        bare, finish = epilogue.apart(plan)
+        bare, then = epilogue.apart(plan)
         run, skipping = _dynamic_runner(bare, geometry.phases(bare), layer)
-        return _in_turn([lambda addresses, stream: run(addresses[:FIRST_OPERAND], stream), finish]), skipping
+        return _in_turn([lambda addresses, stream: run(addresses[:FIRST_OPERAND], stream), then]), skipping
     if plan.border != CONSTANT and any(view.is_padded for view, _ in groups):
         if schedule.bytes_in(plan.image) > _MOST_COPIED_BYTES:
             raise Unsuitable
@@ -221,7 +214,7 @@ def conv(plan: ConvPlan) -> Program:
     if not (layer := _layers.get(key)):
         if len(_layers) >= _MOST_LAYERS:
             _layers.clear()
-        layer = _layers[key] = _Layer(*packing.plain(plan, configs.choose(plan)), plan.image, {})
+        layer = _layers[key] = _Layer(*packing.plain(plan, selection.choose(plan)), plan.image, {})
         dynamic_copies.compiled()  # so that another size finds them compiled
         dynamic_indirection.compiled()
     panels, packer, *_ = layer

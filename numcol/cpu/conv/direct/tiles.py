@@ -1,8 +1,8 @@
-"""A direct convolution's tiles: boxes of groups, filters and windows, each staged, multiplied and finished.
+"""A direct convolution's tiles: boxes of groups, filters and windows, each staged, multiplied and stored.
 
 Channels-last arrays are read and written in place. A long sum goes in *chunks* of channels, whose weights fit
 the cache. Where no staged pixels are to be shared, each chunk is a tile of its own, so that the next one's
-weights are fetched meanwhile; one thread takes them in order.
+weights are prefetched meanwhile; one thread takes them in order.
 """
 
 import functools
@@ -14,54 +14,35 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv.common import (
-    configs,
-    epilogue,
-    igemm,
-    load_balance,
-    packing,
-    register_epilogue,
-    schedule,
-    staging,
-)
+from numcol.cpu.conv.common import configs, epilogue, igemm, load_balance, packing, schedule, staging
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, AMX
+from numcol.cpu.conv.common.epilogue import UNFUSED, Fused
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, Phases
-from numcol.cpu.conv.common.interpreter import SCRATCH
 from numcol.cpu.conv.common.packing import Panels
-from numcol.cpu.conv.common.register_epilogue import NO_EPILOGUE, RegisterEpilogue
-from numcol.cpu.conv.common.schedule import (
-    Box,
-    CommandList,
-    Run,
-    Split,
-    Strided,
-    TileGrid,
-    even_extent,
-    split_axis,
-)
+from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid, even_extent
 from numcol.cpu.conv.common.staging import PixelAccess, StagingBuffer
-from numcol.cpu.conv.direct import dynamic_tiles
-from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, DynamicTile
-from numcol.cpu.conv.direct.indirection import Factors, Multiplier
+from numcol.cpu.conv.direct import dynamic_copies, selection
+from numcol.cpu.conv.direct.dynamic_indirection import wrapped_call
+from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, DynamicTile, invariant_steps
+from numcol.cpu.conv.direct.indirection import Chunk
 from numcol.cpu.runtime import threads
 from numcol.jit import host
-from numcol.jit.arithmetic import OutputStage
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, PACKED, RESULT, WEIGHT
 
 # A tile's sums, its pixels and the weights in use share a second-level cache of 512 KiB or more.
 _SUMS_BYTES, _PIXEL_BYTES, _CHUNK_BYTES = 64 << 10, 256 << 10, 160 << 10
-_SMALL_WEIGHT_BYTES = 160 << 10  # panels up to this size take turns on each band, whose pixels stay in L1
+_SMALL_WEIGHT_BYTES = 160 << 10  # panels up to this size take turns on a row block, whose pixels stay in L1
 _CHUNK_UNIT = 16  # channels: whole lines of the pixels, and whole turns of the microkernel
-_MOST_CHUNKS = 64  # their sums are added up plainly
+_MOST_CHUNKS = 64  # their sums are added without compensation
 _GROUP_RUN_BYTES = 4 << 10  # where groups interleave, a tile takes so much of each pixel
 _LEAST_WINDOWS = 40  # with fewer, fetching the weights outweighs using them
 _TILE_PRODUCTS = 1 << 30  # at most, since Ctrl-C is seen only between tiles
 _TILE_CYCLES, _BYTES_PER_CYCLE = 400, 32  # to start a tile, and to fetch what it reads
-_PIECE_CYCLES = 128  # for each window: threads that share its groups take neighbouring lines from each other
+_PIECE_CYCLES = 128  # per window, where threads split its groups and so contend for neighbouring lines
 _RESIDENT_BYTES = 512 << 10  # so many weights stay in a core's cache, whatever the order of the tiles
 _STREAMED_BYTES = host.CACHE_BYTES // 2  # a call that moves more would lose its result from the cache anyway
-_DYNAMIC_WINDOWS = 100  # at least
+_DYNAMIC_WINDOWS = 100  # at least, to repay writing a dynamic tile's tables
 
 
 def work_of(phases: Phases, panels: Panels) -> int:
@@ -70,12 +51,12 @@ def work_of(phases: Phases, panels: Panels) -> int:
 
 
 class Planner:
-    """Of passes that are phases of each other. If it `packs`, each tile packs its own weights."""
+    """Plans the tiles of some `phases`. If it `packs`, each tile packs its own weights."""
 
     def __init__(
-        self, plan: ConvPlan, phases: Phases, panels: Panels, packs_inline: bool = False, skips: bool = True
+        self, plan: ConvPlan, phases: Phases, panels: Panels, packs: bool = False, skips: bool = True
     ) -> None:
-        self.plan, self.phases, self.panels, self.packs_inline = plan, phases, panels, packs_inline
+        self.plan, self.phases, self.panels, self.packs = plan, phases, panels, packs
         self.view, self.copies = view, _ = phases.view, len(phases.passes)
         self.config = config = panels.config
         self.how, self.itemsize = config.conversion(plan, "image"), config.shape.dtype.itemsize
@@ -88,12 +69,12 @@ class Planner:
             if least <= most < cached and not dtypes.is_integer(config.shape.dtype):
                 self.chunk = even_extent(cached, most, _CHUNK_UNIT)
                 cached = min(schedule.round_up(cached, self.chunk), panels.channels)
-        self.multiplier = Multiplier(view, panels, self.chunk, skips)
+        self.vector_axes = [config.along, *[CHANNEL] * (config.shape.vectors > 1)]  # of the sums
+        self.multiplier = selection.multiplier(config, view)(view, panels, self.chunk, skips)
         self.reads_in_place = self._can_read_in_place()
-        self.channels = cached if self.reads_in_place or packs_inline else panels.channels  # of a tile
-        self.room = schedule.bytes_in(
-            plan.image, *[plan.weight] * packs_inline
-        )  # or panels take the weights' share
+        self.channels = cached if self.reads_in_place or packs else panels.channels  # of a tile
+        # Scratch memory may match the inputs, less the weights where packed panels take their share.
+        self.room = schedule.bytes_in(plan.image, *[plan.weight] * packs)
         self.work = work_of(phases, panels)
 
     def _can_read_in_place(self) -> bool:
@@ -141,17 +122,14 @@ class Planner:
         turnover = filters >= panels.filters or self.channels < panels.channels
         most_pixels = _PIXEL_BYTES // (self.itemsize * self.channels * (1 + turnover))
         if not self.reads_in_place:
-            most_pixels = min(
-                most_pixels, schedule.own_room(self.room) // (2 * self.itemsize * self.channels)
-            )
+            scratch = schedule.thread_room(self.room)
+            most_pixels = min(most_pixels, scratch // (2 * self.itemsize * self.channels))
         least = max(_LEAST_WINDOWS, 2 * config.windows)
-        if self.packs_inline:
-            windows = view.windows
-        else:
+        windows = view.windows
+        if not self.packs:
             windows = view.tile_extents(most_sums // (groups * filters), most_pixels // groups, least)
-        room = min(
-            most_sums // (math.prod(windows) * filters), most_pixels // math.prod(view.pixels_read(windows))
-        )
+        room = most_sums // (math.prod(windows) * filters)
+        room = min(room, most_pixels // math.prod(view.pixels_read(windows)))
         groups = even_extent(panels.groups, max(groups, min(room, most_groups)), config.groups)
         if not threads.is_worth_sharing(self.work):
             return [groups, filters, *windows]
@@ -160,7 +138,7 @@ class Planner:
         return load_balance.evenly(sizes, [groups, filters, *windows], units, self._cycles, self.copies)[0]
 
     def _cycles(self, groups: np.ndarray, filters: np.ndarray, *windows: np.ndarray) -> np.ndarray:
-        """Of a tile, roughly."""
+        """A tile's rough cost, for `load_balance`."""
         view, config = self.view, self.config
         weights, outputs = filters * view.taps, np.maximum(math.prod(windows), config.windows)
         reaches = (
@@ -168,7 +146,7 @@ class Planner:
             for count, dim in zip(windows, view.dims, strict=True)
         )
         product = configs.product_cycles(config, config.groups, config.filters)
-        moved = (weights * (packing.COST if self.packs_inline else 1) + math.prod(reaches)) * self.itemsize
+        moved = (weights * (packing.COST if self.packs else 1) + math.prod(reaches)) * self.itemsize
         each = weights * outputs * product + moved / _BYTES_PER_CYCLE
         pieces = outputs * _PIECE_CYCLES * (config.along == ALONG_GROUPS)
         return np.asarray(_TILE_CYCLES + pieces + groups * self.panels.channels * each)
@@ -177,7 +155,8 @@ class Planner:
         panels, depth = self.panels, self.config.depth
         steps = {IMAGE: self.view.image.steps[CHANNEL] * depth, WEIGHT: self.plan.weight.strides[2] * depth}
         middle = range(1, panels.channels - 1)  # the first chunk starts the sums, and the last ends them
-        return split_axis(panels.channels, self.channels, steps | {PACKED: panels.channel_step}, middle)
+        steps[PACKED] = panels.channel_step
+        return schedule.split_axis(panels.channels, self.channels, steps, middle)
 
     @functools.cached_property
     def _splits(self) -> tuple[list[int], list[Split], list[Split]]:
@@ -189,19 +168,17 @@ class Planner:
         return schedule.count_kinds([*pixel_splits, *panel_splits, self._channel_split()])
 
     def runner(self) -> Run:
-        """Of a tile's pixels and its weights, the larger should stay in the cache for the next tile."""
+        """Orders the tiles so that the larger of pixels and weights stays cached for the next one."""
         view, panels = self.view, self.panels
         (_, filters, *windows), pixel_splits, panel_splits = self._splits
         heavy_weights = filters * panels.taps > math.prod(view.pixels_read(windows))
-        heavy_weights &= panels.size > _RESIDENT_BYTES  # or threads had better not share a window's filters
-        weights_stay = self.packs_inline or (
-            self.reads_in_place and heavy_weights and filters < panels.filters
-        )
+        heavy_weights &= panels.size > _RESIDENT_BYTES  # else they all stay cached in any order
+        weights_stay = self.packs or (self.reads_in_place and heavy_weights and filters < panels.filters)
         weights_stay &= self.copies == 1
-        prefetches_weights = view.taps == panels.taps and not self.packs_inline
+        prefetches_weights = view.taps == panels.taps and not self.packs
         prefetches_weights &= self.channels < panels.channels or not weights_stay
 
-        def write(commands: CommandList, tile: Box) -> None:
+        def write(commands: Commands, tile: Box) -> None:
             *box, channels = tile
             self._write(commands, box if weights_stay else [*box[-2:], *box[:-2]], channels)
             if prefetches_weights:
@@ -217,14 +194,14 @@ class Planner:
             return grid.runner(self.work, tiles // chunks, tiles // chunks, room=self.room)
         return grid.runner(self.work, tiles // (filter_tiles * self.copies), room=self.room)
 
-    def _allocate(self, commands: CommandList, box: Box) -> StagingBuffer:
+    def _allocate(self, commands: Commands, box: Box) -> StagingBuffer:
         config = self.config
         lanes = {ALONG_GROUPS: config.lanes, ALONG_FILTERS: config.channels, ALONG_PIXELS: config.windows}
         return staging.allocate(
             commands, self.view, self.how, box, config.along, lanes[config.along], config.joins_rows
         )
 
-    def _read(self, commands: CommandList, box: Box, channels: range) -> PixelAccess:
+    def _read(self, commands: Commands, box: Box, channels: range) -> PixelAccess:
         config, (groups, _, *windows) = self.config, box
         stop = min(channels.stop * config.depth, self.plan.weight.shape[2])
         read = [groups, range(channels.start * config.depth, stop), *windows]
@@ -234,54 +211,39 @@ class Planner:
         staging.fill(commands, self.view, self.how, read, copy, zeros=not self.multiplier.skips)
         return copy.access
 
-    def _factors(self, commands: CommandList, access: PixelAccess, box: Box) -> Factors:
-        """`box` has the groups, the filters and a chunk."""
-        if not self.packs_inline:
-            return Factors(access, self.panels, self.panels.first.within(box), len(box[2]))
-        own = self.panels.part(box)
-        weights = own.first._replace(buffer=SCRATCH, offset=commands.allocate(own.size))
-        packing.pack(commands, self.plan, own, box, weights)
-        return Factors(access, own, weights, own.channels)
-
     def _multiply(
-        self,
-        commands: CommandList,
-        access: PixelAccess,
-        box: Box,
-        channels: range,
-        sums: Strided,
-        fused: RegisterEpilogue,
+        self, commands: Commands, access: PixelAccess, box: Box, channels: range, sums: Strided, fused: Fused
     ) -> Strided:
-        """Tells where the sums are: a kernel that joins rows has its own place for them."""
-        config, (group_step, channel_step, *steps) = self.config, access.first.steps
-        pixels = access.first._replace(steps=(group_step, channel_step * config.depth, *steps))
+        """Returns the sums, which a kernel that joins rows allocates itself."""
+        group_step, channel_step, *steps = access.first.steps
+        pixels = access.first.with_steps(group_step, channel_step * self.config.depth, *steps)
         for at in range(0, len(channels), self.chunk):
-            chunk = channels[at : at + self.chunk]
-            factors = self._factors(commands, access._replace(first=pixels.at([0, at])), [*box[:2], chunk])
-            if config.along == ALONG_PIXELS:
-                sums = self.multiplier.by_filters(commands, factors, box)
-            elif config.kernel == AMX:
-                sums = self.multiplier.by_amx(commands, factors, box)
-            else:
-                last = fused if chunk.stop == self.panels.channels else NO_EPILOGUE
-                self.multiplier.by_windows(commands, factors, box, sums, last, adds=chunk.start > 0)
+            part = *box[:2], (some := channels[at : at + self.chunk])
+            panels, weights = self.panels, self.panels.first.within(part)
+            if self.packs:
+                panels = panels.part(part)
+                weights = commands.allocate(panels.size, panels.first.steps)
+                packing.pack(commands, self.plan, panels, part, weights)
+            last = fused if some.stop == self.panels.channels else UNFUSED
+            source = access._replace(first=pixels.at([0, at]))
+            chunk = Chunk(box, len(some), source, panels, weights, sums, last, adds=some.start > 0)
+            call = (
+                wrapped_call(commands, self.multiplier, chunk)
+                if self.multiplier.is_dynamic
+                else commands.call
+            )
+            sums = self.multiplier.multiply(commands, chunk, call)
         return sums
 
-    def _split_epilogue(
-        self, outputs: Sequence[Strided]
-    ) -> tuple[RegisterEpilogue, OutputStage, Sequence[Strided]]:
-        axes = [self.config.along, *[CHANNEL] * (self.config.shape.vectors > 1)]
-        return register_epilogue.split_off(self.plan.output_stage, outputs, axes)
-
-    def _write(self, commands: CommandList, box: Box, channels: range) -> None:
+    def _write(self, commands: Commands, box: Box, channels: range) -> None:
         config, total = self.config, self.panels.channels
-        finish, fused = self.plan.output_stage, NO_EPILOGUE
+        stage, fused = self.plan.output_stage, UNFUSED
         outputs: Sequence[Strided] = [output.within(box) for output in self.view.outputs]
         sums = outputs[0]
         if in_place := config.can_write(self.plan, sums):
-            fused, finish, outputs = self._split_epilogue(outputs)
-            fused = fused._replace(non_temporal=self._bypasses_cache() and epilogue.changes_nothing(finish))
-        # Tiles that share pixels, or sums, must find them in one place: so those come first.
+            fused, stage, outputs = epilogue.split(stage, outputs, self.vector_axes)
+            fused = fused._replace(non_temporal=self._bypasses_cache() and epilogue.changes_nothing(stage))
+        # The pixels or sums that a sequence of tiles shares come first, so that they lie in one place.
         shared = self._read(commands, box, channels) if self.channels == total else None
         commands.end_setup()
         if not (in_place or config.joins_rows):
@@ -291,11 +253,11 @@ class Planner:
             commands.prefetch(outputs[0], [*map(len, box)])
         sums = self._multiply(commands, access, box, channels, sums, fused)
         if channels.stop == total:
-            epilogue.finish_tile(commands, finish, [*map(len, box)], sums, outputs)
+            epilogue.apply(commands, stage, [*map(len, box)], sums, outputs)
 
     def dynamic_pass(self) -> DynamicPass:
         self.multiplier.is_dynamic = shrinks = not self.config.joins_rows
-        if shrinks and self.multiplier.shape.compensated:  # `fitting` lists no blocks
+        if shrinks and self.multiplier.shape.compensated:  # the dynamic tables have no Kahan blocks
             raise Unsuitable
         groups, _, filters = self._panel_extents(self.panels.channels)
         spread = math.prod(min(dim[:2]) for dim in self.view.dims)
@@ -303,42 +265,39 @@ class Planner:
         if not self.panels.stay_cached:  # each tile fetches them all again
             least = max(least, 4 * least // spread)
         most = min(_SUMS_BYTES // filters, _PIXEL_BYTES // (2 * pixels)) // (groups * self.itemsize)
-        return DynamicPass(
-            lambda windows: self._dynamic_tile([groups, filters, *windows]),
-            max(most, least), shrinks, self.multiplier.skips,
-        )  # fmt: skip
+        make = functools.partial(self._dynamic_tile, groups, filters)
+        return DynamicPass(make, max(most, least), shrinks, self.multiplier.skips)
 
-    def _dynamic_tile(self, sizes: Sequence[int]) -> DynamicTile:
+    def _dynamic_tile(self, groups: int, filters: int, windows: Sequence[int]) -> DynamicTile:
         plan, config, view, channels = self.plan, self.config, self.view, range(self.panels.channels)
-        reads = self.reads_in_place and dynamic_tiles.invariant_steps(view.image)
-        writes = dynamic_tiles.invariant_steps(view.outputs[0]) and config.can_write(plan, view.outputs[0])
-        writes = writes and epilogue.changes_nothing(self._split_epilogue(view.outputs)[1])
+        sizes, (result, *operands), how = (groups, filters, *windows), view.outputs, self.how
+        reads = self.reads_in_place and invariant_steps(view.image)  # both mean: in place
+        _, rest, _ = epilogue.split(plan.output_stage, view.outputs, self.vector_axes)
+        writes = invariant_steps(result) and config.can_write(plan, result) and epilogue.changes_nothing(rest)
 
-        def write(commands: CommandList, box: Box) -> None:
+        def write(commands: Commands, box: Box) -> None:
             read = [box[GROUP], range(plan.weight.shape[2]), *box[FIRST_PIXEL:]]
             if reads:
                 first = view.image.at([box[GROUP].start])
                 access = staging.in_place(commands, view, read)._replace(first=first)
             else:
                 access = (copy := self._allocate(commands, read)).access
-                dynamic_tiles.copy_in(commands, view, self.how, sizes, copy, zeros=not self.multiplier.skips)
+                dynamic_copies.copy_in(commands, view, how, sizes, copy, clears=not self.multiplier.skips)
             commands.end_setup()
-            sums, *biases = (
-                output.within(box) for output in (view.outputs[0]._replace(offset=0), *view.outputs[1:])
-            )
-            finish, fused, shape = plan.output_stage, NO_EPILOGUE, [*map(len, box)]
+            sums, *biases = (output.within(box) for output in (result._replace(offset=0), *operands))
+            stage, fused, shape = plan.output_stage, UNFUSED, [*map(len, box)]
             if not (writes or config.joins_rows):
                 sums = config.scratch_sums(commands, box)
             if config.can_write(plan, sums):
-                fused, finish, (_, *biases) = self._split_epilogue([sums, *biases])
-            result = sums = self._multiply(commands, access, box, channels, sums, fused)
+                fused, stage, (_, *biases) = epilogue.split(stage, [sums, *biases], self.vector_axes)
+            stored = sums = self._multiply(commands, access, box, channels, sums, fused)
             if view.taps == self.panels.taps:
                 self.panels.prefetch(commands, [*box[:FIRST_PIXEL], channels])
             if not writes:
-                if finish.result != finish.accumulator:
-                    result = commands.array(shape, np.argsort(sums.steps).tolist(), finish.result.itemsize)
-                epilogue.finish_tile(commands, finish, shape, sums, [result, *biases])
-                dynamic_tiles.copy_out(commands, view, finish.result, sizes, shape, result)
+                if stage.result != stage.accumulator:
+                    stored = commands.array(shape, np.argsort(sums.steps).tolist(), stage.result.itemsize)
+                epilogue.apply(commands, stage, shape, sums, [stored, *biases])
+                dynamic_copies.copy_out(commands, view, stage.result, sizes, box, stored)
 
         copied = [IMAGE] * (not reads) + [RESULT] * (not writes)
-        return DynamicTile(plan, self.panels.splits(view, *sizes[:FIRST_PIXEL]), sizes, write, copied)
+        return DynamicTile(plan, self.panels.splits(view, groups, filters), sizes, write, copied)

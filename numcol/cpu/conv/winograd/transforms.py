@@ -1,4 +1,4 @@
-"""The transforms of Winograd's algorithms for three taps, and the routines that apply them down and across.
+"""Winograd's transforms for three taps, and the microkernels that apply them down and across a patch.
 
 Patches and filters are polynomials. They are evaluated at a few points, and their products interpolated back.
 At stride 2 only the outer taps share pixels, so the middle one multiplies as usual.
@@ -8,12 +8,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from numcol.core.axes import LoopDim
 from numcol.core.dtypes import FLOAT32
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv.common import register_epilogue, schedule, vectors
+from numcol.cpu.conv.common import epilogue, schedule, vectors
+from numcol.cpu.conv.common.epilogue import Fused
 from numcol.cpu.conv.common.interpreter import microkernel
-from numcol.cpu.conv.common.register_epilogue import RegisterEpilogue
-from numcol.cpu.conv.common.schedule import CommandList, Loop, Strided
+from numcol.cpu.conv.common.schedule import Commands, Strided
 from numcol.cpu.conv.common.vectors import Floats
 from numcol.cpu.primitives.loops import nest
 from numcol.cpu.runtime.compiler import Compiled
@@ -23,10 +24,10 @@ from numcol.jit.primitives import Value
 from numcol.jit.tables import words_at
 
 TAPS = 3
-# Six points are 0, infinity, and these with both signs. They lose a third as much as the usual 1 and 2.
+# Six points are 0, infinity, and these with both signs. They err a third as much as the usual 1 and 2.
 _NEAR, _FAR = 0.625, 1.5
-_OWN_LOOPS = 3
-_LOOP_WORDS = 4  # times, and the steps of the target, the source and the bias
+_OWN_LOOPS = 3  # in the microkernel
+_LOOP_WORDS = 4  # the extent, and the steps of the target, the source and the bias
 
 Transform = Callable[..., list[Floats]]
 
@@ -110,14 +111,14 @@ ALGORITHMS = (
 
 
 @functools.cache
-def _compiled(transform: Transform, side: int, ends: bool) -> Compiled:
+def _compiled(transform: Transform, side: int, fuses: bool) -> Compiled:
     kind = vectors.number_type(FLOAT32, vectors.lanes_of(FLOAT32))
 
     def emit(builder: Any, record: Value, cursors: Value) -> None:
         words = words_at(builder, record, 5 + _OWN_LOOPS * _LOOP_WORDS)
         target_down, target_across, down, across, least = words[:5]
         loops = [words[start : start + _LOOP_WORDS] for start in range(5, len(words), _LOOP_WORDS)]
-        floor = register_epilogue.floor_vector(builder, least, FLOAT32)
+        floor = epilogue.floor_vector(builder, least, FLOAT32)
 
         def load(address: Value) -> Floats:
             return Floats(builder, emit_load(builder, address, kind))
@@ -131,28 +132,24 @@ def _compiled(transform: Transform, side: int, ends: bool) -> Compiled:
             for top, *column in zip(tops, *rows, strict=True):
                 places = vectors.spaced(builder, top, target_down, len(tops))
                 for at, number in zip(places, transform(*column), strict=True):
-                    value = (
-                        vectors.at_least(builder, (number + load(bias)).value, floor, FLOAT32)
-                        if ends
-                        else number.value
-                    )
-                    emit_store(builder, at, value)
+                    if fuses:
+                        value = vectors.at_least(builder, (number + load(bias)).value, floor, FLOAT32)
+                    emit_store(builder, at, value if fuses else number.value)
 
     return microkernel(emit, transform.__name__)
 
 
 def apply(
-    commands: CommandList, transform: Transform, side: int, arrays: Sequence[Strided], size: int,
-    loops: Sequence[Loop], fused: RegisterEpilogue | None = None,
+    commands: Commands, transform: Transform, side: int, arrays: Sequence[Strided], size: int,
+    loops: Sequence[LoopDim], fused: Fused | None = None,
 ) -> None:  # fmt: skip
-    """The arrays are the target and the source, whose patches have so many elements on a `side`.
+    """`arrays` are the target and the source, with steps down and across a patch.
 
-    Their steps go down and across a patch. Each element is a run of `size` bytes.
+    A source patch has `side` by `side` elements, each a run of `size` bytes.
     """
-    bias = fused.bias if fused else None
-    along = ceil_div(size, host.VECTOR_BYTES), *[host.VECTOR_BYTES] * 2, host.VECTOR_BYTES if bias else 0
-    loops = [along, *((*loop, 0) for loop in loops), *[(1, 0, 0, 0)] * _OWN_LOOPS]
-    least = fused.floor(FLOAT32) if fused else 0
-    record = *arrays[0].steps, *arrays[1].steps, least, *sum(loops[:_OWN_LOOPS], ())
+    bias, floor = (fused.bias, fused.floor(FLOAT32)) if fused else (None, 0)
+    along = LoopDim(ceil_div(size, host.VECTOR_BYTES), (host.VECTOR_BYTES,) * (3 if bias else 2))
+    loops = [along, *loops, *[schedule.ONCE] * _OWN_LOOPS]
+    record = *arrays[0].steps, *arrays[1].steps, floor, *schedule.loop_words(loops[:_OWN_LOOPS], 3)
     compiled = _compiled(transform, side, fused is not None)
     commands.call(compiled, [*arrays, bias or schedule.zeros(0)], record, loops[_OWN_LOOPS:])
