@@ -6,7 +6,7 @@
 #   make sanitize                            each family of GPU kernels under NVIDIA's compute-sanitizer
 #   make test-range                          the tests on the oldest and newest releases, older processors and Arm
 #   make test-arm                            the CPU's kernels on an emulated 64-bit Arm; needs Debian or Ubuntu
-#   make lint                                ruff and mypy
+#   make lint                                ruff, mypy and import-linter
 #   make docs                                the manual, in build/html; a warning is an error
 #   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, geometries, autograd,
 #                                            patches, chunked, clblast, fast_paths with ARGS=PART, or compare
@@ -85,6 +85,7 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy numcol
+	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/.installed-docs
 	$(BIN)/python -m sphinx -M html docs build --fail-on-warning --fresh-env --quiet

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from numcol.columns import col2im, im2col
 from numcol.convolution import Conv, conv, conv_grad_image, conv_grad_weight, conv_transpose
 from numcol.core.errors import BackendError
-from numcol.core.window import Window, euclid_gcd, output_size
 from numcol.patches import map_patches
 from numcol.runtime.selector import available_backends, use_backend
+from numcol.window import Window, euclid_gcd, output_size
 
 if TYPE_CHECKING:
     from numcol import plot as plot

@@ -2,13 +2,19 @@
 
 from typing import Any
 
-from numcol.core.arguments import window_key
-from numcol.core.errors import Lazy, Tracked
-from numcol.core.window import Padding, Sizes, Window
+from numcol.core import dtypes
+from numcol.core.arguments import as_number, check_flag, check_options, whole_shape
+from numcol.core.errors import check_choice
+from numcol.core.window import Padding, Sizes
 from numcol.interop import routing
-from numcol.runtime import column_calls
+from numcol.ops.columns.geometry import Windows
+from numcol.ops.columns.operation import Col2im, Col2imSpec, Im2col, Im2colSpec
+from numcol.window import Window, window_spec
+
+_record = tuple.__new__  # half the time of a NamedTuple's constructor
 
 
+@routing.public()
 def im2col(
     image: Any,
     kernel_size: Sizes | Window,
@@ -67,21 +73,14 @@ def im2col(
     >>> im2col(np.zeros((8, 3, 32, 32)), 4, stride=4).shape
     (8, 48, 64)
     """
-    if routing.is_observed(image, None, None, out, False):
-        return routing.observed(
-            im2col, image, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation,
-            layout=layout, order=order, pad_mode=pad_mode, pad_value=pad_value, flip=flip, out=out,
-            backend=backend,
-        )  # fmt: skip
-    window = window_key(kernel_size, stride, padding, dilation)
-    try:
-        return column_calls.im2col(image, window, layout, order, pad_mode, flip, pad_value, out, backend)
-    except (Lazy, Tracked) as refusal:
-        return routing.im2col(
-            refusal, image, window, (layout, order, pad_mode, flip), pad_value, out, backend
-        )
+    window = window_spec(kernel_size, stride, padding, dilation)
+    check_options(layout, order, pad_mode, flip)
+    windows = _record(Windows, (*window, layout, order, pad_mode, flip))
+    spec = _record(Im2colSpec, (as_number("pad_value", pad_value), windows))
+    return routing.call(Im2col, spec, (image,), None, out, backend)
 
 
+@routing.public()
 def col2im(
     cols: Any,
     image_shape: Sizes,
@@ -145,21 +144,21 @@ def col2im(
     >>> np.array_equal(col2im(cols, image.shape, 2, reduce="mean"), image)
     True
     """
-    if routing.is_observed(cols, weights, None, out, False):
-        return routing.observed(
-            col2im, cols, image_shape=image_shape, kernel_size=kernel_size, stride=stride, padding=padding,
-            dilation=dilation, layout=layout, order=order, pad_mode=pad_mode, flip=flip, reduce=reduce,
-            weights=weights, fill_value=fill_value, dtype=dtype, out=out, accumulate=accumulate,
-            backend=backend,
-        )  # fmt: skip
-    window = window_key(kernel_size, stride, padding, dilation)
-    try:
-        return column_calls.col2im(
-            cols, image_shape, window, layout, order, pad_mode, flip, reduce, weights, fill_value, dtype, out,
-            accumulate, backend,
-        )  # fmt: skip
-    except (Lazy, Tracked) as refusal:
-        options, reduction = (layout, order, pad_mode, flip), (reduce, weights, fill_value, dtype)
-        return routing.col2im(
-            refusal, cols, image_shape, window, options, reduction, out, accumulate, backend
-        )
+    window = window_spec(kernel_size, stride, padding, dilation)
+    check_options(layout, order, pad_mode, flip)
+    if type(reduce) is not str:
+        check_choice("reduce", reduce, dtypes.REDUCTIONS)
+    if accumulate is not False:
+        check_flag("accumulate", accumulate)
+        if accumulate and out is None:
+            raise ValueError("accumulate=True adds to out, so it needs one; got out=None")
+    windows, shape = (
+        _record(Windows, (*window, layout, order, pad_mode, flip)),
+        whole_shape("image_shape", image_shape),
+    )
+    taper, given = (
+        (weights, (cols,)) if weights is None or isinstance(weights, str) else (None, (cols, weights))
+    )
+    fill = 0 if reduce == "sum" else as_number("fill_value", fill_value)
+    spec = _record(Col2imSpec, (shape, reduce, windows, taper, fill, bool(accumulate)))
+    return routing.call(Col2im, spec, given, dtype, out, backend)

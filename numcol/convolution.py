@@ -1,26 +1,29 @@
 """Convolution, its transpose and its gradients: the public functions."""
 
-from sys import modules
+import copy
 from typing import Any
 
-from numpy import ndarray
-
+from numcol.core import dtypes, indexmath
 from numcol.core.arguments import whole_shape
-from numcol.core.errors import Lazy, Tracked
-from numcol.core.window import Padding, Sizes, integers
-from numcol.interop import handles, routing
-from numcol.ops.conv.operation import FORWARD, GRAD_IMAGE, GRAD_WEIGHT, TRANSPOSE
-from numcol.runtime import arrays, conv_calls, transfer
-from numcol.runtime.conv_layer import Layer
+from numcol.core.errors import check_choice
+from numcol.core.window import Padding, Sizes, checked_window, integers
+from numcol.interop import handles, pickles, routing
+from numcol.ops.conv import operation
+from numcol.ops.conv.spec import (
+    ConvSpec,
+    GradImageSpec,
+    GradWeightSpec,
+    Options,
+    TransposeSpec,
+    as_epilogue,
+    as_operands,
+    as_options,
+)
+from numcol.runtime import arrays, dispatch, selector, transfer
+from numcol.runtime.workspace import Weights
 
 
-def _convolve(*arguments: Any) -> Any:
-    try:
-        return conv_calls.convolve(*arguments)
-    except (Lazy, Tracked) as refusal:
-        return routing.convolve(refusal, *arguments)
-
-
+@routing.public(autocast=("image", "weight", "bias"))
 def conv(
     image: Any,
     weight: Any,
@@ -101,17 +104,11 @@ def conv(
     >>> conv(image, np.float32([[-1]]), epilogue=lambda value, limit: max(value, limit), operands=(-2,))[0]
     array([-1., -2., -2.], dtype=float32)
     """
-    if routing.is_observed(image, weight, bias, out, True):
-        return routing.observed(
-            conv, image, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups,
-            layout=layout, weight_layout=weight_layout, pad_mode=pad_mode, flip=flip, epilogue=epilogue,
-            operands=operands, compute_dtype=compute_dtype, fastmath=fastmath, dtype=dtype, out=out,
-            backend=backend,
-        )  # fmt: skip
-    options = conv_calls.options(
+    options = as_options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
-    return _convolve(FORWARD, (image, weight, bias), operands, options, None, epilogue, dtype, out, backend)
+    spec, given = ConvSpec(options, as_epilogue(epilogue)), (image, weight, bias, *as_operands(operands))
+    return routing.call(operation.Conv, spec, given, dtype, out, backend)
 
 
 class Conv:
@@ -147,74 +144,99 @@ class Conv:
         backend: str | None = None,
     ) -> None:
         if routing.is_compiling():  # the weights must be real, to be copied
-            routing.observed(
+            routing.outside_graph(
                 Conv.__init__, self, weight, bias, stride=stride, padding=padding, dilation=dilation,
                 groups=groups, layout=layout, weight_layout=weight_layout, pad_mode=pad_mode, flip=flip,
                 epilogue=epilogue, compute_dtype=compute_dtype, fastmath=fastmath, dtype=dtype,
                 backend=backend,
             )  # fmt: skip
             return
-        self._options = conv_calls.options(
+        options = as_options(
             stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
         )
-        conv_calls.check_early(self._options, dtype, backend)
-        self._epilogue, self._dtype, self._backend = epilogue, dtype, backend
-        self._parameters = [conv_calls.kept(arrays.read(weight, "weight"), "weight")]
-        if bias is not None:
-            self._parameters.append(conv_calls.kept(conv_calls.read(bias, "bias"), "bias"))
-        self._start_layer()
-
-    def _start_layer(self) -> None:
-        self._layer = Layer(self._parameters, self._options, self._epilogue, self._dtype, self._backend)
-        self._handle = handles.issue(self)
-        self._autocast: dict[str, Conv] = {}
-
-    def _cast_to(self, dtype: str) -> "Conv":
-        """A twin that shares the weights, and rounds both inputs and the result to `dtype`."""
-        if dtype not in self._autocast:
-            twin = object.__new__(type(self))
-            rounding = self._options.rounding or (None if dtype == "float32" else dtype)
-            vars(twin).update(vars(self), _options=self._options._replace(rounding=rounding), _dtype=dtype)
-            twin._start_layer()
-            self._autocast[dtype] = twin
-        return self._autocast[dtype]
+        checked_window(1, *options[:3])  # what can be told before there is an image
+        check_choice("pad_mode", pad_mode, indexmath.BORDERS)
+        if dtype is not None:
+            dtypes.check_summable("dtype", dtype := dtypes.as_dtype(dtype))
+        if backend is not None:
+            check_choice("backend", backend, selector.CHOICES)
+        self._layer = _Layer(
+            _private(weight, "weight"), _private(bias, "bias"), options, epilogue, dtype, backend
+        )
 
     def __call__(self, image: Any, *operands: Any, out: Any = None) -> Any:
         """Convolves an image, as `conv` does."""
-        # Even asking would show in a tiny layer's time.
-        may_be_observed = type(image) is not ndarray or "torch._dynamo" in modules
-        if may_be_observed and routing.is_observed(image, None, None, out, True):
-            return routing.observed(_call_layer, image, handle=self._handle, operands=operands, out=out)
-        try:
-            return self._layer.call(image, operands, out)
-        except Lazy as refusal:
-            return routing.convolve(
-                refusal, FORWARD, (image, *self._parameters), operands, self._options, None, self._epilogue,
-                self._dtype, out, self._backend,
-            )  # fmt: skip
+        layer = self._layer
+        if routing.may_be_intercepted((image,), True):
+            return _call_layer(image, handle=layer.handle, operands=operands, out=out)
+        return layer.call(image, operands, out)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Addresses mean nothing to another process."""
-        kept = [
-            (transfer.to_numpy(value), value.device) if isinstance(value, arrays.Array) else (value, None)
-            for value in self._parameters
-        ]
-        return vars(self) | {"_parameters": kept, "_layer": None, "_handle": None, "_autocast": None}
+    def __getstate__(self) -> tuple[dict[str, Any], int, dict[str, Any]]:
+        """The constructor's arguments, the weights' device, and any attributes of the user's."""
+        layer = self._layer
+        weight, bias = (
+            transfer.to_numpy(each) if type(each) is Weights else each for each in layer.parameters
+        )
+        given = {
+            "weight": weight,
+            "bias": bias,
+            "epilogue": layer.epilogue,
+            "dtype": layer.dtype,
+            "backend": layer.backend,
+        }
+        attributes = {name: value for name, value in vars(self).items() if name != "_layer"}
+        return given | layer.options._asdict(), layer.parameters[0].device, attributes
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        kept = [
-            value if device is None else transfer.copied(arrays.read(value, "weight"), device)
-            for value, device in state["_parameters"]
-        ]
-        vars(self).update(state, _parameters=kept)
-        self._start_layer()
+    def __setstate__(self, state: Any) -> None:
+        arguments, device, attributes = pickles.conv_state(state)
+        placed: dict[str, Any] = {
+            name: transfer.copied(arrays.read(arguments[name], name), device)
+            for name in ("weight", "bias")
+            if getattr(arguments[name], "ndim", 0)
+        }
+        Conv.__init__(self, **arguments | placed)
+        vars(self).update(attributes)
 
 
-def _call_layer(image: Any, *, handle: str, operands: tuple[Any, ...], out: Any) -> Any:
+def _private(value: Any, name: str) -> Any:
+    if name == "bias" and dispatch.is_number(value):
+        return copy.copy(value)
+    array = arrays.read(value, name)
+    return Weights(array, name, array.device)
+
+
+class _Layer:
+    """What a `Conv` holds."""
+
+    def __init__(
+        self, weight: Weights, bias: Any, options: Options, epilogue: Any, dtype: Any, backend: Any
+    ) -> None:
+        self.parameters, self.options, self.epilogue = (weight, bias), options, epilogue
+        self.dtype, self.backend, self.handle = dtype, backend, handles.issue(self)
+        # A function is looked at in every call, since what it captures may change.
+        self._spec = None if callable(epilogue) else ConvSpec(options, as_epilogue(epilogue))
+
+    def call(self, image: Any, operands: Any, out: Any, autocast: str | None = None) -> Any:
+        spec, dtype = self._spec or ConvSpec(self.options, as_epilogue(self.epilogue)), self.dtype
+        if (
+            autocast
+            and dtype is None
+            and dtypes.is_float(own := self.parameters[0].dtype)
+            and own != dtypes.FLOAT64
+        ):
+            rounding = self.options.compute_dtype or (None if autocast == "float32" else autocast)
+            spec, dtype = ConvSpec(self.options._replace(compute_dtype=rounding), spec.epilogue), autocast
+        given = (image, *self.parameters, *as_operands(operands))
+        return routing.call(operation.Conv, spec, given, dtype, out, self.backend)
+
+
+@routing.public(autocast=("image",))
+def _call_layer(image: Any, *, handle: str, operands: Any, out: Any, autocast: str | None = None) -> Any:
     """A call of a `Conv`, with arguments that PyTorch's graphs can hold."""
-    return Conv.__call__(handles.find(handle), image, *operands, out=out)
+    return handles.find(handle).call(image, operands, out, autocast)
 
 
+@routing.public(autocast=("image", "weight", "bias"))
 def conv_transpose(
     image: Any,
     weight: Any,
@@ -264,22 +286,16 @@ def conv_transpose(
     >>> conv_transpose(np.float32([1, 2, 3]), np.float32([1, 10]), stride=2).tolist()
     [1.0, 10.0, 2.0, 20.0, 3.0, 30.0]
     """
-    if routing.is_observed(image, weight, bias, out, True):
-        return routing.observed(
-            conv_transpose, image, weight, bias, output_padding=output_padding, stride=stride,
-            padding=padding, dilation=dilation, groups=groups, layout=layout, weight_layout=weight_layout,
-            pad_mode=pad_mode, flip=flip, epilogue=epilogue, operands=operands, compute_dtype=compute_dtype,
-            fastmath=fastmath, dtype=dtype, out=out, backend=backend,
-        )  # fmt: skip
-    options = conv_calls.options(
+    options = as_options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
-    extra = integers("output_padding", output_padding, 0)
-    return _convolve(
-        TRANSPOSE, (image, weight, bias), operands, options, extra, epilogue, dtype, out, backend
+    spec = TransposeSpec(options, as_epilogue(epilogue), integers("output_padding", output_padding, 0))
+    return routing.call(
+        operation.Transpose, spec, (image, weight, bias, *as_operands(operands)), dtype, out, backend
     )
 
 
+@routing.public(autocast=("grad", "weight"))
 def conv_grad_image(
     grad: Any,
     weight: Any,
@@ -320,19 +336,14 @@ def conv_grad_image(
     >>> conv_grad_image(np.float32([1, 1, 1]), np.float32([1, 10]), (4,)).tolist()
     [1.0, 11.0, 11.0, 10.0]
     """
-    if routing.is_observed(grad, weight, None, out, True):
-        return routing.observed(
-            conv_grad_image, grad, weight, image_shape=image_shape, stride=stride, padding=padding,
-            dilation=dilation, groups=groups, layout=layout, weight_layout=weight_layout, pad_mode=pad_mode,
-            flip=flip, compute_dtype=compute_dtype, fastmath=fastmath, dtype=dtype, out=out, backend=backend,
-        )  # fmt: skip
-    options = conv_calls.options(
+    options = as_options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
-    shape = whole_shape("image_shape", image_shape)
-    return _convolve(GRAD_IMAGE, (grad, weight, None), (), options, shape, None, dtype, out, backend)
+    spec = GradImageSpec(whole_shape("image_shape", image_shape), options)
+    return routing.call(operation.GradImage, spec, (grad, weight), dtype, out, backend)
 
 
+@routing.public(autocast=("grad", "image"))
 def conv_grad_weight(
     grad: Any,
     image: Any,
@@ -373,14 +384,8 @@ def conv_grad_weight(
     >>> conv_grad_weight(np.float32([1, 1, 1]), np.float32([1, 2, 3, 4]), (2,)).tolist()
     [6.0, 9.0]
     """
-    if routing.is_observed(grad, image, None, out, True):
-        return routing.observed(
-            conv_grad_weight, grad, image, weight_shape=weight_shape, stride=stride, padding=padding,
-            dilation=dilation, groups=groups, layout=layout, weight_layout=weight_layout, pad_mode=pad_mode,
-            flip=flip, compute_dtype=compute_dtype, fastmath=fastmath, dtype=dtype, out=out, backend=backend,
-        )  # fmt: skip
-    options = conv_calls.options(
+    options = as_options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
-    shape = whole_shape("weight_shape", weight_shape)
-    return _convolve(GRAD_WEIGHT, (grad, image, None), (), options, shape, None, dtype, out, backend)
+    spec = GradWeightSpec(whole_shape("weight_shape", weight_shape), options)
+    return routing.call(operation.GradWeight, spec, (grad, image), dtype, out, backend)

@@ -1,31 +1,30 @@
 """map_patches: the public function."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from numcol.core import dtypes, floors
 from numcol.core.arguments import check_flag, check_options
 from numcol.core.errors import check_choice
-from numcol.core.window import Padding, Sizes, Window, integer, integers
+from numcol.core.window import Padding, Sizes, checked_window, integer, integers
 from numcol.interop import routing
 from numcol.ops.columns import weights as tapers
-from numcol.ops.columns.geometry import Geometry
+from numcol.ops.columns.geometry import Windows
 from numcol.runtime import arrays
-from numcol.tiling import progress as bars
+from numcol.window import Window, window_spec
 
 
-def _window(kernel_size: Any, stride: Any, padding: Any) -> Window:
+def _window(kernel_size: Any, stride: Any, padding: Any) -> tuple[Any, ...]:
     if isinstance(kernel_size, Window):
         if stride is not None or not (isinstance(padding, str) and padding == "cover"):
             raise ValueError("stride or padding was given beside a Window, which has its own: set it there")
-        return kernel_size
+        return window_spec(kernel_size, 1, 0, 1)
     kernel = integers("kernel_size", kernel_size, 1)
     if stride is None:
         stride = (
             max(1, kernel // 2) if isinstance(kernel, int) else tuple(max(1, size // 2) for size in kernel)
         )
-    return Window(kernel, stride=stride, padding=padding)
+    return checked_window(kernel, stride, padding, 1)
 
 
 def map_patches(
@@ -86,7 +85,7 @@ def map_patches(
     (10, 14)
     """
     if routing.is_compiling():  # its loop over batches is no graph
-        return routing.observed(
+        return routing.outside_graph(
             map_patches, func, image, kernel_size, stride=stride, padding=padding, layout=layout,
             pad_mode=pad_mode, weights=weights, batch_size=batch_size, dtype=dtype, out=out,
             progress=progress, backend=backend,
@@ -103,27 +102,13 @@ def map_patches(
         check_flag("progress", progress)
     if dtype is not None:
         dtypes.check_summable("dtype", dtype := dtypes.as_dtype(dtype))
-    if arrays.is_dask(image):
-        floors.require("dask")
-        from numcol.interop import dask
+    windows = Windows._make((*window, layout, None, pad_mode, False))
+    # Both come with the CPU's kernels, which `import numcol` does without.
+    if not arrays.is_dask(image):
+        from numcol.tiling import job
 
-        dask.outline(image, "image", out)
-        return dask.map_patches(
-            map_patches, func, image, window, layout, pad_mode, weights, batch_size, dtype, backend
-        )
+        return job.map_patches(func, image, windows, weights, batch_size, dtype, out, progress, backend)
+    floors.require("dask")
+    from numcol.tiling import lazy
 
-    source, target = arrays.view(image, "image"), None if out is None else arrays.view(out, "out")
-    dtypes.check_movable("image", source.dtype)
-    if target is not None:
-        dtypes.check_summable("out", dtypes.native(target.dtype))
-    from numcol.tiling.job import Job  # with the CPU's kernels, which `import numcol` does without
-
-    job = Job(
-        func, source, Geometry(source.shape, window, layout, None, pad_mode, False), batch_size, backend
-    )
-    with bars.bar(math.prod(job.counts), progress) as bar:
-        result = job.run(weights, dtype, target, bar.update)
-    if out is None:
-        return result.library.export(result)
-    result.library.mark_written(result)
-    return out
+    return lazy.map_patches(func, image, windows, weights, batch_size, dtype, out, backend)

@@ -12,8 +12,9 @@ import numpy as np
 
 from numcol.core import dtypes, indexmath
 from numcol.core.layout import check_pattern, parse_layout, spatial_letters
-from numcol.core.window import Sizes, Window, WindowDim, as_window, integer, integers, window_dims_over
+from numcol.core.window import Sizes, WindowDim, integer, integers
 from numcol.runtime import arrays, transfer
+from numcol.window import Window, window_dims_over
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -198,6 +199,10 @@ def _colour_layouts(shape: tuple[int, ...]) -> list[str]:
     return [name for name in ("HWC", "CHW") if len(shape) == 3 and shape[name.index("C")] in _CHANNEL_COUNTS]
 
 
+def _as_window(window: Sizes | Window) -> Window:
+    return window if isinstance(window, Window) else Window(window)
+
+
 def _on_host(name: str, array: Any) -> np.ndarray:
     return transfer.to_numpy(arrays.read(array.detach() if arrays.is_tensor(array) else array, name))
 
@@ -254,7 +259,7 @@ def windows(
     ['window 0', 'window 1', 'window 19', 'first taps']
     """
     levels = _background(image_size) if getattr(image_size, "ndim", 0) > 1 else None
-    dims = _dims(image_size if levels is None else levels.shape[:2], as_window(window, 1, 0, 1))
+    dims = _dims(image_size if levels is None else levels.shape[:2], _as_window(window))
     counts = [dim.windows for dim in dims]
     shown = _shown(show, math.prod(counts), _MOST_ROWS - 1 if len(dims) == 1 else 2)
     ax = _axes(ax)
@@ -311,7 +316,7 @@ def coverage(image_size: Sizes, window: Sizes | Window, *, ax: Axes | None = Non
     >>> coverage((6, 7), Window(3, stride=2)).get_title()
     'taps per pixel: 0 to 4'
     """
-    window = as_window(window, 1, 0, 1)
+    window = _as_window(window)
     _dims(image_size, window)
     counts = window.coverage(image_size)
     ax = _axes(ax)

@@ -10,7 +10,7 @@ import pytest
 
 import numcol
 from numcol.cuda import simulator
-from numcol.runtime import conv_calls
+from numcol.runtime import call
 from tests.support import conv_reference
 from tests.support.cases import Guarded, assert_same_values, whole_numbers
 from tests.support.conv_problems import Problem, draw
@@ -84,7 +84,7 @@ def test_a_repeated_call_is_not_checked_again(rng, monkeypatch):
             for _ in range(3):
                 image, more = whole_numbers(rng, LAYER.image_shape), whole_numbers(rng, LAYER.result_shape)
                 assert_same_values(layer(image, more, out=out), expected(LAYER, image, weight, bias) + more)
-                patch.setattr(conv_calls, "checked", None)
+                patch.setattr(call, "checked", None)
 
 
 def test_what_can_differ_between_like_calls_is_seen():

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from numcol.interop.torch import (
-    columns,
-    convolution,
-    opaque,  # noqa: F401 (a saved graph may name its operator)
-)
+from numcol.interop.torch import opaque  # noqa: F401 (a saved graph may name its operator)
+from numcol.interop.torch.operators import operator_of
+from numcol.ops.columns.operation import Col2im, Im2col
+from numcol.ops.conv.operation import Conv
 
 __all__ = ["Fold", "Unfold", "conv1d", "conv2d", "conv3d", "fold", "unfold"]
 
 Tensor = Any
 _Proxy = torch.fx.Proxy
 Sizes = int | Sequence[int]
+_im2col, _col2im, _convolve = map(operator_of, (Im2col, Col2im, Conv))
 _SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
 
 
@@ -101,7 +101,7 @@ def unfold(
     rank = _rank(ndim - 2 if ndim > 3 else ndim - 1, kernel_size, dilation, padding, stride)
     batched = _is_batched("input", input, rank + 2)
     windows = _windows(rank, kernel_size, dilation, padding, stride, backend)
-    cols = columns.im2col(input if batched else input.unsqueeze(0), 0, *windows)
+    cols = _im2col(input if batched else input.unsqueeze(0), 0, *windows)
     return cols if batched else cols.squeeze(0)
 
 
@@ -146,7 +146,7 @@ def fold(
     shape = cols.shape[0], cols.shape[1] // taps, *_each("output_size", output_size, rank)
     if torch.jit.is_tracing():  # which makes tensors of sizes
         shape = tuple(map(int, shape))
-    image = columns.col2im(cols, shape, "sum", *windows)
+    image = _col2im(cols, shape, "sum", *windows)
     return image if batched else image.squeeze(0)
 
 
@@ -249,7 +249,7 @@ def _conv(
     weight_last = _has_channels_last(weight)
     last = weight_last or _has_channels_last(image)
     layouts = f"N{spatial}C" if last else f"NC{spatial}", f"O{spatial}I" if weight_last else f"OI{spatial}"
-    result = convolution.conv(
+    result = _convolve(
         image.movedim(1, -1) if last else image, weight.movedim(1, -1) if weight_last else weight, bias,
         *steps, groups, *layouts, "constant", False, None, False, backend,
     )  # fmt: skip

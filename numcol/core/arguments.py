@@ -1,5 +1,9 @@
 """The checks that public functions make at every call, so that their arguments can key a cache."""
 
+import functools
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -7,9 +11,8 @@ import numpy as np
 from numcol.core import indexmath
 from numcol.core.errors import check_choice
 from numcol.core.layout import check_pattern
-from numcol.core.window import Window, as_window, integers
+from numcol.core.window import Shape, integers
 
-WindowKey = Window | tuple[Any, Any, Any, Any]
 _MOST_AXES = 9  # six spatial ones, with N, G and C
 
 
@@ -21,17 +24,6 @@ def is_plain(value: Any) -> bool:
         if type(entry) is not int and not is_plain(entry):
             return False
     return True
-
-
-def window_key(kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> WindowKey:
-    key = kernel_size, stride, padding, dilation
-    if type(kernel_size) is type(stride) is type(padding) is type(dilation) is int or is_plain(key):
-        return key
-    return as_window(*key)
-
-
-def keyed_window(key: WindowKey) -> Window:
-    return key if isinstance(key, Window) else as_window(*key)
 
 
 def check_options(layout: Any, order: Any, pad_mode: Any, flip: Any) -> None:
@@ -50,12 +42,62 @@ def check_flag(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be True or False; got {value!r}")
 
 
-def whole_shape(name: str, shape: Any) -> tuple[int, ...]:
+def is_symbol(value: Any) -> bool:
+    """Whether it is a tracer's stand-in for a number, such as the size of a dynamic axis."""
+    return type(value).__name__ in ("SymInt", "SymFloat")
+
+
+def fixed(value: Any) -> Any:
+    """A symbol's present value. The tracer's graph then holds for that value alone."""
+    if not is_symbol(value):
+        return value
+    return int(value) if type(value).__name__ == "SymInt" else float(value)
+
+
+def whole_shape(name: str, shape: Any) -> Shape:
+    """Its symbols stay symbols."""
     if type(shape) is tuple and shape:
         for size in shape:
             if type(size) is not int or size < 0:
                 break
         else:
             return shape
+    if isinstance(shape, tuple | list) and any(map(is_symbol, shape)):
+        known = whole_shape(name, [1 if is_symbol(size) else size for size in shape])
+        return tuple(size if is_symbol(size) else plain for size, plain in zip(shape, known, strict=True))
+    if is_symbol(shape):
+        return (shape,)
     sizes = integers(name, shape, 0, _MOST_AXES)
     return sizes if isinstance(sizes, tuple) else (sizes,)
+
+
+@dataclass(frozen=True)
+class ExactNumber:
+    """Equals only a number of the same type and bits: to a cache, -0.0 is not 0.0 and a NaN is itself."""
+
+    value: Any = field(compare=False)
+    identity: tuple[type, str | bytes]
+
+
+Number = int | ExactNumber
+
+
+def as_number(name: str, value: Any) -> Number:
+    if type(value) is int:
+        return value
+    if isinstance(value, np.generic):
+        return ExactNumber(value, (type(value), value.tobytes()))
+    number = value.item() if getattr(value, "ndim", None) == 0 else fixed(value)
+    if not isinstance(number, numbers.Complex):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    return ExactNumber(
+        number, (type(number), repr(number) if number == number else np.array(number).tobytes())
+    )
+
+
+def value_of(number: Number) -> Any:
+    return number.value if isinstance(number, ExactNumber) else number
+
+
+# For what is kept of each distinct call: the layers of a few networks and their gradients, at a few sizes.
+recent: Callable[[Any], Any] = functools.lru_cache(maxsize=512)

@@ -1,18 +1,10 @@
-"""The package's own exceptions, and the check that every named option shares."""
+"""The package's own exception, and the check that every named option shares."""
 
 from collections.abc import Collection
 
 
 class BackendError(RuntimeError):
     """A backend that was asked for cannot run here. The message says why, and what to install."""
-
-
-class Tracked(ValueError):
-    """PyTorch is tracking a tensor, so it is no plain memory. A caller that can, differentiates it."""
-
-
-class Lazy(TypeError):
-    """A Dask collection has no memory to read. A caller that can, gives a lazy result."""
 
 
 def on_amd(name: str, remedy: str) -> BackendError:

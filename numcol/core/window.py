@@ -1,8 +1,7 @@
-"""The window: its arguments, checked once, and the geometry that follows from them."""
+"""A window's arguments, and how it slides along each axis of an image."""
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -12,10 +11,15 @@ from numcol.core.errors import check_choice
 
 Sizes = SupportsIndex | Sequence[SupportsIndex] | np.ndarray
 Padding = str | SupportsIndex | Sequence[SupportsIndex | Sequence[SupportsIndex]] | np.ndarray
+# The same once checked, and fit to key a cache.
+Steps = int | tuple[int, ...]
+Pads = str | int | tuple[int | tuple[int, int], ...]
+Shape = tuple[int, ...]
 
 MAX_RANK = 6
 # Kernels add a few places together and double a size; from here they cannot overflow 64 bits.
 MAX_LENGTH = 2**60
+_LONG_STEP = 2**31
 PADDING_NAMES = ("valid", "same", "same_lower", "full", "cover")
 
 
@@ -85,8 +89,17 @@ def _named_pads(name: str, size: int, stride: int, span: int) -> tuple[int, int]
     return (less, more) if name == "same" else (more, less)
 
 
+class WindowSpec(NamedTuple):
+    """A window's arguments, for an image of any size."""
+
+    kernel_size: Steps
+    stride: Steps
+    padding: Pads
+    dilation: Steps
+
+
 class WindowDim(NamedTuple):
-    """A window's course along one axis of one image."""
+    """A window dimension: how a window slides along one axis of one image."""
 
     size: int
     kernel: int
@@ -115,123 +128,37 @@ def _window_dim(axis: int, size: int, kernel: int, stride: int, dilation: int, p
     return WindowDim(size, kernel, stride, dilation, before, after, windows)
 
 
-@dataclass(frozen=True, init=False)
-class Window:
-    """A sliding window. It is frozen and hashable, and can stand in for any ``kernel_size``.
-
-    In a notebook with Matplotlib, a window of one or two axes draws itself.
-
-    Parameters
-    ----------
-    kernel_size, stride, dilation : int or sequence of int
-        Positive; one for all spatial axes, or one for each.
-    padding : int, sequence or str
-        One integer; an integer or ``(before, after)`` for each axis; or ``"valid"``, ``"same"``,
-        ``"same_lower"``, ``"full"`` or ``"cover"``.
-
-    Examples
-    --------
-    >>> window = Window(3, stride=2, padding="same")
-    >>> window.output_size((5, 6)), window.pads((5, 6))
-    ((3, 3), ((1, 1), (0, 1)))
-    >>> window.coverage((5,))
-    array([1, 2, 1, 2, 1])
-    """
-
-    kernel_size: int | tuple[int, ...]
-    stride: int | tuple[int, ...]
-    padding: str | int | tuple[int | tuple[int, int], ...]
-    dilation: int | tuple[int, ...]
-
-    def __init__(
-        self, kernel_size: Sizes, *, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1
-    ) -> None:
-        kernel = integers("kernel_size", kernel_size, 1)
-        steps = {"stride": integers("stride", stride, 1), "dilation": integers("dilation", dilation, 1)}
-        pads = _padding(padding)
-        if isinstance(kernel, tuple):  # the rank is known, so equal windows can get equal fields
-            steps = {name: per_axis(name, step, len(kernel)) for name, step in steps.items()}
-            pads = pads if isinstance(pads, str) else _padding_per_axis(pads, len(kernel))
-        self.__dict__.update(kernel_size=kernel, padding=pads, **steps)
-
-    def output_size(self, image_size: Sizes) -> tuple[int, ...]:
-        """The number of windows along each axis. `image_size` holds the spatial sizes alone."""
-        return tuple(dim.windows for dim in window_dims_over(self, image_size))
-
-    def pads(self, image_size: Sizes) -> tuple[tuple[int, int], ...]:
-        """The padding of each axis, as ``(before, after)``."""
-        return tuple((dim.before, dim.after) for dim in window_dims_over(self, image_size))
-
-    def coverage(self, image_size: Sizes) -> np.ndarray:
-        """How many taps land on each pixel: an int64 array of shape `image_size`."""
-        dims = window_dims_over(self, image_size)
-        counts = np.ones([dim.size for dim in dims], np.int64)
-        for axis, dim in enumerate(dims):
-            np.moveaxis(counts, axis, -1)[...] *= _axis_coverage(dim)
-        return counts
+def checked_window(kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> WindowSpec:
+    kernel: Any = integers("kernel_size", kernel_size, 1)
+    steps = {"stride": integers("stride", stride, 1), "dilation": integers("dilation", dilation, 1)}
+    pads = _padding(padding)
+    if isinstance(kernel, tuple):  # the rank is known, so equal windows can get equal fields
+        steps = {name: per_axis(name, step, len(kernel)) for name, step in steps.items()}
+        pads = pads if isinstance(pads, str) else _padding_per_axis(pads, len(kernel))
+    return WindowSpec(kernel, steps["stride"], pads, steps["dilation"])
 
 
-def _axis_coverage(dim: WindowDim) -> np.ndarray:
-    counts = np.zeros(dim.size, np.int64)
-    # Windows and taps play the same part, so loop over whichever are fewer.
-    (few, jump), (many, step) = sorted([(dim.windows, dim.stride), (dim.kernel, dim.dilation)])
-    for index in range(*indexmath.steps_within(-dim.before, jump, -(many - 1) * step, dim.size, few)):
-        start = index * jump - dim.before
-        first, stop = indexmath.steps_within(start, step, 0, dim.size, many)
-        if first < stop:
-            counts[start + first * step : start + stop * step : step] += 1
-    return counts
-
-
-def window_dims(window: Window, sizes: tuple[int, ...]) -> tuple[WindowDim, ...]:
-    """Lays a window over an image's spatial sizes."""
+def window_dims(window: WindowSpec, sizes: tuple[int, ...]) -> tuple[WindowDim, ...]:
+    """Lays a checked window over an image's spatial sizes."""
     rank = len(sizes)
     steps = [per_axis(name, getattr(window, name), rank) for name in ("kernel_size", "stride", "dilation")]
     return tuple(map(_window_dim, range(rank), sizes, *steps, _padding_per_axis(window.padding, rank)))
 
 
-def window_dims_over(window: Window, image_size: Sizes) -> tuple[WindowDim, ...]:
-    """The same for sizes as a user gives them."""
-    sizes = integers("image_size", image_size, 0)
-    rank = len(window.kernel_size) if isinstance(window.kernel_size, tuple) else None
-    return window_dims(window, per_axis("image_size", sizes, rank or np.size(sizes)))
+def explicit_window(dims: Sequence[WindowDim], padded: bool = True) -> WindowSpec:
+    """The window of those dimensions, in numbers for each axis. Unless `padded`, without its padding."""
+    _, kernel, stride, dilation, *_ = zip(*dims, strict=True)
+    pads = tuple((int(dim.before), int(dim.after)) if padded else (0, 0) for dim in dims)
+    return WindowSpec(kernel, stride, pads, dilation)
 
 
-def as_window(kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
-    if not isinstance(kernel_size, Window):
-        return Window(kernel_size, stride=stride, padding=padding, dilation=dilation)
-    for name, value, default in ("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1):
-        if type(value) is not int or value != default:
-            raise ValueError(f"{name}={value!r} was given beside a Window, which has its own: set it there")
-    return kernel_size
-
-
-def output_size(
-    size: SupportsIndex,
-    kernel_size: Sizes | Window,
-    *,
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    dilation: Sizes = 1,
-) -> int:
-    """The number of windows along one axis. `padding` is an integer, ``(before, after)`` or a name.
-
-    Examples
-    --------
-    >>> output_size(224, 7, stride=2, padding=3)
-    112
-    """
-    return window_dims(as_window(kernel_size, stride, padding, dilation), (integer("size", size, 0),))[
-        0
-    ].windows
-
-
-def euclid_gcd(a: SupportsIndex, b: SupportsIndex) -> tuple[int, int, int]:
-    """The greatest common divisor with Bezout's coefficients: ``(g, p, q)`` with ``a*p + b*q == g``.
-
-    Examples
-    --------
-    >>> euclid_gcd(6, 4)
-    (2, 1, -1)
-    """
-    return indexmath.bezout(integer("a", a), integer("b", b))
+def without_idle_steps(dim: WindowDim) -> WindowDim:
+    """Shortens a huge step that is never taken, and refuses steps whose arithmetic would overflow."""
+    if dim.windows == 1 and dim.stride >= _LONG_STEP:
+        dim = dim._replace(stride=1)
+    if dim.kernel == 1 and dim.dilation >= _LONG_STEP:
+        dim = dim._replace(dilation=1)
+    steps = indexmath.lattice(dim.stride, dim.dilation)
+    if steps.period * max(steps.inverse, dim.dilation) > MAX_LENGTH:
+        raise ValueError(f"stride {dim.stride} with dilation {dim.dilation} is too large to index")
+    return dim

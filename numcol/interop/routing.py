@@ -1,119 +1,107 @@
-"""Calls on arrays that are no plain memory: Dask's get a lazy result, and tracked tensors a derivative.
+"""Looks at the kind of a call's first array, and takes the call to that library's route.
 
-Reading such an array raises `Lazy` or `Tracked`, so an ordinary call pays nothing for this. PyTorch's
-tracers, modes and transforms leave no mark on the arrays, so a call first asks `is_observed`.
+Dask arrays get a lazy result, and tensors that PyTorch watches get an operator. All else goes straight to the
+dispatcher.
 """
 
-import sys
-from collections.abc import Callable
-from typing import Any
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from sys import modules
+from typing import Any, TypeVar
 
-from numcol.core import floors
-from numcol.core.arguments import WindowKey, keyed_window
-from numcol.core.errors import Lazy
-from numcol.jit import epilogue
-from numcol.ops.conv.geometry import Options
-from numcol.ops.conv.operation import FORWARD
-from numcol.runtime import arrays, column_calls
+import numpy as np
 
-Four = tuple[Any, Any, Any, Any]
-_checks: dict[type, Callable[..., bool] | None] = {}
+from numcol.core import dtypes, floors
+from numcol.ops.operation import Operation
+from numcol.runtime import arrays, dispatch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _Routes(dict[type, Callable[..., Any]]):
+    """By an array's class. A library is imported only once one of its arrays has been seen."""
+
+    def __missing__(self, kind: type) -> Callable[..., Any]:
+        route: Callable[..., Any] = dispatch.run
+        for library, base, ours in ("torch", "Tensor", "torch.route"), ("dask.array", "Array", "dask.route"):
+            if issubclass(kind, getattr(modules.get(library), base, ())):
+                floors.require(library.partition(".")[0])
+                route = importlib.import_module(f"numcol.interop.{ours}").call
+        return self.setdefault(kind, route)
+
+
+_routes = _Routes()
+
+
+def call(
+    kind: type[Operation],
+    spec: Any,
+    given: Sequence[Any],
+    dtype: Any = None,
+    out: Any = None,
+    backend: Any = None,
+) -> Any:
+    """What every public function ends in. `given` has the inputs as the user passed them."""
+    return _routes[type(given[0])](
+        kind, spec, given, dtype if dtype is None else dtypes.as_dtype(dtype), out, backend
+    )
 
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is tracing this call. It traces NumPy's arrays too."""
-    try:
-        return sys.modules["torch"].compiler.is_dynamo_compiling()
-    except (KeyError, AttributeError):
-        return False
+    return "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()
 
 
-def _check_for(first: Any) -> Callable[..., bool] | None:
-    if not (arrays.is_tensor(first) or isinstance(first, getattr(sys.modules.get("torch.fx"), "Proxy", ()))):
-        return None
-    from numcol.interop.torch.observers import is_observed
+def outside_graph(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """While `is_compiling`: breaks the graph, and makes an ordinary call."""
+    from numcol.interop.torch import compiled
 
-    return is_observed
+    return compiled.outside(function, arguments, options)
 
 
-def is_observed(first: Any, second: Any, third: Any, out: Any, autocasts: bool) -> bool:
-    """Whether PyTorch must see a call with these arrays. If so, `observed` makes it."""
-    if "torch._dynamo" in sys.modules and is_compiling():
+class _Interceptors(dict[type, Any]):
+    def __missing__(self, kind: type) -> Any:
+        bases = getattr(modules.get("torch"), "Tensor", ()), getattr(modules.get("torch.fx"), "Proxy", ())
+        found = (
+            importlib.import_module("numcol.interop.torch.route").is_intercepted
+            if issubclass(kind, bases)
+            else None
+        )
+        return self.setdefault(kind, found)
+
+
+_interceptors = _Interceptors({np.ndarray: None, arrays.Array: None})
+
+
+def may_be_intercepted(values: tuple[Any, ...], autocasts: bool) -> bool:
+    """Whether `torch.compile`, a `__torch_function__` or autocast may want to see such a call."""
+    if "torch._dynamo" in modules and is_compiling():
         return True
-    try:
-        check = _checks[type(first)]
-    except KeyError:
-        check = _checks[type(first)] = _check_for(first)
-    return check is not None and check(first, second, third, out, autocasts)
+    check = _interceptors[type(values[0])]
+    return check is not None and check(values, autocasts)
 
 
-def observed(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """`function` is the public one, which may be called again once an observer has stepped aside."""
-    if is_compiling():
-        from numcol.interop.torch import compiled
+def public(autocast: tuple[str, ...] = ()) -> Callable[[Function], Function]:
+    """Lets PyTorch treat a function as one of its own. `autocast` names the arguments that it casts."""
 
-        return compiled.call(function, arguments, options)
-    from numcol.interop.torch import interception
+    def decorate(body: Any) -> Any:
+        names, autocasts = body.__code__.co_varnames[: body.__code__.co_argcount], bool(autocast)
 
-    return interception.call(function, arguments, options)
+        def function(*arguments: Any, **options: Any) -> Any:
+            if "torch._dynamo" in modules and is_compiling():
+                from numcol.interop.torch import compiled
 
+                return compiled.call(function, names, arguments, options)
+            check = _interceptors[type(arguments[0] if arguments else options.get(names[0]))]
+            if check is not None and check((*arguments, *options.values()), autocasts):
+                from numcol.interop.torch import interception
 
-def _taker(refusal: Exception, first: Any, can_defer: bool, can_differentiate: bool) -> Any:
-    """The module that takes the call. The refusal stands unless the first argument is of its library."""
-    if isinstance(refusal, Lazy):
-        if can_defer and arrays.is_dask(first):
-            floors.require("dask")
-            from numcol.interop import dask
+                return interception.call(function, names, autocast, arguments, options)
+            return body(*arguments, **options)
 
-            return dask
-    elif can_differentiate and arrays.is_tensor(first):
-        from numcol.interop.torch import tracked
+        # `torch.compile` keeps its graphs by code object, and only so many for each.
+        function.__code__ = function.__code__.replace(co_name=body.__name__)
+        return functools.wraps(body)(function)
 
-        return tracked
-    raise refusal
-
-
-def im2col(
-    refusal: Exception, image: Any, window: WindowKey, options: Four, pad_value: Any, out: Any,
-    backend: Any,
-) -> Any:  # fmt: skip
-    """`options` are the layout, the order, the pad mode and the flip."""
-    taker = _taker(refusal, image, True, out is None)
-    if not isinstance(refusal, Lazy):
-        return taker.im2col(image, keyed_window(window), pad_value, *options, backend)
-    source = taker.outline(image, "image", out)
-    return taker.im2col(column_calls.checked_im2col(source, window, *options, pad_value), source, backend)
-
-
-def col2im(
-    refusal: Exception, cols: Any, image_shape: Any, window: WindowKey, options: Four,
-    reduction: Four, out: Any, accumulate: Any, backend: Any,
-) -> Any:  # fmt: skip
-    """`reduction` has `reduce`, the weights, the fill value and the dtype."""
-    taker = _taker(refusal, cols, True, out is None and not accumulate)
-    if not isinstance(refusal, Lazy):
-        return taker.col2im(cols, image_shape, keyed_window(window), *reduction, *options, backend)
-    source, (_, _, pad_mode, _), (reduce, _, fill_value, _) = (
-        taker.outline(cols, "cols", out),
-        options,
-        reduction,
-    )
-    operation, weights = column_calls.checked_col2im(
-        source, image_shape, window, *options, *reduction, None, accumulate
-    )
-    return taker.col2im(
-        operation, source, backend, pad_mode=pad_mode, reduce=reduce, weights=weights, fill_value=fill_value
-    )
-
-
-def convolve(
-    refusal: Exception, kind: str, given: tuple[Any, ...], operands: Any, options: Options, extra: Any,
-    function: Any, dtype: Any, out: Any, backend: Any,
-) -> Any:  # fmt: skip
-    taken = epilogue.take(function)  # for PyTorch's own activation, its advice is better than the refusal
-    plain = out is None and not callable(function) and isinstance(operands, tuple | list) and not operands
-    taker = _taker(refusal, given[0], kind == FORWARD, plain)
-    given = given[:2] if given[-1] is None else given
-    if isinstance(refusal, Lazy):
-        return taker.conv(given, operands, options, function, dtype, out, backend)
-    return taker.conv(kind, given, options, extra, taken, dtype, backend)
+    return decorate

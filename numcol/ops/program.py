@@ -25,3 +25,47 @@ class Program(NamedTuple):
     packing: Packing | None = None
     # The same result straight from WEIGHT, where that beats packing for a single call.
     unpacked: Callable[[Addresses, int], None] | None = None
+
+
+def aligned(size: int) -> int:
+    return size + -size % WORKSPACE_ALIGNMENT
+
+
+def self_contained(program: Program) -> Program:
+    """The program for weights that may change: it packs them into its workspace at every call."""
+    packing, start = program.packing, aligned(program.workspace_bytes)
+    if program.unpacked or packing is None:
+        return Program(program.unpacked or program.run, program.workspace_bytes)
+
+    def run(addresses: Addresses, stream: int) -> None:
+        addresses = [*addresses[:PACKED], addresses[WORKSPACE] + start, *addresses[PACKED + 1 :]]
+        packing.run(addresses, stream)
+        program.run(addresses, stream)
+
+    return Program(run, start + packing.size)
+
+
+Place = tuple[int, int]  # which of a call's addresses, and how many bytes further
+
+
+class Chain:
+    """Makes one program of several, which run in turn and hand each other arrays in the workspace."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[Callable[[Addresses, int], None], list[Place]]] = []
+        self._size = 0
+
+    def scratch(self, size: int) -> Place:
+        start, self._size = self._size, self._size + aligned(size)
+        return WORKSPACE, start
+
+    def add(self, program: Program, first: Place, second: Place, result: Place, *operands: Place) -> None:
+        run, size, *_ = self_contained(program)
+        self._steps.append((run, [first, second, result, (PACKED, 0), self.scratch(size), *operands]))
+
+    def program(self) -> Program:
+        def run(addresses: Addresses, stream: int) -> None:
+            for step, places in self._steps:
+                step([addresses[slot] + offset for slot, offset in places], stream)
+
+        return Program(run, self._size)

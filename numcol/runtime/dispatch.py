@@ -1,51 +1,59 @@
-"""Runs an operation: finds it a target, brings the arrays to the backend, and calls the kernel."""
+"""The dispatcher: runs any operation on arrays in memory.
 
-import functools
-from typing import Any, TypeVar
+It views the arrays, selects the backend, and finds the `Call` that has been prepared for such arrays.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.cuda.runtime import driver
-from numcol.ops.columns.operation import Operation
-from numcol.runtime import arrays, selector, streams, transfer
-from numcol.runtime.arrays import HOST, NUMPY, Array
-from numcol.runtime.selector import Backend
+from numcol.core.arguments import recent
+from numcol.ops.operation import Operation, checked
+from numcol.runtime import arrays, selector, transfer
+from numcol.runtime.arrays import HOST, Array
+from numcol.runtime.call import Call, compiled
 
-Kept = TypeVar("Kept")
-_MOST_KEPT = 32  # kernels for one operation: each set of strides has its own
-
-
-def run(
-    operation: Operation,
-    source: Array,
-    out: Any,
-    target: Array | None,
-    backend_name: object,
-    weights: transfer.Constant | None = None,
-) -> Any:
-    """`target` is the view of `out`, if there is one."""
-    chosen = selector.select(backend_name, source)
-    target = target_for(operation.shape, operation.dtype, source, target)
-    if 0 not in target.shape:
-        if chosen.on_host != (source.device == HOST) or not target.dtype.isnative:
-            _run_on_copies(operation, chosen, source, target, weights)
-        elif source.device != HOST:
-            _run_on_gpu(operation, chosen, source, target, weights, fresh=out is None)
-        elif chosen.needs_alignment and not (transfer.is_aligned(source) and transfer.is_aligned(target)):
-            _run_on_copies(operation, chosen, source, target, weights)
-        else:
-            if out is not None and target.overlaps(source):
-                source = NUMPY.view(source.numpy().copy(), "source")
-            _launch(operation, chosen, source, target, weights, 0)
-    return deliver(target, out)
+_PYTHON_NUMBERS = bool, int, float, complex
+_NUMBERS = *_PYTHON_NUMBERS, np.generic
+prepared = recent(Call)
 
 
-def target_for(shape: tuple[int, ...], dtype: np.dtype, source: Array, out: Array | None) -> Array:
-    if out is None:
-        return arrays.allocate(shape, dtype, source)
-    check_out(shape, dtype, source, out)
-    return out
+def run(kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out: Any, backend: Any) -> Any:
+    """`given` has the inputs as the user passed them, and `backend` is the argument of that name."""
+    inputs = [first := arrays.read(given[0], kind.arrays[0])]
+    signatures = [first.signature()]
+    if len(given) > 1:
+        for index in range(1, len(given)):
+            inputs.append(value := read(kind, index, given[index]))
+            signatures.append(value.signature() if type(value) is Array else signature(value))
+    target = None if out is None else arrays.view(out, "out")
+    chosen = selector.select(backend, first)
+    call = prepared(kind, spec, dtype, chosen, target and target.signature(), *signatures)
+    if call.is_stale:
+        return run(kind, call.operation.revised(spec), given, dtype, out, backend)
+    return deliver(call.fill(spec, inputs, target), out)
+
+
+def read(kind: type[Operation], index: int, value: Any) -> Any:
+    """An `Array`; or as it is, None or a single number, which goes with arrays on any device."""
+    if index < len(kind.arrays):
+        return arrays.read(value, kind.arrays[index])
+    return value if not kind.on_host and is_number(value) else arrays.read(value, kind.input_name(index))
+
+
+def is_number(value: Any) -> bool:
+    return not value.ndim if type(value) is np.ndarray else value is None or isinstance(value, _NUMBERS)
+
+
+def signature(value: Any) -> Any:
+    """Of what `read` yields. A number has no library, and a Python number has its class for a dtype."""
+    if value is None or isinstance(value, Array):
+        return value and value.signature()
+    if hasattr(value, "dtype"):
+        return None, 0, (), (), dtypes.native(value.dtype), HOST
+    return None, 0, (), (), next(kind for kind in _PYTHON_NUMBERS if isinstance(value, kind)), HOST
 
 
 def deliver(target: Array, out: Any) -> Any:
@@ -56,101 +64,7 @@ def deliver(target: Array, out: Any) -> Any:
     return out
 
 
-def remember(kept: dict[Any, Kept], key: Any, value: Kept) -> Kept:
-    if len(kept) >= _MOST_KEPT:
-        kept.clear()
-    kept[key] = value
-    return value
-
-
-def check_out(shape: tuple[int, ...], dtype: np.dtype, source: Array, out: Array) -> None:
-    if out.shape != shape:
-        raise ValueError(f"out must have shape {shape}; got {out.shape}")
-    if dtypes.native(out.dtype) != dtype:
-        raise TypeError(f"out must have dtype {dtype}; got {out.dtype}")
-    if out.device != source.device:
-        raise ValueError(f"out must be on {source.where}, like the input; got an array on {out.where}")
-    out.library.check_writable(out, "out")
-    if _repeats_memory(out.shape, out.strides, out.dtype.itemsize):
-        raise ValueError(
-            "out must have memory of its own for every element; "
-            f"got shape {out.shape} with strides {out.strides}"
-        )
-
-
-@functools.lru_cache(maxsize=256)
-def _repeats_memory(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
-    """True for broadcast and sliding views. False proves that no two elements meet."""
-    covered = itemsize
-    for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, shape, strict=True)):
-        if size > 1 and stride < covered:
-            return 0 not in shape
-        covered += (size - 1) * stride
-    return False
-
-
-def _launch(
-    operation: Operation,
-    chosen: Backend,
-    source: Array,
-    target: Array,
-    weights: transfer.Constant | None,
-    stream: int,
-) -> None:
-    addresses = source.address | target.address | 16
-    key = chosen, source.strides, target.strides, addresses & -addresses, source.device
-    kernel = operation.kernels.get(key) or remember(operation.kernels, key, operation.build(*key))
-    kernel(source.address, target.address, weights.address(source.device, stream) if weights else 0, stream)
-
-
-def _run_on_gpu(
-    operation: Operation,
-    chosen: Backend,
-    source: Array,
-    target: Array,
-    weights: transfer.Constant | None,
-    fresh: bool,
-) -> None:
-    direct = transfer.is_aligned(source) and (fresh or can_write(chosen, [source], target))
-
-    def launch(stream: int) -> None:
-        if direct:
-            _launch(operation, chosen, source, target, weights, stream)
-        else:
-            _run_on_copies(operation, chosen, source, target, weights)
-
-    if fresh:
-        launch(source.library.stream(source))
-    else:
-        streams.run_in_order(source, [target], launch)
-
-
-def can_write(chosen: Backend, inputs: list[Array], target: Array) -> bool:
-    """Whether the backend can write straight into an `out`."""
-    if not target.dtype.isnative or (chosen.needs_alignment and not transfer.is_aligned(target)):
-        return False
-    return not any(map(target.overlaps, inputs))
-
-
-def _run_on_copies(
-    operation: Operation, chosen: Backend, source: Array, target: Array, weights: transfer.Constant | None
-) -> None:
-    """For arrays that the backend cannot use where they are. It returns when the work is done."""
-    if chosen.on_host:
-        inputs = NUMPY.view(transfer.to_numpy(source), "source")
-        if chosen.needs_alignment and not transfer.is_aligned(inputs):
-            inputs = NUMPY.view(inputs.owner.copy(), "source")
-        start = transfer.to_numpy(target).astype(operation.dtype) if operation.accumulate else None
-        result = NUMPY.view(np.empty(target.shape, operation.dtype) if start is None else start, "result")
-        _launch(operation, chosen, inputs, result, weights, 0)
-        transfer.copy(result, target)
-        return
-    device = driver.current_device() if source.device == HOST else source.device
-    inputs, result = (
-        transfer.empty(array.shape, dtypes.native(array.dtype), device) for array in (source, target)
-    )
-    transfer.copy(source, inputs)
-    if operation.accumulate:
-        transfer.copy(target, result)
-    _launch(operation, chosen, inputs, result, weights, driver.PER_THREAD_STREAM)
-    transfer.copy(result, target)
+def forget_plans() -> None:
+    """Later calls are checked and planned anew. Compiled kernels stay."""
+    for cache in prepared, compiled, checked, transfer.copy_program:
+        cache.cache_clear()

@@ -3,14 +3,12 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
-from numcol.core.dtypes import Reduction
 from numcol.core.errors import BackendError, check_choice
-from numcol.ops.columns.plan import Kernel, Plan
-from numcol.ops.conv.plan import ConvPlan
+from numcol.internals.python import variable_test
 from numcol.ops.program import Program
 from numcol.runtime.arrays import HOST, Array
 
@@ -20,7 +18,7 @@ _MODULES = {"cpu": "numcol.cpu.backend", "cuda": "numcol.cuda.backend", "simulat
 
 
 class Backend(Protocol):
-    """Turns plans into kernels. `alignment` divides the addresses that the kernel will be called with."""
+    """Turns plans into programs."""
 
     on_host: bool
     needs_alignment: bool  # of each element to its own size
@@ -28,15 +26,8 @@ class Backend(Protocol):
     def describe(self) -> str:
         """What it runs on. Raises BackendError if it cannot run here."""
 
-    def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel: ...
-
-    def col2im(
-        self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int
-    ) -> Kernel: ...
-
-    def conv(self, plan: ConvPlan, device: int) -> Program: ...
-
-    def weight_gradient(self, plan: ConvPlan, device: int) -> Program: ...
+    def program(self, name: str, plan: Any, algorithm: Callable[[Any], Any], device: int) -> Program:
+        """By the first of the operation's fast paths that takes the plan, or else by its algorithm."""
 
 
 _chosen: ContextVar[str | None] = ContextVar("numcol_backend", default=None)
@@ -62,10 +53,8 @@ def is_simulated(name: str) -> bool:
     return name != "cpu" and load(name).on_host
 
 
-# `os.environ.get` takes a microsecond to find nothing, a tenth of a tiny call; its dictionary does not.
 _VARIABLE = "NUMCOL_BACKEND"
-_environment = getattr(os.environ, "_data", os.environ)
-_variable_key = getattr(os.environ, "encodekey", str)(_VARIABLE)
+_variable_is_set = variable_test(_VARIABLE)
 
 
 def select(name: object, data: Array) -> Backend:
@@ -73,7 +62,7 @@ def select(name: object, data: Array) -> Backend:
     if name is None:
         name = _chosen.get()
         if name is None:
-            source, name = _VARIABLE, (_variable_key in _environment and os.environ[_VARIABLE]) or "auto"
+            source, name = _VARIABLE, (_variable_is_set() and os.environ[_VARIABLE]) or "auto"
     if type(name) is not str or name != "auto":
         name = check_choice(source, name, CHOICES)
     if name == "auto":

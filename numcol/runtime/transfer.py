@@ -2,13 +2,18 @@
 
 import functools
 import math
+from typing import Any, TypeVar
 
 import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.axes import contiguous_strides
+from numcol.core.window import Shape
 from numcol.cuda.runtime import driver, graphs, memory
-from numcol.ops.columns.plan import Kernel, copy_plan
+from numcol.ops.columns.operation import Im2col
+from numcol.ops.columns.plan import Im2colPlan, copy_plan
+from numcol.ops.operation import Operation
+from numcol.ops.program import Program
 from numcol.runtime.arrays import HOST, NUMPY, Array, Library
 
 
@@ -24,6 +29,16 @@ class _OwnMemory(Library):
 
 
 OWN = _OwnMemory()
+Kept = TypeVar("Kept")
+_MOST_KEPT = 32
+
+
+def remember(kept: dict[Any, Kept], key: Any, value: Kept) -> Kept:
+    """Keeps a small cache small."""
+    if len(kept) >= _MOST_KEPT:
+        kept.clear()
+    kept[key] = value
+    return value
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, device: int) -> Array:
@@ -47,20 +62,28 @@ def is_aligned(array: Array) -> bool:
     return bits % array.dtype.itemsize == 0
 
 
-def _copy_kernel(source: Array, target: Array) -> Kernel:
+@functools.lru_cache(maxsize=64)
+def copy_program(
+    shape: Shape, source: Shape, target: Shape, itemsize: int, alignment: int, device: int
+) -> Program:
+    """Between two sets of strides. Elements that are not aligned go byte by byte."""
     from numcol.cuda import backend as gpu  # the real one, even where "cuda" names the simulator
 
-    itemsize = source.dtype.itemsize
-    unit = itemsize if is_aligned(source) and is_aligned(target) else 1
-    plan = copy_plan(
-        (*source.shape, itemsize // unit), (*source.strides, unit), (*target.strides, unit), unit
+    unit = 1 if math.gcd(alignment, *source, *target) % itemsize else itemsize
+    loops = copy_plan((*shape, itemsize // unit), (*source, unit), (*target, unit), unit)
+    return gpu.BACKEND.program(
+        Im2col.name, Im2colPlan(loops, bytes(unit), alignment), Im2col.algorithm, device
     )
-    return gpu.BACKEND.im2col(plan, bytes(unit), unit, source.device)
 
 
 def queue_copy(source: Array, target: Array, stream: int) -> None:
-    """Within one GPU. Unlike the others, it returns at once."""
-    _copy_kernel(source, target)(source.address, target.address, 0, stream)
+    """Within the host, or one GPU. There, unlike the others, it returns at once."""
+    if target.device == HOST:
+        np.copyto(target.numpy(), source.numpy())
+        return
+    sizes = source.dtype.itemsize, min(source.alignment, target.alignment)
+    program = copy_program(source.shape, source.strides, target.strides, *sizes, source.device)
+    program.run([source.address, 0, target.address, 0, 0], stream)
 
 
 def _copy_on_gpu(source: Array, target: Array) -> None:
@@ -80,7 +103,7 @@ def copy(source: Array, target: Array) -> None:
     if 0 in source.shape:
         return
     if source.device == target.device == HOST:
-        np.copyto(target.numpy(), source.numpy())
+        queue_copy(source, target, 0)
     elif source.device == target.device:
         _copy_on_gpu(source, target)
     elif not (_is_contiguous(source) and _is_contiguous(target)):
@@ -114,7 +137,7 @@ class Constant:
         self._values = NUMPY.view(values, "values")
         self._copies: dict[int, Array] = {}  # by the id of the GPU's context, which a reset changes
 
-    def address(self, device: int, stream: int) -> int:
+    def address(self, device: int) -> int:
         if device == HOST:
             return self._values.address
         key = driver.device(device).context_id
@@ -123,11 +146,18 @@ class Constant:
         return self._copies[key].address
 
 
-def constant(values: np.ndarray, repeats: int) -> Constant:
-    """The values, flat, each `repeats` times over. Recent ones are kept, so that a loop uploads them once."""
-    return _constant(values.tobytes(), values.dtype, repeats)
+_constants: dict[Any, Constant] = {}
+
+
+def constant(operation: Operation, given: np.ndarray | None) -> Constant:
+    """Recent ones are kept, so that a loop checks and uploads its values once."""
+    key = operation, None if given is None else given.tobytes()
+    if (known := _constants.get(key)) is None:
+        values: Any = operation.constant(given)
+        known = remember(_constants, key, _shared_constant(values.tobytes(), values.dtype))
+    return known
 
 
 @functools.lru_cache(maxsize=16)
-def _constant(data: bytes, dtype: np.dtype, repeats: int) -> Constant:
-    return Constant(np.frombuffer(data, dtype).repeat(repeats))
+def _shared_constant(data: bytes, dtype: np.dtype) -> Constant:
+    return Constant(np.frombuffer(data, dtype).copy())

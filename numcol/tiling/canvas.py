@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from numcol.columns import col2im
-from numcol.convolution import conv
 from numcol.core import dtypes, indexmath
 from numcol.core.layout import SPATIAL_LETTERS
-from numcol.core.window import WindowDim
+from numcol.core.window import WindowDim, explicit_window
 from numcol.jit import arithmetic
+from numcol.ops.columns.geometry import Windows
+from numcol.ops.columns.operation import Col2im, Col2imSpec
+from numcol.ops.conv.operation import Conv
+from numcol.ops.conv.spec import ConvSpec, Options, as_epilogue
+from numcol.runtime import dispatch
 from numcol.runtime.arrays import Array
 from numcol.tiling import means, views
 from numcol.tiling.cutting import PLAIN, Box
@@ -69,7 +72,8 @@ class Canvas:
         """`tapers` has a factor of the weights for each axis, or is one array if they have none."""
         self.result, self.dims, self.backend, self.channels_last = result, dims, backend, channels_last
         given, wanted, first = dtypes.native(given), dtypes.native(result.dtype), dims[0]
-        self.terms = overlap(dims)
+        self.terms, layout = overlap(dims), "NGC" + SPATIAL_LETTERS[: len(dims)]
+        self.windows = Windows(*explicit_window(dims, padded=False), layout, "N G C *L *K")
         dtype = accumulator(given, wanted, self.terms)
         if isinstance(tapers, np.ndarray):
             tapers = np.ldexp(tapers, -np.frexp(np.abs(tapers).max())[1])  # exact, and the mean is the same
@@ -158,12 +162,9 @@ class Canvas:
         return band
 
     def _add_to(self, sums: Array, entries: Array) -> None:
-        kernel, stride, dilation = (tuple(dim[field] for dim in self.dims) for field in (1, 2, 3))
-        col2im(
-            entries, sums.shape, kernel, stride=stride, dilation=dilation,
-            layout="NGC" + SPATIAL_LETTERS[: len(self.dims)], order="N G C *L *K", weights=self.weights,
-            out=sums, accumulate=True, backend=self.backend,
-        )  # fmt: skip
+        spec = Col2imSpec(sums.shape, "sum", self.windows, accumulate=True)
+        given = [entries] if self.weights is None else [entries, self.weights]
+        dispatch.run(Col2im, spec, given, None, sums, self.backend)
 
     def _make_room(self, start: int, stop: int) -> None:
         """For the places from `start` to `stop` along the first axis. Earlier ones are complete."""
@@ -223,15 +224,14 @@ class Canvas:
         # Element by element: a convolution with the number one, for its epilogue and its rounding.
         spatial = SPATIAL_LETTERS[: len(self.dims)]
         one = views.restrided(self.one, [1] * len(spatial), [0] * len(spatial))
+        options = Options(1, 0, 1, 1, "NC" + spatial, spatial, "constant", False, None, False)
+        spec = ConvSpec(options, as_epilogue(self.mean))
         for group in range(target.shape[1]):
             out, sums, *lows = (
                 views.in_order(views.cut(array, 1, group, group + 1), "NGC" + spatial, "NC" + spatial)
                 for array in (target, *bands[: 2 if self.lows else 1])
             )
-            conv(
-                sums, one, layout="NC" + spatial, weight_layout=spatial, epilogue=self.mean,
-                operands=(*shares, *lows), out=out, backend=self.backend,
-            )  # fmt: skip
+            dispatch.run(Conv, spec, [sums, one, None, *shares, *lows], None, out, self.backend)
 
 
 def _reach(dim: WindowDim, windows: int) -> int:

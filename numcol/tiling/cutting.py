@@ -1,6 +1,5 @@
 """Divides an image's windows into boxes, and cuts the patches of a box out."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,12 +9,13 @@ import numpy as np
 
 from numcol.core import indexmath
 from numcol.core.indexmath import CONSTANT, WRAP, ceil_div
-from numcol.core.window import WindowDim
-from numcol.ops.columns.operation import Operation, Strides
-from numcol.ops.columns.plan import Axis, Kernel, Plan, plain_axes, plain_axis
+from numcol.core.window import Shape, WindowDim
+from numcol.ops.columns.operation import Im2col
+from numcol.ops.columns.plan import Axis, Im2colPlan, Plan, plain_axes, plain_axis
+from numcol.ops.operation import Compiler, Operation, Placed
+from numcol.ops.program import Program
 from numcol.runtime import dispatch
 from numcol.runtime.arrays import Array
-from numcol.runtime.selector import Backend
 from numcol.tiling import views
 
 PLAIN = 3  # arrays here have the axes N, G and C, and then the spatial ones
@@ -63,27 +63,31 @@ def boxes(counts: Sequence[int], extents: Sequence[int]) -> Iterator[Box]:
 
 
 class _Cut(Operation):
-    """An im2col into (N, G, C, *windows, *taps), of as many windows as its slides say."""
+    """An im2col into (N, G, C, *windows, *taps). Its spec has the window dimensions and the border."""
 
-    def __init__(
-        self, plain: tuple[int, ...], dims: tuple[WindowDim, ...], border: int, dtype: np.dtype
-    ) -> None:
-        super().__init__()
-        self.dims, self.border, self.dtype = dims, border, dtype
-        self.shape = *plain, *(dim.windows for dim in dims), *(dim.kernel for dim in dims)
+    arrays = ("image",)
 
-    def build(
-        self, backend: Backend, source: Strides, target: Strides, alignment: int, device: int
-    ) -> Kernel:
-        plain, size = plain_axes(map(plain_axis, self.shape[:PLAIN], source, target)), self.dtype.itemsize
-        spatial = tuple(
-            Axis(*dim[:5], dim.windows, source[axis], target[axis + len(self.dims)], target[axis])
-            for axis, dim in enumerate(self.dims, PLAIN)
+    def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
+        (image,), (dims, _) = self.inputs, self.spec
+        return (
+            *image.shape[:PLAIN],
+            *(dim.windows for dim in dims),
+            *(dim.kernel for dim in dims),
+        ), image.dtype
+
+    def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
+        (dims, border), (source, target), size = (
+            self.spec,
+            (each.strides for each in placed),
+            self.dtype.itemsize,
         )
-        return backend.im2col(Plan(plain, spatial, self.border, size, size), bytes(size), alignment, device)
-
-
-_cut = functools.lru_cache(maxsize=64)(_Cut)
+        plain = plain_axes(map(plain_axis, self.shape[:PLAIN], source, target))
+        spatial = tuple(
+            Axis._make((*dim[:5], dim.windows, source[axis], target[axis + len(dims)], target[axis], 0, 0))
+            for axis, dim in enumerate(dims, PLAIN)
+        )
+        alignment = min(each.alignment for each in placed)
+        return compile(Im2col, Im2colPlan(Plan(plain, spatial, border, size, size), bytes(size), alignment))
 
 
 def _mirrored(array: Array, *axes: int) -> Array:
@@ -112,6 +116,4 @@ def cut_out(
             dim._replace(size=image.shape[axis], before=max(-start, 0), after=0, windows=len(windows))
         )
     if math.prod(patches.shape):
-        dispatch.run(
-            _cut(patches.shape[:PLAIN], tuple(parts), border, image.dtype), image, patches, patches, backend
-        )
+        dispatch.run(_Cut, (tuple(parts), border), [image], None, patches, backend)

@@ -14,11 +14,12 @@ from numcol.core.window import WindowDim
 from numcol.cpu.backend import BACKEND as CPU
 from numcol.cpu.columns import budget
 from numcol.ops.columns import weights as tapers
-from numcol.ops.columns.geometry import Geometry
+from numcol.ops.columns.geometry import Geometry, Windows
 from numcol.runtime import arrays, dispatch, transfer
 from numcol.runtime import selector as backends
 from numcol.runtime.arrays import HOST, Array
 from numcol.tiling import cutting, direct, views
+from numcol.tiling import progress as bars
 from numcol.tiling.canvas import Canvas
 from numcol.tiling.cutting import Box
 from numcol.tiling.outcome import outcome, read_result
@@ -76,9 +77,9 @@ class Job:
 
     def _mapped(self, box: Box) -> tuple[tuple[int, ...], Array]:
         """The shape of a box's batch, and what the function makes of it. Each batch is a new array."""
-        batch = arrays.allocate(
-            (math.prod(box.counts), *self.patch_shape), dtypes.native(self.given.dtype), self.given
-        )
+        shape, dtype = (math.prod(box.counts), *self.patch_shape), dtypes.native(self.given.dtype)
+        arrays.check_room("a batch", shape, dtype, self.given)
+        batch = arrays.allocate(shape, dtype, self.given)
         image, patches = self.image, _as_windows(views.whole(batch), self.letters, box.counts)
         image = views.retyped(image, batch.dtype)  # in the other byte order, they move first and swap after
         if 0 in self.counts:
@@ -120,9 +121,10 @@ class Job:
             raise TypeError(f"dtype, or out's, must be complex for func's {patch_dtype}; got {dtype}")
         shares = self._tapers(weights, tuple(dim.kernel for dim in dims))
         if target is None:
+            arrays.check_room("the result", shape, dtype, self.given)
             target = arrays.allocate(shape, dtype, self.given)
         else:
-            dispatch.check_out(shape, dtype, self.given, target)
+            arrays.check_out(shape, dtype, self.given, target)
         result = views.in_order(views.whole(target), layout, "NGC" + self.spatial)
         if 0 in shape or 0 in self.counts:
             views.clear(result)
@@ -163,3 +165,16 @@ class Job:
                     f"{mapped.shape}; after its first batch it must return {patch_dtype} of shape "
                     f"{(given[0], *patch_shape)}"
                 )
+
+
+def map_patches(
+    func: Callable[[Any], Any], image: Any, windows: Windows, weights: Any, batch_size: int | None,
+    dtype: np.dtype | None, out: Any, progress: bool | None, backend: Any,
+) -> Any:  # fmt: skip
+    source, target = arrays.view(image, "image"), None if out is None else arrays.view(out, "out")
+    dtypes.check_movable("image", source.dtype)
+    if target is not None:
+        dtypes.check_summable("out", dtypes.native(target.dtype))
+    job = Job(func, source, Geometry(source.shape, windows), batch_size, backend)
+    with bars.bar(math.prod(job.counts), progress) as bar:
+        return dispatch.deliver(job.run(weights, dtype, target, bar.update), out)

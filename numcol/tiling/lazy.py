@@ -11,11 +11,13 @@ import numpy as np
 from numcol.core import indexmath
 from numcol.core.indexmath import ceil_div
 from numcol.core.layout import spatial_letters
-from numcol.core.window import Window, WindowDim
-from numcol.interop.dask import blocks, halos, shares
+from numcol.core.window import WindowDim, WindowSpec, explicit_window
+from numcol.interop.dask import blocks, halos
 from numcol.interop.dask.inputs import backend_in_force, host_copy, outline
-from numcol.ops.columns.geometry import Geometry
+from numcol.ops import halo
+from numcol.ops.columns.geometry import Geometry, Windows
 from numcol.runtime import arrays
+from numcol.tiling import job
 from numcol.tiling.outcome import Outcome, outcome, read_result
 
 
@@ -24,6 +26,21 @@ class _Returned(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype
+
+
+def _in_memory(
+    layout: str,
+    weights: Any,
+    batch_size: int | None,
+    dtype: Any,
+    backend: str,
+    func: Any,
+    image: Any,
+    window: WindowSpec,
+) -> Any:
+    return job.map_patches(
+        func, image, Windows(*window, layout), weights, batch_size, dtype, None, False, backend
+    )
 
 
 def _trial(
@@ -44,7 +61,7 @@ def _trial(
     for letter, dim in zip(spatial_letters(geometry.layout), geometry.dims, strict=True):
         sizes[letter] = indexmath.span(dim.kernel, dim.dilation)
     zeros = np.zeros([sizes[letter] for letter in geometry.layout], dtype)
-    result = blend(watched, zeros, blocks.unpadded_window(geometry.dims))
+    result = blend(watched, zeros, explicit_window(geometry.dims, padded=False))
     return *found[0], result.dtype
 
 
@@ -71,8 +88,8 @@ class _Piece(NamedTuple):
 
 
 def _piece(dim: WindowDim, scaled: WindowDim, pixels: range) -> _Piece:
-    windows = shares.windows_over(scaled, pixels)
-    reached, start = shares.positions(dim, windows), pixels.start * dim.kernel // scaled.kernel
+    windows = halo.windows_over(scaled, pixels)
+    reached, start = halo.positions(dim, windows), pixels.start * dim.kernel // scaled.kernel
     stop = max(reached.stop, min(ceil_div(pixels.stop * dim.kernel, scaled.kernel), dim.size))
     # A first window that ends before the pixels only aligns the others. It becomes padding, and is not cut.
     if reached.start + indexmath.span(dim.kernel, dim.dilation) > start:
@@ -82,36 +99,31 @@ def _piece(dim: WindowDim, scaled: WindowDim, pixels: range) -> _Piece:
 
 
 def _patches_block(
-    blend: Callable[..., Any], window: Window, layout: str, block: np.ndarray, *boxed: np.ndarray
+    blend: Callable[..., Any], window: WindowSpec, layout: str, block: np.ndarray, *boxed: np.ndarray
 ) -> np.ndarray:
     """`boxed` has a `_Piece` for each spatial axis."""
     pieces = dict(zip(spatial_letters(layout), (box.item() for box in boxed), strict=True))
     padding = tuple((piece.before, 0) for piece in pieces.values())
-    padded = Window(window.kernel_size, stride=window.stride, padding=padding, dilation=window.dilation)
     kept = (pieces[letter].kept if letter in pieces else slice(None) for letter in layout)
-    return blend(block, padded)[tuple(kept)]
+    return blend(block, window._replace(padding=padding))[tuple(kept)]
 
 
 def map_patches(
-    in_memory: Callable[..., Any], func: Callable[[Any], Any], image: da.Array, window: Window,
-    layout: str | None, pad_mode: str, weights: Any, batch_size: int | None, dtype: np.dtype | None,
-    backend: str | None,
+    func: Callable[[Any], Any], image: da.Array, windows: Windows,
+    weights: Any, batch_size: int | None, dtype: np.dtype | None,
+    out: Any, backend: str | None,
 ) -> da.Array:  # fmt: skip
-    """Each block maps every patch that touches its pixels, so it needs no results of its neighbours.
-
-    `in_memory` is the public function, which the tasks call.
-    """
-    source = outline(image, "image")
-    geometry = Geometry(source.shape, window, layout, None, pad_mode, False)
+    """Each block maps every patch that touches its pixels, so it needs no results of its neighbours."""
+    source = outline(image, "image", out)
+    geometry = Geometry(source.shape, windows)
     if weights is not None and not isinstance(weights, str):
         weights = host_copy(arrays.read(weights, "weights"))
     blend = functools.partial(
-        in_memory, layout=geometry.layout, weights=weights, batch_size=batch_size, dtype=dtype,
-        pad_mode="constant", progress=False, backend=backend_in_force(backend, source),
-    )  # fmt: skip
+        _in_memory, geometry.layout, weights, batch_size, dtype, backend_in_force(backend, source)
+    )
     promised, made, result_dtype = _trial(func, blend, geometry, source.dtype)
 
-    chunks: dict[str, shares.Chunks] = {
+    chunks: dict[str, halo.Chunks] = {
         letter: (size,) for letter, size in zip(made.layout, made.shape, strict=True)
     }
     spatial, boxed = spatial_letters(geometry.layout), []
@@ -119,17 +131,17 @@ def map_patches(
         if letter in spatial:
             dim, scaled = geometry.dims[spatial.index(letter)], made.dims[spatial.index(letter)]
             cuts = (cut * scaled.kernel // dim.kernel for cut in itertools.accumulate(image.chunks[axis]))
-            chunks[letter] = shares.pixel_chunks(scaled, cuts)
+            chunks[letter] = halo.pixel_chunks(scaled, cuts)
             piece = functools.partial(_piece, dim, scaled)
-            needed: halos.Blocks = [(piece(run).positions,) for run in shares.ranges(chunks[letter])]
+            needed: halos.Blocks = [(piece(run).positions,) for run in halo.ranges(chunks[letter])]
             image = halos.gathered(image, axis, needed, geometry.border)
             boxed.append(blocks.one_for_each_block(piece, chunks[letter], letter))
         elif letter == "N":
-            chunks[letter] = shares.without_empty(image.chunks[axis])
+            chunks[letter] = halo.without_empty(image.chunks[axis])
             image = halos.rechunked(image, {axis: chunks[letter]})
         else:
             image = halos.rechunked(image, {axis: None})
     checked = functools.partial(_as_promised, func, promised, dtype is not None)
-    window = blocks.unpadded_window(geometry.dims)
+    window = explicit_window(geometry.dims, padded=False)
     task = functools.partial(_patches_block, functools.partial(blend, checked), window, made.layout)
     return blocks.mapped("map_patches", task, [(image, geometry.layout), *boxed], chunks, result_dtype)

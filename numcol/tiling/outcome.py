@@ -1,10 +1,10 @@
 """What a user's function makes of a patch: its channels and its scale, and so the result's shape."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numcol.core import dtypes
-from numcol.core.errors import Tracked
 from numcol.core.indexmath import ceil_div
 from numcol.core.layout import spatial_letters
 from numcol.core.window import WindowDim
@@ -19,12 +19,11 @@ class Outcome(NamedTuple):
 
 
 def read_result(returned: Any) -> Array:
-    try:
-        result = arrays.read(returned, "func's result")
-    except Tracked:
+    if arrays.is_tensor(returned) and returned.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(
             "func's result requires grad, which map_patches would lose: call it under torch.no_grad()"
-        ) from None
+        )
+    result = arrays.read(returned, "func's result")
     dtypes.check_summable("func's result", result.dtype)
     return result
 

@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 
 from numcol.core.axes import contiguous_strides
-from numcol.ops.columns.operation import Operation, Strides
-from numcol.ops.columns.plan import Kernel, copy_plan
-from numcol.runtime import arrays, dispatch, transfer
+from numcol.runtime import streams, transfer
 from numcol.runtime.arrays import HOST, NUMPY, Array, Library
-from numcol.runtime.selector import Backend
 
 _MOST_HEAP_BYTES = 64 << 20  # a larger buffer on the host is a temporary file
 
@@ -31,14 +28,7 @@ class _Borrowed(Library):
         return self.lender.stream(array)
 
 
-class _AsTheyAre(Library):
-    def view(self, value: Any, name: str) -> Array:
-        assert isinstance(value, Array)
-        return value
-
-
 _borrowed = functools.cache(_Borrowed)
-arrays.register(Array, _AsTheyAre())
 
 
 def whole(array: Array) -> Array:
@@ -87,21 +77,6 @@ def from_host(values: np.ndarray, like: Array) -> Array:
     return restrided(there, values.shape, contiguous_strides(values.shape, values.itemsize))
 
 
-class _Copy(Operation):
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        super().__init__()
-        self.shape, self.dtype = shape, dtype
-
-    def build(
-        self, backend: Backend, source: Strides, target: Strides, alignment: int, device: int
-    ) -> Kernel:
-        size = self.dtype.itemsize
-        return backend.im2col(copy_plan(self.shape, source, target, size), bytes(size), alignment, device)
-
-
-_copy = functools.lru_cache(maxsize=64)(_Copy)
-
-
 def clear(array: Array) -> None:
     if array.device == HOST:
         array.numpy()[...] = 0
@@ -113,6 +88,6 @@ def clear(array: Array) -> None:
 def copy(source: Array, target: Array) -> None:
     """On a GPU the work is only queued."""
     if target.device == HOST:
-        np.copyto(target.numpy(), source.numpy())
-    else:
-        dispatch.run(_copy(target.shape, target.dtype), source, target, target, "auto")
+        transfer.queue_copy(source, target, 0)
+    elif 0 not in target.shape:
+        streams.run_in_order(source, [target], functools.partial(transfer.queue_copy, source, target))

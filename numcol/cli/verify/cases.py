@@ -8,7 +8,8 @@ import numpy as np
 
 from numcol.core import dtypes, indexmath
 from numcol.core.layout import SPATIAL_LETTERS
-from numcol.core.window import MAX_RANK, Window
+from numcol.core.window import MAX_RANK
+from numcol.window import Window
 
 Shape = tuple[int, ...]
 

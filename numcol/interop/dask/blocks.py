@@ -6,19 +6,11 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from numcol.core.window import Window, WindowDim
 from numcol.interop.dask import layers
-from numcol.interop.dask.shares import Chunks, ranges
+from numcol.ops.halo import Chunks, ranges
 
-Labelled = tuple[
-    Any, Sequence[Hashable] | None
-]  # a Dask array with a name for each axis, or a constant with None
-
-
-def unpadded_window(dims: Sequence[WindowDim]) -> Window:
-    """For blocks that already have their padding."""
-    _, kernel, stride, dilation, *_ = zip(*dims, strict=True)
-    return Window(kernel, stride=stride, dilation=dilation)
+# A Dask array with a label for each axis, or a constant with None.
+Labelled = tuple[Any, Sequence[Hashable] | None]
 
 
 def _boxing_tasks(name: str, describe: Callable[[range], Any], chunks: Chunks) -> layers.Tasks:

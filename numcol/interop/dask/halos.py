@@ -13,9 +13,8 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from numcol.core import indexmath
-from numcol.core.window import WindowDim
-from numcol.interop.dask import layers, shares
-from numcol.interop.dask.shares import Chunks, ranges
+from numcol.interop.dask import layers
+from numcol.ops.halo import Chunks, ranges
 
 # For each block, the runs that it joins. One that reaches into the padding is its block's only run.
 Blocks = list[tuple[range, ...]]
@@ -149,11 +148,3 @@ def joined_early(array: da.Array, counts: Mapping[int, int]) -> da.Array:
         len(run[at : at + step]) for run in ranges(array.chunks[axis]) for at in range(0, len(run), step)
     )
     return rechunked(array, {axis: thinner} | dict.fromkeys(joined))
-
-
-def under_windows(
-    image: da.Array, axis: int, dim: WindowDim, windows: Chunks, border: int, pad_value: Any = 0
-) -> da.Array:
-    """A block for each chunk of windows, with all that they read."""
-    blocks: Blocks = [(shares.positions(dim, run),) for run in ranges(windows)]
-    return gathered(image, axis, blocks, border, pad_value)

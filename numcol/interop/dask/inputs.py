@@ -5,6 +5,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.array.utils import meta_from_array
 
 from numcol.core import dtypes
 from numcol.runtime import selector as backends
@@ -16,8 +17,8 @@ def outline(array: Any, name: str, out: Any = None) -> Array:
     """A Dask array's shape and dtype, for the checks that in-memory calls make. It has no memory to read."""
     if out is not None:
         raise TypeError("out cannot receive a lazy result: use the result's store or to_zarr")
-    if type(array._meta) is not np.ndarray:
-        raise TypeError(f"{name} must have plain NumPy chunks; got {type(array._meta).__name__} ones")
+    if type(chunk := meta_from_array(array)) is not np.ndarray:
+        raise TypeError(f"{name} must have plain NumPy chunks; got {type(chunk).__name__} ones")
     if any(map(math.isnan, array.shape)):
         raise ValueError(f"{name} must have a known shape; got {array.shape}: call its compute_chunk_sizes()")
     shape = tuple(map(int, array.shape))

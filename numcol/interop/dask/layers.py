@@ -10,7 +10,7 @@ import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
-from numcol.interop.dask.shares import Chunks
+from numcol.ops.halo import Chunks
 
 Tasks = Iterable[tuple[tuple[Any, ...], Any]]  # each key with its task
 

@@ -1,62 +1,62 @@
-"""Between columns with an axis for each atom of their order, and columns whose axes merge those atoms.
+"""Between an array with an axis for each label of a halo, and one whose axes merge those labels.
 
-A chunk of a merged axis is a box of its atoms if one of them is cut freely, those outside it into ones, and
+A chunk of a merged axis is a box of its labels if one of them is cut freely, those outside it into ones, and
 those inside it not at all. Then no element changes its block, as it would under Dask's `reshape`.
 """
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import dask.array as da
 import numpy as np
 
-from numcol.core.layout import Atom
 from numcol.interop.dask import layers
 from numcol.interop.dask.halos import rechunked
-from numcol.interop.dask.shares import Chunks, cut_at, without_empty
-from numcol.ops.columns.geometry import Geometry
+from numcol.ops.halo import Axes, Chunks, cut_at, without_empty
 
-AtomChunks = dict[Atom, Chunks]
-
-
-def split_order(geometry: Geometry) -> str:
-    """The order that merges nothing."""
-    letters = (letter for atoms in geometry.order for letter, axis in atoms if axis == 0)
-    return " ".join("*" * (letter in "KL") + letter for letter in letters)
+ByLabel = dict[Hashable, Chunks]
+Extents = Mapping[Hashable, int]
 
 
-def _boxes(atoms: Sequence[Atom], extents: Mapping[Atom, int], length: int) -> AtomChunks:
-    """For chunks of about that length, as far as that leaves every window's taps together."""
-    chunks: AtomChunks = {}
-    sizes = [extents[atom] for atom in atoms]
+def all_extents(axes: Axes, shape: Sequence[int], of_merged: Extents) -> Extents:
+    return {labels[0]: size for labels, size in zip(axes, shape, strict=True) if len(labels) == 1} | dict(
+        of_merged
+    )
+
+
+def _boxes(
+    labels: Sequence[Hashable], sizes: Sequence[int], length: int, free: Collection[Hashable]
+) -> ByLabel:
+    """For chunks of about that length, as far as that cuts only `free` labels."""
+    chunks: ByLabel = {}
     whole = 0 in sizes
-    for index, atom in enumerate(atoms):
-        whole = whole or (atom[0] == "K" and sizes[index] > 1)
+    for index, label in enumerate(labels):
+        whole = whole or (label not in free and sizes[index] > 1)
         if whole:
-            chunks[atom] = (sizes[index],)
+            chunks[label] = (sizes[index],)
         else:
             step = length // math.prod(sizes[index + 1 :])
-            chunks[atom], whole = cut_at(range(0, sizes[index], max(step, 1)), sizes[index]), step > 0
+            chunks[label], whole = cut_at(range(0, sizes[index], max(step, 1)), sizes[index]), step > 0
     return chunks
 
 
-def mergeable(geometry: Geometry, wanted: AtomChunks) -> AtomChunks:
+def mergeable(axes: Axes, wanted: ByLabel, free: Collection[Hashable]) -> ByLabel:
     """The chunks that are wanted if they can merge, else others of about their size."""
-    chunks: AtomChunks = {}
-    for atoms in geometry.order:
-        inner = list(itertools.dropwhile(lambda atom: max(wanted[atom]) == 1, atoms))[1:]
-        if all(len(wanted[atom]) == 1 for atom in inner):
-            chunks |= {atom: wanted[atom] for atom in atoms}
+    chunks: ByLabel = {}
+    for labels in axes:
+        inner = list(itertools.dropwhile(lambda label: max(wanted[label]) == 1, labels))[1:]
+        if all(len(wanted[label]) == 1 for label in inner):
+            chunks |= {label: wanted[label] for label in labels}
         else:
-            chunks |= _boxes(atoms, geometry.extents, math.prod(max(wanted[atom]) for atom in atoms))
+            length = math.prod(max(wanted[label]) for label in labels)
+            chunks |= _boxes(labels, [sum(wanted[label]) for label in labels], length, free)
     return chunks
 
 
-def _merged_chunks(geometry: Geometry, chunks: AtomChunks) -> tuple[Chunks, ...]:
+def _merged_chunks(axes: Axes, chunks: ByLabel) -> tuple[Chunks, ...]:
     return tuple(
-        tuple(map(math.prod, itertools.product(*(chunks[atom] for atom in atoms))))
-        for atoms in geometry.order
+        tuple(map(math.prod, itertools.product(*(chunks[label] for label in labels)))) for labels in axes
     )
 
 
@@ -75,17 +75,20 @@ def _reshaped(array: da.Array, chunks: tuple[Chunks, ...]) -> da.Array:
     return layers.deferred("reshape", _reshaping_tasks, arguments, chunks, array.dtype, array)
 
 
-def merged(cols: da.Array, geometry: Geometry, chunks: AtomChunks) -> da.Array:
-    """`chunks` are those of `cols`, and `mergeable`."""
-    return _reshaped(cols, _merged_chunks(geometry, chunks))
+def merged(array: da.Array, axes: Axes, chunks: ByLabel) -> da.Array:
+    """`chunks` are those of the array, and `mergeable`."""
+    return _reshaped(array, _merged_chunks(axes, chunks))
 
 
-def split(cols: da.Array, geometry: Geometry) -> tuple[da.Array, AtomChunks]:
-    chunks: AtomChunks = {}
-    for atoms, given in zip(geometry.order, cols.chunks, strict=True):
-        if len(atoms) == 1 and atoms[0][0] != "K":
-            chunks[atoms[0]] = without_empty(given)
+def split(
+    array: da.Array, axes: Axes, extents: Extents, free: Collection[Hashable]
+) -> tuple[da.Array, ByLabel]:
+    chunks: ByLabel = {}
+    extents = all_extents(axes, array.shape, extents)
+    for labels, given in zip(axes, array.chunks, strict=True):
+        if len(labels) == 1 and labels[0] in free:
+            chunks[labels[0]] = without_empty(given)
         else:
-            chunks |= _boxes(atoms, geometry.extents, max(given))
-    cols = rechunked(cols, dict(enumerate(_merged_chunks(geometry, chunks))))
-    return _reshaped(cols, tuple(chunks.values())), chunks
+            chunks |= _boxes(labels, [extents[label] for label in labels], max(given), free)
+    array = rechunked(array, dict(enumerate(_merged_chunks(axes, chunks))))
+    return _reshaped(array, tuple(chunks.values())), chunks

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from numcol.core.window import Window
-
-_STEPS = "stride", "padding", "dilation"
+_STEPS = {"stride": 1, "padding": 0, "dilation": 1}  # with their defaults
 
 
 @torch.compiler.disable
-def _outside(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def outside(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """A graph break, after which the call is an ordinary one."""
     return function(*arguments, **options)
 
@@ -21,7 +19,7 @@ def _outside(function: Callable[..., Any], arguments: tuple[Any, ...], options: 
 @torch.compiler.allow_in_graph
 def _node(module: str, name: str, *arguments: Any, **options: Any) -> Any:
     """The back end runs it on fake tensors, and so finds the operators."""
-    return _outside(getattr(sys.modules[module], name), arguments, options)
+    return outside(getattr(sys.modules[module], name), arguments, options)
 
 
 def _fits_a_graph(value: Any) -> bool:
@@ -32,14 +30,21 @@ def _fits_a_graph(value: Any) -> bool:
     return value is None or isinstance(value, (torch.Tensor, torch.dtype, int, float, str))
 
 
-def call(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    window = options.get("kernel_size")
-    if isinstance(window, Window) and [options[name] for name in _STEPS] == [1, 0, 1]:
-        options = {**options, **{name: getattr(window, name) for name in ("kernel_size", *_STEPS)}}
-    if (
-        isinstance(arguments[0], torch.Tensor)
-        and not isinstance(options["out"], np.ndarray)
-        and _fits_a_graph([*arguments, *options.values()])
-    ):
-        return _node(function.__module__, function.__name__, *arguments, **options)
-    return _outside(function, arguments, options)
+def call(function: Any, names: tuple[str, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """`names` are those of the function's positional parameters."""
+    named = {**{name: value for name, value in zip(names, arguments, strict=False)}, **options}  # noqa: C416
+    if len(named) == len(arguments) + len(options):
+        window = named.get("kernel_size")
+        if hasattr(window, "kernel_size") and [named.get(name, unit) for name, unit in _STEPS.items()] == [
+            1,
+            0,
+            1,
+        ]:
+            named = {**named, **{name: getattr(window, name) for name in ("kernel_size", *_STEPS)}}
+        if (
+            isinstance(named.get(names[0]), torch.Tensor)
+            and not isinstance(named.get("out"), np.ndarray)
+            and _fits_a_graph(list(named.values()))
+        ):
+            return _node(function.__module__, function.__name__, **named)
+    return outside(function, arguments, options)

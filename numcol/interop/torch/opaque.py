@@ -3,68 +3,50 @@ epilogue function, or of a `Conv`. Its constants travel as JSON, so that a graph
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 import torch
 
+from numcol.core import dtypes
+from numcol.core.arguments import ExactNumber, as_number
+from numcol.internals.torch import below_autograd, is_recording, vmapped
 from numcol.interop import handles
 from numcol.interop.torch import flops
-from numcol.interop.torch.columns import Windows
-from numcol.interop.torch.registry import Tensor, add_kernels, below_autograd, define, one_by_one, vmapped
+from numcol.interop.torch.registry import Tensor, add_kernels, define, one_by_one
 from numcol.jit import epilogue
 from numcol.jit.epilogue import snapshot
-from numcol.ops.conv.operation import GRAD_IMAGE, GRAD_WEIGHT
-from numcol.runtime import column_calls, conv_calls
-from numcol.runtime.arrays.torch import is_recording, refuse_tracked, torch_dtype
+from numcol.ops.operation import OPERATIONS, Operation, UserFunction
+from numcol.runtime import dispatch
+from numcol.runtime.arrays.torch import refuse_tracked, torch_dtype
 
 
-def _col2im(
-    shape: tuple[int, ...], dtype: Any, cols: Tensor, windows: list[Any], reduction: list[Any], start: Tensor
+def _rebuilt(hint: Any, value: Any) -> Any:
+    """JSON has made lists of a spec's tuples."""
+    if not isinstance(value, list):
+        return value
+    if hasattr(hint, "_fields"):
+        return hint(*map(_rebuilt, get_type_hints(hint).values(), value))
+    return tuple(_rebuilt(None, entry) for entry in value)
+
+
+def _run(
+    tensors: Sequence[Tensor], shape: Any, dtype: Any, flops: int, sizes: Sequence[int], text: str
 ) -> Tensor:
-    """`start` is what to add to, if anything."""
+    decoders: dict[str, Any] = {
+        "tensor": tensors.__getitem__,
+        "size": sizes.__getitem__,
+        "complex": lambda parts: complex(*parts),
+        "number": lambda value: as_number("number", value),
+        "function": lambda handle: UserFunction.of(handles.find(handle)),
+        "weights": handles.find,
+    }
+    name, spec, inputs, start, backend = json.loads(
+        text, object_hook=lambda entry: decoders[entry["kind"]](entry["value"])
+    )
     out = None if start is None else start.clone(memory_format=torch.contiguous_format)
-    placed, (reduce, weights, fill) = Windows(*windows), reduction
-    return column_calls.col2im(
-        cols, shape, *placed.placing(), reduce, weights, fill, dtype, out, out is not None, placed.backend
-    )
-
-
-def _conv(
-    shape: tuple[int, ...], dtype: Any, kind: str, given: Any, operands: Any, options: list[Any], extra: Any,
-    function: Any, backend: Any,
-) -> Tensor:  # fmt: skip
-    extra = shape if kind in (GRAD_IMAGE, GRAD_WEIGHT) else tuple(extra) if isinstance(extra, list) else extra
-    return conv_calls.convolve(
-        kind, given, operands, conv_calls.options(*options), extra, function, dtype, None, backend
-    )
-
-
-def _layer(
-    shape: tuple[int, ...], dtype: Any, handle: str, image: Tensor, operands: Any, cast: bool
-) -> Tensor:
-    """`cast` if the dtype is that of an `out`, and so need not be the layer's own."""
-    return handles.find(handle)._layer.call(
-        image, operands, image.new_empty(shape, dtype=dtype) if cast else None
-    )
-
-
-_BODIES: dict[str, Any] = {"col2im": _col2im, "conv": _conv, "layer": _layer}
-
-
-def _run(tensors: Sequence[Tensor], shape: Sequence[int], dtype: Any, operations: int, text: str) -> Tensor:
-    def decoded(entry: dict[str, Any]) -> Any:
-        ((kind, value),) = entry.items()
-        return (
-            tensors[value]
-            if kind == "tensor"
-            else complex(*value)
-            if kind == "complex"
-            else handles.find(value)
-        )
-
-    name, *arguments = json.loads(text, object_hook=decoded)
-    return _BODIES[name](tuple(shape), dtype, *arguments)
+    kind = OPERATIONS[name]
+    return dispatch.run(kind, _rebuilt(kind.Spec, spec), inputs, dtypes.as_dtype(dtype), out, backend)
 
 
 def _fake(tensors: Sequence[Tensor], shape: Sequence[int], dtype: Any, *constants: Any) -> Tensor:
@@ -87,10 +69,12 @@ def _batching(tensors: Sequence[Tensor], *constants: Any) -> Tensor:
     return vmapped(tensors, lambda: _operator(tensors, *constants), batch)
 
 
-_SCHEMA = "(Tensor[] tensors, SymInt[] shape, ScalarType dtype, SymInt operations, str call) -> Tensor"
+_SCHEMA = (
+    "(Tensor[] tensors, SymInt[] shape, ScalarType dtype, SymInt flops, SymInt[] sizes, str call) -> Tensor"
+)
 _operator = define("opaque", _SCHEMA, _run, _fake)
 add_kernels("opaque", _tracking, _batching)
-flops.add({"opaque": lambda tensors, shape, dtype, operations, text, out_val: operations})
+flops.add({"opaque": lambda tensors, shape, dtype, count, *constants, out_val: count})
 
 
 def frozen(function: Any) -> snapshot.Frozen:
@@ -98,23 +82,33 @@ def frozen(function: Any) -> snapshot.Frozen:
     return snapshot.Frozen(snapshot.take(function), function)
 
 
-def call(name: str, shape: Sequence[int], dtype: np.dtype, operations: int, *arguments: Any) -> Tensor:
-    """`arguments` are the body's, and the result lies with the first tensor among them."""
+def call(
+    operation: Operation, spec: Any, inputs: Sequence[Any], start: Tensor | None, backend: Any
+) -> Tensor:
+    """`start` is what to add to, if anything."""
     tensors: list[Tensor] = []
-    functions: list[snapshot.Frozen] = []  # a handle alone would not keep them alive
+    sizes: list[Any] = []
+    named: list[Any] = []  # a handle alone would not keep them alive
 
     def encoded(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-            return {"tensor": len(tensors) - 1}
+        if isinstance(value, torch.Tensor | torch.SymInt):
+            kind, kept = ("tensor", tensors) if isinstance(value, torch.Tensor) else ("size", sizes)
+            kept.append(value)
+            return {"kind": kind, "value": len(kept) - 1}
         if isinstance(value, complex):
-            return {"complex": [value.real, value.imag]}
+            return {"kind": "complex", "value": [value.real, value.imag]}
+        if isinstance(value, ExactNumber):
+            return {"kind": "number", "value": value.value}
         if isinstance(value, np.generic):
             return value.item()
-        functions.append(frozen(value))
-        handle = handles.issue(functions[-1])
-        return {"function": handles.keep(handle) if is_recording() else handle}
+        is_function = isinstance(value, UserFunction)
+        named.append(frozen(value.function) if is_function else value)
+        handle = handles.issue(named[-1])
+        return {
+            "kind": "function" if is_function else "weights",
+            "value": handles.keep(handle) if is_recording() else handle,
+        }
 
-    text = json.dumps([name, *arguments], default=encoded)
+    text = json.dumps([operation.name, spec, inputs, start, backend], default=encoded)
     flops.teach_counters()
-    return _operator(tensors, tuple(shape), torch_dtype(dtype), operations, text)
+    return _operator(tensors, operation.shape, torch_dtype(operation.dtype), operation.flops, sizes, text)

@@ -1,154 +1,171 @@
-"""The public functions, for PyTorch's dispatcher: in terms of the operators, with sizes that may be symbols.
+"""The operator ``numcol::NAME`` of each operation that has an adjoint, derived from its declaration.
 
-A call on floats becomes differentiable operators, since its graph may be differentiated later.
-Any other is opaque.
+Its arguments are the tensors, the spec and the backend. The result has the first tensor's dtype.
 """
 
-import functools
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from numcol.core import dtypes
-from numcol.core.arguments import check_flag
-from numcol.core.window import Window, as_window, integers
-from numcol.interop import handles
-from numcol.interop.torch import convolution, opaque, sizes, tracked
-from numcol.interop.torch.registry import Tensor
-from numcol.jit import epilogue
-from numcol.ops.conv.operation import FACTORS, FORWARD, TRANSPOSE
-from numcol.runtime import conv_calls
-from numcol.runtime.arrays.torch import dtype_of, is_recording, refuse_tracked, tracks_gradients
+from numcol.core.layout import spatial_letters
+from numcol.core.window import Shape, WindowDim
+from numcol.internals.torch import is_tracing
+from numcol.interop.torch import flops, sizes
+from numcol.interop.torch.registry import Rules, Tensor, register
+from numcol.interop.torch.schema import Schema
+from numcol.ops import operation as declared
+from numcol.ops.operation import Operation
+from numcol.runtime import dispatch
+from numcol.runtime.arrays.torch import dtype_of, torch_dtype
+from numcol.runtime.call import typed
+
+_defined: dict[type[Operation], "_Derived"] = {}
+_defining = threading.Lock()
 
 
-def _is_differentiable(tensors: Sequence[Any], result: np.dtype) -> bool:
-    """PyTorch has little arithmetic in float8."""
-    if any(isinstance(tensor, torch.Tensor) and tracks_gradients(tensor) for tensor in tensors):
-        return True
-    kinds = dtypes.as_dtype(tensors[0].dtype), result
-    return all(dtypes.is_complex(kind) or (dtypes.is_float(kind) and kind.itemsize > 1) for kind in kinds)
+def checked(kind: type[Operation], spec: Any, inputs: Sequence[Any], dtype: np.dtype | None) -> Operation:
+    types = tuple([
+        (sizes.of(value), dtype_of(value, kind.input_name(index)), False) if isinstance(value, torch.Tensor)
+        else typed(dispatch.signature(value))
+        for index, value in enumerate(inputs)
+    ])  # fmt: skip
+    operation: Operation = sizes.through_cache(declared.checked, kind, spec, types, dtype)
+    return operation
 
 
-def _refuse_tracked(names: Sequence[str], values: Sequence[Any]) -> None:
-    for name, value in zip(names, values, strict=False):
-        if isinstance(value, torch.Tensor):
-            refuse_tracked(value, name)
+class Namespace:
+    """PyTorch, as the `xp` of an operation's derivatives."""
+
+    def __init__(self, backend: str | None) -> None:
+        self._backend = backend
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def apply(self, kind: type[Operation], spec: Any, *inputs: Any) -> Tensor:
+        rules = _defined.get(kind) or _define(kind)
+        return rules.call(*inputs, *rules.spec.flatten(spec), self._backend)
+
+    def astype(self, array: Tensor, dtype: np.dtype) -> Tensor:
+        return array.to(torch_dtype(dtype))
+
+    def stop_gradient(self, array: Tensor) -> Tensor:
+        return array.detach()
+
+    def placed(self, values: Any, dtype: np.dtype, like: Tensor) -> Tensor:
+        tensor = values if isinstance(values, torch.Tensor) else torch.tensor(values)
+        return tensor.to(like.device, torch_dtype(dtype))
+
+    def pad_to(self, array: Tensor, shape: Shape) -> Tensor:
+        if shape == (given := sizes.of(array)):
+            return array
+        pads = [pad for size, has in zip(shape[::-1], given[::-1], strict=True) for pad in (0, size - has)]
+        return torch.nn.functional.pad(array, pads)
+
+    def activation(self, name: str, array: Tensor) -> Tensor:
+        return getattr(torch.nn.functional, name)(array)
+
+    def padded_for(self, image: Tensor, padding: Any, layout: str, dims: Sequence[WindowDim]) -> Tensor:
+        """Only `jit.trace` needs this, since it has no guards."""
+        if is_tracing() and padding in ("same", "same_lower", "cover"):
+            for letter, dim in zip(spatial_letters(layout), dims, strict=True):
+                if dim.stride > 1:
+                    image = image.unflatten(axis := layout.index(letter), (1, dim.size)).squeeze(axis)
+        return image
 
 
-def _result_dtype(dtype: Any, out: Tensor | None) -> Any:
-    return dtype_of(out, "out") if dtype is None and out is not None else dtype
+class _Shaped(NamedTuple):
+    """Stands in for an input whose values the derivatives do not need."""
+
+    shape: Sequence[int]
 
 
-def _delivered(result: Tensor, out: Tensor | None) -> Tensor:
-    if out is None:
-        return result
-    refuse_tracked(out, "out")
-    if sizes.of(out) != sizes.of(result):
-        raise ValueError(f"out must have shape {sizes.of(result)}; got {sizes.of(out)}")
-    if out.dtype != result.dtype:
-        raise TypeError(f"out must have dtype {result.dtype}; got {out.dtype}")
-    if out.device != result.device:
-        raise ValueError(f"out must be on {result.device}, like the input; got a tensor on {out.device}")
-    return out.copy_(result)
-
-
-def _im2col(image: Tensor, *, pad_value: Any, out: Tensor | None, **options: Any) -> Tensor:
-    if out is not None:
-        refuse_tracked(image, "image")
-    window, placing = _window_and_placing(**options)
-    return tracked.im2col(image, window, pad_value, *placing)
-
-
-def _window_and_placing(
-    kernel_size: Any, stride: Any, padding: Any, dilation: Any, layout: Any, order: Any, pad_mode: Any,
-    flip: Any, backend: Any,
-) -> tuple[Window, tuple[Any, ...]]:  # fmt: skip
-    return as_window(kernel_size, stride, padding, dilation), (layout, order, pad_mode, flip, backend)
-
-
-def _col2im(
-    cols: Tensor, *, image_shape: Any, reduce: Any, weights: Any, fill_value: Any, dtype: Any,
-    out: Tensor | None, accumulate: Any, **options: Any,
-) -> Tensor:  # fmt: skip
-    check_flag("accumulate", accumulate)
-    if accumulate and out is None:
-        raise ValueError("accumulate=True adds to out, so it needs one; got out=None")
-    window, placing = _window_and_placing(**options)
-    dtype, weighted = _result_dtype(dtype, out), weights is not None
-    geometry, windows, result = tracked.checked_col2im(
-        cols, image_shape, window, reduce, weighted, dtype, placing
-    )
-    if out is None and _is_differentiable([cols, weights], result):
-        return tracked.col2im(cols, image_shape, window, reduce, weights, fill_value, dtype, *placing)
-    _refuse_tracked(["cols", "weights"], [cols, weights])
-    if weighted and not isinstance(weights, str):
-        weights = tracked.as_tensor(weights, "weights")
-    fill = 0 if reduce == "sum" else tracked.number("fill_value", fill_value, result)
-    return opaque.call(
-        "col2im",
-        geometry.image_shape,
-        result,
-        0,
-        cols,
-        windows,
-        [reduce, weights, fill],
-        out if accumulate else None,
+def _concatenated(tensor: Tensor, varies: bool, axis: int | None, count: int) -> Tensor:
+    if tensor is None or axis is None:
+        return tensor
+    return (
+        (tensor if varies else tensor.expand(count, *tensor.shape)).movedim(0, axis).flatten(axis, axis + 1)
     )
 
 
-def _conv(
-    kind: str, *given: Any, stride: Any, padding: Any, dilation: Any, groups: Any, layout: Any,
-    weight_layout: Any, pad_mode: Any, flip: Any, compute_dtype: Any, fastmath: Any, dtype: Any,
-    out: Tensor | None, backend: Any, operands: Any = (), **own: Any,
-) -> Tensor:  # fmt: skip
-    """`own` has the options that not every kind takes."""
-    options = conv_calls.options(
-        stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
-    )
-    function, extra = own.pop("epilogue", None), None
-    for name, value in own.items():
-        extra = integers(name, value, 0) if kind == TRANSPOSE else sizes.whole_shape(name, value)
-    given, dtype = given[:2] if given[-1] is None else given, _result_dtype(dtype, out)
-    inputs, taken = tracked.as_inputs(kind, given, operands), epilogue.take(function)
-    operation = tracked.checked_conv(kind, inputs, len(given) > 2, options, extra, taken, dtype)
-    if out is None and not callable(function) and _is_differentiable(inputs, operation.dtype):
-        return tracked.conv(kind, inputs, options, extra, taken, dtype, backend)
-    _refuse_tracked(operation.names, inputs)
-    return opaque.call(
-        "conv", operation.shape, operation.dtype, convolution.operations(operation.geometry), kind,
-        [*inputs[: len(given)], None][:3], inputs[len(given) :], options,
-        extra if kind == TRANSPOSE else None, function, backend,
-    )  # fmt: skip
+class _Derived(Rules):
+    call: Callable[..., Tensor]
+
+    def __init__(self, kind: type[Operation]) -> None:
+        self.kind, self.name, self.spec = kind, kind.name, Schema(kind.Spec)
+        tensors = [f"Tensor {name}" for name in kind.arrays] + [f"Tensor? {name}" for name in kind.optional]
+        self.schema = f"({', '.join(filter(None, [*tensors, str(self.spec)]))}, str? backend) -> Tensor"
+        self.tensors = len(tensors)
+        self._saved = len(tensors) if not kind.linear else len(kind.arrays) * (len(kind.arrays) > 1)
+
+    def _checked(self, arguments: Sequence[Any]) -> Operation:
+        spec = self.spec.rebuild(iter(arguments[self.tensors :]))
+        return checked(
+            self.kind, spec, arguments[: self.tensors], dtype_of(arguments[0], self.kind.arrays[0])
+        )
+
+    def run(self, *arguments: Any) -> Tensor:
+        spec, dtype = self.spec.rebuild(iter(arguments[self.tensors :])), dtypes.as_dtype(arguments[0].dtype)
+        return dispatch.run(self.kind, spec, arguments[: self.tensors], dtype, None, arguments[-1])
+
+    def fake(self, *arguments: Any) -> Tensor:
+        """A tensor on the meta device sends the whole call here, and must not yield a real, unfilled one."""
+        first, *others = (tensor for tensor in arguments[: self.tensors] if tensor is not None)
+        for other in others:
+            if other.device != first.device:
+                raise ValueError(
+                    f"{self.name}'s tensors must be on {first.device}; got one on {other.device}"
+                )
+        operation = self._checked(arguments)
+        return first.new_empty(operation.shape, dtype=torch_dtype(operation.dtype))
+
+    def saved(self, *arguments: Any) -> Sequence[Tensor]:
+        return arguments[: self._saved]
+
+    def _recalled(self, context: Any) -> tuple[Namespace, Any, list[Any]]:
+        shaped = [shape if shape is None else _Shaped(shape) for shape in context.shapes[self._saved :]]
+        spec = self.spec.rebuild(iter(context.constants))
+        return Namespace(context.constants[-1]), spec, [*context.saved_tensors, *shaped]
+
+    def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
+        xp, spec, inputs = self._recalled(context)
+        return self.kind.adjoint(xp, spec, grad, inputs, context.needs_input_grad)
+
+    def tangent(self, context: Any, *tangents: Tensor) -> Tensor:
+        return self.kind.tangent(*self._recalled(context), tangents)
+
+    def batched(self, count: int, *arguments: Any) -> Tensor | None:
+        pairs, spec = arguments[: self.tensors], self.spec.rebuild(iter(arguments[self.tensors :]))
+        if (stacked := self.kind.stacked(spec, count, [varies for _, varies in pairs])) is None:
+            return None
+        spec, (*axes, last) = stacked
+        tensors = [
+            _concatenated(tensor, varies, axis, count)
+            for (tensor, varies), axis in zip(pairs, axes, strict=True)
+        ]
+        result = Namespace(arguments[-1]).apply(self.kind, spec, *tensors)
+        return result.unflatten(last, (count, result.shape[last] // count)).movedim(last, 0)
 
 
-def _call_layer(image: Tensor, *, handle: str, operands: Any, out: Tensor | None) -> Tensor:
-    layer = handles.find(handle)
-    if is_recording():
-        handles.keep(handle)
-    image, *operands = tracked.as_inputs(FORWARD, [image], operands)
-    inputs = [image, *layer._parameters, *operands]
-    operation = tracked.checked_conv(
-        FORWARD, inputs, len(layer._parameters) > 1, layer._options, None, epilogue.take(layer._epilogue),
-        _result_dtype(layer._dtype, out),
-    )  # fmt: skip
-    _refuse_tracked(operation.names, inputs)
-    count = convolution.operations(operation.geometry)
-    return opaque.call(
-        "layer", operation.shape, operation.dtype, count, handle, image, operands, out is not None
-    )
+def _define(kind: type[Operation]) -> _Derived:
+    with _defining:
+        if kind not in _defined:
+            rules = _Derived(kind)
+            rules.call = register(rules)
+            if kind.flops != 0:
+                flops.add({kind.name: lambda *arguments, out_val: rules._checked(arguments).flops})
+            _defined[kind] = rules
+    return _defined[kind]
 
 
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "im2col": _im2col,
-    "col2im": _col2im,
-    "_call_layer": _call_layer,
-}
-_FUNCTIONS |= {kind: functools.partial(_conv, kind) for kind in FACTORS}
+def operator_of(kind: type[Operation]) -> Callable[..., Tensor]:
+    return _define(kind).call
 
 
-def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-    """Of the public function of that name."""
-    options = {key: value if key.endswith("_shape") else sizes.fixed(value) for key, value in options.items()}
-    return _delivered(_FUNCTIONS[name](*map(sizes.fixed, arguments), **options), options["out"])
+for _kind in list(declared.OPERATIONS.values()):  # now, since a saved graph may name them
+    if _kind.adjoint is not Operation.adjoint:
+        _define(_kind)

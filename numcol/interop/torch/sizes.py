@@ -5,31 +5,12 @@ from typing import Any
 
 import torch
 
-from numcol.core import arguments
 from numcol.internals.torch import count_dispatch_modes, is_tracing, shape_while_tracing
 
 
 def of(tensor: Any) -> tuple[int, ...]:
     """Its shape, in integers or symbols."""
     return shape_while_tracing(tensor) if is_tracing() else tuple(tensor.shape)
-
-
-def whole_shape(name: str, shape: Any) -> tuple[int, ...]:
-    """A shape that the user gave, whose symbols stay symbols."""
-    entries = shape if isinstance(shape, tuple | list) else [shape]
-    if not _has_symbols(entries):
-        return arguments.whole_shape(name, shape)
-    known = arguments.whole_shape(name, [1 if isinstance(size, torch.SymInt) else size for size in entries])
-    return tuple(
-        size if isinstance(size, torch.SymInt) else plain for size, plain in zip(entries, known, strict=True)
-    )
-
-
-def fixed(value: Any) -> Any:
-    """An option with numbers for its symbols. The graph then holds for those numbers alone."""
-    if isinstance(value, torch.SymInt | torch.SymFloat):
-        return int(value) if isinstance(value, torch.SymInt) else float(value)
-    return tuple(map(fixed, value)) if isinstance(value, tuple | list) and _has_symbols(value) else value
 
 
 def _has_symbols(values: Iterable[Any]) -> bool:

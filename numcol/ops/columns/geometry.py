@@ -1,31 +1,42 @@
 """From a window, a layout and an order to the shape of the columns; from there, with strides, to a plan."""
 
+import contextlib
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from numcol.core import indexmath
 from numcol.core.axes import contiguous_strides
 from numcol.core.errors import check_choice
 from numcol.core.indexmath import ceil_div
 from numcol.core.layout import PLAIN_LETTERS, Atom, parse_layout, parse_order, spatial_letters
-from numcol.core.window import MAX_LENGTH, Window, WindowDim, window_dims
+from numcol.core.window import (
+    MAX_LENGTH,
+    Pads,
+    Shape,
+    Steps,
+    WindowDim,
+    checked_window,
+    window_dims,
+    without_idle_steps,
+)
 from numcol.ops.columns.plan import Axis, Plan, plain_axes, plain_axis
 
 # Up to this many channels inside a tap, each weight is repeated for them, so that runs of taps stay whole.
 _MOST_REPEATS = 16
-_LONG_STEP = 2**31
 
 
-def tamed(dim: WindowDim) -> WindowDim:
-    """Shortens a huge step that is never taken, and refuses steps whose arithmetic would overflow."""
-    if dim.windows == 1 and dim.stride >= _LONG_STEP:
-        dim = dim._replace(stride=1)
-    if dim.kernel == 1 and dim.dilation >= _LONG_STEP:
-        dim = dim._replace(dilation=1)
-    steps = indexmath.lattice(dim.stride, dim.dilation)
-    if steps.period * max(steps.inverse, dim.dilation) > MAX_LENGTH:
-        raise ValueError(f"stride {dim.stride} with dilation {dim.dilation} is too large to index")
-    return dim
+class Windows(NamedTuple):
+    """The options that im2col and col2im share."""
+
+    kernel_size: Steps
+    stride: Steps
+    padding: Pads
+    dilation: Steps
+    layout: str | None = None
+    order: str | None = None
+    pad_mode: str = "constant"
+    flip: bool = False
 
 
 def _overlap(dim: WindowDim, border: int) -> int:
@@ -43,15 +54,8 @@ def _overlap(dim: WindowDim, border: int) -> int:
 class Geometry:
     """The shapes of an image and of its columns, and how their axes correspond."""
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        window: Window,
-        layout: str | None,
-        order: str | None,
-        pad_mode: str,
-        flip: bool,
-    ) -> None:
+    def __init__(self, shape: Shape, windows: Windows) -> None:
+        window, (layout, order, pad_mode, flip) = checked_window(*windows[:4]), windows[4:]
         rank = len(window.kernel_size) if isinstance(window.kernel_size, tuple) else None
         self.image_shape, self.flip = shape, flip
         self.border = indexmath.BORDERS[check_choice("pad_mode", pad_mode, indexmath.BORDERS)]
@@ -59,7 +63,7 @@ class Geometry:
         self.order = parse_order(order, self.layout)
         sizes = dict(zip(self.layout, shape, strict=True))
         spatial = tuple(sizes[letter] for letter in spatial_letters(self.layout))
-        self.dims = tuple(map(tamed, window_dims(window, spatial)))
+        self.dims = tuple(map(without_idle_steps, window_dims(window, spatial)))
         if self.border != indexmath.CONSTANT and 0 in spatial:
             raise ValueError(
                 f"pad_mode {pad_mode!r} cannot extend an empty axis; the image's shape is {shape}"
@@ -73,6 +77,18 @@ class Geometry:
             raise ValueError(
                 f"kernel_size and padding give columns of shape {self.cols_shape}, too large to index"
             )
+
+    @property
+    def image_atoms(self) -> list[Atom]:
+        """For each axis of the image, the atom of the columns that runs along it."""
+        spatial = spatial_letters(self.layout)
+        return [("L", spatial.index(letter)) if letter in spatial else (letter, 0) for letter in self.layout]
+
+    @property
+    def split_order(self) -> str:
+        """The same order, with no axes merged."""
+        letters = (letter for atoms in self.order for letter, axis in atoms if axis == 0)
+        return " ".join("*" * (letter in "KL") + letter for letter in letters)
 
     @property
     def overlap(self) -> int:
@@ -124,8 +140,49 @@ class Geometry:
                 cols_start += (dim.kernel - 1) * tap_step
                 weights_start += (dim.kernel - 1) * weight_step
                 tap_step, weight_step = -tap_step, -weight_step
-            pass_dim = dim.size, dim.kernel, dim.stride, dim.dilation, dim.before, dim.windows
-            spatial.append(Axis(*pass_dim, image[letter], tap_step, cols["L", axis], weight_step))
+            counts = dim.size, dim.kernel, dim.stride, dim.dilation, dim.before, dim.windows
+            spatial.append(Axis(*counts, image[letter], tap_step, cols["L", axis], weight_step))
         return Plan(
             plain_axes(plain), tuple(spatial), self.border, pixel_bytes, cols_bytes, cols_start, weights_start
         )
+
+
+def geometry_of_cols(cols_shape: Shape, image_shape: Shape, windows: Windows) -> Geometry:
+    """The image's geometry, which must yield these columns."""
+    try:
+        geometry = Geometry(image_shape, windows)
+    except ValueError as error:
+        if _completed_shape(cols_shape, image_shape, windows) is None:
+            raise
+        problem = str(error)
+    else:
+        if geometry.cols_shape == cols_shape:
+            return geometry
+        problem = (
+            f"cols must have shape {geometry.cols_shape} for image_shape {image_shape}; got {cols_shape}"
+        )
+    whole = _completed_shape(cols_shape, image_shape, windows)
+    if whole is not None:
+        problem += (
+            ". image_shape is the image's whole shape, not its spatial sizes alone as in PyTorch's fold: "
+            f"pass {whole}"
+        )
+    raise ValueError(problem)
+
+
+def _completed_shape(cols_shape: Shape, sizes: Shape, windows: Windows) -> Shape | None:
+    """The image shape that was meant, if `sizes` holds only the spatial sizes of a batch with channels."""
+    letters = windows.layout or "NC" + "abcdef"[: len(sizes)]
+    spatial = spatial_letters(letters)
+    if len(spatial) != len(sizes) or len(sizes) == len(letters) or not cols_shape:
+        return None
+    known = dict(zip(spatial, sizes, strict=True), N=cols_shape[0], G=1)
+
+    def cols_shape_for(channels: int) -> Shape:
+        known["C"] = channels
+        return Geometry(tuple(map(known.__getitem__, letters)), windows).cols_shape
+
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        if cols_shape_for(math.prod(cols_shape) // math.prod(cols_shape_for(1))) == cols_shape:
+            return tuple(map(known.__getitem__, letters))
+    return None

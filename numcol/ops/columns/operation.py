@@ -1,180 +1,255 @@
-"""im2col and col2im with their arguments checked, for one shape and dtype. Each keeps its kernels."""
+"""im2col and col2im, declared. Each is the other's adjoint."""
 
-import contextlib
 import functools
-import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.core import dtypes, indexmath
-from numcol.core.arguments import WindowKey, keyed_window
+from numcol.core import dtypes
+from numcol.core.arguments import Number, as_number, value_of
 from numcol.core.dtypes import Reduction
 from numcol.core.errors import check_choice
-from numcol.core.window import Window
-from numcol.ops.columns.geometry import Geometry
-from numcol.ops.columns.plan import Kernel
-from numcol.runtime.selector import Backend
+from numcol.core.indexmath import CONSTANT
+from numcol.core.window import Shape, explicit_window
+from numcol.jit import arithmetic
+from numcol.ops.columns import weights as tapers
+from numcol.ops.columns.geometry import Geometry, Windows, geometry_of_cols
+from numcol.ops.columns.plan import Col2imPlan, Im2colPlan
+from numcol.ops.halo import FromPixels, FromWindows, Halo, Region
+from numcol.ops.operation import Compiler, Namespace, Operation, Placed
+from numcol.ops.program import IMAGE, RESULT, WEIGHT, Chain, Program
 
-Strides = tuple[int, ...]
+
+class Im2colSpec(NamedTuple):
+    pad_value: Number
+    windows: Windows
 
 
-class Operation:
-    """What `dispatch.run` needs to know of a call."""
+class Col2imSpec(NamedTuple):
+    image_shape: Shape
+    reduce: str
+    windows: Windows
+    taper: str | None = None  # weights that are given by name; any others are an input
+    fill_value: Number = 0
+    accumulate: bool = False
 
-    shape: tuple[int, ...]  # of the result
-    dtype: np.dtype
-    accumulate = False
 
-    def __init__(self) -> None:
-        self.kernels: dict[tuple[Any, ...], Kernel] = {}
+def _element(name: str, number: Number, dtype: np.dtype) -> bytes:
+    return bytes(dtype.itemsize) if number == 0 else dtypes.scalar_bytes(name, value_of(number), dtype)
 
-    def build(
-        self, backend: Backend, source: Strides, target: Strides, alignment: int, device: int
-    ) -> Kernel:
-        raise NotImplementedError
+
+def _explicit(geometry: Geometry, windows: Windows) -> Windows:
+    return Windows(
+        *explicit_window(geometry.dims), geometry.layout, windows.order, windows.pad_mode, bool(windows.flip)
+    )
+
+
+def _for_blocks(geometry: Geometry, pad_mode: str) -> Windows:
+    window = explicit_window(geometry.dims, padded=False)
+    return Windows(*window, geometry.layout, geometry.split_order, pad_mode, geometry.flip)
+
+
+def _batch_comes_first(windows: Windows) -> bool:
+    return (windows.layout or "?")[0] == (windows.order or "N").lstrip()[0] == "N"
 
 
 class Im2col(Operation):
-    def __init__(self, geometry: Geometry, dtype: np.dtype, pad: bytes) -> None:
-        super().__init__()
-        self.geometry, self.pad = geometry, pad
-        self.shape, self.dtype = geometry.cols_shape, dtype
+    name, Spec, arrays, linear = "im2col", Im2colSpec, ("image",), True
 
-    def build(
-        self, backend: Backend, source: Strides, target: Strides, alignment: int, device: int
-    ) -> Kernel:
-        plan = self.geometry.plan(source, target, self.dtype.itemsize, self.dtype.itemsize)
-        return backend.im2col(plan, self.pad, alignment, device)
+    def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
+        (image,) = self.inputs
+        dtypes.check_movable("image", image.dtype)
+        pad = _element("pad_value", self.spec.pad_value, image.dtype)
+        self.geometry = Geometry(image.shape, self.spec.windows)
+        self.pad = pad if self.geometry.border == CONSTANT else bytes(len(pad))
+        return self.geometry.cols_shape, image.dtype
+
+    def plan(self, placed: Sequence[Placed]) -> Im2colPlan:
+        (image, cols), size = placed, self.dtype.itemsize
+        loops = self.geometry.plan(image.strides, cols.strides, size, size)
+        return Im2colPlan(loops, self.pad, min(image.alignment, cols.alignment))
+
+    @staticmethod
+    def algorithm(plan: Im2colPlan) -> Any:
+        from numcol.ops.columns import algorithm
+
+        return algorithm.im2col(plan)
+
+    @staticmethod
+    def adjoint(xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> Any:
+        return [xp.apply(Col2im, Col2imSpec(tuple(inputs[0].shape), "sum", spec.windows), grad)]
+
+    def halo(self) -> Halo:
+        geometry, pad_value = self.geometry, np.frombuffer(self.pad, self.dtype)[0]
+        windowed = {
+            ("L", at): FromPixels(dim, geometry.border, pad_value) for at, dim in enumerate(geometry.dims)
+        }
+        spec = Im2colSpec(0, _for_blocks(geometry, "constant"))
+        return Halo(
+            [(atom,) for atom in geometry.image_atoms], geometry.order, windowed, spec, geometry.extents
+        )
+
+    def differentiable(self, xp: Namespace, *inputs: Any) -> Any:
+        geometry, windows = self.geometry, self.spec.windows
+        pad_value = as_number("pad_value", np.frombuffer(self.pad, self.dtype).item())
+        image = xp.padded_for(inputs[0], windows.padding, geometry.layout, geometry.dims)
+        return xp.apply(Im2col, Im2colSpec(pad_value, _explicit(geometry, windows)), image)
+
+    @classmethod
+    def tangent(cls, xp: Namespace, spec: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        return xp.apply(cls, spec._replace(pad_value=0), *tangents)
+
+    @staticmethod
+    def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
+        return (spec, (0, 0)) if _batch_comes_first(spec.windows) else None
 
 
 class Col2im(Operation):
-    def __init__(self, geometry: Geometry, reduction: Reduction, fill: bytes) -> None:
-        """`reduction` names the arrays' own dtypes, which may be complex; kernels get their real parts."""
-        super().__init__()
-        source, result = reduction.source, reduction.result
-        self.geometry, self.shape, self.dtype = geometry, geometry.image_shape, result
-        self.accumulate, self.complex_source = reduction.accumulate, dtypes.is_complex(source)
-        real = reduction._replace(source=dtypes.real_part(source), result=dtypes.real_part(result))
-        self.reduction = real.with_overlap(geometry.overlap)
-        part = self.reduction.result.itemsize
-        self.fills = [fill[start : start + part] for start in range(0, len(fill), part)]
-        # The halves of complex numbers go in one pass if they are treated alike.
-        self.parts = 2 if self.complex_source and self.fills[0] == self.fills[1] else 1
-        self.weight_repeats = geometry.weight_repeats(self.parts)
+    name, Spec, arrays, on_host, linear = "col2im", Col2imSpec, ("cols",), "weights", True
 
-    def build(
-        self, backend: Backend, source: Strides, target: Strides, alignment: int, device: int
-    ) -> Kernel:
-        reduction = self.reduction
+    def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
+        cols, reduce = self.inputs[0], check_choice("reduce", self.spec.reduce, dtypes.REDUCTIONS)
+        self.weighted, self.accumulates = (
+            len(self.inputs) > 1 or self.spec.taper is not None,
+            self.spec.accumulate,
+        )
+        result = dtypes.default_result(cols.dtype, reduce, self.weighted) if dtype is None else dtype
+        dtypes.check_summable("cols", cols.dtype)
+        dtypes.check_summable("the result (dtype or out)", result)
+        if dtypes.is_complex(cols.dtype) and not dtypes.is_complex(result):
+            raise TypeError(f"dtype, or out's, must be complex for {cols.dtype} cols; got {result}")
+        if reduce in ("max", "min"):
+            if dtypes.is_complex(cols.dtype):
+                raise TypeError(
+                    f"reduce={reduce!r} needs real cols, since complex numbers have no order; "
+                    f"got {cols.dtype}"
+                )
+            if self.weighted:
+                raise ValueError(f'weights apply to reduce="sum" and "mean"; got reduce={reduce!r}')
+        self.geometry = geometry_of_cols(cols.shape, self.spec.image_shape, self.spec.windows)
+        self.fill = _element("fill_value", self.spec.fill_value, result)
+        # Kernels know only real numbers. The halves of complex ones go in one pass if they are treated alike.
+        real, imaginary = self.fill[: len(self.fill) // 2], self.fill[len(self.fill) // 2 :]
+        self.parts = 2 if dtypes.is_complex(cols.dtype) and real == imaginary else 1
+        return self.spec.image_shape, result
+
+    @functools.cached_property
+    def reduction(self) -> Reduction:
+        source, result = dtypes.real_part(self.inputs[0].dtype), dtypes.real_part(self.dtype)
+        reduction = Reduction(source, result, self.spec.reduce, self.weighted, self.accumulates)
+        return reduction.with_overlap(self.geometry.overlap)
+
+    def constant(self, given: np.ndarray | None) -> np.ndarray | None:
+        if not self.weighted:
+            return None
+        shape, dtype = self.geometry.kernel_shape, self.reduction.accumulator
+        weights = (
+            tapers.taper(self.spec.taper, shape, dtype)
+            if given is None
+            else tapers.checked_weights(given, shape, dtype)
+        )
+        repeats = self.geometry.weight_repeats(self.parts)
+        return weights.repeat(repeats) if repeats > 1 else weights
+
+    def plan(self, placed: Sequence[Placed]) -> Col2imPlan:
+        (cols, image), reduction = placed, self.reduction
         pixel_bytes, cols_bytes = reduction.result.itemsize, reduction.source.itemsize
         weight_bytes = reduction.accumulator.itemsize if reduction.weighted else 0
-        plan = self.geometry.plan(target, source, pixel_bytes, cols_bytes, weight_bytes, self.parts)
-        if len(self.fills) == self.parts:
-            return backend.col2im(plan, reduction, self.fills[0], alignment, device)
-
-        alignment = min(alignment, pixel_bytes, cols_bytes)
-        real = backend.col2im(plan, reduction, self.fills[0], alignment, device)
-        reduction = reduction._replace(imaginary=not self.complex_source)
-        imaginary = backend.col2im(plan, reduction, self.fills[1], alignment, device)
-        cols_shift = cols_bytes if self.complex_source else 0
-
-        def both(cols: int, image: int, weights: int, stream: int) -> None:
-            real(cols, image, weights, stream)
-            imaginary(cols + cols_shift, image + pixel_bytes, weights, stream)
-
-        return both
-
-
-@functools.lru_cache(maxsize=256)
-def im2col_operation(
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    window: WindowKey,
-    layout: str | None,
-    order: str | None,
-    pad_mode: str,
-    pad: bytes,
-    flip: bool,
-) -> Im2col:
-    """An empty `pad` stands for zero."""
-    dtypes.check_movable("image", dtype)
-    geometry = Geometry(shape, keyed_window(window), layout, order, pad_mode, flip)
-    if not pad or geometry.border != indexmath.CONSTANT:
-        pad = bytes(dtype.itemsize)
-    return Im2col(geometry, dtype, pad)
-
-
-def _geometry_of_cols(cols_shape: tuple[int, ...], image_shape: tuple[int, ...], *arguments: Any) -> Geometry:
-    """The image's geometry, which must yield these columns."""
-    try:
-        geometry = Geometry(image_shape, *arguments)
-    except ValueError as error:
-        if _completed_shape(cols_shape, image_shape, *arguments) is None:
-            raise
-        problem = str(error)
-    else:
-        if geometry.cols_shape == cols_shape:
-            return geometry
-        problem = (
-            f"cols must have shape {geometry.cols_shape} for image_shape {image_shape}; got {cols_shape}"
+        loops = self.geometry.plan(
+            image.strides, cols.strides, pixel_bytes, cols_bytes, weight_bytes, self.parts
         )
-    whole = _completed_shape(cols_shape, image_shape, *arguments)
-    if whole is not None:
-        problem += (
-            ". image_shape is the image's whole shape, not its spatial sizes alone as in PyTorch's fold: "
-            f"pass {whole}"
+        return Col2imPlan(loops, reduction, self.fill[:pixel_bytes], min(cols.alignment, image.alignment))
+
+    def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
+        plan = self.plan(placed)
+        if self.parts == 2 or not dtypes.is_complex(self.dtype):
+            return compile(Col2im, plan)
+        pixel_bytes, cols_bytes = plan.loops.pixel_bytes, plan.loops.cols_bytes
+        real, chain = plan._replace(alignment=min(plan.alignment, pixel_bytes, cols_bytes)), Chain()
+        is_complex = dtypes.is_complex(self.inputs[0].dtype)
+        imaginary = real._replace(
+            reduction=plan.reduction._replace(imaginary=not is_complex), fill=self.fill[pixel_bytes:]
         )
-    raise ValueError(problem)
+        chain.add(compile(Col2im, real), (IMAGE, 0), (WEIGHT, 0), (RESULT, 0))
+        chain.add(
+            compile(Col2im, imaginary), (IMAGE, cols_bytes * is_complex), (WEIGHT, 0), (RESULT, pixel_bytes)
+        )
+        return chain.program()
 
+    @staticmethod
+    def algorithm(plan: Col2imPlan) -> Any:
+        from numcol.ops.columns import algorithm
 
-def _completed_shape(
-    cols_shape: tuple[int, ...], sizes: tuple[int, ...], window: Window, layout: Any, *arguments: Any
-) -> tuple[int, ...] | None:
-    """The image shape that was meant, if `sizes` holds only the spatial sizes of a batch with channels."""
-    letters = layout or "NC" + "abcdef"[: len(sizes)]
-    spatial = [letter for letter in letters if letter not in "NGC"]
-    if len(spatial) != len(sizes) or len(sizes) == len(letters) or not cols_shape:
-        return None
-    known = dict(zip(spatial, sizes, strict=True), N=cols_shape[0], G=1)
+        return algorithm.col2im(plan)
 
-    def cols_shape_for(channels: int) -> tuple[int, ...]:
-        known["C"] = channels
-        return Geometry(tuple(map(known.__getitem__, letters)), window, layout, *arguments).cols_shape
-
-    with contextlib.suppress(ValueError, ZeroDivisionError):
-        if cols_shape_for(math.prod(cols_shape) // math.prod(cols_shape_for(1))) == cols_shape:
-            return tuple(map(known.__getitem__, letters))
-    return None
-
-
-@functools.lru_cache(maxsize=256)
-def col2im_operation(
-    cols_shape: tuple[int, ...],
-    image_shape: tuple[int, ...],
-    window: WindowKey,
-    layout: str | None,
-    order: str | None,
-    pad_mode: str,
-    flip: bool,
-    reduction: tuple[np.dtype, np.dtype, str, bool, bool],
-    fill: bytes,
-) -> Col2im:
-    """An empty `fill` stands for zero."""
-    source, result, reduce, weighted, accumulate = reduction
-    check_choice("reduce", reduce, dtypes.REDUCTIONS)
-    dtypes.check_summable("cols", source)
-    dtypes.check_summable("the result (dtype or out)", result)
-    if dtypes.is_complex(source) and not dtypes.is_complex(result):
-        raise TypeError(f"dtype, or out's, must be complex for {source} cols; got {result}")
-    if reduce in ("max", "min"):
-        if dtypes.is_complex(source):
-            raise TypeError(
-                f"reduce={reduce!r} needs real cols, since complex numbers have no order; got {source}"
+    @staticmethod
+    def adjoint(xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> Any:
+        if spec.reduce != "sum":
+            raise ValueError(
+                f"numcol::col2im differentiates only a sum: call numcol.col2im for {spec.reduce!r}"
             )
-        if weighted:
-            raise ValueError(f'weights apply to reduce="sum" and "mean"; got reduce={reduce!r}')
-    geometry = _geometry_of_cols(cols_shape, image_shape, keyed_window(window), layout, order, pad_mode, flip)
-    if not fill or reduce == "sum":
-        fill = bytes(result.itemsize)
-    return Col2im(geometry, Reduction(source, result, reduce, weighted, accumulate), fill)
+        return [xp.apply(Im2col, Im2colSpec(0, spec.windows), grad)]
+
+    def halo(self) -> Halo:
+        geometry = self.geometry
+        windowed = {("L", at): FromWindows(dim, geometry.border) for at, dim in enumerate(geometry.dims)}
+        spec = self.spec._replace(windows=_for_blocks(geometry, self.spec.windows.pad_mode))
+        return Halo(
+            geometry.order, [(atom,) for atom in geometry.image_atoms], windowed, spec, geometry.extents
+        )
+
+    @staticmethod
+    def block_spec(spec: Any, shape: Shape, regions: Mapping[Any, Region]) -> Any:
+        padding = tuple(region.padding for region in regions.values())
+        return spec._replace(image_shape=shape, windows=spec.windows._replace(padding=padding))
+
+    def differentiable(self, xp: Namespace, *inputs: Any) -> Any:
+        """Every reduction is a weighted sum: the taps that tie for a maximum share its gradient evenly."""
+        (cols, *weights), given, reduce = inputs, self.inputs[0].dtype, self.spec.reduce
+        windows = _explicit(self.geometry, self.spec.windows)
+
+        def reduced(entries: Any, how: str = "sum") -> Any:
+            return xp.apply(Col2im, Col2imSpec(self.shape, how, windows), entries)
+
+        if reduce == "sum" and not self.weighted and self.dtype == given:
+            return reduced(cols)
+        working = arithmetic.working(arithmetic.promote(given, self.dtype))
+        cols = xp.astype(cols, working)
+        shares = self._shares(xp, cols, dtypes.real_part(working), *weights)
+        if reduce in ("max", "min"):
+            exact = reduced(xp.stop_gradient(cols), reduce)
+            ties = cols == xp.apply(Im2col, Im2colSpec(0, windows), exact)
+            # These zeros carry the derivatives, and leave the value as it is, even an infinite one.
+            carriers = xp.where(ties, xp.where(xp.isinf(cols), 0, xp.stop_gradient(cols)) - cols, 0)
+            tied = reduced(xp.astype(ties, working))
+            total = exact - reduced(carriers) / xp.where(tied == 0, 1, tied)
+        elif self.weighted:  # a tap of weight zero does not count, whatever it holds
+            total = reduced(xp.where((shares == 0) & ~xp.isfinite(cols), 0, cols) * shares)
+        else:
+            total = reduced(cols)
+        if reduce != "sum":
+            counts = reduced(shares)
+            if reduce == "mean":
+                total = total / xp.where(counts == 0, 1, counts)
+            total = xp.where(counts == 0, np.frombuffer(self.fill, self.dtype).item(), total)
+        return xp.astype(total, self.dtype)
+
+    def _shares(self, xp: Namespace, cols: Any, dtype: np.dtype, weights: Any = None) -> Any:
+        """The weight of each entry of the columns."""
+        geometry = self.geometry
+        if not self.weighted:
+            return xp.broadcast_to(xp.placed(np.ones((), dtype), dtype, cols), cols.shape)
+        if weights is None:
+            weights = tapers.taper(self.spec.taper, geometry.kernel_shape, dtype)
+        atoms = [atom for merged in geometry.order for atom in merged]
+        taps = xp.placed(weights, dtype, cols).reshape(
+            [geometry.extents[a] if a[0] == "K" else 1 for a in atoms]
+        )
+        return xp.broadcast_to(taps, [geometry.extents[atom] for atom in atoms]).reshape(geometry.cols_shape)
+
+    @staticmethod
+    def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
+        if not _batch_comes_first(spec.windows):
+            return None
+        return spec._replace(image_shape=(count * spec.image_shape[0], *spec.image_shape[1:])), (0, 0)

@@ -4,34 +4,28 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from numcol.core import indexmath
 from numcol.core.errors import check_choice
 from numcol.core.indexmath import ceil_div, span
 from numcol.core.layout import parse_layout, spatial_letters
-from numcol.core.window import MAX_RANK, Window, WindowDim, per_axis, window_dims
-from numcol.ops.columns.geometry import tamed
+from numcol.core.window import (
+    MAX_RANK,
+    Shape,
+    WindowDim,
+    WindowSpec,
+    checked_window,
+    integer,
+    per_axis,
+    window_dims,
+    without_idle_steps,
+)
 from numcol.ops.conv.plan import Pass, PassDim
+from numcol.ops.conv.spec import Options
 
-Shape = tuple[int, ...]
 _SAMPLED_PHASES = 64
 _VOLUMES = "DHW", "TDHW", "ATDHW", "ABTDHW"  # layouts of three or more axes, all spatial
-
-
-class Options(NamedTuple):
-    """The arguments that every convolution takes, fit to key a cache."""
-
-    stride: Any
-    padding: Any
-    dilation: Any
-    groups: int
-    layout: str | None
-    weight_layout: str | None
-    pad_mode: str
-    flip: bool
-    rounding: str | None
-    fastmath: bool
 
 
 def _layout(layout: str | None, image: Shape, weight: Shape) -> str:
@@ -81,9 +75,9 @@ class ConvGeometry:
         self.layout = _layout(options.layout, known, weight)
         self.weight_layout = _weight_layout(options.weight_layout, self.layout, known, weight)
         self.spatial = spatial_letters(self.layout)
-        sizes = dict(zip(self.layout, known, strict=True))
+        sizes, groups = dict(zip(self.layout, known, strict=True)), integer("groups", options.groups, 1)
         try:
-            self._count_channels(sizes, options.groups, output_padding is not None)
+            self._count_channels(sizes, groups, output_padding is not None)
         except ValueError as error:
             if options.layout or options.weight_layout or not 3 <= len(known) <= len(_VOLUMES) + 2:
                 raise
@@ -93,12 +87,12 @@ class ConvGeometry:
         kernel = tuple(weight[self.weight_layout.index(letter)] for letter in self.spatial)
         if 0 in kernel:
             raise ValueError(f"weight must have a tap along each spatial axis; got shape {weight}")
-        window = Window(kernel, stride=options.stride, padding=options.padding, dilation=options.dilation)
+        window = checked_window(kernel, options.stride, options.padding, options.dilation)
         pixels = tuple(sizes[letter] for letter in self.spatial)
         if output_padding is None:
-            self.dims = tuple(map(tamed, window_dims(window, pixels)))
+            self.dims = tuple(map(without_idle_steps, window_dims(window, pixels)))
         else:
-            self.dims = tuple(map(tamed, _transposed_dims(window, pixels, output_padding)))
+            self.dims = tuple(map(without_idle_steps, _transposed_dims(window, pixels, output_padding)))
         pixels = tuple(dim.size for dim in self.dims)
         if self.border != indexmath.CONSTANT and 0 in pixels:
             raise ValueError(
@@ -202,7 +196,7 @@ def _canonical(axes: dict[str, tuple[int, int]], letters: str) -> tuple[Shape, S
 
 
 def _shortened(dim: WindowDim, border: int) -> WindowDim:
-    """A course whose taps show the same pixels, with less padding where that is far wider than the image."""
+    """With less padding where that is far wider than the image. Its taps show the same pixels."""
     size, kernel, stride, dilation, before, after, windows = dim
     if max(before, after) <= 2 * size:
         return dim
@@ -221,7 +215,7 @@ def _shortened(dim: WindowDim, border: int) -> WindowDim:
 
 
 def padded_out(dim: WindowDim) -> WindowDim:
-    """The same course over an image that already has its padding."""
+    """The same dimension, over an image that already has its padding."""
     return dim._replace(size=dim.before + dim.size + dim.after, before=0, after=0)
 
 
@@ -237,8 +231,8 @@ def _phases(dim: WindowDim) -> Iterator[PassDim]:
             yield PassDim(count, 1, steps.retreat, window, outputs, last, -steps.period, pixel, dim.stride)
 
 
-def _transposed_dims(window: Window, windows: Shape, output_padding: Any) -> tuple[WindowDim, ...]:
-    """The courses that have so many windows, over an image that is longer by `output_padding`."""
+def _transposed_dims(window: WindowSpec, windows: Shape, output_padding: Any) -> tuple[WindowDim, ...]:
+    """The dimensions that have so many windows, over an image that is longer by `output_padding`."""
     rank, sizes, name = len(windows), [], window.padding
     steps = [per_axis(field, getattr(window, field), rank) for field in ("kernel_size", "stride", "dilation")]
     extras = per_axis("output_padding", output_padding, rank)
@@ -263,6 +257,6 @@ def _transposed_dims(window: Window, windows: Shape, output_padding: Any) -> tup
             )
         sizes.append(size)
     if name == "cover":
-        window = Window(steps[0], stride=steps[1], dilation=steps[2])
-    pass_dims = window_dims(window, tuple(sizes))
-    return tuple(dim._replace(windows=count) for dim, count in zip(pass_dims, windows, strict=True))
+        window = window._replace(padding=0)
+    dims = window_dims(window, tuple(sizes))
+    return tuple(dim._replace(windows=count) for dim, count in zip(dims, windows, strict=True))

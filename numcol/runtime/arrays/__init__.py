@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numcol.core import floors
-from numcol.core.errors import Lazy
+from numcol.core import dtypes, floors
 from numcol.internals.numba import SIMULATED_ARRAY
 from numcol.runtime.arrays.base import HOST, Array, Library
 from numcol.runtime.arrays.numpy import NUMPY
@@ -21,7 +20,15 @@ _KNOWN = (
     ("jax", "Array", "jax", "LIBRARY"),
     (*SIMULATED_ARRAY, "numba", "SIMULATED"),
 )
-_libraries: dict[type, Library] = {np.ndarray: NUMPY}
+
+
+class _AsTheyAre(Library):
+    def view(self, value: Any, name: str) -> Array:
+        return value
+
+
+AS_THEY_ARE = _AsTheyAre()
+_libraries: dict[type, Library] = {np.ndarray: NUMPY, Array: AS_THEY_ARE}
 _PLAUSIBLE_BYTES = 1 << 30
 
 
@@ -36,7 +43,7 @@ def _library_of(value: Any, name: str) -> Library:
         library = importlib.import_module(f"{__name__}.numba").LIBRARY
         return library
     if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
-        raise Lazy(
+        raise TypeError(
             f"{name} must be in memory; got a Dask collection: call its compute() first. Only im2col, "
             "col2im, conv, Conv and map_patches are lazy, and only where the image or cols is a Dask array"
         )
@@ -80,15 +87,42 @@ def _most_bytes(device: int) -> int:
     return 1 << 44
 
 
-def allocate(shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
-    """A result of the same kind as `like`, on its device."""
+def _no_room(what: str, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> MemoryError:
     size = math.prod(shape) * dtype.itemsize
+    return MemoryError(
+        f"{what}, {dtype} of shape {shape}, needs {size:,} bytes ({size / 2**30:,.1f} GiB), "
+        f"more than {like.where} can give: use a smaller kernel_size, a larger stride or fewer images"
+    )
+
+
+def check_room(what: str, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> None:
+    size = math.prod(shape) * dtype.itemsize
+    if size > _PLAUSIBLE_BYTES and size > _most_bytes(like.device):
+        raise _no_room(what, shape, dtype, like)
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
+    """A result of the same kind as `like`, on its device. `check_room` comes first."""
     try:
-        if size > _PLAUSIBLE_BYTES and size > _most_bytes(like.device):
-            raise MemoryError
         return like.library.empty(shape, dtype, like)
     except MemoryError as error:
-        raise MemoryError(
-            f"the result, {dtype} of shape {shape}, needs {size:,} bytes ({size / 2**30:,.1f} GiB), "
-            f"more than {like.where} can give: use a smaller kernel_size, a larger stride or fewer images"
-        ) from error.__cause__
+        raise _no_room("the result", shape, dtype, like) from error.__cause__
+
+
+def check_out(shape: tuple[int, ...], dtype: np.dtype, like: Array, out: Array) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {shape}; got {out.shape}")
+    if (dtypes.native(out.dtype) if out.device == HOST else out.dtype) != dtype:
+        raise TypeError(f"out must have dtype {dtype}; got {out.dtype}")
+    if out.device != like.device:
+        raise ValueError(f"out must be on {like.where}, like the input; got an array on {out.where}")
+    out.library.check_writable(out, "out")
+    # Taken by stride, each axis must leap over all those inside it. Broadcast and sliding views do not.
+    covered = out.dtype.itemsize
+    for stride, size in sorted(zip(map(abs, out.strides), out.shape, strict=True)):
+        if size > 1 and stride < covered and 0 not in out.shape:
+            raise ValueError(
+                f"out must have memory of its own for every element; "
+                f"got shape {out.shape} with strides {out.strides}"
+            )
+        covered += (size - 1) * stride

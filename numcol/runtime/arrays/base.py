@@ -54,7 +54,8 @@ class Array:
 
     def signature(self) -> tuple[Any, ...]:
         """All that a check or a plan can learn of it, but whether it may be written and what it overlaps."""
-        return self.library, self.shape, self.strides, self.dtype, self.device, self.address % _MOST_ALIGNMENT
+        bits = self.address | _MOST_ALIGNMENT
+        return self.library, bits & -bits, self.shape, self.strides, self.dtype, self.device
 
     def overlaps(self, other: "Array") -> bool:
         low, high = _reach(self.shape, self.strides, self.dtype.itemsize)

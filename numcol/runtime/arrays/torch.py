@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from numcol.core import dtypes
 from numcol.core.axes import contiguous_strides
-from numcol.core.errors import Tracked, on_amd
+from numcol.core.errors import on_amd
 from numcol.internals.torch import (
     count_dispatch_modes,
     in_forward_mode,
@@ -21,6 +21,7 @@ from numcol.internals.torch import (
     is_zero_tensor,
     stream_reader,
 )
+from numcol.runtime.arrays import read
 from numcol.runtime.arrays.base import HOST, Array, Library
 from numcol.runtime.arrays.numpy import on_a_line
 
@@ -67,7 +68,7 @@ _TRACED = (
 
 def refuse_tracked(tensor: Any, name: str) -> None:
     if tracks_gradients(tensor):
-        raise Tracked(
+        raise ValueError(
             f"{name} requires grad, and the result would not: pass {name}.detach(). numcol's functions "
             "differentiate where the first argument is a tensor, and there is no out or epilogue function"
         )
@@ -89,6 +90,19 @@ def torch_dtype(dtype: np.dtype) -> Any:
     if (theirs := getattr(torch, dtype.name, None)) is None:
         raise TypeError(f"dtype must be one that PyTorch has; got {dtype}")
     return theirs
+
+
+def as_tensor(value: Any, name: str) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value
+    array = read(value, name)
+    if array.device != HOST:
+        return torch.as_tensor(value)
+    dtypes.check_summable(name, array.dtype)
+    values, dtype = array.numpy().copy(), torch_dtype(array.dtype)
+    if dtypes.is_small_float(array.dtype):  # PyTorch reads none of ml_dtypes'
+        return torch.from_numpy(values.astype(np.float32)).to(dtype)
+    return torch.from_numpy(values)
 
 
 class PyTorch(Library):

@@ -6,7 +6,7 @@ import pytest
 import numcol
 from numcol.cpu import backend
 from numcol.cpu.conv import general
-from numcol.ops.conv import operation as conv_operations
+from numcol.runtime import dispatch
 from tests.support.conv_checks import check
 from tests.support.conv_problems import Problem
 
@@ -62,10 +62,10 @@ def test_deep_layers(rng, channels):
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 def test_long_sums_of_anything(rng, monkeypatch, paths, dtype):
     monkeypatch.setitem(backend.PATHS, "conv", paths)
-    conv_operations.convolution.cache_clear()
+    dispatch.forget_plans()
     signal, weight = Problem("W", (3000,), (1001,)).factors(rng, "conv", dtype)
     if dtype == "float32":
         signal[[5, 2900, 2950]] = np.inf, -np.inf, np.nan
     exact = np.convolve(signal.astype(np.result_type(dtype, float)), weight, "valid")
     np.testing.assert_allclose(numcol.conv(signal, weight, flip=True), exact, rtol=0, atol=1e-4)
-    conv_operations.convolution.cache_clear()
+    dispatch.forget_plans()

@@ -24,7 +24,7 @@ from numcol.cpu.conv.direct import selection
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.runtime import threads
 from numcol.jit import host
-from numcol.ops.conv import operation as conv_operations
+from numcol.runtime import dispatch
 from tests.support import conv_checks, conv_problems, conv_reference
 from tests.support.cases import Guarded, assert_same_bits, pick, random_bits
 from tests.support.conv_problems import Problem, random_values
@@ -104,7 +104,7 @@ def test_winograd_rounds_alike_whoever_packs(rng):
 def test_tiles_that_would_pack_their_own_weights_may_prove_unsuitable(rng, monkeypatch, fastmath):
     problem = Problem("NHWC", (12, 12), (3, 3), 96, 64, padding=1, pad_mode="reflect")
     (image, weight), options = problem.factors(rng, "conv"), problem.options | {"backend": "cpu"}
-    conv_operations.convolution.cache_clear()
+    dispatch.forget_plans()
     packed = numcol.Conv(weight, fastmath=fastmath, **options)(image)
     monkeypatch.setattr(staging, "_MOST_SEGMENTS", 0)
     result = numcol.conv(image, weight, fastmath=fastmath, **options)
@@ -207,7 +207,7 @@ def test_usual_layers_take_their_own_paths(rng, problem, along, monkeypatch):
     )
     monkeypatch.setattr(general, "conv", None)
     monkeypatch.setattr(direct, "_layers", {})
-    conv_operations.convolution.cache_clear()
+    dispatch.forget_plans()
     numcol.conv(*problem.factors(rng, "conv"), **problem.options, backend="cpu")
     assert chosen == [along]
 
@@ -218,7 +218,7 @@ def test_extra_memory_is_less_than_the_inputs(rng, operation):
     values = problem.factors(rng, operation)
 
     def peak():
-        conv_operations.convolution.cache_clear()
+        dispatch.forget_plans()
         tracemalloc.start()
         try:
             result = getattr(numcol, operation)(*values, **problem.keywords(operation), backend="cpu")

@@ -10,7 +10,7 @@ from numcol.cpu.conv import general
 from numcol.cpu.conv.common import schedule
 from numcol.cpu.conv.direct import amx, dynamic_tiles, tiles
 from numcol.cpu.conv.direct import planner as direct
-from numcol.ops.conv import operation as conv_operations
+from numcol.runtime import dispatch
 from numcol.runtime.arrays import HOST
 from tests.support import conv_checks
 from tests.support.cases import PAD_MODES, assert_same_bits, pick
@@ -27,10 +27,10 @@ def afresh(monkeypatch):
     """With no plans kept, and no general kernel to fall back on."""
     monkeypatch.setattr(general, "conv", None)
     monkeypatch.setattr(direct, "_layers", {})
-    conv_operations.convolution.cache_clear()
+    dispatch.forget_plans()
     with numcol.use_backend("cpu"):
         yield
-    conv_operations.convolution.cache_clear()
+    dispatch.forget_plans()
 
 
 def spy(monkeypatch, kind, name):

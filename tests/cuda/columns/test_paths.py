@@ -12,8 +12,8 @@ from numcol.core.dtypes import Reduction
 from numcol.cuda import paths
 from numcol.cuda.runtime.launch import limits_of
 from numcol.cuda.twins.gpus import GPUS
-from numcol.ops.columns import operation
-from numcol.ops.columns.geometry import Geometry
+from numcol.ops.columns.geometry import Geometry, Windows
+from numcol.runtime import dispatch
 from tests.support import cases, reference
 from tests.support.cases import Case
 
@@ -21,8 +21,7 @@ ITEMSIZES = ("uint8", "float16", "float32", "float64", "complex128")
 
 
 def forget_kernels():
-    operation.im2col_operation.cache_clear()
-    operation.col2im_operation.cache_clear()
+    dispatch.forget_plans()
 
 
 @pytest.fixture
@@ -53,8 +52,8 @@ def launches(monkeypatch):
 
 def launches_on_a_large_gpu(case, dtype):
     limits = limits_of(GPUS["9.0"])
-    window = numcol.Window(case.kernel_size, stride=case.stride, padding=case.padding, dilation=case.dilation)
-    geometry = Geometry(case.shape, window, case.layout, case.order, case.pad_mode, case.flip)
+    window = case.kernel_size, case.stride, case.padding, case.dilation
+    geometry = Geometry(case.shape, Windows(*window, case.layout, case.order, case.pad_mode, case.flip))
     strides = (contiguous_strides(shape, dtype.itemsize) for shape in (case.shape, case.cols_shape))
     plan, zero = geometry.plan(*strides, dtype.itemsize, dtype.itemsize), bytes(dtype.itemsize)
     reduction = Reduction(dtype, dtype, "max", weighted=False, accumulate=False)

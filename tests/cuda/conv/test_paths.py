@@ -8,7 +8,7 @@ from numcol.cuda import backend as cuda_backend
 from numcol.cuda import paths
 from numcol.cuda.runtime import driver
 from numcol.cuda.runtime.launch import Launch
-from numcol.ops.conv import operation as conv_operations
+from numcol.runtime import dispatch
 from tests.support import conv_checks, conv_problems
 from tests.support.cuda.conv_cases import AMPERE, BY_NAME, CASES, HOPPER, TURING, features, layer, small_gpu
 
@@ -19,9 +19,9 @@ def by_name(case):
 
 @pytest.fixture(autouse=True)
 def fresh_programs():
-    conv_operations.convolution.cache_clear()
+    dispatch.forget_plans()
     yield
-    conv_operations.convolution.cache_clear()
+    dispatch.forget_plans()
 
 
 @pytest.fixture(params=[HOPPER, (8, 9), AMPERE, TURING], ids=["wgmma", "mma with float8", "mma", "simt"])

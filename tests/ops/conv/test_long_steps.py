@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.ops.conv import operation as conv_operations
+from numcol.ops.conv import steps
+from numcol.runtime import dispatch
 from tests.support import conv_checks, conv_problems
 from tests.support.cases import PAD_MODES, pick
 
@@ -20,14 +21,14 @@ def test_a_transpose_whose_stride_is_its_kernel(rng, compiled_backend):
 
 
 def test_transposes_by_columns(rng, monkeypatch, backend, most, rounds):
-    monkeypatch.setattr(conv_operations, "_FEW_PHASES", 0)
-    conv_operations.convolution.cache_clear()
+    monkeypatch.setattr(steps, "_FEW_PHASES", 0)
+    dispatch.forget_plans()
     for _ in range(2 * rounds):
         operation = pick(rng, ["conv_transpose", "conv_grad_image"])
         conv_checks.check(
             rng, operation, conv_problems.draw(rng, most), backend, biased=rng.random() < 0.5, strided=0.2
         )
-    conv_operations.convolution.cache_clear()
+    dispatch.forget_plans()
 
 
 @pytest.mark.parametrize("pad_mode", PAD_MODES)

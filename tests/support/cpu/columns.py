@@ -11,7 +11,7 @@ from numcol.cpu.columns import budget, strips
 from numcol.cpu.columns.shuffles import blocking
 from numcol.cpu.columns.strided import copies, gather, im2col, scatter
 from numcol.cpu.runtime import threads
-from numcol.ops.columns import operation
+from numcol.runtime import dispatch
 from tests.support import cases
 from tests.support.cases import Case, pick
 
@@ -38,8 +38,7 @@ SETTINGS = [
 
 
 def forget_plans():
-    operation.im2col_operation.cache_clear()
-    operation.col2im_operation.cache_clear()
+    dispatch.forget_plans()
 
 
 @contextlib.contextmanager

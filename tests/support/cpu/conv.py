@@ -16,7 +16,7 @@ from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.conv.winograd import transforms
 from numcol.cpu.runtime import threads
-from numcol.ops.conv import operation as conv_operations
+from numcol.runtime import dispatch
 from tests.support import conv_checks
 from tests.support.cases import PAD_MODES, Guarded, fenced, pick, random_bits
 from tests.support.conv_problems import Problem, random_values
@@ -68,12 +68,12 @@ def tuned(rng, path=direct.conv, along=None):
             every = selection.candidates
             patch.setattr(selection, "candidates", lambda plan: [c for c in every(plan) if c.along == along])
             patch.setattr(weight_gradient, "_VECTOR_AXES", [along])
-        conv_operations.convolution.cache_clear()
+        dispatch.forget_plans()
         try:
             with numcol.use_backend("cpu"):
                 yield
         finally:
-            conv_operations.convolution.cache_clear()
+            dispatch.forget_plans()
 
 
 def layer(rng, most=3_000_000, **fixed):

@@ -5,7 +5,7 @@ import numpy as np
 from numcol.cpu.runtime import threads
 from numcol.cuda.runtime import memory
 from numcol.ops.program import WORKSPACE_ALIGNMENT
-from numcol.runtime import arrays, conv_dispatch
+from numcol.runtime import arrays, workspace
 from numcol.runtime.arrays import HOST, NUMPY, Array, Library
 from tests.support.cases import fenced, pick, random_bits
 
@@ -98,7 +98,7 @@ class Arena:
         self._rng, self._device, self._buffers = rng, device, []
         self.placings = []
         self._tidy = rng.random() < 0.5  # the fastest kernels need all their arrays dense and aligned
-        patch.setattr(conv_dispatch, "borrow", self._borrow)
+        patch.setattr(workspace, "borrow", self._borrow)
         patch.setattr(threads, "_scratch", self._scratch())
 
     def _add(self, buffer):

@@ -17,7 +17,7 @@ from numcol.cuda import paths as gpu_paths
 from numcol.cuda.columns import locality
 from numcol.cuda.runtime import driver
 from numcol.cuda.runtime.launch import Launch
-from numcol.ops.conv import operation as conv_operations
+from numcol.runtime import dispatch
 from numcol.runtime.arrays import HOST
 from tests.support.cases import pick
 from tests.support.cpu import columns as cpu_columns
@@ -123,7 +123,7 @@ def _name(path):
 
 def _forget_plans():
     cpu_columns.forget_plans()
-    conv_operations.convolution.cache_clear()
+    dispatch.forget_plans()
 
 
 def routes(backend):

@@ -1,0 +1,33 @@
+"""A call whose first array is a tensor. It goes round PyTorch's dispatcher unless that has work to do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from numcol.internals.torch import in_forward_mode, is_autocasting
+from numcol.interop.torch.observers import is_dispatched
+from numcol.runtime import dispatch
+from numcol.runtime.arrays.torch import tracks_gradients
+
+_Tensor, _overrides = torch.Tensor, torch.overrides.has_torch_function
+
+
+def is_intercepted(values: tuple[Any, ...], autocasts: bool) -> bool:
+    return _overrides(values) or (autocasts and is_autocasting())
+
+
+def any_tracked(values: Sequence[Any]) -> bool:
+    forward = in_forward_mode()
+    for value in values:
+        if isinstance(value, _Tensor) and (value.requires_grad or forward) and tracks_gradients(value):
+            return True
+    return False
+
+
+def call(kind: Any, spec: Any, given: Sequence[Any], dtype: Any, out: Any, backend: Any) -> Any:
+    if (is_dispatched(given[0]) or any_tracked(given)) and (out is None or isinstance(out, _Tensor)):
+        from numcol.interop.torch import calls
+
+        return calls.call(kind, spec, given, dtype, out, backend, any_tracked(given))
+    return dispatch.run(kind, spec, given, dtype, out, backend)

@@ -1,0 +1,77 @@
+"""An operation's spec as an operator's arguments, which are flat and of a few plain types."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, get_type_hints
+
+from numcol.core.arguments import Number, as_number, is_plain, value_of, whole_shape
+from numcol.core.window import Pads, Shape, Steps, integer, integers
+
+
+def _same(*arguments: Any) -> Any:
+    return arguments[-1]
+
+
+def _steps(name: str, values: Any) -> Any:
+    return values if is_plain(values := tuple(values)) else integers(name, values, 0, len(values))
+
+
+def _pairs(name: str, values: Any) -> Pads:
+    values = _steps(name, values)
+    return tuple(zip(values[::2], values[1::2], strict=True))
+
+
+class _Type(NamedTuple):
+    name: str  # in PyTorch's schema
+    read: Callable[[str, Any], Any] = _same  # from the operator's argument of that name
+    write: Callable[[Any], Any] = _same
+
+
+# By the annotation of a spec's field. Steps and pads must have been spelt out for each axis.
+_TYPES: dict[Any, _Type] = {
+    bool: _Type("bool"),
+    int: _Type("int", lambda name, value: value if type(value) is int else integer(name, value)),
+    float: _Type("float"),
+    str: _Type("str"),
+    str | None: _Type("str?"),
+    Number: _Type("Scalar", as_number, value_of),
+    Shape: _Type("SymInt[]", lambda name, value: whole_shape(name, tuple(value))),
+    Steps: _Type("int[]", _steps),
+    Pads: _Type("int[]", _pairs, lambda pads: tuple(itertools.chain(*pads))),
+}
+
+
+class Schema:
+    """Of a NamedTuple, whose fields may be others. The outermost leaves out those that have a default."""
+
+    def __init__(self, record: Any, outermost: bool = True) -> None:
+        self._record, left_out = record, record._field_defaults if outermost else {}
+        self._defaults = tuple(left_out.values())
+        self._fields: list[tuple[str, Any]] = [
+            (name, Schema(hint, False) if hasattr(hint, "_fields") else _TYPES[hint])
+            for name, hint in get_type_hints(record).items()
+            if name not in left_out
+        ]
+
+    def __str__(self) -> str:
+        return ", ".join(
+            str(each) if type(each) is Schema else f"{each.name} {name}" for name, each in self._fields
+        )
+
+    def flatten(self, spec: Any) -> list[Any]:
+        if spec[len(self._fields) :] != self._defaults:
+            raise NotImplementedError(
+                f"an operator has no arguments for the options with a default in {spec}"
+            )
+        flat: list[Any] = []
+        for (_, each), value in zip(self._fields, spec, strict=False):
+            flat += each.flatten(value) if type(each) is Schema else [each.write(value)]
+        return flat
+
+    def rebuild(self, flat: Iterator[Any]) -> Any:
+        return self._record(
+            *[
+                each.rebuild(flat) if type(each) is Schema else each.read(name, next(flat))
+                for name, each in self._fields
+            ]
+        )
