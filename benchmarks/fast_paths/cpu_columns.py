@@ -22,7 +22,7 @@ from numcol.cpu.columns import narrow_sums, strips
 from numcol.cpu.columns.shuffles import blocking, loads, records
 from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
 from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
-from numcol.cpu.columns.strided import copies, gather, im2col, instructions, scatter, staging, transpose
+from numcol.cpu.columns.strided import copies, gather, im2col, instructions, scatter, transpose
 from numcol.tiling import direct
 
 Off = Callable[[], AbstractContextManager[object]]
@@ -31,12 +31,12 @@ _run_axes, _cover, _TargetDim = gather._run_axes, loads._Queues.loads, blocking.
 
 # Those named by a number are drawn by `benchmarks.geometries`.
 _STRIDE3 = cases.Case("6", 88, 3, (302, 130), 3, stride=3, padding=1)
-_SHORT_ROWS = cases.Case("1", 768, 1, (376, 23), 11, stride=3)
+_CHANNELS = cases.Case("50", 4, 32, (83, 90), (7, 3), stride=(3, 1), padding=(3, 1), channels_last=True)
 _VOLUME = cases.Case("77", 2, 48, (12, 7, 46), 3, padding=1)
 _FRAMES = cases.Case("88", 17499, 1, (1873,), 200, stride=200, padding=100, channels_last=True)
 _LONG_WINDOW = cases.Case("183", 1, 3, (18950,), 200, stride=2, padding=100, channels_last=True)
+_LARGE_TILES = cases.Case("256x256 tile", 1, 3, (640, 640), 256, stride=128)
 _WIDE_PADDING = cases.Case("wide padding", 1, 1, (500,), 16001, padding=8000)
-_BLOCKS = cases.Case("199", 20, 32, (17, 12, 5, 20), 3, stride=3, padding=2, dilation=2, channels_last=True)
 
 
 def _setting(owner: object, name: str, value: object) -> Off:
@@ -62,10 +62,6 @@ def _runs_of_one_phase(plan: Any) -> list[int]:
 
 def _only_shuffled_loads(queues: Any, skew: Any, *others: Any) -> Any:
     return _cover(queues, skew, *others) if isinstance(skew, int) else None
-
-
-def _fill_whole_tile(writer: Any, asm: Any, kinds: Any, extents: Any, tile: Any) -> None:
-    staging.fill(asm, tile, instructions.ELEMENT, writer.itemsize)
 
 
 def _into_fresh_pages(device: Device) -> Call:
@@ -101,14 +97,9 @@ PATHS = [
         [columns("im2col", "resnet3x3"), columns("im2col", _FRAMES, "uint8")],
     ),
     FastPath(
-        "im2col padding in slabs",
-        _setting(im2col._Writer, "_pad", _fill_whole_tile),
-        [columns("im2col", "resnet3x3", order="N L (K C)"), columns("im2col", _BLOCKS, "int16")],
-    ),
-    FastPath(
         "im2col padding before phases",
         _setting(im2col, "_PHASE_BYTES", 0),
-        [columns("im2col", _SHORT_ROWS, "int16")],
+        [columns("im2col", _LARGE_TILES)],
     ),
     FastPath(
         "im2col prefaulting",
@@ -132,7 +123,11 @@ PATHS = [
         [columns("im2col", "late7x7", order="N *L C *K")],
     ),
     FastPath("col2im disjoint", _without_row("col2im", scatter.disjoint), [columns("col2im", "vit16")]),
-    FastPath("col2im gather", _without_row("col2im", gather.gathered), [columns("col2im", "resnet3x3")]),
+    FastPath(
+        "col2im gather",
+        _without_row("col2im", gather.gathered),
+        [columns("col2im", "resnet3x3"), columns("col2im", "late7x7")],
+    ),
     FastPath("col2im gather of planes", _setting(gather, "_SMALL_PLANE", 0), [columns("col2im", "late7x7")]),
     FastPath(
         "col2im gather of two phases",
@@ -142,7 +137,7 @@ PATHS = [
     FastPath(
         "col2im gather's ordered prefetch",
         _setting(gather, "_SHORT_RUN", 0),
-        [columns("col2im", "resnet3x3", "uint8", channels_last=True)],
+        [columns("col2im", _CHANNELS), columns("col2im", "volume", "float16", channels_last=True)],
     ),
     FastPath("col2im scatter", _without_row("col2im", scatter.tiled), [columns("col2im", "audio", "uint8")]),
     FastPath(

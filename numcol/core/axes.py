@@ -14,11 +14,12 @@ class LoopDim(NamedTuple):
 def coalesce(dims: Iterable[LoopDim]) -> list[LoopDim]:
     """Innermost first. Drops loops of one turn, and merges those that continue each other in every array."""
     merged: list[LoopDim] = []
+    following = None  # the steps of a loop that would continue the last
     for extent, steps in dims:
-        if merged and steps == tuple(step * merged[-1].extent for step in merged[-1].steps):
-            merged[-1] = merged[-1]._replace(extent=merged[-1].extent * extent)
-        elif extent != 1:
-            merged.append(LoopDim(extent, steps))
+        if extent != 1:
+            inner = merged.pop() if steps == following else None
+            merged.append(LoopDim(inner.extent * extent, inner.steps) if inner else LoopDim(extent, steps))
+            following = tuple([step * extent for step in steps])
     return merged
 
 

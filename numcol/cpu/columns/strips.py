@@ -1,4 +1,4 @@
-"""col2im without programs, for windows so long that writing them would take longer than running them.
+"""col2im without a planned program, for windows so long that planning would take longer than running.
 
 A task owns a *strip* of pixels along one axis. The kernel finds the runs that land on it as it goes.
 """
@@ -28,14 +28,14 @@ from numcol.jit.tables import FIRST_RECORD
 from numcol.ops.columns.algorithm import RECORD_WORDS, STATE_WORDS, Record, advance, read_record, seek
 from numcol.ops.columns.plan import Axis, Plan
 
-_MOST_SEGMENTS = 1024
-_LONGEST_RUN, _LONGEST_STRIP = 2048, 32768  # so that accumulators stay in the first and the second cache
+_MOST_SEGMENTS = 1024  # every strip looks at each
+_LONGEST_RUN, _LONGEST_STRIP = 2048, 32768  # so that accumulators stay in the L1 and the L2 cache
 _LEAST_STRIPS, _STRIP_ENTRIES = 8, 1 << 24  # for the threads to share, and for Ctrl-C to be seen
-_RUNS_AHEAD = 4  # of prefetching
+_RUNS_AHEAD = 4  # the prefetch distance
 
 
 class _Job(NamedTuple):
-    """After it come the axes, the strips' own first, and then the segments of that one."""
+    """In the table come the axes after it, the strips' axis first, and then that axis' segments."""
 
     length: int  # of a strip
     axes: int
@@ -53,9 +53,10 @@ _IDENTITY, _ONE = instructions.IDENTITY[1], instructions.ONE[1]
 
 
 def _callable(*forms: tuple[Any, ...]) -> Callable[..., None]:
-    """A primitive of (table, count, prefetching distance, and the address and the step of three operands).
+    """Wraps microkernels as a function of (table, count, prefetch distance, 3 x (address, step)).
 
-    A form is (the steps that make a run, microkernel, *constants). The last also takes any other steps.
+    A form is (steps, microkernel, *constants). The one whose steps match runs on vectors. If none does, the
+    last runs one element at a time.
     """
 
     def emit(builder: Any, table: Value, count: Value, ahead: Value, *operands: Value) -> None:
@@ -63,10 +64,8 @@ def _callable(*forms: tuple[Any, ...]) -> Callable[..., None]:
         args = microkernels.Args(count, [], addresses, [I64(0), ahead], table, None)
         with first_match(builder) as case:
             for sizes, microkernel, *constants in forms:
-                equal = [
-                    builder.icmp_signed("==", step, I64(size))
-                    for step, size in zip(steps, sizes, strict=True)
-                ]
+                pairs = zip(steps, sizes, strict=True)
+                equal = [builder.icmp_signed("==", step, I64(size)) for step, size in pairs]
                 with case(functools.reduce(builder.and_, equal)):
                     microkernel(builder, args, *constants)
             with case(None):
@@ -89,7 +88,7 @@ def _adder(reduction: Reduction) -> Callable[..., None]:
 
     @specialised(reduction)
     def add(table: int, axis: Axis, part: Segment, totals: int, counts: int, cols: int, weights: int) -> None:
-        """Takes in the taps that land on part of the axis. `totals` and `counts` are those of pixel 0."""
+        """Reduces the taps that land on a segment. `totals` and `counts` are pixel 0's addresses."""
         low, step = part.position + axis.before, part.slope * axis.stride * size
         high, last = low + part.length, (axis.windows - 1) * axis.stride
         begin, end = steps_within(0, axis.dilation, low - last, high, axis.kernel)

@@ -147,8 +147,8 @@ class _Writer:
         start: int = 0,
     ) -> TileView:
         tile = staging.allocate(asm, start, extents, self.itemsize, layout)
-        if self.constant:
-            self._pad(asm, kinds, extents, tile)
+        if self.constant and not all(kind.inside for kind in kinds):
+            staging.fill(asm, tile, isa.ELEMENT, self.itemsize)
             asm.end_setup()
         per_axis = [
             [load for segment in kind.segments for load in _loads(segment, tile, index, axis.pixel_step)]
@@ -159,20 +159,6 @@ class _Writer:
             loops = [*itertools.chain(*nests)]
             copies.copy(asm, tile.at(corner), (isa.SOURCE, sum(offsets)), loops, self.itemsize)
         return tile
-
-    def _pad(self, asm: Assembler, kinds: Sequence[WindowTile], extents: Extents, tile: TileView) -> None:
-        """Fills the slabs of padding round the pixels, or the whole tile if the slabs have short runs."""
-        padded = [index for index, kind in enumerate(kinds) if not kind.inside]
-        if any(not kinds[i].segments or tile.steps[i] < LINE or tile.layout.phases > 1 for i in padded):
-            return staging.fill(asm, tile, isa.ELEMENT, self.itemsize)
-        for index in padded:
-            (pixels,) = kinds[index].segments
-            for low, high in (0, pixels.position), (pixels.position + pixels.length, extents[index]):
-                if low < high:
-                    counts = [*extents[:index], high - low, *extents[index + 1 :]]
-                    loops = [LoopDim(n, (step, 0, 0)) for n, step in zip(counts, tile.steps, strict=True)]
-                    target = isa.SCRATCH, tile.origin + tile.offset(index, low)
-                    asm.vectorise(isa.FILL, [target, isa.ELEMENT], loops, [self.itemsize])
 
     def _joins_rows(self, asm: Assembler, kinds: Sequence[WindowTile]) -> bool:
         if self.layout or not (self.constant and self.pads_zeros) or len(kinds) < 2:
