@@ -24,6 +24,7 @@ from numcol.cpu.conv.common import (
     configs,
     dot_products,
     epilogue,
+    geometry,
     load_balance,
     schedule,
 )
@@ -32,6 +33,7 @@ from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.conv.winograd import transforms
 from numcol.jit import host
+from numcol.ops.conv.plan import ConvPlan
 
 Off = Callable[[], AbstractContextManager[object]]
 _NEVER = sys.maxsize
@@ -41,14 +43,17 @@ _SMALL = Layer("small", 1, 32, 32, (28, 28), 3)
 _DEEP = Layer("resnet7", 1, 512, 512, (7, 7), 3)
 _DEEP_BATCH = Layer("resnet7x8", 8, 512, 512, (7, 7), 3)
 _DEEP14 = Layer("vgg14", 1, 512, 512, (14, 14), 3)
-_DEEP28 = Layer("vgg28", 1, 512, 512, (28, 28), 3)
 _DEEP_STRIDE2 = Layer("stride2deep", 8, 256, 256, (28, 28), 3, stride=2)
 _EXPAND = Layer("expand", 8, 16, 96, (112, 112), 1)
 _EXPAND_SMALL = Layer("expand1", 1, 16, 96, (56, 56), 1)
-_PROJECT = Layer("project", 8, 144, 24, (56, 56), 1)
-_DEPTHWISE7 = Layer("depthwise7", 8, 96, 96, (56, 56), 7, groups=96)
+_PROJECT = Layer("project", 1, 96, 24, (56, 56), 1)
+_NARROW = Layer("narrow", 1, 24, 24, (112, 112), 3)
+_WIDE = Layer("pointwise7", 1, 2048, 512, (7, 7), 1)
+_WIDE_BATCH = Layer("expand7", 8, 512, 2048, (7, 7), 1)
+_DEPTHWISE7 = Layer("depthwise7", 1, 384, 384, (14, 14), 7, groups=384)
 _DEPTHWISE_LARGE = Layer("depthwise112", 16, 64, 64, (112, 112), 3, groups=64)
 _DILATED = Layer("atrous", 1, 256, 256, (33, 33), 3)
+_LARGE = Layer("large", 1, 16, 32, (260, 250), 3)
 
 
 def _setting(owner: object, name: str, value: object) -> Off:
@@ -123,6 +128,22 @@ def _custom(
     return Case(" ".join(["Conv", *words, *(f"{k}={v}" for k, v in options.items())]), make, measure)
 
 
+def _without_amx(case: Case) -> Case:
+    """AMX would take the layer from the dot-product instructions."""
+
+    def make(device: Device) -> Call:
+        with mock.patch.object(amx, "is_available", lambda: False):
+            call = case.make(device)
+            call()
+        return call
+
+    return case._replace(make=make)
+
+
+def _each_phase_alone(plan: ConvPlan) -> list[geometry.Phases]:
+    return [geometry.Phases(geometry.view_of(plan, dims), [dims]) for dims in plan.passes]
+
+
 _winograd = functools.partial(_conv, call="Conv", fastmath=True)
 
 PATHS = [
@@ -139,7 +160,7 @@ PATHS = [
     FastPath(
         "winograd weight prefetch",
         _setting(winograd, "_DISTANT_BYTES", _NEVER),
-        [_winograd("resnet14"), _winograd(_DEEP14), _winograd(_DEEP28)],
+        [_winograd("resnet14"), _winograd(_DEEP14)],
     ),
     FastPath(
         "winograd unpacked weights",
@@ -165,24 +186,24 @@ PATHS = [
     FastPath(
         "half vectors",
         _without_configs(lambda config: config.shape.half_tail),
-        [_conv("grouped"), _conv(_PROJECT)],
+        [_conv(_PROJECT, call="Conv"), _conv(_NARROW, call="Conv")],
         _needs("avx512vl"),
     ),
     FastPath(
         "depthwise",
         _without_configs(lambda config: config.kernel == configs.DEPTHWISE),
-        [_conv("depthwise"), _conv(_DEPTHWISE7)],
+        [_conv("depthwise"), _conv(_DEPTHWISE7, call="Conv")],
     ),
     FastPath(
         "dot products int8",
         _setting(dot_products, "choose", lambda product: None),
-        [_custom("single", np.int8), _custom("stem", np.int8)],
+        [_without_amx(_custom("single", np.int8))],
         _needs("sse2"),
     ),
     FastPath(
-        "dot products VNNI",
+        "dot products of four bytes (VNNI)",
         _setting(dot_products, "choose", lambda product: dot_products.Dot(*[np.dtype(np.int16)] * 2)),
-        [_custom("stem", np.int8), _custom("grouped", np.int8)],
+        [_without_amx(_custom("single", np.int8))],
         _needs("avx512vnni"),
     ),
     FastPath(
@@ -200,7 +221,7 @@ PATHS = [
     FastPath(
         "prefetch",
         _setting(schedule.Commands, "prefetch", lambda *arguments: None),
-        [_conv("pointwise"), _conv(_DEEP, call="Conv"), _conv("pointwise", channels_last=False)],
+        [_conv("pointwise"), _conv("pointwise", operation="grad-weight"), _conv(_WIDE, call="Conv")],
     ),
     FastPath(
         "non-temporal stores",
@@ -209,11 +230,7 @@ PATHS = [
     ),
     FastPath(
         "bias and ReLU in registers",
-        _setting(
-            epilogue,
-            "split",
-            lambda stage, outputs, axes: (epilogue.UNFUSED, stage, outputs),
-        ),
+        _setting(epilogue, "split", lambda stage, outputs, axes: (epilogue.UNFUSED, stage, outputs)),
         [_conv("depthwise", operation="relu"), _conv(_EXPAND_SMALL, operation="relu")],
     ),
     FastPath(
@@ -224,7 +241,7 @@ PATHS = [
     FastPath(
         "load balance",
         _setting(load_balance, "_PLENTY", 0),
-        [_conv(_SMALL, call="Conv"), _winograd(_DEEP14), _winograd(_DEEP)],
+        [_conv(_SMALL, call="Conv"), _winograd(_DEEP14)],
     ),
     FastPath(
         "arrays in place",
@@ -237,6 +254,21 @@ PATHS = [
         [_conv(_DEEP_BATCH, call="Conv"), _conv("depthwise")],
     ),
     FastPath(
+        "weight-stationary order",
+        _setting(tiles, "_RESIDENT_BYTES", _NEVER),
+        [_conv(_WIDE_BATCH, call="Conv")],
+    ),
+    FastPath(
+        "phases in one grid",
+        _setting(geometry, "phases", _each_phase_alone),
+        [_conv("stride2", operation="grad-image")],
+    ),
+    FastPath(
+        "tiles between far taps",
+        _setting(geometry, "_FEW_TAPS", 0),
+        [_custom(_LARGE, dilation=100, padding=100)],
+    ),
+    FastPath(
         "dynamic tiles",
         _setting(direct, "_MOST_DYNAMIC_PASSES", 0),
         [_custom(_SMALL, measure=FIRST_CALL, new_size=True)],
@@ -244,15 +276,7 @@ PATHS = [
     FastPath(
         "padded copy",
         _setting(schedule, "_QUICK_KINDS", _NEVER),
-        [
-            _custom(
-                Layer("wide", 1, 16, 32, (260, 250), 3),
-                measure=FIRST_CALL,
-                dilation=100,
-                padding=100,
-                pad_mode="reflect",
-            )
-        ],
+        [_custom(_LARGE, measure=FIRST_CALL, dilation=100, padding=100, pad_mode="reflect")],
     ),
     FastPath(
         "patched infinite weights",
