@@ -13,7 +13,7 @@ from numcol.core.errors import on_amd
 from numcol.cuda.runtime import driver
 from numcol.internals.numpy import address_of
 from numcol.runtime.arrays.base import HOST, Array, Library
-from numcol.runtime.arrays.numpy import NUMPY, on_a_line
+from numcol.runtime.arrays.numpy import NUMPY, empty_aligned
 
 
 class Jax(Library):
@@ -50,7 +50,7 @@ class Jax(Library):
                 return self.view(jax.numpy.empty(shape, dtype, device=device), "result")
             except jax.errors.JaxRuntimeError as error:
                 raise MemoryError from error
-        host = on_a_line(shape, dtype)  # JAX takes over such memory, and copies any other
+        host = empty_aligned(shape, dtype)  # JAX takes over such memory, and copies any other
         return Array((device, host), self, address_of(host), shape, host.strides, dtype, HOST)
 
     def check_writable(self, array: Array, name: str) -> None:

@@ -13,7 +13,7 @@ from numcol.runtime.arrays.base import HOST, Array, Library
 _ALIGNED_FROM = 64 << 10  # bytes: for a smaller result, aligning takes longer than the stores that it spares
 
 
-def on_a_line(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """A new array that starts on a cache line. NumPy's own start on any multiple of 16 bytes."""
     block = np.empty(math.prod(shape) * dtype.itemsize + LINE, np.uint8)
     return np.ndarray(shape, dtype, block, -address_of(block) % LINE)
@@ -39,7 +39,7 @@ class NumPy(Library):
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
         large = math.prod(shape) * dtype.itemsize >= _ALIGNED_FROM
-        value = on_a_line(shape, dtype) if large else np.empty(shape, dtype)
+        value = empty_aligned(shape, dtype) if large else np.empty(shape, dtype)
         return Array(value, self, address_of(value), shape, value.strides, dtype, HOST)
 
     def check_writable(self, array: Array, name: str) -> None:

@@ -23,7 +23,7 @@ from numcol.internals.torch import (
 )
 from numcol.runtime.arrays import read
 from numcol.runtime.arrays.base import HOST, Array, Library
-from numcol.runtime.arrays.numpy import on_a_line
+from numcol.runtime.arrays.numpy import empty_aligned
 
 # NumPy asks for huge pages from so many bytes on, and those fill several times faster.
 _HUGE_PAGES_FROM = 4 << 20
@@ -145,7 +145,7 @@ class PyTorch(Library):
         owner, device = like.owner, like.device
         try:
             if size >= _HUGE_PAGES_FROM and device == HOST:
-                block = torch.from_numpy(on_a_line((size,), np.dtype(np.uint8)))
+                block = torch.from_numpy(empty_aligned((size,), np.dtype(np.uint8)))
                 value = block.view(theirs).view(shape).detach()
             elif type(owner) is _Tensor and owner.dtype is theirs:
                 value = owner.new_empty(*shape)  # keywords take PyTorch long to parse
