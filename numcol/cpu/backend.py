@@ -1,34 +1,31 @@
-"""The CPU backend: tiles where a plan can be cut into them, and the general kernels for the rest."""
+"""The CPU backend: its table of fast paths, and the algorithm for the plans that none of them takes."""
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
 
-from numcol.core.dtypes import Reduction
 from numcol.core.errors import BackendError
 from numcol.core.tiles import Unsuitable, first_suitable
 from numcol.cpu import general
-from numcol.cpu.columns import budget, geometry, narrow_sums, strips
-from numcol.cpu.columns.budget import Choice
+from numcol.cpu.columns import budget, geometry, lines, narrow_sums, strips
 from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
 from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
 from numcol.cpu.columns.strided import gather, im2col, scatter
-from numcol.cpu.conv import general as general_conv
 from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.jit import host
-from numcol.ops.columns.plan import Kernel, Plan
-from numcol.ops.conv.plan import ConvPlan
-from numcol.ops.program import Program
+from numcol.ops.algorithm import Algorithm
+from numcol.ops.columns.plan import Im2colPlan, Kernel, Plan
+from numcol.ops.methods import Methods
+from numcol.ops.program import IMAGE, RESULT, WEIGHT, Program
 
 # The fast paths, in order of preference. A row raises `Unsuitable` for a plan that it cannot take.
 PATHS: dict[str, list[Any]] = {
-    "im2col": [im2col.tiled, im2col_shuffles.shuffled],
+    "im2col": [im2col.tiled, im2col_shuffles.shuffled, lines.by_lines],
     "col2im": [
         scatter.disjoint,
         gather.gathered,
@@ -44,18 +41,17 @@ _CHALLENGERS = im2col_shuffles.shuffled, col2im_shuffles.shuffled
 _LEAST_DEFERRED_BYTES = 1 << 20  # a shorter call would feel one more function round its kernel
 
 
-def _fastest(
-    paths: Sequence[Callable[..., Choice]], plan: Plan, *arguments: Any, challenged: bool = True
-) -> Kernel:
+def _fastest(name: str, plan: Any, challenged: bool = True) -> Kernel | None:
+    """The kernel of a fast path for columns, if any takes the plan."""
     choice = None
-    with budget.for_call(geometry.moved_bytes(plan)):
-        for path in paths[:-1]:
+    with budget.for_call(geometry.moved_bytes(plan.loops)):
+        for path in PATHS[name]:
             with contextlib.suppress(Unsuitable):
                 if choice is None:
-                    choice = path(plan, *arguments)
+                    choice = path(*plan)
                 elif challenged and path in _CHALLENGERS:
-                    choice = path(plan, *arguments, choice.cycles)
-    return (choice or paths[-1](plan, *arguments)).kernel
+                    choice = path(*plan, choice.cycles)
+    return choice and choice.kernel
 
 
 @functools.lru_cache(maxsize=256)
@@ -73,12 +69,17 @@ def _is_another_size(plan: Plan) -> bool:
     return kept != sizes
 
 
-def _until_repeated(first: Kernel, later: Callable[[], Kernel]) -> Kernel:
-    calls = itertools.count()
-    return lambda *addresses: (later() if next(calls) else first)(*addresses)
+def _im2col(plan: Im2colPlan) -> Kernel | None:
+    short = plan.loops.entries * plan.loops.pixel_bytes < _LEAST_DEFERRED_BYTES
+    if short or budget.is_repeated() or not _is_another_size(plan.loops):
+        return _fastest("im2col", plan)
+    # Sizes that change may never recur, so the challenger waits for a second call. All copy the same bits.
+    first, calls = _fastest("im2col", plan, challenged=False), itertools.count()
+    later = functools.cache(lambda: _fastest("im2col", plan) or first)
+    return first and (lambda *addresses: (later() if next(calls) else first)(*addresses))
 
 
-class Cpu:
+class Cpu(Methods):
     on_host = True
     needs_alignment = False
 
@@ -87,31 +88,19 @@ class Cpu:
             raise BackendError('backend "cpu" needs Numba\'s compiler: unset NUMBA_DISABLE_JIT')
         return f"{host.NAME}, {host.VECTOR_NAME}, {numba.config.NUMBA_NUM_THREADS} threads"
 
-    def program(self, name: str, plan: Any, algorithm: Any, device: int) -> Program:
-        if name == "conv":
-            return self.conv(plan, device)
-        if name == "conv_grad_weight":
-            return self.weight_gradient(plan, device)
-        kernel = getattr(self, name)(*plan, device)
-        return Program(lambda addresses, stream: kernel(addresses[0], addresses[2], addresses[1], stream))
-
-    def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        fastest = functools.partial(_fastest, [*PATHS["im2col"], general.im2col], plan, pad, alignment)
-        short = plan.entries * plan.pixel_bytes < _LEAST_DEFERRED_BYTES
-        if short or budget.is_repeated() or not _is_another_size(plan):
-            return fastest()
-        # Sizes that change may never recur, so the challenger waits. Any path copies the same bits.
-        return _until_repeated(fastest(challenged=False), functools.cache(fastest))
-
-    def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
-        reduction = narrow_sums.narrowed(reduction, geometry.most_taps(plan))
-        return _fastest([*PATHS["col2im"], general.col2im], plan, reduction, fill, alignment)
-
-    def conv(self, plan: ConvPlan, device: int) -> Program:
-        return first_suitable([*PATHS["conv"], general_conv.conv], plan)
-
-    def weight_gradient(self, plan: ConvPlan, device: int) -> Program:
-        return first_suitable([*PATHS["conv_grad_weight"], general_conv.weight_gradient], plan)
+    def program(self, name: str, plan: Any, algorithm: Algorithm, device: int) -> Program:
+        if name == "im2col":
+            kernel = _im2col(plan)
+        elif name == "col2im":
+            plan = plan._replace(
+                reduction=narrow_sums.narrowed(plan.reduction, geometry.most_taps(plan.loops))
+            )
+            kernel = _fastest(name, plan)
+        else:
+            return first_suitable([*PATHS.get(name, ()), lambda plan: general.program(algorithm(plan))], plan)
+        if kernel is None:
+            return general.program(algorithm(plan))
+        return Program(lambda at, stream: kernel(at[IMAGE], at[RESULT], at[WEIGHT], stream))
 
 
 BACKEND = Cpu()

@@ -8,18 +8,17 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from numcol.core.dtypes import Reduction
 from numcol.cuda import paths
 from numcol.cuda.columns.paths import im2col_at_other_sizes
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
-from numcol.cuda.conv.schedule import Bound, program
+from numcol.cuda.conv.schedule import Bound
 from numcol.cuda.runtime import driver, graphs, memory, toolkit
 from numcol.cuda.runtime.driver import check
 from numcol.cuda.runtime.launch import Launch, Limits, Variant, limits_of
 from numcol.internals.numba import compiler_lock
 from numcol.jit import cache
-from numcol.ops.columns.plan import Kernel, Plan
-from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.algorithm import Algorithm
+from numcol.ops.methods import Methods
 from numcol.ops.program import Program
 
 # Streams, and sets of addresses, for which a kernel keeps its launch: allocators reuse theirs.
@@ -40,14 +39,15 @@ def _no_garbage_collection() -> Iterator[None]:
 
 def machine_code(variant: Variant, capability: tuple[int, int]) -> bytes:
     key = repr(("cuda", variant, capability, toolkit.installed().key))
-    code = cache.read(key)
+    code = cache.read(key) if variant.cached else None
     if code is None:
         with compiler_lock, _no_garbage_collection():
             from numcol.cuda.runtime import toolchain
 
             ptx = toolchain.to_ptx(variant.build(), capability, variant.table_words)
             code = toolchain.assemble(ptx, capability)
-        cache.write(key, code)
+        if variant.cached:
+            cache.write(key, code)
     return code
 
 
@@ -66,7 +66,7 @@ def limits(device: int) -> Limits:
     return limits_of(driver.device(device))
 
 
-def _bind_words(launch: Launch, device: int) -> Bound:
+def bind(launch: Launch, device: int) -> Bound:
     gpu = toolkit.usable(device)
     function = _function(launch.variant, device, gpu)
     threads, shared, context_id = launch.threads, launch.shared_bytes, gpu.context_id
@@ -81,7 +81,7 @@ def _bind_words(launch: Launch, device: int) -> Bound:
     )
     id_of, is_capturing, launch_kernel = cuda.cuCtxGetId, cuda.cuStreamIsCapturing, cuda.cuLaunchKernelEx
     has_none_of_ours = memory.blocks.keys().isdisjoint
-    after_reset = functools.cache(lambda gpu: _bind_words(launch, device))
+    after_reset = functools.cache(lambda gpu: bind(launch, device))
 
     @functools.lru_cache(_MOST_READY)
     def parameters(*addresses: int) -> ctypes.c_char_p:
@@ -105,12 +105,7 @@ def _bind_words(launch: Launch, device: int) -> Bound:
     return kernel
 
 
-def bind(launch: Launch, device: int) -> Kernel:
-    kernel = _bind_words(launch, device)
-    return lambda source, target, weights, stream: kernel((source, target, weights), stream)
-
-
-class Cuda:
+class Cuda(Methods):
     on_host = False
     needs_alignment = True
 
@@ -120,31 +115,11 @@ class Cuda:
             f"{gpu.name}, compute capability {gpu.capability[0]}.{gpu.capability[1]}, {toolkit.installed()}"
         )
 
-    def program(self, name: str, plan: Any, algorithm: Any, device: int) -> Program:
-        if name == "conv":
-            return self.conv(plan, device)
-        if name == "conv_grad_weight":
-            return self.weight_gradient(plan, device)
-        kernel = getattr(self, name)(*plan, device)
-        return Program(lambda addresses, stream: kernel(addresses[0], addresses[2], addresses[1], stream))
-
-    def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        room = limits(device)
-        for variant in im2col_at_other_sizes(plan, alignment, room):
-            _function(variant, device, toolkit.usable(device))
-        return bind(paths.choose("im2col", plan, pad, alignment, room), device)
-
-    def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
-        room = limits(device)
-        return bind(paths.choose("col2im", plan, reduction, fill, alignment, room), device)
-
-    def conv(self, plan: ConvPlan, device: int) -> Program:
-        schedule = paths.choose("conv", plan, limits(device))
-        return program(plan, schedule, functools.partial(_bind_words, device=device), False)
-
-    def weight_gradient(self, plan: ConvPlan, device: int) -> Program:
-        schedule = paths.choose("conv_grad_weight", plan, limits(device))
-        return program(plan, schedule, functools.partial(_bind_words, device=device), True)
+    def program(self, name: str, plan: Any, algorithm: Algorithm, device: int) -> Program:
+        if name == "im2col":
+            for variant in im2col_at_other_sizes(plan.loops, plan.alignment, limits(device)):
+                _function(variant, device, toolkit.usable(device))
+        return paths.program(name, plan, algorithm, limits(device), functools.partial(bind, device=device))
 
 
 BACKEND = Cuda()

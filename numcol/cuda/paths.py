@@ -1,28 +1,50 @@
-"""The GPU's fast paths, in order of preference. The simulator takes the same ones."""
+"""How a plan becomes a program on the GPU or in the simulator: by a fast path, or else by the algorithm."""
 
+from collections.abc import Callable
 from typing import Any
 
+from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import first_suitable
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles
 from numcol.cuda.columns import paths as columns
-from numcol.cuda.conv import direct
-from numcol.cuda.conv import paths as conv
+from numcol.cuda.conv import direct, schedule
 from numcol.cuda.conv.igemm import forward, weight_gradient
+from numcol.cuda.conv.schedule import Bound
+from numcol.cuda.runtime.launch import Launch, Limits, Variant
+from numcol.ops.algorithm import Algorithm, LoopNest, address_count, in_turn
+from numcol.ops.program import IMAGE, RESULT, WEIGHT, Program
 
-# A row raises `Unsuitable`, or makes a `Launch` of a plan for columns, or a `Schedule` of a convolution's.
+# In order of preference. A row raises `Unsuitable`, or makes a `Launch` for columns, or else a `Schedule`.
 PATHS: dict[str, list[Any]] = {
     "im2col": [columns.scattered_im2col, im2col_gather.launch, im2col_tiles.launch],
     "col2im": [columns.scattered_col2im, col2im_gather.launch, col2im_boxes.launch],
     "conv": [direct.conv, forward.conv],
     "conv_grad_weight": [direct.weight_gradient, weight_gradient.weight_gradient],
 }
-_GENERAL = {
-    "im2col": columns.general_im2col,
-    "col2im": columns.general_col2im,
-    "conv": conv.general_conv,
-    "conv_grad_weight": conv.general_weight_gradient,
-}
 
 
 def choose(name: str, *arguments: Any) -> Any:
-    return first_suitable([*PATHS[name], _GENERAL[name]], *arguments)
+    """What the first suitable fast path makes, or None."""
+    return first_suitable([*PATHS.get(name, ()), lambda *arguments: None], *arguments)
+
+
+def general_launch(nest: LoopNest, limits: Limits) -> Launch:
+    (signature, words), first, threads = (
+        nest.encoded(),
+        address_count(len(nest.operands)),
+        limits.threads // 4,
+    )
+    variant = Variant(".general_kernel", (signature, first), first + 1 + len(words), signature.is_ours)
+    return Launch(variant, ceil_div(nest.size, threads), threads, 0, [nest.size, words], 4, first)
+
+
+def program(
+    name: str, plan: Any, algorithm: Algorithm, limits: Limits, bind: Callable[[Launch], Bound]
+) -> Program:
+    found = choose(name, *plan, limits) if name in ("im2col", "col2im") else choose(name, plan, limits)
+    if found is None:
+        return in_turn(algorithm(plan), lambda nest: bind(general_launch(nest, limits)))
+    if not isinstance(found, Launch):
+        return schedule.program(plan, found, bind, name == "conv_grad_weight")
+    kernel = bind(found)
+    return Program(lambda at, stream: kernel((at[IMAGE], at[RESULT], at[WEIGHT]), stream))

@@ -4,24 +4,25 @@ Every access is checked against the bounds of its array and for alignment. By de
 Numba's simulator runs them. With NUMCOL_SIMULATE they are a real GPU's, and `twins` runs them.
 """
 
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
-from numcol.core.dtypes import Reduction
 from numcol.core.errors import BackendError, check_choice
 from numcol.cuda import paths
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
-from numcol.cuda.conv.schedule import Schedule, program
+from numcol.cuda.conv.schedule import Bound
 from numcol.cuda.runtime.launch import Launch, Limits, limits_of
 from numcol.cuda.twins import block
 from numcol.cuda.twins.gpus import GPUS, Gpu
 from numcol.jit import memory
-from numcol.ops.columns.plan import Kernel, Plan
+from numcol.ops.algorithm import Algorithm, Array
 from numcol.ops.conv.plan import ConvPlan
-from numcol.ops.program import FIRST_OPERAND, PACKED, RESULT, Program
+from numcol.ops.methods import Methods
+from numcol.ops.program import FIRST_OPERAND, PACKED, RESULT, WEIGHT, WORKSPACE, Addresses, Program
 
 # Each simulated thread is a Python thread, so blocks are small; and small tiles give small tests several.
 LIMITS = Limits(threads=16, warp=4, shared_bytes=1024, multiprocessors=1)
@@ -46,28 +47,36 @@ def _toolchain() -> Any:
     return toolchain
 
 
-def _range(start: int, itemsize: int, digits: Iterable[tuple[int, int]]) -> Range:
-    ends = [(count - 1) * step for count, step in digits]
-    return start + sum(min(end, 0) for end in ends), start + sum(max(end, 0) for end in ends) + itemsize
+def _range(array: Array) -> Range:
+    """The bytes of an array, from its address."""
+    if 0 in array.shape:
+        return 0, 0
+    ends = [(count - 1) * step for count, step in zip(array.shape, array.strides, strict=True)]
+    low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
+    return array.start + low, array.start + high + array.dtype.itemsize
 
 
-def _ranges(plan: Plan, weight_bytes: int = 0) -> tuple[Range, Range, Range]:
-    """Of the image, the columns and the weights, from their addresses."""
-    counts = [count for axis in plan.axes for count in (axis.windows, axis.kernel)]
-    cols = [step for axis in plan.axes for step in (axis.window_step, axis.tap_step)]
-    weights = [step for axis in plan.axes for step in (axis.window_weight_step, axis.tap_weight_step)]
-    return (
-        _range(0, plan.pixel_bytes, [(axis.size, axis.pixel_step) for axis in plan.axes]),
-        _range(plan.cols_start, plan.cols_bytes, zip(counts, cols, strict=True)),
-        _range(plan.weights_start, weight_bytes, zip(counts, weights, strict=True)),
-    )
+def _arrays(plan: Any, algorithm: Algorithm) -> list[Array]:
+    """What any path may touch. A convolution's fast paths may read taps that are in none of its passes."""
+    if not isinstance(plan, ConvPlan):
+        return [array for nest in algorithm(plan) for array in nest.arrays]
+    views = [*enumerate(plan[:3]), *enumerate(plan.operands, FIRST_OPERAND)]
+    return [Array(slot, *view[:3]) for slot, view in views]
 
 
-def _placed(addresses: Sequence[int], ranges: Sequence[Range]) -> list[Range]:
-    return [(at + low, at + high) for at, (low, high) in zip(addresses, ranges, strict=True)]
+@contextlib.contextmanager
+def confined(
+    addresses: Addresses, ranges: Sequence[tuple[int, Range]], written: Container[int]
+) -> Iterator[None]:
+    """Lets kernels read a range of bytes from the address in each slot, and write those in some slots."""
+    placed = [(slot, (addresses[slot] + low, addresses[slot] + high)) for slot, (low, high) in ranges]
+    with _one_launch:
+        memory.readable[:] = [each for _, each in placed]
+        memory.writable[:] = [each for slot, each in placed if slot in written]
+        yield
 
 
-class Simulator:
+class Simulator(Methods):
     """With the quick, portable kernels."""
 
     on_host = True
@@ -83,60 +92,29 @@ class Simulator:
         table = [*launch.addresses(addresses), *launch.table()]
         _toolchain().simulate(launch.variant.build(), launch.blocks(_RESIDENT_BLOCKS), launch.threads, table)
 
-    def _run(self, launch: Launch, addresses: Sequence[int], readable: list[Range], writable: slice) -> None:
-        with _one_launch:
-            memory.readable[:], memory.writable[:] = readable, readable[writable]
-            self.execute(launch, addresses)
+    def _bind(self, launch: Launch) -> Bound:
+        return lambda words, stream: self.execute(launch, words)
 
-    def bind(self, launch: Launch, *ranges: Range) -> Kernel:
-        def kernel(source: int, target: int, weights: int, stream: int) -> None:
-            addresses = source, target, weights
-            self._run(launch, addresses, _placed(addresses, ranges), slice(1, 2))
-
-        return kernel
-
-    def _program(self, plan: ConvPlan, schedule: Schedule, gradient: bool) -> Program:
-        seen = plan.weight_gradient_as_forward() if gradient else plan
-        ranges = [
-            _range(0, view.dtype.itemsize, zip(view.shape, view.strides, strict=True))
-            if view.size
-            else (0, 0)
-            for view in (seen.image, seen.weight, seen.result, *seen.operands)
-        ]
-        ranges[PACKED:PACKED] = (0, schedule.packed_bytes), (0, schedule.workspace_bytes)
-
-        if plan.output_stage.epilogue:
+    def program(self, name: str, plan: Any, algorithm: Algorithm, device: int) -> Program:
+        convolves = isinstance(plan, ConvPlan)
+        if convolves and plan.output_stage.epilogue:
             plan.output_stage.epilogue.compile()  # here, and not in a simulated thread while the others spin
+        made = paths.program(
+            name, plan, algorithm, self.conv_limits if convolves else self.limits, self._bind
+        )
+        ranges = [(array.slot, _range(array)) for array in _arrays(plan, algorithm)]
+        ranges += (
+            (PACKED, (0, made.packing.size if made.packing else 0)),
+            (WORKSPACE, (0, made.workspace_bytes)),
+        )
+        written = WEIGHT if name == "conv_grad_weight" else RESULT, PACKED, WORKSPACE
 
-        def kernel(launch: Launch, words: Sequence[int], stream: int) -> None:
-            readable = _placed([*words[:FIRST_OPERAND], *words[FIRST_OPERAND::2]], ranges)
-            self._run(launch, words, readable, slice(RESULT, FIRST_OPERAND))
+        def checked(run: Bound, addresses: Addresses, stream: int) -> None:
+            with confined(addresses, ranges, written):
+                run(addresses, stream)
 
-        return program(plan, schedule, lambda launch: functools.partial(kernel, launch), gradient)
-
-    def program(self, name: str, plan: Any, algorithm: Any, device: int) -> Program:
-        if name == "conv":
-            return self.conv(plan, device)
-        if name == "conv_grad_weight":
-            return self.weight_gradient(plan, device)
-        kernel = getattr(self, name)(*plan, device)
-        return Program(lambda addresses, stream: kernel(addresses[0], addresses[2], addresses[1], stream))
-
-    def im2col(self, plan: Plan, pad: bytes, alignment: int, device: int) -> Kernel:
-        launch = paths.choose("im2col", plan, pad, alignment, self.limits)
-        return self.bind(launch, *_ranges(plan))
-
-    def col2im(self, plan: Plan, reduction: Reduction, fill: bytes, alignment: int, device: int) -> Kernel:
-        image, cols, weights = _ranges(plan, reduction.accumulator.itemsize)
-        launch = paths.choose("col2im", plan, reduction, fill, alignment, self.limits)
-        return self.bind(launch, cols, image, weights)
-
-    def conv(self, plan: ConvPlan, device: int) -> Program:
-        return self._program(plan, paths.choose("conv", plan, self.conv_limits), False)
-
-    def weight_gradient(self, plan: ConvPlan, device: int) -> Program:
-        schedule = paths.choose("conv_grad_weight", plan, self.conv_limits)
-        return self._program(plan, schedule, True)
+        packing = made.packing and made.packing._replace(run=functools.partial(checked, made.packing.run))
+        return made._replace(run=functools.partial(checked, made.run), packing=packing)
 
 
 class SimulatedGpu(Simulator):

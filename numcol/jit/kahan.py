@@ -13,7 +13,12 @@ import numpy as np
 from numba.core import cgutils
 
 from numcol.core import dtypes
-from numcol.jit.primitives import Value, primitive, typed
+from numcol.jit import scalars
+from numcol.jit.primitives import Value, inlined, primitive, typed
+
+_BLOCK = (
+    16  # products that `dot_product` adds plainly: few enough to err little, enough to hide a compensation
+)
 
 
 def emit_compensation(builder: Any, before: Value, after: Value, block: Value) -> Value:
@@ -39,3 +44,32 @@ def compensator(dtype: np.dtype) -> Callable[[Any, Any, Any], Any]:
             return dtype.type(np.nan_to_num(block - (after - before), posinf=0, neginf=0))
 
     return rest
+
+
+@functools.cache
+def dot_product(dtype: np.dtype) -> tuple[Any, ...]:
+    """An empty sum, and `add_product(sum, a, b)`, `is_nan(sum)` and `value_of(sum)`.
+
+    A sum is its total, its current block and its number of terms. A block's NaN shows when the block ends.
+    """
+    multiply_add, add, compensation = scalars.multiply_add(dtype), scalars.adder(dtype), compensator(dtype)
+    real = dtype.kind == "f"
+
+    def add_exactly(running: Any, first: Any, second: Any) -> Any:
+        return running[0], multiply_add(first, second, running[1]), running[2]
+
+    def add_in_blocks(running: Any, first: Any, second: Any) -> Any:
+        total, block, count = running[0], multiply_add(first, second, running[1]), running[2] + 1
+        if count & (_BLOCK - 1):
+            return total, block, count
+        after = add(total, block)
+        return after, compensation(total, after, block), count
+
+    def is_nan(running: Any) -> bool:
+        return real and running[0] != running[0]
+
+    def value_of(running: Any) -> Any:
+        return add(running[0], running[1])
+
+    add_product = add_exactly if dtypes.is_integer(dtype) else add_in_blocks
+    return (dtype.type(0), dtype.type(0), 0), *map(inlined(dtype.name), (add_product, is_nan, value_of))

@@ -148,6 +148,12 @@ def emit_store_if(builder: Any, address: Value, piece: Value, wanted: Value) -> 
     )
 
 
+def emit_from_table(builder: Any, table: Value, at: Value, size: int) -> Value:
+    if size < 16:
+        return resize(builder, tables.emit_word(builder, table, at), 8 * size)
+    return pack(builder, [tables.emit_word(builder, table, builder.add(at, I64(half))) for half in (0, 1)])
+
+
 class Units(NamedTuple):
     """The primitives that move elements of one size."""
 
@@ -169,14 +175,7 @@ def units(size: int) -> Units:
     def store(address: int, value: Unit) -> None:
         poke(address, value)
 
-    def emit_from_table(builder: Any, table: Value, at: Value) -> Value:
-        if size < 16:
-            return resize(builder, tables.emit_word(builder, table, at), 8 * size)
-        return pack(
-            builder, [tables.emit_word(builder, table, builder.add(at, I64(half))) for half in (0, 1)]
-        )
-
-    @primitive(typed(unit, types.int64, types.int64), emit_from_table)
+    @primitive(typed(unit, types.int64, types.int64), functools.partial(emit_from_table, size=size))
     def from_table(table: tables.Table, at: int) -> Unit:
         return b"".join(half.to_bytes(8, "little", signed=True) for half in table[at : at + 2])[:size]
 

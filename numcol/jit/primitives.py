@@ -1,5 +1,6 @@
 """Operations below Python's level, each with two bodies: plain Python, and LLVM for the CPU and the GPU."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -72,7 +73,11 @@ def specialised(*constants: object) -> Callable[[Function], Function]:
 
 def inlined(*constants: object) -> Callable[[Function], Function]:
     """As `specialised`, for a helper that is too large to be inlined unasked."""
-    return lambda function: register_jitable(forceinline=True)(rename(function, *constants))
+    return lambda function: jitable(rename(function, *constants))
+
+
+# Lets kernels call a plain function, and inlines it.
+jitable: Callable[[Any], Any] = functools.cache(register_jitable(forceinline=True))
 
 
 # The compute capability that a kernel is being compiled for. The toolchain sets it, under Numba's lock.

@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32, FLOAT64
-from numcol.jit import casts, memory
+from numcol.jit import casts
 from numcol.jit.arithmetic import OutputStage, Product, working
 from numcol.jit.memory import Opaque, Unit, unit_type
 from numcol.jit.primitives import I8, Value, call, inlined, pack, primitive, shuffle, typed, unpack
@@ -105,18 +105,19 @@ def values_of(elements: bytes, conversion: Conversion) -> np.ndarray:
         return (values.conj() if conjugate else values).astype(target)
 
 
+def emit_decode(builder: Any, unit: Value, conversion: Conversion) -> Value:
+    bits = ir.VectorType(casts.bits_type(dtypes.real_part(conversion.source)), _parts(conversion.source))
+    return _to_number(builder, _numbers(builder, builder.bitcast(unit, bits), conversion), conversion.target)
+
+
 @functools.cache
 def decoder(
     dtype: np.dtype, target: np.dtype, rounding: str | None = None, conjugate: bool = False
 ) -> Callable[[Unit], Number]:
     """The primitive from an element to a number of `target`, which must be able to hold it."""
     conversion = Conversion(dtype, target, rounding, conjugate)
-    bits = ir.VectorType(casts.bits_type(dtypes.real_part(dtype)), _parts(dtype))
-
     number_of = functools.lru_cache(_REMEMBERED)(lambda unit: values_of(unit, conversion)[0])
-
-    def emit(builder: Any, unit: Value) -> Value:
-        return _to_number(builder, _numbers(builder, builder.bitcast(unit, bits), conversion), target)
+    emit = functools.partial(emit_decode, conversion=conversion)
 
     @primitive(typed(numba.from_dtype(target), Opaque(unit_type(dtype.itemsize))), emit)
     def decode(unit: Unit) -> Number:
@@ -200,25 +201,16 @@ def adder(dtype: np.dtype) -> Callable[[Number, Number], Number]:
     return add
 
 
-def factor_decoders(product: Product) -> tuple[Callable[[Unit], Number], Callable[[Unit], Number]]:
+def factor_conversions(product: Product) -> list[Conversion]:
     """For the image and for the weight."""
-    image, weight = (
-        decoder(getattr(product, name), product.accumulator, product.rounding, product.conjugated == name)
+    return [
+        Conversion(getattr(product, name), product.accumulator, product.rounding, product.conjugated == name)
         for name in ("image", "weight")
-    )
-    return image, weight
+    ]
 
 
-@functools.cache
-def loader(dtype: np.dtype) -> Callable[[int], Number]:
-    """From an element's address to its number."""
-    load, decode = memory.units(dtype.itemsize).load, decoder(dtype, working(dtype))
-
-    @inlined(dtype.name)
-    def load_number(address: int) -> Number:
-        return decode(load(address))
-
-    return load_number
+def factor_decoders(product: Product) -> list[Callable[[Unit], Number]]:
+    return [decoder(*conversion) for conversion in factor_conversions(product)]
 
 
 @functools.cache
@@ -241,15 +233,3 @@ def activator(stage: OutputStage) -> Callable[[Number, tuple[Number, ...]], Numb
 
     chosen = (with_both if biased else with_epilogue) if epilogue else with_bias if biased else with_neither
     return inlined(stage)(chosen)
-
-
-@functools.cache
-def output_stage(stage: OutputStage) -> Callable[[Number, tuple[Number, ...]], Unit]:
-    """From a sum and its operands, the bias first, to the result's element."""
-    activate, encode = activator(stage), encoder(stage.returned, stage.result)
-
-    @inlined(stage)
-    def to_element(total: Number, operands: tuple[Number, ...]) -> Unit:
-        return encode(activate(total, operands))
-
-    return to_element

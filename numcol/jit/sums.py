@@ -14,8 +14,21 @@ from numba import types
 
 from numcol.core.dtypes import Reduction
 from numcol.jit import casts, memory
+from numcol.jit.arguments import View, address_of
 from numcol.jit.memory import Opaque, emit_load, emit_load_if, emit_stepped, emit_store, unit_type
-from numcol.jit.primitives import I32, I64, Value, constant, on_gpu, pack, primitive, resize, splat, typed
+from numcol.jit.primitives import (
+    I32,
+    I64,
+    Value,
+    constant,
+    inlined,
+    on_gpu,
+    pack,
+    primitive,
+    resize,
+    splat,
+    typed,
+)
 
 Totals = Any  # in Python, an array of (total or count, pixel, part)
 Results = Any  # in Python, a list with the bytes of each pixel
@@ -148,3 +161,18 @@ def sums(
             memory.poke(address, results[pixel])
 
     return Sums(start, add, finish, store, results_type)
+
+
+def pixel_sums(reduction: Reduction) -> tuple[Callable[..., Any], ...]:
+    """`sums` for one pixel, on views of single elements: start, add and store."""
+    start, add, finish, store, _ = sums(reduction)
+
+    @inlined(reduction)
+    def add_entry(total: Totals, entry: View, weight: View) -> Totals:
+        return add(total, address_of(entry), 0, 1, address_of(weight), 0)
+
+    @inlined(reduction)
+    def store_pixel(total: Totals, pixel: View, fill: int) -> None:
+        store(finish(total, address_of(pixel), 0, 1, fill), address_of(pixel), 0, 1)
+
+    return start, add_entry, store_pixel

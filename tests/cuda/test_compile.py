@@ -9,11 +9,15 @@ import pytest
 import numcol
 from numcol.core import indexmath
 from numcol.core.dtypes import Reduction, named
+from numcol.cuda import paths, simulator
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather
 from numcol.cuda.runtime.launch import Variant
 from numcol.jit import epilogue
 from numcol.jit.arithmetic import OutputStage, Product
+from numcol.ops.columns import algorithm as columns
+from numcol.ops.columns.plan import Axis, Col2imPlan, Im2colPlan, Plan
 from numcol.ops.conv import algorithm
+from numcol.ops.conv.plan import ConvPlan, PassDim, View
 from numcol.tiling import means
 from tests.conftest import SIMULATING
 from tests.jit.test_epilogue import capturing_everywhere
@@ -61,9 +65,23 @@ FAST = [
     boxes(reduction("uint8", "int64", accumulate=True), ((3, 1, 1),), indexmath.EDGE, pixels=4),
     boxes(reduction("float64", "uint8", "mean"), ((4, 2, 1),) * 2, pixels=4, parts=2),
 ]
+PLAN = Plan((), (Axis(5, 3, 1, 1, 0, 3, 4, 4, 12),), indexmath.CONSTANT, 4, 4)
+
+
+def general(nests):
+    return paths.general_launch(nests[0], simulator.LIMITS).variant
+
+
+def general_conv(stage):
+    view = View((1,) * 4, (0,) * 4, stage.accumulator)
+    operands = tuple(view._replace(dtype=dtype) for dtype in stage.operands)
+    passes, product = ((PassDim(1, 1, 1, 0, 1),),), Product(*[stage.accumulator] * 3)
+    return general(algorithm.conv(ConvPlan(view, view, view, operands, passes, 0, True, product, stage)))
+
+
 GENERAL = [
-    Variant(".columns.im2col_general_kernel", (16,), 200),
-    Variant(".columns.col2im_general_kernel", (FLOAT32,), 200),
+    general(columns.im2col(Im2colPlan(PLAN._replace(pixel_bytes=16), bytes(16), 16))),
+    general(columns.col2im(Col2imPlan(PLAN, FLOAT32, bytes(4), 16))),
 ]
 
 
@@ -141,9 +159,8 @@ def test_an_epilogue_may_use_numpys_scalar_functions():
         return np.clip(np.exp(value) / np.sqrt(np.abs(rounded)), 0, 6) + np.logaddexp(value, 0.0) ** np.pi
 
     chosen = epilogue.specialise(epilogue.take(activation), (named("float32"),))
-    finish = OutputStage(named("float32"), named("float16"), epilogue=chosen)
-    form = algorithm.Form(Product(*[named("float32")] * 3), finish, ())
-    assert "ex2.approx" in to_ptx(Variant(".conv.general_kernel", (form,), 200))
+    stage = OutputStage(named("float32"), named("float16"), epilogue=chosen)
+    assert "ex2.approx" in to_ptx(general_conv(stage))
 
 
 @pytest.mark.parametrize("name", ["depthwise"])
@@ -166,6 +183,5 @@ def test_the_means_of_patches_compile(dtype):
     function = means.of_long_integers(named(dtype), 16) if whole else means.of_floats(sums)
     chosen = epilogue.specialise(epilogue.take(function), (sums,) * (3 + whole))
     operands = (*chosen.arguments[1:], *chosen.numbers)
-    finish = OutputStage(sums, named(dtype), operands, epilogue=chosen)
-    form = algorithm.Form(Product(sums, sums, sums), finish, (False,) * len(operands))
-    assert ".local" not in to_ptx(Variant(".conv.general_kernel", (form,), 300))
+    stage = OutputStage(sums, named(dtype), operands, epilogue=chosen)
+    assert ".local" not in to_ptx(general_conv(stage))

@@ -98,4 +98,4 @@ def test_indices_past_32_bits_go_to_other_kernels(operation, case, step, kernel,
         numcol.im2col(image, out=cols, backend="simulator", **case.options)
     else:
         numcol.col2im(cols, case.shape, out=image, backend="simulator", **case.options)
-    assert [launch.variant.name for launch in planned] == [f"{operation}_{kernel}"]
+    assert [launch.variant.name.removeprefix(f"{operation}_") for launch in planned] == [kernel]

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, steps_within
-from numcol.cpu import general
-from numcol.cpu.columns import geometry
+from numcol.cpu.columns import geometry, lines, odometer
 from numcol.cpu.columns.budget import Choice
 from numcol.cpu.columns.geometry import Segment
+from numcol.cpu.columns.odometer import RECORD_WORDS, STATE_WORDS, advance, read_record, seek
 from numcol.cpu.columns.strided import instructions, microkernels
 from numcol.cpu.primitives.loops import first_match
 from numcol.cpu.runtime import threads
@@ -25,7 +24,7 @@ from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import tables
 from numcol.jit.primitives import I64, Value, compiled_only, rename, specialised, typed
 from numcol.jit.tables import FIRST_RECORD
-from numcol.ops.columns.algorithm import RECORD_WORDS, STATE_WORDS, Record, advance, read_record, seek
+from numcol.ops.columns import algorithm
 from numcol.ops.columns.plan import Axis, Plan
 
 _MOST_SEGMENTS = 1024  # every strip looks at each
@@ -40,7 +39,6 @@ class _Job(NamedTuple):
     length: int  # of a strip
     axes: int
     segments: int
-    border: int
     cols_start: int
     weights_start: int
 
@@ -125,7 +123,7 @@ def _kernel(reduction: Reduction) -> Compiled:
     ) -> None:
         strips, job = _read_header(table, FIRST_RECORD).tiles, _read_job(table, _JOB)
         line, segments = read_record(table, _AXES).axis, _AXES + job.axes * RECORD_WORDS
-        state, totals = general.words_at(scratch), scratch + 8 * STATE_WORDS
+        state, totals = odometer.wheels_at(scratch), scratch + 8 * STATE_WORDS
         counts, in_a_row = totals + job.length * size, ceil_div(line.size, job.length)
         for strip in range(strips * thread // threads, strips * (thread + 1) // threads):
             row, low = strip // in_a_row, strip % in_a_row * job.length
@@ -134,7 +132,7 @@ def _kernel(reduction: Reduction) -> Compiled:
                 record = read_record(table, _AXES + index * RECORD_WORDS)
                 row, state[4 * index] = row // record.axis.size, row % record.axis.size
                 pixels += state[4 * index] * record.axis.pixel_step
-                more &= seek(record, job.border, state, 4 * index, -record.axis.before)
+                more &= seek(record, state, 4 * index, -record.axis.before)
             fill(table, 2 * job.length, 0, totals, size, table + _IDENTITY, 0, 0, 0)
             while more:
                 entry, weight, more = cols + job.cols_start, weights + job.weights_start, False
@@ -143,7 +141,7 @@ def _kernel(reduction: Reduction) -> Compiled:
                     axis, tap, window = record.axis, state[4 * index + 2], state[4 * index + 3]
                     entry += tap * axis.tap_step + window * axis.window_step
                     weight += tap * axis.tap_weight_step + window * axis.window_weight_step
-                    more = more or advance(record, job.border, state, 4 * index)
+                    more = more or advance(record, state, 4 * index)
                 for index in range(job.segments):
                     part = geometry.clip(_read_segment(table, segments + index * _SEGMENT_WORDS), low, high)
                     if part.length:
@@ -154,7 +152,7 @@ def _kernel(reduction: Reduction) -> Compiled:
 
 
 def in_strips(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
-    axes = general.line_first(plan.axes)
+    axes = lines.line_first(plan.axes)
     line = axes[0]
     segments = geometry.segments(
         -line.before, line.reach - line.before, line.size, plan.border, _MOST_SEGMENTS
@@ -163,9 +161,9 @@ def in_strips(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> 
     length = min(line.size, share, _LONGEST_RUN * line.stride, _LONGEST_STRIP)
     strips = plan.pixels // line.size * ceil_div(line.size, length)
     header = instructions.Header(strips, 0, *instructions.header_constants(fill, reduction))
-    job = _Job(length, len(axes), len(segments), plan.border, plan.cols_start, plan.weights_start)
-    records = [Record(axis, indexmath.lattice(axis.stride, axis.dilation)) for axis in axes]
+    job = _Job(length, len(axes), len(segments), plan.cols_start, plan.weights_start)
+    records = [odometer.Record(axis, algorithm.window_axis(axis, plan.border)) for axis in axes]
     table = np.fromiter(tables.flatten([[0] * FIRST_RECORD, header, job, records, segments]), np.int64)
     scratch = 8 * STATE_WORDS + 2 * length * reduction.accumulator.itemsize
-    work = (plan.entries + plan.pixels) * general.LINE_COST
+    work = (plan.entries + plan.pixels) * lines.ENTRY_COST
     return Choice(threads.launcher(_kernel(reduction), table, scratch, strips, work), math.inf)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numba
@@ -31,12 +32,19 @@ def emit_call(builder: Any, address: Value, *arguments: Value) -> None:
 call_address = compiled_only(lambda *arguments: (numba.none, *[numba.int64] * len(arguments)), emit_call)
 
 
-def compile_function(function: Callable[..., None], parallel: bool = False, light: bool = False) -> Compiled:
+_NO_CACHE = SimpleNamespace(read=lambda key: None, write=lambda key, payload: None)
+
+
+def compile_function(
+    function: Callable[..., None], parallel: bool = False, light: bool = False, cached: bool = True
+) -> Compiled:
     """Every argument is a 64-bit integer. `function.__qualname__` must tell it from all others.
 
     `light` is for a kernel that is vectorised by hand, and needs little of the optimiser.
     """
     settings = config.OPT, config.BOUNDSCHECK, config.ENABLE_AVX, host.VECTOR_BYTES
-    stored = DiskCache(cache, ("cpu", function.__module__, function.__qualname__, settings))
+    stored = DiskCache(
+        cache if cached else _NO_CACHE, ("cpu", function.__module__, function.__qualname__, settings)
+    )
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
     return compile_kernel(function, signature, stored, light, error_model="numpy", parallel=parallel)

@@ -1,36 +1,13 @@
-"""The GPU's kernels in order of preference. The simulator takes the same ones."""
+"""Rules that choose between the kernels for columns."""
 
 import math
 
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import CONSTANT, ceil_div
+from numcol.core.indexmath import CONSTANT
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import col2im_boxes, im2col_gather, im2col_tiles, locality, widening
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant
-from numcol.jit.tables import FIRST_RECORD
-from numcol.ops.columns import algorithm
 from numcol.ops.columns.plan import Plan, merge_channels
-
-
-def _general(module: str, constant: object, table: list[int], elements: int, limits: Limits) -> Launch:
-    threads = limits.threads // 4
-    variant = Variant(module, (constant,), algorithm.TABLE_WORDS)
-    return Launch(variant, ceil_div(elements, threads), threads, 0, table[FIRST_RECORD:], waves=4)
-
-
-def general_im2col(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
-    table = algorithm.table(plan, plan.entries, pad)
-    return _general(".columns.im2col_general_kernel", plan.pixel_bytes, table, plan.entries, limits)
-
-
-def general_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
-    return _general(
-        ".columns.col2im_general_kernel",
-        reduction,
-        algorithm.table(plan, plan.pixels, fill),
-        plan.pixels,
-        limits,
-    )
 
 
 def scattered_im2col(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numcol.core.axes import LoopDim, coalesce
+from numcol.cuda.conv import recompute
 from numcol.cuda.conv.records import (
     BY_VALUE,
     MOST_ROW_DIMS,
@@ -18,7 +19,6 @@ from numcol.cuda.conv.schedule import check_short
 from numcol.cuda.runtime.launch import CHUNK, Launch, Variant
 from numcol.jit import tables
 from numcol.jit.divisors import divisor
-from numcol.ops.conv import algorithm
 from numcol.ops.conv.plan import ConvPlan, Pass
 from numcol.ops.program import RESULT
 
@@ -109,10 +109,9 @@ def finished(
         BY_VALUE if view.scalar else access_to(where, array, view.dtype.itemsize, view.alignment, lanes)
         for array, view in enumerate(views)
     )
-    storing = Storing(plan.output_stage, lanes, access, algorithm.form(plan) if recomputes else None)
+    form, general = recompute.encoded(plan, dims) if recomputes else (None, [])
+    storing = Storing(plan.output_stage, lanes, access, form)
     records = target_records(where, [*range(storing.targets), *more], RESULT, 0, strip)
-    general = algorithm.records(plan, dims) if recomputes else []
-    general += [0] * (storing.end - storing.general_at - len(general))
     records.insert(len(records) - len(more), general)
     return storing, records
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.extending import register_jitable
 
+from numcol.cuda.conv.recompute import convolver
 from numcol.cuda.conv.records import (
     BY_VALUE,
     MOST_ROW_DIMS,
@@ -28,7 +29,7 @@ from numcol.jit.arithmetic import working
 from numcol.jit.divisors import Divisor, divide
 from numcol.jit.primitives import inlined
 from numcol.jit.tables import Table, word
-from numcol.ops.conv import algorithm
+from numcol.ops.algorithm import address_count
 
 read_outputs, read_target = tables.reader(Outputs, Int32), tables.reader(Target)
 _read_divisor = tables.reader(Divisor, Int32)
@@ -114,7 +115,7 @@ def _link(storing: Storing, index: int) -> Callable[..., None]:
         return _last_link(storing)
     following, lanes, array = _link(storing, index + 1), storing.lanes, index + 1
     dtype, access = storing.output_stage.operands[index], storing.access[array]
-    slot = algorithm.address_count(index)
+    slot = address_count(index)
     new_numbers = vectors.number_registers(working(dtype), lanes)
     new_units = vectors.unit_registers(dtype.itemsize, lanes)
     decode = scalars.decoder(dtype, working(dtype))
@@ -147,9 +148,7 @@ def writer(storing: Storing) -> Writer:
     at, arrays, general_at = storing.first_record, len(storing.access), storing.general_at
     counters = targets_at(storing) + arrays * TARGET_WORDS
     find_counters, new_counters = row_finder(at, counters, 2), registers(types.int64, 2)
-    convolve: Any = storing.recompute and algorithm.convolve_one(
-        storing.recompute, algorithm.Width(Int32, rolled)
-    )
+    convolve: Any = storing.recompute and convolver(storing.recompute, storing.output_stage, general_at)
 
     @inlined(storing)
     def recompute(table: Table, row: int, group: int, column: int) -> None:
@@ -158,7 +157,7 @@ def writer(storing: Storing) -> Writer:
             find_counters(table, row, group, i32(0), found)
             pixel = found[0] + column * read_target(table, counters).column_step
             number = found[1] + column * read_target(table, counters + TARGET_WORDS).column_step
-            convolve(table, general_at, table, i32(pixel), i32(number))
+            convolve(table, i32(pixel), i32(number))
 
     find_row = row_finder(at, targets_at(storing), arrays)
     return Writer(

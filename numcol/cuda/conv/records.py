@@ -11,11 +11,12 @@ from numba.extending import register_jitable
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.window import MAX_RANK
+from numcol.cuda.conv.recompute import Form
 from numcol.jit.arithmetic import OutputStage
 from numcol.jit.divisors import Divisor
 from numcol.jit.scalars import Conversion
 from numcol.jit.tables import Long, Table, word, words_in
-from numcol.ops.conv import algorithm
+from numcol.ops.algorithm import address_count
 
 LINE = 128  # bytes in a line of a tile in shared memory
 SLICE = 32  # bytes of depth that one tensor-core instruction takes
@@ -103,11 +104,11 @@ class Storing(NamedTuple):
     access: tuple[str, ...]  # to the result, and to each operand
     # Set where a fast sum can be NaN though the true one is not: the general algorithm then recomputes it.
     # Two more targets give that algorithm's pixel and column, and its records follow.
-    recompute: algorithm.Form | None = None
+    recompute: Form | None = None
 
     @property
     def first_record(self) -> int:
-        return algorithm.address_count(len(self.output_stage.operands))
+        return address_count(len(self.output_stage.operands))
 
     @property
     def targets(self) -> int:
@@ -125,9 +126,7 @@ class Storing(NamedTuple):
     @property
     def end(self) -> int:
         """Where the kernel's own records start."""
-        return self.general_at + (
-            algorithm.most_words(len(self.output_stage.operands)) if self.recompute else 0
-        )
+        return self.general_at + (self.recompute.ends[-1] if self.recompute else 0)
 
 
 class Grid(NamedTuple):

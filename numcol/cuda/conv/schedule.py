@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch
-from numcol.ops.conv import algorithm
+from numcol.ops.algorithm import address_words
 from numcol.ops.conv.plan import ConvPlan
-from numcol.ops.program import WORKSPACE_ALIGNMENT, Addresses, Packing, Program
+from numcol.ops.program import IMAGE, RESULT, WEIGHT, WORKSPACE_ALIGNMENT, Addresses, Packing, Program
 
 Bound = Callable[[Sequence[int], int], None]  # called with the words of the addresses, and a stream
 
@@ -36,9 +36,9 @@ def program(plan: ConvPlan, schedule: Schedule, bind: Callable[[Launch], Bound],
         kernels, operands = [bind(launch) for launch in launches], plan.operands
 
         def run(addresses: Addresses, stream: int) -> None:
-            words = algorithm.address_words(
-                operands, algorithm.gradient_addresses(addresses) if gradient else addresses
-            )
+            if gradient:
+                addresses = addresses[IMAGE], addresses[RESULT], addresses[WEIGHT], *addresses[RESULT + 1 :]
+            words = address_words(operands, addresses)
             for kernel in kernels:
                 kernel(words, stream)
 

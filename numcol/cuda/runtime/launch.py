@@ -34,6 +34,7 @@ class Variant(NamedTuple):
     module: str  # absolute, or relative to `numcol.cuda`; only `build` imports it, and so numba.cuda
     constants: tuple[Any, ...]  # the arguments of its `build`
     table_words: int
+    cached: bool = True  # on disk, which is sound only if all its code is in this package
 
     @property
     def name(self) -> str:

@@ -1,146 +1,169 @@
-"""The general kernels' work on one element, for the CPU and the GPU: slow, and right for every plan.
+"""im2col and col2im as plain loops. This is the code that the CPU and the GPU compile as their general path.
 
-All arithmetic has 64 bits, and nothing but the dtypes is compiled in.
+The image is `image[plain, y, x]`, and the columns are `cols[plain, window_y, tap_y, window_x, tap_x]`, where
+`plain` stands for the batch and the channel. Each function loops along one axis, and calls itself for the
+others: Numba turns that into nested loops, for any number of axes.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba.extending import register_jitable
 
-from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import Lattice, next_place, next_showing, place, reach, source_pixel, taps_at
-from numcol.jit import memory, tables
-from numcol.jit.primitives import specialised
-from numcol.jit.sums import sums
-from numcol.jit.tables import FIRST_RECORD, Table, word
-from numcol.ops.columns.plan import Axis, Plan
+from numcol.core.indexmath import CONSTANT, Lattice, lattice, next_place, next_showing, source_pixel, taps_at
+from numcol.jit.arguments import View
+from numcol.jit.primitives import inlined, rename
+from numcol.jit.sums import pixel_sums
+from numcol.jit.tables import element_words
+from numcol.ops.algorithm import Array, LoopNest, in_threes
+from numcol.ops.columns.plan import Col2imPlan, Im2colPlan, Plan, plain_axis
+from numcol.ops.program import IMAGE, RESULT, WEIGHT
 
-MOST_AXES = 10
-STATE_WORDS = 4 * MOST_AXES  # for each axis: pixel, position, tap, window
-
-
-class Header(NamedTuple):
-    elements: int
-    axes: int
-    border: int
-    cols_start: int
-    weights_start: int
+Ints = tuple[int, ...]
 
 
-class Record(NamedTuple):
-    axis: Axis
-    steps: Lattice
+class Axis(NamedTuple):
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int  # the padding
+    windows: int
+    stop: int  # no tap reads this position, or a later one
+    border: int  # the pad mode
+    lattice: Lattice  # gcd(stride, dilation) and Bezout's coefficient, from Euclid's algorithm
 
 
-read_header, read_record = tables.reader(Header), tables.reader(Record)
-ELEMENT = FIRST_RECORD + tables.words_in(Header)  # the pad value or the fill value
-AXES, RECORD_WORDS = ELEMENT + 2, tables.words_in(Record)
-TABLE_WORDS = AXES + MOST_AXES * RECORD_WORDS
+Axes = tuple[Axis, ...]
 
 
-def table(plan: Plan, elements: int, element: bytes, axes: Sequence[Axis] = ()) -> list[int]:
-    """`axes` are the plan's, by default innermost in the image first."""
-    axes = axes or sorted(plan.axes, key=lambda axis: abs(axis.pixel_step))
-    header = Header(elements, len(axes), plan.border, plan.cols_start, plan.weights_start)
-    records = [Record(axis, indexmath.lattice(axis.stride, axis.dilation)) for axis in axes]
-    return list(tables.flatten([[0] * FIRST_RECORD, header, tables.element_words(element), records]))
+@inlined()
+def copy_taps(window: Ints, image: View, cols: View, axes: Axes, pad: Any, inside: bool) -> None:
+    """im2col: each tap of a window gets the pixel under it, or the pad value."""
+    if len(axes) == 0:
+        cols[()] = image[()] if inside else pad
+        return
+    axis = axes[0]
+    for tap in range(axis.kernel):
+        position = window[0] * axis.stride + tap * axis.dilation - axis.before
+        pixel = source_pixel(position, axis.size, axis.border)  # -1 in constant padding
+        copy_taps(
+            window[1:], image[pixel, ...], cols[window[0], tap, ...], axes[1:], pad, inside and pixel >= 0
+        )
 
 
-@register_jitable
-def locate(axis: Axis, border: int, entry: int) -> tuple[int, int, int]:
-    """Takes an axis' digits off an entry's index: the rest, the pixel or -1, and the columns' offset."""
-    window, tap = entry % axis.windows, entry // axis.windows % axis.kernel
-    pixel = source_pixel(place(window, tap, axis.stride, axis.dilation) - axis.before, axis.size, border)
-    return entry // (axis.windows * axis.kernel), pixel, window * axis.window_step + tap * axis.tap_step
+def im2col_window(index: tuple[Ints, Ints], image: View, cols: View, axes: Axes, pad: Any) -> None:
+    plain, window = index
+    copy_taps(window, image[plain], cols[plain], axes, pad, True)
 
 
-@functools.cache
-def copy_entry(itemsize: int) -> Callable[[Table, int, int, int], None]:
-    load, store, from_table = memory.units(itemsize)
-
-    @specialised(itemsize)
-    def copy(table: Table, image: int, cols: int, entry: int) -> None:
-        header = read_header(table, FIRST_RECORD)
-        inside = True
-        for index in range(header.axes):
-            axis = read_record(table, AXES + index * RECORD_WORDS).axis
-            entry, pixel, offset = locate(axis, header.border, entry)
-            inside &= pixel >= 0
-            image += pixel * axis.pixel_step
-            cols += offset
-        store(cols + header.cols_start, load(image) if inside else from_table(table, ELEMENT))
-
-    return copy
-
-
-@register_jitable
-def seek(record: Record, border: int, state: Any, at: int, start: int) -> bool:
-    """Moves one axis to its pixel's first tap from position `start` on, if there is one."""
-    axis = record.axis
-    stop = reach(axis.windows, axis.kernel, axis.stride, axis.dilation) - axis.before
-    position = next_showing(state[at], start, stop, axis.size, border)
-    while position < stop:
-        tap, window, count = taps_at(position + axis.before, record.steps, axis.kernel, 0, axis.windows)
-        if count > 0:
-            state[at + 1], state[at + 2], state[at + 3] = position, tap, window
-            return True
-        if border == indexmath.CONSTANT:
-            return False
-        # Leap over what no tap reads: with a long stride, that is nearly all of a wide padding.
-        start = next_place(position + axis.before + 1, axis.windows, axis.kernel, axis.stride, axis.dilation)
-        position = next_showing(state[at], start - axis.before, stop, axis.size, border)
-    return False
-
-
-@register_jitable
-def advance(record: Record, border: int, state: Any, at: int) -> bool:
-    """Moves one axis to its pixel's next tap; after the last, back to the first, and returns False."""
-    state[at + 2] += record.steps.period
-    state[at + 3] -= record.steps.retreat
-    if state[at + 2] < record.axis.kernel and state[at + 3] >= 0:
-        return True
-    if seek(record, border, state, at, state[at + 1] + 1):
-        return True
-    seek(record, border, state, at, -record.axis.before)
-    return False
+@register_jitable(forceinline=False)  # one copy serves every axis
+def taps_reading(pixel: int, start: int, axis: Axis) -> tuple[int, int, int, int]:
+    """Finds the first position from `start` on where taps read a pixel. That is the pixel's own, or one in
+    padding that mirrors or repeats it. Returns the position, the first tap and its window, and the count."""
+    while True:
+        position = next_showing(pixel, start, axis.stop, axis.size, axis.border)
+        if position >= axis.stop:
+            return position, 0, 0, 0
+        # Solve  window * stride + tap * dilation = place.  There are solutions only if gcd(stride, dilation)
+        # divides the place. Bezout's identity then gives the first, and the others follow at equal steps.
+        place = position + axis.before
+        tap, window, count = taps_at(place, axis.lattice, axis.kernel, 0, axis.windows)
+        if count > 0 or axis.border == CONSTANT:
+            return position, tap, window, count
+        # Leap over the padding that no tap reads: with a long stride, that is nearly all of it.
+        start = next_place(place + 1, axis.windows, axis.kernel, axis.stride, axis.dilation) - axis.before
 
 
 @functools.cache
-def gather_pixel(reduction: Reduction) -> Callable[[Table, int, int, int, int, Any], None]:
-    start, add, finish, store, _ = sums(reduction)
+def col2im_pixel(reduction: Reduction) -> Callable[..., None]:
+    """col2im gathers: each pixel sums the taps that read it, so no two threads write the same memory."""
+    start, add, store = pixel_sums(reduction)
 
-    @specialised(reduction)
-    def gather(table: Table, cols: int, image: int, weights: int, pixel: int, state: Any) -> None:
-        """Counts through every combination of the axes' taps, like an odometer."""
-        header = read_header(table, FIRST_RECORD)
-        more = True
-        for index in range(header.axes):
-            record = read_record(table, AXES + index * RECORD_WORDS)
-            state[4 * index] = pixel % record.axis.size
-            pixel //= record.axis.size
-            image += state[4 * index] * record.axis.pixel_step
-            more &= seek(record, header.border, state, 4 * index, -record.axis.before)
-        totals = start()
-        while more:
-            entry, weight, more = cols + header.cols_start, weights + header.weights_start, False
-            for index in range(header.axes):
-                record = read_record(table, AXES + index * RECORD_WORDS)
-                axis, tap, window = record.axis, state[4 * index + 2], state[4 * index + 3]
-                entry += tap * axis.tap_step + window * axis.window_step
-                weight += tap * axis.tap_weight_step + window * axis.window_weight_step
-                more = more or advance(record, header.border, state, 4 * index)
-            totals = add(totals, entry, 0, 1, weight, 0)
-        store(finish(totals, image, 0, 1, word(table, ELEMENT)), image, 0, 1)
+    @inlined(reduction)
+    def add_taps(total: Any, pixel: Ints, cols: View, weights: View, axes: Axes) -> tuple[Any, bool]:
+        """Also tells whether any tap reads the pixel."""
+        if len(axes) == 0:
+            return add(total, cols, weights), True
+        axis, is_read = axes[0], False
+        position, tap, window, count = taps_reading(pixel[0], -axis.before, axis)
+        while count > 0:
+            for _ in range(count):
+                entries, factors = cols[window, tap, ...], weights[window, tap, ...]
+                total, is_read = add_taps(total, pixel[1:], entries, factors, axes[1:])
+                if not is_read:  # along another axis, it lies between the windows
+                    return total, False
+                tap, window = tap + axis.lattice.period, window - axis.lattice.retreat
+            position, tap, window, count = taps_reading(pixel[0], position + 1, axis)
+        return total, is_read
 
-    return gather
+    def gather(
+        index: tuple[Ints, Ints], cols: View, weights: View, image: View, axes: Axes, fill: int
+    ) -> None:
+        plain, pixel = index
+        total, _ = add_taps(start(), pixel, cols[plain], weights[plain], axes)
+        store(total, image[plain, pixel, ...], fill)
 
-
-def im2col(plan: Any) -> Any:
-    return plan
+    return rename(gather, reduction)
 
 
-def col2im(plan: Any) -> Any:
-    return plan
+# What remains tells the backends what to run these loops on.
+
+_BITS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}  # a copy needs no dtype
+
+
+def im2col(plan: Im2colPlan) -> list[LoopNest]:
+    # Threads share out the windows. Taps and windows enter the formula alike, so the more numerous play them.
+    loops, bits = plan.loops, np.dtype(_BITS[plan.loops.pixel_bytes])
+    loops = _filled(
+        loops, [axis.transposed() if axis.kernel > axis.windows else axis for axis in loops.spatial]
+    )
+    image, cols = _image(IMAGE, loops, bits), _cols(RESULT, loops, bits)
+    windows = tuple(axis.windows for axis in loops.plain), tuple(axis.windows for axis in loops.spatial)
+    arguments = image, cols, _axes(loops), np.frombuffer(plan.pad, bits)[0]
+    return [LoopNest(im2col_window, windows, arguments, loops.entries, image.strides)]
+
+
+def col2im(plan: Col2imPlan) -> list[LoopNest]:
+    loops, reduction = plan.loops, plan.reduction
+    loops = _filled(loops, sorted(loops.spatial, key=lambda axis: abs(axis.pixel_step))[::-1])
+    image, cols = _image(RESULT, loops, reduction.result), _cols(IMAGE, loops, reduction.source)
+    steps = [axis.window_weight_step for axis in loops.plain]
+    steps += [step for axis in loops.spatial for step in (axis.window_weight_step, axis.tap_weight_step)]
+    weights = Array(WEIGHT, cols.shape, steps, reduction.accumulator, loops.weights_start)
+    pixels = tuple(axis.size for axis in loops.plain), tuple(axis.size for axis in loops.spatial)
+    arguments = cols, weights, image, _axes(loops), element_words(plan.fill).low
+    return [
+        LoopNest(
+            col2im_pixel(reduction), pixels, arguments, 4 * (loops.entries + loops.pixels), image.strides
+        )
+    ]
+
+
+def _filled(plan: Plan, spatial: list[Any]) -> Plan:
+    unit = plain_axis(1, 0, 0)
+    return plan._replace(plain=in_threes(plan.plain, unit), spatial=in_threes(spatial, unit))
+
+
+def window_axis(axis: Any, border: int) -> Axis:
+    """Of an axis of a plan."""
+    return Axis._make((*axis[:6], axis.reach - axis.before, border, lattice(axis.stride, axis.dilation)))
+
+
+def _axes(plan: Plan) -> Axes:
+    return tuple(window_axis(axis, plan.border) for axis in plan.spatial)
+
+
+def _image(slot: int, plan: Plan, dtype: np.dtype) -> Array:
+    return Array(slot, [axis.size for axis in plan.axes], [axis.pixel_step for axis in plan.axes], dtype)
+
+
+def _cols(slot: int, plan: Plan, dtype: np.dtype) -> Array:
+    dims = [(axis.windows, axis.window_step) for axis in plan.plain]
+    for axis in plan.spatial:
+        dims += (axis.windows, axis.window_step), (axis.kernel, axis.tap_step)
+    shape, strides = zip(*dims, strict=True)
+    return Array(slot, shape, strides, dtype, plan.cols_start)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu import backend, general
+from numcol.cpu import backend
+from numcol.cpu.columns import lines
 from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
 from numcol.cpu.columns.shuffles import records
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
@@ -68,10 +69,10 @@ def test_shuffles_wait_until_a_new_size_recurs(rng, monkeypatch):
         assert len(asked) == total * records.AVAILABLE
 
 
-def test_the_general_im2col_cuts_long_lines(rng):
-    case = Case((2, math.ceil(2.5 * general._PIECE)), (3,), "CT", padding=5, pad_mode="reflect")
+def test_long_lines_are_cut(rng):
+    case = Case((2, math.ceil(2.5 * lines._PIECE)), (3,), "CT", padding=5, pad_mode="reflect")
     image = cases.random_bits(rng, case.shape, "float32")
-    with tuned():
+    with tuned(None, lines.by_lines):
         cases.assert_same_bits(
             numcol.im2col(image, **case.options), reference.fast_im2col(image, **case.options)
         )

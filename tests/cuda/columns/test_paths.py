@@ -1,6 +1,5 @@
 """Each GPU kernel on its own, real or simulated, and the planners at a real GPU's sizes."""
 
-import collections
 import dataclasses
 
 import numpy as np
@@ -223,11 +222,13 @@ def test_a_box_that_moves_on(gpu_backend, simulated, launches, rng, layout):
 
 
 def test_large_plans_get_fast_kernels_that_a_gpu_can_launch(rng):
-    chosen = collections.Counter()
+    declined = 0
     for _ in range(300):
         case, dtype = cases.draw(rng, 10**10, 10**5), np.dtype(cases.pick(rng, ITEMSIZES[:4]))
         for launch in launches_on_a_large_gpu(case, dtype):
-            chosen[launch.variant.name] += 1
+            if launch is None:
+                declined += 1
+                continue
             assert launch.threads <= 512 and launch.shared_bytes <= 48 << 10, case
             assert len(launch.table()) < 512 and 0 < launch.blocks(264) < 2**31, case
-    assert chosen["im2col_general"] + chosen["col2im_general"] <= 12, chosen
+    assert declined <= 12

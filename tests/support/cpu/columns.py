@@ -6,8 +6,8 @@ import math
 import pytest
 
 import numcol
-from numcol.cpu import backend, general
-from numcol.cpu.columns import budget, strips
+from numcol.cpu import backend
+from numcol.cpu.columns import budget, lines, strips
 from numcol.cpu.columns.shuffles import blocking
 from numcol.cpu.columns.strided import copies, gather, im2col, scatter
 from numcol.cpu.runtime import threads
@@ -27,7 +27,7 @@ SETTINGS = [
     (gather, "_LONGEST_MASK", [64, 1024]),
     (blocking, "_MOST_VECTORS", [1, 2, 24]),
     (strips, "_LONGEST_STRIP", [1, 7, 1024]),
-    (general, "_LONG_LINE", [1, 16]),
+    (lines, "_LONG_LINE", [1, 16]),
     (im2col, "_LEAST_PREFAULTED", [0, 1 << 40]),
     (im2col, "_HUGE_PAGE", [256]),
     (copies, "_LEAST_STREAMED", [0, 1 << 40]),

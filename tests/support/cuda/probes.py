@@ -51,7 +51,7 @@ class Probe:
     """Stands for a `Variant`. Between a fill of shared memory and its dump, one thread runs `start(table)`,
     and then all run `body(table, thread)`."""
 
-    table_words = MAP_AT + MAP_WORDS
+    table_words, cached = MAP_AT + MAP_WORDS, False
 
     def __init__(self, body, threads, capability=(9, 0), publishes=True, start=None):
         self.threads, self.capability, self._name = threads, capability, uuid.uuid4().hex
@@ -98,11 +98,13 @@ def run(on_gpu, probe, shared, numbers=(), array=(0,), tensor_map=None):
         blocks = [memory.DeviceBlock(each.size, device) for each in arrays]
         for each, block in zip(arrays, blocks, strict=True):
             memory.upload(each.ctypes.data, block.address, each.size, device, 0)
-        cuda_backend.bind(launch, device)(*(block.address for block in blocks), 0)
+        cuda_backend.bind(launch, device)([block.address for block in blocks], 0)
         memory.download(blocks[TARGET].address, arrays[TARGET].ctypes.data, size, device, 0)
     else:
         twin = simulator.SimulatedGpu(GPUS["{}.{}".format(*probe.capability)])
-        twin.bind(launch, *((0, each.size) for each in arrays))(*(each.ctypes.data for each in arrays), 0)
+        addresses, ranges = [each.ctypes.data for each in arrays], [(0, each.size) for each in arrays]
+        with simulator.confined(addresses, [*enumerate(ranges)], [TARGET]):
+            twin.execute(launch, addresses)
     return arrays[TARGET]
 
 
