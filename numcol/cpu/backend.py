@@ -75,7 +75,7 @@ def _im2col(plan: Im2colPlan) -> Kernel | None:
         return _fastest("im2col", plan)
     # Sizes that change may never recur, so the challenger waits for a second call. All copy the same bits.
     first, calls = _fastest("im2col", plan, challenged=False), itertools.count()
-    later = functools.cache(lambda: _fastest("im2col", plan) or first)
+    later: Any = functools.cache(lambda: _fastest("im2col", plan) or first)
     return first and (lambda *addresses: (later() if next(calls) else first)(*addresses))
 
 

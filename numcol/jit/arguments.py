@@ -174,10 +174,9 @@ def unpacker(kind: Any, integer: Any = types.int64) -> Callable[[Table, int, Tab
         def word(width: Any = I64) -> Value:
             return tables.emit_word(builder, table, next(places), width)
 
-        def number(kind: Conversion, *place: Value) -> Value:
-            return scalars.emit_decode(
-                builder, memory.emit_from_table(builder, *place, kind.source.itemsize), kind
-            )
+        def number(kind: Conversion, table: Value, at: Value) -> Value:
+            unit = memory.emit_from_table(builder, table, at, kind.source.itemsize)
+            return scalars.emit_decode(builder, unit, kind)
 
         def build(kind: Any) -> Value:
             if isinstance(kind, Group):

@@ -72,4 +72,5 @@ def dot_product(dtype: np.dtype) -> tuple[Any, ...]:
         return add(running[0], running[1])
 
     add_product = add_exactly if dtypes.is_integer(dtype) else add_in_blocks
-    return (dtype.type(0), dtype.type(0), 0), *map(inlined(dtype.name), (add_product, is_nan, value_of))
+    inline: Any = inlined(dtype.name)
+    return (dtype.type(0), dtype.type(0), 0), inline(add_product), inline(is_nan), inline(value_of)

@@ -101,7 +101,7 @@ def conv(plan: ConvPlan) -> list[LoopNest]:
 def weight_gradient(plan: ConvPlan) -> list[LoopNest]:
     """The image convolved with the result's gradient, into the weight's."""
     forward = plan.weight_gradient_as_forward()
-    return [one_pass(forward, *forward.passes, slots=(RESULT, WEIGHT))]
+    return [one_pass(forward, forward.passes[0], slots=(RESULT, WEIGHT))]
 
 
 def one_pass(plan: ConvPlan, dims: Pass, slots: tuple[int, int] = (WEIGHT, RESULT)) -> LoopNest:
