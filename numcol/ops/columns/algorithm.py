@@ -23,6 +23,7 @@ from numcol.ops.columns.plan import Col2imPlan, Im2colPlan, Plan, plain_axis
 from numcol.ops.program import IMAGE, RESULT, WEIGHT
 
 Ints = tuple[int, ...]
+Index = tuple[Ints, Ints]  # along the plain axes, and along the spatial ones
 
 
 class Axis(NamedTuple):
@@ -50,17 +51,16 @@ def copy_taps(window: Ints, image: View, cols: View, axes: Axes, pad: Any, insid
     for tap in range(axis.kernel):
         position = window[0] * axis.stride + tap * axis.dilation - axis.before
         pixel = source_pixel(position, axis.size, axis.border)  # -1 in constant padding
-        copy_taps(
-            window[1:], image[pixel, ...], cols[window[0], tap, ...], axes[1:], pad, inside and pixel >= 0
-        )
+        pixels, entries = image[pixel, ...], cols[window[0], tap, ...]
+        copy_taps(window[1:], pixels, entries, axes[1:], pad, inside and pixel >= 0)
 
 
-def im2col_window(index: tuple[Ints, Ints], image: View, cols: View, axes: Axes, pad: Any) -> None:
+def im2col_window(index: Index, image: View, cols: View, axes: Axes, pad: Any) -> None:
     plain, window = index
     copy_taps(window, image[plain], cols[plain], axes, pad, True)
 
 
-@register_jitable(forceinline=False)  # one copy serves every axis
+@register_jitable(forceinline=False)  # a copy for each axis would triple the time to compile
 def taps_reading(pixel: int, start: int, axis: Axis) -> tuple[int, int, int, int]:
     """Finds the first position from `start` on where taps read a pixel. That is the pixel's own, or one in
     padding that mirrors or repeats it. Returns the position, the first tap and its window, and the count."""
@@ -100,9 +100,7 @@ def col2im_pixel(reduction: Reduction) -> Callable[..., None]:
             position, tap, window, count = taps_reading(pixel[0], position + 1, axis)
         return total, is_read
 
-    def gather(
-        index: tuple[Ints, Ints], cols: View, weights: View, image: View, axes: Axes, fill: int
-    ) -> None:
+    def gather(index: Index, cols: View, weights: View, image: View, axes: Axes, fill: int) -> None:
         plain, pixel = index
         total, _ = add_taps(start(), pixel, cols[plain], weights[plain], axes)
         store(total, image[plain, pixel, ...], fill)
@@ -113,14 +111,13 @@ def col2im_pixel(reduction: Reduction) -> Callable[..., None]:
 # What remains tells the backends what to run these loops on.
 
 _BITS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}  # a copy needs no dtype
+_STEPS_TO_FIND_A_TAP = 4
 
 
 def im2col(plan: Im2colPlan) -> list[LoopNest]:
     # Threads share out the windows. Taps and windows enter the formula alike, so the more numerous play them.
-    loops, bits = plan.loops, np.dtype(_BITS[plan.loops.pixel_bytes])
-    loops = _filled(
-        loops, [axis.transposed() if axis.kernel > axis.windows else axis for axis in loops.spatial]
-    )
+    spatial = [axis.transposed() if axis.kernel > axis.windows else axis for axis in plan.loops.spatial]
+    loops, bits = _filled(plan.loops, spatial), np.dtype(_BITS[plan.loops.pixel_bytes])
     image, cols = _image(IMAGE, loops, bits), _cols(RESULT, loops, bits)
     windows = tuple(axis.windows for axis in loops.plain), tuple(axis.windows for axis in loops.spatial)
     arguments = image, cols, _axes(loops), np.frombuffer(plan.pad, bits)[0]
@@ -128,19 +125,16 @@ def im2col(plan: Im2colPlan) -> list[LoopNest]:
 
 
 def col2im(plan: Col2imPlan) -> list[LoopNest]:
-    loops, reduction = plan.loops, plan.reduction
-    loops = _filled(loops, sorted(loops.spatial, key=lambda axis: abs(axis.pixel_step))[::-1])
+    outermost_first = sorted(plan.loops.spatial, key=lambda axis: abs(axis.pixel_step))[::-1]
+    loops, reduction = _filled(plan.loops, outermost_first), plan.reduction
     image, cols = _image(RESULT, loops, reduction.result), _cols(IMAGE, loops, reduction.source)
-    steps = [axis.window_weight_step for axis in loops.plain]
-    steps += [step for axis in loops.spatial for step in (axis.window_weight_step, axis.tap_weight_step)]
-    weights = Array(WEIGHT, cols.shape, steps, reduction.accumulator, loops.weights_start)
+    strides = [axis.window_weight_step for axis in loops.plain]
+    strides += [step for axis in loops.spatial for step in (axis.window_weight_step, axis.tap_weight_step)]
+    weights = Array(WEIGHT, cols.shape, strides, reduction.accumulator, loops.weights_start)
     pixels = tuple(axis.size for axis in loops.plain), tuple(axis.size for axis in loops.spatial)
     arguments = cols, weights, image, _axes(loops), element_words(plan.fill).low
-    return [
-        LoopNest(
-            col2im_pixel(reduction), pixels, arguments, 4 * (loops.entries + loops.pixels), image.strides
-        )
-    ]
+    steps = _STEPS_TO_FIND_A_TAP * (loops.entries + loops.pixels)
+    return [LoopNest(col2im_pixel(reduction), pixels, arguments, steps, image.strides)]
 
 
 def _filled(plan: Plan, spatial: list[Any]) -> Plan:

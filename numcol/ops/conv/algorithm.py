@@ -8,7 +8,7 @@ A flipped or transposed convolution, and a gradient, is one or several of these:
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numcol.core.indexmath import source_pixel
@@ -41,13 +41,7 @@ def product_adder(dtype: Any, up_to: Callable[[int], range]) -> Callable[..., An
 
     @inlined(dtype, up_to.__name__)
     def add_products(
-        total: Any,
-        window: tuple[int, ...],
-        image: View,
-        weight: View,
-        axes: Axes,
-        channels: int,
-        inside: bool,
+        total: Any, window: Any, image: View, weight: View, axes: Axes, channels: int, inside: bool
     ) -> Any:
         """Loops over the taps of one axis, and calls itself for the others: Numba nests the loops."""
         if len(axes) == 0:
@@ -59,9 +53,8 @@ def product_adder(dtype: Any, up_to: Callable[[int], range]) -> Callable[..., An
             position = window[0] * axis.stride + tap * axis.dilation - axis.before
             pixel = source_pixel(position, axis.size, axis.border)  # -1 in constant padding
             if pixel >= 0 or axis.real_zeros != 0:
-                total = add_products(
-                    total, window[1:], image[pixel], weight[tap], axes[1:], channels, inside and pixel >= 0
-                )
+                within = inside and pixel >= 0
+                total = add_products(total, window[1:], image[pixel], weight[tap], axes[1:], channels, within)
             if is_nan(total):  # and so it would stay
                 break
         return total
@@ -71,18 +64,12 @@ def product_adder(dtype: Any, up_to: Callable[[int], range]) -> Callable[..., An
 
 @functools.cache
 def conv_output(stage: OutputStage, up_to: Callable[[int], range] = range) -> Callable[..., None]:
-    """`up_to` is `range`, but for the tensor-core kernels, which recompute outputs with one of 32 bits."""
+    """Tensor-core kernels recompute NaNs with this. For `up_to` they bring a `range` of 32 bits."""
     start, *_, value_of = kahan.dot_product(stage.accumulator)
     add_products, bias_and_epilogue = product_adder(stage.accumulator, up_to), scalars.activator(stage)
 
     def convolve(
-        index: Any,
-        image: View,
-        weight: View,
-        result: View,
-        operands: tuple[Any, ...],
-        axes: Axes,
-        channels: int,
+        index: Any, image: View, weight: View, result: View, operands: Any, axes: Axes, channels: int
     ) -> None:
         n, window, group, filter = index
         total = add_products(start, window, image[n, group], weight[group, filter], axes, channels, True)
@@ -111,23 +98,13 @@ def one_pass(plan: ConvPlan, dims: Pass, slots: tuple[int, int] = (WEIGHT, RESUL
     taps = [(dim.first_tap, dim.tap_stride, dim.kernel) for dim in dims]
     outputs = [(dim.first_output, dim.output_stride, dim.windows) for dim in dims]
     of_image, of_weight = scalars.factor_conversions(plan.product)
-    image, weight = (
-        _array(IMAGE, plan.image, 2, pixels, of_image),
-        _array(slots[0], plan.weight, 2, taps, of_weight),
-    )
+    image = _array(IMAGE, plan.image, 2, pixels, of_image)
+    weight = _array(slots[0], plan.weight, 2, taps, of_weight)
     result = _array(slots[1], plan.result, 1, outputs, Conversion(stage.result, stage.returned))
     operands = tuple(_array(slot, view, 1, outputs) for slot, view in enumerate(plan.operands, FIRST_OPERAND))
     axes = [
-        Axis(
-            size,
-            dim.kernel if channels else 0,
-            dim.stride,
-            dim.dilation,
-            dim.before,
-            plan.border,
-            plan.real_zeros,
-        )
-        for size, dim in zip(plan.image.shape[3:], dims, strict=True)
+        Axis(size, d.kernel if channels else 0, d.stride, d.dilation, d.before, plan.border, plan.real_zeros)
+        for size, d in zip(plan.image.shape[3:], dims, strict=True)
     ]
     arguments = image, weight, result, operands, in_threes(axes, Axis(1, 1, 1, 1, 0, 0, 0)), channels
     batch, *windows, groups, filters = result.shape
@@ -135,15 +112,12 @@ def one_pass(plan: ConvPlan, dims: Pass, slots: tuple[int, int] = (WEIGHT, RESUL
     return LoopNest(conv_output(stage), (batch, tuple(windows), groups, filters), arguments, products)
 
 
-def _array(
-    slot: int, view: Any, at: int, slices: Sequence[tuple[int, int, int]], conversion: Any = None
-) -> Array:
+def _array(slot: int, view: Any, at: int, slices: list[tuple[int, int, int]], numbers: Any = None) -> Array:
     """Slices each spatial axis by (first, step, count), and moves them before the plain axis `at`."""
-    start, dims = 0, list(zip(view.shape[:3], view.strides[:3], strict=True))
-    spatial = []
+    start, spatial, dims = 0, [], list(zip(view.shape[:3], view.strides[:3], strict=True))
     for (first, step, count), stride in zip(slices, view.strides[3:], strict=True):
         start += first * stride
         spatial.append((count, step * stride if count > 1 else 0))
     dims[at:at] = in_threes(spatial, (1, 0))
     shape, strides = zip(*dims, strict=True)
-    return Array(slot, shape, strides, view.dtype, start, conversion, view.scalar)
+    return Array(slot, shape, strides, view.dtype, start, numbers, view.scalar)
