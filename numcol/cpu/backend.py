@@ -20,7 +20,6 @@ from numcol.cpu.conv.winograd import planner as winograd
 from numcol.jit import host
 from numcol.ops.algorithm import Algorithm
 from numcol.ops.columns.plan import Im2colPlan, Kernel, Plan
-from numcol.ops.methods import Methods
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Program
 
 # The fast paths, in order of preference. A row raises `Unsuitable` for a plan that it cannot take.
@@ -79,7 +78,7 @@ def _im2col(plan: Im2colPlan) -> Kernel | None:
     return first and (lambda *addresses: (later() if next(calls) else first)(*addresses))
 
 
-class Cpu(Methods):
+class Cpu:
     on_host = True
     needs_alignment = False
 

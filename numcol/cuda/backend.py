@@ -18,7 +18,6 @@ from numcol.cuda.runtime.launch import Launch, Limits, Variant, limits_of
 from numcol.internals.numba import compiler_lock
 from numcol.jit import cache
 from numcol.ops.algorithm import Algorithm
-from numcol.ops.methods import Methods
 from numcol.ops.program import Program
 
 # Streams, and sets of addresses, for which a kernel keeps its launch: allocators reuse theirs.
@@ -105,7 +104,7 @@ def bind(launch: Launch, device: int) -> Bound:
     return kernel
 
 
-class Cuda(Methods):
+class Cuda:
     on_host = False
     needs_alignment = True
 

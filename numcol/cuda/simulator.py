@@ -21,7 +21,6 @@ from numcol.cuda.twins.gpus import GPUS, Gpu
 from numcol.jit import memory
 from numcol.ops.algorithm import Algorithm, Array
 from numcol.ops.conv.plan import ConvPlan
-from numcol.ops.methods import Methods
 from numcol.ops.program import FIRST_OPERAND, PACKED, RESULT, WEIGHT, WORKSPACE, Addresses, Program
 
 # Each simulated thread is a Python thread, so blocks are small; and small tiles give small tests several.
@@ -76,7 +75,7 @@ def confined(
         yield
 
 
-class Simulator(Methods):
+class Simulator:
     """With the quick, portable kernels."""
 
     on_host = True

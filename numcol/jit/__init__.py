@@ -1,1 +1,1 @@
-"""What the kernels of every backend are made of: primitives, arithmetic, and the general kernels' bodies."""
+"""What the kernels of every backend are made of: primitives, arithmetic, and access to arrays and tables."""

@@ -12,6 +12,7 @@ from llvmlite import ir
 from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32, FLOAT64, Reduction
 from numcol.jit import host
+from numcol.jit.arithmetic import working
 from numcol.jit.primitives import (
     I16,
     I32,
@@ -32,11 +33,6 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 
 def bits_type(dtype: np.dtype) -> Any:
     return ir.IntType(8 * dtype.itemsize)
-
-
-def number_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype that `decode` yields."""
-    return FLOAT32 if dtypes.is_small_float(dtype) else dtype
 
 
 def number_type(dtype: np.dtype) -> Any:
@@ -221,14 +217,12 @@ def encode(builder: Any, value: Value, source: np.dtype, old: Value | None, dtyp
             value, signed = builder.add(resize(builder, value, width, signed), old), True
         return _saturate(builder, value, signed, dtype)
     narrow = source == FLOAT32 and dtype != FLOAT64 and (old is None or dtypes.is_float(dtype))
-    working = FLOAT32 if narrow else FLOAT64
-    value = convert(builder, value, source, working)
+    exact = FLOAT32 if narrow else FLOAT64
+    value = convert(builder, value, source, exact)
     if old is not None:
-        value = builder.fadd(
-            value, convert(builder, decode(builder, old, dtype), number_dtype(dtype), working)
-        )
+        value = builder.fadd(value, convert(builder, decode(builder, old, dtype), working(dtype), exact))
     if dtypes.is_float(dtype):
-        return _encode_float(builder, value, working, dtype)
+        return _encode_float(builder, value, exact, dtype)
     return _round_to_integer(builder, value, dtype)
 
 
@@ -237,7 +231,7 @@ def encoded(value: Any, old: Any, dtype: np.dtype) -> np.ndarray:
     if dtypes.is_integer(value.dtype) and dtypes.is_integer(dtype):
         exact = value.astype(object) + (0 if old is None else old.astype(object))
         return np.clip(exact, *dtypes.integer_range(dtype)).astype(dtype)
-    narrow = number_dtype(value.dtype) == np.float32 and dtype != np.float64 and dtypes.is_float(dtype)
+    narrow = working(value.dtype) == np.float32 and dtype != np.float64 and dtypes.is_float(dtype)
     value = value.astype(np.float32 if narrow else np.float64)
     if old is not None:
         value = value + old.astype(value.dtype)
@@ -312,7 +306,7 @@ def tap_value(builder: Any, bits: Value, reduction: Reduction) -> Value:
     if reduction.imaginary:
         return like(bits, number_type(reduction.accumulator))(None)
     source = reduction.source
-    return convert(builder, decode(builder, bits, source), number_dtype(source), reduction.accumulator)
+    return convert(builder, decode(builder, bits, source), working(source), reduction.accumulator)
 
 
 def weighted(builder: Any, value: Value, weights: Value) -> Value:
@@ -347,6 +341,6 @@ def finish(
     if count is None:
         return bits
     if old is not None:
-        fill = encode(builder, decode(builder, fill, result), number_dtype(result), old, result)
+        fill = encode(builder, decode(builder, fill, result), working(result), old, result)
     equal = builder.fcmp_ordered if dtypes.is_float(accumulator) else builder.icmp_unsigned
     return builder.select(equal("==", count, identity(reduction, count.type.count)), fill, bits)

@@ -1,7 +1,7 @@
-"""Long floating-point sums, whose error does not grow with their length.
+"""Compensated (Kahan) summation, for long floating-point sums whose error must not grow with their length.
 
-Terms are added up in short blocks. After each, the block's sum is *carried* into the total, and what the
-total could not take starts the next block: Kahan's compensation, once a block.
+Terms are added plainly in short blocks. Each block is then added to the total, and the rounding error of that
+addition, the *compensation*, starts the next block.
 """
 
 import functools
@@ -23,9 +23,9 @@ _BLOCK = (
 
 def emit_compensation(builder: Any, before: Value, after: Value, block: Value) -> Value:
     """What `after = before + block` has lost, or zero if it is not finite. Of scalars or vectors."""
-    rest = builder.fsub(block, builder.fsub(after, before))
-    nothing = builder.fsub(rest, rest)
-    return builder.select(builder.fcmp_ordered("ord", nothing, nothing), rest, rest.type(None))
+    lost = builder.fsub(block, builder.fsub(after, before))
+    nothing = builder.fsub(lost, lost)
+    return builder.select(builder.fcmp_ordered("ord", nothing, nothing), lost, lost.type(None))
 
 
 @functools.cache
@@ -39,11 +39,11 @@ def compensator(dtype: np.dtype) -> Callable[[Any, Any, Any], Any]:
         return cgutils.make_anonymous_struct(builder, [emit_compensation(builder, *part) for part in parts])
 
     @primitive(typed(*[numba.from_dtype(dtype)] * 4), emit)
-    def rest(before: Any, after: Any, block: Any) -> Any:
+    def compensation(before: Any, after: Any, block: Any) -> Any:
         with np.errstate(all="ignore"):
             return dtype.type(np.nan_to_num(block - (after - before), posinf=0, neginf=0))
 
-    return rest
+    return compensation
 
 
 @functools.cache

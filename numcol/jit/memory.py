@@ -1,4 +1,7 @@
-"""Loads and stores by address. The Python twins check every access against the arrays of the call."""
+"""Loads and stores by address, of *units*: the bits of elements, whatever their dtype.
+
+The Python twins check every access against the arrays of the call.
+"""
 
 import ctypes
 import functools

@@ -1,4 +1,6 @@
-"""Operations below Python's level, each with two bodies: plain Python, and LLVM for the CPU and the GPU."""
+"""Primitives, which are like a compiler's intrinsics. Each has two bodies: LLVM code for the CPU and the GPU,
+and a *twin* in plain Python, which the simulator runs.
+"""
 
 import functools
 import hashlib

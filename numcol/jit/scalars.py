@@ -1,6 +1,6 @@
 """A convolution's arithmetic on single numbers, for every dtype and backend.
 
-Elements travel as `memory` units. Numbers are Numba's scalars in a kernel, and NumPy's in the simulator.
+A *unit* is an element's bits, which decode to a *number*. That is a scalar of Numba's or NumPy's.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The running reductions of the pixels that a thread owns, as primitives.
+"""col2im's accumulators (sum, mean, maximum or minimum) for the pixels that a thread owns, as primitives.
 
 A thread owns `pixels` of them, a fixed step apart, each of `parts` neighbouring elements. Bit i of a mask
 says whether pixel i takes part. Only a GPU thread owns more than one.

@@ -33,7 +33,7 @@ def cast_by_vectors(values, dtype):
     def emit(context, builder, signature, addresses):
         given, wanted = (ir.VectorType(casts.bits_type(each), LANES).as_pointer() for each in (source, dtype))
         numbers = casts.decode(builder, builder.load(builder.inttoptr(addresses[0], given), align=1), source)
-        bits = casts.encode(builder, numbers, casts.number_dtype(source), None, dtype)
+        bits = casts.encode(builder, numbers, casts.working(source), None, dtype)
         builder.store(bits, builder.inttoptr(addresses[1], wanted), align=1)
         return context.get_dummy_value()
 
