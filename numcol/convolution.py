@@ -1,25 +1,26 @@
 """Convolution, its transpose and its gradients: the public functions."""
 
-import copy
 from typing import Any
+
+from numpy import ndarray
 
 from numcol.core import dtypes, indexmath
 from numcol.core.arguments import whole_shape
 from numcol.core.errors import check_choice
 from numcol.core.window import Padding, Sizes, checked_window, integers
-from numcol.interop import handles, pickles, routing
+from numcol.interop import pickles, routing
+from numcol.interop.layer import Layer, call_layer, private
 from numcol.ops.conv import operation
 from numcol.ops.conv.spec import (
     ConvSpec,
     GradImageSpec,
     GradWeightSpec,
-    Options,
     TransposeSpec,
     as_epilogue,
     as_operands,
     as_options,
 )
-from numcol.runtime import arrays, dispatch, selector, transfer
+from numcol.runtime import arrays, selector, transfer
 from numcol.runtime.workspace import Weights
 
 
@@ -160,15 +161,17 @@ class Conv:
             dtypes.check_summable("dtype", dtype := dtypes.as_dtype(dtype))
         if backend is not None:
             check_choice("backend", backend, selector.CHOICES)
-        self._layer = _Layer(
-            _private(weight, "weight"), _private(bias, "bias"), options, epilogue, dtype, backend
+        self._layer = Layer(
+            private(weight, "weight"), private(bias, "bias"), options, epilogue, dtype, backend
         )
 
     def __call__(self, image: Any, *operands: Any, out: Any = None) -> Any:
         """Convolves an image, as `conv` does."""
         layer = self._layer
+        if type(image) is ndarray and out is None and not operands and not routing.is_compiling():
+            return layer.call_on_numpy(image)
         if routing.may_be_intercepted((image,), True):
-            return _call_layer(image, handle=layer.handle, operands=operands, out=out)
+            return call_layer(image, handle=layer.handle, operands=operands, out=out)
         return layer.call(image, operands, out)
 
     def __getstate__(self) -> tuple[dict[str, Any], int, dict[str, Any]]:
@@ -196,44 +199,6 @@ class Conv:
         }
         Conv.__init__(self, **arguments | placed)
         vars(self).update(attributes)
-
-
-def _private(value: Any, name: str) -> Any:
-    if name == "bias" and dispatch.is_number(value):
-        return copy.copy(value)
-    array = arrays.read(value, name)
-    return Weights(array, name, array.device)
-
-
-class _Layer:
-    """What a `Conv` holds."""
-
-    def __init__(
-        self, weight: Weights, bias: Any, options: Options, epilogue: Any, dtype: Any, backend: Any
-    ) -> None:
-        self.parameters, self.options, self.epilogue = (weight, bias), options, epilogue
-        self.dtype, self.backend, self.handle = dtype, backend, handles.issue(self)
-        # A function is looked at in every call, since what it captures may change.
-        self._spec = None if callable(epilogue) else ConvSpec(options, as_epilogue(epilogue))
-
-    def call(self, image: Any, operands: Any, out: Any, autocast: str | None = None) -> Any:
-        spec, dtype = self._spec or ConvSpec(self.options, as_epilogue(self.epilogue)), self.dtype
-        if (
-            autocast
-            and dtype is None
-            and dtypes.is_float(own := self.parameters[0].dtype)
-            and own != dtypes.FLOAT64
-        ):
-            rounding = self.options.compute_dtype or (None if autocast == "float32" else autocast)
-            spec, dtype = ConvSpec(self.options._replace(compute_dtype=rounding), spec.epilogue), autocast
-        given = (image, *self.parameters, *as_operands(operands))
-        return routing.call(operation.Conv, spec, given, dtype, out, self.backend)
-
-
-@routing.public(autocast=("image",))
-def _call_layer(image: Any, *, handle: str, operands: Any, out: Any, autocast: str | None = None) -> Any:
-    """A call of a `Conv`, with arguments that PyTorch's graphs can hold."""
-    return handles.find(handle).call(image, operands, out, autocast)
 
 
 @routing.public(autocast=("image", "weight", "bias"))

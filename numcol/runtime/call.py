@@ -4,15 +4,20 @@ All that follows from those is worked out once, so a repeated call only allocate
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.arguments import recent
 from numcol.cuda.runtime import driver
+from numcol.internals.numpy import address_of
 from numcol.ops.operation import Operation, Placed, checked
-from numcol.ops.program import PACKED, WEIGHT, WORKSPACE, Program, self_contained
+from numcol.ops.program import IMAGE, PACKED, RESULT, WEIGHT, WORKSPACE, Program, self_contained
 from numcol.runtime import arrays, streams, transfer, workspace
 from numcol.runtime.arrays import HOST, NUMPY, Array
+from numcol.runtime.arrays.numpy import allocator
 from numcol.runtime.selector import Backend
 from numcol.runtime.transfer import Constant
 from numcol.runtime.workspace import Weights
@@ -107,6 +112,28 @@ class Call:
                 stream = 0 if first.device == HOST else first.library.stream(first)
                 _launch(program, inputs, target, constant, stream)
         return target
+
+    def shortcut(self, others: list[Weights]) -> Callable[[int], np.ndarray] | None:
+        """Once it has run on a NumPy array and private weights: the same, from that array's address.
+
+        Making `Array`s would show in a small layer's time. None where the call needs more than a result.
+        """
+        program, shape, dtype = self._program, self.operation.shape, self.operation.dtype
+        if program is None or program.workspace_bytes or self._has_extras or self.backend.needs_alignment:
+            return None
+        weight, *rest = (each.address for each in others)
+        fixed = [0, weight, 0, 0, 0, *rest]
+        if (packed := others[0].packed_for(program, fixed, others[0], 0)) is None:
+            return None
+        fixed[PACKED], run, empty = packed, program.run, allocator(shape, dtype)
+
+        def call(address: int) -> np.ndarray:
+            result, addresses = empty(shape, dtype), fixed.copy()
+            addresses[IMAGE], addresses[RESULT] = address, address_of(result)
+            run(addresses, 0)
+            return result
+
+        return call
 
     def _take_extras(self, spec: Any, inputs: list[Any]) -> Constant | None:
         """Makes arrays of the numbers, and returns the operation's constant."""

@@ -14,6 +14,7 @@ from numcol.ops.operation import Operation, checked
 from numcol.runtime import arrays, selector, transfer
 from numcol.runtime.arrays import HOST, Array
 from numcol.runtime.call import Call, compiled
+from numcol.runtime.workspace import Weights
 
 _PYTHON_NUMBERS = bool, int, float, complex
 _NUMBERS = *_PYTHON_NUMBERS, np.generic
@@ -24,16 +25,22 @@ def run(kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out:
     """`given` has the inputs as the user passed them, and `backend` is the argument of that name."""
     inputs = [first := arrays.read(given[0], kind.arrays[0])]
     signatures = [first.signature()]
-    if len(given) > 1:
-        for index in range(1, len(given)):
-            inputs.append(value := read(kind, index, given[index]))
+    for value in given[1:]:
+        if type(value) is Weights:
+            signatures.append(value.known_signature)
+        elif value is None and len(inputs) >= len(kind.arrays):
+            signatures.append(None)
+        else:
+            value = read(kind, len(inputs), value)
             signatures.append(value.signature() if type(value) is Array else signature(value))
+        inputs.append(value)
     target = None if out is None else arrays.view(out, "out")
     chosen = selector.select(backend, first)
     call = prepared(kind, spec, dtype, chosen, target and target.signature(), *signatures)
     if call.is_stale:
         return run(kind, call.operation.revised(spec), given, dtype, out, backend)
-    return deliver(call.fill(spec, inputs, target), out)
+    result = call.fill(spec, inputs, target)
+    return result.library.export(result) if out is None else deliver(result, out)
 
 
 def read(kind: type[Operation], index: int, value: Any) -> Any:

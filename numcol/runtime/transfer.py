@@ -127,6 +127,8 @@ def copied(array: Array, device: int) -> Array:
 
 def to_numpy(array: Array) -> np.ndarray:
     """An array's values on the host: the array itself if it is there."""
+    if array.library is NUMPY:
+        return array.owner
     return (array if array.device == HOST else copied(array, HOST)).numpy()
 
 

@@ -42,6 +42,7 @@ class Weights(Array):
         dtypes.check_summable(name, array.dtype)
         own = transfer.copied(array, device)
         super().__init__(own.owner, transfer.OWN, own.address, own.shape, own.strides, own.dtype, device)
+        self.known_signature = self.signature()
         self._forms: dict[Any, tuple[Any, int]] = {}  # by the key of their packing
         self._addresses: dict[Any, int] = {}  # by program, which is quicker to look up
         self._lock = threading.Lock()

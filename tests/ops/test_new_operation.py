@@ -1,13 +1,13 @@
-"""A whole operation in one file, which the package knows nothing of: the sums of neighbours along each row."""
+"""A whole operation in one file, which the package knows nothing of: a moving sum along each row."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+from numcol.ops.algorithm import Array, LoopNest
 
 from numcol.core.window import WindowSpec, window_dims
 from numcol.interop import routing
-from numcol.ops.algorithm import Array, LoopNest
 from numcol.ops.halo import FromPixels, Halo
 from numcol.ops.operation import Operation
 from numcol.ops.program import IMAGE, RESULT
@@ -92,7 +92,9 @@ def test_pytorch_differentiates_maps_and_compiles_it(rows):
     np.testing.assert_array_equal(torch.vmap(call)(tensor[None].detach())[0], expected(rows, 4, 1))
     compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
     np.testing.assert_array_equal(compiled(tensor).detach(), expected(rows, 4, 1))
-    assert set(torch.library.opcheck(torch.ops.numcol.moving_sum, (tensor, 4, 1, None)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.numcol.moving_sum, (tensor, 4, 1, None)).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_dask_runs_it_block_by_block(rows):

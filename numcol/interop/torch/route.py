@@ -19,15 +19,17 @@ def is_intercepted(values: tuple[Any, ...], autocasts: bool) -> bool:
 
 def any_tracked(values: Sequence[Any]) -> bool:
     forward = in_forward_mode()
-    for value in values:
-        if isinstance(value, _Tensor) and (value.requires_grad or forward) and tracks_gradients(value):
+    for value in values:  # `isinstance` is slow to refuse, and a generator slower still
+        may_be = forward or getattr(value, "requires_grad", False)
+        if may_be and isinstance(value, _Tensor) and tracks_gradients(value):
             return True
     return False
 
 
 def call(kind: Any, spec: Any, given: Sequence[Any], dtype: Any, out: Any, backend: Any) -> Any:
-    if (is_dispatched(given[0]) or any_tracked(given)) and (out is None or isinstance(out, _Tensor)):
+    tracked = any_tracked(given)
+    if (tracked or is_dispatched(given[0])) and (out is None or isinstance(out, _Tensor)):
         from numcol.interop.torch import calls
 
-        return calls.call(kind, spec, given, dtype, out, backend, any_tracked(given))
+        return calls.call(kind, spec, given, dtype, out, backend, tracked)
     return dispatch.run(kind, spec, given, dtype, out, backend)

@@ -19,6 +19,10 @@ def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, block, -address_of(block) % LINE)
 
 
+def allocator(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    return on_a_line if math.prod(shape) * dtype.itemsize >= _ALIGNED_FROM else np.empty
+
+
 def _converted(value: Any, name: str) -> np.ndarray:
     masked = sys.modules.get("numpy.ma")
     if masked and isinstance(value, masked.MaskedArray):
