@@ -42,10 +42,6 @@ NO_NUMBERS = {
 def test_each_array_must_be_plain_numbers(call_at, make, error, words):
     call = call_at("plain")
     for name, shape in call.shapes.items():
-        if (name, words) == ("weights", "object"):  # NumPy refuses these first, in words of its own
-            with pytest.raises(TypeError):
-                call(call.draw(), weights=make(shape))
-            continue
         assert_refused(call, name, make(shape), error, words)
 
 
