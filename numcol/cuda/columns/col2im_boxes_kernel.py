@@ -165,14 +165,8 @@ def build(shape: Shape) -> Any:
             if dim.spacing != 0:
                 left = dim.size - own
             pixel = push(pixel, own)
-        return (
-            pixel,
-            image,
-            cols + header.cols_start,
-            weight + header.weights_start,
-            left if inside else i32(0),
-            reader,
-        )
+        left = left if inside else i32(0)
+        return pixel, image, cols + header.cols_start, weight + header.weights_start, left, reader
 
     @specialised(shape)
     def store_cells(table: Table, pixel: Any, results: Any, image: int, done: int, left: int) -> None:
@@ -185,9 +179,8 @@ def build(shape: Shape) -> Any:
         for index in range(i64(header.members)):
             member = _read_member(table, _AXES + (PLAIN_AXES + rank) * _AXIS_WORDS + index * _MEMBER_WORDS)
             if member.absent & at_end == 0:
-                mask = pixels_within(
-                    done, header.spacing, max(left - 1, 0) if member.absent & moving != 0 else left
-                )
+                present = max(left - 1, 0) if member.absent & moving != 0 else left
+                mask = pixels_within(done, header.spacing, present)
                 store(
                     results if member.has_taps != 0 else blank, image + member.offset, header.pixel_step, mask
                 )

@@ -130,12 +130,8 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
         for d, a in zip(pixels[:PLAIN_AXES], axes, strict=False)
     ]
     spatial = [*map(_spatial_axis, axes[PLAIN_AXES:], pixels[PLAIN_AXES:])]
-    steps = [
-        header.pixel_delta,
-        header.cols_delta,
-        *tables.flatten(record[1:] for record in (*plains, *spatial)),
-    ]
-    if max(map(abs, steps)) >= 2 * INDEX_LIMIT:
+    steps = tables.flatten(record[1:] for record in (*plains, *spatial))
+    if max(header.pixel_delta, abs(header.cols_delta), *map(abs, steps)) >= 2 * INDEX_LIMIT:
         raise Unsuitable
     records = [header, *plains, *spatial]
     variant = Variant(

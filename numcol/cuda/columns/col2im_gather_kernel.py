@@ -18,31 +18,27 @@ from numcol.cuda.primitives import dependent_launch, masks
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.toolchain import cuda, jit
-from numcol.jit import tables
 from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined
 from numcol.jit.sums import Totals, sums
-from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, reader, word, words_in
 
-_read_header, _read_plain = tables.reader(Header, Int32), tables.reader(PlainAxis, Int32)
-_read_axis = tables.reader(SpatialAxis, Int32)
-_PLAIN_WORDS, _AXIS_WORDS = tables.words_in(PlainAxis), tables.words_in(SpatialAxis)
-_PLAINS = FIRST_RECORD + tables.words_in(Header)
+_read_header, _read_plain = reader(Header, Int32), reader(PlainAxis, Int32)
+_read_axis = reader(SpatialAxis, Int32)
+_PLAIN_WORDS, _AXIS_WORDS = words_in(PlainAxis), words_in(SpatialAxis)
+_PLAINS = FIRST_RECORD + words_in(Header)
 _AXES = _PLAINS + PLAIN_AXES * _PLAIN_WORDS
 
 
-def _finder(inner: Callable[..., Any] | None, axis: int, shape: Shape) -> Callable[..., Any]:
+@inlined()
+def _found(table: Table, pixel: int, ahead: int, cols: int, weight: int, counts: Any, firsts: Any) -> Any:
+    return cols, weight
+
+
+def _finder(inner: Callable[..., Any], axis: int, shape: Shape) -> Callable[..., Any]:
     """Adds one spatial axis to the function that finds a pixel's first tap."""
     kernel, at = shape.windows[axis][0], _AXES + axis * _AXIS_WORDS
     stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*shape.windows[axis][1:])
-
-    @inlined()
-    def no_more(
-        table: Table, pixel: int, ahead: int, cols: int, weight: int, counts: Any, firsts: Any
-    ) -> Any:
-        return cols, weight
-
-    following = inner or no_more
 
     @inlined(shape.windows, axis)
     def find(table: Table, pixel: int, ahead: int, cols: int, weight: int, counts: Any, firsts: Any) -> Any:
@@ -54,7 +50,7 @@ def _finder(inner: Callable[..., Any] | None, axis: int, shape: Shape) -> Callab
             position + dim.before, steps, i32(kernel), -ahead, dim.windows
         )
         cols = stepped(stepped(cols, tap, dim.tap_step), firsts[axis], dim.window_step)
-        return following(table, pixel, i32(0), cols, stepped(weight, tap, dim.weight_step), counts, firsts)
+        return inner(table, pixel, i32(0), cols, stepped(weight, tap, dim.weight_step), counts, firsts)
 
     return find
 
@@ -81,20 +77,9 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
                 index += turns if index < 0 else i32(0)
                 there = (turn < turns) & (index < count)
                 own = stepped(weight, index * period if there else i32(0), dim.weight_step)
-                back = (
-                    index * retreat
-                    if axis == 0 and _read_header(table, FIRST_RECORD).window_delta != 0
-                    else i32(0)
-                )
-                totals = inner(
-                    table,
-                    totals,
-                    stepped(cols, index, dim.next_step),
-                    own,
-                    first - back,
-                    stop if there else i32(0),
-                    counts,
-                )
+                spatial = axis == 0 and _read_header(table, FIRST_RECORD).window_delta != 0
+                window, end = first - (index * retreat if spatial else i32(0)), stop if there else i32(0)
+                totals = inner(table, totals, stepped(cols, index, dim.next_step), own, window, end, counts)
         return totals
 
     return add_taps
@@ -116,7 +101,7 @@ def build(shape: Shape) -> Any:
         wanted = within(first, max(header.window_delta, 1), stop)
         return add(totals, cols, header.cols_delta, wanted, weight, header.part_weight_step)
 
-    find: Any = None
+    find: Any = _found
     add_taps: Callable[..., Totals] = add_tap
     for axis in reversed(range(rank)):
         find, add_taps = _finder(find, axis, shape), _adder(add_taps, axis, shape)

@@ -20,14 +20,14 @@ from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.launch import INDEX_LIMIT
 from numcol.cuda.runtime.toolchain import cuda, jit
-from numcol.jit import memory, tables
+from numcol.jit import memory
 from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
-from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, reader, word, words_in
 
-_read_header, _read_field = tables.reader(Header, Int32), tables.reader(Field, Int32)
-_read_term, _TERM_WORDS = tables.reader(Term, Int32), tables.words_in(Term)
-_FIELDS, _FIELD_WORDS = FIRST_RECORD + tables.words_in(Header), tables.words_in(Field)
+_read_header, _read_field = reader(Header, Int32), reader(Field, Int32)
+_read_term, _TERM_WORDS = reader(Term, Int32), words_in(Term)
+_FIELDS, _FIELD_WORDS = FIRST_RECORD + words_in(Header), words_in(Field)
 _NOWHERE = -INDEX_LIMIT  # a position that no iteration brings back into the image
 
 

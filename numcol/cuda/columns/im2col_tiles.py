@@ -13,7 +13,7 @@ from typing import NamedTuple
 from numcol.core import indexmath
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.columns import im2col_tiles_shape
+from numcol.cuda.columns import im2col_tiles_shape as shapes
 from numcol.cuda.columns.im2col_tiles_shape import ExtentPart, packet_size
 from numcol.cuda.columns.table_dim import TableDim, table_dim
 from numcol.cuda.columns.widening import SINGLE
@@ -120,24 +120,22 @@ class _Tile:
         self.plan, self.itemsize, self.packet = plan, plan.pixel_bytes, packet_size(plan.pixel_bytes)
         axes = plan.axes or (SINGLE,)
         self.axes = [axes[index] for index in image_order(axes)]
-        self.full = im2col_tiles_shape.full_extents(self.axes)
-        self.extents = im2col_tiles_shape.tile_extents(self.axes, self.itemsize, limits)
-        self.spans = im2col_tiles_shape.spans(self.axes, self.extents)
+        self.full = shapes.full_extents(self.axes)
+        self.extents = shapes.tile_extents(self.axes, self.itemsize, limits)
+        self.spans = shapes.spans(self.axes, self.extents)
         self.in_packets = self._align_reads(alignment)
         self.splits, self.tiles = self._split_axes()
 
-        self.line, self.rows = im2col_tiles_shape.line_and_rows(
-            self.axes, self.extents, self.itemsize, limits
-        )
+        self.line, self.rows = shapes.line_and_rows(self.axes, self.extents, self.itemsize, limits)
         if self.spans[0].lead and self.extents[1] == 1:
             self.rows.append(ExtentPart(1, 1))  # the lead belongs to the taps, even to a single one
         length, rows = (math.prod(part.length for part in parts) for parts in (self.line, self.rows))
         self.aligned = self._writes_are_aligned(length, alignment)
         self.packets = ceil_div(length + (0 if self.aligned else self.packet - 1), self.packet)
-        self.threads = im2col_tiles_shape.block_size(self.packets, rows, self.spans[0].phases, limits)
+        self.threads = shapes.block_size(self.packets, rows, self.spans[0].phases, limits)
 
         self.cut_axis, self.line_jumps = self._cut_staged_line()
-        steps, self.elements = im2col_tiles_shape.shared_layout(self.axes, self.spans, self.extents)
+        steps, self.elements = shapes.shared_layout(self.axes, self.spans, self.extents)
         self.layouts = [
             Polyphase(divisor(span.phases), jump * self.itemsize, step * self.itemsize)
             for span, (jump, step) in zip(self.spans, steps, strict=True)
@@ -151,7 +149,7 @@ class _Tile:
         axis, (windows, taps), packet = self.axes[0], self.extents[:2], self.packet
         dilation, before = axis.as_stored()
         lead = (min(0, dilation) * (taps - 1) - before) % packet
-        span = im2col_tiles_shape.span(axis, windows, taps, lead, packet)
+        span = shapes.span(axis, windows, taps, lead, packet)
         dims = (windows, axis.windows, axis.stride), (taps, axis.kernel, dilation)
         moves = [step * count for part, whole, step in dims if part < whole for count in (part, whole)]
         steps = [other.pixel_step for other in self.axes[1:] if other.size > 1]
@@ -171,7 +169,7 @@ class _Tile:
         """Each axis' splits, and the number of tiles. Consecutive tiles are neighbours in the columns."""
         splits: list[list[Split]] = [[] for _ in self.axes]
         tiles = 1
-        for step, index in im2col_tiles_shape.cols_dims(self.axes):
+        for step, index in shapes.cols_dims(self.axes):
             extent, whole, axis = self.extents[index], self.full[index], self.axes[index // 2]
             if extent < whole:
                 count, move = ceil_div(whole, extent), axis.as_stored()[0] if index % 2 else axis.stride
@@ -180,7 +178,7 @@ class _Tile:
         return splits, tiles
 
     def _writes_are_aligned(self, length: int, alignment: int) -> bool:
-        steps = {index: step for step, index in im2col_tiles_shape.cols_dims(self.axes)}
+        steps = {index: step for step, index in shapes.cols_dims(self.axes)}
         moves = [steps[part.extent] * part.scale for part in self.rows if part.length > 1]
         for split in itertools.chain(*self.splits):
             moves += [split.cols_step * split.extent, split.cols_step * split.last]

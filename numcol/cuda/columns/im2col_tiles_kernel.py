@@ -28,20 +28,20 @@ from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.shared import ROW_BYTES, load_row, store_row
 from numcol.cuda.runtime.launch import INDEX_LIMIT
 from numcol.cuda.runtime.toolchain import cuda, jit
-from numcol.jit import memory, tables
+from numcol.jit import memory
 from numcol.jit.divisors import divide
 from numcol.jit.primitives import specialised
-from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, word
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, reader, word, words_in
 
-_read_header, _read_split = tables.reader(Header, Int32), tables.reader(Split, Int32)
-_read_staged, _read_written = tables.reader(StagedAxis, Int32), tables.reader(WrittenAxis, Int32)
-_SPLIT_WORDS, _STAGED_WORDS, _WRITTEN_WORDS = map(tables.words_in, (Split, StagedAxis, WrittenAxis))
+_read_header, _read_split = reader(Header, Int32), reader(Split, Int32)
+_read_staged, _read_written = reader(StagedAxis, Int32), reader(WrittenAxis, Int32)
+_SPLIT_WORDS, _STAGED_WORDS, _WRITTEN_WORDS = map(words_in, (Split, StagedAxis, WrittenAxis))
 
 # A row that is padding along another axis gets this position on the cut axis. No sum brings it back.
 _NOWHERE, _FAR_OUT = -INDEX_LIMIT, -INDEX_LIMIT // 2
 
 # An offset in global memory, one in shared memory, and a position on the cut axis.
-Spot = tuple[int, int, int]
+Place = tuple[int, int, int]
 
 
 @register_jitable
@@ -63,8 +63,8 @@ def _tile_origin(table: Table, at: int, stop: int, tile: int) -> tuple[int, int]
 
 
 @register_jitable
-def _staged_spot(table: Table, at: int, stop: int, index: int, tile: int) -> Spot:
-    """Of a place in the line, or of a row; a pixel's spot is the sum of the two."""
+def _staged_place(table: Table, at: int, stop: int, index: int, tile: int) -> Place:
+    """Of an index of the line, or of a row. A pixel's `Place` is the sum of the two."""
     offset, target, position, inside = i64(0), i32(0), i32(0), True
     while at < stop:
         axis = _read_staged(table, at)
@@ -82,7 +82,7 @@ def _staged_spot(table: Table, at: int, stop: int, index: int, tile: int) -> Spo
 
 
 @register_jitable
-def _written_spot(table: Table, at: int, stop: int, index: int) -> tuple[int, int]:
+def _written_place(table: Table, at: int, stop: int, index: int) -> tuple[int, int]:
     offset, source = i64(0), i32(0)
     while at < stop:
         dim = _read_written(table, at)
@@ -99,7 +99,7 @@ def _stagers(itemsize: int, mirrors: bool) -> tuple[Callable[..., Any], Callable
     pad = memory.units(itemsize).from_table
 
     @specialised(itemsize, mirrors)
-    def fetch(table: Table, row: int, stop: int, line: Spot, in_packets: bool) -> tuple[int, Any]:
+    def fetch(table: Table, row: int, stop: int, line: Place, whole: bool) -> tuple[int, Any]:
         header = _read_header(table, FIRST_RECORD)
         address, target, position = load_row(min(row, stop))
         address, position = address + line[0], position + line[2]
@@ -107,36 +107,30 @@ def _stagers(itemsize: int, mirrors: bool) -> tuple[Callable[..., Any], Callable
             pixel = source_pixel(position, header.cut_size, header.cut_border)
             address, position = address + (pixel - position) * header.cut_step, pixel
         wanted = (position >= 0) & (position < header.cut_size)
-        return target, load(address, wanted, in_packets, repeat(pad(table, FIRST_RECORD)))
+        return target, load(address, wanted, whole, repeat(pad(table, FIRST_RECORD)))
 
     @specialised(itemsize, mirrors)
-    def fetch_four(table: Table, row: int, stop: int, line: Spot, in_packets: bool) -> Any:
+    def fetch_four(table: Table, row: int, stop: int, line: Place, whole: bool) -> Any:
         step = _read_header(table, FIRST_RECORD).staged.height * ROW_BYTES
-        first, second = (
-            fetch(table, row, stop, line, in_packets),
-            fetch(table, row + step, stop, line, in_packets),
-        )
-        return (
-            first,
-            second,
-            fetch(table, row + 2 * step, stop, line, in_packets),
-            fetch(table, row + 3 * step, stop, line, in_packets),
-        )
+        first = fetch(table, row, stop, line, whole)
+        second = fetch(table, row + step, stop, line, whole)
+        third = fetch(table, row + 2 * step, stop, line, whole)
+        return first, second, third, fetch(table, row + 3 * step, stop, line, whole)
 
     @specialised(itemsize)
-    def scatter_four(rows: Any, targets: Any, in_packets: bool) -> None:
+    def scatter_four(rows: Any, targets: Any, whole: bool) -> None:
         (a, first), (b, second), (c, third), (d, fourth) = rows
-        scatter(a, targets, first, in_packets)
-        scatter(b, targets, second, in_packets)
-        scatter(c, targets, third, in_packets)
-        scatter(d, targets, fourth, in_packets)
+        scatter(a, targets, first, whole)
+        scatter(b, targets, second, whole)
+        scatter(c, targets, third, whole)
+        scatter(d, targets, fourth, whole)
 
     return fetch_four, scatter_four
 
 
 def _writer(itemsize: int) -> Callable[..., None]:
     count = packet_size(itemsize)
-    *_, gather, contiguous_packet, store, store_some = packets.accesses(itemsize, count)
+    *_, gather, load_run, store, store_some = packets.accesses(itemsize, count)
     within, get = masks.mask_within(count), loops.queues(2 * count - 1).get
     packet_bits, last, narrow = count * itemsize - 1, 2 * count - 2, itemsize < 4
 
@@ -161,9 +155,7 @@ def _writer(itemsize: int) -> Callable[..., None]:
             excess = i32(0) if aligned else i32((cols + offset) & packet_bits)
             address, shift = cols + offset - excess, excess // itemsize
             value = (
-                contiguous_packet(base + get(sources, last) - excess)
-                if contiguous
-                else gather(base, sources, shift)
+                load_run(base + get(sources, last) - excess) if contiguous else gather(base, sources, shift)
             )
             if aligned or shift <= index <= box.length + shift - count:
                 store(address, value)
@@ -188,13 +180,11 @@ def build(itemsize: int, mirrors: bool) -> Any:
         misaligned row. For a contiguous packet, only the first."""
         header = _read_header(table, FIRST_RECORD)
         box, contiguous = header.written, header.contiguous != 0
-        sources, entry = (
-            no_sources(),
-            index if contiguous or header.aligned_writes != 0 else index + 1 - count,
-        )
+        sources = no_sources()
+        entry = index if contiguous or header.aligned_writes != 0 else index + 1 - count
         while entry < (index + 1 if contiguous else index + count):
             inside = max(min(entry, box.length - 1), 0)
-            source = _written_spot(table, box.first, box.middle, inside)[1]
+            source = _written_place(table, box.first, box.middle, inside)[1]
             sources = push_source(sources, source + (entry - inside) * itemsize if contiguous else source)
             entry = entry + 1
         return sources
@@ -202,15 +192,12 @@ def build(itemsize: int, mirrors: bool) -> Any:
     def kernel(table: Table) -> None:
         header = _read_header(table, FIRST_RECORD)
         staged, written = header.staged, header.written
-        in_packets, aligned, contiguous = (
-            header.packet_reads != 0,
-            header.aligned_writes != 0,
-            header.contiguous != 0,
-        )
+        whole, aligned = header.packet_reads != 0, header.aligned_writes != 0
+        contiguous = header.contiguous != 0
         thread, threads = i32(cuda.threadIdx.x), i32(cuda.blockDim.x)
         row = thread
         while row < written.rows:
-            offset, source = _written_spot(table, written.middle, written.stop, row)
+            offset, source = _written_place(table, written.middle, written.stop, row)
             store_row(written.row_table + row * ROW_BYTES, offset, source + GUARD_BYTES, 0)
             row += threads
         row, index = divide(thread, written.width)
@@ -219,15 +206,12 @@ def build(itemsize: int, mirrors: bool) -> Any:
         sources = line_sources(table, index)
 
         staged_row, first = divide(thread, staged.width)
-        first = first * count if in_packets else first
-        targets, entry, line = (
-            no_targets(),
-            first + count if in_packets else first + 1,
-            (i64(0), i32(0), i32(0)),
-        )
+        first = first * count if whole else first
+        targets, entry = no_targets(), first + count if whole else first + 1
+        line = i64(0), i32(0), i32(0)
         while entry > first:  # backwards, so that `line` ends at the packet's first pixel
             entry -= 1
-            line = _staged_spot(table, staged.first, staged.middle, entry, i32(0))
+            line = _staged_place(table, staged.first, staged.middle, entry, i32(0))
             targets = push_target(targets, line[1])
 
         if not dependent_launch.await_earlier_kernels():
@@ -238,7 +222,7 @@ def build(itemsize: int, mirrors: bool) -> Any:
             rows = staged.rows if tile < header.tiles else i32(0)
             row, stop = threads - 1 - thread, rows_at + rows * ROW_BYTES
             while row < rows:
-                offset, target, position = _staged_spot(table, staged.middle, staged.stop, row, tile)
+                offset, target, position = _staged_place(table, staged.middle, staged.stop, row, tile)
                 store_row(
                     rows_at + row * ROW_BYTES, word(table, SOURCE) + offset, target + GUARD_BYTES, position
                 )
@@ -253,7 +237,7 @@ def build(itemsize: int, mirrors: bool) -> Any:
             # The flags are passed as constants, so that each call is compiled for its own case.
             early = (
                 fetch_four(table, row, stop, line, True)
-                if in_packets
+                if whole
                 else fetch_four(table, row, stop, line, False)
             )
             if aligned and contiguous:
@@ -265,10 +249,10 @@ def build(itemsize: int, mirrors: bool) -> Any:
             else:
                 write(table, cols, own_row, pending_rows, index, sources, False, False)
             cuda.syncthreads()
-            scatter_four(early, targets, in_packets)
+            scatter_four(early, targets, whole)
             row += step
             while row < stop:
-                if in_packets:
+                if whole:
                     scatter_four(fetch_four(table, row, stop, line, True), targets, True)
                 else:
                     scatter_four(fetch_four(table, row, stop, line, False), targets, False)

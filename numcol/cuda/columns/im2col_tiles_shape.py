@@ -85,11 +85,8 @@ def line_and_rows(
         taken = part.length
         if length * taken > longest:
             # Offsets add up across a cut through windows, but not through taps. An aligned line is best.
-            factors = [
-                n
-                for n in range(1, longest // length + 1)
-                if taken % n == 0 and (n == 1 or part.extent % 2 == 0)
-            ]
+            most = longest // length if part.extent % 2 == 0 else 1
+            factors = [n for n in range(1, most + 1) if taken % n == 0]
             taken = max(factors, key=lambda n: (length * n % packet == 0, min(length * n, longest // 4), -n))
             rows.insert(0, (0, ExtentPart(part.extent, part.length // taken, taken)))
         line += [ExtentPart(part.extent, taken)] * (taken > 1)

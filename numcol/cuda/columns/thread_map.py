@@ -81,10 +81,8 @@ def choose(candidates: Sequence[Candidate], work: Work, limits: Limits) -> Itera
                         1 if run == work.elements else delta / (delta + _SHORT_DELTA_BYTES / work.itemsize)
                     )
                     if run == work.elements or run >= delta:
-                        yield (
-                            worth * merit**work.written * busy * whole,
-                            Iterations(index, steps, delta, run, alignment),
-                        )
+                        score = worth * merit**work.written * busy * whole
+                        yield score, Iterations(index, steps, delta, run, alignment)
 
     return max(options(), key=lambda option: option[0])[1]
 

@@ -5,7 +5,7 @@ import math
 from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import ceil_div, reach
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.conv import epilogue, packing, summation
+from numcol.cuda.conv import epilogue, packing
 from numcol.cuda.conv.epilogue import Space, Stored
 from numcol.cuda.conv.igemm import heuristics, merged_groups
 from numcol.cuda.conv.igemm.launching import total_bytes
@@ -88,8 +88,7 @@ class _Pass:
         if gradient:
             outputs, taps = min(along.windows, _OUTPUTS), _TAPS
         else:
-            outputs = _strip_length(plan, along, lanes, limits)
-            taps = min(along.kernel, _TAPS)
+            outputs, taps = _strip_length(plan, along, lanes, limits), min(along.kernel, _TAPS)
         shared = reach(outputs, taps, along.stride, along.dilation) <= outputs * taps
         self.strip = Strip(outputs, taps, along.stride * shared, along.dilation * shared)
         self.whole = not gradient and along.kernel % taps == 0
@@ -112,7 +111,7 @@ class _Pass:
         return DirectAxis(
             divisor(ceil_div(dim.windows, outputs)), divisor(ceil_div(dim.kernel, taps)),
             dim.windows, dim.kernel, dim.stride, dim.dilation, dim.before,
-            image.shape[3 + axis], steps[0], steps[1],
+            image.shape[3 + axis], *steps,
             math.prod(later.windows for later in self.dims[axis + 1 :]),
         )  # fmt: skip
 
@@ -143,7 +142,7 @@ class _Pass:
             batch_step, image_steps, weight_steps,
         )  # fmt: skip
         real_zeros = plan.real_zeros or plan.product.accumulator.kind not in "fc"
-        compensated = ceil_div(self.terms, splits) * self.strip.taps > summation.longest(plan)
+        compensated = ceil_div(self.terms, splits) * self.strip.taps > heuristics.longest_sum(plan)
         form = DirectForm(
             self.strip, len(self.dims), plan.border, real_zeros, self.whole, by_groups, compensated
         )
@@ -153,17 +152,12 @@ class _Pass:
 
 def _with_filters_last(weight: View) -> tuple[View, Job]:
     _, filters, channels, *taps = weight.shape
-    matrix = Strided(
-        Source(WEIGHT),
-        weight.alignment,
-        dimensions(weight, 2, *spatial_axes(weight)),
-        dimensions(weight, 1, 0),
-    )
+    rows, columns = dimensions(weight, 2, *spatial_axes(weight)), dimensions(weight, 1, 0)
+    matrix = Strided(Source(WEIGHT), weight.alignment, rows, columns)
     job = Job(matrix, Source(PACKED), weight.dtype.itemsize, matrix.shape[0])
     *tap_steps, channel_step = contiguous_strides((*taps, channels), job.pitch)
-    return View(
-        weight.shape, (filters * job.itemsize, job.itemsize, channel_step, *tap_steps), weight.dtype
-    ), job
+    strides = filters * job.itemsize, job.itemsize, channel_step, *tap_steps
+    return View(weight.shape, strides, weight.dtype), job
 
 
 def conv(plan: ConvPlan, limits: Limits) -> Schedule:

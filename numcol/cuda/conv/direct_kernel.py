@@ -10,21 +10,21 @@ from typing import Any
 from numba import types
 
 from numcol.core.indexmath import CONSTANT, ceil_div, place, reach, source_pixel
-from numcol.cuda.conv.epilogue_device import read_target, targets_at, writer
+from numcol.cuda.conv.epilogue_device import read_target, writer
 from numcol.cuda.conv.records import TARGET_WORDS, DirectAxis, DirectForm, DirectHeader, Storing, address_of
-from numcol.cuda.conv.summation_device import compensator
+from numcol.cuda.conv.summation_device import running_sums
 from numcol.cuda.primitives import dependent_launch, vectors
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.toolchain import cuda, jit
-from numcol.jit import scalars, tables
+from numcol.jit import scalars
 from numcol.jit.arithmetic import Product
 from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
-from numcol.jit.tables import Table
+from numcol.jit.tables import Table, reader, words_in
 
-_read_direct, _read_axis = tables.reader(DirectHeader, Int32), tables.reader(DirectAxis, Int32)
-_AXIS_WORDS = tables.words_in(DirectAxis)
+_read_direct, _read_axis = reader(DirectHeader, Int32), reader(DirectAxis, Int32)
+_AXIS_WORDS = words_in(DirectAxis)
 
 
 @functools.cache
@@ -34,11 +34,8 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
     shares, pixel_lanes = stride > 0, lanes if by_groups else 1
     stride, dilation = (stride, dilation) if shares else (taps, 1)  # as indices of the pixels' registers
     places = reach(outputs, taps, stride, dilation)
-    axes_at, arrays, first_target = (
-        at + tables.words_in(DirectHeader),
-        len(storing.access),
-        targets_at(storing),
-    )
+    axes_at, arrays = at + words_in(DirectHeader), len(storing.access)
+    first_target = storing.targets_at
     new_offsets, find_row, finish, _ = writer(storing)
     load_pixels = vectors.accesses(product.image.itemsize, pixel_lanes).load
     load_weights = vectors.accesses(product.weight.itemsize, lanes).load
@@ -48,15 +45,14 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
     new_pixels, new_weights = (
         vectors.number_registers(dtype, count) for count in (pixel_lanes * places, lanes * taps)
     )
-    new_totals, new_vector = (
-        vectors.number_registers(dtype, lanes * outputs),
-        vectors.number_registers(dtype, lanes),
-    )
+    new_vector = vectors.number_registers(dtype, lanes)
     decode_pixel, decode_weight = scalars.factor_decoders(product)
     multiply_add = scalars.multiply_add(dtype)
     new_corner, new_flags = registers(Int32, rank), registers(types.boolean, places)
     constant = border == CONSTANT
-    new_earlier, period, compensate, conclude = compensator(dtype, lanes * outputs * compensated, taps)
+    new_totals, new_earlier, period, compensate, conclude = running_sums(
+        dtype, lanes * outputs, compensated, taps
+    )
 
     @inlined(border)
     def shown(position: int, size: int) -> tuple[int, bool]:
@@ -89,10 +85,8 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
                 if (whole or tap < left) & (real_zeros or there[slot]):
                     for lane in unrolled(lanes):
                         value = pixels[slot * pixel_lanes + lane % pixel_lanes]
-                        factor = weights[tap * lanes + lane]
-                        totals[output * lanes + lane] = multiply_add(
-                            value, factor, totals[output * lanes + lane]
-                        )
+                        own = output * lanes + lane
+                        totals[own] = multiply_add(value, weights[tap * lanes + lane], totals[own])
 
     def kernel(table: Table) -> None:
         job, along = _read_direct(table, at), _read_axis(table, axes_at)
@@ -113,9 +107,8 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
         first, column, split = window * outputs, vector * lanes, near_split + far_split
         image = address_of(table, job.image) + batch * job.batch_step
         image += group * job.image_steps.group + column * job.image_steps.column
-        weight = (
-            address_of(table, job.weight) + group * job.weight_steps.group + column * job.weight_steps.column
-        )
+        weight = address_of(table, job.weight) + group * job.weight_steps.group
+        weight += column * job.weight_steps.column
 
         if not dependent_launch.await_earlier_kernels():
             return

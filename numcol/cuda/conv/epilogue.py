@@ -24,8 +24,7 @@ from numcol.ops.program import RESULT
 
 
 class Space(NamedTuple):
-    """A pass's outputs. Steps are in the result, each operand, and the general algorithm's pixel and
-    column."""
+    """A pass's outputs, with steps in the result, the operands, and `Storing.recompute`'s counters."""
 
     starts: tuple[int, ...]
     rows: list[LoopDim]  # innermost first
@@ -61,32 +60,24 @@ def space(plan: ConvPlan, dims: Pass, batch_first: bool = False) -> Space:
     return Space((*starts, 0, 0), rows, along(2, filters, 1, 0, 1), along(1, groups, 1, 0, filters))
 
 
-def access_to(where: Space, array: int, itemsize: int, alignment: int, lanes: int, *others: int) -> str:
+def access_to(where: Space, array: int, itemsize: int, alignment: int, lanes: int) -> str:
     steps = [dim.steps[array] for dim in (*where.rows, where.groups) if dim.extent > 1]
-    whole = math.gcd(alignment, where.starts[array], *steps, *others) % min(CHUNK, lanes * itemsize) == 0
+    whole = math.gcd(alignment, where.starts[array], *steps) % min(CHUNK, lanes * itemsize) == 0
     together = where.columns.steps[array] == itemsize and where.columns.extent % lanes == 0
     return VECTOR if lanes > 1 and whole and together else STRIDED
 
 
 def target_records(where: Space, arrays: Sequence[int], slot: int, split_step: int, strip: int) -> list[Any]:
     rows = coalesce(LoopDim(extent, tuple(steps[array] for array in arrays)) for extent, steps in where.rows)
-    rows = rows or [LoopDim(1, (0,) * len(arrays))]
     period = where.rows[0].extent if where.unused else 1
     padded = rows + [LoopDim(1, (0,) * len(arrays))] * (MOST_ROW_DIMS - len(rows))
-    records: list[Any] = [
-        Outputs(
-            where.row_count, where.columns.extent, len(rows), slot, divisor(period), period - where.unused
-        )
-    ]
+    counts = where.row_count, where.columns.extent, len(rows) or 1
+    records: list[Any] = [Outputs(*counts, slot, divisor(period), period - where.unused)]
     records += [divisor(dim.extent) for dim in padded]
     for index, array in enumerate(arrays):
-        steps = (
-            where.groups.steps[array],
-            where.columns.steps[array],
-            split_step,
-            where.rows[strip].steps[array],
-        )
-        records.append((Target(where.starts[array], *steps), [row.steps[index] for row in padded]))
+        group, column, row = (dim.steps[array] for dim in (where.groups, where.columns, where.rows[strip]))
+        target = Target(where.starts[array], group, column, split_step, row)
+        records.append((target, [dim.steps[index] for dim in padded]))
     return records
 
 
@@ -117,12 +108,7 @@ def finished(
 
 
 def launch(
-    module: str,
-    constants: tuple[Any, ...],
-    records: list[Any],
-    tiles: int,
-    threads: int,
-    shared: int,
+    module: str, constants: tuple[Any, ...], records: list[Any], tiles: int, threads: int, shared: int
 ) -> Launch:
     """Of a kernel whose last constant is its `Storing`."""
     storing, words = constants[-1], list(tables.flatten(records))

@@ -11,16 +11,7 @@ from numba import types
 from numba.extending import register_jitable
 
 from numcol.cuda.conv.recompute import convolver
-from numcol.cuda.conv.records import (
-    BY_VALUE,
-    MOST_ROW_DIMS,
-    TARGET_WORDS,
-    VECTOR,
-    GemmConfig,
-    Outputs,
-    Storing,
-    Target,
-)
+from numcol.cuda.conv.records import BY_VALUE, TARGET_WORDS, VECTOR, GemmConfig, Outputs, Storing, Target
 from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import no_op, pick, registers, rolled, unrolled
@@ -34,10 +25,6 @@ from numcol.ops.algorithm import address_count
 read_outputs, read_target = tables.reader(Outputs, Int32), tables.reader(Target)
 _read_divisor = tables.reader(Divisor, Int32)
 _DIVISOR_WORDS, _ROW_STEPS = tables.words_in(Divisor), tables.words_in(Target)
-
-
-def targets_at(storing: Storing) -> int:
-    return storing.first_record + tables.words_in(Outputs) + MOST_ROW_DIMS * _DIVISOR_WORDS
 
 
 @register_jitable
@@ -93,7 +80,7 @@ def _last_link(storing: Storing) -> Callable[..., None]:
     activate, encode = scalars.activator(finish), vectors.encoder(finish.returned, finish.result, lanes)
     new_numbers = vectors.number_registers(finish.returned, lanes)
     new_units = vectors.unit_registers(finish.result.itemsize, lanes)
-    store = mover(finish.result.itemsize, lanes, storing.access[0] == VECTOR, True, at, targets_at(storing))
+    store = mover(finish.result.itemsize, lanes, storing.access[0] == VECTOR, True, at, storing.targets_at)
 
     @inlined(storing)
     def store_vector(
@@ -120,7 +107,7 @@ def _link(storing: Storing, index: int) -> Callable[..., None]:
     new_units = vectors.unit_registers(dtype.itemsize, lanes)
     decode = scalars.decoder(dtype, working(dtype))
     from_table, by_value = memory.units(dtype.itemsize).from_table, access == BY_VALUE
-    target_at = targets_at(storing) + array * TARGET_WORDS
+    target_at = storing.targets_at + array * TARGET_WORDS
     load = mover(dtype.itemsize, lanes, access == VECTOR, False, storing.first_record, target_at)
 
     @inlined(storing, index)
@@ -146,7 +133,7 @@ class Writer(NamedTuple):
 @functools.cache
 def writer(storing: Storing) -> Writer:
     at, arrays, general_at = storing.first_record, len(storing.access), storing.general_at
-    counters = targets_at(storing) + arrays * TARGET_WORDS
+    counters = storing.targets_at + arrays * TARGET_WORDS
     find_counters, new_counters = row_finder(at, counters, 2), registers(types.int64, 2)
     convolve: Any = storing.recompute and convolver(storing.recompute, storing.output_stage, general_at)
 
@@ -159,7 +146,7 @@ def writer(storing: Storing) -> Writer:
             number = found[1] + column * read_target(table, counters + TARGET_WORDS).column_step
             convolve(table, i32(pixel), i32(number))
 
-    find_row = row_finder(at, targets_at(storing), arrays)
+    find_row = row_finder(at, storing.targets_at, arrays)
     return Writer(
         registers(types.int64, arrays), find_row, _link(storing, 0), recompute if convolve else no_op
     )
@@ -170,12 +157,7 @@ def tile_writer(storing: Storing, gemm: GemmConfig) -> Callable[..., None]:
     """A warp's sums lie in fragments of 16 rows by 8 columns, of which a thread has two neighbouring columns
     in two rows. The warps take turns down the rows."""
     (down, across), warps_down, lanes = gemm.tile.fragments, gemm.tile.warps_down, storing.lanes
-    rows, columns, at, recomputes = (
-        gemm.tile.rows,
-        gemm.tile.columns,
-        storing.first_record,
-        bool(storing.recompute),
-    )
+    (rows, columns), at, recomputes = gemm.tile[:2], storing.first_record, bool(storing.recompute)
     new_offsets, find_row, finish, recompute = writer(storing)
     new_vector, vectors_across = vectors.number_registers(gemm.accumulator, lanes), 2 * across // lanes
     add, zero = scalars.adder(gemm.accumulator), gemm.accumulator.type(0)

@@ -14,16 +14,15 @@ from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.loops import rolled, unrolled
 from numcol.cuda.runtime.launch import CHUNK
 from numcol.cuda.runtime.toolchain import cuda, jit
-from numcol.jit import tables
 from numcol.jit.divisors import Divisor, divide
 from numcol.jit.scalars import Conversion
-from numcol.jit.tables import Table, word
+from numcol.jit.tables import Table, reader, word, words_in
 from numcol.ops.program import FIRST_OPERAND
 
-_read_job, _read_dim = tables.reader(PackHeader, Int32), tables.reader(BlockDiagonalDim, Int32)
-_read_divisor = tables.reader(Divisor, Int32)
-_JOB_WORDS, _DIM_WORDS = tables.words_in(PackHeader), tables.words_in(BlockDiagonalDim)
-_JOB_LENGTH = FIRST_OPERAND + tables.words_in(Divisor)
+_read_job, _read_dim = reader(PackHeader, Int32), reader(BlockDiagonalDim, Int32)
+_read_divisor = reader(Divisor, Int32)
+_JOB_WORDS, _DIM_WORDS = words_in(PackHeader), words_in(BlockDiagonalDim)
+_JOB_LENGTH = FIRST_OPERAND + words_in(Divisor)
 
 
 @register_jitable
@@ -44,10 +43,8 @@ def build(conversion: Conversion, vector: bool, tf32x3: bool) -> Any:
     given, made = conversion.source.itemsize, conversion.target.itemsize
     elements = CHUNK // made
     new_given, new_made = vectors.unit_registers(given, elements), vectors.unit_registers(made, elements)
-    load, store = (
-        vectors.accesses(given, elements if vector else 1).load,
-        vectors.accesses(made, elements).store,
-    )
+    load = vectors.accesses(given, elements if vector else 1).load
+    store = vectors.accesses(made, elements).store
     convert = vectors.converter(conversion, elements)
 
     def kernel(table: Table) -> None:
@@ -74,11 +71,8 @@ def build(conversion: Conversion, vector: bool, tf32x3: bool) -> Any:
             if element > 0 and value == first.extent.value:
                 rest, value = rest + 1, i32(0)
                 offset, diagonal = _locate(table, others_at, job.column_dims - 1, rest)
-            filled = (
-                (element < left)
-                & (value < job.filled_inner)
-                & (row_diagonal + diagonal + value * first.diagonal == 0)
-            )
+            filled = (element < left) & (value < job.filled_inner)
+            filled &= row_diagonal + diagonal + value * first.diagonal == 0
             load(units, element, source + offset, filled)
             value, offset = value + 1, offset + first.step
         convert(units, 0, chunk)

@@ -115,13 +115,12 @@ class Storing(NamedTuple):
         return len(self.access) + 2 * bool(self.recompute)
 
     @property
+    def targets_at(self) -> int:
+        return self.first_record + words_in(Outputs) + MOST_ROW_DIMS * words_in(Divisor)
+
+    @property
     def general_at(self) -> int:
-        return (
-            self.first_record
-            + words_in(Outputs)
-            + MOST_ROW_DIMS * words_in(Divisor)
-            + self.targets * TARGET_WORDS
-        )
+        return self.targets_at + self.targets * TARGET_WORDS
 
     @property
     def end(self) -> int:

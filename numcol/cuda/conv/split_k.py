@@ -1,7 +1,6 @@
 """Plans split-K: each split of the depth writes partial sums, which `split_k_kernel` then reduces."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.core.axes import LoopDim, coalesce, contiguous_strides
@@ -18,15 +17,11 @@ from numcol.ops.program import WORKSPACE
 _SPLITS_PER_THREAD = 16  # two rounds of the kernel's loads
 
 
-def _with_sums(where: Space, start: int, rows: Sequence[int], columns: int, groups: int) -> Space:
-    """Adds the partial sums, which have these steps, as one more array."""
-    *spread, last_but_one, last = (
-        LoopDim(extent, (*steps, step))
-        for (extent, steps), step in zip(
-            (*where.rows, where.columns, where.groups), (*rows, columns, groups), strict=True
-        )
-    )
-    return Space((*where.starts, start), spread, last_but_one, last)
+def _with_sums(where: Space, start: int, *steps: int) -> Space:
+    """Adds the partial sums as one more array, with `steps` along the rows, the columns and the groups."""
+    pairs = zip((*where.rows, where.columns, where.groups), steps, strict=True)
+    *rows, columns, groups = (LoopDim(dim.extent, (*dim.steps, step)) for dim, step in pairs)
+    return Space((*where.starts, start), rows, columns, groups)
 
 
 class Partials(NamedTuple):
@@ -44,7 +39,7 @@ class Partials(NamedTuple):
         itemsize = plan.product.accumulator.itemsize
         group, extents = where.columns.extent * itemsize, [dim.extent for dim in where.rows]
         rows = contiguous_strides(extents[::-1], group * where.groups.extent)[::-1]
-        spread = _with_sums(where, start, rows, itemsize, group)
+        spread = _with_sums(where, start, *rows, itemsize, group)
         return cls(plan, dims, spread, spread, aligned(where.size * itemsize))
 
     @classmethod
@@ -60,7 +55,7 @@ class Partials(NamedTuple):
             (start,), [LoopDim(rows, (itemsize,))], LoopDim(filters * merge, (rows * itemsize,)),
             LoopDim(groups // merge, (group * merge,)),
         )  # fmt: skip
-        read = _with_sums(where, start, steps, rows * itemsize, group)
+        read = _with_sums(where, start, *steps, rows * itemsize, group)
         return cls(plan, plan.passes[0], written, read, aligned(groups * group))
 
     def stored(self, lanes: int, first_split: int = 0, strip: int = 0) -> Stored:
@@ -84,10 +79,8 @@ class Partials(NamedTuple):
         columns, *rows = coalesce(dims) or [single]
         where = Space(spread.starts, rows or [single], columns, single)
         lanes = CHUNK // itemsize
-        if where.columns.extent % lanes or (
-            splits and access_to(where, -1, itemsize, CHUNK, lanes) != VECTOR
-        ):
-            lanes = 1
+        misaligned = splits and access_to(where, -1, itemsize, CHUNK, lanes) != VECTOR
+        lanes = 1 if columns.extent % lanes or misaligned else lanes
         items, threads = where.size // lanes, limits.threads // 2
         check_short(where.size)
         ways = min(threads // 4, 1 << (max(1, splits // _SPLITS_PER_THREAD) - 1).bit_length())

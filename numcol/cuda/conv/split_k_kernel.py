@@ -15,31 +15,25 @@ from numcol.cuda.primitives import dependent_launch, vectors
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.toolchain import cuda, jit
-from numcol.jit import scalars, tables
+from numcol.jit import scalars
 from numcol.jit.divisors import divide
-from numcol.jit.tables import Table, word
+from numcol.jit.tables import Table, reader, word, words_in
 from numcol.ops.program import WORKSPACE
 
-_read_header = tables.reader(SplitKHeader, Int32)
+_read_header = reader(SplitKHeader, Int32)
 _IN_FLIGHT = 8  # loads of a thread
 
 
 @functools.cache
 def build(storing: Storing) -> Any:
-    dtype, lanes, at, recomputes = (
-        storing.output_stage.accumulator,
-        storing.lanes,
-        storing.end,
-        bool(storing.recompute),
-    )
-    partials_at, vector_bytes = at + tables.words_in(SplitKHeader), lanes * dtype.itemsize
+    dtype, lanes, at = storing.output_stage.accumulator, storing.lanes, storing.end
+    recomputes = bool(storing.recompute)
+    partials_at, vector_bytes = at + words_in(SplitKHeader), lanes * dtype.itemsize
     new_offsets, find_row, finish, recompute = writer(storing)
     new_partial, find_partial = registers(types.int64, 1), row_finder(storing.first_record, partials_at, 1)
     load = mover(dtype.itemsize, lanes, True, False, storing.first_record, partials_at)
-    new_units, new_totals = (
-        vectors.unit_registers(dtype.itemsize, lanes),
-        vectors.number_registers(dtype, lanes),
-    )
+    new_units = vectors.unit_registers(dtype.itemsize, lanes)
+    new_totals = vectors.number_registers(dtype, lanes)
     decode, encode = scalars.decoder(dtype, dtype), vectors.encoder(dtype, dtype, lanes)
     add = scalars.adder(dtype)
     *_, load_shared, store_shared = vectors.accesses(dtype.itemsize, lanes)

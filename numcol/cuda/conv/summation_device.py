@@ -2,8 +2,7 @@
 registers, and what rounding lost starts the next block (Kahan)."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,19 +14,14 @@ from numcol.jit.primitives import inlined
 _BLOCK = 384  # additions between compensations, at most; the steps are a power of two, so often 256
 
 
-class Compensator(NamedTuple):
-    new: Callable[[], list[Any]]
-    period: int  # steps between compensations
-    compensate: Callable[[list[Any], list[Any]], None]  # (totals, earlier)
-    conclude: Callable[[list[Any], list[Any]], None]  # after the last step, adds them into the totals
-
-
 @functools.cache
-def compensator(dtype: np.dtype, count: int, step_additions: int) -> Compensator:
-    """For `count` sums. With none, it compiles to nothing."""
-    new, period = vectors.number_registers(dtype, count), 1 << (_BLOCK // step_additions).bit_length() - 1
-    if not count:
-        return Compensator(new, period, no_op, no_op)
+def running_sums(dtype: np.dtype, count: int, compensated: bool, step_additions: int) -> tuple[Any, ...]:
+    """The makers of both arrays, the steps between compensations, and two functions of the arrays: one to
+    compensate, and one to add them up after the last step."""
+    makers = [vectors.number_registers(dtype, length) for length in (count, count * compensated)]
+    period = 1 << (_BLOCK // step_additions).bit_length() - 1
+    if not compensated:
+        return *makers, period, no_op, no_op
     add, rest = scalars.adder(dtype), kahan.compensator(dtype)
 
     @inlined(dtype, count)
@@ -41,4 +35,4 @@ def compensator(dtype: np.dtype, count: int, step_additions: int) -> Compensator
         for index in unrolled(count):
             totals[index] = add(earlier[index], totals[index])
 
-    return Compensator(new, period, compensate, conclude)
+    return *makers, period, compensate, conclude

@@ -79,10 +79,8 @@ def exchange(results: Any) -> tuple[Callable[[int, int, Any], None], Callable[[i
             emit_store_shared(builder, place, builder.extract_value(values, index))
 
     def emit_take(builder: Any, at: Value, step: Value) -> Value:
-        values = results.kind(ir.Undefined)
-        for index, place in enumerate(places(builder, at, step)):
-            values = builder.insert_value(values, emit_load_shared(builder, place, unit), index)
-        return values
+        values = [emit_load_shared(builder, place, unit) for place in places(builder, at, step)]
+        return cgutils.pack_array(builder, values)
 
     @primitive(typed(types.none, Int32, Int32, results), emit_put)
     def put(at: int, step: int, values: Any) -> None:

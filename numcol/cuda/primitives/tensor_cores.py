@@ -154,23 +154,14 @@ def warpgroup_product(
         f"m64n{columns}k{names.depth}.{'.'.join(names)} {_list(0, count)}, "
         f"{_list(first, 4) if in_registers else f'${first}'}, ${last}, p{options};}}"
     )
-    constraints = [
-        *[f"={letter}"] * count,
-        *map(str, range(count)),
-        *("rrrr" if in_registers else "l"),
-        *"lr",
-    ]
+    tied = "".join(f"{index}," for index in range(count))
+    constraints = f"={letter}," * count + tied + ("r,r,r,r" if in_registers else "l") + ",l,r"
 
     def emit(builder: Any, totals: Value, at: Value, a: Value, a_at: Value, b: Value, adds: Value) -> None:
         sums = read(builder, totals, at, count)
         left = read(builder, a, a_at, 4) if in_registers else [builder.add(a, builder.sext(a_at, I64))]
         operands = *sums, *left, b, builder.zext(adds, I32)
-        write(
-            builder,
-            totals,
-            at,
-            _many(builder, text, ",".join(constraints), [sums[0].type] * count, *operands),
-        )
+        write(builder, totals, at, _many(builder, text, constraints, [sums[0].type] * count, *operands))
 
     a_type = _WORDS if in_registers else types.int64
 
@@ -189,12 +180,8 @@ def fence_operands(dtype: np.dtype | None, count: int) -> Callable[[Any], None]:
 
     def emit(builder: Any, array: Value) -> None:
         values = read(builder, array, I32(0), count)
-        write(
-            builder,
-            array,
-            I32(0),
-            [assembly(builder, "", f"={letter},0", each.type, each) for each in values],
-        )
+        fenced = [assembly(builder, "", f"={letter},0", each.type, each) for each in values]
+        write(builder, array, I32(0), fenced)
 
     @primitive(typed(types.none, _WORDS if dtype is None else Registers(numba.from_dtype(dtype))), emit)
     def pinned(array: list[Any]) -> None:

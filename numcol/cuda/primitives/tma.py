@@ -65,13 +65,8 @@ def copier(map_at: int, coordinates: int, windows: bool) -> Callable[..., None]:
         offsets = [builder.trunc(value, I16) for value in read(builder, tap, I32(0), rank * windows)]
         places = [shared.shared_address(builder, at) for at in (place, barrier)]
         operands = *places, first, *read(builder, middle, I32(0), rank), last, *offsets
-        assembly(
-            builder,
-            text,
-            "r," * (2 + coordinates) + "h," * len(offsets) + "~{memory}",
-            ir.VoidType(),
-            *operands,
-        )
+        constraints = "r," * (2 + coordinates) + "h," * len(offsets) + "~{memory}"
+        assembly(builder, text, constraints, ir.VoidType(), *operands)
 
     @primitive(typed(types.none, Int32, Int32, Int32, Registers(Int32), Int32, Registers(Int32)), emit)
     def copy(place: int, barrier: int, first: int, middle: list[int], last: int, tap: list[int]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cuda.conv import summation
+from numcol.cuda.conv.igemm import heuristics
 from numcol.cuda.simulator import SimulatedGpu
 from numcol.cuda.twins.gpus import GPUS
 from tests.support import conv_checks
@@ -100,7 +100,7 @@ def test_other_gpus(capability, case, rng, monkeypatch):
 
 @pytest.mark.parametrize(("capability", "case"), named(COMPENSATED))
 def test_compensated_sums(capability, case, rng, monkeypatch):
-    monkeypatch.setattr(summation, "longest", lambda plan: 32)
+    monkeypatch.setattr(heuristics, "longest_sum", lambda plan: 32)
     monkeypatch.setattr("numcol.cuda.conv.igemm.forward.LEAST_ROOM", 0)
     monkeypatch.setattr(
         "numcol.cuda.conv.igemm.forward.total_bytes", lambda *views: 0

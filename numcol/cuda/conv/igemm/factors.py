@@ -24,10 +24,8 @@ class Factor(NamedTuple):
     beyond: int = 0  # channels past the last that each tap counts, for which TMA loads zeros
 
     def _matrix(self) -> Strided:
-        view = self.view
-        return Strided(
-            self.source, view.alignment, dimensions(view, *spatial_axes(view), 0), dimensions(view, 2, 1)
-        )
+        rows, columns = dimensions(self.view, *spatial_axes(self.view), 0), dimensions(self.view, 2, 1)
+        return Strided(self.source, self.view.alignment, rows, columns)
 
     @property
     def gathers(self) -> int:
@@ -43,11 +41,6 @@ class Factor(NamedTuple):
         """The channels that staging adds: to fill whole chunks, or a half or a quarter of one."""
         channels, most = self.view.shape[2], CHUNK // self.conversion.target.itemsize
         return -channels % min(most, 1 << (channels - 1).bit_length())
-
-    @property
-    def staged_bytes(self) -> int:
-        channels = self.view.shape[2]
-        return self.view.size // channels * (channels + self.zeros) * self.conversion.target.itemsize
 
     def some_images(self, first: int, count: int) -> "Factor":
         view, source = self.view, self.source

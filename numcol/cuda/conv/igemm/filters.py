@@ -19,19 +19,11 @@ from numcol.ops.program import PACKED
 
 
 class Filters(NamedTuple):
-    """Of one pass."""
-
     source: Source
     pitch: int
     group_step: int
     rows: int
     depth: int
-
-
-class Arranged(NamedTuple):
-    passes: list[Filters]
-    packing: list[Launch]
-    packed_bytes: int
 
 
 def _matrix(loop: Mainloop, dims: Pass) -> Strided:
@@ -54,15 +46,15 @@ def _serves_in_place(loop: Mainloop, matrix: Strided, rows: int) -> bool:
     )
 
 
-def arrange(loop: Mainloop) -> Arranged:
+def arrange(loop: Mainloop) -> tuple[list[Filters], list[Launch], int]:
+    """The weights of each pass, the launches that pack them, and the bytes that those fill."""
     weight, itemsize, rows = loop.plan.weight, loop.to_weight.target.itemsize, loop.groups * loop.filters
     rows = ceil_div(rows, FILTER_BLOCK) * FILTER_BLOCK if loop.box_bytes else rows
     if loop.s2d:
         depth = loop.channels * math.prod(dim.kernel for dim in loop.s2d.walked)
         launch = loop.s2d.packing(weight, rows, loop.spans_taps, loop.limits)
-        return Arranged(
-            [Filters(Source(PACKED), depth * itemsize, 0, rows, depth)], [launch], rows * depth * itemsize
-        )
+        pitch = depth * itemsize
+        return [Filters(Source(PACKED), pitch, 0, rows, depth)], [launch], rows * pitch
     found, jobs, size = [], [], 0
     for dims in loop.passes:
         matrix = _matrix(loop, dims)
@@ -72,7 +64,7 @@ def arrange(loop: Mainloop) -> Arranged:
         jobs.append(job := Job(matrix, Source(PACKED, size), itemsize, rows))
         found.append(Filters(job.target, job.pitch, loop.filters * job.pitch, rows, matrix.shape[1]))
         size += job.size * loop.gemm.weight_terms
-    return Arranged(found, packing.launches(jobs, loop.to_weight, loop.limits, loop.gemm.weight_terms), size)
+    return found, packing.launches(jobs, loop.to_weight, loop.limits, loop.gemm.weight_terms), size
 
 
 def loaded(loop: Mainloop, filters: Filters, gemm: GemmConfig) -> Loaded:

@@ -2,9 +2,9 @@
 
 from numcol.core.axes import LoopDim
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.conv import epilogue, summation
+from numcol.cuda.conv import epilogue
 from numcol.cuda.conv.epilogue import Space
-from numcol.cuda.conv.igemm import filters, heuristics, launching, mainloop, merged_groups
+from numcol.cuda.conv.igemm import filters, heuristics, launching, mainloop
 from numcol.cuda.conv.igemm.factors import Factor
 from numcol.cuda.conv.igemm.filters import Filters
 from numcol.cuda.conv.igemm.heuristics import Problem
@@ -21,10 +21,7 @@ _LANES = 8  # neighbouring filters that a thread stores at once; see `loader_dev
 
 def _space(loop: Mainloop, dims: Pass, first: int, count: int) -> Space:
     """The outputs of `count` images, from the `first` on."""
-    result, *operands = (
-        merged_groups.with_merged_groups(view, loop.merge) for view in (loop.plan.result, *loop.plan.operands)
-    )
-    where = epilogue.space(loop.plan._replace(result=result, operands=tuple(operands)), dims)
+    where = epilogue.space(loop.merged, dims)
     steps = where.rows[-1].steps
     starts = tuple(at + first * step for at, step in zip(where.starts, steps, strict=True))
     return where._replace(starts=starts, rows=[*where.rows[:-1], LoopDim(count, steps)])
@@ -43,7 +40,7 @@ def _product(
         rows = [where.rows[0]._replace(extent=walked[-1].windows), *where.rows[1:]]
         where = where._replace(rows=rows, unused=walked[-1].windows - dims[-1].windows)
     problem = Problem(
-        where.row_count, loop.filters, loop.groups, weights.depth // gemm.taps, summation.longest(plan)
+        where.row_count, loop.filters, loop.groups, weights.depth // gemm.taps, heuristics.longest_sum(plan)
     )
     if gemm.box_bytes < LINE:
         depth_bytes = problem.depth * gemm.factors[0].itemsize
@@ -51,11 +48,10 @@ def _product(
     partials = Partials.beside(plan, dims, where, loop.staged_bytes)
     gemm, splits = heuristics.choose(gemm, problem, by_tma, room // partials.split_bytes, loop.limits)
     windows = launching.windows_of(image._replace(beyond=loop.beyond), gemm, walked, plan.border, by_tma)
-    stored = (
-        partials.stored(_LANES)
-        if splits > 1
-        else epilogue.finished(plan, dims, where, _LANES, loop.recomputes)
-    )
+    if splits > 1:
+        stored = partials.stored(_LANES)
+    else:
+        stored = epilogue.finished(plan, dims, where, _LANES, loop.recomputes)
     launch = launching.launch(gemm, problem, splits, windows, filters.loaded(loop, weights, gemm), stored)
     if splits == 1:
         return [launch], 0
@@ -63,17 +59,18 @@ def _product(
 
 
 def _schedule(loop: Mainloop) -> Schedule:
-    plan, batch, weights, most = loop.plan, loop.plan.result.shape[0], filters.arrange(loop), 0
-    room = max(total_bytes(plan.image, plan.weight) - weights.packed_bytes - loop.staged_bytes, LEAST_ROOM)
+    plan, batch, most = loop.plan, loop.plan.result.shape[0], 0
+    weights, packing, packed_bytes = filters.arrange(loop)
+    room = max(total_bytes(plan.image, plan.weight) - packed_bytes - loop.staged_bytes, LEAST_ROOM)
     launches = [filled(plan, each, loop.limits) for each in plan.passes if each not in loop.passes]
     for first in range(0, batch, loop.slice or batch):
         image = loop.image.some_images(first, loop.slice or batch)
         if loop.slice:
             launches, image = launches + loop.staging(image), loop.staged(image)
-        for index, arranged in enumerate(weights.passes):
+        for index, arranged in enumerate(weights):
             more, partial_bytes = _product(loop, image, first, index, arranged, room)
             launches, most = launches + more, max(most, partial_bytes)
-    return Schedule(launches, loop.staged_bytes + most, weights.packing, weights.packed_bytes)
+    return Schedule(launches, loop.staged_bytes + most, packing, packed_bytes)
 
 
 def conv(plan: ConvPlan, limits: Limits) -> Schedule:

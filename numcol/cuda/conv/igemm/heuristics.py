@@ -9,15 +9,29 @@ from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32
 from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, MMA, SIMT, WGMMA, GemmConfig, Tile
-from numcol.cuda.runtime.launch import Limits
+from numcol.cuda.runtime.launch import INDEX_LIMIT, Limits
 from numcol.jit.arithmetic import INT32, Product
 from numcol.jit.scalars import Conversion
+from numcol.ops.conv.plan import ConvPlan
 
 HOPPER = 9, 0
 FLOAT16 = np.dtype(np.float16)
 # The compute capabilities on which three tf32 products are faster than one in float32.
 _FAST_TF32 = (8, 0), (9, 0), (10, 0), (10, 3)
 _LEAST_TF32X3_DEPTH = 32  # a shorter sum gains nothing from 3xTF32, and would lose a last bit
+# Adding n equal terms errs by about n / 10 ulp: at 576 terms of float32, by 7e-6 of the sum.
+_SINGLE, _COARSE, _DOUBLE = 576, 1 << 14, 1 << 16
+
+
+def longest_sum(plan: ConvPlan) -> int:
+    """The additions that one sum may take before it must be split or compensated. More are allowed where the
+    factors or the result are coarsely rounded."""
+    accumulator = dtypes.real_part(plan.product.accumulator)
+    if dtypes.is_integer(accumulator):
+        return INDEX_LIMIT
+    if accumulator != FLOAT32:
+        return _DOUBLE
+    return _COARSE if plan.product.rounding or dtypes.is_small_float(plan.output_stage.result) else _SINGLE
 
 
 def _tensor_factors(product: Product, transposed: bool, limits: Limits) -> tuple[np.dtype, np.dtype] | None:
@@ -134,11 +148,6 @@ class Problem(NamedTuple):
     longest_sum: int
 
 
-class Choice(NamedTuple):
-    gemm: GemmConfig
-    splits: int
-
-
 # A model of a multiprocessor, in cycles. It has only to rank the choices.
 _SUMS_PER_CYCLE = {WGMMA: 32, MMA: 20, SIMT: 3}  # sums that advance by one step
 _BYTES_PER_CYCLE = 46  # from the second-level cache
@@ -146,8 +155,8 @@ _CYCLES_PER_WINDOW = 4  # of TMA
 _LEAST_STEP, _TILE_START, _REDUCTION_START = 200, 1000, 4000
 
 
-def _cycles(choice: Choice, problem: Problem, multiprocessors: int) -> float:
-    (gemm, splits), (rows, columns) = choice, choice.gemm.tile[:2]
+def _cycles(gemm: GemmConfig, splits: int, problem: Problem, multiprocessors: int) -> float:
+    rows, columns = gemm.tile[:2]
     tiles = ceil_div(problem.rows, rows) * ceil_div(problem.columns, columns) * problem.groups * splits
     products = rows * columns / _SUMS_PER_CYCLE[gemm.op_class] * (3 if gemm.tf32x3 else 1)
     loading = max(
@@ -161,7 +170,9 @@ def _cycles(choice: Choice, problem: Problem, multiprocessors: int) -> float:
     return ceil_div(tiles, multiprocessors) * tile + reducing
 
 
-def choose(gemm: GemmConfig, problem: Problem, by_tma: bool, most_splits: int, limits: Limits) -> Choice:
+def choose(
+    gemm: GemmConfig, problem: Problem, by_tma: bool, most_splits: int, limits: Limits
+) -> tuple[GemmConfig, int]:
     steps, choices = ceil_div(problem.depth, gemm.depth), []
     enough = ceil_div(steps, problem.longest_sum // gemm.step_additions)  # splits to need no compensation
     for tile in _tiles(gemm, problem.columns, by_tma, limits):
@@ -171,7 +182,7 @@ def choose(gemm: GemmConfig, problem: Problem, by_tma: bool, most_splits: int, l
             splits = ceil_div(steps, ceil_div(steps, wanted))
             made = gemm._replace(tile=tile, compensated=splits < enough)
             if _fits_registers(made, tile) or tile.rows <= _SMALLEST:
-                choices.append(Choice(made, splits))
+                choices.append((made, splits))
     if limits.warp < 32:  # the simulator's small blocks, on which small tests should meet split-K too
         return choices[-1]
-    return min(choices, key=lambda choice: _cycles(choice, problem, limits.multiprocessors))
+    return min(choices, key=lambda choice: _cycles(*choice, problem, limits.multiprocessors))

@@ -57,12 +57,8 @@ def launch(
     tiles, shared = math.prod(counts) * splits, tile.stages * gemm.stage_bytes
     check_short(tiles)
     columns, rows, groups = map(divisor, counts)
-    records = [
-        records,
-        Grid(tiles, columns, rows, groups, steps, ceil_div(steps, splits), *_ring(gemm, steps, splits)),
-        image.records,
-        weight.records,
-    ]
+    grid = Grid(tiles, columns, rows, groups, steps, ceil_div(steps, splits), *_ring(gemm, steps, splits))
+    records = [records, grid, image.records, weight.records]
     if not (image.tensor_map and weight.tensor_map):
         constants = gemm, image.loading, weight.loading, storing
         return epilogue.launch(

@@ -7,7 +7,7 @@ step.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 from numba import types
 from numba.extending import register_jitable
@@ -28,15 +28,14 @@ from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
 from numcol.cuda.primitives.loops import registers, unrolled
 from numcol.cuda.runtime.launch import CHUNK
-from numcol.jit import tables
 from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
-from numcol.jit.tables import Table
+from numcol.jit.tables import Table, reader, words_in
 
-read_grid, read_matrix = tables.reader(Grid, Int32), tables.reader(Matrix, Int32)
-read_side, _read_dim = tables.reader(Side, Int32), tables.reader(SpatialDim, Int32)
-GRID_WORDS, MATRIX_WORDS = tables.words_in(Grid), tables.words_in(Matrix)
-_SIDE_WORDS, _DIM_WORDS = tables.words_in(Side), tables.words_in(SpatialDim)
+read_grid, read_matrix = reader(Grid, Int32), reader(Matrix, Int32)
+read_side, _read_dim = reader(Side, Int32), reader(SpatialDim, Int32)
+GRID_WORDS, MATRIX_WORDS = words_in(Grid), words_in(Matrix)
+_SIDE_WORDS, _DIM_WORDS = words_in(Side), words_in(SpatialDim)
 _CHUNKS = LINE // CHUNK
 
 
@@ -98,16 +97,13 @@ def splitter(rank: int, linear: bool) -> Callable[[Table, int, int, list[int], i
     return split
 
 
-class Loader(NamedTuple):
-    offsets: Callable[[], list[int]]  # these two make a thread's arrays
-    positions: Callable[[], list[int]]
-    start: Callable[[Table, int, int, int, list[int], list[int]], None]
-    load: Callable[[Table, int, int, int, list[int], list[int]], None]
+State = tuple[list[int], list[int]]  # the offsets and the positions of a thread's rows or columns
 
 
 @functools.cache
-def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> Loader:
-    """For the matrix whose records start at `at`."""
+def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> tuple[Any, ...]:
+    """For the matrix whose records start at `at`: the makers of a thread's `State`, the function that fills
+    them, and the one that loads a step."""
     (conversion, rank, border, gathers), transposed, depth = loading, gemm.transposed, gemm.depth
     extent = gemm.tile.columns if weights else gemm.tile.rows
     elements, apart = CHUNK // conversion.target.itemsize, gemm.tile.threads // _CHUNKS
@@ -127,10 +123,8 @@ def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> Loader
     convert = vectors.converter(conversion, elements)
     size = gathers * conversion.source.itemsize or CHUNK
     copies, copy = conversion.copies and size >= 4, vectors.copier(max(4, min(size, CHUNK)))
-    store, name = (
-        vectors.accesses(conversion.target.itemsize, elements).store_shared,
-        (loading, gemm, weights, at),
-    )
+    store = vectors.accesses(conversion.target.itemsize, elements).store_shared
+    name = loading, gemm, weights, at
 
     @inlined(gathers, apart, at)
     def own(table: Table, thread: int) -> tuple[int, int]:
@@ -140,9 +134,7 @@ def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> Loader
         return thread >> 3, thread & 7
 
     @inlined(*name)
-    def start(
-        table: Table, thread: int, first: int, group: int, offsets: list[int], positions: list[int]
-    ) -> None:
+    def start(table: Table, thread: int, first: int, group: int, state: State) -> None:
         matrix, last = read_matrix(table, at), read_side(table, fixed_at).length - 1
         base = address_of(table, matrix.source) + group * matrix.group_step
         line, chunk = own(table, thread)
@@ -154,13 +146,11 @@ def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> Loader
                 index = interleaved(index)
             # What lies past the end is never stored, so anything may stand in for it.
             index = first + index if first + index <= last else i32(0)
-            offsets[kept] = base + split(table, fixed_at, index, positions, kept * rank)
+            state[0][kept] = base + split(table, fixed_at, index, state[1], kept * rank)
 
     @inlined(*name)
-    def load(
-        table: Table, thread: int, step: int, tile: int, offsets: list[int], positions: list[int]
-    ) -> None:
-        line, chunk = own(table, thread)
+    def load(table: Table, thread: int, step: int, tile: int, state: State) -> None:
+        (line, chunk), (offsets, positions) = own(table, thread), state
         here, gathered, converted = new_positions(), new_gathered(), new_chunk()
         for turn in unrolled(moving):
             deep = step * depth + (line % depth + turn * apart if transposed else chunk * elements)
@@ -175,9 +165,8 @@ def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> Loader
                         if constant:
                             inside &= is_within(position, dim.size)
                         else:
-                            address = stepped(
-                                address, source_pixel(position, dim.size, i32(border)), dim.step
-                            )
+                            pixel = source_pixel(position, dim.size, i32(border))
+                            address = stepped(address, pixel, dim.step)
                     if copies:
                         place = swizzled(line + (kept // fixed_each * moving + turn) * apart, chunk * CHUNK)
                         copy(tile + place + (kept % fixed_each + element) * size, address, inside)
@@ -188,4 +177,4 @@ def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> Loader
                 store(converted, 0, tile + swizzled(line + (kept * moving + turn) * apart, chunk * CHUNK))
 
     points = fixed * fixed_each
-    return Loader(registers(types.int64, points), registers(Int32, points * rank), start, load)
+    return registers(types.int64, points), registers(Int32, points * rank), start, load

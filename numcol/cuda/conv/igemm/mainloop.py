@@ -49,8 +49,9 @@ class Mainloop:
         self.gemm = gemm
         self.merge = merge = merged_groups.count(plan, gemm)
         to_image, self.to_weight = heuristics.conversions(plan.product, gemm)
-        self.image = Factor(merged_groups.with_merged_groups(plan.image, merge), Source(IMAGE), to_image)
-        self.groups, self.filters = plan.result.shape[1] // merge, plan.result.shape[2] * merge
+        self.merged = merged_groups.applied(plan, merge)
+        self.image = Factor(self.merged.image, Source(IMAGE), to_image)
+        self.groups, self.filters = self.merged.result.shape[1:3]
         copies = to_image.copies and self.to_weight.copies
         self.s2d = space_to_depth.choose(plan, gemm) if assumes_tma and copies else None
         self.walked = [self.s2d.walked] if self.s2d else self.passes  # the passes as the kernel sees them
@@ -72,9 +73,8 @@ class Mainloop:
         reads = sum(math.prod(c.kernel / c.stride for c in dims) for dims in self.passes)
         if not (self.s2d or launching.wants_staging(self.image, self.gemm, reads, self.filters)):
             return 0
-        return launching.slice_length(
-            self.plan.result.shape[0], total_bytes(self.staged(self.image).view), room
-        )
+        size = total_bytes(self.staged(self.image).view)
+        return launching.slice_length(self.plan.result.shape[0], size, room)
 
     def _boxes(self) -> tuple[int, int]:
         """The width of a TMA box (0 without TMA), and the zeros after each tap's channels."""
@@ -113,12 +113,8 @@ class Mainloop:
 
     def reuse_axis(self) -> int | None:
         """The axis for row reuse, if TMA would otherwise hold up the tensor cores."""
-        plan = self.plan
-        if (
-            len(plan.passes) > 1
-            or self.gemm.tf32x3
-            or not 0 < self.box_bytes * self.filters < LINE * _EVEN_FILTERS
-        ):
+        plan, loads_slower = self.plan, 0 < self.box_bytes * self.filters < LINE * _EVEN_FILTERS
+        if len(plan.passes) > 1 or self.gemm.tf32x3 or not loads_slower:
             return None
         # Row reuse excludes split-K, which few windows with a long sum need.
         few = plan.result.size // self.filters < _BUSY_ROWS * self.limits.multiprocessors

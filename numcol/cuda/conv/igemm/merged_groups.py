@@ -24,11 +24,16 @@ def count(plan: ConvPlan, gemm: GemmConfig) -> int:
     return next((n for n in fitting if n * channels * gemm.factors[0].itemsize % CHUNK == 0), 1)
 
 
-def with_merged_groups(view: View, merge: int) -> View:
-    """An image, a result or an operand, with its groups merged."""
-    if merge == 1:
-        return view
+def _merged(view: View, merge: int) -> View:
     (batch, groups, channels, *sizes), (step, group_step, channel_step, *steps) = view.shape, view.strides
     channel_step = channel_step if channels > 1 else group_step
     strides = step, group_step * merge * (groups > merge), channel_step, *steps
     return view._replace(shape=(batch, groups // merge, channels * merge, *sizes), strides=strides)
+
+
+def applied(plan: ConvPlan, merge: int) -> ConvPlan:
+    """The plan with every array merged but the weights, which packing makes block diagonal."""
+    if merge == 1:
+        return plan
+    image, result, *operands = (_merged(view, merge) for view in (plan.image, plan.result, *plan.operands))
+    return plan._replace(image=image, result=result, operands=tuple(operands))

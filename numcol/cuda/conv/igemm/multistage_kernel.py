@@ -19,7 +19,7 @@ from numcol.cuda.conv.igemm.loader_device import (
     tile_at,
 )
 from numcol.cuda.conv.records import LINE, WGMMA, GemmConfig, Loading, Storing, matrix_words, side_words
-from numcol.cuda.conv.summation_device import compensator
+from numcol.cuda.conv.summation_device import running_sums
 from numcol.cuda.primitives import dependent_launch, tensor_cores, vectors
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import no_op, rolled
@@ -38,36 +38,28 @@ def build(gemm: GemmConfig, image: Loading, weight: Loading, storing: Storing) -
         weight, gemm, True, image_at + matrix_words(image.rank)
     )
     multiply = importlib.import_module(f"{__package__}.{gemm.op_class}_device").multiplier(gemm)
-    new_totals = vectors.number_registers(gemm.accumulator, gemm.tile.sums_per_thread)
     write_tile = tile_writer(storing, gemm)
     wait, hopper = vectors.copy_waiter(stages - 2), gemm.op_class == WGMMA
     proxy_fence, drain = (tensor_cores.proxy_fence, wgmma_device.drainer(gemm)) if hopper else (no_op, no_op)
     uniform = tensor_cores.uniform if hopper else i32
-    new_earlier, period, compensate, conclude = compensator(
-        gemm.accumulator, gemm.tile.sums_per_thread * gemm.compensated, gemm.step_additions
+    new_totals, new_earlier, period, compensate, conclude = running_sums(
+        gemm.accumulator, gemm.tile.sums_per_thread, gemm.compensated, gemm.step_additions
     )
 
     def kernel(table: Table) -> None:
         thread = i32(cuda.threadIdx.x)
         warp, lane = uniform(thread >> 5), thread & 31
         top, left, group, split, first, steps = tile_at(read_grid(table, grid_at), i32(cuda.blockIdx.x))
-        image_offsets, image_positions = new_image_offsets(), new_image_positions()
-        weight_offsets, weight_positions = new_weight_offsets(), new_weight_positions()
-        start_image(table, thread, top * rows, group, image_offsets, image_positions)
-        start_weight(table, thread, left * columns, group, weight_offsets, weight_positions)
+        image_state = new_image_offsets(), new_image_positions()
+        weight_state = new_weight_offsets(), new_weight_positions()
+        start_image(table, thread, top * rows, group, image_state)
+        start_weight(table, thread, left * columns, group, weight_state)
         if not dependent_launch.await_earlier_kernels():
             return
         for step in rolled(i32(stages) - 1):
             if step < steps:
-                load_image(table, thread, first + step, step * stage_bytes, image_offsets, image_positions)
-                load_weight(
-                    table,
-                    thread,
-                    first + step,
-                    step * stage_bytes + weights_at,
-                    weight_offsets,
-                    weight_positions,
-                )
+                load_image(table, thread, first + step, step * stage_bytes, image_state)
+                load_weight(table, thread, first + step, step * stage_bytes + weights_at, weight_state)
             vectors.commit_copies()
 
         totals, earlier, full, empty = new_totals(), new_earlier(), i32(0), (i32(stages) - 1) * stage_bytes
@@ -79,10 +71,8 @@ def build(gemm: GemmConfig, image: Loading, weight: Loading, storing: Storing) -
             if hopper:  # `wgmma` is asynchronous, so it goes before the loads
                 multiply(totals, full, full + weights_at, warp, lane, remaining)
             if ahead < steps:
-                load_image(table, thread, first + ahead, empty, image_offsets, image_positions)
-                load_weight(
-                    table, thread, first + ahead, empty + weights_at, weight_offsets, weight_positions
-                )
+                load_image(table, thread, first + ahead, empty, image_state)
+                load_weight(table, thread, first + ahead, empty + weights_at, weight_state)
             vectors.commit_copies()
             if not hopper:
                 multiply(totals, full, full + weights_at, warp, lane, remaining)

@@ -23,10 +23,8 @@ def multiplier(gemm: GemmConfig) -> Callable[..., None]:
     dtype, (down, across), warps_down = gemm.accumulator, gemm.tile.fragments, gemm.tile.warps_down
     depth = gemm.depth
     each = 1 if gemm.transposed else CHUNK // dtype.itemsize
-    place, load = (
-        element_place(dtype.itemsize, gemm.transposed),
-        vectors.accesses(dtype.itemsize, each).load_shared,
-    )
+    place = element_place(dtype.itemsize, gemm.transposed)
+    load = vectors.accesses(dtype.itemsize, each).load_shared
     new_row, new_columns = (vectors.unit_registers(dtype.itemsize, each * count) for count in (1, 2 * across))
     decode, multiply_add = scalars.decoder(dtype, dtype), scalars.multiply_add(dtype)
 
@@ -37,11 +35,8 @@ def multiplier(gemm: GemmConfig) -> Callable[..., None]:
         row, columns = new_row(), new_columns()
         for turn in rolled(ceil_div(min(left, depth), i32(each))):
             for column in unrolled(i32(across) * 2):
-                load(
-                    columns,
-                    column * each,
-                    weight + place(first + (column >> 1) * 8 + (column & 1), turn * each),
-                )
+                own = first + (column >> 1) * 8 + (column & 1)
+                load(columns, column * each, weight + place(own, turn * each))
             for half in unrolled(i32(down) * 2):
                 load(row, 0, image + place(top + (half >> 1) * warps_down * 16 + (half & 1) * 8, turn * each))
                 for deep in unrolled(each):

@@ -45,12 +45,8 @@ class SpaceToDepth(NamedTuple):
         itemsize = view.dtype.itemsize
         steps = contiguous_strides(self.cell, itemsize)
         channels = Axis(view.shape[2], self.channels, 1, 1, 0, 1, view.strides[2], itemsize, 0)
-        spatial = (
-            outer,
-            *(axis._replace(tap_step=step) for axis, step in zip(axes, steps, strict=False)),
-            channels,
-        )
-        plan = Plan((), spatial, CONSTANT, itemsize, itemsize)
+        axes = [axis._replace(tap_step=step) for axis, step in zip(axes, steps, strict=False)]
+        plan = Plan((), (outer, *axes, channels), CONSTANT, itemsize, itemsize)
         alignment = math.gcd(view.alignment, ends[0].start)
         return im2col_gather.launch(plan, bytes(itemsize), alignment, limits)._replace(ends=ends)
 

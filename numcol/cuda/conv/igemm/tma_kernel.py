@@ -24,8 +24,8 @@ from numcol.cuda.conv.igemm.loader_device import (
 )
 from numcol.cuda.conv.igemm.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
 from numcol.cuda.conv.records import LINE, GemmConfig, Storing, matrix_words, side_words
-from numcol.cuda.conv.summation_device import compensator
-from numcol.cuda.primitives import dependent_launch, tensor_cores, tma, vectors
+from numcol.cuda.conv.summation_device import running_sums
+from numcol.cuda.primitives import dependent_launch, tensor_cores, tma
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.toolchain import cuda, jit
@@ -103,10 +103,9 @@ def build(gemm: GemmConfig, rank: int, storing: Storing) -> Any:
     full, empty = stages * stage_bytes, stages * (stage_bytes + 8)
     fill, write_tile = _stage_filler(gemm, rank, grid_at + GRID_WORDS), tile_writer(storing, gemm)
     multiply, drain = wgmma_device.multiplier(gemm), wgmma_device.drainer(gemm)
-    new_totals = vectors.number_registers(gemm.accumulator, gemm.tile.sums_per_thread)
     compensated = gemm.compensated
-    new_earlier, period, compensate, conclude = compensator(
-        gemm.accumulator, gemm.tile.sums_per_thread * compensated, gemm.step_additions
+    new_totals, new_earlier, period, compensate, conclude = running_sums(
+        gemm.accumulator, gemm.tile.sums_per_thread, gemm.compensated, gemm.step_additions
     )
     overlaps, image_bytes = not gemm.promotes, gemm.lines * gemm.filled
     weight_bytes = stage_bytes - weights_at

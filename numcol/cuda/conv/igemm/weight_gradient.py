@@ -6,11 +6,11 @@ import math
 
 from numcol.core.axes import LoopDim, coalesce
 from numcol.core.indexmath import CONSTANT, ceil_div
-from numcol.cuda.conv import epilogue, packing, summation
+from numcol.cuda.conv import epilogue, packing
 from numcol.cuda.conv.igemm import heuristics, launching, merged_groups, tensor_maps
 from numcol.cuda.conv.igemm.factors import Factor, plain_side
 from numcol.cuda.conv.igemm.heuristics import Problem
-from numcol.cuda.conv.igemm.launching import LEAST_ROOM, Loaded
+from numcol.cuda.conv.igemm.launching import LEAST_ROOM, Loaded, total_bytes
 from numcol.cuda.conv.igemm.tensor_maps import TensorMap
 from numcol.cuda.conv.packing import dimensions, spatial_axes
 from numcol.cuda.conv.records import GemmConfig, Loading, Source
@@ -43,9 +43,8 @@ def _loaded(grad: Factor, gemm: GemmConfig, by_tma: bool) -> Loaded:
     """If its pixels do not coalesce to two dimensions, it is read as an image under a 1-tap window."""
     view, pixels = grad.view, _pixels(grad)
     if len(pixels) > 2:
-        return launching.windows_of(
-            grad, gemm, tuple(PassDim(1, 1, 1, 0, size) for size in view.shape[3:]), CONSTANT, False
-        )
+        dims = tuple(PassDim(1, 1, 1, 0, size) for size in view.shape[3:])
+        return launching.windows_of(grad, gemm, dims, CONSTANT, False)
     sides = plain_side(*dimensions(view, 2)), plain_side(*pixels)
     described = _tensor_map(grad, gemm.depth) if by_tma else None
     return Loaded(
@@ -76,16 +75,16 @@ def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
     where = epilogue.space(swapped, swapped.passes[0], batch_first=True)
     gemm = heuristics.gemm_config(plan.product, True, batch * windows, limits)
     merge, conversions = merged_groups.count(plan, gemm), heuristics.conversions(plan.product, gemm)
-    views = (merged_groups.with_merged_groups(view, merge) for view in (plan.image, plan.result))
-    wholes = list(map(Factor, views, (Source(IMAGE), Source(WEIGHT)), conversions))
-    groups, filters = wholes[1].view.shape[1:3]
+    merged = merged_groups.applied(plan, merge)
+    wholes = list(map(Factor, (merged.image, merged.result), (Source(IMAGE), Source(WEIGHT)), conversions))
+    groups, filters = merged.result.shape[1:3]
 
     stages = [
         launching.wants_staging(wholes[0], gemm, math.prod(c.kernel / c.stride for c in dims), filters),
         launching.wants_staging(wholes[1], gemm, 1, where.row_count * merge),
     ]
-    room = launching.total_bytes(plan.image, plan.result)
-    whole_bytes = sum(factor.staged_bytes for factor in itertools.compress(wholes, stages))
+    room = total_bytes(plan.image, plan.result)
+    whole_bytes = total_bytes(*(factor.staged(0)[0].view for factor in itertools.compress(wholes, stages)))
     length = launching.slice_length(batch, whole_bytes, room * 2 // 3)  # the rest is for partial sums
     if not length:
         stages, length = [False, False], batch
@@ -100,23 +99,16 @@ def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
         by_tma = bool(
             launching.tma_box_bytes(image, gemm, dims, plan.border) and _tensor_map(grad, gemm.depth)
         )
-        problem = Problem(
-            partials.written.row_count,
-            filters,
-            groups,
-            image.view.shape[0] * windows,
-            summation.longest(swapped),
-        )
+        depth = image.view.shape[0] * windows
+        problem = Problem(partials.written.row_count, filters, groups, depth, heuristics.longest_sum(swapped))
         tiled, splits = heuristics.choose(gemm, problem, by_tma, most_splits, limits)
         alone = splits == slices == 1 and problem.rows == where.row_count
-        stored = (
-            epilogue.finished(swapped, partials.dims, where, _LANES, gemm.tf32x3)
-            if alone
-            else partials.stored(_LANES, done)
-        )
+        if alone:
+            stored = epilogue.finished(swapped, partials.dims, where, _LANES, gemm.tf32x3)
+        else:
+            stored, done = partials.stored(_LANES, done), done + splits
         loaded = (launching.windows_of(image, tiled, dims, plan.border, by_tma), _loaded(grad, tiled, by_tma))
         launches += [*staging, launching.launch(tiled, problem, splits, *loaded, stored)]
-        done += 0 if alone else splits
     if done:
         launches.append(partials.reduction(done, gemm.tf32x3, limits))
     return Schedule(launches, staged + done * partials.split_bytes)

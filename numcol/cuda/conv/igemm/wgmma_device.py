@@ -21,10 +21,8 @@ def _tf32x3_multiplier(gemm: GemmConfig) -> Callable[..., None]:
     product = tensor_cores.warpgroup_product(gemm.factors, columns, False, True)
     load_blocks, describe = tensor_cores.matrix_loader(False), tensor_cores.describer(LINE, CHUNK)
     new_short, new_words = vectors.number_registers(gemm.accumulator, count), registers(Int32, 4 * slices)
-    fence_operands, fence_words = (
-        tensor_cores.fence_operands(gemm.accumulator, count),
-        tensor_cores.fence_operands(None, 4 * slices),
-    )
+    fence_operands = tensor_cores.fence_operands(gemm.accumulator, count)
+    fence_words = tensor_cores.fence_operands(None, 4 * slices)
     split, second_terms = tensor_cores.tf32_splitter(4 * slices), columns * LINE // CHUNK
 
     @inlined(gemm)
@@ -80,10 +78,8 @@ def multiplier(gemm: GemmConfig) -> Callable[..., None]:
         return _tf32x3_multiplier(gemm)
     (down, across), warps, dtype = gemm.tile.fragments, gemm.tile.warps_down, gemm.accumulator
     start_step, count, add = _step_starter(gemm), 4 * across, scalars.adder(dtype)
-    new_short, fence_operands = (
-        vectors.number_registers(dtype, count),
-        tensor_cores.fence_operands(dtype, count),
-    )
+    new_short = vectors.number_registers(dtype, count)
+    fence_operands = tensor_cores.fence_operands(dtype, count)
     taps, dilation, tap_bytes = gemm.taps, gemm.dilation, gemm.tile.columns * LINE
 
     def multiply(totals: Any, image: int, weight: int, warp: int, lane: int, left: int) -> None:
