@@ -5,14 +5,13 @@ A block owns a box of pixels, which moves along one axis, so that a thread's ind
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from numcol.core import indexmath
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.columns import col2im_boxes_shape, widening
+from numcol.cuda.columns import col2im_boxes_shape as shapes
+from numcol.cuda.columns import widening
 from numcol.cuda.columns.col2im_gather import next_tap_step
 from numcol.cuda.columns.table_dim import TableDim
 from numcol.cuda.columns.widening import PLAIN_AXES, SINGLE
@@ -100,7 +99,7 @@ def _in_cells(plan: Plan, reduction: Reduction) -> tuple[Plan, list[Member]]:
     So that no thread idles, the plan then counts cells, and a thread fills the other members of its own.
     """
     sides = [math.gcd(axis.stride, axis.dilation) for axis in plan.spatial]
-    if not 1 < math.prod(sides) <= _MOST_MEMBERS or plan.border != indexmath.CONSTANT or reduction.accumulate:
+    if not 1 < math.prod(sides) <= _MOST_MEMBERS or plan.border != CONSTANT or reduction.accumulate:
         return plan, []
     members = []
     for corner in itertools.product(*map(range, sides)):
@@ -117,11 +116,11 @@ def _shape(plan: Plan, reduction: Reduction, parts: int, celled: bool) -> Shape:
     words = parts * ceil_div(reduction.accumulator.itemsize, 4)
     pixels = max(2, min(_MOST_PIXELS << single_tap, _MOST_WORDS // words, 64 // plan.pixel_bytes))
     windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in plan.spatial)
-    rotates = tuple(col2im_boxes_shape.rotates(axis, plan.spatial[-1]) for axis in plan.spatial)
+    rotates = tuple(shapes.rotates(axis, plan.spatial[-1]) for axis in plan.spatial)
     return Shape(reduction, windows, rotates, plan.border, pixels, parts, celled)
 
 
-def _places(order: Sequence[int], ranges: Sequence[int]) -> list[Divisor]:
+def _places(order: list[int], ranges: list[int]) -> list[Divisor]:
     """Each dimension's place value in a flat index that counts them in `order`, innermost first."""
     places, value = [1] * len(ranges), 1
     for dim in order:
@@ -129,7 +128,7 @@ def _places(order: Sequence[int], ranges: Sequence[int]) -> list[Divisor]:
     return [*map(divisor, places)]
 
 
-def _box_axis(axis: Axis, dims: Sequence[BoxDim], spacing: int) -> BoxAxis:
+def _box_axis(axis: Axis, dims: list[BoxDim], spacing: int) -> BoxAxis:
     return BoxAxis(
         dims[0], dims[1], axis.stride, axis.size, spacing, axis.before, axis.windows, axis.pixel_step,
         axis.tap_step, axis.window_step, next_tap_step(axis), axis.tap_weight_step, axis.window_weight_step,
@@ -137,7 +136,7 @@ def _box_axis(axis: Axis, dims: Sequence[BoxDim], spacing: int) -> BoxAxis:
 
 
 def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
-    if plan.border == indexmath.CONSTANT:
+    if plan.border == CONSTANT:
         reduction = reduction.with_taps(math.prod(axis.kernel for axis in plan.spatial))
     plan, parts = widening.with_wide_channels(plan, alignment, _MOST_WORDS // 2)
     plan, members = _in_cells(plan, reduction)
@@ -150,11 +149,11 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
     if len(plan.plain) > PLAIN_AXES or longest > INDEX_LIMIT // 2:
         raise Unsuitable
 
-    moving = col2im_boxes_shape.moving_axis(axes, shape.pixels, plan.cols_bytes)
+    moving = shapes.moving_axis(axes, shape.pixels, plan.cols_bytes)
     along, moved = axes[moving], 2 * moving
-    counts = col2im_boxes_shape.dim_extents(axes)
+    counts = shapes.dim_extents(axes)
     counts[moved] = ceil_div(counts[moved], shape.pixels)
-    extents, reading, writing = col2im_boxes_shape.choose(axes, counts, limits.threads // 2)
+    extents, reading, writing = shapes.choose(axes, counts, limits.threads // 2)
     grid = [*map(ceil_div, counts, extents)]
     wanted = _BYTES_PER_THREAD * plan.pixels // (shape.pixels * plan.cols_bytes * plan.entries)
     spare = math.prod(grid) // (limits.multiprocessors * _LEAST_WAVES)

@@ -1,6 +1,5 @@
 """Plans `im2col_gather_kernel`, for dense columns."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.core.axes import LoopDim
@@ -83,7 +82,7 @@ def variant(plan: Plan) -> Variant:
     )
 
 
-def _tap_rows(axes: Sequence[Axis], places: Sequence[int], least: int) -> tuple[int, int]:
+def _tap_rows(axes: list[Axis], places: list[int], least: int) -> tuple[int, int]:
     """The pitch of the innermost taps that have long rows of windows, and how many of them a block should
     take together, since they read the same pixels."""
     taps = sorted(

@@ -10,8 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numcol.core import indexmath
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import im2col_tiles_shape as shapes
 from numcol.cuda.columns.im2col_tiles_shape import ExtentPart, packet_size
@@ -108,9 +107,7 @@ class Header(NamedTuple):
 
 def variant(plan: Plan) -> Variant:
     words = _SHORT_TABLE if len(plan.spatial) in (1, 2) else _LONG_TABLE
-    return Variant(
-        ".columns.im2col_tiles_kernel", (plan.pixel_bytes, plan.border != indexmath.CONSTANT), words
-    )
+    return Variant(".columns.im2col_tiles_kernel", (plan.pixel_bytes, plan.border != CONSTANT), words)
 
 
 class _Tile:
@@ -157,7 +154,7 @@ class _Tile:
             axis.pixel_step == self.itemsize
             and span.unit == 1
             and (span.phases == span.jump or span.phases % packet == span.jump % packet == 0)
-            and (self.plan.border == indexmath.CONSTANT or not axis.padded)
+            and (self.plan.border == CONSTANT or not axis.padded)
             and math.gcd(axis.size, *moves) % packet == 0
             and math.gcd(alignment, *steps) % (packet * self.itemsize) == 0
         )
@@ -220,7 +217,7 @@ class _Tile:
                 in_shared=self.layouts[index],
                 before=before + span.lead + (self.extents[2 * index + 1] - 1) * max(0, -dilation),
                 size=axis.size,
-                border=self.plan.border if axis.padded else indexmath.CONSTANT,
+                border=self.plan.border if axis.padded else CONSTANT,
                 pixel_step=axis.pixel_step,
                 is_cut=index == self.cut_axis,
                 first_split=places[index],

@@ -186,7 +186,7 @@ def build(itemsize: int, mirrors: bool) -> Any:
             inside = max(min(entry, box.length - 1), 0)
             source = _written_place(table, box.first, box.middle, inside)[1]
             sources = push_source(sources, source + (entry - inside) * itemsize if contiguous else source)
-            entry = entry + 1
+            entry += 1
         return sources
 
     def kernel(table: Table) -> None:

@@ -30,9 +30,8 @@ _SPLIT_TERMS, _SPLIT_GRADIENT_TERMS = 64, 4  # in a split, at least
 
 def _check_suits(plan: ConvPlan, gradient: bool, limits: Limits) -> None:
     filters, channels = plan.weight.shape[1:3]
-    if not 0 < channels <= _SMALL_GROUP or filters > _SMALL_GROUP or 0 in plan.image.shape:
-        raise Unsuitable
-    if merged_groups.count(plan, heuristics.gemm_config(plan.product, gradient, 0, limits)) > 1:
+    small = 0 < channels <= _SMALL_GROUP and filters <= _SMALL_GROUP and 0 not in plan.image.shape
+    if not small or merged_groups.count(plan, heuristics.gemm_config(plan.product, gradient, 0, limits)) > 1:
         raise Unsuitable
 
 

@@ -6,15 +6,7 @@ from typing import Any, NamedTuple
 
 from numcol.core.axes import LoopDim, coalesce
 from numcol.cuda.conv import recompute
-from numcol.cuda.conv.records import (
-    BY_VALUE,
-    MOST_ROW_DIMS,
-    STRIDED,
-    VECTOR,
-    Outputs,
-    Storing,
-    Target,
-)
+from numcol.cuda.conv.records import BY_VALUE, MOST_ROW_DIMS, STRIDED, VECTOR, Outputs, Storing, Target
 from numcol.cuda.conv.schedule import check_short
 from numcol.cuda.runtime.launch import CHUNK, Launch, Variant
 from numcol.jit import tables

@@ -1,7 +1,6 @@
 """Plans `packing_kernel`, which copies weights or an image into the order and dtype that a kernel reads."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.core.axes import LoopDim, coalesce
@@ -17,8 +16,7 @@ from numcol.ops.program import FIRST_OPERAND, WEIGHT
 
 
 class Strided(NamedTuple):
-    """A matrix in one array, with its dimensions innermost first. Their steps are (bytes, diagonal), as in
-    `BlockDiagonalDim`."""
+    """A matrix in one array. Its dimensions, innermost first, have the steps of a `BlockDiagonalDim`."""
 
     source: Source
     alignment: int
@@ -99,7 +97,7 @@ class Job(NamedTuple):
         return [*tables.flatten([header, *((divisor(extent), steps) for extent, steps in rows + columns)])]
 
 
-def launches(jobs: Sequence[Job], conversion: Conversion, limits: Limits, terms: int = 1) -> list[Launch]:
+def launches(jobs: list[Job], conversion: Conversion, limits: Limits, terms: int = 1) -> list[Launch]:
     """With two `terms`, each float32 becomes two tf32: a job writes all its first terms, then the second."""
     if not jobs:
         return []

@@ -45,7 +45,7 @@ def build(conversion: Conversion, vector: bool, tf32x3: bool) -> Any:
     new_given, new_made = vectors.unit_registers(given, elements), vectors.unit_registers(made, elements)
     load = vectors.accesses(given, elements if vector else 1).load
     store = vectors.accesses(made, elements).store
-    convert = vectors.converter(conversion, elements)
+    convert, split = vectors.converter(conversion, elements), tensor_cores.tf32_splitter(4, True)
 
     def kernel(table: Table) -> None:
         number, block = divide(i32(cuda.blockIdx.x), _read_divisor(table, FIRST_OPERAND))
@@ -79,7 +79,7 @@ def build(conversion: Conversion, vector: bool, tf32x3: bool) -> Any:
         target = address_of(table, job.target) + row * job.pitch + i64(column) * made
         if tf32x3:
             rest = new_made()
-            tensor_cores.split_chunk(chunk, rest)
+            split(chunk, rest)
             store(rest, 0, target + job.rows.value * job.pitch, True)
         store(chunk, 0, target, True)
 

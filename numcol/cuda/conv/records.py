@@ -203,7 +203,6 @@ class GemmConfig(NamedTuple):
 
     @property
     def step_additions(self) -> int:
-        """The additions to each sum in one step."""
         if self.op_class == SIMT:
             return self.depth
         return self.taps * (1 if self.promotes and self.op_class == WGMMA else LINE // SLICE)
@@ -216,7 +215,7 @@ class GemmConfig(NamedTuple):
 
 
 class Loading(NamedTuple):
-    """How one factor gets from its array to shared memory."""
+    """How a factor gets into shared memory."""
 
     conversion: Conversion
     rank: int

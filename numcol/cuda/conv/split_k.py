@@ -94,5 +94,5 @@ class Partials(NamedTuple):
 
 
 def filled(plan: ConvPlan, dims: Pass, limits: Limits) -> Launch:
-    """For a pass without taps, whose sums are zero."""
+    """For a pass without taps."""
     return Partials.beside(plan, dims, space(plan, dims), 0).reduction(0, False, limits)

@@ -20,7 +20,7 @@ def _each_within(builder: Any, start: Value, step: Value, stop: Value, count: in
 
 @functools.cache
 def mask_within(count: int) -> Callable[[int, int, int], int]:
-    """The primitive whose result has bit i set if 0 <= start + i * step < stop, for `count` bits."""
+    """Its primitive sets bit i if 0 <= start + i * step < stop, for `count` bits."""
 
     def emit(builder: Any, start: Value, step: Value, stop: Value) -> Value:
         mask = I32(0)

@@ -12,8 +12,21 @@ from numba.core import cgutils
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.twins.block import load_shared, store_shared
 from numcol.jit.memory import size_of
-from numcol.jit.primitives import I8, I32, I64, Value, pack, primitive, shuffle, typed, unpack
+from numcol.jit.primitives import (
+    I8,
+    I32,
+    I64,
+    Value,
+    assembly,
+    gpu_has,
+    pack,
+    primitive,
+    shuffle,
+    typed,
+    unpack,
+)
 
+ASYNCHRONOUS = 8, 0  # the first compute capability with `cp.async`
 _SHARED_MEMORY = 3  # NVVM's address space
 
 
@@ -36,6 +49,20 @@ def emit_load_shared(builder: Any, at: Value, kind: Any) -> Value:
 
 def emit_store_shared(builder: Any, at: Value, value: Value) -> None:
     builder.store(value, _shared_pointer(builder, at, value.type), align=size_of(value.type))
+
+
+def statement(text: str, twin: Callable[..., None], *constants: int) -> Callable[[], None]:
+    """A fence or a wait. Before compute capability 8.0 nothing is asynchronous, and it is left out."""
+
+    def emit(builder: Any) -> None:
+        if gpu_has(builder, ASYNCHRONOUS):
+            assembly(builder, text, "~{memory}", ir.VoidType())
+
+    @primitive(typed(types.none), emit)
+    def execute() -> None:
+        twin(*constants)
+
+    return execute
 
 
 _ROW = struct.Struct("<qii")

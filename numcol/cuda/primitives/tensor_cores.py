@@ -1,4 +1,4 @@
-"""Tensor-core instructions, one a primitive. All threads of a warp or a warpgroup execute each together."""
+"""Tensor-core instructions. All threads of a warp or a warpgroup execute each together."""
 
 import functools
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from numba.core import cgutils
 from numcol.cuda.primitives import shared
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.primitives.loops import Registers, read, write
+from numcol.cuda.primitives.shared import statement
 from numcol.cuda.twins import block, mma, wgmma
 from numcol.jit.casts import F32
 from numcol.jit.memory import Opaque
@@ -43,8 +44,7 @@ def _many(builder: Any, text: str, constraints: str, like: list[Any], *operands:
 
 @functools.cache
 def matrix_loader(transposed: bool) -> Callable[[list[int], int, int], None]:
-    """`ldmatrix`: each eight lanes give the lines of an 8x8 matrix, and every lane gets a word of all
-    four."""
+    """`ldmatrix`: each eight lanes address an 8x8 matrix, and every lane gets a word of all four."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_list(0, 4)}, [$4];"
 
     def emit(builder: Any, words: Value, at: Value, place: Value) -> None:
@@ -63,40 +63,27 @@ def load_word(place: int) -> int:
     return int.from_bytes(block.load_shared(place, 4), "little")
 
 
-def _emit_split(builder: Any, first: Value, rest: Value, count: int) -> None:
-    words = read(builder, first, I32(0), count)
-    high = [builder.and_(builder.add(word, I32(_HALF_PLACE)), I32(_TF32_BITS - 2**32)) for word in words]
-    low = [
-        builder.fsub(builder.bitcast(word, F32), builder.bitcast(term, F32))
-        for word, term in zip(words, high, strict=True)
-    ]
-    write(builder, first, I32(0), high)
-    write(builder, rest, I32(0), [builder.bitcast(term, I32) for term in low])
-
-
-def _tf32_terms(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    high = words + _HALF_PLACE & _TF32_BITS
-    return high, (words.view(np.float32) - high.view(np.float32)).view(np.uint32)
-
-
 @functools.cache
-def tf32_splitter(count: int) -> Callable[[list[int], list[int]], None]:
-    """Rounds so many float32 to the nearest tf32 where they are, and puts what is left in another array."""
+def tf32_splitter(count: int, as_units: bool = False) -> Callable[[list[Any], list[Any]], None]:
+    """Rounds `count` float32 to the nearest tf32 in place, and puts what is left in a second array."""
 
-    @primitive(typed(types.none, _WORDS, _WORDS), functools.partial(_emit_split, count=count))
-    def split(words: list[int], rest: list[int]) -> None:
-        words[:count], rest[:count] = (
-            each.tolist() for each in _tf32_terms(np.array(words[:count], np.uint32))
-        )
+    def emit(builder: Any, first: Value, rest: Value) -> None:
+        words = read(builder, first, I32(0), count)
+        high = [builder.and_(builder.add(word, I32(_HALF_PLACE)), I32(_TF32_BITS - 2**32)) for word in words]
+        pairs = zip(words, high, strict=True)
+        low = [builder.fsub(builder.bitcast(word, F32), builder.bitcast(term, F32)) for word, term in pairs]
+        write(builder, first, I32(0), high)
+        write(builder, rest, I32(0), [builder.bitcast(term, I32) for term in low])
+
+    @primitive(typed(types.none, *[Registers(Opaque(I32)) if as_units else _WORDS] * 2), emit)
+    def split(first: list[Any], rest: list[Any]) -> None:
+        kind = "V4" if as_units else "u4"
+        words = np.array(first[:count], kind).view(np.uint32)
+        high = words + _HALF_PLACE & _TF32_BITS
+        low = words.view(np.float32) - high.view(np.float32)
+        first[:count], rest[:count] = high.view(kind).tolist(), low.view(kind).tolist()
 
     return split
-
-
-@primitive(typed(types.none, *[Registers(Opaque(I32))] * 2), functools.partial(_emit_split, count=4))
-def split_chunk(units: list[bytes], rest: list[bytes]) -> None:
-    """As `tf32_splitter`, for four elements."""
-    terms = _tf32_terms(np.frombuffer(b"".join(units), np.uint32))
-    units[:], rest[:] = ([word.tobytes() for word in each] for each in terms)
 
 
 @functools.cache
@@ -190,20 +177,12 @@ def fence_operands(dtype: np.dtype | None, count: int) -> Callable[[Any], None]:
     return pinned
 
 
-def _statement(text: str, twin: Callable[..., None], *constants: int) -> Callable[[], None]:
-    @primitive(typed(types.none), lambda builder: assembly(builder, text, "~{memory}", ir.VoidType()))
-    def statement() -> None:
-        twin(*constants)
-
-    return statement
-
-
-fence = _statement("wgmma.fence.sync.aligned;", wgmma.fence)
-commit = _statement("wgmma.commit_group.sync.aligned;", wgmma.commit_group)
-wait_for_all = _statement("wgmma.wait_group.sync.aligned 0;", wgmma.wait_group, 0)
-wait_for_earlier = _statement("wgmma.wait_group.sync.aligned 1;", wgmma.wait_group, 1)
+fence = statement("wgmma.fence.sync.aligned;", wgmma.fence)
+commit = statement("wgmma.commit_group.sync.aligned;", wgmma.commit_group)
+wait_for_all = statement("wgmma.wait_group.sync.aligned 0;", wgmma.wait_group, 0)
+wait_for_earlier = statement("wgmma.wait_group.sync.aligned 1;", wgmma.wait_group, 1)
 # Makes a thread's stores to shared memory visible to `wgmma` and TMA.
-proxy_fence = _statement("fence.proxy.async.shared::cta;", block.fence_proxy)
+proxy_fence = statement("fence.proxy.async.shared::cta;", block.fence_proxy)
 
 
 @primitive(

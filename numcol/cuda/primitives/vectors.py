@@ -26,7 +26,6 @@ from numcol.jit.memory import Opaque, emit_load_if, emit_store_if, size_of, unit
 from numcol.jit.primitives import I32, I64, Value, assembly, gpu_has, pack, primitive, typed, unpack
 
 Units = list[bytes]
-_ASYNCHRONOUS = 8, 0  # the first compute capability with `cp.async`
 
 
 def _words(builder: Any, values: list[Value]) -> Iterator[Value]:
@@ -75,7 +74,8 @@ def number_registers(dtype: np.dtype, count: int) -> Callable[[], list[Any]]:
 def accesses(itemsize: int, count: int) -> Vectors:
     unit, total = unit_type(itemsize), itemsize * count
     size, array = min(total, CHUNK), Registers(Opaque(unit))
-    starts = range(0, total, size)
+    starts, in_shared = range(0, total, size), typed(types.none, array, Int32, Int32)
+    in_global = typed(types.none, array, Int32, types.int64, types.boolean)
 
     def spread(units: Units, at: int, data: bytes) -> None:
         units[at : at + count] = [data[start : start + itemsize] for start in range(0, total, itemsize)]
@@ -84,7 +84,7 @@ def accesses(itemsize: int, count: int) -> Vectors:
         pieces = [emit_load_if(builder, builder.add(address, I64(start)), size, wanted) for start in starts]
         write(builder, units, at, _split(builder, pieces, unit))
 
-    @primitive(typed(types.none, array, Int32, types.int64, types.boolean), emit_load)
+    @primitive(in_global, emit_load)
     def load(units: Units, at: int, address: int, wanted: bool) -> None:
         spread(
             units, at, b"".join(memory.peek(address + s, size) for s in starts) if wanted else bytes(total)
@@ -94,7 +94,7 @@ def accesses(itemsize: int, count: int) -> Vectors:
         (old,) = _words(builder, read(builder, units, at, count))
         write(builder, units, at, _split(builder, [emit_load_if(builder, address, size, wanted, old)], unit))
 
-    @primitive(typed(types.none, array, Int32, types.int64, types.boolean), emit_load_over)
+    @primitive(in_global, emit_load_over)
     def load_over(units: Units, at: int, address: int, wanted: bool) -> None:
         if wanted:
             load(units, at, address, True)
@@ -103,7 +103,7 @@ def accesses(itemsize: int, count: int) -> Vectors:
         for start, piece in zip(starts, _words(builder, read(builder, units, at, count)), strict=True):
             emit_store_if(builder, builder.add(address, I64(start)), piece, wanted)
 
-    @primitive(typed(types.none, array, Int32, types.int64, types.boolean), emit_store)
+    @primitive(in_global, emit_store)
     def store(units: Units, at: int, address: int, wanted: bool) -> None:
         for start in starts if wanted else ():
             memory.poke(address + start, b"".join(units[at : at + count])[start : start + size])
@@ -113,14 +113,14 @@ def accesses(itemsize: int, count: int) -> Vectors:
             builder, units, at, _split(builder, [shared.emit_load_shared(builder, place, _piece(size))], unit)
         )
 
-    @primitive(typed(types.none, array, Int32, Int32), emit_load_shared)
+    @primitive(in_shared, emit_load_shared)
     def load_shared(units: Units, at: int, place: int) -> None:
         spread(units, at, block.load_shared(place, total))
 
     def emit_store_shared(builder: Any, units: Value, at: Value, place: Value) -> None:
         shared.emit_store_shared(builder, place, *_words(builder, read(builder, units, at, count)))
 
-    @primitive(typed(types.none, array, Int32, Int32), emit_store_shared)
+    @primitive(in_shared, emit_store_shared)
     def store_shared(units: Units, at: int, place: int) -> None:
         block.store_shared(place, b"".join(units[at : at + count]))
 
@@ -131,26 +131,16 @@ def _units(elements: np.ndarray) -> Units:
     return list(elements.view(f"V{elements.itemsize}").tolist())
 
 
-def _parts(builder: Any, values: list[Value], dtype: np.dtype) -> Value:
-    """Units or numbers as one vector, of the bits of their real parts."""
-    kind = casts.bits_type(dtypes.real_part(dtype))
-    return pack(builder, _split(builder, list(_words(builder, values)), kind))
-
-
-def _as_units(builder: Any, parts: Value, dtype: np.dtype) -> list[Value]:
-    return _split(builder, list(_words(builder, unpack(builder, parts))), unit_type(dtype.itemsize))
-
-
 @functools.cache
 def converter(conversion: scalars.Conversion, count: int) -> Callable[[Units, int, Units], None]:
     """Its primitive fills an array from a vector of another, exactly but for the `rounding`."""
     source, target = conversion[:2]
 
     def emit(builder: Any, given: Value, at: Value, made: Value) -> None:
-        parts = scalars.converted(
-            builder, _parts(builder, read(builder, given, at, count), source), conversion
-        )
-        write(builder, made, I32(0), _as_units(builder, parts, target))
+        words = list(_words(builder, read(builder, given, at, count)))
+        parts = pack(builder, _split(builder, words, casts.bits_type(dtypes.real_part(source))))
+        words = list(_words(builder, unpack(builder, scalars.converted(builder, parts, conversion))))
+        write(builder, made, I32(0), _split(builder, words, unit_type(target.itemsize)))
 
     given, made = (Registers(Opaque(unit_type(dtype.itemsize))) for dtype in (source, target))
 
@@ -188,7 +178,7 @@ def copier(size: int) -> Callable[[int, int, bool], None]:
     """`cp.async` of 4, 8 or 16 bytes. Only 16 can bypass the L1 cache."""
 
     def emit(builder: Any, place: Value, address: Value, wanted: Value) -> None:
-        if not gpu_has(builder, _ASYNCHRONOUS):
+        if not gpu_has(builder, shared.ASYNCHRONOUS):
             shared.emit_store_shared(builder, place, emit_load_if(builder, address, size, wanted))
             return
         operands = shared.shared_address(builder, place), address, builder.select(wanted, I32(size), I32(0))
@@ -198,7 +188,7 @@ def copier(size: int) -> Callable[[int, int, bool], None]:
     @primitive(typed(types.none, Int32, types.int64, types.boolean), emit)
     def copy(place: int, address: int, wanted: bool) -> None:
         """Starts a copy to shared memory, of zeros if it is not wanted."""
-        if block.running.capability >= _ASYNCHRONOUS:
+        if block.running.capability >= shared.ASYNCHRONOUS:
             async_copies.start(place, address, size, wanted)
         else:
             block.store_shared(place, memory.peek(address, size) if wanted else bytes(size))
@@ -206,23 +196,10 @@ def copier(size: int) -> Callable[[int, int, bool], None]:
     return copy
 
 
-def _if_asynchronous(text: str) -> Callable[[Any], Any]:
-    return lambda builder: (
-        gpu_has(builder, _ASYNCHRONOUS) and assembly(builder, text, "~{memory}", ir.VoidType())
-    )
-
-
-@primitive(typed(types.none), _if_asynchronous("cp.async.commit_group;"))
-def commit_copies() -> None:
-    """Closes a group of copies."""
-    async_copies.commit_group()
+commit_copies = shared.statement("cp.async.commit_group;", async_copies.commit_group)
 
 
 @functools.cache
 def copy_waiter(pending: int) -> Callable[[], None]:
-    @primitive(typed(types.none), _if_asynchronous(f"cp.async.wait_group {pending};"))
-    def wait() -> None:
-        """Until at most `pending` of this thread's groups are under way."""
-        async_copies.wait_group(pending)
-
-    return wait
+    """Waits until at most `pending` of this thread's groups of copies are under way."""
+    return shared.statement(f"cp.async.wait_group {pending};", async_copies.wait_group, pending)

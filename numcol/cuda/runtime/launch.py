@@ -12,7 +12,7 @@ OVERLAPPING = 9, 0  # the first compute capability with programmatic dependent l
 
 
 class Limits(NamedTuple):
-    """What tiles are sized for."""
+    """What plans are sized for."""
 
     threads: int  # in a block, at most
     warp: int

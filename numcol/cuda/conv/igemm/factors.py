@@ -82,10 +82,8 @@ class Factor(NamedTuple):
     def header(self, as_coordinates: bool) -> Matrix:
         (_, _, channels, *sizes), steps = self.view.shape, self.view.strides
         # Neighbouring threads take windows where those are nearer in memory than a line's chunks.
-        down = channels * self.conversion.target.itemsize < CHUNK
-        down |= any(
-            size > 1 and abs(step) < abs(steps[2]) for size, step in zip(sizes, steps[3:], strict=True)
-        )
+        nearer = (size > 1 and abs(step) < abs(steps[2]) for size, step in zip(sizes, steps[3:], strict=True))
+        down = channels * self.conversion.target.itemsize < CHUNK or any(nearer)
         return Matrix(self.source, channels if as_coordinates else steps[1], down)
 
 

@@ -116,7 +116,7 @@ def _fits_registers(gemm: GemmConfig, tile: Tile) -> bool:
 
 
 def _tiles(gemm: GemmConfig, columns: int, by_tma: bool, limits: Limits) -> Sequence[Tile]:
-    """The tiles that suit. They are few, since a new size of image may have to compile another."""
+    """Few, since each tile that a new size of image chooses must be compiled."""
     if limits.warp < 32:
         return _SIMULATED
     found = []
@@ -155,8 +155,8 @@ _CYCLES_PER_WINDOW = 4  # of TMA
 _LEAST_STEP, _TILE_START, _REDUCTION_START = 200, 1000, 4000
 
 
-def _cycles(gemm: GemmConfig, splits: int, problem: Problem, multiprocessors: int) -> float:
-    rows, columns = gemm.tile[:2]
+def _cycles(choice: tuple[GemmConfig, int], problem: Problem, multiprocessors: int) -> float:
+    (gemm, splits), (rows, columns) = choice, choice[0].tile[:2]
     tiles = ceil_div(problem.rows, rows) * ceil_div(problem.columns, columns) * problem.groups * splits
     products = rows * columns / _SUMS_PER_CYCLE[gemm.op_class] * (3 if gemm.tf32x3 else 1)
     loading = max(
@@ -185,4 +185,4 @@ def choose(
                 choices.append((made, splits))
     if limits.warp < 32:  # the simulator's small blocks, on which small tests should meet split-K too
         return choices[-1]
-    return min(choices, key=lambda choice: _cycles(*choice, problem, limits.multiprocessors))
+    return min(choices, key=lambda choice: _cycles(choice, problem, limits.multiprocessors))

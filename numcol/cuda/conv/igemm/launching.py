@@ -1,7 +1,7 @@
-"""The launch of an implicit GEMM, forward or for a weight gradient, and the rules for TMA and staging.
+"""What both implicit GEMMs share: their launch, and the rules for TMA and staging.
 
 Tensor cores want whole chunks of channels, in their own dtype. Any other image is *staged*, copied into that
-form, if its pixels are read often enough; else the kernel gathers its elements.
+form, if it is read often enough; else the kernel gathers its elements.
 """
 
 import math
@@ -29,8 +29,6 @@ LEAST_ROOM = 1 << 16  # bytes of workspace that any call may take
 
 
 class Loaded(NamedTuple):
-    """One factor, as a kernel is told of it."""
-
     loading: Loading
     records: list[Any]
     tensor_map: TensorMap | None = None

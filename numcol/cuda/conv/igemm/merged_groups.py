@@ -8,7 +8,7 @@ _MOST_FILTERS = 64  # once merged: up to here, loading the image takes longer th
 
 
 def _continues(view: View) -> bool:
-    """Whether each group's channels go on where the last one's end."""
+    """Whether each group's channels follow the last one's."""
     return view.shape[2] == 1 or view.strides[1] == view.shape[2] * view.strides[2]
 
 

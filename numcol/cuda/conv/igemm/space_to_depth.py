@@ -5,7 +5,6 @@ taps. Both copies are an im2col, whose padding supplies the zeros that complete 
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.core.axes import contiguous_strides
@@ -39,7 +38,7 @@ class SpaceToDepth(NamedTuple):
         return tuple(PassDim(ceil_div(c.kernel, c.stride), 1, 1, 0, c.windows) for c in self.dims)
 
     def _copy(
-        self, view: View, outer: Axis, axes: Sequence[Axis], ends: tuple[Source, Source], limits: Limits
+        self, view: View, outer: Axis, axes: list[Axis], ends: tuple[Source, Source], limits: Limits
     ) -> Launch:
         """An im2col of cells. The `axes` get their tap steps here."""
         itemsize = view.dtype.itemsize

@@ -1,4 +1,4 @@
-"""Tensor maps, which describe an array to Hopper's TMA, and which arrays they can describe."""
+"""Tensor maps, which describe an array to Hopper's TMA."""
 
 import ctypes
 import functools
@@ -34,10 +34,8 @@ class TensorMap(NamedTuple):
     swizzle: int = LINE
     corners: tuple[tuple[int, ...], ...] = ()  # the first window from the start, and the last from the end
 
-    @property
-    def possible(self) -> bool:
-        sizes = zip(self.shape[1:], self.strides, strict=True)
-        return all(size == 1 or (0 < stride < 2**40 and stride % 16 == 0) for size, stride in sizes)
+    def if_possible(self) -> "TensorMap | None":
+        return self if all(0 < step < 2**40 and step % 16 == 0 for step in self.tensor(0).strides) else None
 
     def encode(self, words: Sequence[int]) -> bytes:
         return _encoded(self, words[self.source.slot])
@@ -97,10 +95,8 @@ def windows(view: View, source: Source, dims: Pass, box_bytes: int, count: int) 
         return None
     corners, steps = (lower[::-1], upper[::-1]), (1, *(dim.stride for dim in dims[::-1]), 1)
     shape, strides = (groups * channels, *sizes[::-1], batch), (*view.strides[:2:-1], view.strides[0])
-    made = TensorMap(
-        source, itemsize, shape, strides, (box_bytes // itemsize, count), steps, box_bytes, corners
-    )
-    return made if made.possible else None
+    box = box_bytes // itemsize, count
+    return TensorMap(source, itemsize, shape, strides, box, steps, box_bytes, corners).if_possible()
 
 
 def filters(source: Source, itemsize: int, rows: int, depth: int, pitch: int, count: int) -> TensorMap:

@@ -32,11 +32,8 @@ def _tensor_map(grad: Factor, depth: int) -> TensorMap | None:
     view, pixels = grad.view, _pixels(grad)
     if grad.gathers or len(pixels) != 1 or not tensor_maps.has_one_row_of_channels(view):
         return None
-    shape = view.shape[1] * view.shape[2], pixels[0].extent
-    described = TensorMap(
-        grad.source, view.dtype.itemsize, shape, pixels[0].steps[:1], (depth, depth), (1, 1)
-    )
-    return described if described.possible else None
+    shape, strides = (view.shape[1] * view.shape[2], pixels[0].extent), pixels[0].steps[:1]
+    return TensorMap(grad.source, view.dtype.itemsize, shape, strides, (depth, depth), (1, 1)).if_possible()
 
 
 def _loaded(grad: Factor, gemm: GemmConfig, by_tma: bool) -> Loaded:
