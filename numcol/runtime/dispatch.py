@@ -24,7 +24,7 @@ prepared = recent(Call)
 def run(kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out: Any, backend: Any) -> Any:
     """`given` has the inputs as the user passed them, and `backend` is the argument of that name."""
     inputs = [first := arrays.read(given[0], kind.arrays[0])]
-    signatures = [first.signature()]
+    signatures: list[Any] = [first.signature()]
     for value in given[1:]:
         if type(value) is Weights:
             signatures.append(value.known_signature)

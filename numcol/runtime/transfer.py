@@ -148,18 +148,17 @@ class Constant:
         return self._copies[key].address
 
 
-_constants: dict[Any, Constant] = {}
-
-
 def constant(operation: Operation, given: np.ndarray | None) -> Constant:
     """Recent ones are kept, so that a loop checks and uploads its values once."""
-    key = operation, None if given is None else given.tobytes()
-    if (known := _constants.get(key)) is None:
-        values: Any = operation.constant(given)
-        known = remember(_constants, key, _shared_constant(values.tobytes(), values.dtype))
-    return known
+    return _constant_of(operation, None if given is None else (given.shape, given.dtype, given.tobytes()))
 
 
 @functools.lru_cache(maxsize=16)
-def _shared_constant(data: bytes, dtype: np.dtype) -> Constant:
+def _constant_of(operation: Any, given: Any) -> Constant:
+    values = operation.constant(given and np.ndarray(*given))
+    return _constant(values.tobytes(), values.dtype)
+
+
+@functools.lru_cache(maxsize=16)
+def _constant(data: bytes, dtype: np.dtype) -> Constant:
     return Constant(np.frombuffer(data, dtype).copy())

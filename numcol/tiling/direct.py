@@ -8,8 +8,8 @@ import numpy as np
 from numcol.core import dtypes, indexmath
 from numcol.core.window import WindowDim
 from numcol.cpu import blend
+from numcol.internals.numpy import address_of
 from numcol.runtime.arrays import NUMPY, Array
-from numcol.runtime.arrays.numpy import address_of
 from numcol.tiling.canvas import accumulator, axis_shares, overlap
 from numcol.tiling.cutting import PLAIN, Box
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from numcol.ops.algorithm import Array, LoopNest
 
 from numcol.core.window import WindowSpec, window_dims
 from numcol.interop import routing
+from numcol.ops.algorithm import Array, LoopNest
 from numcol.ops.halo import FromPixels, Halo
 from numcol.ops.operation import Operation
 from numcol.ops.program import IMAGE, RESULT

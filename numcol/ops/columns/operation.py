@@ -115,7 +115,8 @@ class Col2im(Operation):
             self.spec.accumulate,
         )
         result = dtypes.default_result(cols.dtype, reduce, self.weighted) if dtype is None else dtype
-        dtypes.check_summable("cols", cols.dtype)
+        for index, given in enumerate(self.inputs):
+            dtypes.check_summable(self.input_name(index), given.dtype)
         dtypes.check_summable("the result (dtype or out)", result)
         if dtypes.is_complex(cols.dtype) and not dtypes.is_complex(result):
             raise TypeError(f"dtype, or out's, must be complex for {cols.dtype} cols; got {result}")

@@ -55,7 +55,7 @@ def product_adder(dtype: Any, up_to: Callable[[int], range]) -> Callable[..., An
             if pixel >= 0 or axis.real_zeros != 0:
                 within = inside and pixel >= 0
                 total = add_products(total, window[1:], image[pixel], weight[tap], axes[1:], channels, within)
-            if is_nan(total):  # and so it would stay
+            if len(axes) > 1 and is_nan(total):  # NaN stays NaN. The innermost loop is spared the test
                 break
         return total
 

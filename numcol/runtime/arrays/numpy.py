@@ -20,7 +20,7 @@ def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    return on_a_line if math.prod(shape) * dtype.itemsize >= _ALIGNED_FROM else np.empty
+    return empty_aligned if math.prod(shape) * dtype.itemsize >= _ALIGNED_FROM else np.empty
 
 
 def _converted(value: Any, name: str) -> np.ndarray:

@@ -13,6 +13,7 @@ from numcol import BackendError
 from numcol.cli.main import main
 from numcol.cuda import backend as gpu_backend
 from numcol.cuda.runtime import driver, graphs, toolkit
+from numcol.runtime import dispatch
 from numcol.runtime import selector as backend
 from tests.support.cuda import mock_driver
 
@@ -31,11 +32,12 @@ def mock(monkeypatch):
     monkeypatch.setattr(sys.modules["cuda.bindings"], "driver", mocked)
     monkeypatch.setattr(toolkit, "installed", lambda: CUDA_13)
     monkeypatch.setattr(gpu_backend, "machine_code", lambda *arguments: b"")
-    monkeypatch.setattr(gpu_backend, "BACKEND", gpu_backend.Cuda())  # calls keep their kernels by backend
     for module, name in (backend, "_working"), (driver, "_devices"), (graphs, "_graphs"):
         monkeypatch.setattr(module, name, {})
     driver.api.cache_clear()
+    dispatch.forget_plans()
     yield mocked
+    dispatch.forget_plans()
     driver.api.cache_clear()
 
 
@@ -65,6 +67,7 @@ CALLS = {
     "folded": lambda x, w, y: numcol.conv_transpose(y, w, padding=1, pad_mode="reflect", epilogue="relu"),
     "columns": lambda x, w, y: numcol.col2im(numcol.im2col(x, 3), IMAGE, 3, weights="hann"),
     "into its input": lambda x, w, y: numcol.conv_grad_image(y, w, IMAGE, padding=1, out=x),
+    "columns into their image": lambda x, w, y: numcol.im2col(x, 1, order="N (C K) *L", out=x),
 }
 
 
@@ -132,9 +135,8 @@ def test_dropping_a_conv_spares_a_capture(mock, cupy):
     [
         lambda x, w: numcol.Conv(w),
         lambda x, w: numcol.conv(x, w, backend="cpu"),
-        lambda x, w: numcol.im2col(x, 1, order="N (C K) *L", out=x),
     ],
-    ids=["Conv", "to the host", "overlapping columns"],
+    ids=["Conv", "to the host"],
 )
 def test_a_call_that_waits_is_refused_and_spares_the_capture(mock, cupy, call):
     with mock.capture(STREAM) as graph, pytest.raises(BackendError, match="cannot be captured"):
