@@ -18,7 +18,7 @@ from benchmarks.fast_paths import Case, FastPath, columns
 from benchmarks.timing import Call
 from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend
-from numcol.cpu.columns import narrow_sums, strips
+from numcol.cpu.columns import lines, narrow_sums, strips
 from numcol.cpu.columns.shuffles import blocking, loads, records
 from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
 from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
@@ -37,6 +37,7 @@ _FRAMES = cases.Case("88", 17499, 1, (1873,), 200, stride=200, padding=100, chan
 _LONG_WINDOW = cases.Case("183", 1, 3, (18950,), 200, stride=2, padding=100, channels_last=True)
 _LARGE_TILES = cases.Case("256x256 tile", 1, 3, (640, 640), 256, stride=128)
 _WIDE_PADDING = cases.Case("wide padding", 1, 1, (500,), 16001, padding=8000)
+_LONG_FRAMES = cases.Case("long frames", 1, 1, (16000,), 16001, stride=160, padding=8000, pad_mode="reflect")
 
 
 def _setting(owner: object, name: str, value: object) -> Off:
@@ -122,6 +123,7 @@ PATHS = [
         _setting(instructions, "_TINY_RUN", 0),
         [columns("im2col", "late7x7", order="N *L C *K")],
     ),
+    FastPath("im2col by lines", _without_row("im2col", lines.by_lines), [columns("im2col", _LONG_FRAMES)]),
     FastPath("col2im disjoint", _without_row("col2im", scatter.disjoint), [columns("col2im", "vit16")]),
     FastPath(
         "col2im gather",
