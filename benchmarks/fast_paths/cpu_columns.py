@@ -1,8 +1,6 @@
 """The fast paths of im2col, col2im and blending on the CPU."""
 
 import functools
-import math
-import mmap
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -65,18 +63,6 @@ def _only_shuffled_loads(queues: Any, skew: Any, *others: Any) -> Any:
     return _cover(queues, skew, *others) if isinstance(skew, int) else None
 
 
-def _into_fresh_pages(device: Device) -> Call:
-    """The benchmarks' allocator keeps its pages, so this maps new ones as NumPy does for a large array."""
-    image, shape = np.random.default_rng(0).random((1024, 1024), np.float32), (64, 1017 * 1017)
-
-    def call() -> np.ndarray:
-        pages = mmap.mmap(-1, 4 * math.prod(shape), mmap.MAP_PRIVATE)
-        pages.madvise(mmap.MADV_HUGEPAGE)
-        return numcol.im2col(image, 8, out=np.ndarray(shape, np.float32, pages))
-
-    return call
-
-
 def _large_patches(device: Device) -> Call:
     image = np.random.default_rng(0).random((1, 3, 2048, 2048), np.float32)
     return functools.partial(
@@ -101,12 +87,6 @@ PATHS = [
         "im2col padding before phases",
         _setting(im2col, "_PHASE_BYTES", 0),
         [columns("im2col", _LARGE_TILES)],
-    ),
-    FastPath(
-        "im2col prefaulting",
-        _setting(im2col, "_LEAST_PREFAULTED", _NEVER),
-        [Case("im2col patches8 float32 into fresh pages", _into_fresh_pages)],
-        lambda: None if hasattr(mmap, "MADV_HUGEPAGE") else "no transparent huge pages",
     ),
     FastPath(
         "streaming stores",

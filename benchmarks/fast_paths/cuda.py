@@ -96,8 +96,10 @@ def _gradient(layer: str, dtype: str = "float16", **section: Any) -> Case:
 
 
 _ROWS = "N L (K C)"  # of a channels-first image, a transposition
-_COLUMN_WINDOWS = cases.Case("7x1", 64, 128, (17, 17), (7, 1), padding=(3, 0))
+_COLUMN_WINDOWS = cases.Case("7x1", 32, 64, (64, 64), (7, 1), padding=(3, 0))
 _POINTWISE = cases.Case("1x1", 64, 256, (56, 56), 1)
+_SMALL_BATCH = cases.Case("stem7x7, batch 8", 8, 3, (224, 224), 7, stride=2, padding=3)
+_EXPAND = Layer("expand", 128, 24, 144, (56, 56), 1)
 _LATE = Layer("late", 1, 512, 512, (7, 7), 3)
 
 _COLUMNS = [
@@ -109,7 +111,7 @@ _COLUMNS = [
     FastPath(
         "im2col gather: words of narrow entries",
         _off((im2col_gather, "WORD_BYTES", 1)),
-        [columns("im2col", "resnet3x3", dtype) for dtype in ("uint8", "float16")],
+        [columns("im2col", _SMALL_BATCH, dtype) for dtype in ("uint8", "float16")],
     ),
     FastPath(
         "im2col gather: taps share a block",
@@ -145,7 +147,7 @@ _COLUMNS = [
         [
             columns("col2im", "late7x7"),
             columns("col2im", "resnet3x3", "float16"),
-            columns("col2im", "stem7x7"),
+            columns("col2im", cases.TINY),
         ],
     ),
     FastPath(
@@ -181,7 +183,7 @@ _COLUMNS = [
     FastPath(
         "pointwise axes as plain ones",
         _off((widening, "without_pointwise", lambda plan: plan)),
-        [columns("col2im", _POINTWISE, "float16"), columns("im2col", _COLUMN_WINDOWS)],
+        [columns("col2im", _POINTWISE, "float16"), columns("im2col", _COLUMN_WINDOWS, "uint8")],
     ),
 ]
 _CONV = [
@@ -223,7 +225,7 @@ _CONV = [
     FastPath(
         "TMA: resident weights",
         _off((launching, "_ring", lambda gemm, steps, splits: (gemm.tile.stages, INDEX_LIMIT))),
-        [_half(layer) for layer in ("resnet56", "pointwise", "stem", "grouped")],
+        [_half(layer) for layer in ("resnet56", "pointwise", _EXPAND)],
         _needs_hopper,
     ),
     FastPath(

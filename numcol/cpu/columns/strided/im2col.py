@@ -24,7 +24,7 @@ from numcol.cpu.columns.strided.instructions import Assembler
 from numcol.cpu.columns.strided.staging import TapBlock, TileLayout, TileView
 from numcol.cpu.runtime import threads
 from numcol.jit.host import LINE
-from numcol.ops.columns.plan import Axis, Kernel, Plan, image_order, plain_axis
+from numcol.ops.columns.plan import Axis, Plan, image_order, plain_axis
 
 # A tile's pixels fill at most half a second-level cache, and in scratch memory a small share of the result.
 _SCRATCH_SHARE, _LEAST_SCRATCH, _MOST_SCRATCH = 384, 48 << 10, 256 << 10
@@ -34,8 +34,6 @@ _MOST_MASK_BYTES = 64 << 10  # for joined rows: the masks compete with the pixel
 # If a padded window's taps span so many tiles, each a kind of its own, tiles grow by a factor to plan fewer.
 _MOST_TAP_TILES, _GROWTH = 32, 6
 _PHASE_BYTES = 32  # of each phase of a row, to fill the vectors that split it
-_HUGE_PAGE = 2 << 20
-_LEAST_PREFAULTED = 32 << 20  # below this, allocators hand out memory that is mapped already
 
 
 def _subsampled(axis: Axis, border: int) -> tuple[Axis, int]:
@@ -199,36 +197,6 @@ class _Writer:
         asm.vectorise(isa.COPY_MASKED, [(isa.TARGET, cols), source, mask], loops, (1, 1, 1))
 
 
-def _threads_share_pages(plan: Plan, extents: Extents) -> bool:
-    """Whether the columns have no gaps, and each tile spans most of their outermost dimension."""
-    dims = geometry.cols_dims(plan.axes)
-    if not dims or not geometry.has_dense_cols(plan) or any(axis.window_step < 0 for axis in plan.axes):
-        return False
-    (index, is_tap), outermost = dims.popitem()
-    return 2 * extents[2 * index + is_tap] > outermost.extent
-
-
-def _prefaulted(kernel: Kernel, start: int, size: int, itemsize: int) -> Kernel:
-    """Touches each page from one thread before `kernel` overwrites all `size` bytes from `start` on.
-
-    Threads that fault on one huge page together each clear a page, and all but one of those are thrown away.
-    """
-
-    def write(asm: Assembler, kinds: object) -> None:
-        asm.emit(isa.FILL, 1, [(isa.TARGET, 0), isa.ELEMENT])
-
-    pages = np.arange(0, size, _HUGE_PAGE)
-    tiles = partition.AxisTiles([None], 0 * pages, np.outer(pages, (0, 1, 0)))
-    code = isa.assemble([tiles], write, (), (0, start, 0))
-    touch = interpreter.launcher(interpreter.copying(itemsize), code, size).kernel
-
-    def both(source: int, target: int, weights: int, stream: int) -> None:
-        touch(source, target, weights, stream)
-        kernel(source, target, weights, stream)
-
-    return both
-
-
 def tiled(plan: Plan, pad: bytes, alignment: int) -> Choice:
     itemsize, moved = plan.pixel_bytes, geometry.moved_bytes(plan)
     # A contiguous axis keeps all its pixels: vectors split them into phases faster than a loop picks some.
@@ -251,7 +219,4 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> Choice:
     origin = sum(offset for _, offset in subsampled), plan.cols_start, 0
     write, alignment = _Writer(plan, axes, layout, pad), copies.stream_alignment(moved, alignment)
     code = isa.assemble(tiles, write, isa.header_constants(pad), origin, alignment, max(phases) > 1)
-    choice, size = interpreter.launcher(interpreter.copying(itemsize), code, moved), plan.entries * itemsize
-    if size >= _LEAST_PREFAULTED and _threads_share_pages(plan, extents):
-        return choice._replace(kernel=_prefaulted(choice.kernel, plan.cols_low, size, itemsize))
-    return choice
+    return interpreter.launcher(interpreter.copying(itemsize), code, moved)
