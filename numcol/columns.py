@@ -152,10 +152,8 @@ def col2im(
         check_flag("accumulate", accumulate)
         if accumulate and out is None:
             raise ValueError("accumulate=True adds to out, so it needs one; got out=None")
-    windows, shape = (
-        _record(Windows, (*window, layout, order, pad_mode, flip)),
-        whole_shape("image_shape", image_shape),
-    )
+    windows = _record(Windows, (*window, layout, order, pad_mode, flip))
+    shape = whole_shape("image_shape", image_shape)
     taper, given = (
         (weights, (cols,)) if weights is None or isinstance(weights, str) else (None, (cols, weights))
     )

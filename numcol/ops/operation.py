@@ -80,9 +80,7 @@ class Operation:
     Spec: ClassVar[Any]
     arrays: ClassVar[tuple[str, ...]]  # the names of its inputs
     optional: ClassVar[tuple[str, ...]] = ()  # of those that follow, and may be a number or None
-    on_host: ClassVar[str | None] = (
-        None  # of one more that only `constant` reads; without it, any are operands
-    )
+    on_host: ClassVar[str | None] = None  # of one more that only `constant` reads; else any are operands
     linear: ClassVar[bool] = False  # in each of `arrays`, to which `optional` is added
 
     shape: Shape  # of the result

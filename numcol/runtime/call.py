@@ -63,9 +63,7 @@ class Call:
         self._has_extras = bool(self._has_constant or self._numbers or operation.captured(spec))
         self._absent = [index for index, each in enumerate(types) if each is None][::-1]
 
-        stored: dict[
-            int, Array
-        ] = {}  # the inputs that lie with the first, by their place among those present
+        stored: dict[int, Array] = {}  # the inputs on the first one's device, by their place in `_launch`
         for index, each in enumerate(signatures[: len(types) - self._reads_on_host]):
             if each and index not in self._numbers:
                 stored[index - types[:index].count(None)] = array = Array(None, *each)

@@ -76,11 +76,9 @@ class _Cut(Operation):
         ), image.dtype
 
     def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
-        (dims, border), (source, target), size = (
-            self.spec,
-            (each.strides for each in placed),
-            self.dtype.itemsize,
-        )
+        dims, border = self.spec
+        source, target = (each.strides for each in placed)
+        size = self.dtype.itemsize
         plain = plain_axes(map(plain_axis, self.shape[:PLAIN], source, target))
         spatial = tuple(
             Axis._make((*dim[:5], dim.windows, source[axis], target[axis + len(dims)], target[axis], 0, 0))

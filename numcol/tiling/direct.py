@@ -77,10 +77,8 @@ class DirectCanvas:
         dim, shares, rank = self.dims[index], self.shares[index], len(self.dims)
         start = windows.start * dim.stride - dim.before
         reached = start - dim.stride + dim.kernel if windows.start else 0
-        first, stop = (
-            max(start, 0),
-            min(start + indexmath.reach(len(windows), dim.kernel, dim.stride, 1), dim.size),
-        )
+        first = max(start, 0)
+        stop = min(start + indexmath.reach(len(windows), dim.kernel, dim.stride, 1), dim.size)
         lengths = first, max(stop - first, 0), max(reached, first), start, dim.stride, dim.kernel
         steps = self.result.strides[PLAIN + index], *patches.strides[PLAIN + index :: rank]
         scale = self.parts if index == rank - 1 else 1

@@ -30,10 +30,8 @@ _HOST_BYTES, _GPU_BYTES = 8 << 20, 64 << 20
 
 def _as_windows(batch: Array, letters: str, counts: tuple[int, ...]) -> Array:
     """From (B, *patch), whose axes but the first `letters` names, to (N, G, C, *windows, *taps)."""
-    steps, patch = (
-        contiguous_strides(counts, batch.strides[0]),
-        views.in_order(batch, "N" + letters, "GC" + spatial_letters(letters)),
-    )
+    steps = contiguous_strides(counts, batch.strides[0])
+    patch = views.in_order(batch, "N" + letters, "GC" + spatial_letters(letters))
     shape = counts[0], *patch.shape[:2], *counts[1:], *patch.shape[2:]
     return views.restrided(batch, shape, (steps[0], *patch.strides[:2], *steps[1:], *patch.strides[2:]))
 
@@ -68,10 +66,8 @@ class Job:
         self.patch_shape = tuple(sizes[letter] for letter in self.letters)
         self.dims = tuple(map(cutting.on_image, geometry.dims))
         self.counts = self.image.shape[0], *(dim.windows for dim in self.dims)
-        room, patch_bytes = (
-            _HOST_BYTES if image.device == HOST else _GPU_BYTES,
-            math.prod(self.patch_shape) * image.dtype.itemsize,
-        )
+        room = _HOST_BYTES if image.device == HOST else _GPU_BYTES
+        patch_bytes = math.prod(self.patch_shape) * image.dtype.itemsize
         self.extents = cutting.box_extents(self.counts, batch_size or max(1, room // max(patch_bytes, 1)))
         self.batches = math.prod(map(ceil_div, self.counts, self.extents))
 

@@ -58,7 +58,7 @@ class Im2col(Operation):
     name, Spec, arrays, linear = "im2col", Im2colSpec, ("image",), True
 
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
-        (image,) = self.inputs
+        image, = self.inputs
         dtypes.check_movable("image", image.dtype)
         pad = _element("pad_value", self.spec.pad_value, image.dtype)
         self.geometry = Geometry(image.shape, self.spec.windows)
@@ -110,10 +110,8 @@ class Col2im(Operation):
 
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
         cols, reduce = self.inputs[0], check_choice("reduce", self.spec.reduce, dtypes.REDUCTIONS)
-        self.weighted, self.accumulates = (
-            len(self.inputs) > 1 or self.spec.taper is not None,
-            self.spec.accumulate,
-        )
+        self.weighted = len(self.inputs) > 1 or self.spec.taper is not None
+        self.accumulates = self.spec.accumulate
         result = dtypes.default_result(cols.dtype, reduce, self.weighted) if dtype is None else dtype
         for index, given in enumerate(self.inputs):
             dtypes.check_summable(self.input_name(index), given.dtype)

@@ -71,10 +71,8 @@ class Convolution(Operation):
 
     def _settle_dtypes(self, dtype: np.dtype | None) -> np.dtype:
         """Sets `product` and `output_stage`, and returns the result's."""
-        (first, second), others = (
-            (given.dtype for given in self.inputs[:2]),
-            [each.dtype for each in self.addends],
-        )
+        first, second = (given.dtype for given in self.inputs[:2])
+        others = [each.dtype for each in self.addends]
         biased, rounding = self.bias is not None, arithmetic.rounding(self.spec.options.compute_dtype)
         natural = arithmetic.default_result(first, second)
         if rounding and dtypes.is_integer(natural):
@@ -240,10 +238,8 @@ class Convolution(Operation):
             axes = [0, *[None] * (len(varying) - 1), 0]
         elif "C" in layout and "O" in weight_layout and "G" not in layout + weight_layout:
             along = {"i": layout.index("C"), "w": weight_layout.index("O"), "b": 0}
-            axes, options = (
-                [along[role] for role in cls.roles],
-                options._replace(groups=options.groups * count),
-            )
+            axes = [along[role] for role in cls.roles]
+            options = options._replace(groups=options.groups * count)
         else:
             return None
         if cls.name == "conv":

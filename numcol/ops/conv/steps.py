@@ -163,10 +163,8 @@ def _epilogue_alone(
     result = operation.as_image(operation.shape, operation.dtype, placed[-1])
     image = operation.as_image(operation.shape, operation.product.accumulator, sums)
     views = image, result, *operation.addend_views(placed, result)
-    program, (first, last, *others) = (
-        _times_one(operation, compile, *map(_one_group, views)),
-        (view.strides[1] for view in views),
-    )
+    program = _times_one(operation, compile, *map(_one_group, views))
+    first, last, *others = (view.strides[1] for view in views)
     steps = [first, 0, last, 0, 0, *others]
 
     def run(addresses: Addresses, stream: int) -> None:
