@@ -18,7 +18,6 @@ from numcol.cuda.columns import (
     col2im_boxes_shape,
     col2im_gather,
     im2col_gather,
-    im2col_gather_terms,
     im2col_tiles,
     widening,
 )
@@ -105,7 +104,7 @@ _LATE = Layer("late", 1, 512, 512, (7, 7), 3)
 _COLUMNS = [
     FastPath(
         "im2col gather",
-        _off(_declines(im2col_gather_terms, "solve")),
+        _off(_declines(im2col_gather, "_terms")),
         [columns("im2col", "late7x7"), columns("im2col", "vit16"), columns("im2col", cases.TINY)],
     ),
     FastPath(

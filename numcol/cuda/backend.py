@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numcol.cuda import paths
-from numcol.cuda.columns.paths import im2col_at_other_sizes
+from numcol.cuda.columns.locality import im2col_at_other_sizes
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
 from numcol.cuda.conv.schedule import Bound
 from numcol.cuda.runtime import driver, graphs, memory, toolkit

@@ -5,8 +5,7 @@ from typing import Any
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import first_suitable
-from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles
-from numcol.cuda.columns import paths as columns
+from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, locality
 from numcol.cuda.conv import direct, schedule
 from numcol.cuda.conv.igemm import forward, weight_gradient
 from numcol.cuda.conv.schedule import Bound
@@ -16,8 +15,8 @@ from numcol.ops.program import IMAGE, RESULT, WEIGHT, Program
 
 # In order of preference. A row raises `Unsuitable`, or makes a `Launch` for columns, or else a `Schedule`.
 PATHS: dict[str, list[Any]] = {
-    "im2col": [columns.scattered_im2col, im2col_gather.launch, im2col_tiles.launch],
-    "col2im": [columns.scattered_col2im, col2im_gather.launch, col2im_boxes.launch],
+    "im2col": [locality.scattered_im2col, im2col_gather.launch, im2col_tiles.launch],
+    "col2im": [locality.scattered_col2im, col2im_gather.launch, col2im_boxes.launch],
     "conv": [direct.conv, forward.conv],
     "conv_grad_weight": [direct.weight_gradient, weight_gradient.weight_gradient],
 }

@@ -25,3 +25,19 @@ def divide(number: int, by: Divisor) -> tuple[int, int]:
     """divmod(number, by.value), for a number from 0 to 2**31 - 1."""
     quotient = (multiply_high(number, by.multiplier) + number) >> by.shift
     return quotient, number - quotient * by.value
+
+
+class TableDim(NamedTuple):
+    """A `LoopDim` as a kernel finds it in its table."""
+
+    place: Divisor  # its place value in a flat index: the product of the extents inside it
+    extent: Divisor
+
+
+def table_dim(place: int, extent: int) -> TableDim:
+    return TableDim(divisor(place), divisor(extent))
+
+
+@register_jitable
+def coordinate(index: int, dim: TableDim) -> int:
+    return divide(divide(index, dim.place)[0], dim.extent)[1]

@@ -13,11 +13,10 @@ from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import col2im_boxes_shape as shapes
 from numcol.cuda.columns import widening
 from numcol.cuda.columns.col2im_gather import next_tap_step
-from numcol.cuda.columns.table_dim import TableDim
 from numcol.cuda.columns.widening import PLAIN_AXES, SINGLE
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
-from numcol.jit.divisors import Divisor, divisor
+from numcol.jit.divisors import Divisor, TableDim, divisor
 from numcol.jit.tables import Long
 from numcol.ops.columns.plan import Axis, Plan
 

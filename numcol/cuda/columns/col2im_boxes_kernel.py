@@ -14,12 +14,12 @@ from numba.extending import register_jitable
 from numcol.core import indexmath
 from numcol.core.indexmath import Lattice, ceil_div, next_showing, reach, taps_at
 from numcol.cuda.columns.col2im_boxes import MOST_THREADS, BoxAxis, BoxDim, Header, Member, Shape
-from numcol.cuda.columns.table_dim import TableDim, coordinate
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.primitives import dependent_launch, loops, masks, shared
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import tables
+from numcol.jit.divisors import TableDim, coordinate
 from numcol.jit.primitives import specialised
 from numcol.jit.sums import Totals, sums
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word

@@ -9,12 +9,11 @@ from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import thread_map, widening
-from numcol.cuda.columns.table_dim import TableDim, table_dim
 from numcol.cuda.columns.thread_map import Candidate, Work
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.runtime.launch import CACHE_LINE, INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
-from numcol.jit.divisors import Divisor, divisor
+from numcol.jit.divisors import Divisor, TableDim, divisor, table_dim
 from numcol.jit.tables import Long
 from numcol.ops.columns.plan import Axis, Plan
 

@@ -11,14 +11,13 @@ from typing import Any
 from numcol.core import indexmath
 from numcol.core.indexmath import Lattice, ceil_div, taps_at
 from numcol.cuda.columns.col2im_gather import MOST_TAPS, Header, PlainAxis, Shape, SpatialAxis
-from numcol.cuda.columns.table_dim import coordinate
 from numcol.cuda.columns.thread_map import THREADS
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.primitives import dependent_launch, masks
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.toolchain import cuda, jit
-from numcol.jit.divisors import divide
+from numcol.jit.divisors import coordinate, divide
 from numcol.jit.primitives import inlined
 from numcol.jit.sums import Totals, sums
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, reader, word, words_in

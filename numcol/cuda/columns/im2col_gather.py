@@ -1,12 +1,18 @@
-"""Plans `im2col_gather_kernel`, for dense columns."""
+"""Plans `im2col_gather_kernel`, for dense columns.
 
+An entry's coordinate is `index // place - extent * (index // next_place)`, and its pixel's offset and
+position are linear in those. So the kernel needs one division for each dimension, and not their order.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from numcol.core.axes import LoopDim
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.columns import im2col_gather_terms, thread_map, widening
-from numcol.cuda.columns.im2col_gather_terms import NO_FIELD, Field, Sums, Term
+from numcol.cuda.columns import thread_map, widening
 from numcol.cuda.columns.thread_map import Candidate, Iterations, Work
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
@@ -61,6 +67,32 @@ class ThreadMap(NamedTuple):
         return self.iterating + self.runs * self.tail.value * (self.run & self.low_bits > 0)
 
 
+class Sums(NamedTuple):
+    """What the terms add up to, modulo 2**32."""
+
+    offset: int  # in the image
+    first: int  # the position along the first `Field`, counting the padding
+    others: int  # those along the other fields, as bit fields
+
+
+class Term(NamedTuple):
+    place: Divisor
+    adds: Sums  # for each unit of the quotient
+
+
+class Field(NamedTuple):
+    """A padded axis, and where `Sums.others` holds the position along it."""
+
+    shift: int
+    mask: int
+    before: int
+    size: int
+    step: int
+
+
+_NO_FIELD = Field(0, 0, 0, 1, 0)
+
+
 class Header(NamedTuple):
     """A `Field` for each spatial axis follows, and the `Term`s."""
 
@@ -80,6 +112,38 @@ def variant(plan: Plan) -> Variant:
     return Variant(
         ".columns.im2col_gather_kernel", (shape,), tables.FIRST_RECORD + sum(map(tables.words_in, records))
     )
+
+
+def _fields(axes: Sequence[Axis], first: int) -> dict[int, Field]:
+    """By axis. `Sums.first` goes to the axis `first` if that is padded, and otherwise to the longest."""
+    padded = [index for index, axis in enumerate(axes) if axis.padded]
+    found: dict[int, Field] = {}
+    used = 0
+    for index in sorted(padded, key=lambda index: (index != first, -axes[index].reach)):
+        axis, bits = axes[index], (axes[index].reach - 1).bit_length() * bool(found)
+        found[index] = Field(used, (1 << bits) - 1, axis.before, axis.size, axis.pixel_step)
+        used = used + bits
+    if used > 31:
+        raise Unsuitable
+    return found
+
+
+def _terms(axes: Sequence[Axis], places: Sequence[int], first: int) -> tuple[Sums, list[Field], list[Term]]:
+    """The sums of entry 0, and the records. `places` are those of each axis' windows and taps, in turn."""
+    fields, dims, origin = _fields(axes, first), [], np.zeros(3, int)
+    for index, axis in enumerate(axes):
+        scales = np.array([axis.pixel_step, 0, 0])
+        if index in fields:
+            scales[1 if index == next(iter(fields)) else 2] = 1 << fields[index].shift
+        dilation, before = axis.as_stored()
+        origin += scales * (axis.before - before) - (axis.before * axis.pixel_step, 0, 0)
+        dims += [(places[2 * index], axis.windows, scales * axis.stride)] * (axis.windows > 1)
+        dims += [(places[2 * index + 1], axis.kernel, scales * dilation)] * (axis.kernel > 1)
+    terms, carried = [], np.zeros(3, int)
+    for place, extent, adds in sorted(dims, key=lambda dim: dim[0]):
+        terms.append(Term(divisor(place), Sums(*(adds - carried).tolist())))
+        carried = adds * extent
+    return Sums(*origin.tolist()), [*fields.values()], terms
 
 
 def _tap_rows(axes: list[Axis], places: list[int], least: int) -> tuple[int, int]:
@@ -150,10 +214,10 @@ def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
         chosen, work, _tap_rows(axes, places, _LEAST_ROW * limits.warp * shape.packet), limits
     )
     along = axes[chosen.candidate] if chosen.delta < chosen.run else widening.SINGLE
-    origin, fields, terms = im2col_gather_terms.solve(axes, places, chosen.candidate)
+    origin, fields, terms = _terms(axes, places, chosen.candidate)
     moved, pad = chosen.steps * along.stride, pad * (shape.itemsize // len(pad))
     header = Header(
         tables.element_words(pad), mapping, moved * along.pixel_step, moved * along.padded, origin, len(terms)
     )
-    records = [header, fields + [NO_FIELD] * (shape.rank - len(fields)), terms]
+    records = [header, fields + [_NO_FIELD] * (shape.rank - len(fields)), terms]
     return thread_map.launch(variant(plan), mapping.threads, records, limits)

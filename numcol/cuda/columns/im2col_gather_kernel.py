@@ -12,8 +12,7 @@ from numba import types
 from numba.extending import register_jitable
 
 from numcol.core.indexmath import CONSTANT, ceil_div, source_pixel
-from numcol.cuda.columns.im2col_gather import Header, Shape, ThreadMap
-from numcol.cuda.columns.im2col_gather_terms import Field, Term
+from numcol.cuda.columns.im2col_gather import Field, Header, Shape, Term, ThreadMap
 from numcol.cuda.columns.thread_map import THREADS
 from numcol.cuda.primitives import dependent_launch, packets, vectors
 from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped

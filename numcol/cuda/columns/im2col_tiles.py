@@ -14,12 +14,11 @@ from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import im2col_tiles_shape as shapes
 from numcol.cuda.columns.im2col_tiles_shape import ExtentPart, packet_size
-from numcol.cuda.columns.table_dim import TableDim, table_dim
 from numcol.cuda.columns.widening import SINGLE
 from numcol.cuda.primitives.shared import ROW_BYTES
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
-from numcol.jit.divisors import Divisor, divisor
+from numcol.jit.divisors import Divisor, TableDim, divisor, table_dim
 from numcol.ops.columns.plan import Plan, image_order, merge_channels
 
 MOST_THREADS = 512

@@ -22,14 +22,13 @@ from numcol.cuda.columns.im2col_tiles import (
     WrittenAxis,
 )
 from numcol.cuda.columns.im2col_tiles_shape import packet_size
-from numcol.cuda.columns.table_dim import coordinate
 from numcol.cuda.primitives import dependent_launch, loops, masks, packets
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.shared import ROW_BYTES, load_row, store_row
 from numcol.cuda.runtime.launch import INDEX_LIMIT
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import memory
-from numcol.jit.divisors import divide
+from numcol.jit.divisors import coordinate, divide
 from numcol.jit.primitives import specialised
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, reader, word, words_in
 

@@ -1,14 +1,23 @@
-"""Chooses shared memory where a gather kernel's neighbouring threads would read far apart."""
+"""Chooses a shared-memory kernel where a gather kernel's neighbouring threads would read far apart."""
 
 import math
 from collections.abc import Iterable
 
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div
-from numcol.cuda.columns import col2im_boxes_shape, im2col_gather, thread_map, widening
+from numcol.core.dtypes import Reduction
+from numcol.core.indexmath import CONSTANT, ceil_div
+from numcol.core.tiles import Unsuitable
+from numcol.cuda.columns import (
+    col2im_boxes,
+    col2im_boxes_shape,
+    im2col_gather,
+    im2col_tiles,
+    thread_map,
+    widening,
+)
 from numcol.cuda.columns.im2col_tiles_shape import cols_dims, full_extents
-from numcol.cuda.runtime.launch import CACHE_LINE, SECTOR, Limits
-from numcol.ops.columns.plan import Plan
+from numcol.cuda.runtime.launch import CACHE_LINE, CHUNK, SECTOR, Launch, Limits, Variant
+from numcol.ops.columns.plan import Plan, merge_channels
 
 # A model of a multiprocessor, in cycles. A load takes one for each cache line that it touches.
 _BYTES_PER_CYCLE = 11  # that tiles write; staging a pixel takes twice as long
@@ -31,7 +40,7 @@ def _lines(dims: Iterable[LoopDim], entries: int, itemsize: int) -> int:
     return min(pieces * ceil_div(length, CACHE_LINE), 32)
 
 
-def favours_tiles(plan: Plan, alignment: int, limits: Limits, at_any_size: bool = False) -> bool:
+def _favours_tiles(plan: Plan, alignment: int, limits: Limits, at_any_size: bool = False) -> bool:
     """Whether `im2col_tiles` beats the gather; with `at_any_size`, whether it might on a larger image."""
     plan = widening.widest(plan, alignment)
     axes, size = plan.axes, plan.pixel_bytes
@@ -48,7 +57,7 @@ def favours_tiles(plan: Plan, alignment: int, limits: Limits, at_any_size: bool 
     return gathering > (plan.entries + 2 * plan.pixels) / speed + starting
 
 
-def favours_boxes(plan: Plan, alignment: int) -> bool:
+def _favours_boxes(plan: Plan, alignment: int) -> bool:
     """Whether `col2im_boxes` beats the gather."""
     plan = widening.with_wide_channels(widening.without_pointwise(plan), alignment)[0]
     if not plan.spatial:
@@ -64,3 +73,32 @@ def favours_boxes(plan: Plan, alignment: int) -> bool:
         return row <= SECTOR and row * others[0].kernel >= 2 * SECTOR
     # Where most pixels get no tap, most of a gather's threads would only write a few bytes of fill.
     return plan.pixel_bytes < 4 <= math.prod(math.gcd(axis.stride, axis.dilation) for axis in plan.spatial)
+
+
+def scattered_im2col(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
+    if not _favours_tiles(plan, alignment, limits):
+        raise Unsuitable
+    return im2col_tiles.launch(plan, pad, alignment, limits)
+
+
+def scattered_col2im(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
+    if not _favours_boxes(plan, alignment):
+        raise Unsuitable
+    return col2im_boxes.launch(plan, reduction, fill, alignment, limits)
+
+
+def im2col_at_other_sizes(plan: Plan, alignment: int, limits: Limits) -> list[Variant]:
+    """The kernels that the image's size chooses between: compiled together, a new size needs none."""
+    if not plan.spatial:
+        return []
+    narrow = widening.with_wide_channels(widening.without_pointwise(plan), alignment)[0]
+    variants = [im2col_gather.variant(narrow)]
+    last = merge_channels(plan._replace(border=CONSTANT)).spatial[-1]
+    if (
+        last.tap_step == plan.pixel_bytes
+        and math.gcd(last.kernel, last.stride) * plan.pixel_bytes % CHUNK == 0
+    ):
+        variants.append(im2col_gather.variant(narrow._replace(pixel_bytes=CHUNK)))
+    if _favours_tiles(plan, alignment, limits, at_any_size=True):
+        variants.append(im2col_tiles.variant(plan))
+    return variants if len(variants) > 1 else []
