@@ -23,7 +23,7 @@ from numcol.cuda.columns import (
 )
 from numcol.cuda.conv import direct
 from numcol.cuda.conv.igemm import (
-    filters,
+    forward,
     heuristics,
     launching,
     mainloop,
@@ -251,7 +251,7 @@ _CONV = [
         [_half("resnet56", channels_last=False), _half("resnet14", channels_last=False)],
     ),
     FastPath(
-        "weights in place", _off(_gives(filters, "_serves_in_place", False)), [_half("single"), _half(_LATE)]
+        "weights in place", _off(_gives(forward, "_serves_in_place", False)), [_half("single"), _half(_LATE)]
     ),
     FastPath(
         "early launch",

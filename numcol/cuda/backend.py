@@ -11,10 +11,9 @@ from typing import Any
 from numcol.cuda import paths
 from numcol.cuda.columns.locality import im2col_at_other_sizes
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
-from numcol.cuda.conv.schedule import Bound
 from numcol.cuda.runtime import driver, graphs, memory, toolkit
 from numcol.cuda.runtime.driver import check
-from numcol.cuda.runtime.launch import Launch, Limits, Variant, limits_of
+from numcol.cuda.runtime.launch import Bound, Launch, Limits, Variant, limits_of
 from numcol.internals.numba import compiler_lock
 from numcol.jit import cache
 from numcol.ops.algorithm import Algorithm

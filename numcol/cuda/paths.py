@@ -1,17 +1,17 @@
 """How a plan becomes a program on the GPU or in the simulator: by a fast path, or else by the algorithm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import first_suitable
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, locality
-from numcol.cuda.conv import direct, schedule
+from numcol.cuda.conv import direct
 from numcol.cuda.conv.igemm import forward, weight_gradient
-from numcol.cuda.conv.schedule import Bound
-from numcol.cuda.runtime.launch import Launch, Limits, Variant
-from numcol.ops.algorithm import Algorithm, LoopNest, address_count, in_turn
-from numcol.ops.program import IMAGE, RESULT, WEIGHT, Program
+from numcol.cuda.runtime.launch import Bound, Launch, Limits, Schedule, Variant
+from numcol.ops.algorithm import Algorithm, LoopNest, address_count, address_words, in_turn
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import IMAGE, RESULT, WEIGHT, Addresses, Packing, Program
 
 # In order of preference. A row raises `Unsuitable`, or makes a `Launch` for columns, or else a `Schedule`.
 PATHS: dict[str, list[Any]] = {
@@ -37,6 +37,28 @@ def general_launch(nest: LoopNest, limits: Limits) -> Launch:
     return Launch(variant, ceil_div(nest.size, threads), threads, 0, [nest.size, words], 4, first)
 
 
+def _scheduled(
+    plan: ConvPlan, schedule: Schedule, bind: Callable[[Launch], Bound], gradient: bool
+) -> Program:
+    """A weight gradient's kernels get the addresses of `ConvPlan.weight_gradient_as_forward`."""
+
+    def runner(launches: Sequence[Launch]) -> Callable[[Addresses, int], None]:
+        kernels, operands = [bind(launch) for launch in launches], plan.operands
+
+        def run(addresses: Addresses, stream: int) -> None:
+            if gradient:
+                addresses = addresses[IMAGE], addresses[RESULT], addresses[WEIGHT], *addresses[RESULT + 1 :]
+            words = address_words(operands, addresses)
+            for kernel in kernels:
+                kernel(words, stream)
+
+        return run
+
+    key = tuple((launch.variant, launch.ends, *launch.table()) for launch in schedule.packing)
+    packing = Packing(repr(key), schedule.packed_bytes, runner(schedule.packing)) if key else None
+    return Program(runner(schedule.launches), schedule.workspace_bytes, packing)
+
+
 def program(
     name: str, plan: Any, algorithm: Algorithm, limits: Limits, bind: Callable[[Launch], Bound]
 ) -> Program:
@@ -44,6 +66,6 @@ def program(
     if found is None:
         return in_turn(algorithm(plan), lambda nest: bind(general_launch(nest, limits)))
     if not isinstance(found, Launch):
-        return schedule.program(plan, found, bind, name == "conv_grad_weight")
+        return _scheduled(plan, found, bind, name == "conv_grad_weight")
     kernel = bind(found)
     return Program(lambda at, stream: kernel((at[IMAGE], at[RESULT], at[WEIGHT]), stream))

@@ -14,8 +14,7 @@ from typing import Any
 from numcol.core.errors import BackendError, check_choice
 from numcol.cuda import paths
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
-from numcol.cuda.conv.schedule import Bound
-from numcol.cuda.runtime.launch import Launch, Limits, limits_of
+from numcol.cuda.runtime.launch import Bound, Launch, Limits, limits_of
 from numcol.cuda.twins import block
 from numcol.cuda.twins.gpus import GPUS, Gpu
 from numcol.jit import memory

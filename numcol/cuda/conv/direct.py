@@ -11,9 +11,8 @@ from numcol.cuda.conv.igemm import heuristics, merged_groups
 from numcol.cuda.conv.igemm.launching import total_bytes
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import DirectAxis, DirectForm, DirectHeader, Source, Steps, Strip
-from numcol.cuda.conv.schedule import Schedule, check_short
 from numcol.cuda.conv.split_k import Partials, filled
-from numcol.cuda.runtime.launch import CHUNK, Launch, Limits
+from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Schedule, check_short
 from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View

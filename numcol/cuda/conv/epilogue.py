@@ -5,12 +5,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numcol.core.axes import LoopDim, coalesce
-from numcol.cuda.conv import recompute
-from numcol.cuda.conv.records import BY_VALUE, MOST_ROW_DIMS, STRIDED, VECTOR, Outputs, Storing, Target
-from numcol.cuda.conv.schedule import check_short
-from numcol.cuda.runtime.launch import CHUNK, Launch, Variant
+from numcol.cuda.conv.records import (
+    BY_VALUE,
+    MOST_ROW_DIMS,
+    STRIDED,
+    VECTOR,
+    Outputs,
+    Recomputing,
+    Storing,
+    Target,
+)
+from numcol.cuda.runtime.launch import CHUNK, Launch, Variant, check_short
 from numcol.jit import tables
 from numcol.jit.divisors import divisor
+from numcol.ops.algorithm import encode, indices
+from numcol.ops.conv import algorithm
 from numcol.ops.conv.plan import ConvPlan, Pass
 from numcol.ops.program import RESULT
 
@@ -73,6 +82,13 @@ def target_records(where: Space, arrays: Sequence[int], slot: int, split_step: i
     return records
 
 
+def _recomputing(plan: ConvPlan, dims: Pass) -> tuple[Recomputing, list[int]]:
+    nest = algorithm.one_pass(plan, dims)
+    words: list[int] = []
+    parts = indices(nest.shape[:2]), indices(nest.shape[2:]), nest.arguments
+    return Recomputing(*zip(*[(encode(part, words), len(words)) for part in parts], strict=True)), words
+
+
 Stored = tuple[Storing, list[Any]]
 
 
@@ -92,7 +108,7 @@ def finished(
         BY_VALUE if view.scalar else access_to(where, array, view.dtype.itemsize, view.alignment, lanes)
         for array, view in enumerate(views)
     )
-    form, general = recompute.encoded(plan, dims) if recomputes else (None, [])
+    form, general = _recomputing(plan, dims) if recomputes else (None, [])
     storing = Storing(plan.output_stage, lanes, access, form)
     records = target_records(where, [*range(storing.targets), *more], RESULT, 0, strip)
     records.insert(len(records) - len(more), general)

@@ -10,17 +10,27 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.extending import register_jitable
 
-from numcol.cuda.conv.recompute import convolver
-from numcol.cuda.conv.records import BY_VALUE, TARGET_WORDS, VECTOR, GemmConfig, Outputs, Storing, Target
+from numcol.cuda.conv.records import (
+    BY_VALUE,
+    TARGET_WORDS,
+    VECTOR,
+    GemmConfig,
+    Outputs,
+    Recomputing,
+    Storing,
+    Target,
+)
 from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import no_op, pick, registers, rolled, unrolled
 from numcol.jit import memory, scalars, tables
-from numcol.jit.arithmetic import working
+from numcol.jit.arguments import unpacker
+from numcol.jit.arithmetic import OutputStage, working
 from numcol.jit.divisors import Divisor, divide
-from numcol.jit.primitives import inlined
+from numcol.jit.primitives import inlined, jitable
 from numcol.jit.tables import Table, word
 from numcol.ops.algorithm import address_count
+from numcol.ops.conv import algorithm
 
 read_outputs, read_target = tables.reader(Outputs, Int32), tables.reader(Target)
 _read_divisor = tables.reader(Divisor, Int32)
@@ -123,6 +133,21 @@ def _link(storing: Storing, index: int) -> Callable[..., None]:
     return with_operand
 
 
+def _convolver(form: Recomputing, stage: OutputStage, at: int) -> Callable[[Table, int, int], None]:
+    """The algorithm, for outputs that came out NaN. It counts in 32 bits: a GPU divides longer integers by a
+    call, which would hold up its tensor cores."""
+    body, (column_at, arguments_at, _) = jitable(algorithm.conv_output(stage, rolled)), form.ends
+    of_row, of_column, arguments = (unpacker(kind, Int32) for kind in form.kinds)
+
+    @inlined(form, stage, at)
+    def convolve(table: Table, row: int, column: int) -> None:
+        """`row` counts through the batch and its windows, and `column` through the groups' filters."""
+        index = of_row(table, at, table, row) + of_column(table, at + column_at, table, column)
+        body(index, *arguments(table, at + arguments_at, table, row))
+
+    return convolve
+
+
 class Writer(NamedTuple):
     offsets: Callable[[], list[int]]
     find_row: Callable[[Table, int, int, int, list[int]], None]  # (table, row, group, split, offsets)
@@ -135,7 +160,7 @@ def writer(storing: Storing) -> Writer:
     at, arrays, general_at = storing.first_record, len(storing.access), storing.general_at
     counters = storing.targets_at + arrays * TARGET_WORDS
     find_counters, new_counters = row_finder(at, counters, 2), registers(types.int64, 2)
-    convolve: Any = storing.recompute and convolver(storing.recompute, storing.output_stage, general_at)
+    convolve: Any = storing.recompute and _convolver(storing.recompute, storing.output_stage, general_at)
 
     @inlined(storing)
     def recompute(table: Table, row: int, group: int, column: int) -> None:

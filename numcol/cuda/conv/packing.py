@@ -6,8 +6,7 @@ from typing import NamedTuple
 from numcol.core.axes import LoopDim, coalesce
 from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.records import PACK_WORDS, PackHeader, Source
-from numcol.cuda.conv.schedule import check_short
-from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant
+from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant, check_short
 from numcol.jit import tables
 from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion

@@ -11,7 +11,7 @@ from numba.extending import register_jitable
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.window import MAX_RANK
-from numcol.cuda.conv.recompute import Form
+from numcol.jit.arguments import Group
 from numcol.jit.arithmetic import OutputStage
 from numcol.jit.divisors import Divisor
 from numcol.jit.scalars import Conversion
@@ -96,6 +96,13 @@ class Target(NamedTuple):
 TARGET_WORDS = words_in(Target) + MOST_ROW_DIMS
 
 
+class Recomputing(NamedTuple):
+    """For the algorithm: the kinds of a row's indices, a column's and the arguments, and where each ends."""
+
+    kinds: tuple[Group, ...]
+    ends: tuple[int, ...]
+
+
 class Storing(NamedTuple):
     """How a kernel applies the epilogue and stores, `lanes` neighbouring columns at a time."""
 
@@ -104,7 +111,7 @@ class Storing(NamedTuple):
     access: tuple[str, ...]  # to the result, and to each operand
     # Set where a fast sum can be NaN though the true one is not: the general algorithm then recomputes it.
     # Two more targets give that algorithm's pixel and column, and its records follow.
-    recompute: Form | None = None
+    recompute: Recomputing | None = None
 
     @property
     def first_record(self) -> int:
@@ -141,7 +148,7 @@ class Grid(NamedTuple):
     lap: int  # steps that load weights when a block changes columns; later ones find them resident
 
 
-SIMT, MMA, WGMMA = "simt", "mma", "wgmma"  # op classes, each with its module in `igemm`
+SIMT, MMA, WGMMA = "simt", "mma", "wgmma"  # op classes
 
 
 class Tile(NamedTuple):

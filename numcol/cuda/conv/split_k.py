@@ -7,12 +7,11 @@ from numcol.core.axes import LoopDim, coalesce, contiguous_strides
 from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.epilogue import Space, Stored, access_to, finished, launch, space, target_records
 from numcol.cuda.conv.records import VECTOR, SplitKHeader, Storing
-from numcol.cuda.conv.schedule import aligned, check_short
-from numcol.cuda.runtime.launch import CHUNK, Launch, Limits
+from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, check_short
 from numcol.jit.arithmetic import OutputStage
 from numcol.jit.divisors import divisor
 from numcol.ops.conv.plan import ConvPlan, Pass
-from numcol.ops.program import WORKSPACE
+from numcol.ops.program import WORKSPACE, aligned
 
 _SPLITS_PER_THREAD = 16  # two rounds of the kernel's loads
 

@@ -1,9 +1,10 @@
 """What a planner hands to the GPU or to the simulator: a kernel by name, its grid and its table."""
 
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from numcol.core.tiles import Unsuitable
 from numcol.jit import tables
 
 CHUNK, SECTOR, CACHE_LINE = 16, 32, 128  # bytes: in the widest access, and in the caches' two units
@@ -75,3 +76,21 @@ class Launch(NamedTuple):
     def blocks(self, resident: int) -> int:
         """The grid, for a GPU that holds `resident` blocks at once."""
         return min(self.tiles, resident * self.waves) if self.waves else self.tiles
+
+
+Bound = Callable[[Sequence[int], int], None]  # called with the words of the addresses, and a stream
+
+
+class Schedule(NamedTuple):
+    """Of a convolution."""
+
+    launches: Sequence[Launch]
+    workspace_bytes: int = 0
+    packing: Sequence[Launch] = ()
+    packed_bytes: int = 0
+
+
+def check_short(*numbers: int) -> None:
+    """The fast kernels hold counts, positions and spatial steps in 32 bits."""
+    if any(abs(number) >= INDEX_LIMIT for number in numbers):
+        raise Unsuitable

@@ -7,8 +7,7 @@ from numcol.core.axes import LoopDim, contiguous_strides
 from numcol.core.indexmath import reach
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import Matrix, Side, Source, SpatialDim
-from numcol.cuda.conv.schedule import check_short
-from numcol.cuda.runtime.launch import CHUNK
+from numcol.cuda.runtime.launch import CHUNK, check_short
 from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion
 from numcol.ops.conv.plan import Pass, View

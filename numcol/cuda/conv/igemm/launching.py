@@ -15,8 +15,7 @@ from numcol.cuda.conv.igemm.factors import Factor
 from numcol.cuda.conv.igemm.heuristics import Problem
 from numcol.cuda.conv.igemm.tensor_maps import LOADER_THREADS, MAP_WORDS, TensorMap
 from numcol.cuda.conv.records import LINE, SIMT, SLICE, WGMMA, GemmConfig, Grid, Loading
-from numcol.cuda.conv.schedule import check_short
-from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch
+from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, check_short
 from numcol.jit.divisors import divisor
 from numcol.ops.conv.plan import Pass, View
 

@@ -12,10 +12,9 @@ from numcol.cuda.conv.igemm import heuristics, launching, merged_groups, space_t
 from numcol.cuda.conv.igemm.factors import Factor
 from numcol.cuda.conv.igemm.launching import LEAST_ROOM, total_bytes
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, WGMMA, Source
-from numcol.cuda.conv.schedule import aligned
 from numcol.cuda.runtime.launch import Launch, Limits
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim
-from numcol.ops.program import IMAGE
+from numcol.ops.program import IMAGE, aligned
 
 _MOST_TAPS, _LONGEST_SHIFT = 4, 8  # for row reuse; beyond these, too few stages fit
 _EVEN_FILTERS = 128  # with this many, multiplying a line takes as long as loading it

@@ -5,11 +5,10 @@ the others are under way. The epilogue runs on the sums in registers.
 """
 
 import functools
-import importlib
 from typing import Any
 
 from numcol.cuda.conv.epilogue_device import tile_writer
-from numcol.cuda.conv.igemm import wgmma_device
+from numcol.cuda.conv.igemm import warp_device, wgmma_device
 from numcol.cuda.conv.igemm.loader_device import (
     GRID_WORDS,
     MATRIX_WORDS,
@@ -37,9 +36,9 @@ def build(gemm: GemmConfig, image: Loading, weight: Loading, storing: Storing) -
     new_weight_offsets, new_weight_positions, start_weight, load_weight = loader(
         weight, gemm, True, image_at + matrix_words(image.rank)
     )
-    multiply = importlib.import_module(f"{__package__}.{gemm.op_class}_device").multiplier(gemm)
     write_tile = tile_writer(storing, gemm)
     wait, hopper = vectors.copy_waiter(stages - 2), gemm.op_class == WGMMA
+    multiply = (wgmma_device if hopper else warp_device).multiplier(gemm)
     proxy_fence, drain = (tensor_cores.proxy_fence, wgmma_device.drainer(gemm)) if hopper else (no_op, no_op)
     uniform = tensor_cores.uniform if hopper else i32
     new_totals, new_earlier, period, compensate, conclude = running_sums(

@@ -14,11 +14,10 @@ from numcol.cuda.conv.igemm.launching import LEAST_ROOM, Loaded, total_bytes
 from numcol.cuda.conv.igemm.tensor_maps import TensorMap
 from numcol.cuda.conv.packing import dimensions, spatial_axes
 from numcol.cuda.conv.records import GemmConfig, Loading, Source
-from numcol.cuda.conv.schedule import Schedule, aligned
 from numcol.cuda.conv.split_k import Partials, filled
-from numcol.cuda.runtime.launch import Launch, Limits
+from numcol.cuda.runtime.launch import Launch, Limits, Schedule
 from numcol.ops.conv.plan import ConvPlan, PassDim
-from numcol.ops.program import IMAGE, WEIGHT
+from numcol.ops.program import IMAGE, WEIGHT, aligned
 
 _LANES = 2  # neighbouring columns that tensor cores leave in a thread
 

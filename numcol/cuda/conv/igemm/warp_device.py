@@ -1,21 +1,55 @@
-"""Multiplies a stage with `mma.sync`, for compute capability 8.0 and up. Each warp owns some fragments."""
+"""Multiplies a stage warp by warp: with `mma.sync` (compute capability 8.0 up), or plain multiply-adds."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.igemm.loader_device import element_place
-from numcol.cuda.conv.records import LINE, SLICE, GemmConfig
+from numcol.cuda.conv.records import LINE, SIMT, SLICE, GemmConfig
 from numcol.cuda.primitives import tensor_cores, vectors
 from numcol.cuda.primitives.int32 import Int32, i32
-from numcol.cuda.primitives.loops import registers, unrolled
+from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.primitives.tensor_cores import load_word
+from numcol.cuda.runtime.launch import CHUNK
 from numcol.jit import scalars
 from numcol.jit.primitives import inlined
 
 
+def _simt_multiplier(gemm: GemmConfig) -> Callable[..., None]:
+    """A thread owns the sums that tensor cores would give it, so that all op classes share the epilogue."""
+    dtype, (down, across), warps_down = gemm.accumulator, gemm.tile.fragments, gemm.tile.warps_down
+    depth = gemm.depth
+    each = 1 if gemm.transposed else CHUNK // dtype.itemsize
+    place = element_place(dtype.itemsize, gemm.transposed)
+    load = vectors.accesses(dtype.itemsize, each).load_shared
+    new_row, new_columns = (vectors.unit_registers(dtype.itemsize, each * count) for count in (1, 2 * across))
+    decode, multiply_add = scalars.decoder(dtype, dtype), scalars.multiply_add(dtype)
+
+    @inlined(gemm)
+    def multiply(totals: Any, image: int, weight: int, warp: int, lane: int, left: int) -> None:
+        """`left` is what remains of the depth."""
+        top, first = warp % warps_down * 16 + (lane >> 2), warp // warps_down * across * 8 + (lane & 3) * 2
+        row, columns = new_row(), new_columns()
+        for turn in rolled(ceil_div(min(left, depth), i32(each))):
+            for column in unrolled(i32(across) * 2):
+                own = first + (column >> 1) * 8 + (column & 1)
+                load(columns, column * each, weight + place(own, turn * each))
+            for half in unrolled(i32(down) * 2):
+                load(row, 0, image + place(top + (half >> 1) * warps_down * 16 + (half & 1) * 8, turn * each))
+                for deep in unrolled(each):
+                    pixel = decode(row[deep])
+                    for column in unrolled(i32(across) * 2):
+                        at = ((half >> 1) * across + (column >> 1)) * 4 + (half & 1) * 2 + (column & 1)
+                        totals[at] = multiply_add(pixel, decode(columns[column * each + deep]), totals[at])
+
+    return multiply
+
+
 @functools.cache
 def multiplier(gemm: GemmConfig) -> Callable[..., None]:
+    if gemm.op_class == SIMT:
+        return _simt_multiplier(gemm)
     (down, across), warps_down, transposed = gemm.tile.fragments, gemm.tile.warps_down, gemm.transposed
     itemsize = gemm.factors[0].itemsize
     slices, half, by_words = LINE // SLICE, SLICE // itemsize // 2, transposed and itemsize == 4
