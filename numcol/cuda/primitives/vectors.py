@@ -19,7 +19,7 @@ from numcol.cuda.primitives import shared
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.primitives.loops import Registers, read, registers, write
 from numcol.cuda.runtime.launch import CHUNK
-from numcol.cuda.twins import async_copies, block
+from numcol.cuda.twins import block
 from numcol.jit import casts, memory, scalars
 from numcol.jit.arithmetic import working
 from numcol.jit.memory import Opaque, emit_load_if, emit_store_if, size_of, unit_type
@@ -189,17 +189,17 @@ def copier(size: int) -> Callable[[int, int, bool], None]:
     def copy(place: int, address: int, wanted: bool) -> None:
         """Starts a copy to shared memory, of zeros if it is not wanted."""
         if block.running.capability >= shared.ASYNCHRONOUS:
-            async_copies.start(place, address, size, wanted)
+            block.start_copy(place, address, size, wanted)
         else:
             block.store_shared(place, memory.peek(address, size) if wanted else bytes(size))
 
     return copy
 
 
-commit_copies = shared.statement("cp.async.commit_group;", async_copies.commit_group)
+commit_copies = shared.statement("cp.async.commit_group;", block.commit_copies)
 
 
 @functools.cache
 def copy_waiter(pending: int) -> Callable[[], None]:
     """Waits until at most `pending` of this thread's groups of copies are under way."""
-    return shared.statement(f"cp.async.wait_group {pending};", async_copies.wait_group, pending)
+    return shared.statement(f"cp.async.wait_group {pending};", block.wait_for_copies, pending)

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from numcol.cuda.twins import Fault, require
-from numcol.cuda.twins.shared_memory import SharedMemory
+from numcol.cuda.twins.shared_memory import POISON, SharedMemory
+from numcol.jit import memory
 
 WARP, WARPGROUP = 32, 128
 Capability = tuple[int, int]
@@ -137,3 +138,23 @@ def fence_proxy() -> None:
 def broadcast(value: int) -> int:
     """`shfl.sync.idx`, from a warp's first lane."""
     return int(running.meet(WARP, "shfl.sync", value, lambda values: values[:1] * WARP))
+
+
+def start_copy(at: int, address: int, size: int, wanted: bool) -> None:
+    """`cp.async`, from global memory. What is not `wanted` is not read, and arrives as zeros."""
+    running.needs((8, 0), "cp.async")
+    require(size in (4, 8, 16), "cp.async copies 4, 8 or 16 bytes")
+    running.shared.store(at, POISON * size)
+    running.shared.publish(at, size)
+    running.thread.copy_groups[-1].append((at, memory.peek(address, size) if wanted else bytes(size)))
+
+
+def commit_copies() -> None:
+    running.thread.copy_groups.append([])
+
+
+def wait_for_copies(pending: int) -> None:
+    groups = running.thread.copy_groups
+    while len(groups) - 1 > pending:
+        for at, data in groups.pop(0):
+            store_shared(at, data)

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.jit.epilogue import foreign
+from numcol.jit.epilogue import activations
 
 # The functions of these packages do not change, and Numba knows them by identity.
 _STABLE = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", "_operator"})
-_NOT_THE_USERS = _STABLE | foreign.LIBRARIES
+_NOT_THE_USERS = _STABLE | activations.FOREIGN
 _NUMPY_NUMBERS, _PLAIN_VALUES = (np.number, np.bool_), (int, float, complex, str)
 _MOST_ENTRIES = 1000  # Numba's limit on a tuple
 
@@ -155,7 +155,7 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...])
         used = [key for key in names if key in held and not any(held[key] is seen for seen in outer)]
         attributes = tuple([(key, _take(held[key], f"{name}.{key}", names, outer)) for key in used])
         return Module(attributes, value.__name__.partition(".")[0] in _STABLE)
-    elif complaint := foreign.complaint(value):
+    elif complaint := activations.complaint(value):
         raise Uncapturable(complaint)
     else:
         keywords = {}
