@@ -24,6 +24,7 @@ from numcol.internals import failed_probes, holds
 
 # The module and the class of the CUDA simulator's device arrays. If renamed, they are read as NumPy's.
 SIMULATED_ARRAY = "numba.cuda.simulator.cudadrv.devicearray", "FakeCUDAArray"
+_POOL = "numba.np.ufunc.parallel"
 _MOST_ARGUMENTS = 32  # of a primitive
 
 
@@ -115,9 +116,7 @@ class DiskCache:
         return repr((self.key, context.codegen().magic_tuple()))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        _core("runtime").rtsys.initialize(
-            context
-        )  # all that loading needs; a full refresh takes half a second
+        _core("runtime").rtsys.initialize(context)  # enough to load; a full refresh takes half a second
         if (payload := self.store.read(self._key(context))) is not None:
             with contextlib.suppress(Exception):  # whatever is wrong with an entry, compiling mends it
                 return _core("compiler").CompileResult._rebuild(context, *pickle.loads(payload))
@@ -191,19 +190,15 @@ def thread_counter() -> Callable[[], int]:
     """Returns `numba.get_num_threads` without its two locks. The thread pool must have started."""
 
     def count_agrees() -> bool:
-        return bool(sys.modules["numba.np.ufunc.parallel"]._get_num_threads() == numba.get_num_threads())
+        return bool(sys.modules[_POOL]._get_num_threads() == numba.get_num_threads())
 
-    return (
-        sys.modules["numba.np.ufunc.parallel"]._get_num_threads
-        if holds(count_agrees)
-        else numba.get_num_threads
-    )
+    return sys.modules[_POOL]._get_num_threads if holds(count_agrees) else numba.get_num_threads
 
 
 def finds_tbb() -> bool:
     """Whether Numba can use TBB. A wrong no only keeps a forked child on one thread."""
     with contextlib.suppress(Exception):
-        sys.modules["numba.np.ufunc.parallel"]._check_tbb_version_compatible()
+        sys.modules[_POOL]._check_tbb_version_compatible()
         return bool(importlib.import_module("numba.np.ufunc.tbbpool"))
     return False
 

@@ -15,10 +15,10 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import lower_builtin
 
 from numcol.jit import memory, scalars, tables
-from numcol.jit.primitives import I32, I64, Value, declare, primitive
+from numcol.jit.primitives import I32, I64, Value, declare, lower_type, primitive
 from numcol.jit.scalars import Conversion, Number
 from numcol.jit.tables import Table
 
@@ -58,7 +58,7 @@ class View:
 
     def __setitem__(self, index: Any, number: Number) -> None:
         element, kind = self.conversion[:2]
-        memory.poke(self[index, ...].address, scalars.encoder(kind, element)(number))
+        memory.poke(self[index, ...].address, scalars.elements_of([number], kind, element).tobytes())
 
 
 class _ViewType(types.Type):
@@ -67,9 +67,7 @@ class _ViewType(types.Type):
         super().__init__("_".join(map(str, ("numcol_view", *conversion, rank))))
 
 
-register_model(_ViewType)(
-    lambda manager, view: models.PrimitiveModel(manager, view, ir.ArrayType(I64, 1 + view.rank))
-)
+lower_type(_ViewType, lambda view: ir.ArrayType(I64, 1 + view.rank))
 
 
 def _leaves(kind: Any) -> list[Any]:
@@ -142,9 +140,8 @@ def _rebuild(kind: Any, words: Iterator[int], addresses: Table, flat: int) -> An
     if isinstance(kind, Group):
         return tuple.__new__(kind.container, [_rebuild(part, words, addresses, flat) for part in kind.kinds])
     if isinstance(kind, Conversion):
-        return scalars.decoder(*kind)(
-            memory.units(kind.source.itemsize).from_table([next(words), next(words)], 0)
-        )
+        unit = memory.units(kind.source.itemsize).from_table([next(words), next(words)], 0)
+        return scalars.decoder(*kind)(unit)
     if not isinstance(kind, Stored):
         return next(words) if kind is int else flat // next(words) % next(words)
     if kind.rank is None:
@@ -216,10 +213,8 @@ declare(elements_at, _type_elements)
 
 @lower_builtin(elements_at, types.BaseTuple, types.Any)
 def _elements(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> Value:
-    (views, index), found = (
-        signature.args,
-        cgutils.unpack_tuple(builder, arguments[0], len(signature.args[0])),
-    )
+    views, index = signature.args
+    found = cgutils.unpack_tuple(builder, arguments[0], len(views))
     for at, view in enumerate(views):
         if isinstance(view, _ViewType):
             found[at] = _get(context, builder, view.number(view, index), [found[at], arguments[1]])

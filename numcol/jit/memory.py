@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import models, register_model
 
 from numcol.jit import tables
 from numcol.jit.primitives import (
@@ -20,7 +18,9 @@ from numcol.jit.primitives import (
     I64,
     Value,
     assembly,
+    lower_type,
     on_gpu,
+    operand_list,
     pack,
     primitive,
     resize,
@@ -67,7 +67,7 @@ class Opaque(types.Type):
         super().__init__(f"numcol({kind})")
 
 
-register_model(Opaque)(lambda manager, opaque: models.PrimitiveModel(manager, opaque, opaque.kind))
+lower_type(Opaque, lambda opaque: opaque.kind)
 
 
 def unit_type(size: int) -> Any:
@@ -121,34 +121,19 @@ def emit_load_if(builder: Any, address: Value, size: int, wanted: Value, otherwi
     suffix, count, register, letter = _ptx_operands(size)
     kind = ir.VectorType(ir.IntType(min(32, 8 * size)), count)
     before = unpack(builder, kind(None) if otherwise is None else builder.bitcast(otherwise, kind))
-    names = ", ".join(f"${index}" for index in range(count))
-    text = (
-        f"{{.reg .pred p; setp.ne.u32 p, ${count + 1}, 0; @p ld.global.nc.{suffix} {{{names}}}, [${count}];}}"
-    )
+    load = f"@p ld.global.nc.{suffix} {operand_list(0, count)}, [${count}];"
+    text = f"{{.reg .pred p; setp.ne.u32 p, ${count + 1}, 0; {load}}}"
     constraints = f"={letter}," * count + "l,r" + "".join(f",{index}" for index in range(count))
     operands = address, builder.zext(wanted, I32), *(resize(builder, old, register.width) for old in before)
-    result = register if count == 1 else ir.LiteralStructType([register] * count)
-    value = assembly(builder, text, constraints, result, *operands, pure=True)
-    return pack(
-        builder,
-        [resize(builder, value, kind.element.width)] if count == 1 else cgutils.unpack_tuple(builder, value),
-    )
+    values = assembly(builder, text, constraints, [register] * count, *operands, pure=True)
+    return pack(builder, [resize(builder, value, kind.element.width) for value in values])
 
 
 def emit_store_if(builder: Any, address: Value, piece: Value, wanted: Value) -> None:
     suffix, count, register, letter = _ptx_operands(size_of(piece.type))
-    names = ", ".join(f"${2 + index}" for index in range(count))
-    text = f"{{.reg .pred p; setp.ne.u32 p, $1, 0; @p st.global.{suffix} [$0], {{{names}}};}}"
+    text = f"{{.reg .pred p; setp.ne.u32 p, $1, 0; @p st.global.{suffix} [$0], {operand_list(2, count)};}}"
     values = [resize(builder, value, register.width) for value in unpack(builder, piece)]
-    assembly(
-        builder,
-        text,
-        "l,r" + f",{letter}" * count,
-        ir.VoidType(),
-        address,
-        builder.zext(wanted, I32),
-        *values,
-    )
+    assembly(builder, text, "l,r" + f",{letter}" * count, [], address, builder.zext(wanted, I32), *values)
 
 
 def emit_from_table(builder: Any, table: Value, at: Value, size: int) -> Value:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import lower_builtin, register_jitable
+from numba.extending import lower_builtin, models, register_jitable, register_model
 
 from numcol.internals.numba import declare_type
 
@@ -26,10 +26,13 @@ def declare(function: Any, typer: Callable[..., Any]) -> None:
     declare_type(function, lambda *args: (found := typer(*args)) and found[0](*found[1:]))
 
 
-def primitive(typer: Callable[..., Any], emit: Callable[..., Value]) -> Callable[[Function], Function]:
+def primitive(
+    typer: Callable[..., Any], emit: Callable[..., Value], *only: Any
+) -> Callable[[Function], Function]:
     """Has Numba compile the decorated function, the Python twin, as `emit(builder, *arguments)`.
 
-    The code lands in the caller, so it adds no symbol that two cached kernels could disagree on.
+    The code lands in the caller, so it adds no symbol that two cached kernels could disagree on. An operator
+    is defined `only` for some types of arguments.
     """
 
     def register(twin: Function) -> Function:
@@ -38,10 +41,14 @@ def primitive(typer: Callable[..., Any], emit: Callable[..., Value]) -> Callable
             return context.get_dummy_value() if sig.return_type == types.none else result
 
         declare(twin, typer)
-        lower_builtin(twin, types.VarArg(types.Any))(lower)
+        lower_builtin(twin, *only or [types.VarArg(types.Any)])(lower)
         return twin
 
     return register
+
+
+def lower_type(numba_class: type, llvm_type: Callable[[Any], Any]) -> None:
+    register_model(numba_class)(lambda manager, kind: models.PrimitiveModel(manager, kind, llvm_type(kind)))
 
 
 def compiled_only(typer: Callable[..., Any], emit: Callable[..., Value]) -> Callable[..., Any]:
@@ -102,8 +109,22 @@ def call(builder: Any, name: str, result: Any, *args: Value) -> Value:
 def assembly(
     builder: Any, text: str, constraints: str, result: Any, *args: Value, pure: bool = False
 ) -> Value:
+    """`result` is a type, or a list of any number of them, for which it returns a list."""
+    if isinstance(result, list):
+        joint = ir.LiteralStructType(result) if result[1:] else result[0] if result else ir.VoidType()
+        value = assembly(builder, text, constraints, joint, *args, pure=pure)
+        return cgutils.unpack_tuple(builder, value) if result[1:] else [value] * len(result)
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.asm(kind, text, constraints, args, side_effect=not pure)
+
+
+def operand_list(first: int, count: int) -> str:
+    """PTX's vector of consecutive operands."""
+    return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
+
+
+def has_bit(builder: Any, mask: Value, bit: int) -> Value:
+    return builder.icmp_unsigned("!=", builder.and_(mask, I32(1 << bit)), I32(0))
 
 
 class _Reference(ir.MDValue):

@@ -4,7 +4,7 @@ A *unit* is an element's bits, which decode to a *number*. That is a scalar of N
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numba
@@ -127,13 +127,11 @@ def decoder(
 
 
 def emit_encode(builder: Any, number: Value, source: np.dtype, dtype: np.dtype) -> Value:
+    """From a number to an element: floats round once, and integers saturate."""
     vector = _to_vector(builder, number)
-    parts = unpack(
-        builder, casts.encode(builder, vector, dtypes.real_part(source), None, dtypes.real_part(dtype))
-    )
-    return builder.bitcast(
-        pack(builder, [*parts, parts[0].type(0)][: _parts(dtype)]), unit_type(dtype.itemsize)
-    )
+    bits = casts.encode(builder, vector, dtypes.real_part(source), None, dtypes.real_part(dtype))
+    parts = [*unpack(builder, bits), bits.type.element(0)]
+    return builder.bitcast(pack(builder, parts[: _parts(dtype)]), unit_type(dtype.itemsize))
 
 
 def elements_of(numbers: list[Number], source: np.dtype, dtype: np.dtype) -> np.ndarray:
@@ -144,20 +142,6 @@ def elements_of(numbers: list[Number], source: np.dtype, dtype: np.dtype) -> np.
         parts = np.array(numbers, source).view(dtypes.real_part(source))
         encoded = casts.encoded(parts, None, dtypes.real_part(dtype))
     return encoded.view(dtype) if dtypes.is_complex(source) else encoded.astype(dtype)
-
-
-@functools.cache
-def encoder(source: np.dtype, dtype: np.dtype) -> Callable[[Number], Unit]:
-    """The primitive from a number to an element: floats round once, and integers saturate."""
-
-    @primitive(
-        typed(Opaque(unit_type(dtype.itemsize)), numba.from_dtype(source)),
-        lambda builder, number: emit_encode(builder, number, source, dtype),
-    )
-    def encode(number: Number) -> Unit:
-        return elements_of([number], source, dtype).tobytes()
-
-    return encode
 
 
 def _emit_fused(builder: Any, first: Value, second: Value, total: Value) -> Value:
@@ -201,16 +185,12 @@ def adder(dtype: np.dtype) -> Callable[[Number, Number], Number]:
     return add
 
 
-def factor_conversions(product: Product) -> list[Conversion]:
-    """For the image and for the weight."""
+def factor_conversions(product: Product, targets: Sequence[np.dtype] = ()) -> list[Conversion]:
+    """For the image and for the weight, by default to the accumulator's dtype."""
     return [
-        Conversion(getattr(product, name), product.accumulator, product.rounding, product.conjugated == name)
-        for name in ("image", "weight")
+        Conversion(getattr(product, name), target, product.rounding, product.conjugated == name)
+        for name, target in zip(("image", "weight"), targets or [product.accumulator] * 2, strict=True)
     ]
-
-
-def factor_decoders(product: Product) -> list[Callable[[Unit], Number]]:
-    return [decoder(*conversion) for conversion in factor_conversions(product)]
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from numcol.jit.primitives import (
     I64,
     Value,
     constant,
+    has_bit,
     inlined,
     on_gpu,
     pack,
@@ -62,10 +63,8 @@ def sums(
     def each_pixel(builder: Any, address: Value, step: Value, mask: Value) -> Any:
         own = address
         for pixel in range(pixels):
-            if mask.type == I32:
-                yield pixel, own, builder.icmp_unsigned("!=", builder.and_(mask, I32(1 << pixel)), I32(0))
-            else:
-                yield pixel, own, builder.extract_value(mask, pixel)
+            wanted = has_bit(builder, mask, pixel) if mask.type == I32 else builder.extract_value(mask, pixel)
+            yield pixel, own, wanted
             short = step.type == I32
             own = emit_stepped(builder, address, step, I32(pixel + 1)) if short else builder.add(own, step)
 

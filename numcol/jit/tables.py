@@ -10,9 +10,10 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, get_type_hint
 
 from llvmlite import ir
 from numba import types
+from numba.extending import register_jitable
 
 from numcol.internals.numba import data_model
-from numcol.jit.primitives import I32, I64, Value, on_gpu, primitive, typed
+from numcol.jit.primitives import I32, I64, Value, multiply_high, on_gpu, primitive, typed
 
 Table = Any
 Long: TypeAlias = Annotated[int, "64 bits wide in every kernel"]
@@ -86,13 +87,14 @@ def reader(record: type[Record], integer: Any = types.int64) -> Callable[[Table,
 
     def numba_type(kind: Any) -> Any:
         if hasattr(kind, "_fields"):
-            return types.BaseTuple.from_types(
-                [*map(numba_type, get_type_hints(kind, include_extras=True).values())], kind
-            )
+            fields = get_type_hints(kind, include_extras=True).values()
+            return types.BaseTuple.from_types([*map(numba_type, fields)], kind)
         return integer if kind is int else types.int64
 
+    whole, count = numba_type(record), words_in(record)
+
     def emit(builder: Any, table: Value, at: Value) -> Value:
-        offsets = iter(range(words_in(record)))
+        offsets = iter(range(count))
 
         def build(kind: Any) -> Value:
             lowered = data_model(kind).get_value_type()
@@ -103,19 +105,53 @@ def reader(record: type[Record], integer: Any = types.int64) -> Callable[[Table,
                 value = builder.insert_value(value, build(field), index)
             return value
 
-        return build(numba_type(record))
+        return build(whole)
 
-    def shape(kind: Any) -> Any:
-        return (kind, [*map(shape, get_type_hints(kind).values())]) if hasattr(kind, "_fields") else None
+    def rebuild(kind: Any, words: Iterator[int]) -> Any:
+        if isinstance(kind, types.BaseTuple):
+            return kind.instance_class(*[rebuild(field, words) for field in kind])
+        return next(words)
 
-    def rebuild(form: Any, words: Iterator[int]) -> Any:
-        return next(words) if form is None else form[0](*[rebuild(field, words) for field in form[1]])
+    record_of = functools.lru_cache(_RECORDS_KEPT)(lambda *words: rebuild(whole, iter(words)))
 
-    form, count = shape(record), words_in(record)
-    record_of = functools.lru_cache(_RECORDS_KEPT)(lambda *words: rebuild(form, iter(words)))
-
-    @primitive(typed(numba_type(record), types.int64, types.int64), emit)
+    @primitive(typed(whole, types.int64, types.int64), emit)
     def read(table: Table, at: int) -> Any:
         return record_of(*table[at : at + count])
 
     return read
+
+
+class Divisor(NamedTuple):
+    """Divides by a multiplication and a shift (Granlund and Montgomery, 1994)."""
+
+    value: int
+    multiplier: int
+    shift: int
+
+
+def divisor(value: int) -> Divisor:
+    shift = (value - 1).bit_length()
+    return Divisor(value, (1 << 32) * ((1 << shift) - value) // value + 1, shift)
+
+
+@register_jitable
+def divide(number: int, by: Divisor) -> tuple[int, int]:
+    """divmod(number, by.value), for a number from 0 to 2**31 - 1."""
+    quotient = (multiply_high(number, by.multiplier) + number) >> by.shift
+    return quotient, number - quotient * by.value
+
+
+class TableDim(NamedTuple):
+    """A `LoopDim` as a kernel finds it in its table."""
+
+    place: Divisor  # its place value in a flat index: the product of the extents inside it
+    extent: Divisor
+
+
+def table_dim(place: int, extent: int) -> TableDim:
+    return TableDim(divisor(place), divisor(extent))
+
+
+@register_jitable
+def coordinate(index: int, dim: TableDim) -> int:
+    return divide(divide(index, dim.place)[0], dim.extent)[1]

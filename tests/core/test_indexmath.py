@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from numcol.core import indexmath
-from numcol.jit import divisors
+from numcol.jit import tables
 
 
 @pytest.fixture(params=["python", "njit"])
@@ -49,7 +49,7 @@ def test_borders_agree_with_numpy_both_ways(run, mode):
 
 
 def test_fast_division_is_exact_below_two_to_the_31(run, rng):
-    divide = run(divisors.divide)
+    divide = run(tables.divide)
     for value in [1, 2, 3, 7, 2**16, 2**30 + 1, 2**31 - 1, *rng.integers(1, 2**31, 50).tolist()]:
         last = (2**31 - 1) // value * value
         for number in [
@@ -61,4 +61,4 @@ def test_fast_division_is_exact_below_two_to_the_31(run, rng):
             2**31 - 1,
             *rng.integers(2**31, size=20).tolist(),
         ]:
-            assert divide(number, divisors.divisor(value)) == divmod(number, value)
+            assert divide(number, tables.divisor(value)) == divmod(number, value)

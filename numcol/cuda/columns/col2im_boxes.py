@@ -16,8 +16,7 @@ from numcol.cuda.columns.col2im_gather import next_tap_step
 from numcol.cuda.columns.widening import PLAIN_AXES, SINGLE
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
-from numcol.jit.divisors import Divisor, TableDim, divisor
-from numcol.jit.tables import Long
+from numcol.jit.tables import Divisor, Long, TableDim, divisor
 from numcol.ops.columns.plan import Axis, Plan
 
 MOST_THREADS = 256

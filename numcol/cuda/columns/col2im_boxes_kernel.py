@@ -19,10 +19,9 @@ from numcol.cuda.primitives import dependent_launch, loops, masks, shared
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import tables
-from numcol.jit.divisors import TableDim, coordinate
 from numcol.jit.primitives import specialised
 from numcol.jit.sums import Totals, sums
-from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, word
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, TableDim, coordinate, word
 
 _read_header, _read_axis = tables.reader(Header, Int32), tables.reader(BoxAxis, Int32)
 _read_member, _MEMBER_WORDS = tables.reader(Member, Int32), tables.words_in(Member)

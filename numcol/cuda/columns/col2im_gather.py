@@ -13,8 +13,7 @@ from numcol.cuda.columns.thread_map import Candidate, Work
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.runtime.launch import CACHE_LINE, INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
-from numcol.jit.divisors import Divisor, TableDim, divisor, table_dim
-from numcol.jit.tables import Long
+from numcol.jit.tables import Divisor, Long, TableDim, divisor, table_dim
 from numcol.ops.columns.plan import Axis, Plan
 
 MOST_TAPS = 8  # along the last axis, whose loads are in flight together

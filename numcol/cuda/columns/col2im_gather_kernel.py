@@ -17,10 +17,20 @@ from numcol.cuda.primitives import dependent_launch, masks
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.toolchain import cuda, jit
-from numcol.jit.divisors import coordinate, divide
 from numcol.jit.primitives import inlined
 from numcol.jit.sums import Totals, sums
-from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, reader, word, words_in
+from numcol.jit.tables import (
+    FIRST_RECORD,
+    SOURCE,
+    TARGET,
+    WEIGHTS,
+    Table,
+    coordinate,
+    divide,
+    reader,
+    word,
+    words_in,
+)
 
 _read_header, _read_plain = reader(Header, Int32), reader(PlainAxis, Int32)
 _read_axis = reader(SpatialAxis, Int32)
@@ -87,8 +97,8 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
 @functools.cache
 def build(shape: Shape) -> Any:
     rank, batch, unit = len(shape.windows), shape.batch, shape.parts * shape.reduction.result.itemsize
-    within, flags_type = masks.flags_within(batch)
-    start, add, finish, store, _ = sums(shape.reduction, batch, shape.parts, flags_type, Int32)
+    within = masks.mask_within(batch, as_flags=True)
+    start, add, finish, store, _ = sums(shape.reduction, batch, shape.parts, masks.flags_type(batch), Int32)
     new_numbers, rotates = registers(Int32, rank + 1), shape.rotates
     most = ceil_div(shape.windows[-1][0], indexmath.lattice(*shape.windows[-1][1:]).period)
 

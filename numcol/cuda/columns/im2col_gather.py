@@ -17,7 +17,7 @@ from numcol.cuda.columns.thread_map import Candidate, Iterations, Work
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
-from numcol.jit.divisors import Divisor, divisor
+from numcol.jit.tables import Divisor, divisor
 from numcol.ops.columns.plan import Axis, Plan
 
 WORD_BYTES = 4  # the least that a thread stores; with more, a warp's loads would touch more cache lines

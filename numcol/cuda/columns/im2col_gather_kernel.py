@@ -20,9 +20,8 @@ from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.launch import INDEX_LIMIT
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import memory
-from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
-from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, reader, word, words_in
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, divide, reader, word, words_in
 
 _read_header, _read_field = reader(Header, Int32), reader(Field, Int32)
 _read_term, _TERM_WORDS = reader(Term, Int32), words_in(Term)

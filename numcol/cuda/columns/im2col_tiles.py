@@ -18,7 +18,7 @@ from numcol.cuda.columns.widening import SINGLE
 from numcol.cuda.primitives.shared import ROW_BYTES
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
-from numcol.jit.divisors import Divisor, TableDim, divisor, table_dim
+from numcol.jit.tables import Divisor, TableDim, divisor, table_dim
 from numcol.ops.columns.plan import Plan, image_order, merge_channels
 
 MOST_THREADS = 512

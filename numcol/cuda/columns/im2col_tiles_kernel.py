@@ -28,9 +28,8 @@ from numcol.cuda.primitives.shared import ROW_BYTES, load_row, store_row
 from numcol.cuda.runtime.launch import INDEX_LIMIT
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import memory
-from numcol.jit.divisors import coordinate, divide
 from numcol.jit.primitives import specialised
-from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, reader, word, words_in
+from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, coordinate, divide, reader, word, words_in
 
 _read_header, _read_split = reader(Header, Int32), reader(Split, Int32)
 _read_staged, _read_written = reader(StagedAxis, Int32), reader(WrittenAxis, Int32)

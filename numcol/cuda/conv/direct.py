@@ -13,8 +13,8 @@ from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import DirectAxis, DirectForm, DirectHeader, Source, Steps, Strip
 from numcol.cuda.conv.split_k import Partials, filled
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Schedule, check_short
-from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion
+from numcol.jit.tables import divisor
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
 from numcol.ops.program import IMAGE, PACKED, WEIGHT
 

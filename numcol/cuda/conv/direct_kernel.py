@@ -19,9 +19,8 @@ from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import scalars
 from numcol.jit.arithmetic import Product
-from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
-from numcol.jit.tables import Table, reader, words_in
+from numcol.jit.tables import Table, divide, reader, words_in
 
 _read_direct, _read_axis = reader(DirectHeader, Int32), reader(DirectAxis, Int32)
 _AXIS_WORDS = words_in(DirectAxis)
@@ -46,7 +45,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
         vectors.number_registers(dtype, count) for count in (pixel_lanes * places, lanes * taps)
     )
     new_vector = vectors.number_registers(dtype, lanes)
-    decode_pixel, decode_weight = scalars.factor_decoders(product)
+    decode_pixel, decode_weight = (scalars.decoder(*each) for each in scalars.factor_conversions(product))
     multiply_add = scalars.multiply_add(dtype)
     new_corner, new_flags = registers(Int32, rank), registers(types.boolean, places)
     constant = border == CONSTANT

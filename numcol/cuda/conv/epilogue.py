@@ -17,7 +17,7 @@ from numcol.cuda.conv.records import (
 )
 from numcol.cuda.runtime.launch import CHUNK, Launch, Variant, check_short
 from numcol.jit import tables
-from numcol.jit.divisors import divisor
+from numcol.jit.tables import divisor
 from numcol.ops.algorithm import encode, indices
 from numcol.ops.conv import algorithm
 from numcol.ops.conv.plan import ConvPlan, Pass

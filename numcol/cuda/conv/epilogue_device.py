@@ -26,9 +26,8 @@ from numcol.cuda.primitives.loops import no_op, pick, registers, rolled, unrolle
 from numcol.jit import memory, scalars, tables
 from numcol.jit.arguments import unpacker
 from numcol.jit.arithmetic import OutputStage, working
-from numcol.jit.divisors import Divisor, divide
 from numcol.jit.primitives import inlined, jitable
-from numcol.jit.tables import Table, word
+from numcol.jit.tables import Divisor, Table, divide, word
 from numcol.ops.algorithm import address_count
 from numcol.ops.conv import algorithm
 

@@ -8,8 +8,8 @@ from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.records import PACK_WORDS, PackHeader, Source
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Variant, check_short
 from numcol.jit import tables
-from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion
+from numcol.jit.tables import divisor
 from numcol.ops.conv.plan import Pass, View
 from numcol.ops.program import FIRST_OPERAND, WEIGHT
 

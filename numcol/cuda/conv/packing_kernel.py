@@ -14,9 +14,8 @@ from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.loops import rolled, unrolled
 from numcol.cuda.runtime.launch import CHUNK
 from numcol.cuda.runtime.toolchain import cuda, jit
-from numcol.jit.divisors import Divisor, divide
 from numcol.jit.scalars import Conversion
-from numcol.jit.tables import Table, reader, word, words_in
+from numcol.jit.tables import Divisor, Table, divide, reader, word, words_in
 from numcol.ops.program import FIRST_OPERAND
 
 _read_job, _read_dim = reader(PackHeader, Int32), reader(BlockDiagonalDim, Int32)

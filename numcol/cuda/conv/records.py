@@ -13,9 +13,8 @@ from numcol.core.indexmath import ceil_div
 from numcol.core.window import MAX_RANK
 from numcol.jit.arguments import Group
 from numcol.jit.arithmetic import OutputStage
-from numcol.jit.divisors import Divisor
 from numcol.jit.scalars import Conversion
-from numcol.jit.tables import Long, Table, word, words_in
+from numcol.jit.tables import Divisor, Long, Table, word, words_in
 from numcol.ops.algorithm import address_count
 
 LINE = 128  # bytes in a line of a tile in shared memory

@@ -9,7 +9,7 @@ from numcol.cuda.conv.epilogue import Space, Stored, access_to, finished, launch
 from numcol.cuda.conv.records import VECTOR, SplitKHeader, Storing
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, check_short
 from numcol.jit.arithmetic import OutputStage
-from numcol.jit.divisors import divisor
+from numcol.jit.tables import divisor
 from numcol.ops.conv.plan import ConvPlan, Pass
 from numcol.ops.program import WORKSPACE, aligned
 

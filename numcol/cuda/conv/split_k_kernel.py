@@ -16,8 +16,7 @@ from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import scalars
-from numcol.jit.divisors import divide
-from numcol.jit.tables import Table, reader, word, words_in
+from numcol.jit.tables import Table, divide, reader, word, words_in
 from numcol.ops.program import WORKSPACE
 
 _read_header = reader(SplitKHeader, Int32)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from numba import types
-from numba.extending import lower_builtin, lower_cast, models, register_model
+from numba.extending import lower_cast
 
 from numcol.jit.memory import emit_stepped
-from numcol.jit.primitives import I32, Value, declare, primitive, resize, typed
+from numcol.jit.primitives import I32, Value, lower_type, primitive, resize, typed
 
 
 class Int32Type(types.Type):
@@ -22,7 +22,7 @@ class Int32Type(types.Type):
 
 
 Int32 = Int32Type("numcol_int32")
-register_model(Int32Type)(lambda manager, kind: models.PrimitiveModel(manager, kind, I32))
+lower_type(Int32Type, lambda kind: I32)
 
 
 def _common(*kinds: Any) -> Any:
@@ -80,19 +80,15 @@ def _define(function: Any, emit: Callable[..., Value], operands: int = 2, result
         common = _common(*kinds) if len(kinds) == operands else None
         return common and (result or common, *[common] * operands)
 
-    declare(function, typer)
-    lower_builtin(function, *[Int32Type] * operands)(lambda context, builder, sig, args: emit(builder, *args))
+    primitive(typer, emit, *[Int32Type] * operands)(function)
 
 
 for _name, _emit in {
-    "add": _instruction("add"),
-    "sub": _instruction("sub"),
-    "mul": _instruction("mul"),
+    **{name: _instruction(name) for name in ("add", "sub", "mul", "xor")},
     "floordiv": _floor_divide,
     "mod": lambda builder, a, b: builder.sub(a, builder.mul(_floor_divide(builder, a, b), b)),
     "and": _instruction("and_"),
     "or": _instruction("or_"),
-    "xor": _instruction("xor"),
     "lshift": _instruction("shl"),
     "rshift": _instruction("lshr"),  # only what is not negative, or is unsigned, gets shifted
 }.items():

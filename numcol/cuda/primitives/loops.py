@@ -11,12 +11,22 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import lower_builtin
 
 from numcol.cuda.primitives.int32 import Int32
 from numcol.internals.numba import data_model
 from numcol.jit.memory import Opaque
-from numcol.jit.primitives import I32, Value, declare, hint_loop, inlined, pack, primitive, typed, unpack
+from numcol.jit.primitives import (
+    I32,
+    Value,
+    hint_loop,
+    inlined,
+    lower_type,
+    pack,
+    primitive,
+    typed,
+    unpack,
+)
 
 
 class _Counter(types.SimpleIteratorType):
@@ -25,8 +35,7 @@ class _Counter(types.SimpleIteratorType):
         super().__init__(f"numcol_counter({hint})", Int32)
 
 
-_COUNTER = ir.LiteralStructType([I32.as_pointer(), I32])
-register_model(_Counter)(lambda manager, kind: models.PrimitiveModel(manager, kind, _COUNTER))
+lower_type(_Counter, lambda kind: ir.LiteralStructType([I32.as_pointer(), I32]))
 
 
 def _emit_counter(builder: Any, count: Value) -> Value:
@@ -81,13 +90,7 @@ class Registers(types.Type):
         super().__init__(f"numcol_registers({element})")
 
 
-def _lowered(kind: Any) -> Any:
-    return data_model(kind).get_value_type()
-
-
-register_model(Registers)(
-    lambda manager, kind: models.PrimitiveModel(manager, kind, _lowered(kind.element).as_pointer())
-)
+lower_type(Registers, lambda kind: data_model(kind.element).get_value_type().as_pointer())
 
 
 @functools.lru_cache(maxsize=None, typed=True)
@@ -95,7 +98,7 @@ def registers(element: Any, count: int, zero: Any = 0) -> Callable[[], list[Any]
     """The primitive that makes an array of zeros. It lasts as long as the function that calls this."""
 
     def emit(builder: Any) -> Value:
-        kind = _lowered(element)
+        kind = data_model(element).get_value_type()
         array = builder.gep(cgutils.alloca_once(builder, ir.ArrayType(kind, max(count, 1))), [I32(0), I32(0)])
         write(builder, array, I32(0), [kind(None)] * count)
         return array
@@ -118,34 +121,22 @@ def write(builder: Any, array: Value, at: Value, values: list[Value]) -> None:
         builder.store(value, builder.gep(first, [I32(index)], inbounds=True))
 
 
-declare(
-    operator.getitem,
-    lambda array, at: (isinstance(array, Registers) and (array.element, array, Int32)) or None,
-)
-declare(
-    operator.setitem,
-    lambda array, at, value: (
-        (isinstance(array, Registers) and (types.none, array, Int32, array.element)) or None
-    ),
-)
-
-
-@lower_builtin(operator.getitem, Registers, Int32)
-def _get(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> Value:
-    return read(builder, arguments[0], arguments[1], 1)[0]
-
-
-@lower_builtin(operator.setitem, Registers, Int32, types.Any)
-def _set(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> Value:
-    write(builder, arguments[0], arguments[1], arguments[2:])
-    return context.get_dummy_value()
+primitive(
+    lambda array, at: (array.element, array, Int32) if isinstance(array, Registers) else None,
+    lambda builder, array, at: read(builder, array, at, 1)[0],
+    Registers, Int32,
+)(operator.getitem)  # fmt: skip
+primitive(
+    lambda array, *_: (types.none, array, Int32, array.element) if isinstance(array, Registers) else None,
+    lambda builder, array, at, value: write(builder, array, at, [value]),
+    Registers, Int32, types.Any,
+)(operator.setitem)  # fmt: skip
 
 
 def _emit_pick(builder: Any, arrays: Value, at: Value) -> Value:
     values = [read(builder, array, at, 1)[0] for array in cgutils.unpack_tuple(builder, arrays)]
-    if isinstance(arrays.type, ir.ArrayType):
-        return cgutils.pack_array(builder, values)
-    return cgutils.make_anonymous_struct(builder, values)
+    join = cgutils.pack_array if isinstance(arrays.type, ir.ArrayType) else cgutils.make_anonymous_struct
+    return join(builder, values)
 
 
 @primitive(

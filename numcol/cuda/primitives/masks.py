@@ -12,39 +12,25 @@ from numcol.jit.memory import Opaque
 from numcol.jit.primitives import I32, Value, primitive, typed
 
 
-def _each_within(builder: Any, start: Value, step: Value, stop: Value, count: int) -> list[Value]:
-    return [
-        builder.icmp_unsigned("<", builder.add(start, builder.mul(step, I32(i))), stop) for i in range(count)
-    ]
+def flags_type(count: int) -> Any:
+    return Opaque(ir.ArrayType(ir.IntType(1), count))
 
 
 @functools.cache
-def mask_within(count: int) -> Callable[[int, int, int], int]:
-    """Its primitive sets bit i if 0 <= start + i * step < stop, for `count` bits."""
+def mask_within(count: int, as_flags: bool = False) -> Callable[[int, int, int], int]:
+    """Its primitive sets bit i if 0 <= start + i * step < stop. `as_flags`, each stays in a predicate."""
 
     def emit(builder: Any, start: Value, step: Value, stop: Value) -> Value:
-        mask = I32(0)
-        for bit, inside in enumerate(_each_within(builder, start, step, stop, count)):
+        indices = (builder.add(start, builder.mul(step, I32(bit))) for bit in range(count))
+        flags, mask = [builder.icmp_unsigned("<", index, stop) for index in indices], I32(0)
+        if as_flags:
+            return cgutils.pack_array(builder, flags)
+        for bit, inside in enumerate(flags):
             mask = builder.or_(mask, builder.select(inside, I32(1 << bit), I32(0)))
         return mask
 
-    @primitive(typed(Int32, Int32, Int32, Int32), emit)
+    @primitive(typed(flags_type(count) if as_flags else Int32, Int32, Int32, Int32), emit)
     def within(start: int, step: int, stop: int) -> int:
         return sum(1 << bit for bit in range(count) if 0 <= start + bit * step < stop)
 
     return within
-
-
-@functools.cache
-def flags_within(count: int) -> tuple[Callable[[int, int, int], int], Any]:
-    """As `mask_within`, but each bit stays in a predicate of its own; and the type of those."""
-    flags = Opaque(ir.ArrayType(ir.IntType(1), count))
-
-    def emit(builder: Any, start: Value, step: Value, stop: Value) -> Value:
-        return cgutils.pack_array(builder, _each_within(builder, start, step, stop, count))
-
-    @primitive(typed(flags, Int32, Int32, Int32), emit)
-    def within(start: int, step: int, stop: int) -> int:
-        return mask_within(count)(start, step, stop)
-
-    return within, flags

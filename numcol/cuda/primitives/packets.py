@@ -15,7 +15,19 @@ from numcol.cuda.primitives.shared import emit_load_shared, emit_store_shared
 from numcol.cuda.twins.block import load_shared, store_shared
 from numcol.jit import memory
 from numcol.jit.memory import Opaque, emit_store, unit_type
-from numcol.jit.primitives import I32, I64, Value, assembly, pack, primitive, shuffle, typed, unpack
+from numcol.jit.primitives import (
+    I32,
+    I64,
+    Value,
+    assembly,
+    has_bit,
+    operand_list,
+    pack,
+    primitive,
+    shuffle,
+    typed,
+    unpack,
+)
 
 
 @functools.cache
@@ -48,9 +60,7 @@ class Packets(NamedTuple):
     repeat: Callable[[memory.Unit], Any]
     scatter: Callable[[int, Any, Any, bool], None]  # (base or -1, offsets from the last, packet, all or one)
     gather: Callable[[int, Any, int], Any]  # (base, 2 * count - 1 offsets, how far before the middle one)
-    contiguous: Callable[
-        [int], Any
-    ]  # from neighbouring places in shared memory; it may read a word past them
+    contiguous: Callable[[int], Any]  # from neighbouring places in shared memory, and maybe a word more
     store: Callable[[int, Any], None]
     store_some: Callable[[int, Any, int], None]  # (address, packet, mask)
 
@@ -77,18 +87,15 @@ def accesses(itemsize: int, count: int) -> Packets:
         """A predicated load into `otherwise`: a select after it would stall until the data came."""
         result = cgutils.alloca_once(builder, whole)
         constraints = "=r," * words + "".join(f"{index}," for index in range(words)) + "l,r"
-        kind = I32 if words == 1 else ir.LiteralStructType([I32] * words)
         with builder.if_else(entire) as branches:
             for branch, size in zip(branches, (count * itemsize, itemsize), strict=True):
-                targets = ", ".join(f"${index}" for index in range(max(1, size // 4)))
                 form = f"v{size // 4}.u32" if size > 4 else f"u{8 * size}"
-                load = f"@p ld.global.{form} {{{targets}}}, [${2 * words}];"
+                load = f"@p ld.global.{form} {operand_list(0, max(1, size // 4))}, [${2 * words}];"
                 text = f"{{.reg .pred p; setp.ne.u32 p, ${2 * words + 1}, 0; {load}}}"
                 with branch:
                     operands = *unpack(builder, otherwise), address, builder.zext(wanted, I32)
-                    loaded = assembly(builder, text, constraints, kind, *operands)
-                    parts = [loaded] if words == 1 else cgutils.unpack_tuple(builder, loaded, words)
-                    builder.store(pack(builder, parts), result)
+                    loaded = assembly(builder, text, constraints, [I32] * words, *operands)
+                    builder.store(pack(builder, loaded), result)
         return builder.load(result)
 
     @primitive(typed(packet, types.int64, types.boolean, types.boolean, packet), emit_fetch)
@@ -109,9 +116,8 @@ def accesses(itemsize: int, count: int) -> Packets:
 
     @primitive(typed(types.none, Int32, queues(count).kind, packet, types.boolean), emit_scatter)
     def scatter(base: int, offsets: Any, value: bytes, entire: bool) -> None:
-        for offset, item in list(zip(reversed(offsets), pieces(value), strict=True))[
-            : 0 if base < 0 else count if entire else 1
-        ]:
+        stored = 0 if base < 0 else count if entire else 1
+        for offset, item in zip(reversed(offsets), pieces(value)[:stored], strict=False):
             store_shared(base + offset, item)
 
     def emit_gather(builder: Any, base: Value, offsets: Value, shift: Value) -> Value:
@@ -120,9 +126,7 @@ def accesses(itemsize: int, count: int) -> Packets:
             early, late = (
                 shuffle(builder, offsets, offsets, range(start, start + kept)) for start in (0, 1 << bit)
             )
-            offsets = builder.select(
-                builder.icmp_unsigned("!=", builder.and_(shift, I32(1 << bit)), I32(0)), early, late
-            )
+            offsets = builder.select(has_bit(builder, shift, bit), early, late)
         places = [builder.add(base, offset) for offset in unpack(builder, offsets)]
         return joined(builder, [emit_load_shared(builder, at, element) for at in places])
 
@@ -157,7 +161,7 @@ def accesses(itemsize: int, count: int) -> Packets:
 
     def emit_store_some(builder: Any, address: Value, value: Value, mask: Value) -> None:
         for index, item in enumerate(elements(builder, value)):
-            with builder.if_then(builder.icmp_unsigned("!=", builder.and_(mask, I32(1 << index)), I32(0))):
+            with builder.if_then(has_bit(builder, mask, index)):
                 emit_store(builder, builder.add(address, I64(index * itemsize)), item)
 
     @primitive(typed(types.none, types.int64, packet, Int32), emit_store_some)

@@ -56,7 +56,7 @@ def statement(text: str, twin: Callable[..., None], *constants: int) -> Callable
 
     def emit(builder: Any) -> None:
         if gpu_has(builder, ASYNCHRONOUS):
-            assembly(builder, text, "~{memory}", ir.VoidType())
+            assembly(builder, text, "~{memory}", [])
 
     @primitive(typed(types.none), emit)
     def execute() -> None:

@@ -6,9 +6,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from numcol.cuda.primitives import shared
 from numcol.cuda.primitives.int32 import Int32
@@ -17,7 +15,7 @@ from numcol.cuda.primitives.shared import statement
 from numcol.cuda.twins import block, mma, wgmma
 from numcol.jit.casts import F32
 from numcol.jit.memory import Opaque
-from numcol.jit.primitives import I32, I64, Value, assembly, primitive, typed
+from numcol.jit.primitives import I32, I64, Value, assembly, operand_list, primitive, typed
 
 _NAMES = {dtype: name for name, dtype in mma.DTYPES.items() if name != "f32"}  # of factors, in PTX
 _WORDS = Registers(Int32)
@@ -33,23 +31,14 @@ def _types(factors: Factors) -> tuple[mma.Types, Any, str]:
     return mma.Types("f32", *names), Registers(types.float32), "f"
 
 
-def _list(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
-
-
-def _many(builder: Any, text: str, constraints: str, like: list[Any], *operands: Value) -> list[Value]:
-    results = assembly(builder, text, constraints, ir.LiteralStructType(like), *operands)
-    return list(cgutils.unpack_tuple(builder, results))
-
-
 @functools.cache
 def matrix_loader(transposed: bool) -> Callable[[list[int], int, int], None]:
     """`ldmatrix`: each eight lanes address an 8x8 matrix, and every lane gets a word of all four."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_list(0, 4)}, [$4];"
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {operand_list(0, 4)}, [$4];"
 
     def emit(builder: Any, words: Value, at: Value, place: Value) -> None:
         address = shared.shared_address(builder, place)
-        write(builder, words, at, _many(builder, text, "=r,=r,=r,=r,r", [I32] * 4, address))
+        write(builder, words, at, assembly(builder, text, "=r,=r,=r,=r,r", [I32] * 4, address))
 
     @primitive(typed(types.none, _WORDS, Int32, Int32), emit)
     def load_blocks(words: list[int], at: int, place: int) -> None:
@@ -91,13 +80,13 @@ def warp_product(factors: Factors) -> Callable[..., None]:
     """`mma.sync`: adds the products of 32 bytes of depth to a fragment of 16 by 8."""
     names, sums_type, letter = _types(factors)
     text = f"mma.sync.aligned.m16n8k{names.depth}.row.col.{'.'.join(names)}.{names.sums} "
-    text += f"{_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(10, 4)};"
+    text += f"{operand_list(0, 4)}, {operand_list(4, 4)}, {operand_list(8, 2)}, {operand_list(10, 4)};"
     constraints, twin = f"={letter}," * 4 + "r," * 6 + ",".join(letter * 4), mma.instruction(names)
 
     def emit(builder: Any, totals: Value, at: Value, a: Value, a_at: Value, b: Value, b_at: Value) -> None:
         old = read(builder, totals, at, 4)
         operands = *read(builder, a, a_at, 4), *read(builder, b, b_at, 2), *old
-        write(builder, totals, at, _many(builder, text, constraints, [old[0].type] * 4, *operands))
+        write(builder, totals, at, assembly(builder, text, constraints, [old[0].type] * 4, *operands))
 
     @primitive(typed(types.none, sums_type, Int32, _WORDS, Int32, _WORDS, Int32), emit)
     def product(totals: list[Any], at: int, a: list[int], a_at: int, b: list[int], b_at: int) -> None:
@@ -138,8 +127,8 @@ def warpgroup_product(
     first, last = 2 * count, 2 * count + words
     text = (
         f"{{.reg .pred p; setp.ne.u32 p, ${last + 1}, 0; wgmma.mma_async.sync.aligned."
-        f"m64n{columns}k{names.depth}.{'.'.join(names)} {_list(0, count)}, "
-        f"{_list(first, 4) if in_registers else f'${first}'}, ${last}, p{options};}}"
+        f"m64n{columns}k{names.depth}.{'.'.join(names)} {operand_list(0, count)}, "
+        f"{operand_list(first, 4) if in_registers else f'${first}'}, ${last}, p{options};}}"
     )
     tied = "".join(f"{index}," for index in range(count))
     constraints = f"={letter}," * count + tied + ("r,r,r,r" if in_registers else "l") + ",l,r"
@@ -148,7 +137,7 @@ def warpgroup_product(
         sums = read(builder, totals, at, count)
         left = read(builder, a, a_at, 4) if in_registers else [builder.add(a, builder.sext(a_at, I64))]
         operands = *sums, *left, b, builder.zext(adds, I32)
-        write(builder, totals, at, _many(builder, text, constraints, [sums[0].type] * count, *operands))
+        write(builder, totals, at, assembly(builder, text, constraints, [sums[0].type] * count, *operands))
 
     a_type = _WORDS if in_registers else types.int64
 

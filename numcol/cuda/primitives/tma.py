@@ -4,21 +4,20 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 
 from numcol.cuda.primitives import shared
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.primitives.loops import Registers, read
 from numcol.cuda.twins import mbarriers, tma
-from numcol.jit.primitives import I16, I32, Value, assembly, primitive, typed
+from numcol.jit.primitives import I16, I32, Value, assembly, operand_list, primitive, typed
 from numcol.jit.tables import GPU_SYMBOL
 
 
 def _on_barrier(text: str, operands: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def emit(builder: Any, place: Value, *others: Value) -> None:
         constraints = "r," * (1 + operands) + "~{memory}"
-        assembly(builder, text, constraints, ir.VoidType(), shared.shared_address(builder, place), *others)
+        assembly(builder, text, constraints, [], shared.shared_address(builder, place), *others)
 
     return primitive(typed(types.none, *[Int32] * (1 + operands)), emit)
 
@@ -50,13 +49,12 @@ def copier(map_at: int, coordinates: int, windows: bool) -> Callable[..., None]:
     """The primitive (place, barrier, first, middle and last coordinates, taps) that starts a TMA load by the
     tensor map at word `map_at` of the table. With `windows`, in im2col mode."""
     rank = coordinates - 2
-    names = ", ".join(f"${2 + index}" for index in range(coordinates))
-    taps = ", {" + ", ".join(f"${2 + coordinates + index}" for index in range(rank)) + "}"
+    taps = ", " + operand_list(2 + coordinates, rank)
     text = (
         f"{{.reg .u64 map; mov.u64 map, {GPU_SYMBOL}; cvta.param.u64 map, map; "
         f"add.u64 map, map, {8 * map_at}; "
         f"cp.async.bulk.tensor.{coordinates}d.shared::cluster.global{'.im2col' * windows}."
-        f"mbarrier::complete_tx::bytes [$0], [map, {{{names}}}], [$1]{taps * windows};}}"
+        f"mbarrier::complete_tx::bytes [$0], [map, {operand_list(2, coordinates)}], [$1]{taps * windows};}}"
     )
 
     def emit(
@@ -66,7 +64,7 @@ def copier(map_at: int, coordinates: int, windows: bool) -> Callable[..., None]:
         places = [shared.shared_address(builder, at) for at in (place, barrier)]
         operands = *places, first, *read(builder, middle, I32(0), rank), last, *offsets
         constraints = "r," * (2 + coordinates) + "h," * len(offsets) + "~{memory}"
-        assembly(builder, text, constraints, ir.VoidType(), *operands)
+        assembly(builder, text, constraints, [], *operands)
 
     @primitive(typed(types.none, Int32, Int32, Int32, Registers(Int32), Int32, Registers(Int32)), emit)
     def copy(place: int, barrier: int, first: int, middle: list[int], last: int, tap: list[int]) -> None:

@@ -154,7 +154,7 @@ def converter(conversion: scalars.Conversion, count: int) -> Callable[[Units, in
 
 @functools.cache
 def encoder(source: np.dtype, target: np.dtype, count: int) -> Callable[[list[Any], Units], None]:
-    """`scalars.encoder` for a whole array, since the GPU rounds two numbers at a time."""
+    """`scalars.emit_encode` for a whole array, since the GPU rounds two numbers at a time."""
 
     def emit(builder: Any, numbers: Value, made: Value) -> None:
         values = read(builder, numbers, I32(0), count)
@@ -183,7 +183,7 @@ def copier(size: int) -> Callable[[int, int, bool], None]:
             return
         operands = shared.shared_address(builder, place), address, builder.select(wanted, I32(size), I32(0))
         text = f"cp.async.{'cg' if size == CHUNK else 'ca'}.shared.global [$0], [$1], {size}, $2;"
-        assembly(builder, text, "r,l,r", ir.VoidType(), *operands)
+        assembly(builder, text, "r,l,r", [], *operands)
 
     @primitive(typed(types.none, Int32, types.int64, types.boolean), emit)
     def copy(place: int, address: int, wanted: bool) -> None:

@@ -8,8 +8,8 @@ from numcol.core.indexmath import reach
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import Matrix, Side, Source, SpatialDim
 from numcol.cuda.runtime.launch import CHUNK, check_short
-from numcol.jit.divisors import divisor
 from numcol.jit.scalars import Conversion
+from numcol.jit.tables import divisor
 from numcol.ops.conv.plan import Pass, View
 from numcol.ops.program import WORKSPACE
 

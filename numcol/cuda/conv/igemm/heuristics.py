@@ -11,7 +11,6 @@ from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, MMA, SIMT, WGMMA, GemmConfig, Tile
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Limits
 from numcol.jit.arithmetic import INT32, Product
-from numcol.jit.scalars import Conversion
 from numcol.ops.conv.plan import ConvPlan
 
 HOPPER = 9, 0
@@ -65,14 +64,6 @@ def gemm_config(product: Product, transposed: bool, depth: int, limits: Limits) 
     return GemmConfig(
         MMA if tf32x3 else SIMT, tile, (accumulator, accumulator), accumulator, tf32x3, transposed
     )
-
-
-def conversions(product: Product, gemm: GemmConfig) -> tuple[Conversion, Conversion]:
-    image, weight = (
-        Conversion(getattr(product, name), factor, product.rounding, product.conjugated == name)
-        for name, factor in zip(("image", "weight"), gemm.factors, strict=True)
-    )
-    return image, weight
 
 
 _SIMULATED = (Tile(32, 32, 1, 1, 2, 1),)

@@ -16,7 +16,7 @@ from numcol.cuda.conv.igemm.heuristics import Problem
 from numcol.cuda.conv.igemm.tensor_maps import LOADER_THREADS, MAP_WORDS, TensorMap
 from numcol.cuda.conv.records import LINE, SIMT, SLICE, WGMMA, GemmConfig, Grid, Loading
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, check_short
-from numcol.jit.divisors import divisor
+from numcol.jit.tables import divisor
 from numcol.ops.conv.plan import Pass, View
 
 _STAGING_READS = 2  # a pixel that is read more often than this is cheaper to stage than to gather

@@ -28,9 +28,8 @@ from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
 from numcol.cuda.primitives.loops import registers, unrolled
 from numcol.cuda.runtime.launch import CHUNK
-from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined, is_within
-from numcol.jit.tables import Table, reader, words_in
+from numcol.jit.tables import Table, divide, reader, words_in
 
 read_grid, read_matrix = reader(Grid, Int32), reader(Matrix, Int32)
 read_side, _read_dim = reader(Side, Int32), reader(SpatialDim, Int32)

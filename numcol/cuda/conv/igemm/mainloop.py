@@ -13,6 +13,7 @@ from numcol.cuda.conv.igemm.factors import Factor
 from numcol.cuda.conv.igemm.launching import LEAST_ROOM, total_bytes
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, WGMMA, Source
 from numcol.cuda.runtime.launch import Launch, Limits
+from numcol.jit.scalars import factor_conversions
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim
 from numcol.ops.program import IMAGE, aligned
 
@@ -47,7 +48,7 @@ class Mainloop:
             gemm = gemm._replace(op_class=WGMMA)
         self.gemm = gemm
         self.merge = merge = merged_groups.count(plan, gemm)
-        to_image, self.to_weight = heuristics.conversions(plan.product, gemm)
+        to_image, self.to_weight = factor_conversions(plan.product, gemm.factors)
         self.merged = merged_groups.applied(plan, merge)
         self.image = Factor(self.merged.image, Source(IMAGE), to_image)
         self.groups, self.filters = self.merged.result.shape[1:3]

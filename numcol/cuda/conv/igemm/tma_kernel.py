@@ -29,9 +29,8 @@ from numcol.cuda.primitives import dependent_launch, tensor_cores, tma
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.toolchain import cuda, jit
-from numcol.jit.divisors import divide
 from numcol.jit.primitives import inlined
-from numcol.jit.tables import Table
+from numcol.jit.tables import Table, divide
 
 _PAST_THE_END = 2**30  # a channel for which TMA loads zeros
 

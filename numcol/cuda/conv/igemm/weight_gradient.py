@@ -16,6 +16,7 @@ from numcol.cuda.conv.packing import dimensions, spatial_axes
 from numcol.cuda.conv.records import GemmConfig, Loading, Source
 from numcol.cuda.conv.split_k import Partials, filled
 from numcol.cuda.runtime.launch import Launch, Limits, Schedule
+from numcol.jit.scalars import factor_conversions
 from numcol.ops.conv.plan import ConvPlan, PassDim
 from numcol.ops.program import IMAGE, WEIGHT, aligned
 
@@ -70,7 +71,7 @@ def weight_gradient(plan: ConvPlan, limits: Limits) -> Schedule:
     windows = math.prod(plan.result.shape[3:])
     where = epilogue.space(swapped, swapped.passes[0], batch_first=True)
     gemm = heuristics.gemm_config(plan.product, True, batch * windows, limits)
-    merge, conversions = merged_groups.count(plan, gemm), heuristics.conversions(plan.product, gemm)
+    merge, conversions = merged_groups.count(plan, gemm), factor_conversions(plan.product, gemm.factors)
     merged = merged_groups.applied(plan, merge)
     wholes = list(map(Factor, (merged.image, merged.result), (Source(IMAGE), Source(WEIGHT)), conversions))
     groups, filters = merged.result.shape[1:3]
