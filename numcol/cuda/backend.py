@@ -73,10 +73,8 @@ def bind(launch: Launch, device: int) -> Bound:
     grid = launch.blocks(resident * gpu.multiprocessors), threads, shared, launch.early and gpu.overlaps
     on_stream = functools.lru_cache(_MOST_READY)(functools.partial(driver.configuration, *grid))
     words = launch.table()[: -len(launch.maps) * MAP_WORDS or None]
-    records, pack_addresses = (
-        struct.pack(f"<{len(words)}q", *words),
-        struct.Struct(f"<{launch.first_record}q").pack,
-    )
+    records = struct.pack(f"<{len(words)}q", *words)
+    pack_addresses = struct.Struct(f"<{launch.first_record}q").pack
     id_of, is_capturing, launch_kernel = cuda.cuCtxGetId, cuda.cuStreamIsCapturing, cuda.cuLaunchKernelEx
     has_none_of_ours = memory.blocks.keys().isdisjoint
     after_reset = functools.cache(lambda gpu: bind(launch, device))

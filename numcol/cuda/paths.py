@@ -28,11 +28,8 @@ def choose(name: str, *arguments: Any) -> Any:
 
 
 def general_launch(nest: LoopNest, limits: Limits) -> Launch:
-    (signature, words), first, threads = (
-        nest.encoded(),
-        address_count(len(nest.operands)),
-        limits.threads // 4,
-    )
+    signature, words = nest.encoded()
+    first, threads = address_count(len(nest.operands)), limits.threads // 4
     variant = Variant(".general_kernel", (signature, first), first + 1 + len(words), signature.is_ours)
     return Launch(variant, ceil_div(nest.size, threads), threads, 0, [nest.size, words], 4, first)
 

@@ -24,7 +24,7 @@ from numcol.jit.tables import Table
 
 
 class Index(NamedTuple):
-    """The index of one loop is a digit of the flat index: `flat // place % extent`."""
+    """The index of one loop, from the flat index: `flat // place % extent`."""
 
     place: int
     extent: int
@@ -50,10 +50,10 @@ class View:
 
     def __getitem__(self, index: Any) -> Any:
         keeps_view = isinstance(index, tuple) and index[-1:] == (...,)
-        digits = list(tables.flatten(index[:-1] if keeps_view else index))
-        address = self.address + sum(map(operator.mul, digits, self.strides))
-        if keeps_view or len(digits) < len(self.strides):
-            return View(self.conversion, address, *self.strides[len(digits) :])
+        indices = list(tables.flatten(index[:-1] if keeps_view else index))
+        address = self.address + sum(map(operator.mul, indices, self.strides))
+        if keeps_view or len(indices) < len(self.strides):
+            return View(self.conversion, address, *self.strides[len(indices) :])
         return scalars.decoder(*self.conversion)(memory.peek(address, self.conversion.source.itemsize))
 
     def __setitem__(self, index: Any, number: Number) -> None:

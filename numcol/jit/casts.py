@@ -195,15 +195,12 @@ def _round_to_integer(builder: Any, value: Value, dtype: np.dtype) -> Value:
 def _saturate(builder: Any, value: Value, signed: bool, dtype: np.dtype) -> Value:
     width = element_type(value).width
     low, high = dtypes.integer_range(dtype)
+    least, most = constant(value.type, low), constant(value.type, high)
     compare = builder.icmp_signed if signed else builder.icmp_unsigned
     if high < (1 << width - signed) - 1:
-        value = builder.select(
-            compare(">", value, constant(value.type, high)), constant(value.type, high), value
-        )
+        value = builder.select(compare(">", value, most), most, value)
     if signed and low > -(1 << width - 1):
-        value = builder.select(
-            compare("<", value, constant(value.type, low)), constant(value.type, low), value
-        )
+        value = builder.select(compare("<", value, least), least, value)
     return resize(builder, value, 8 * dtype.itemsize, signed)
 
 

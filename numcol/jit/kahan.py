@@ -16,9 +16,7 @@ from numcol.core import dtypes
 from numcol.jit import scalars
 from numcol.jit.primitives import Value, inlined, primitive, typed
 
-_BLOCK = (
-    16  # products that `dot_product` adds plainly: few enough to err little, enough to hide a compensation
-)
+_BLOCK = 16  # products that are added plainly: few enough to err little, enough to hide a compensation
 
 
 def emit_compensation(builder: Any, before: Value, after: Value, block: Value) -> Value:

@@ -6,7 +6,6 @@ has an extent in each, and its threads can count through it in the order of eith
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from numcol.core.indexmath import ceil_div, span
 from numcol.cuda.columns.widening import PLAIN_AXES
@@ -41,12 +40,6 @@ def moving_axis(axes: Sequence[Axis], pixels: int, cols_bytes: int) -> int:
     return max(
         (index for index in range(PLAIN_AXES + 1) if not axes[index].window_weight_step), key=usefulness
     )
-
-
-class Box(NamedTuple):
-    extents: list[int]
-    reading: list[int]  # the dimensions, innermost first
-    writing: list[int]
 
 
 def _grown(extents: Sequence[int], counts: Sequence[int], order: Sequence[int], threads: int) -> list[int]:
@@ -86,8 +79,8 @@ def pieces(axes: Sequence[Axis], counts: Sequence[int]) -> tuple[int, int]:
     return math.prod(counts[dim] for dim in writing[: writing.index(reading[0])]), counts[reading[0]]
 
 
-def choose(axes: Sequence[Axis], counts: Sequence[int], threads: int) -> Box:
-    """`counts` are the dimensions' extents."""
+def choose(axes: Sequence[Axis], counts: Sequence[int], threads: int) -> tuple[list[int], ...]:
+    """From the dimensions' extents: the box's, and its orders for reading and writing, innermost first."""
     (reading, writing), last, extents = _orders(axes, counts), axes[-1], [1] * len(counts)
     if pieces(axes, counts)[0] <= 2:  # two streams cost no more than one, so read in the image's order
         reading = writing
@@ -108,4 +101,4 @@ def choose(axes: Sequence[Axis], counts: Sequence[int], threads: int) -> Box:
             rows = min(_MOST_ROWS, span(axes[index].kernel, axes[index].dilation))
             room = min(math.prod(extents) * rows, threads // min(_MOST_ROWS, last.kernel))
             extents = _grown(extents, counts, [dim for dim in writing if dim // 2 == index], room)
-    return Box(_grown(extents, counts, reading, threads), reading, writing)
+    return _grown(extents, counts, reading, threads), reading, writing

@@ -92,7 +92,7 @@ def _locator(shape: Shape) -> Callable[..., None]:
 
 def _copier(shape: Shape) -> Callable[..., None]:
     itemsize, packet, batch, _, border = shape
-    load, store = vectors.accesses(itemsize, 1).load_over, vectors.accesses(itemsize, packet).store
+    load, store = vectors.accesses(itemsize, 1, keeps=True).load, vectors.accesses(itemsize, packet).store
     new_units, pad = vectors.unit_registers(itemsize, packet * batch), memory.units(itemsize).from_table
 
     @inlined(shape)

@@ -18,10 +18,7 @@ _SET_UP = 0.5  # what the index math costs, in unrolled batches of iterations
 # The merit of a delta of whole cache lines, of whole sectors, and of one that gives a sector two writers.
 _ALIGNMENTS = {CACHE_LINE: 1.0, SECTOR: 0.96, 1: 0.6}
 _SHORT_DELTA_BYTES = 64  # what it costs to start writing at a new place
-_FEW_BLOCKS, _ONE_WAVE = (
-    2.5,
-    5.5,
-)  # blocks a multiprocessor: below, they are halved; between, none starts early
+_FEW_BLOCKS, _ONE_WAVE = 2.5, 5.5  # a multiprocessor: below, blocks are halved; between, none starts early
 
 
 class Candidate(NamedTuple):
@@ -77,9 +74,7 @@ def choose(candidates: Sequence[Candidate], work: Work, limits: Limits) -> Itera
                     steps = ceil_div(extent, batches * work.batch * least) * least
                     delta, run = steps * place, extent * place
                     busy = extent / (steps * work.batch * (ceil_div(extent, steps * work.batch) + _SET_UP))
-                    whole = (
-                        1 if run == work.elements else delta / (delta + _SHORT_DELTA_BYTES / work.itemsize)
-                    )
+                    whole = delta / (delta + _SHORT_DELTA_BYTES / work.itemsize * (run != work.elements))
                     if run == work.elements or run >= delta:
                         score = worth * merit**work.written * busy * whole
                         yield score, Iterations(index, steps, delta, run, alignment)

@@ -74,12 +74,8 @@ def mover(
     def move_vector(table: Table, units: vectors.Units, row: int, column: int, wanted: bool) -> None:
         step = itemsize if vector else read_target(table, target_at).column_step
         for lane in unrolled(1 if vector else lanes):
-            move(
-                units,
-                lane,
-                row + column * step + lane * step,
-                wanted & (column + lane < read_outputs(table, at).columns),
-            )
+            address = row + column * step + lane * step
+            move(units, lane, address, wanted & (column + lane < read_outputs(table, at).columns))
 
     return move_vector
 

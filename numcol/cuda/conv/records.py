@@ -63,14 +63,6 @@ class Matrix(NamedTuple):
     lanes_down: int  # whether neighbouring threads take neighbouring lines, and not chunks of one line
 
 
-def side_words(rank: int) -> int:
-    return words_in(Side) + rank * words_in(SpatialDim)
-
-
-def matrix_words(rank: int) -> int:
-    return words_in(Matrix) + 2 * side_words(rank)
-
-
 class Outputs(NamedTuple):
     """It is followed by `MOST_ROW_DIMS` divisors that split a row's index, and a `Target` for each array."""
 

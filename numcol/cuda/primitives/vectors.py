@@ -38,9 +38,8 @@ def _words(builder: Any, values: list[Value]) -> Iterator[Value]:
             parts += unpack(builder, value) if isinstance(value.type, ir.VectorType) else [value]
     each = min(len(parts), CHUNK // size_of(parts[0].type))
     for start in range(0, len(parts), each):
-        yield builder.bitcast(
-            pack(builder, parts[start : start + each]), _piece(each * size_of(parts[0].type))
-        )
+        vector = pack(builder, parts[start : start + each])
+        yield builder.bitcast(vector, _piece(size_of(vector.type)))
 
 
 def _piece(size: int) -> Any:
@@ -56,7 +55,6 @@ def _split(builder: Any, pieces: list[Value], kind: Any) -> list[Value]:
 
 class Vectors(NamedTuple):
     load: Callable[[Units, int, int, bool], None]  # (units, at, address, wanted): zeros if it is not
-    load_over: Callable[[Units, int, int, bool], None]  # the same, but what is not wanted stays
     store: Callable[[Units, int, int, bool], None]
     load_shared: Callable[[Units, int, int], None]  # (units, at, place)
     store_shared: Callable[[Units, int, int], None]
@@ -71,7 +69,8 @@ def number_registers(dtype: np.dtype, count: int) -> Callable[[], list[Any]]:
 
 
 @functools.cache
-def accesses(itemsize: int, count: int) -> Vectors:
+def accesses(itemsize: int, count: int, keeps: bool = False) -> Vectors:
+    """If it `keeps`, a load of up to 16 bytes that is not wanted leaves the units as they were."""
     unit, total = unit_type(itemsize), itemsize * count
     size, array = min(total, CHUNK), Registers(Opaque(unit))
     starts, in_shared = range(0, total, size), typed(types.none, array, Int32, Int32)
@@ -81,23 +80,16 @@ def accesses(itemsize: int, count: int) -> Vectors:
         units[at : at + count] = [data[start : start + itemsize] for start in range(0, total, itemsize)]
 
     def emit_load(builder: Any, units: Value, at: Value, address: Value, wanted: Value) -> None:
-        pieces = [emit_load_if(builder, builder.add(address, I64(start)), size, wanted) for start in starts]
+        old = _words(builder, read(builder, units, at, count)) if keeps else ()
+        pieces = [emit_load_if(builder, builder.add(address, I64(s)), size, wanted, *old) for s in starts]
         write(builder, units, at, _split(builder, pieces, unit))
 
     @primitive(in_global, emit_load)
     def load(units: Units, at: int, address: int, wanted: bool) -> None:
-        spread(
-            units, at, b"".join(memory.peek(address + s, size) for s in starts) if wanted else bytes(total)
-        )
-
-    def emit_load_over(builder: Any, units: Value, at: Value, address: Value, wanted: Value) -> None:
-        (old,) = _words(builder, read(builder, units, at, count))
-        write(builder, units, at, _split(builder, [emit_load_if(builder, address, size, wanted, old)], unit))
-
-    @primitive(in_global, emit_load_over)
-    def load_over(units: Units, at: int, address: int, wanted: bool) -> None:
         if wanted:
-            load(units, at, address, True)
+            spread(units, at, b"".join(memory.peek(address + start, size) for start in starts))
+        elif not keeps:
+            spread(units, at, bytes(total))
 
     def emit_store(builder: Any, units: Value, at: Value, address: Value, wanted: Value) -> None:
         for start, piece in zip(starts, _words(builder, read(builder, units, at, count)), strict=True):
@@ -124,7 +116,7 @@ def accesses(itemsize: int, count: int) -> Vectors:
     def store_shared(units: Units, at: int, place: int) -> None:
         block.store_shared(place, b"".join(units[at : at + count]))
 
-    return Vectors(load, load_over, store, load_shared, store_shared)
+    return Vectors(load, store, load_shared, store_shared)
 
 
 def _units(elements: np.ndarray) -> Units:

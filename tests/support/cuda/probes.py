@@ -20,7 +20,7 @@ from numcol.jit.tables import SOURCE, TARGET, WEIGHTS, word
 
 FIRST_NUMBER, MAP_AT = 4, 16  # in the table
 _SHARED_BYTES = 3
-_load, _, _store, _load_shared, _store_shared = vectors.accesses(4, 4)
+_load, _store, _load_shared, _store_shared = vectors.accesses(4, 4)
 _new_chunk = vectors.unit_registers(4, 4)
 
 

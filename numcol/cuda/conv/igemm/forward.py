@@ -9,9 +9,8 @@ from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv import epilogue, packing
 from numcol.cuda.conv.epilogue import Space
 from numcol.cuda.conv.igemm import heuristics, launching, mainloop, tensor_maps
-from numcol.cuda.conv.igemm.factors import Factor, plain_side
 from numcol.cuda.conv.igemm.heuristics import Problem
-from numcol.cuda.conv.igemm.launching import LEAST_ROOM, Loaded, total_bytes
+from numcol.cuda.conv.igemm.launching import LEAST_ROOM, Factor, Loaded, plain_side, total_bytes
 from numcol.cuda.conv.igemm.mainloop import Mainloop
 from numcol.cuda.conv.packing import Job, Strided
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, GemmConfig, Loading, Matrix, Source

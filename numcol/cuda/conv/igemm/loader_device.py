@@ -22,7 +22,6 @@ from numcol.cuda.conv.records import (
     Side,
     SpatialDim,
     address_of,
-    side_words,
 )
 from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
@@ -33,9 +32,14 @@ from numcol.jit.tables import Table, divide, reader, words_in
 
 read_grid, read_matrix = reader(Grid, Int32), reader(Matrix, Int32)
 read_side, _read_dim = reader(Side, Int32), reader(SpatialDim, Int32)
-GRID_WORDS, MATRIX_WORDS = words_in(Grid), words_in(Matrix)
-_SIDE_WORDS, _DIM_WORDS = words_in(Side), words_in(SpatialDim)
+GRID_WORDS, _SIDE_WORDS, _DIM_WORDS = map(words_in, (Grid, Side, SpatialDim))
 _CHUNKS = LINE // CHUNK
+
+
+def matrix_places(at: int, rank: int) -> tuple[int, int, int]:
+    """Of the `Matrix` at `at`: where its two `Side`s start in the table, and where they end."""
+    first, words = at + words_in(Matrix), _SIDE_WORDS + rank * _DIM_WORDS
+    return first, first + words, first + 2 * words
 
 
 @register_jitable
@@ -113,7 +117,7 @@ def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> tuple[
     fixed_each, moving_each = (
         elements // gathers if gathers and transposed == side else 1 for side in (True, False)
     )
-    fixed_at, moving_at = at + MATRIX_WORDS, at + MATRIX_WORDS + side_words(rank)
+    fixed_at, moving_at, _ = matrix_places(at, rank)
     reordered, constant = weights and not transposed, border == CONSTANT
     split, new_positions = splitter(rank, constant), registers(Int32, rank)
     new_gathered = vectors.unit_registers(conversion.source.itemsize, fixed * elements)

@@ -9,8 +9,7 @@ import math
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv import packing
 from numcol.cuda.conv.igemm import heuristics, launching, merged_groups, space_to_depth
-from numcol.cuda.conv.igemm.factors import Factor
-from numcol.cuda.conv.igemm.launching import LEAST_ROOM, total_bytes
+from numcol.cuda.conv.igemm.launching import LEAST_ROOM, Factor, total_bytes
 from numcol.cuda.conv.records import FILTER_BLOCK, LINE, WGMMA, Source
 from numcol.cuda.runtime.launch import Launch, Limits
 from numcol.jit.scalars import factor_conversions

@@ -11,13 +11,13 @@ from numcol.cuda.conv.epilogue_device import tile_writer
 from numcol.cuda.conv.igemm import warp_device, wgmma_device
 from numcol.cuda.conv.igemm.loader_device import (
     GRID_WORDS,
-    MATRIX_WORDS,
     loader,
+    matrix_places,
     read_grid,
     read_side,
     tile_at,
 )
-from numcol.cuda.conv.records import LINE, WGMMA, GemmConfig, Loading, Storing, matrix_words, side_words
+from numcol.cuda.conv.records import LINE, WGMMA, GemmConfig, Loading, Storing
 from numcol.cuda.conv.summation_device import running_sums
 from numcol.cuda.primitives import dependent_launch, tensor_cores, vectors
 from numcol.cuda.primitives.int32 import i32
@@ -31,10 +31,10 @@ def build(gemm: GemmConfig, image: Loading, weight: Loading, storing: Storing) -
     rows, columns, _, _, stages, blocks = gemm.tile
     grid_at, depth, stage_bytes, weights_at = storing.end, gemm.depth, gemm.stage_bytes, rows * LINE
     image_at = grid_at + GRID_WORDS
-    depth_at = image_at + MATRIX_WORDS + side_words(image.rank)
+    _, depth_at, weight_at = matrix_places(image_at, image.rank)
     new_image_offsets, new_image_positions, start_image, load_image = loader(image, gemm, False, image_at)
     new_weight_offsets, new_weight_positions, start_weight, load_weight = loader(
-        weight, gemm, True, image_at + matrix_words(image.rank)
+        weight, gemm, True, weight_at
     )
     write_tile = tile_writer(storing, gemm)
     wait, hopper = vectors.copy_waiter(stages - 2), gemm.op_class == WGMMA

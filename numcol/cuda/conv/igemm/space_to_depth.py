@@ -10,7 +10,7 @@ from typing import NamedTuple
 from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.cuda.columns import im2col_gather
-from numcol.cuda.conv.igemm.factors import Factor
+from numcol.cuda.conv.igemm.launching import Factor
 from numcol.cuda.conv.packing import first_tap
 from numcol.cuda.conv.records import SLICE, WGMMA, GemmConfig, Source
 from numcol.cuda.runtime.launch import Launch, Limits

@@ -15,7 +15,7 @@ from numcol.cuda.conv.epilogue_device import tile_writer
 from numcol.cuda.conv.igemm import wgmma_device
 from numcol.cuda.conv.igemm.loader_device import (
     GRID_WORDS,
-    MATRIX_WORDS,
+    matrix_places,
     read_grid,
     read_matrix,
     read_side,
@@ -23,7 +23,7 @@ from numcol.cuda.conv.igemm.loader_device import (
     tile_at,
 )
 from numcol.cuda.conv.igemm.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
-from numcol.cuda.conv.records import LINE, GemmConfig, Storing, matrix_words, side_words
+from numcol.cuda.conv.records import LINE, GemmConfig, Storing
 from numcol.cuda.conv.summation_device import running_sums
 from numcol.cuda.primitives import dependent_launch, tensor_cores, tma
 from numcol.cuda.primitives.int32 import Int32, i32
@@ -44,14 +44,13 @@ def _stage_filler(gemm: GemmConfig, rank: int, at: int) -> Callable[..., None]:
     """Here offsets are TMA coordinates: a window's is its image, and a tap's its channel. Weights are loaded
     only if the stage's are `stale`."""
     (rows, columns), depth, box_bytes = gemm.tile[:2], gemm.depth, gemm.box_bytes
-    rows_at, depth_at = at + MATRIX_WORDS, at + MATRIX_WORDS + side_words(rank)
-    weight_at = at + matrix_words(rank)
-    first_map, split = maps_at(weight_at + matrix_words(0)), splitter(rank, False)
+    rows_at, depth_at, weight_at = matrix_places(at, rank)
+    filters_at, weight_depth_at, end = matrix_places(weight_at, 0)
+    first_map, split = maps_at(end), splitter(rank, False)
     copy_windows = tma.copier(first_map, rank + 2, True)
     copy_box = tma.copier(first_map + MAP_WORDS, 2 if gemm.transposed else 5, False)
     new_positions, new_zeros = registers(Int32, rank), registers(Int32, 3)
-    lines, taps, weight_depth_at = gemm.lines, gemm.taps, weight_at + MATRIX_WORDS + side_words(0)
-    terms = gemm.weight_terms
+    lines, taps, terms = gemm.lines, gemm.taps, gemm.weight_terms
     boxes, elements = gemm.filled // box_bytes, box_bytes // gemm.factors[0].itemsize
 
     def along_depth(
@@ -73,7 +72,7 @@ def _stage_filler(gemm: GemmConfig, rank: int, at: int) -> Callable[..., None]:
         rest, near = divide(step * depth, side.inner)
         for slot in unrolled(i32(taps) * terms):
             deep = (rest * taps + slot // terms) * side.inner.value + near
-            row = first_filter + slot % terms * read_side(table, weight_at + MATRIX_WORDS).length
+            row = first_filter + slot % terms * read_side(table, filters_at).length
             copy_box(stage + (slot * columns + lines) * LINE, barrier, deep, zeros, row >> 5, zeros)
 
     def across_depth(
@@ -104,7 +103,7 @@ def build(gemm: GemmConfig, rank: int, storing: Storing) -> Any:
     multiply, drain = wgmma_device.multiplier(gemm), wgmma_device.drainer(gemm)
     compensated = gemm.compensated
     new_totals, new_earlier, period, compensate, conclude = running_sums(
-        gemm.accumulator, gemm.tile.sums_per_thread, gemm.compensated, gemm.step_additions
+        gemm.accumulator, gemm.tile.sums_per_thread, compensated, gemm.step_additions
     )
     overlaps, image_bytes = not gemm.promotes, gemm.lines * gemm.filled
     weight_bytes = stage_bytes - weights_at

@@ -8,9 +8,8 @@ from numcol.core.axes import LoopDim, coalesce
 from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.cuda.conv import epilogue, packing
 from numcol.cuda.conv.igemm import heuristics, launching, merged_groups, tensor_maps
-from numcol.cuda.conv.igemm.factors import Factor, plain_side
 from numcol.cuda.conv.igemm.heuristics import Problem
-from numcol.cuda.conv.igemm.launching import LEAST_ROOM, Loaded, total_bytes
+from numcol.cuda.conv.igemm.launching import LEAST_ROOM, Factor, Loaded, plain_side, total_bytes
 from numcol.cuda.conv.igemm.tensor_maps import TensorMap
 from numcol.cuda.conv.packing import dimensions, spatial_axes
 from numcol.cuda.conv.records import GemmConfig, Loading, Source
