@@ -81,9 +81,9 @@ def word(table: Table, at: int) -> int:
     return int(table[at])
 
 
-def reader(record: type[Record], integer: Any = types.int64) -> Callable[[Table, int], Record]:
-    """The primitive that reads one kind of record. Fields annotated `int` get the Numba type `integer`,
-    and `Long` ones 64 bits. Fields that a kernel does not use cost nothing."""
+def reader(record: type[Record], integer: Any = types.int64, first: int = 0) -> Callable[..., Record]:
+    """The primitive (table, word) that reads one kind of record; or (table, index=0), of those that start at
+    word `first`. `int` fields get the Numba type `integer`, `Long` ones 64 bits. Unused ones cost nothing."""
 
     def numba_type(kind: Any) -> Any:
         if hasattr(kind, "_fields"):
@@ -93,8 +93,10 @@ def reader(record: type[Record], integer: Any = types.int64) -> Callable[[Table,
 
     whole, count = numba_type(record), words_in(record)
 
-    def emit(builder: Any, table: Value, at: Value) -> Value:
-        offsets = iter(range(count))
+    def emit(builder: Any, table: Value, at: Value = None) -> Value:
+        if first:
+            at = builder.mul(at or I64(0), I64(count))
+        offsets = iter(range(first, first + count))
 
         def build(kind: Any) -> Value:
             lowered = data_model(kind).get_value_type()
@@ -114,8 +116,9 @@ def reader(record: type[Record], integer: Any = types.int64) -> Callable[[Table,
 
     record_of = functools.lru_cache(_RECORDS_KEPT)(lambda *words: rebuild(whole, iter(words)))
 
-    @primitive(typed(whole, types.int64, types.int64), emit)
-    def read(table: Table, at: int) -> Any:
+    @primitive(lambda *given: (whole, *[types.int64] * len(given)), emit)
+    def read(table: Table, at: int = 0) -> Any:
+        at = first + at * count if first else at
         return record_of(*table[at : at + count])
 
     return read

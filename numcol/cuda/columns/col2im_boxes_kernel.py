@@ -23,9 +23,8 @@ from numcol.jit.primitives import specialised
 from numcol.jit.sums import Totals, sums
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, WEIGHTS, Table, TableDim, coordinate, word
 
-_read_header, _read_axis = tables.reader(Header, Int32), tables.reader(BoxAxis, Int32)
-_read_member, _MEMBER_WORDS = tables.reader(Member, Int32), tables.words_in(Member)
-_AXES, _AXIS_WORDS = FIRST_RECORD + tables.words_in(Header), tables.words_in(BoxAxis)
+_AXES = FIRST_RECORD + tables.words_in(Header)
+_read_header, _read_axis = tables.reader(Header, Int32, FIRST_RECORD), tables.reader(BoxAxis, Int32, _AXES)
 _UNROLLED_TAPS = 8  # up to so many taps on a pixel along an axis, their loop has a fixed length
 
 # (table, a pixel, how far the thread has gone on along the first spatial axis, totals, address in the
@@ -46,7 +45,7 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
     (kernel, *window), rotates, border = shape.windows[axis], shape.rotates[axis], shape.border
     pixels = shape.pixels
     stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*window)
-    at, most_taps = _AXES + (PLAIN_AXES + axis) * _AXIS_WORDS, ceil_div(kernel, period)
+    at, most_taps = PLAIN_AXES + axis, ceil_div(kernel, period)
     within, get = masks.mask_within(pixels), loops.queues(len(shape.windows)).get
     fixed = most_taps <= _UNROLLED_TAPS
     branchless = fixed and axis == len(shape.windows) - 1 and not shape.reduction.weighted
@@ -65,7 +64,7 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
     ) -> Totals:
         """`position` is that of the thread's pixel which lies `shift` windows after its first."""
         dim = _read_axis(table, at)
-        hop = _read_header(table, FIRST_RECORD).hop if axis == 0 else i32(0)
+        hop = _read_header(table).hop if axis == 0 else i32(0)
         steps = Lattice(i32(stride), i32(dilation), i32(gcd), i32(inverse), i32(period), i32(retreat))
         farthest = hop * pixels - hop
         tap, first, count = taps_at(position + dim.before, steps, i32(kernel), -farthest, dim.windows)
@@ -95,7 +94,7 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
         table: Table, pixel: Any, ahead: int, totals: Totals, cols: int, weight: int, mask: int
     ) -> Totals:
         """Visits every position that shows the pixels. If those lie along this axis, each has its own."""
-        header, dim = _read_header(table, FIRST_RECORD), _read_axis(table, at)
+        header, dim = _read_header(table), _read_axis(table, at)
         apart = axis == 0 and header.hop != 0
         stop = reach(dim.windows, i32(kernel), i32(stride), i32(dilation)) - dim.before
         which, own = i32(0), get(pixel, axis) + (ahead if axis == 0 else 0)
@@ -124,13 +123,14 @@ def build(shape: Shape) -> Any:
     put, take = shared.exchange(results_type)
     within, unit = masks.mask_within(pixels), shape.parts * shape.reduction.result.itemsize
     strided = sum(1 << PLAIN_AXES + axis for axis, window in enumerate(shape.windows) if window[1] > 1)
+    read_member = tables.reader(Member, Int32, _AXES + (PLAIN_AXES + rank) * tables.words_in(BoxAxis))
     every_pixel = (1 << pixels) - 1
 
     @specialised(shape)
     def add_tap(
         table: Table, pixel: Any, ahead: int, totals: Totals, cols: int, weight: int, mask: int
     ) -> Totals:
-        header = _read_header(table, FIRST_RECORD)
+        header = _read_header(table)
         return add(totals, cols, header.cols_step, mask, weight, header.part_weight_step)
 
     gather: Gather = add_tap
@@ -145,11 +145,11 @@ def build(shape: Shape) -> Any:
     def locate(table: Table, tile: int, thread: int, writing: bool) -> tuple[Any, int, int, int, int, int]:
         """A thread's first pixel; its addresses in the image, the columns and the weights; the pixels left
         along the box's moving axis; and the thread that sums that pixel."""
-        header = _read_header(table, FIRST_RECORD)
+        header = _read_header(table)
         image, cols, weight = word(table, TARGET), word(table, SOURCE), word(table, WEIGHTS)
         pixel, reader, inside, left = no_pixel(), i32(0), thread < header.box, i32(0)
         for axis in range(PLAIN_AXES + rank):
-            dim = _read_axis(table, _AXES + axis * _AXIS_WORDS)
+            dim = _read_axis(table, axis)
             own = i32(0)
             if dim.size > 1:
                 own, share = _box_coordinate(dim.quotient, tile, thread, writing)
@@ -169,14 +169,14 @@ def build(shape: Shape) -> Any:
 
     @specialised(shape)
     def store_cells(table: Table, pixel: Any, results: Any, image: int, done: int, left: int) -> None:
-        header, at_end, moving = _read_header(table, FIRST_RECORD), i32(0), i32(0)
+        header, at_end, moving = _read_header(table), i32(0), i32(0)
         for axis in range(rank):
-            dim, bit = _read_axis(table, _AXES + (PLAIN_AXES + axis) * _AXIS_WORDS), i32(1 << axis)
+            dim, bit = _read_axis(table, PLAIN_AXES + axis), i32(1 << axis)
             moving |= bit if dim.spacing != 0 else i32(0)
             at_end |= bit if dim.spacing == 0 and get(pixel, axis) == dim.size - 1 else i32(0)
         blank = finish(start(), image, 0, every_pixel, header.fill)
         for index in range(i64(header.members)):
-            member = _read_member(table, _AXES + (PLAIN_AXES + rank) * _AXIS_WORDS + index * _MEMBER_WORDS)
+            member = read_member(table, index)
             if member.absent & at_end == 0:
                 present = max(left - 1, 0) if member.absent & moving != 0 else left
                 mask = pixels_within(done, header.spacing, present)
@@ -185,7 +185,7 @@ def build(shape: Shape) -> Any:
                 )
 
     def kernel(table: Table) -> None:
-        header = _read_header(table, FIRST_RECORD)
+        header = _read_header(table)
         thread, tile = i32(cuda.threadIdx.x), i32(cuda.blockIdx.x)
         pixel, image, cols, weight, left, reader = locate(table, tile, thread, False)
         written, target, left_to_write = pixel, image, left

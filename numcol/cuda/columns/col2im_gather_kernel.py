@@ -32,11 +32,9 @@ from numcol.jit.tables import (
     words_in,
 )
 
-_read_header, _read_plain = reader(Header, Int32), reader(PlainAxis, Int32)
-_read_axis = reader(SpatialAxis, Int32)
-_PLAIN_WORDS, _AXIS_WORDS = words_in(PlainAxis), words_in(SpatialAxis)
 _PLAINS = FIRST_RECORD + words_in(Header)
-_AXES = _PLAINS + PLAIN_AXES * _PLAIN_WORDS
+_read_header, _read_plain = reader(Header, Int32, FIRST_RECORD), reader(PlainAxis, Int32, _PLAINS)
+_read_axis = reader(SpatialAxis, Int32, _PLAINS + PLAIN_AXES * words_in(PlainAxis))
 
 
 @inlined()
@@ -46,13 +44,13 @@ def _found(table: Table, pixel: int, ahead: int, cols: int, weight: int, counts:
 
 def _finder(inner: Callable[..., Any], axis: int, shape: Shape) -> Callable[..., Any]:
     """Adds one spatial axis to the function that finds a pixel's first tap."""
-    kernel, at = shape.windows[axis][0], _AXES + axis * _AXIS_WORDS
-    stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*shape.windows[axis][1:])
+    kernel, *window = shape.windows[axis]
+    stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*window)
 
     @inlined(shape.windows, axis)
     def find(table: Table, pixel: int, ahead: int, cols: int, weight: int, counts: Any, firsts: Any) -> Any:
         """Writes the number of taps and the first window. The last iteration is `ahead` windows on."""
-        dim = _read_axis(table, at)
+        dim = _read_axis(table, axis)
         position = coordinate(pixel, dim.pixels)
         steps = Lattice(i32(stride), i32(dilation), i32(gcd), i32(inverse), i32(period), i32(retreat))
         tap, firsts[axis], counts[axis] = taps_at(
@@ -69,7 +67,7 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
     *_, period, retreat = indexmath.lattice(*shape.windows[axis][1:])
     most, last = ceil_div(shape.windows[axis][0], period), axis == len(shape.windows) - 1
     together = ceil_div(most, ceil_div(most, MOST_TAPS)) if last else 1
-    at, rotates = _AXES + axis * _AXIS_WORDS, last and shape.rotates
+    rotates = last and shape.rotates
 
     @inlined(shape, axis)
     def add_taps(
@@ -77,7 +75,7 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
     ) -> Totals:
         """An iteration has a tap if its window, counted from `first`, is below `stop`. Along a plain axis,
         those two count iterations instead."""
-        dim, count = _read_axis(table, at), counts[axis]
+        dim, count = _read_axis(table, axis), counts[axis]
         turns = i32(most) if most == together else count
         for start in rolled(1 if most == together else ceil_div(count, i32(together))):
             for ahead in unrolled(together):
@@ -86,7 +84,7 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
                 index += turns if index < 0 else i32(0)
                 there = (turn < turns) & (index < count)
                 own = stepped(weight, index * period if there else i32(0), dim.weight_step)
-                spatial = axis == 0 and _read_header(table, FIRST_RECORD).window_delta != 0
+                spatial = axis == 0 and _read_header(table).window_delta != 0
                 window, end = first - (index * retreat if spatial else i32(0)), stop if there else i32(0)
                 totals = inner(table, totals, stepped(cols, index, dim.next_step), own, window, end, counts)
         return totals
@@ -106,7 +104,7 @@ def build(shape: Shape) -> Any:
     def add_tap(
         table: Table, totals: Totals, cols: int, weight: int, first: int, stop: int, counts: Any
     ) -> Totals:
-        header = _read_header(table, FIRST_RECORD)
+        header = _read_header(table)
         wanted = within(first, max(header.window_delta, 1), stop)
         return add(totals, cols, header.cols_delta, wanted, weight, header.part_weight_step)
 
@@ -116,7 +114,7 @@ def build(shape: Shape) -> Any:
         find, add_taps = _finder(find, axis, shape), _adder(add_taps, axis, shape)
 
     def kernel(table: Table) -> None:
-        header = _read_header(table, FIRST_RECORD)
+        header = _read_header(table)
         thread = i32(cuda.blockIdx.x) * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x)
         if thread >= header.threads:
             return
@@ -124,7 +122,7 @@ def build(shape: Shape) -> Any:
         pixel, left = run * header.run + own, divide(header.run - 1 - own, header.delta)[0] + 1
         cols, weight = word(table, SOURCE) + header.cols_start, word(table, WEIGHTS) + header.weights_start
         for axis in unrolled(PLAIN_AXES):
-            plain = _read_plain(table, _PLAINS + axis * _PLAIN_WORDS)
+            plain = _read_plain(table, axis)
             if axis == 0 or plain.pixels.extent.value > 1:
                 value = coordinate(pixel, plain.pixels)
                 cols = stepped(cols, value, plain.cols_step)
@@ -138,9 +136,7 @@ def build(shape: Shape) -> Any:
         image = stepped(word(table, TARGET), pixel, i32(unit))
         if not dependent_launch.await_earlier_kernels():
             return
-        first, stop = (
-            (firsts[0], _read_axis(table, _AXES).windows) if header.window_delta != 0 else (i32(0), left)
-        )
+        first, stop = (firsts[0], _read_axis(table).windows) if header.window_delta != 0 else (i32(0), left)
         while left > 0:
             mask, totals = within(i32(0), i32(1), left), start()
             if covered:

@@ -23,9 +23,8 @@ from numcol.jit import memory
 from numcol.jit.primitives import inlined, is_within
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, divide, reader, word, words_in
 
-_read_header, _read_field = reader(Header, Int32), reader(Field, Int32)
-_read_term, _TERM_WORDS = reader(Term, Int32), words_in(Term)
-_FIELDS, _FIELD_WORDS = FIRST_RECORD + words_in(Header), words_in(Field)
+_FIELDS = FIRST_RECORD + words_in(Header)
+_read_header, _read_field = reader(Header, Int32, FIRST_RECORD), reader(Field, Int32, _FIELDS)
 _NOWHERE = -INDEX_LIMIT  # a position that no iteration brings back into the image
 
 
@@ -52,18 +51,19 @@ def _share(mapping: ThreadMap, thread: int, packet: int) -> tuple[int, int]:
 
 def _locator(shape: Shape) -> Callable[..., None]:
     packet, rank, border = shape.packet, shape.rank, shape.border
-    new_numbers, terms_at, terms = registers(Int32, packet), _FIELDS + rank * _FIELD_WORDS, shape.most_terms
+    new_numbers, terms = registers(Int32, packet), shape.most_terms
+    read_term = reader(Term, Int32, _FIELDS + rank * words_in(Field))
 
     @inlined(shape)
     def locate(table: Table, entry: int, pixels: Any, positions: Any, moves: bool) -> None:
         """Finds each entry's address, which leaves out the first `Field` if the thread `moves` along that. An
         entry that is padding in every iteration gets the position `_NOWHERE`."""
-        header, offsets, others = _read_header(table, FIRST_RECORD), new_numbers(), new_numbers()
+        header, offsets, others = _read_header(table), new_numbers(), new_numbers()
         for member in unrolled(packet):
             offsets[member], positions[member], others[member] = header.origin
         for index in unrolled(terms):
             if index < header.terms:
-                term = _read_term(table, terms_at + index * _TERM_WORDS)
+                term = read_term(table, index)
                 for member in unrolled(packet):
                     quotient = divide(entry + member, term.place)[0] if index > 0 else entry + member
                     offsets[member] += quotient * term.adds.offset
@@ -72,10 +72,9 @@ def _locator(shape: Shape) -> Callable[..., None]:
         for member in unrolled(packet):
             offset, inside = offsets[member], True
             for slot in unrolled(rank):
-                field = _read_field(table, _FIELDS + slot * _FIELD_WORDS)
-                position = (
-                    others[member] >> field.shift & field.mask if slot > 0 else positions[member]
-                ) - field.before
+                field = _read_field(table, slot)
+                position = others[member] >> field.shift & field.mask if slot > 0 else positions[member]
+                position -= field.before
                 if slot == 0:
                     positions[member] = position
                 if slot == 0 and moves:
@@ -97,7 +96,7 @@ def _copier(shape: Shape) -> Callable[..., None]:
 
     @inlined(shape)
     def copy(table: Table, cols: int, left: int, pixels: Any, positions: Any, moves: bool) -> None:
-        header, first, units = _read_header(table, FIRST_RECORD), _read_field(table, _FIELDS), new_units()
+        header, first, units = _read_header(table), _read_field(table), new_units()
         while left > 0:
             for turn in unrolled(batch):
                 for member in unrolled(packet):
@@ -131,7 +130,7 @@ def _word_copier(shape: Shape) -> Callable[..., None]:
 
     @inlined(shape)
     def copy(table: Table, cols: int, count: int, pixels: Any, positions: Any, moves: bool) -> None:
-        header, deltas, words = _read_header(table, FIRST_RECORD), new_deltas(), new_words()
+        header, deltas, words = _read_header(table), new_deltas(), new_words()
         kept, padding, pad = i32(0), i32(0), i32(header.pad.low & ones)
         for member in unrolled(packet):
             if positions[member] == _NOWHERE:
@@ -157,7 +156,7 @@ def build(shape: Shape) -> Any:
     (load, store, pad), copy_still = memory.units(itemsize), _word_copier(shape) if packet > 1 else copy
 
     def kernel(table: Table) -> None:
-        header = _read_header(table, FIRST_RECORD)
+        header = _read_header(table)
         entry, count = _share(
             header.mapping, i32(cuda.blockIdx.x) * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x), i32(packet)
         )

@@ -31,7 +31,7 @@ from numcol.jit import memory
 from numcol.jit.primitives import specialised
 from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, coordinate, divide, reader, word, words_in
 
-_read_header, _read_split = reader(Header, Int32), reader(Split, Int32)
+_read_header, _read_split = reader(Header, Int32, FIRST_RECORD), reader(Split, Int32)
 _read_staged, _read_written = reader(StagedAxis, Int32), reader(WrittenAxis, Int32)
 _SPLIT_WORDS, _STAGED_WORDS, _WRITTEN_WORDS = map(words_in, (Split, StagedAxis, WrittenAxis))
 
@@ -98,7 +98,7 @@ def _stagers(itemsize: int, mirrors: bool) -> tuple[Callable[..., Any], Callable
 
     @specialised(itemsize, mirrors)
     def fetch(table: Table, row: int, stop: int, line: Place, whole: bool) -> tuple[int, Any]:
-        header = _read_header(table, FIRST_RECORD)
+        header = _read_header(table)
         address, target, position = load_row(min(row, stop))
         address, position = address + line[0], position + line[2]
         if mirrors and position > _FAR_OUT:
@@ -109,7 +109,7 @@ def _stagers(itemsize: int, mirrors: bool) -> tuple[Callable[..., Any], Callable
 
     @specialised(itemsize, mirrors)
     def fetch_four(table: Table, row: int, stop: int, line: Place, whole: bool) -> Any:
-        step = _read_header(table, FIRST_RECORD).staged.height * ROW_BYTES
+        step = _read_header(table).staged.height * ROW_BYTES
         first = fetch(table, row, stop, line, whole)
         second = fetch(table, row + step, stop, line, whole)
         third = fetch(table, row + 2 * step, stop, line, whole)
@@ -144,7 +144,7 @@ def _writer(itemsize: int) -> Callable[..., None]:
         contiguous: bool,
     ) -> None:
         """Writes a thread's packet of the line in all its rows. In an aligned row it starts at `index`."""
-        box = _read_header(table, FIRST_RECORD).written
+        box = _read_header(table).written
         cols += index * itemsize
         stop = row + rows * box.height * ROW_BYTES
         # LLVM unrolls only the counted form, which helps narrow elements and would spill wide ones.
@@ -176,7 +176,7 @@ def build(itemsize: int, mirrors: bool) -> Any:
     def line_sources(table: Table, index: int) -> Any:
         """The offsets in shared memory of a thread's entries, and of those before them, which it writes in a
         misaligned row. For a contiguous packet, only the first."""
-        header = _read_header(table, FIRST_RECORD)
+        header = _read_header(table)
         box, contiguous = header.written, header.contiguous != 0
         sources = no_sources()
         entry = index if contiguous or header.aligned_writes != 0 else index + 1 - count
@@ -188,7 +188,7 @@ def build(itemsize: int, mirrors: bool) -> Any:
         return sources
 
     def kernel(table: Table) -> None:
-        header = _read_header(table, FIRST_RECORD)
+        header = _read_header(table)
         staged, written = header.staged, header.written
         whole, aligned = header.packet_reads != 0, header.aligned_writes != 0
         contiguous = header.contiguous != 0

@@ -22,9 +22,6 @@ from numcol.jit.arithmetic import Product
 from numcol.jit.primitives import inlined, is_within
 from numcol.jit.tables import Table, divide, reader, words_in
 
-_read_direct, _read_axis = reader(DirectHeader, Int32), reader(DirectAxis, Int32)
-_AXIS_WORDS = words_in(DirectAxis)
-
 
 @functools.cache
 def build(product: Product, form: DirectForm, storing: Storing) -> Any:
@@ -33,8 +30,9 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
     shares, pixel_lanes = stride > 0, lanes if by_groups else 1
     stride, dilation = (stride, dilation) if shares else (taps, 1)  # as indices of the pixels' registers
     places = reach(outputs, taps, stride, dilation)
-    axes_at, arrays = at + words_in(DirectHeader), len(storing.access)
-    first_target = storing.targets_at
+    read_header = reader(DirectHeader, Int32, at)
+    read_axis = reader(DirectAxis, Int32, at + words_in(DirectHeader))
+    first_target, arrays = storing.targets_at, len(storing.access)
     new_offsets, find_row, finish, _ = writer(storing)
     load_pixels = vectors.accesses(product.image.itemsize, pixel_lanes).load
     load_weights = vectors.accesses(product.weight.itemsize, lanes).load
@@ -64,7 +62,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
         table: Table, totals: Any, image: int, weight: int, start: int, left: int, inside: bool
     ) -> None:
         """`start` is the first tap's position, and `left` counts the taps from it to the kernel's end."""
-        axis, there = _read_axis(table, axes_at), new_flags()
+        axis, there = read_axis(table), new_flags()
         units = new_pixel_units(), new_weight_units()
         pixels, weights = new_pixels(), new_weights()
         for tap in unrolled(taps):
@@ -88,7 +86,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
                         totals[own] = multiply_add(value, weights[tap * lanes + lane], totals[own])
 
     def kernel(table: Table) -> None:
-        job, along = _read_direct(table, at), _read_axis(table, axes_at)
+        job, along = read_header(table), read_axis(table)
         index = i32(cuda.blockIdx.x) * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x)
         if index >= job.threads:
             return
@@ -96,7 +94,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
         index, near_vector = divide(index, job.near_vectors)
         corner, row = new_corner(), i32(0)
         for other in unrolled(i32(rank) - 1):
-            axis = _read_axis(table, axes_at + (other + 1) * _AXIS_WORDS)
+            axis = read_axis(table, other + 1)
             index, window = divide(index, axis.windows)
             corner[other], row = window * axis.stride - axis.before, row + window * axis.row_step
         index, window = divide(index, along.windows)
@@ -115,7 +113,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
         for turn in rolled(ceil_div(job.terms - split, job.splits)):
             index, source, factor, inside = split + turn * job.splits, image, weight, True
             for other in unrolled(i32(rank) - 1):
-                axis = _read_axis(table, axes_at + (other + 1) * _AXIS_WORDS)
+                axis = read_axis(table, other + 1)
                 index, tap = divide(index, axis.taps)
                 pixel, within = shown(corner[other] + tap * axis.dilation, axis.size)
                 source, factor = stepped(source, pixel, axis.pixel_step), stepped(factor, tap, axis.tap_step)
