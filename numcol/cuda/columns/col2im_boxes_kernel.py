@@ -15,7 +15,7 @@ from numcol.core import indexmath
 from numcol.core.indexmath import Lattice, ceil_div, next_showing, reach, taps_at
 from numcol.cuda.columns.col2im_boxes import MOST_THREADS, BoxAxis, BoxDim, Header, Member, Shape
 from numcol.cuda.columns.widening import PLAIN_AXES
-from numcol.cuda.primitives import dependent_launch, loops, masks, shared
+from numcol.cuda.primitives import dependent_launch, loops, shared
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit import tables
@@ -46,7 +46,7 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
     pixels = shape.pixels
     stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*window)
     at, most_taps = PLAIN_AXES + axis, ceil_div(kernel, period)
-    within, get = masks.mask_within(pixels), loops.queues(len(shape.windows)).get
+    within, get = loops.mask_within(pixels), loops.queues(len(shape.windows)).get
     fixed = most_taps <= _UNROLLED_TAPS
     branchless = fixed and axis == len(shape.windows) - 1 and not shape.reduction.weighted
 
@@ -121,7 +121,7 @@ def build(shape: Shape) -> Any:
     start, add, finish, store, results_type = sums(shape.reduction, pixels, shape.parts, Int32)
     no_pixel, push, get, _ = loops.queues(rank)
     put, take = shared.exchange(results_type)
-    within, unit = masks.mask_within(pixels), shape.parts * shape.reduction.result.itemsize
+    within, unit = loops.mask_within(pixels), shape.parts * shape.reduction.result.itemsize
     strided = sum(1 << PLAIN_AXES + axis for axis, window in enumerate(shape.windows) if window[1] > 1)
     read_member = tables.reader(Member, Int32, _AXES + (PLAIN_AXES + rank) * tables.words_in(BoxAxis))
     every_pixel = (1 << pixels) - 1

@@ -13,9 +13,9 @@ from numcol.core.indexmath import Lattice, ceil_div, taps_at
 from numcol.cuda.columns.col2im_gather import MOST_TAPS, Header, PlainAxis, Shape, SpatialAxis
 from numcol.cuda.columns.thread_map import THREADS
 from numcol.cuda.columns.widening import PLAIN_AXES
-from numcol.cuda.primitives import dependent_launch, masks
+from numcol.cuda.primitives import dependent_launch
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
-from numcol.cuda.primitives.loops import registers, rolled, unrolled
+from numcol.cuda.primitives.loops import flags_type, mask_within, registers, rolled, unrolled
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit.primitives import inlined
 from numcol.jit.sums import Totals, sums
@@ -95,8 +95,8 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
 @functools.cache
 def build(shape: Shape) -> Any:
     rank, batch, unit = len(shape.windows), shape.batch, shape.parts * shape.reduction.result.itemsize
-    within = masks.mask_within(batch, as_flags=True)
-    start, add, finish, store, _ = sums(shape.reduction, batch, shape.parts, masks.flags_type(batch), Int32)
+    within = mask_within(batch, as_flags=True)
+    start, add, finish, store, _ = sums(shape.reduction, batch, shape.parts, flags_type(batch), Int32)
     new_numbers, rotates = registers(Int32, rank + 1), shape.rotates
     most = ceil_div(shape.windows[-1][0], indexmath.lattice(*shape.windows[-1][1:]).period)
 

@@ -22,7 +22,7 @@ from numcol.cuda.columns.im2col_tiles import (
     WrittenAxis,
 )
 from numcol.cuda.columns.im2col_tiles_shape import packet_size
-from numcol.cuda.primitives import dependent_launch, loops, masks, packets
+from numcol.cuda.primitives import dependent_launch, loops, packets
 from numcol.cuda.primitives.int32 import Int32, i32, i64
 from numcol.cuda.primitives.shared import ROW_BYTES, load_row, store_row
 from numcol.cuda.runtime.launch import INDEX_LIMIT
@@ -129,7 +129,7 @@ def _stagers(itemsize: int, mirrors: bool) -> tuple[Callable[..., Any], Callable
 def _writer(itemsize: int) -> Callable[..., None]:
     count = packet_size(itemsize)
     *_, gather, load_run, store, store_some = packets.accesses(itemsize, count)
-    within, get = masks.mask_within(count), loops.queues(2 * count - 1).get
+    within, get = loops.mask_within(count), loops.queues(2 * count - 1).get
     packet_bits, last, narrow = count * itemsize - 1, 2 * count - 2, itemsize < 4
 
     @specialised(itemsize)

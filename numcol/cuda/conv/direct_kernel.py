@@ -10,9 +10,8 @@ from typing import Any
 from numba import types
 
 from numcol.core.indexmath import CONSTANT, ceil_div, place, reach, source_pixel
-from numcol.cuda.conv.epilogue_device import read_target, writer
+from numcol.cuda.conv.epilogue_device import read_target, running_sums, writer
 from numcol.cuda.conv.records import TARGET_WORDS, DirectAxis, DirectForm, DirectHeader, Storing, address_of
-from numcol.cuda.conv.summation_device import running_sums
 from numcol.cuda.primitives import dependent_launch, vectors
 from numcol.cuda.primitives.int32 import Int32, i32, stepped
 from numcol.cuda.primitives.loops import registers, rolled, unrolled

@@ -1,4 +1,4 @@
-"""Every convolution kernel's last step: from sums in registers, through the epilogue, to the result.
+"""What the convolution kernels share: from sums in registers, through the epilogue, to the result.
 
 A thread keeps its row's offset in each array, and finishes one vector of columns at a time.
 """
@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba import types
 from numba.extending import register_jitable
 
@@ -23,7 +24,7 @@ from numcol.cuda.conv.records import (
 from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import no_op, pick, registers, rolled, unrolled
-from numcol.jit import memory, scalars, tables
+from numcol.jit import kahan, memory, scalars, tables
 from numcol.jit.arguments import unpacker
 from numcol.jit.arithmetic import OutputStage, working
 from numcol.jit.primitives import inlined, jitable
@@ -34,6 +35,33 @@ from numcol.ops.conv import algorithm
 read_outputs, read_target = tables.reader(Outputs, Int32), tables.reader(Target)
 _read_divisor = tables.reader(Divisor, Int32)
 _DIVISOR_WORDS, _ROW_STEPS = tables.words_in(Divisor), tables.words_in(Target)
+
+
+_KAHAN_BLOCK = 384  # additions between compensations, at most; the steps are a power of two, so often 256
+
+
+@functools.cache
+def running_sums(dtype: np.dtype, count: int, compensated: bool, step_additions: int) -> tuple[Any, ...]:
+    """Compensated sums move into a second array every `period` steps (see `kahan`). Returns the makers of
+    both arrays, the period, the function that compensates, and the one that adds them up at the end."""
+    makers = [vectors.number_registers(dtype, length) for length in (count, count * compensated)]
+    period = 1 << (_KAHAN_BLOCK // step_additions).bit_length() - 1
+    if not compensated:
+        return *makers, period, no_op, no_op
+    add, rest = scalars.adder(dtype), kahan.compensator(dtype)
+
+    @inlined(dtype, count)
+    def compensate(totals: list[Any], earlier: list[Any]) -> None:
+        for index in unrolled(count):
+            joined = add(earlier[index], totals[index])
+            earlier[index], totals[index] = joined, rest(earlier[index], joined, totals[index])
+
+    @inlined(dtype, count)
+    def conclude(totals: list[Any], earlier: list[Any]) -> None:
+        for index in unrolled(count):
+            totals[index] = add(earlier[index], totals[index])
+
+    return *makers, period, compensate, conclude
 
 
 @register_jitable

@@ -178,7 +178,7 @@ class GemmConfig(NamedTuple):
     taps: int = 1
     dilation: int = 1
     filled: int = LINE  # bytes in use of each line of the image: fewer if the whole depth is shorter
-    compensated: bool = False  # see `summation_device`
+    compensated: bool = False  # see `running_sums`
 
     @property
     def lines(self) -> int:

@@ -1,4 +1,4 @@
-"""Loops that say whether to unroll, and the arrays that unrolled ones keep in registers.
+"""Loops that say whether to unroll, and the arrays and masks that unrolled ones keep in registers.
 
 In Python the loops are ranges and the arrays are lists.
 """
@@ -177,3 +177,27 @@ def queues(count: int) -> Queues:
         return int(queue[index])
 
     return Queues(empty, push, get, kind)
+
+
+def flags_type(count: int) -> Any:
+    return Opaque(ir.ArrayType(ir.IntType(1), count))
+
+
+@functools.cache
+def mask_within(count: int, as_flags: bool = False) -> Callable[[int, int, int], int]:
+    """Its primitive sets bit i if 0 <= start + i * step < stop. `as_flags`, each stays in a predicate."""
+
+    def emit(builder: Any, start: Value, step: Value, stop: Value) -> Value:
+        indices = (builder.add(start, builder.mul(step, I32(bit))) for bit in range(count))
+        flags, mask = [builder.icmp_unsigned("<", index, stop) for index in indices], I32(0)
+        if as_flags:
+            return cgutils.pack_array(builder, flags)
+        for bit, inside in enumerate(flags):
+            mask = builder.or_(mask, builder.select(inside, I32(1 << bit), I32(0)))
+        return mask
+
+    @primitive(typed(flags_type(count) if as_flags else Int32, Int32, Int32, Int32), emit)
+    def within(start: int, step: int, stop: int) -> int:
+        return sum(1 << bit for bit in range(count) if 0 <= start + bit * step < stop)
+
+    return within

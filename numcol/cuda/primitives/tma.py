@@ -9,7 +9,7 @@ from numba import types
 from numcol.cuda.primitives import shared
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.primitives.loops import Registers, read
-from numcol.cuda.twins import mbarriers, tma
+from numcol.cuda.twins import tma
 from numcol.jit.primitives import I16, I32, Value, assembly, operand_list, primitive, typed
 from numcol.jit.tables import GPU_SYMBOL
 
@@ -24,24 +24,24 @@ def _on_barrier(text: str, operands: int) -> Callable[[Callable[..., None]], Cal
 
 @_on_barrier("mbarrier.init.shared::cta.b64 [$0], $1;", 1)
 def create(place: int, arrivals: int) -> None:
-    mbarriers.create(place, arrivals)
+    tma.create_barrier(place, arrivals)
 
 
 @_on_barrier("mbarrier.arrive.shared::cta.b64 _, [$0];", 0)
 def arrive(place: int) -> None:
-    mbarriers.find(place).arrive()
+    tma.find_barrier(place).arrive()
 
 
 @_on_barrier("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", 1)
 def expect(place: int, size: int) -> None:
     """Arrives, and holds the phase open until so many bytes have been copied."""
-    mbarriers.find(place).arrive(size)
+    tma.find_barrier(place).arrive(size)
 
 
 @_on_barrier("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again;}", 1)
 def wait(place: int, parity: int) -> None:
     """Until the phase of that parity is over."""
-    mbarriers.find(place).wait(parity)
+    tma.find_barrier(place).wait(parity)
 
 
 @functools.cache

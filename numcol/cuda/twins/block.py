@@ -38,8 +38,6 @@ class _Meeting:
 class Block:
     """Its lower-case attributes stand for `numba.cuda` in a kernel."""
 
-    local = SimpleNamespace(array=np.empty)
-
     def __init__(self, index: int, blocks: int, threads: int, shared_bytes: int, gpu: Capability) -> None:
         self.blockIdx, self.gridDim, self.blockDim, self.threadIdx = (
             SimpleNamespace(x=value) for value in (index, blocks, threads, 0)

@@ -7,7 +7,7 @@ the others are under way. The epilogue runs on the sums in registers.
 import functools
 from typing import Any
 
-from numcol.cuda.conv.epilogue_device import tile_writer
+from numcol.cuda.conv.epilogue_device import running_sums, tile_writer
 from numcol.cuda.conv.igemm import warp_device, wgmma_device
 from numcol.cuda.conv.igemm.loader_device import (
     GRID_WORDS,
@@ -18,7 +18,6 @@ from numcol.cuda.conv.igemm.loader_device import (
     tile_at,
 )
 from numcol.cuda.conv.records import LINE, WGMMA, GemmConfig, Loading, Storing
-from numcol.cuda.conv.summation_device import running_sums
 from numcol.cuda.primitives import dependent_launch, tensor_cores, vectors
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import no_op, rolled

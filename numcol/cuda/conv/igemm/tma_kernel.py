@@ -11,7 +11,7 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from numcol.cuda.conv.epilogue_device import tile_writer
+from numcol.cuda.conv.epilogue_device import running_sums, tile_writer
 from numcol.cuda.conv.igemm import wgmma_device
 from numcol.cuda.conv.igemm.loader_device import (
     GRID_WORDS,
@@ -24,7 +24,6 @@ from numcol.cuda.conv.igemm.loader_device import (
 )
 from numcol.cuda.conv.igemm.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
 from numcol.cuda.conv.records import LINE, GemmConfig, Storing
-from numcol.cuda.conv.summation_device import running_sums
 from numcol.cuda.primitives import dependent_launch, tensor_cores, tma
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, rolled, unrolled
