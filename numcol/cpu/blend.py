@@ -19,7 +19,7 @@ from numcol.core.indexmath import steps_within
 from numcol.cpu.primitives.loops import fold
 from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime import threads
-from numcol.cpu.runtime.compiler import Compiled, compile_function
+from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.jit import casts, tables
 from numcol.jit.host import LINE
 from numcol.jit.memory import emit_load, emit_store
@@ -123,7 +123,7 @@ def _kernel(dtype: np.dtype) -> Compiled:
     add = compiled_only(
         typed(numba.none, long, long, long, number, long, long, long), functools.partial(_emit_add, dtype)
     )
-    clear = compiled_only(typed(numba.none, long, long), functools.partial(_emit_clear, dtype))
+    clear = on_words(functools.partial(_emit_clear, dtype))
     load = compiled_only(
         typed(number, long), lambda builder, at: emit_load(builder, at, casts.number_type(dtype))
     )

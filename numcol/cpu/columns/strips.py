@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, steps_within
@@ -20,9 +19,9 @@ from numcol.cpu.columns.odometer import RECORD_WORDS, STATE_WORDS, advance, read
 from numcol.cpu.columns.strided import instructions, microkernels
 from numcol.cpu.primitives.loops import first_match
 from numcol.cpu.runtime import threads
-from numcol.cpu.runtime.compiler import Compiled, compile_function
+from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.jit import tables
-from numcol.jit.primitives import I64, Value, compiled_only, rename, specialised, typed
+from numcol.jit.primitives import I64, Value, rename, specialised
 from numcol.jit.tables import FIRST_RECORD
 from numcol.ops.columns import algorithm
 from numcol.ops.columns.plan import Axis, Plan
@@ -62,14 +61,12 @@ def _callable(*forms: tuple[Any, ...]) -> Callable[..., None]:
         args = microkernels.Args(count, [], addresses, [I64(0), ahead], table, None)
         with first_match(builder) as case:
             for sizes, microkernel, *constants in forms:
-                pairs = zip(steps, sizes, strict=True)
-                equal = [builder.icmp_signed("==", step, I64(size)) for step, size in pairs]
-                with case(functools.reduce(builder.and_, equal)):
+                with case(*((step, "==", size) for step, size in zip(steps, sizes, strict=True))):
                     microkernel(builder, args, *constants)
-            with case(None):
+            with case():
                 microkernel(builder, args._replace(run=I64(1), loops=[[count, *steps]]), *constants)
 
-    return compiled_only(typed(types.none, *[types.int64] * 9), emit)
+    return on_words(emit)
 
 
 def _adder(reduction: Reduction) -> Callable[..., None]:

@@ -1,12 +1,16 @@
 """Loops in LLVM code, for the microkernels. LLVM neither unrolls nor vectorises them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
 
 from numcol.jit.primitives import I64, Value, hint_loop
+
+Loops = list[list[Value]]  # innermost first, each an extent and its steps
+Comparison = tuple[Value, str, int]  # signed
 
 
 def _keep_as_written(builder: Any, branch: Any) -> None:
@@ -61,8 +65,8 @@ def in_blocks(builder: Any, length: Value, size: int) -> Iterator[Value]:
 
 
 @contextlib.contextmanager
-def nest(builder: Any, loops: Sequence[Sequence[Value]], addresses: Sequence[Value]) -> Iterator[list[Value]]:
-    """Runs the block inside `loops`, each (extent, *steps), innermost first, and yields the addresses."""
+def nest(builder: Any, loops: Loops, addresses: Sequence[Value]) -> Iterator[list[Value]]:
+    """Runs the block inside `loops`, and yields the addresses."""
     with contextlib.ExitStack() as stack:
         current = list(addresses)
         for times, *steps in reversed(loops):
@@ -70,15 +74,54 @@ def nest(builder: Any, loops: Sequence[Sequence[Value]], addresses: Sequence[Val
         yield current
 
 
+def loops_in(words: list[Value], operands: int) -> Loops:
+    return [words[start : start + 1 + operands] for start in range(0, len(words), 1 + operands)]
+
+
+def advanced(builder: Any, addresses: Sequence[Value], steps: Sequence[Value], times: Value) -> list[Value]:
+    return [builder.add(at, builder.mul(times, step)) for at, step in zip(addresses, steps, strict=False)]
+
+
+@contextlib.contextmanager
+def blocked_nest(
+    builder: Any, loops: Loops, addresses: list[Value], rows: int, columns: int
+) -> Iterator[list[Value]]:
+    """As `nest`, for a transpose: the first two loops go `in_blocks` of so many, and the second is inside."""
+    (height, *down), (width, *across), *outer = loops
+    with nest(builder, outer, addresses) as corner, in_blocks(builder, height, rows) as row:
+        strip = advanced(builder, corner, down, row)
+        with in_blocks(builder, width, columns) as column:
+            yield advanced(builder, strip, across, column)
+
+
+def all_hold(builder: Any, comparisons: Sequence[Comparison]) -> Value:
+    tests = [builder.icmp_signed(how, value, I64(number)) for value, how, number in comparisons]
+    return functools.reduce(builder.and_, tests or [ir.IntType(1)(1)])
+
+
+def changed_if(
+    builder: Any, condition: Value, sums: list[Value], change: Callable[[], list[Value]]
+) -> list[Value]:
+    """The values of `change()` if `condition` holds at run time, and else `sums`."""
+    entry = builder.block
+    with builder.if_then(condition):
+        changed, last = change(), builder.block
+    merged = [builder.phi(total.type) for total in sums]
+    for phi, before, after in zip(merged, sums, changed, strict=True):
+        phi.add_incoming(before, entry)
+        phi.add_incoming(after, last)
+    return merged
+
+
 @contextlib.contextmanager
 def first_match(builder: Any) -> Iterator[Any]:
-    """An if/elif chain. It yields `case(condition)`, a context manager; `case(None)` is the else."""
+    """An if/elif chain. It yields `case(*comparisons)`, a context manager; `case()` is the else."""
     end = builder.append_basic_block("matched")
 
     @contextlib.contextmanager
-    def case(condition: Value | None) -> Iterator[None]:
+    def case(*comparisons: Comparison) -> Iterator[None]:
         then, otherwise = builder.append_basic_block("case"), builder.append_basic_block("otherwise")
-        builder.cbranch(ir.IntType(1)(1) if condition is None else condition, then, otherwise)
+        builder.cbranch(all_hold(builder, comparisons), then, otherwise)
         builder.position_at_end(then)
         yield
         builder.branch(end)

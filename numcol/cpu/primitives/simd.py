@@ -4,8 +4,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from numcol.jit import host
-from numcol.jit.primitives import I8, I32, Value, call, shuffle
+from numcol.core.dtypes import Reduction
+from numcol.jit import casts, host
+from numcol.jit.primitives import I8, I32, Value, call, constant, shuffle
 
 
 def fetch_line(builder: Any, address: Value, to_write: bool = False, level: int = 1) -> None:
@@ -25,6 +26,15 @@ def keep_lanes(builder: Any, value: Value, mask: Value, other: Value | None) -> 
     if other is None:
         return builder.bitcast(builder.and_(builder.bitcast(value, mask.type), mask), value.type)
     return builder.select(builder.icmp_signed("<", mask, mask.type(None)), value, other)
+
+
+def as_count(builder: Any, taps: Value, reduction: Reduction) -> Value:
+    """From each pixel's number of taps, as integers, to the count that `casts.finish` takes."""
+    identity = casts.identity(reduction, taps.type.count)
+    if reduction.reduce == "mean":
+        return builder.sitofp(taps, identity.type)
+    uncovered = builder.icmp_signed("==", taps, taps.type(None))
+    return builder.select(uncovered, identity, constant(identity.type, 1))
 
 
 def join(builder: Any, vectors: list[Value]) -> Value:

@@ -23,14 +23,23 @@ if hasattr(os, "register_at_fork"):  # a child forked while another thread compi
     )
 
 
+def on_words(emit: Callable[..., Value], returns: bool = False) -> Callable[..., Any]:
+    """Lets a kernel call `emit(builder, *words)` on 64-bit integers. It `returns` one, or nothing."""
+    result = numba.int64 if returns else numba.none
+    return compiled_only(lambda *words: (result, *[numba.int64] * len(words)), emit)
+
+
 def emit_call(builder: Any, address: Value, *arguments: Value) -> None:
     kind = ir.FunctionType(I64.as_pointer(), [I64] * len(arguments))
     builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
 
-# Calls a `Compiled.address` from compiled code.
-call_address = compiled_only(lambda *arguments: (numba.none, *[numba.int64] * len(arguments)), emit_call)
+def _emit_increment(builder: Any, address: Value) -> Value:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), I64(1), "monotonic")
 
+
+call_address = on_words(emit_call)  # a `Compiled.address`
+fetch_and_increment = on_words(_emit_increment, returns=True)
 
 _NO_CACHE = SimpleNamespace(read=lambda key: None, write=lambda key, payload: None)
 

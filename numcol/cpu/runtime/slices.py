@@ -9,18 +9,14 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.runtime.compiler import Compiled, call_address, compile_function
+from numcol.cpu.runtime.compiler import Compiled, call_address, compile_function, fetch_and_increment
 from numcol.jit import tables
-from numcol.jit.primitives import I64, compiled_only, typed
 
 LEAST_BYTES = 256 << 20  # a smaller call is over soon enough, even at a tenth of the usual speed
-_SHARE_BYTES = (
-    32 << 20
-)  # some milliseconds: long beside its start-up, short to wait for at the end of a slice
+_SHARE_BYTES = 32 << 20  # some milliseconds: long beside its start-up, short to wait for when a slice ends
 _SLICE_SECONDS = 0.2
 _MOST_GROWTH = 8  # from one slice to the next, since the first shares may be the quick ones
 
@@ -36,26 +32,18 @@ class _Slice(NamedTuple):
 
 _read_slice = tables.reader(_Slice)
 
-# An atomic fetch-and-add of one to the word at an address.
-_take = compiled_only(
-    typed(numba.int64, numba.int64),
-    lambda builder, at: builder.atomic_rmw(
-        "add", builder.inttoptr(at, I64.as_pointer()), I64(1), "monotonic"
-    ),
-)
-
 
 def _run_slice(
     record: int, source: int, target: int, weights: int, scratch: int, thread: int, threads: int
 ) -> None:
     own = _read_slice(record, 0)
-    share = _take(record)
+    share = fetch_and_increment(record)
     while share < own.stop:
         if own.dynamic:
             call_address(own.kernel, own.table, source, target, own.shares, scratch, thread, threads)
         else:
             call_address(own.kernel, own.table, source, target, weights, scratch, share, own.shares)
-        share = _take(record)
+        share = fetch_and_increment(record)
 
 
 @functools.cache

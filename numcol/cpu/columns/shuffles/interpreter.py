@@ -9,33 +9,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
-from numcol.core import dtypes
 from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.shuffles import records
 from numcol.cpu.columns.shuffles.records import PREFETCH_LINES, SHUFFLE_BYTES, UNROLL, VBMI, VECTOR_BYTES
 from numcol.cpu.primitives.loops import fold
-from numcol.cpu.primitives.simd import fetch_line, keep_lanes
-from numcol.cpu.runtime.compiler import Compiled, compile_function
+from numcol.cpu.primitives.simd import as_count, fetch_line, keep_lanes
+from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.jit import casts, tables
 from numcol.jit.host import LINE
 from numcol.jit.memory import emit_load, emit_store
-from numcol.jit.primitives import (
-    I8,
-    I32,
-    I64,
-    Value,
-    call,
-    compiled_only,
-    constant,
-    rename,
-    resize,
-    shuffle,
-    splat,
-    typed,
-)
+from numcol.jit.primitives import I8, I32, I64, Value, call, constant, rename, resize, shuffle, splat
 
 Record = TypeVar("Record", bound=NamedTuple)
 _read_header, _read_tile = tables.reader(records.Header), tables.reader(records.Tile)
@@ -129,10 +114,8 @@ class _Reduce(_Emitter):
         super().__init__(*arguments)
         self.reduction, self.lanes = reduction, records.reduction_lanes(reduction)
         self.identity = casts.identity(reduction, self.lanes.number)
-        self.integers, self.other = (
-            self._bits(self.lanes.total),
-            self.identity if reduction.identity else None,
-        )
+        self.integers = self._bits(self.lanes.total)
+        self.other = self.identity if reduction.identity else None
 
     def _bits(self, size: int) -> Any:
         return ir.VectorType(ir.IntType(8 * size), self.lanes.number)
@@ -189,11 +172,8 @@ class _Reduce(_Emitter):
         count, *totals = self.each(records.Load, vector.loads, vector.loads_stop, start, add)
         if not reduction.counted:
             count = None
-        elif reduction.reduce != "mean":
-            uncovered = builder.icmp_signed("==", count, zeros)
-            count = builder.select(uncovered, identity, constant(identity.type, 1))
-        elif dtypes.is_float(reduction.accumulator) and not reduction.weighted:
-            count = builder.sitofp(count, identity.type)
+        elif not reduction.weighted:
+            count = as_count(builder, count, reduction)
 
         pixels = self._bits(self.lanes.target)
         fill = self.in_table(I64(8 * records.Header._fields.index("fill")), pixels.element)
@@ -262,7 +242,7 @@ def _kernel(new_emitter: Callable[..., _Emitter], interleaves: bool, *name: obje
                     fold(builder, first, stop, 16 * UNROLL, [], functools.partial(at_sites, emitter))
         return builder.load(cursor)
 
-    run = compiled_only(typed(types.int64, *[types.int64] * 10), emit)
+    run = on_words(emit, returns=True)
 
     def kernel(
         table: int, source: int, target: int, weights: int, scratch: int, thread: int, threads: int

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from numcol.core import dtypes
 from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.strided.microkernels import Args, load_fill_bits, prefetch
 from numcol.cpu.primitives.loops import first_match, fold, in_blocks, nest
-from numcol.cpu.primitives.simd import keep_lanes
+from numcol.cpu.primitives.simd import as_count, keep_lanes
 from numcol.jit import casts, host
 from numcol.jit.memory import emit_load, emit_store
-from numcol.jit.primitives import I64, Value, constant, resize, shuffle, splat
+from numcol.jit.primitives import I64, Value, resize, shuffle, splat
 
 
 class Tap(NamedTuple):
@@ -58,7 +57,6 @@ def _phase(
     """The totals and counts of the block from pixel `at` on, and the end of its list of `taps`."""
     size, identity = reduction.accumulator.itemsize, casts.identity(reduction, lanes)
     integers = ir.VectorType(casts.bits_type(reduction.accumulator), lanes)
-    zeros = integers(None)
     source = builder.add(cols, builder.mul(at, I64(reduction.source.itemsize)))
     masks = builder.add(args.table, builder.mul(at, I64(size)))
 
@@ -84,16 +82,12 @@ def _phase(
 
     length, first = emit_load(builder, taps, I64), builder.add(taps, I64(8))
     end = builder.add(first, length)
-    initial = identity, identity if reduction.weighted else zeros
+    initial = identity, identity if reduction.weighted else integers(None)
     total, count = fold(builder, first, end, _TAP_BYTES, initial, add)
     if not reduction.weighted:
         if not masked:
             count = splat(builder, resize(builder, builder.udiv(length, I64(_TAP_BYTES)), 8 * size), lanes)
-        if reduction.reduce == "mean" and dtypes.is_float(reduction.accumulator):
-            count = builder.sitofp(count, identity.type)
-        else:
-            uncovered = builder.icmp_signed("==", count, zeros)
-            count = builder.select(uncovered, identity, constant(identity.type, 1))
+        count = as_count(builder, count, reduction)
     return [total, count], end
 
 
@@ -130,5 +124,5 @@ def gather(builder: Any, args: Args, reduction: Reduction, masked: bool, phases:
     """The run counts the pixels of one phase, at least as many as the narrowest block has."""
     with first_match(builder) as case:
         for lanes in block_widths(reduction):
-            with case(builder.icmp_signed(">=", args.run, I64(lanes))):
+            with case((args.run, ">=", lanes)):
                 _cover(builder, args, reduction, masked, phases, lanes)

@@ -7,19 +7,17 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numba import types
-
 from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.budget import Choice
 from numcol.cpu.columns.strided import gather_microkernel, microkernels, transpose
 from numcol.cpu.columns.strided import instructions as isa
 from numcol.cpu.columns.strided.instructions import FIXED_LOOPS, INSTRUCTION_WORDS, LOOP_WORDS, TILE_WORDS
-from numcol.cpu.primitives.loops import first_match
+from numcol.cpu.primitives.loops import first_match, loops_in
 from numcol.cpu.primitives.simd import fence
 from numcol.cpu.runtime import threads
-from numcol.cpu.runtime.compiler import Compiled, compile_function
+from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.jit import host, tables
-from numcol.jit.primitives import I64, Value, compiled_only, rename, typed
+from numcol.jit.primitives import I64, Value, rename
 from numcol.jit.tables import FIRST_RECORD, word
 
 _BYTE_CYCLES = 0.023  # for a byte from the last-level cache
@@ -39,23 +37,22 @@ class _Steps(NamedTuple):
 
 _read_header, _read_tile = tables.reader(isa.Header), tables.reader(isa.Tile)
 _read_instruction, _read_steps = tables.reader(isa.Instruction), tables.reader(_Steps)
-_fence = compiled_only(typed(types.none), fence)
+_fence = on_words(fence)
 
 
 def _kernel(by_opcode: Microkernels, *name: object) -> Compiled:
-    def emit(builder: Any, table: Value, at: Value, run: Value, extent: Value, *addresses: Value) -> None:
+    @on_words
+    def dispatch(builder: Any, table: Value, at: Value, run: Value, extent: Value, *addresses: Value) -> None:
         count = INSTRUCTION_WORDS + isa.INNER_LOOPS * LOOP_WORDS
         words = [tables.emit_word(builder, table, builder.add(at, I64(index))) for index in range(count)]
         op = isa.Instruction._make(words[:INSTRUCTION_WORDS])
-        loops = [words[start : start + LOOP_WORDS] for start in range(INSTRUCTION_WORDS, count, LOOP_WORDS)]
+        loops = loops_in(words[INSTRUCTION_WORDS:], len(addresses))
         loops[0][0] = extent
         args = microkernels.Args(run, loops, [*addresses], [op.target_ahead, op.source_ahead], table, op.taps)
         with first_match(builder) as case:
             for opcode, (microkernel, *constants) in by_opcode.items():
-                with case(builder.icmp_signed("==", op.opcode, I64(opcode))):
+                with case((op.opcode, "==", opcode)):
                     microkernel(builder, args, *constants)
-
-    dispatch = compiled_only(typed(types.none, *[types.int64] * 7), emit)
 
     def kernel(
         table: int, source: int, target: int, weights: int, scratch: int, thread: int, threads: int

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.strided.instructions import ELEMENT
-from numcol.cpu.primitives.loops import first_match, nest, repeat
+from numcol.cpu.primitives.loops import Loops, advanced, first_match, nest, repeat
 from numcol.cpu.primitives.simd import fetch_line
 from numcol.jit import casts, host
 from numcol.jit.host import LINE
@@ -29,7 +29,7 @@ class Args(NamedTuple):
     """A microkernel's arguments: an `Instruction`'s fields as LLVM values."""
 
     run: Value
-    loops: list[list[Value]]  # each an extent and its steps
+    loops: Loops
     addresses: list[Value]  # target, source, extra
     ahead: list[Value]  # the prefetch distances of the target and the source
     table: Value
@@ -61,30 +61,28 @@ def _vector_loop(
     code for every short length. The operands in `fetched` are prefetched.
     """
 
+    steps = [I64(size) for size in sizes]
+
     def fetch(addresses: list[Value], elements: int) -> None:
         for side in fetched:
             if elements * sizes[side] >= LEAST_PREFETCHED:
                 prefetch(builder, args, side, addresses[side], elements * sizes[side])
 
-    def shifted(addresses: list[Value], elements: Value) -> list[Value]:
-        pairs = zip(addresses, sizes, strict=True)
-        return [builder.add(at, builder.mul(elements, I64(size))) for at, size in pairs]
-
     def cover(lanes: int, vectors: int | None) -> None:
         before_last = builder.sub(args.run, I64(lanes))
         with nest(builder, args.loops, args.addresses[: len(sizes)]) as first:
-            last = first if vectors == 1 else shifted(first, before_last)
+            last = first if vectors == 1 else advanced(builder, first, steps, before_last)
             tail = compute(lanes, *last)
             if vectors is None:
                 times = builder.udiv(builder.sub(args.run, I64(1)), I64(lanes))
                 with repeat(builder, times, first, [I64(lanes * size) for size in sizes]) as here:
                     fetch(here, lanes)
                     emit_store(builder, here[0], compute(lanes, *here))
-                fetch(shifted(last, I64(lanes - 1)), lanes)
+                fetch(advanced(builder, last, steps, I64(lanes - 1)), lanes)
             else:
                 fetch(first, lanes * vectors)
                 for index in range(vectors - 1):
-                    here = shifted(first, I64(index * lanes))
+                    here = advanced(builder, first, steps, I64(index * lanes))
                     emit_store(builder, here[0], compute(lanes, *here))
             emit_store(builder, last[0], tail)
 
@@ -101,7 +99,7 @@ def _vector_loop(
     with first_match(builder) as case:
         for index, (shortest, lanes, vectors) in enumerate(shapes):
             if all(shortest < longer for longer, _, _ in shapes[:index]):
-                with case(builder.icmp_signed(">=", args.run, I64(shortest))):
+                with case((args.run, ">=", shortest)):
                     cover(lanes, vectors)
 
 
@@ -111,7 +109,7 @@ def _copy_bytes(builder: Any, args: Args, operands: int, compute: Compute) -> No
         emit_store(builder, here[0], compute(LINE, *here))
 
     with first_match(builder) as case:
-        with case(builder.icmp_signed(">=", args.run, I64(_LONG_RUN))):
+        with case((args.run, ">=", _LONG_RUN)):
             last = builder.sub(args.run, I64(LINE))
             with nest(builder, args.loops, args.addresses[:operands]) as first:
                 move(first, I64(0))
@@ -122,7 +120,7 @@ def _copy_bytes(builder: Any, args: Args, operands: int, compute: Compute) -> No
                         prefetch(builder, args, side, builder.add(first[side], at))
                     move(first, at)
                 move(first, last)
-        with case(None):
+        with case():
             _vector_loop(builder, args, [1] * operands, compute, host.VECTOR_BYTES, tuned=True, fetched=[0])
 
 

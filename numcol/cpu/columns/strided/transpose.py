@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from numcol.core.axes import LoopDim
 from numcol.cpu.columns.strided.microkernels import LEAST_PREFETCHED, Args, prefetch
-from numcol.cpu.primitives.loops import in_blocks, nest
+from numcol.cpu.primitives.loops import blocked_nest
 from numcol.cpu.primitives.simd import join, zip_rows
 from numcol.jit import host
 from numcol.jit.memory import emit_load, emit_store
@@ -49,11 +49,10 @@ def choose(across: LoopDim, along: LoopDim, itemsize: int) -> int | None:
     for index, block in enumerate(blocks(itemsize)):
         if block.packed == "source":
             fits = (across.extent, along.steps[1]) == (block.across, block.across * itemsize)
+        elif block.packed == "target":
+            fits = (along.extent, across.steps[0]) == (block.along, block.along * itemsize)
         else:
-            fits = not block.packed or (along.extent, across.steps[0]) == (
-                block.along,
-                block.along * itemsize,
-            )
+            fits = True
         if fits and across.extent >= block.across and along.extent >= block.along:
             return index
     return None
@@ -95,16 +94,5 @@ def _move_block(builder: Any, block: Block, itemsize: int, target: Value, source
 
 
 def transpose(builder: Any, args: Args, block: Block, itemsize: int) -> None:
-    across, along, *others = args.loops
-
-    def advance(addresses: list[Value], loop: list[Value], i: Value) -> list[Value]:
-        return [builder.add(at, builder.mul(i, step)) for at, step in zip(addresses, loop[1:3], strict=True)]
-
-    with (
-        nest(builder, others, args.addresses[:2]) as corner,
-        in_blocks(builder, across[0], block.across) as column,
-    ):
-        strip = advance(corner, across, column)
-        with in_blocks(builder, along[0], block.along) as row:
-            target, source = advance(strip, along, row)
-            _move_block(builder, block, itemsize, target, source, args)
+    with blocked_nest(builder, args.loops, args.addresses[:2], block.across, block.along) as (target, source):
+        _move_block(builder, block, itemsize, target, source, args)

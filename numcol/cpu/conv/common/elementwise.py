@@ -4,7 +4,6 @@ The innermost loop follows the target's memory. Where a lone source lies the oth
 vector are transposed in registers.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,16 @@ from numcol.cpu.conv.common import vectors
 from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import ONCE, Commands, Strided, loop_words, zeros
 from numcol.cpu.primitives import simd
-from numcol.cpu.primitives.loops import first_match, fold, in_blocks, nest
+from numcol.cpu.primitives.loops import (
+    Loops,
+    advanced,
+    all_hold,
+    blocked_nest,
+    first_match,
+    fold,
+    loops_in,
+    nest,
+)
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit.arithmetic import working
 from numcol.jit.memory import emit_load, emit_store
@@ -26,8 +34,7 @@ OWN_LOOPS = 3  # in the microkernel; the interpreter runs the rest
 _MOST_LANES = 16  # the code that gathers them grows with their number
 SIDE = 4  # of the narrowest vector, and of a transposed block
 
-Compute = Callable[..., Value]  # (builder, *the sources' bits) -> the target's bits
-_Loops = list[list[Value]]  # each is (extent, *steps)
+Compute = Callable[..., Value]  # from the sources' bits to the target's
 
 
 class Conversion(NamedTuple):
@@ -41,45 +48,32 @@ class Conversion(NamedTuple):
         return self == (self.source, self.source, None, False)
 
 
-def _advance(builder: Any, addresses: Sequence[Value], steps: Sequence[Value], times: Value) -> list[Value]:
-    return [builder.add(at, builder.mul(times, step)) for at, step in zip(addresses, steps, strict=True)]
-
-
-def _all(builder: Any, *comparisons: tuple[str, Value, int]) -> Value:
-    tests = (builder.icmp_signed(how, value, I64(number)) for how, value, number in comparisons)
-    return functools.reduce(builder.and_, tests)
-
-
-def _sweep(
-    builder: Any,
-    loops: _Loops,
-    cursors: list[Value],
-    kinds: Sequence[np.dtype],
-    compute: Compute,
-    widest: int,
+def sweep(
+    builder: Any, loops: Loops, cursors: list[Value], kinds: Sequence[np.dtype], compute: Compute, widest: int
 ) -> None:
-    """Whole vectors, then narrow ones, then single elements: none twice, so the target may be a source."""
+    """Whole vectors, then narrow ones, then single elements: none twice, so the target may be a source.
+    `kinds` are the dtypes of the target and of the sources."""
     (run, *steps), *outer = loops
 
     def cover(first: list[Value], start: Value, lanes: int, packed: bool) -> Value:
         def move(at: Value) -> list[Value]:
             if packed:
-                target, *sources = _advance(builder, first, [I64(kind.itemsize) for kind in kinds], at)
+                target, *sources = advanced(builder, first, [I64(kind.itemsize) for kind in kinds], at)
                 pairs = zip(sources, kinds[1:], strict=True)
                 bits = [emit_load(builder, source, vectors.bits_type(kind, lanes)) for source, kind in pairs]
-                emit_store(builder, target, compute(builder, *bits))
+                emit_store(builder, target, compute(*bits))
             else:
-                target, *sources = _advance(builder, first, steps, at)
+                target, *sources = advanced(builder, first, steps, at)
                 triples = zip(sources, steps[1:], kinds[1:], strict=True)
                 bits = [vectors.load_spaced(builder, *source, lanes) for source in triples]
-                vectors.store_spaced(builder, target, steps[0], compute(builder, *bits))
+                vectors.store_spaced(builder, target, steps[0], compute(*bits))
             return []
 
         stop = builder.and_(run, I64(-lanes))
         fold(builder, start, stop, lanes, [], move)
         return stop
 
-    packed = _all(builder, *(("==", step, kind.itemsize) for step, kind in zip(steps, kinds, strict=True)))
+    packed = all_hold(builder, [(step, "==", kind.itemsize) for step, kind in zip(steps, kinds, strict=True)])
     with nest(builder, outer, cursors) as first:
         with builder.if_then(packed):
             cover(first, I64(0), widest, True)
@@ -92,49 +86,32 @@ def _sweep(
 
 
 def _transpose(
-    builder: Any, loops: _Loops, cursors: list[Value], source: np.dtype, compute: Compute, lanes: int
+    builder: Any, loops: Loops, cursors: list[Value], source: np.dtype, compute: Compute, lanes: int
 ) -> None:
-    along, across, *outer = loops
-    with nest(builder, outer, cursors) as corner, in_blocks(builder, along[0], lanes) as row:
-        strip = _advance(builder, corner, along[1:], row)
-        with in_blocks(builder, across[0], SIDE) as column:
-            target, first = _advance(builder, strip, across[1:], column)
-            rows = [
-                emit_load(builder, address, vectors.bits_type(source, SIDE))
-                for address in vectors.spaced(builder, first, along[2], lanes)
-            ]
-            joined = [compute(builder, simd.join(builder, rows[index::SIDE])) for index in range(SIDE)]
-            columns = simd.zip_rows(builder, joined, SIDE)
-            addresses = vectors.spaced(builder, target, across[1], SIDE)
-            for address, vector in zip(addresses, columns, strict=True):
-                emit_store(builder, address, vector)
+    along, across, _ = loops
+    with blocked_nest(builder, loops, cursors, lanes, SIDE) as (target, first):
+        rows = [
+            emit_load(builder, address, vectors.bits_type(source, SIDE))
+            for address in vectors.spaced(builder, first, along[2], lanes)
+        ]
+        joined = [compute(simd.join(builder, rows[index::SIDE])) for index in range(SIDE)]
+        columns = simd.zip_rows(builder, joined, SIDE)
+        for address, vector in zip(vectors.spaced(builder, target, across[1], SIDE), columns, strict=True):
+            emit_store(builder, address, vector)
 
 
-def compiled(
-    kinds: Sequence[np.dtype], compute: Compute, widest: int, name: object, transposes: bool = False
-) -> Compiled:
-    """`kinds` are the dtypes of the target and of the sources. One that `transposes` cannot work in place."""
-
-    def emit(builder: Any, record: Value, addresses: Value) -> None:
-        cursors, width = words_at(builder, addresses, len(kinds)), 1 + len(kinds)
-        words = words_at(builder, record, OWN_LOOPS * width)
-        loops = [words[start : start + width] for start in range(0, len(words), width)]
-        along, across, *_ = loops
-        with first_match(builder) as case:
-            if transposes and widest > 1:
-                crossed = ("==", along[1], kinds[0].itemsize), ("==", across[2], kinds[1].itemsize)
-                for lanes in sorted({max(widest, SIDE), SIDE}, reverse=True):
-                    with case(_all(builder, *crossed, (">=", along[0], lanes), (">=", across[0], SIDE))):
-                        _transpose(builder, loops, cursors, kinds[1], compute, lanes)
-            _sweep(builder, loops, cursors, kinds, compute, widest)
-
-    return microkernel(emit, name)
+def read_operands(builder: Any, record: Value, cursors: Value, count: int) -> tuple[Loops, list[Value]]:
+    """The loops that `apply` has recorded, and the addresses of so many arrays."""
+    addresses = words_at(builder, cursors, count)
+    return loops_in(words_at(builder, record, OWN_LOOPS * (1 + count)), count), addresses
 
 
-@functools.cache
-def converter(conversion: Conversion) -> Compiled:
-    def convert(builder: Any, bits: Value) -> Value:
-        source, target, rounding, conjugated = conversion
+@microkernel
+def converter(builder: Any, record: Value, cursors: Value, conversion: Conversion) -> None:
+    """It transposes, and so cannot work in place."""
+    source, target, rounding, conjugated = conversion
+
+    def convert(bits: Value) -> Value:
         if conversion.only_copies:
             return bits
         numbers = vectors.decode(builder, bits, source, working(target), rounding, conjugated)
@@ -143,8 +120,15 @@ def converter(conversion: Conversion) -> Compiled:
             return bits
         return resize(builder, builder.lshr(bits, constant(bits.type, 16)), 16)  # bfloat16 is the upper half
 
-    lanes = min(vectors.lanes_of(conversion.target), _MOST_LANES)
-    return compiled((conversion.target, conversion.source), convert, lanes, conversion, transposes=True)
+    loops, addresses = read_operands(builder, record, cursors, 2)
+    (along, across, _), widest = loops, min(vectors.lanes_of(target), _MOST_LANES)
+    with first_match(builder) as case:
+        if widest > 1:
+            crossed = (along[1], "==", target.itemsize), (across[2], "==", source.itemsize)
+            for lanes in sorted({max(widest, SIDE), SIDE}, reverse=True):
+                with case(*crossed, (along[0], ">=", lanes), (across[0], ">=", SIDE)):
+                    _transpose(builder, loops, addresses, source, convert, lanes)
+        sweep(builder, loops, addresses, (target, source), convert, widest)
 
 
 def for_transposing(loops: list[LoopDim]) -> list[LoopDim]:

@@ -19,6 +19,7 @@ from numcol.core import dtypes, tiles
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import activations, elementwise, geometry, schedule, vectors
 from numcol.cpu.conv.common.elementwise import SIDE, Conversion
+from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, split_axis
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.internals.numba import data_model
@@ -74,18 +75,19 @@ def changes_nothing(stage: OutputStage) -> bool:
     return stage == OutputStage(stage.result, stage.result)
 
 
-@functools.cache
-def _vector_epilogue(stage: OutputStage) -> Compiled:
+@microkernel
+def _vector_epilogue(builder: Any, record: Value, cursors: Value, stage: OutputStage) -> None:
     kinds = stage.accumulator, *stage.operands
 
-    def compute(builder: Any, *bits: Value) -> Value:
+    def compute(*bits: Value) -> Value:
         terms = (vectors.decode(builder, *term, stage.value) for term in zip(bits, kinds, strict=True))
         value = functools.reduce(functools.partial(vectors.add, builder), terms)
         if stage.epilogue and stage.epilogue.name:
             value = activations.activate(builder, stage.epilogue.name, value, stage.value)
         return vectors.encode(builder, value, stage.value, stage.result)
 
-    return elementwise.compiled((stage.result, *kinds), compute, vectors.lanes_of(stage.value), stage)
+    operands = elementwise.read_operands(builder, record, cursors, 1 + len(kinds))
+    elementwise.sweep(builder, *operands, (stage.result, *kinds), compute, vectors.lanes_of(stage.value))
 
 
 @functools.cache

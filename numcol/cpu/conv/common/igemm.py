@@ -7,7 +7,6 @@ of rank, window or layout. It broadcasts a number of `left` or, if `lanewise`, l
 A `compensated` kernel adds a long sum into memory a *Kahan block* of terms at a time: see `jit.kahan`.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +20,8 @@ from numcol.cpu.conv.common.dot_products import Dot
 from numcol.cpu.conv.common.epilogue import UNFUSED, Fused
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided, TileGrid, even_extent, loop_words, turns
-from numcol.cpu.primitives.loops import first_match, fold, repeat
+from numcol.cpu.primitives.loops import changed_if, first_match, fold, repeat
 from numcol.cpu.primitives.simd import fetch_line
-from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import host, kahan
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, shuffle, splat
@@ -162,18 +160,6 @@ def _add_run(
     return fold(builder, terms, I64(0), -1, state, add_terms(1, record.left_step, record.right_step))[2:]
 
 
-def changed_if(builder: Any, condition: Value, sums: Values, change: Callable[[], Values]) -> Values:
-    """The values of `change()` if `condition` holds at run time, and else `sums`."""
-    entry = builder.block
-    with builder.if_then(condition):
-        changed, last = change(), builder.block
-    merged = [builder.phi(total.type) for total in sums]
-    for phi, before, after in zip(merged, sums, changed, strict=True):
-        phi.add_incoming(before, entry)
-        phi.add_incoming(after, last)
-    return merged
-
-
 def _vector_addresses(builder: Any, shape: KernelShape, record: _Record, rows: Values) -> Values:
     """The address of each vector of these rows of the sums."""
     step = record.vector_step if shape.lanewise else I64(host.VECTOR_BYTES)
@@ -254,21 +240,18 @@ def _row_block(
         _store(builder, shape, record, places(), bias, sums)
 
 
-@functools.cache
-def compiled(shape: KernelShape) -> Compiled:
-    def emit(builder: Any, address: Value, cursors: Value) -> None:
-        words = words_at(builder, address, len(_Record._fields) + 3)
-        record = _Record._make([*words[:-4], words[-4:]])
-        first = builder.add(words_at(builder, cursors, 5)[-1], record.first_block)
-        steps = I64(8 * (BLOCK_WORDS + 2 * shape.rows)), record.share
-        with repeat(builder, record.row_blocks, [first, record.right_bytes], steps) as (entry, ahead):
-            height = emit_load(builder, entry, I64)
-            with first_match(builder) as case:
-                for rows in range(shape.rows, 0, -1):
-                    with case(builder.icmp_signed("==", height, I64(rows))):
-                        _row_block(builder, shape, rows, record, entry, cursors, ahead)
-
-    return microkernel(emit, "igemm", shape)
+@microkernel
+def _kernel(builder: Any, address: Value, cursors: Value, shape: KernelShape) -> None:
+    words = words_at(builder, address, len(_Record._fields) + 3)
+    record = _Record._make([*words[:-4], words[-4:]])
+    first = builder.add(words_at(builder, cursors, 5)[-1], record.first_block)
+    steps = I64(8 * (BLOCK_WORDS + 2 * shape.rows)), record.share
+    with repeat(builder, record.row_blocks, [first, record.right_bytes], steps) as (entry, ahead):
+        height = emit_load(builder, entry, I64)
+        with first_match(builder) as case:
+            for rows in range(shape.rows, 0, -1):
+                with case((height, "==", rows)):
+                    _row_block(builder, shape, rows, record, entry, cursors, ahead)
 
 
 class Region(NamedTuple):
@@ -313,7 +296,7 @@ class RowBlocks(NamedTuple):
         flags = adds, fused.bias is not None, fused.relu, 0
         record = *self.record, vector_step, *flags, *loop_words(loops[:1], 4)
         operands = *operands, fused.bias or Strided(TABLE, 0), Strided(TABLE, 0)
-        (call or commands.call)(compiled(self.shape), operands, record, loops[1:])
+        (call or commands.call)(_kernel(self.shape), operands, record, loops[1:])
 
 
 def _run_edges(region: Region, terms: KLoop) -> np.ndarray:

@@ -8,14 +8,18 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numba import types
-
 from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.common.prefetch import BASES, END, NEXT
-from numcol.cpu.runtime.compiler import Compiled, call_address, compile_function
+from numcol.cpu.runtime.compiler import (
+    Compiled,
+    call_address,
+    compile_function,
+    fetch_and_increment,
+    on_words,
+)
 from numcol.jit import host, tables
 from numcol.jit.memory import emit_store
-from numcol.jit.primitives import I64, Value, compiled_only, rename, typed
+from numcol.jit.primitives import I64, Value, rename
 from numcol.jit.tables import word
 
 # Two more buffers, beside those whose addresses a program is called with.
@@ -57,16 +61,10 @@ class Command(NamedTuple):
 TILE_WORDS, COMMAND_WORDS = len(Tile._fields), len(Command._fields)
 _read_header, _read_tile, _read_command = tables.reader(Header), tables.reader(Tile), tables.reader(Command)
 
-# (words, index, value)
-_set_word = compiled_only(
-    typed(types.none, types.int64, types.int64, types.int64),
-    lambda builder, words, at, value: emit_store(builder, builder.add(words, builder.mul(at, I64(8))), value),
-)
-# Atomic fetch-and-increment.
-_claim = compiled_only(
-    typed(types.int64, types.int64),
-    lambda b, at: b.atomic_rmw("add", b.inttoptr(at, I64.as_pointer()), I64(1), "monotonic"),
-)
+
+@on_words
+def _set_word(builder: Any, words: Value, index: Value, value: Value) -> None:
+    emit_store(builder, builder.add(words, builder.mul(index, I64(8))), value)
 
 
 def _run(
@@ -88,7 +86,7 @@ def _run(
         task, stop = header.tasks * owner // threads, header.tasks * (owner + 1) // threads
         counter = counters + owner * COUNTER_BYTES
         # Reading first spares an exhausted counter the atomic write, which would bounce its line.
-        task += _claim(counter) if visited == 0 or task + word(counter, 0) < stop else stop
+        task += fetch_and_increment(counter) if visited == 0 or task + word(counter, 0) < stop else stop
         if task >= stop:
             visited += 1
             continue
@@ -134,11 +132,20 @@ def kernel() -> Compiled:
     return compile_function(_run, light=True)
 
 
-def microkernel(emit: Callable[[Any, Value, Value], None], *name: object) -> Compiled:
-    """Compiles `emit(builder, record, cursors)`: pointers to its parameters and its operands' addresses."""
-    perform = compiled_only(typed(types.none, types.int64, types.int64), emit)
+def microkernel(emit: Callable[..., None]) -> Callable[..., Compiled]:
+    """Makes `emit(builder, record, cursors, *constants)` a function from the constants to compiled code.
 
-    def function(record: int, cursors: int) -> None:
-        perform(record, cursors)
+    `record` points to the microkernel's parameters, and `cursors` to its operands' addresses.
+    """
 
-    return compile_function(rename(function, *name), light=True)
+    @functools.cache
+    def compiled(*constants: object) -> Compiled:
+        perform = on_words(lambda *arguments: emit(*arguments, *constants))
+
+        def function(record: int, cursors: int) -> None:
+            perform(record, cursors)
+
+        names = (getattr(each, "__name__", each) for each in constants)  # a function's repr has its address
+        return compile_function(rename(function, emit.__module__, emit.__name__, *names), light=True)
+
+    return compiled

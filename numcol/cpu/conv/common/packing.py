@@ -28,7 +28,6 @@ from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid, round_up, split_axis
 from numcol.cpu.primitives.loops import fold
 from numcol.cpu.runtime import threads
-from numcol.cpu.runtime.compiler import Compiled
 from numcol.internals.numpy import address_of
 from numcol.jit import host
 from numcol.jit.arithmetic import INT32, working
@@ -109,28 +108,25 @@ class Panels(NamedTuple):
         return [split_axis(self.groups, groups, group_steps), split_axis(self.filters, filters, filter_steps)]
 
 
-@functools.cache
-def _finite_checker(dtype: np.dtype) -> Compiled:
-    def emit(builder: Any, record: Value, cursors: Value) -> None:
-        (flag, start), (size,) = words_at(builder, cursors, 2), words_at(builder, record, 1)
+@microkernel
+def _finite_checker(builder: Any, record: Value, cursors: Value, dtype: np.dtype) -> None:
+    (flag, start), (size,) = words_at(builder, cursors, 2), words_at(builder, record, 1)
 
-        def check(first: Value, count: int) -> Value:
-            def look(at: Value, found: Value) -> list[Value]:
-                bits = emit_load(builder, builder.add(start, at), vectors.bits_type(dtype, count))
-                numbers = vectors.decode(builder, bits, dtype, working(dtype))
-                differences = builder.fsub(numbers, numbers)
-                odd = builder.fcmp_unordered("uno", differences, differences)
-                return [builder.or_(found, builder.bitcast(odd, found.type))]
+    def check(first: Value, count: int) -> Value:
+        def look(at: Value, found: Value) -> list[Value]:
+            bits = emit_load(builder, builder.add(start, at), vectors.bits_type(dtype, count))
+            numbers = vectors.decode(builder, bits, dtype, working(dtype))
+            differences = builder.fsub(numbers, numbers)
+            odd = builder.fcmp_unordered("uno", differences, differences)
+            return [builder.or_(found, builder.bitcast(odd, found.type))]
 
-            stop, none = builder.and_(size, I64(-count * dtype.itemsize)), ir.IntType(count)(0)
-            (found,) = fold(builder, first, stop, count * dtype.itemsize, [none], look)
-            with builder.if_then(builder.icmp_unsigned("!=", found, none)):
-                emit_store(builder, flag, I64(1))
-            return stop
+        stop, none = builder.and_(size, I64(-count * dtype.itemsize)), ir.IntType(count)(0)
+        (found,) = fold(builder, first, stop, count * dtype.itemsize, [none], look)
+        with builder.if_then(builder.icmp_unsigned("!=", found, none)):
+            emit_store(builder, flag, I64(1))
+        return stop
 
-        check(check(I64(0), vectors.lanes_of(dtype)), 1)
-
-    return microkernel(emit, "check_finite", dtype.name)
+    check(check(I64(0), vectors.lanes_of(dtype)), 1)
 
 
 def _flag(addresses: Addresses) -> ctypes.c_int64:

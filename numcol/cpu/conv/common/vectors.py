@@ -114,11 +114,11 @@ def load_spaced(builder: Any, address: Value, step: Value, dtype: np.dtype, lane
     if lanes == 1:
         return emit_load(builder, address, kind)
     with first_match(builder) as case:
-        with case(builder.icmp_signed("==", step, I64(size))):
+        with case((step, "==", size)):
             found.append((emit_load(builder, address, kind), builder.block))
-        with case(builder.icmp_signed("==", step, I64(0))):
+        with case((step, "==", 0)):
             found.append((splat(builder, emit_load(builder, address, kind.element), lanes), builder.block))
-        with case(builder.icmp_signed("==", step, I64(2 * size))):
+        with case((step, "==", 2 * size)):
             halves = (emit_load(builder, builder.add(address, I64(at * size)), kind) for at in (0, lanes - 1))
             even = [2 * lane + (2 * lane >= lanes) for lane in range(lanes)]
             found.append((shuffle(builder, next(halves), next(halves), even), builder.block))

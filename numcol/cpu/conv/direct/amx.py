@@ -28,7 +28,6 @@ from numcol.cpu.conv.common.interpreter import TABLE, microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided, dense_steps, turns
 from numcol.cpu.conv.direct import indirection
 from numcol.cpu.primitives.loops import repeat
-from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import host
 from numcol.jit.arithmetic import INT32
 from numcol.jit.primitives import I64, Value, assembly
@@ -114,23 +113,20 @@ def _block(builder: Any, dot: Dot, record: _Record, cursors: Value, addresses: S
         _perform(builder, f"tilestored %tmm{register}, ($0,$1)", address, record.sums_step)
 
 
-@functools.cache
-def compiled(dot: Dot) -> Compiled:
-    def emit(builder: Any, address: Value, cursors: Value) -> None:
-        record = _Record(*words_at(builder, address, len(_Record._fields)))
-        pixels, weights, sums, table = words_at(builder, cursors, 4)
-        steps = [builder.mul(step, I64(_ROWS)) for step in (record.pixel_step, record.sums_step)]
-        # Other libraries configure the registers their own way, on the same threads.
-        _perform(builder, "ldtilecfg ($0)", builder.add(table, record.configuration))
-        panel_steps = record.panel_bytes, I64(_VECTORS * _ROW_BYTES)
-        with (
-            repeat(builder, record.blocks, [pixels, sums], steps) as (pixels, sums),
-            repeat(builder, record.panels, [weights, sums], panel_steps) as panel,
-        ):
-            _block(builder, dot, record, cursors, [pixels, *panel, table])
-        _perform(builder, "tilerelease")
-
-    return microkernel(emit, "amx", dot)
+@microkernel
+def _kernel(builder: Any, address: Value, cursors: Value, dot: Dot) -> None:
+    record = _Record(*words_at(builder, address, len(_Record._fields)))
+    pixels, weights, sums, table = words_at(builder, cursors, 4)
+    steps = [builder.mul(step, I64(_ROWS)) for step in (record.pixel_step, record.sums_step)]
+    # Other libraries configure the registers their own way, on the same threads.
+    _perform(builder, "ldtilecfg ($0)", builder.add(table, record.configuration))
+    panel_steps = record.panel_bytes, I64(_VECTORS * _ROW_BYTES)
+    with (
+        repeat(builder, record.blocks, [pixels, sums], steps) as (pixels, sums),
+        repeat(builder, record.panels, [weights, sums], panel_steps) as panel,
+    ):
+        _block(builder, dot, record, cursors, [pixels, *panel, table])
+    _perform(builder, "tilerelease")
 
 
 class Multiplier(indirection.Multiplier):
@@ -152,5 +148,5 @@ class Multiplier(indirection.Multiplier):
         operands = pixels, chunk.weights, sums
         outer = indirection.outer_loops(windows[:axis], groups, operands, chunk.weights)
         commands.prefetch_slots += len(lefts) * (rows // _ROWS) * count * turns(outer)
-        call(compiled(self.shape.dot), [*operands, Strided(TABLE, 0)], record, outer)
+        call(_kernel(self.shape.dot), [*operands, Strided(TABLE, 0)], record, outer)
         return sums

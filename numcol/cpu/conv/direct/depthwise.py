@@ -16,13 +16,11 @@ from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div, steps_within
 from numcol.cpu.conv.common import configs, epilogue, geometry, prefetch, vectors
 from numcol.cpu.conv.common.configs import ALONG_GROUPS, DEPTHWISE, Config
-from numcol.cpu.conv.common.igemm import changed_if
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided, loop_words, round_up, turns, zeros
 from numcol.cpu.conv.direct import indirection
-from numcol.cpu.primitives.loops import first_match, fold, repeat
+from numcol.cpu.primitives.loops import changed_if, first_match, fold, repeat
 from numcol.cpu.primitives.simd import fetch_line
-from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import host
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value
@@ -139,28 +137,25 @@ def _slide(
     fold(builder, first, row.windows, 1, state, checked_step)
 
 
-@functools.cache
-def compiled(window: WindowShape) -> Compiled:
-    def emit(builder: Any, address: Value, cursors: Value) -> None:
-        words = words_at(builder, address, len(Row._fields) + 8)
-        record = _Record._make([*words[:2], Row(*words[2:-6]), *words[-6:-4], words[-4:]])
-        *operands, table = words_at(builder, cursors, 5)
-        first = builder.add(table, record.first_row)
-        with repeat(builder, record.rows, [first], [I64(8 * ROW_WORDS)]) as (row,):
-            height, terms, pixel_offset, sums_offset = words_at(builder, row, ROW_WORDS)
-            pixels, weights, sums, bias = operands
-            starts = builder.add(pixels, pixel_offset), weights, builder.add(sums, sums_offset), bias
-            with first_match(builder) as case:
-                for count in range(window.height, -1, -1):
-                    with (
-                        case(builder.icmp_signed("==", height, I64(count))),
-                        repeat(builder, record.repeats, starts, record.repeat_steps) as here,
-                    ):
-                        offsets = words_at(builder, builder.add(table, terms), 2 * count)
-                        rows, taps = ([builder.add(here[i], at) for at in offsets[i::2]] for i in (0, 1))
-                        _slide(builder, window, record, cursors, rows, taps, *here[2:])
-
-    return microkernel(emit, "depthwise", window)
+@microkernel
+def _kernel(builder: Any, address: Value, cursors: Value, window: WindowShape) -> None:
+    words = words_at(builder, address, len(Row._fields) + 8)
+    record = _Record._make([*words[:2], Row(*words[2:-6]), *words[-6:-4], words[-4:]])
+    *operands, table = words_at(builder, cursors, 5)
+    first = builder.add(table, record.first_row)
+    with repeat(builder, record.rows, [first], [I64(8 * ROW_WORDS)]) as (row,):
+        height, terms, pixel_offset, sums_offset = words_at(builder, row, ROW_WORDS)
+        pixels, weights, sums, bias = operands
+        starts = builder.add(pixels, pixel_offset), weights, builder.add(sums, sums_offset), bias
+        with first_match(builder) as case:
+            for count in range(window.height, -1, -1):
+                with (
+                    case((height, "==", count)),
+                    repeat(builder, record.repeats, starts, record.repeat_steps) as here,
+                ):
+                    offsets = words_at(builder, builder.add(table, terms), 2 * count)
+                    rows, taps = ([builder.add(here[i], at) for at in offsets[i::2]] for i in (0, 1))
+                    _slide(builder, window, record, cursors, rows, taps, *here[2:])
 
 
 def candidates(plan: ConvPlan) -> list[Config]:
@@ -201,5 +196,5 @@ class Multiplier(indirection.Multiplier):
         rows = commands.grid.add(table[table[:, -1].argsort()]), len(table), *row
         record = *rows, fused.floor(self.shape.dtype), *loop_words(loops[:1], 4)
         operands = chunk.access.first, chunk.weights, chunk.sums, fused.bias or zeros(0), Strided(TABLE, 0)
-        call(compiled(self.window), operands, record, loops[1:])
+        call(_kernel(self.window), operands, record, loops[1:])
         return chunk.sums

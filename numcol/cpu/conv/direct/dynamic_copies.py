@@ -4,7 +4,6 @@ The tile's place follows from its index, and the copy is clipped to the array. A
 rest with zeros.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -23,7 +22,7 @@ from numcol.cpu.conv.common.schedule import Box, Commands, Strided, zeros
 from numcol.cpu.conv.common.staging import StagingBuffer
 from numcol.cpu.primitives.loops import nest
 from numcol.cpu.primitives.words import Word, variables
-from numcol.cpu.runtime.compiler import Compiled, emit_call
+from numcol.cpu.runtime.compiler import emit_call
 from numcol.jit.primitives import Value
 from numcol.ops.program import WEIGHT, WORKSPACE
 
@@ -61,7 +60,8 @@ def read_record(kind: Any, address: Word, index: Word | int = 0) -> Any:
     return kind._make(address[index * count + at] for at in range(count))
 
 
-def _emit(builder: Any, address: Value, operands: Value) -> None:
+@microkernel
+def copy_clipped(builder: Any, address: Value, operands: Value) -> None:
     record, cursors = Word(builder, address), Word(builder, operands)
     scratch, array, array_dims, tile, zero = (cursors[index] for index in range(5))
     inward, frame = record[1].holds("!=", 0), variables(builder, *[0] * (2 + 3 * OWN_LOOPS))
@@ -97,11 +97,6 @@ def _emit(builder: Any, address: Value, operands: Value) -> None:
         convert(pair(first, array), clipped)
 
 
-@functools.cache
-def compiled() -> Compiled:
-    return microkernel(_emit, "copy_clipped")
-
-
 def _copy(
     commands: Commands,
     how: Conversion,
@@ -120,7 +115,7 @@ def _copy(
     ordered = [dims[loop.steps[-1]] for loop in elementwise.for_transposing(loops[:long]) + loops[long:]]
     ordered += [TileDim(2 * AXES, 1, 0, 0)] * (AXES - len(dims))
     operands = scratch, Strided(array.buffer, 0), Strided(ARRAY_DIMS, 0), Strided(TILE_INDEX, 0), zeros(0)
-    commands.call(compiled(), operands, sum(ordered, (elementwise.converter(how).address, *flags)))
+    commands.call(copy_clipped(), operands, sum(ordered, (elementwise.converter(how).address, *flags)))
 
 
 def copy_in(

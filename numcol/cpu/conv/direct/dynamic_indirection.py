@@ -4,7 +4,6 @@ So the kernel takes only the windows that the tile has, skips the padding, and c
 result in place. It is called once for each region, with its record and tables in a scratch *frame*.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -183,7 +182,8 @@ def _list_axis(head: _Head, record: Word, cursors: Word, index: Word, counts: Wo
     )  # fmt: skip
 
 
-def _emit(builder: Any, address: Value, operands: Value) -> None:
+@microkernel
+def write_tables_and_call(builder: Any, address: Value, operands: Value) -> None:
     record, cursors = Word(builder, address), Word(builder, operands)
     head, frame = read_record(_Head, record), cursors[_FRAME]
     with counting(head.record_words) as index:
@@ -206,11 +206,6 @@ def _emit(builder: Any, address: Value, operands: Value) -> None:
     emit_call(builder, head.kernel.value, frame.value, operands)
     builder.cbranch(following[0].holds(">=", 0), region, done)
     builder.position_at_end(done)
-
-
-@functools.cache
-def compiled() -> Compiled:
-    return microkernel(_emit, "dynamic_indirection")
 
 
 def _axes(view: PassView, chunk: Chunk) -> list[int]:
@@ -252,6 +247,6 @@ def wrapped_call(commands: Commands, multiplier: Multiplier, chunk: Chunk) -> Ca
         words = *head, _HEAD_WORDS + len(axes), len(record), *places, *axes, *record
         with commands.temporaries():
             own = commands.allocate(size), Strided(ARRAY_DIMS, 0), Strided(TILE_INDEX, 0)
-        commands.call(compiled(), [*operands[:_FRAME], *own], words, loops)
+        commands.call(write_tables_and_call(), [*operands[:_FRAME], *own], words, loops)
 
     return call

@@ -215,8 +215,8 @@ def conv(plan: ConvPlan) -> Program:
         if len(_layers) >= _MOST_LAYERS:
             _layers.clear()
         layer = _layers[key] = _Layer(*packing.plain(plan, selection.choose(plan)), plan.image, {})
-        dynamic_copies.compiled()  # so that another size finds them compiled
-        dynamic_indirection.compiled()
+        dynamic_copies.copy_clipped()  # so that another size finds them compiled
+        dynamic_indirection.write_tables_and_call()
     panels, packer, *_ = layer
     unpacked = _unpacked(plan, groups[0], panels)
     work = sum(work_of(each, panels) for each in groups)

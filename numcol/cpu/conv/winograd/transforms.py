@@ -4,7 +4,6 @@ Patches and filters are polynomials. They are evaluated at a few points, and the
 At stride 2 only the outer taps share pixels, so the middle one multiplies as usual.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +15,7 @@ from numcol.cpu.conv.common.epilogue import Fused
 from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided
 from numcol.cpu.conv.common.vectors import Floats
-from numcol.cpu.primitives.loops import nest
-from numcol.cpu.runtime.compiler import Compiled
+from numcol.cpu.primitives.loops import loops_in, nest
 from numcol.jit import host
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import Value
@@ -27,7 +25,7 @@ TAPS = 3
 # Six points are 0, infinity, and these with both signs. They err a third as much as the usual 1 and 2.
 _NEAR, _FAR = 0.625, 1.5
 _OWN_LOOPS = 3  # in the microkernel
-_LOOP_WORDS = 4  # the extent, and the steps of the target, the source and the bias
+_OPERANDS = 3  # the target, the source and the bias
 
 Transform = Callable[..., list[Floats]]
 
@@ -110,33 +108,31 @@ ALGORITHMS = (
 )
 
 
-@functools.cache
-def _compiled(transform: Transform, side: int, fuses: bool) -> Compiled:
+@microkernel
+def _kernel(
+    builder: Any, record: Value, cursors: Value, transform: Transform, side: int, fuses: bool
+) -> None:
     kind = vectors.number_type(FLOAT32, vectors.lanes_of(FLOAT32))
+    words = words_at(builder, record, 5 + _OWN_LOOPS * (1 + _OPERANDS))
+    target_down, target_across, down, across, least = words[:5]
+    loops = loops_in(words[5:], _OPERANDS)
+    floor = epilogue.floor_vector(builder, least, FLOAT32)
 
-    def emit(builder: Any, record: Value, cursors: Value) -> None:
-        words = words_at(builder, record, 5 + _OWN_LOOPS * _LOOP_WORDS)
-        target_down, target_across, down, across, least = words[:5]
-        loops = [words[start : start + _LOOP_WORDS] for start in range(5, len(words), _LOOP_WORDS)]
-        floor = epilogue.floor_vector(builder, least, FLOAT32)
+    def load(address: Value) -> Floats:
+        return Floats(builder, emit_load(builder, address, kind))
 
-        def load(address: Value) -> Floats:
-            return Floats(builder, emit_load(builder, address, kind))
-
-        with nest(builder, loops, words_at(builder, cursors, 3)) as (target, source, bias):
-            rows = [
-                transform(*map(load, vectors.spaced(builder, row, across, side)))
-                for row in vectors.spaced(builder, source, down, side)
-            ]
-            tops = vectors.spaced(builder, target, target_across, len(rows[0]))
-            for top, *column in zip(tops, *rows, strict=True):
-                places = vectors.spaced(builder, top, target_down, len(tops))
-                for at, number in zip(places, transform(*column), strict=True):
-                    if fuses:
-                        value = vectors.at_least(builder, (number + load(bias)).value, floor, FLOAT32)
-                    emit_store(builder, at, value if fuses else number.value)
-
-    return microkernel(emit, transform.__name__)
+    with nest(builder, loops, words_at(builder, cursors, _OPERANDS)) as (target, source, bias):
+        rows = [
+            transform(*map(load, vectors.spaced(builder, row, across, side)))
+            for row in vectors.spaced(builder, source, down, side)
+        ]
+        tops = vectors.spaced(builder, target, target_across, len(rows[0]))
+        for top, *column in zip(tops, *rows, strict=True):
+            places = vectors.spaced(builder, top, target_down, len(tops))
+            for at, number in zip(places, transform(*column), strict=True):
+                if fuses:
+                    value = vectors.at_least(builder, (number + load(bias)).value, floor, FLOAT32)
+                emit_store(builder, at, value if fuses else number.value)
 
 
 def apply(
@@ -150,6 +146,6 @@ def apply(
     bias, floor = (fused.bias, fused.floor(FLOAT32)) if fused else (None, 0)
     along = LoopDim(ceil_div(size, host.VECTOR_BYTES), (host.VECTOR_BYTES,) * (3 if bias else 2))
     loops = [along, *loops, *[schedule.ONCE] * _OWN_LOOPS]
-    record = *arrays[0].steps, *arrays[1].steps, floor, *schedule.loop_words(loops[:_OWN_LOOPS], 3)
-    compiled = _compiled(transform, side, fused is not None)
-    commands.call(compiled, [*arrays, bias or schedule.zeros(0)], record, loops[_OWN_LOOPS:])
+    record = *arrays[0].steps, *arrays[1].steps, floor, *schedule.loop_words(loops[:_OWN_LOOPS], _OPERANDS)
+    kernel = _kernel(transform, side, fused is not None)
+    commands.call(kernel, [*arrays, bias or schedule.zeros(0)], record, loops[_OWN_LOOPS:])
