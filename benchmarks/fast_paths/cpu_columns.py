@@ -16,10 +16,9 @@ from benchmarks.fast_paths import Case, FastPath, columns
 from benchmarks.timing import Call
 from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend
-from numcol.cpu.columns import lines, narrow_sums, strips
+from numcol.cpu.columns import lines, strips
 from numcol.cpu.columns.shuffles import blocking, loads, records
-from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
-from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
+from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.strided import copies, gather, im2col, instructions, scatter, transpose
 from numcol.tiling import direct
 
@@ -129,17 +128,17 @@ PATHS = [
     ),
     FastPath("col2im strips", _without_row("col2im", strips.in_strips), [columns("col2im", _WIDE_PADDING)]),
     FastPath(
-        "col2im narrow sums", _setting(narrow_sums, "_MOST_TAPS", 0), [columns("col2im", "stem7x7", "uint8")]
+        "col2im narrow sums", _setting(backend, "_MOST_BYTE_TAPS", 0), [columns("col2im", "stem7x7", "uint8")]
     ),
     FastPath(
         "im2col shuffles",
-        _without_row("im2col", im2col_shuffles.shuffled),
+        _without_row("im2col", shuffles.im2col),
         [columns("im2col", _STRIDE3, "uint8")],
         _needs_shuffles,
     ),
     FastPath(
         "col2im shuffles",
-        _without_row("col2im", col2im_shuffles.shuffled),
+        _without_row("col2im", shuffles.col2im),
         [columns("col2im", "stem7x7", "uint8")],
         _needs_shuffles,
     ),

@@ -126,6 +126,7 @@ class Reduction(NamedTuple):
     imaginary: bool = False  # the imaginary part of real columns: every entry reads as zero
     few_taps: bool = False  # on any pixel: so few that integers of 16 bits can be summed in 32
     long_sums: bool = False  # so many that float32's roundings would add up
+    byte_sums: bool = False  # so few taps, of one byte each, that they can be summed in 16 bits
 
     def with_taps(self, most: int) -> "Reduction":
         """For pixels that get at most so many."""
@@ -147,7 +148,9 @@ class Reduction(NamedTuple):
         if self.reduce in ("max", "min"):
             return np.dtype(np.uint8) if source.kind == "b" else source
         if self.reduce == "sum" and not self.weighted and (is_integer(result) or source.itemsize < 8):
-            return np.dtype(f"{'u' if source.kind == 'u' else 'i'}{4 if self.few_taps else 8}")
+            return np.dtype(
+                f"{'u' if source.kind == 'u' else 'i'}{2 if self.byte_sums else 4 if self.few_taps else 8}"
+            )
         return FLOAT32 if source.itemsize == 1 and is_float(result) and result != FLOAT64 else FLOAT64
 
     @property

@@ -30,6 +30,10 @@ def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 
 
+def round_up(number: int, unit: int) -> int:
+    return ceil_div(number, unit) * unit
+
+
 @register_jitable
 def place(window: int, tap: int, stride: int, dilation: int) -> int:
     return window * stride + tap * dilation

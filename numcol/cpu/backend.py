@@ -10,34 +10,34 @@ import numba
 from numcol.core.errors import BackendError
 from numcol.core.tiles import Unsuitable, first_suitable
 from numcol.cpu import general
-from numcol.cpu.columns import budget, geometry, lines, narrow_sums, strips
-from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
-from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
+from numcol.cpu.columns import budget, geometry, lines, strips
+from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.strided import gather, im2col, scatter
 from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.jit import host
 from numcol.ops.algorithm import Algorithm
-from numcol.ops.columns.plan import Im2colPlan, Kernel, Plan
+from numcol.ops.columns.plan import Col2imPlan, Im2colPlan, Kernel, Plan
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Program
 
 # The fast paths, in order of preference. A row raises `Unsuitable` for a plan that it cannot take.
 PATHS: dict[str, list[Any]] = {
-    "im2col": [im2col.tiled, im2col_shuffles.shuffled, lines.by_lines],
+    "im2col": [im2col.tiled, shuffles.im2col, lines.by_lines],
     "col2im": [
         scatter.disjoint,
         gather.gathered,
         scatter.tiled,
-        col2im_shuffles.shuffled,
+        shuffles.col2im,
         strips.in_strips,
     ],
     "conv": [winograd.conv, direct.conv],
     "conv_grad_weight": [weight_gradient.weight_gradient],
 }
 # These are tried even after another path has taken a plan, and take it over if they can beat its cycles.
-_CHALLENGERS = im2col_shuffles.shuffled, col2im_shuffles.shuffled
+_CHALLENGERS = shuffles.im2col, shuffles.col2im
 _LEAST_DEFERRED_BYTES = 1 << 20  # a shorter call would feel one more function round its kernel
+_MOST_BYTE_TAPS = 1 << 8  # so many bytes cannot overflow 16 bits
 
 
 def _fastest(name: str, plan: Any, challenged: bool = True) -> Kernel | None:
@@ -78,6 +78,14 @@ def _im2col(plan: Im2colPlan) -> Kernel | None:
     return first and (lambda *addresses: (later() if next(calls) else first)(*addresses))
 
 
+def _with_narrow_sums(plan: Col2imPlan) -> Col2imPlan:
+    """Integer sums in as few bits as they need: a vector holds four times as many of 16 bits as of 64."""
+    taps = geometry.most_taps(plan.loops)
+    reduction = plan.reduction.with_taps(taps)
+    byte_sums = reduction.few_taps and reduction.source.itemsize == 1 and taps <= _MOST_BYTE_TAPS
+    return plan._replace(reduction=reduction._replace(byte_sums=byte_sums))
+
+
 class Cpu:
     on_host = True
     needs_alignment = False
@@ -91,9 +99,7 @@ class Cpu:
         if name == "im2col":
             kernel = _im2col(plan)
         elif name == "col2im":
-            plan = plan._replace(
-                reduction=narrow_sums.narrowed(plan.reduction, geometry.most_taps(plan.loops))
-            )
+            plan = _with_narrow_sums(plan)
             kernel = _fastest(name, plan)
         else:
             return first_suitable([*PATHS.get(name, ()), lambda plan: general.program(algorithm(plan))], plan)

@@ -23,7 +23,7 @@ from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.jit import casts, tables
 from numcol.jit.host import LINE
 from numcol.jit.memory import emit_load, emit_store
-from numcol.jit.primitives import I64, Value, compiled_only, rename, splat, typed
+from numcol.jit.primitives import I64, Value, compiled_only, constant, rename, splat, typed
 
 _STRIP_BYTES = 16 << 10  # stays in the first-level cache
 
@@ -80,14 +80,12 @@ def _each(builder: Any, count: Value, dtype: np.dtype, body: Any) -> None:
 def _saturating_sum(builder: Any, dtype: np.dtype, first: Value, second: Value) -> Value:
     """Rounded shares may add up to more than one, which must not make an infinity of finite numbers."""
 
-    def larger(one: Value, other: Value) -> Value:
-        return builder.select(builder.fcmp_ordered(">", one, other), one, other)
+    def pick(comparison: str, one: Value, other: Value) -> Value:
+        return builder.select(builder.fcmp_ordered(comparison, one, other), one, other)
 
-    def smaller(one: Value, other: Value) -> Value:
-        return builder.select(builder.fcmp_ordered("<", one, other), one, other)
-
+    larger, smaller = functools.partial(pick, ">"), functools.partial(pick, "<")
     largest = float(np.finfo(dtype).max)
-    top, bottom = (first.type([bound] * first.type.count) for bound in (largest, -largest))
+    top, bottom = constant(first.type, largest), constant(first.type, -largest)
     top, bottom = larger(first, larger(second, top)), smaller(first, smaller(second, bottom))
     return larger(bottom, smaller(top, builder.fadd(first, second)))
 

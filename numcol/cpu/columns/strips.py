@@ -1,6 +1,8 @@
 """col2im without a planned program, for windows so long that planning would take longer than running.
 
-A task owns a *strip* of pixels along one axis. The kernel finds the runs that land on it as it goes.
+A task owns a *strip* of pixels along one axis. The kernel finds the runs that land on it as it goes. Along
+the other axes it counts through the taps that read the strip, as an odometer does: each axis has a *wheel* of
+four words in scratch memory, with its pixel, and the position, tap and window that it is at.
 """
 
 import functools
@@ -8,28 +10,36 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
+from numba.extending import register_jitable
 
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, steps_within
-from numcol.cpu.columns import geometry, lines, odometer
+from numcol.cpu.columns import geometry, lines
 from numcol.cpu.columns.budget import Choice
 from numcol.cpu.columns.geometry import Segment
-from numcol.cpu.columns.odometer import RECORD_WORDS, STATE_WORDS, advance, read_record, seek
 from numcol.cpu.columns.strided import instructions, microkernels
 from numcol.cpu.primitives.loops import first_match
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.jit import tables
-from numcol.jit.primitives import I64, Value, rename, specialised
+from numcol.jit.primitives import I64, Value, compiled_only, rename, specialised, typed
 from numcol.jit.tables import FIRST_RECORD
 from numcol.ops.columns import algorithm
+from numcol.ops.columns.algorithm import taps_reading
 from numcol.ops.columns.plan import Axis, Plan
 
 _MOST_SEGMENTS = 1024  # every strip looks at each
 _LONGEST_RUN, _LONGEST_STRIP = 2048, 32768  # so that accumulators stay in the L1 and the L2 cache
 _LEAST_STRIPS, _STRIP_ENTRIES = 8, 1 << 24  # for the threads to share, and for Ctrl-C to be seen
 _RUNS_AHEAD = 4  # the prefetch distance
+_STATE_WORDS = 4 * 10  # for six spatial axes and four plain ones
+
+
+class _Record(NamedTuple):
+    axis: Axis
+    window: algorithm.Axis
 
 
 class _Job(NamedTuple):
@@ -43,10 +53,35 @@ class _Job(NamedTuple):
 
 
 _read_header, _read_job = tables.reader(instructions.Header), tables.reader(_Job)
-_read_segment = tables.reader(Segment)
+_read_segment, _read_record = tables.reader(Segment), tables.reader(_Record)
+_RECORD_WORDS = tables.words_in(_Record)
 _JOB = FIRST_RECORD + tables.words_in(instructions.Header)
 _AXES, _SEGMENT_WORDS = _JOB + tables.words_in(_Job), tables.words_in(Segment)
 _IDENTITY, _ONE = instructions.IDENTITY[1], instructions.ONE[1]
+_wheels_at = compiled_only(
+    typed(numba.types.CPointer(numba.int64), numba.int64),
+    lambda builder, address: builder.inttoptr(address, I64.as_pointer()),
+)
+
+
+@register_jitable
+def _seek(record: _Record, state: Any, at: int, start: int) -> bool:
+    """Moves one axis to its pixel's first tap from position `start` on, if there is one."""
+    state[at + 1], state[at + 2], state[at + 3], count = taps_reading(state[at], start, record.window)
+    return count > 0
+
+
+@register_jitable
+def _advance(record: _Record, state: Any, at: int) -> bool:
+    """Moves one axis to its pixel's next tap; after the last, back to the first, and returns False."""
+    state[at + 2] += record.window.lattice.period
+    state[at + 3] -= record.window.lattice.retreat
+    if state[at + 2] < record.axis.kernel and state[at + 3] >= 0:
+        return True
+    if _seek(record, state, at, state[at + 1] + 1):
+        return True
+    _seek(record, state, at, -record.axis.before)
+    return False
 
 
 def _callable(*forms: tuple[Any, ...]) -> Callable[..., None]:
@@ -109,7 +144,7 @@ def _adder(reduction: Reduction) -> Callable[..., None]:
     return add
 
 
-@functools.lru_cache(maxsize=None, typed=True)
+@functools.cache
 def _kernel(reduction: Reduction) -> Compiled:
     size, add = reduction.accumulator.itemsize, _adder(reduction)
     fill = _callable(((size, 0, 0), microkernels.fill, size))
@@ -119,26 +154,26 @@ def _kernel(reduction: Reduction) -> Compiled:
         table: int, cols: int, image: int, weights: int, scratch: int, thread: int, threads: int
     ) -> None:
         strips, job = _read_header(table, FIRST_RECORD).tiles, _read_job(table, _JOB)
-        line, segments = read_record(table, _AXES).axis, _AXES + job.axes * RECORD_WORDS
-        state, totals = odometer.wheels_at(scratch), scratch + 8 * STATE_WORDS
+        line, segments = _read_record(table, _AXES).axis, _AXES + job.axes * _RECORD_WORDS
+        state, totals = _wheels_at(scratch), scratch + 8 * _STATE_WORDS
         counts, in_a_row = totals + job.length * size, ceil_div(line.size, job.length)
         for strip in range(strips * thread // threads, strips * (thread + 1) // threads):
             row, low = strip // in_a_row, strip % in_a_row * job.length
             high, pixels, more = min(low + job.length, line.size), image + low * line.pixel_step, True
             for index in range(1, job.axes):
-                record = read_record(table, _AXES + index * RECORD_WORDS)
+                record = _read_record(table, _AXES + index * _RECORD_WORDS)
                 row, state[4 * index] = row // record.axis.size, row % record.axis.size
                 pixels += state[4 * index] * record.axis.pixel_step
-                more &= seek(record, state, 4 * index, -record.axis.before)
+                more &= _seek(record, state, 4 * index, -record.axis.before)
             fill(table, 2 * job.length, 0, totals, size, table + _IDENTITY, 0, 0, 0)
             while more:
                 entry, weight, more = cols + job.cols_start, weights + job.weights_start, False
                 for index in range(1, job.axes):
-                    record = read_record(table, _AXES + index * RECORD_WORDS)
+                    record = _read_record(table, _AXES + index * _RECORD_WORDS)
                     axis, tap, window = record.axis, state[4 * index + 2], state[4 * index + 3]
                     entry += tap * axis.tap_step + window * axis.window_step
                     weight += tap * axis.tap_weight_step + window * axis.window_weight_step
-                    more = more or advance(record, state, 4 * index)
+                    more = more or _advance(record, state, 4 * index)
                 for index in range(job.segments):
                     part = geometry.clip(_read_segment(table, segments + index * _SEGMENT_WORDS), low, high)
                     if part.length:
@@ -159,8 +194,8 @@ def in_strips(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> 
     strips = plan.pixels // line.size * ceil_div(line.size, length)
     header = instructions.Header(strips, 0, *instructions.header_constants(fill, reduction))
     job = _Job(length, len(axes), len(segments), plan.cols_start, plan.weights_start)
-    records = [odometer.Record(axis, algorithm.window_axis(axis, plan.border)) for axis in axes]
+    records = [_Record(axis, algorithm.window_axis(axis, plan.border)) for axis in axes]
     table = np.fromiter(tables.flatten([[0] * FIRST_RECORD, header, job, records, segments]), np.int64)
-    scratch = 8 * STATE_WORDS + 2 * length * reduction.accumulator.itemsize
+    scratch = 8 * _STATE_WORDS + 2 * length * reduction.accumulator.itemsize
     work = (plan.entries + plan.pixels) * lines.ENTRY_COST
     return Choice(threads.launcher(_kernel(reduction), table, scratch, strips, work), math.inf)

@@ -1,1 +1,1 @@
-"""Convolution on the CPU. The paths are `winograd`, `direct`, `weight_gradient` and `general`."""
+"""Convolution on the CPU. The paths are `winograd`, `direct` and `weight_gradient`."""

@@ -14,16 +14,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from numcol.core.axes import LoopDim, contiguous_strides
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import configs, elementwise, epilogue, igemm, packing, schedule, staging
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, view_of
-from numcol.cpu.conv.common.igemm import KLoop, Region, RowBlocks, offsets
+from numcol.cpu.conv.common.igemm import KLoop, Region, RowBlocks
 from numcol.cpu.conv.common.padded_copy import with_copy
-from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid, even_extent, round_up
+from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid, even_extent, split_axes
+from numcol.cpu.offsets import outer_sum
 from numcol.ops.conv.plan import ConvPlan
-from numcol.ops.program import IMAGE, RESULT, WEIGHT, WORKSPACE, Addresses, Program
+from numcol.ops.program import WORKSPACE, Addresses, Program
 
 _VECTOR_AXES = ALONG_FILTERS, ALONG_GROUPS
 # A task's sums, and a tile's pixels and gradients, share a second-level cache of 512 KiB or more.
@@ -85,11 +86,10 @@ class _Planner:
 
     @functools.cached_property
     def _splits(self) -> list[schedule.Split]:
-        view, (group_step, channel_step, *_) = self.view, self.view.image.steps
-        image, gradient = (group_step, 0, channel_step), (*view.outputs[0].steps[:FIRST_PIXEL], 0)
-        buffers = {IMAGE: image, RESULT: gradient, WEIGHT: view.weight.steps, WORKSPACE: self.partial.steps}
-        moves = ({buffer: steps[axis] for buffer, steps in buffers.items()} for axis in range(3))
-        return [*map(schedule.split_axis, self.shape, self.extents, moves), *view.pixel_splits(self.windows)]
+        view, result = self.view, self.view.outputs[0]
+        image = view.image.with_steps(view.image.steps[GROUP], 0, view.image.steps[CHANNEL])
+        arrays = image, result.with_steps(*result.steps[:FIRST_PIXEL], 0), view.weight, self.partial
+        return split_axes(self.shape, self.extents, arrays) + view.pixel_splits(self.windows)
 
     def is_quick(self) -> bool:
         return schedule.is_quick_to_plan(schedule.count_kinds(self._splits), self.work)
@@ -160,10 +160,10 @@ class _Planner:
         pixels, key = access.first, (*shape, *counts, len(channels))
         if key not in self.row_blocks:
             region = Region(
-                offsets([np.arange(len(channels)) * pixels.steps[CHANNEL], *access.taps]),
+                outer_sum([np.arange(len(channels)) * pixels.steps[CHANNEL], *access.taps]),
                 np.arange(len(channels) * view.taps) * sums.steps[-1],
-                offsets(np.arange(counts[axis]) * pixels.steps[FIRST_PIXEL + axis] for axis in axes[:-1]),
-                offsets(np.arange(shape[axis]) * right.steps[axis] for axis in range(2, len(shape) - 1)),
+                outer_sum(np.arange(counts[axis]) * pixels.steps[FIRST_PIXEL + axis] for axis in axes[:-1]),
+                outer_sum(np.arange(shape[axis]) * right.steps[axis] for axis in range(2, len(shape) - 1)),
             )
             terms = KLoop(counts[inner], pixels.steps[FIRST_PIXEL + inner], right.steps[-1])
             self.row_blocks[key] = igemm.row_blocks(

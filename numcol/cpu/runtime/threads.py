@@ -11,6 +11,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from numcol.core.indexmath import round_up
 from numcol.cpu.runtime import slices
 from numcol.cpu.runtime.compiler import Compiled, call_address
 from numcol.cpu.runtime.pool import parallel_loop
@@ -46,7 +47,7 @@ class _Scratch(threading.local):
 
     def grow(self, size: int) -> None:
         self.memory = np.empty(size + PAGE, np.uint8)
-        self.size, self.address = size, -(-self.memory.ctypes.data // PAGE) * PAGE
+        self.size, self.address = size, round_up(self.memory.ctypes.data, PAGE)
 
 
 _scratch = _Scratch()
@@ -111,7 +112,7 @@ def launcher(
     most = (
         tasks if dynamic and is_worth_sharing(moved_bytes) else min(tasks, moved_bytes // _BYTES_PER_THREAD)
     )
-    address, call, step = table.ctypes.data, kernel.call, -(-scratch_bytes // PAGE) * PAGE
+    address, call, step = table.ctypes.data, kernel.call, round_up(scratch_bytes, PAGE)
     # These compile now, even for a small call, so that a larger image finds them ready.
     pool_threads = thread_counter() if parallel_loop(_share_out) else lambda: 1
     slices.kernel()

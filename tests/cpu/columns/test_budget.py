@@ -10,7 +10,7 @@ import pytest
 import numcol
 from numcol.cpu import backend
 from numcol.cpu.columns import lines
-from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
+from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.shuffles import records
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
 from tests.support import cases, reference
@@ -56,9 +56,7 @@ def test_long_windows(rng, monkeypatch, case):
 
 def test_shuffles_wait_until_a_new_size_recurs(rng, monkeypatch):
     asked = []
-    monkeypatch.setattr(
-        im2col_shuffles, "PlanningTime", lambda *given: asked.append(given) or PlanningTime(*given)
-    )
+    monkeypatch.setattr(shuffles, "PlanningTime", lambda *given: asked.append(given) or PlanningTime(*given))
     backend._first_sizes.cache_clear()
     forget_plans()
     for size, total in (120, 1), (130, 1), (140, 1), (140, 2), (140, 2):

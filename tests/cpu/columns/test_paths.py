@@ -17,8 +17,7 @@ import pytest
 import numcol
 from numcol.cpu import backend
 from numcol.cpu.columns import strips
-from numcol.cpu.columns.shuffles import col2im as col2im_shuffles
-from numcol.cpu.columns.shuffles import im2col as im2col_shuffles
+from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.shuffles import records
 from numcol.cpu.columns.shuffles.patterns import PatternTable
 from numcol.cpu.columns.strided import gather, im2col, instructions, scatter, transpose
@@ -200,7 +199,7 @@ def test_im2col_by_shuffles(rng, patterns, dtype):
     for case in some_cases(rng, 24):
         image, options = cases.random_bits(rng, case.shape, dtype), case.options | {"pad_value": 3}
         out = Guarded(rng, np.zeros(case.cols_shape, dtype))
-        with tuned(rng, im2col_shuffles.shuffled):
+        with tuned(rng, shuffles.im2col):
             numcol.im2col(fenced(image, rng.random() < 0.5), **options, out=out.array)
         cases.assert_same_bits(out.array, reference.im2col(image, **options), case)
         assert out.intact(), case
@@ -211,7 +210,7 @@ def test_im2col_by_shuffles(rng, patterns, dtype):
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_col2im_by_shuffles(rng, patterns, reduction):
     for case in some_cases(rng, 24):
-        check_col2im(rng, case, reduction, col2im_shuffles.shuffled)
+        check_col2im(rng, case, reduction, shuffles.col2im)
     dtype, options = REDUCTIONS[reduction]
     for case in (
         Case((2, 9, 100), (3, 5), "CHW", stride=3, padding=1),
@@ -224,7 +223,7 @@ def test_col2im_by_shuffles(rng, patterns, reduction):
             cases.whole_numbers(rng, case.cols_shape, dtype),
             Guarded(rng, np.zeros(case.shape, dtype)),
         )
-        with tuned(None, col2im_shuffles.shuffled):
+        with tuned(None, shuffles.col2im):
             numcol.col2im(fenced(cols, True), case.shape, **case.options, **options, out=out.array)
         plain = {name: value for name, value in options.items() if name != "accumulate"}
         exact = reference.col2im(cols, case.shape, **case.options, **plain)
@@ -246,7 +245,7 @@ def test_sums_of_integers_in_few_bits_do_not_wrap(rng, dtype):
         ):
             expected = reference.col2im(cols.astype(np.int64), case.shape, **case.options)
             out = Guarded(rng, np.zeros(case.shape, np.int32))
-            with tuned(rng, col2im_shuffles.shuffled):
+            with tuned(rng, shuffles.col2im):
                 numcol.col2im(fenced(cols, True), case.shape, **case.options, out=out.array)
             assert np.array_equal(out.array, expected), case
             assert out.intact(), case

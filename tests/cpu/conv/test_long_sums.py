@@ -5,7 +5,7 @@ import pytest
 
 import numcol
 from numcol.cpu import backend
-from numcol.cpu.conv import general
+from numcol.cpu.conv.common import packing
 from numcol.runtime import dispatch
 from tests.support.conv_checks import check
 from tests.support.conv_problems import Problem
@@ -43,7 +43,7 @@ DEEP = {
 
 @pytest.mark.parametrize("name", DEEP)
 def test_every_kernel(name, monkeypatch):
-    monkeypatch.setattr(general, "conv", None)
+    monkeypatch.setattr(packing, "by_algorithm", None)
     problem, operation = DEEP[name], "conv_grad_weight" if "windows" in name else "conv"
     shapes, keywords = problem.factor_shapes(operation), problem.keywords(operation)
     depth = np.prod(problem.geometry.windows if "windows" in name else (*problem.kernel, problem.channels))

@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu.conv import general
 from numcol.cpu.conv.common import packing, staging
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
 from numcol.cpu.conv.direct import planner as direct
@@ -205,7 +204,7 @@ def test_usual_layers_take_their_own_paths(rng, problem, along, monkeypatch):
     monkeypatch.setattr(
         packing, "plain", lambda plan, config: chosen.append(config.along) or plain(plan, config)
     )
-    monkeypatch.setattr(general, "conv", None)
+    monkeypatch.setattr(packing, "by_algorithm", None)
     monkeypatch.setattr(direct, "_layers", {})
     dispatch.forget_plans()
     numcol.conv(*problem.factors(rng, "conv"), **problem.options, backend="cpu")

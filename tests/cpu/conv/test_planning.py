@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu.conv import general
-from numcol.cpu.conv.common import schedule
+from numcol.cpu.conv.common import packing, schedule
 from numcol.cpu.conv.direct import amx, dynamic_tiles, tiles
 from numcol.cpu.conv.direct import planner as direct
 from numcol.runtime import dispatch
@@ -19,13 +18,13 @@ from tests.support.cpu.conv import LANES, check, layer, placed, tuned
 from tests.support.differential.arena import Arena
 
 pytestmark = pytest.mark.usefixtures("afresh")
-GENERAL = general.conv
+GENERAL = packing.by_algorithm
 
 
 @pytest.fixture
 def afresh(monkeypatch):
     """With no plans kept, and no general kernel to fall back on."""
-    monkeypatch.setattr(general, "conv", None)
+    monkeypatch.setattr(packing, "by_algorithm", None)
     monkeypatch.setattr(direct, "_layers", {})
     dispatch.forget_plans()
     with numcol.use_backend("cpu"):
@@ -238,7 +237,7 @@ def test_weights_that_are_not_finite_stay_on_the_tiles(rng, operation, problem):
 
 @pytest.mark.parametrize("along", ["filters", "groups"])
 def test_weights_that_are_not_finite_amid_much_padding(rng, monkeypatch, along):
-    monkeypatch.setattr(general, "conv", GENERAL)
+    monkeypatch.setattr(packing, "by_algorithm", GENERAL)
     for count in 1, 1, 2, 2, 3, 30:
         problem = Problem(
             "NHWC",

@@ -53,7 +53,7 @@ class Route:
         return driver.current_device() if self.backend == "cuda" else HOST
 
     def skip_unless_it_runs_here(self):
-        if self.path and self.path.__name__ == "shuffled" and not records.AVAILABLE:
+        if _name(self.path).startswith("shuffles.") and not records.AVAILABLE:
             pytest.skip("needs byte shuffles")
         if self.capability:
             real = driver.device(self.device).capability

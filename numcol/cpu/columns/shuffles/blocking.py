@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns.shuffles.records import UNROLL, VBMI, VECTOR_BYTES, Lanes
 from numcol.cpu.runtime import threads
@@ -47,7 +47,7 @@ def _pattern_blocks(dims: Sequence[TargetDim], lanes: Lanes, wanted: int) -> lis
     for index, dim in enumerate(dims):
         extent, (step,) = dim.loop
         vector = max(lanes.number * phases, VECTOR_BYTES // lanes.target * (phases > 1))
-        filled = length > vector and length >= _WELL_FILLED * ceil_div(length, vector) * vector
+        filled = length > vector and length >= _WELL_FILLED * round_up(length, vector)
         if filled or step != length * lanes.target:
             break
         phases *= dim.phases
@@ -90,5 +90,5 @@ def choose(dims: Sequence[TargetDim], lanes: Lanes, moved_bytes: int) -> list[Bl
         period = math.lcm(dims[index].period, unit) // unit
         period *= UNROLL if sites >= period * UNROLL and not plain else 1
         even = ceil_div(count, ceil_div(count, max(sites, 1)))
-        extents[index], sites = unit * (ceil_div(even, period) * period if 2 * even >= period else even), 0
+        extents[index], sites = unit * (round_up(even, period) if 2 * even >= period else even), 0
     return list(map(Blocking, blocks, extents))

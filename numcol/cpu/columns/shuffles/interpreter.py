@@ -269,6 +269,6 @@ def copying() -> Compiled:
     return _kernel(_Copy, False, "copy")
 
 
-@functools.lru_cache(maxsize=None, typed=True)
+@functools.cache
 def reducing(reduction: Reduction) -> Compiled:
     return _kernel(functools.partial(_Reduce, reduction), not reduction.accumulate, reduction)

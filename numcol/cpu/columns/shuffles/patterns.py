@@ -1,4 +1,8 @@
-"""Writes the lists that instructions refer to: patterns, taps and sites."""
+"""Writes the lists that instructions refer to: patterns, taps and sites.
+
+An *entry* says that an element of the source, perhaps with a weight, goes to an element of the target. A
+whole pattern's entries are the outer sum of its axes'. Arrays are held as bytes, so that they can be keys.
+"""
 
 import functools
 import math
@@ -7,18 +11,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.cpu.columns.shuffles import loads, records
-from numcol.cpu.columns.shuffles.axis_patterns import AxisPattern, rows
 from numcol.cpu.columns.shuffles.blocking import TargetDim
 from numcol.cpu.columns.shuffles.loads import Bounds
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
 from numcol.cpu.columns.shuffles.records import SHUFFLE_BYTES, UNROLL, VBMI, VECTOR_BYTES, Lanes
 from numcol.cpu.columns.table import Table
+from numcol.cpu.offsets import outer_sum
 from numcol.jit.host import LINE
 
 # For `UNROLL` sites together, as fitted to timings on Zen 3 and 4.
 _SITE_CYCLES, _VECTOR_CYCLES, _LOAD_CYCLES = (7, 3, 6.2) if VBMI else (7, 5, 4.5)
+
+
+class AxisPattern(NamedTuple):
+    length: int  # the bytes of the target that it spans, or 0 if the axis lies outside the patterns
+    entries: bytes  # rows of (target, source, weight) offsets
+
+
+class Group(NamedTuple):
+    pattern: AxisPattern
+    sites: bytes  # rows of (target, source) offsets
+
+
+Kind = tuple[Group, ...]  # a kind of tile along one axis: its sites, grouped by their share of a pattern
 
 
 class Problem(NamedTuple):
@@ -60,12 +77,14 @@ class Pattern(NamedTuple):
         )
 
 
-def _outer_sum(arrays: Sequence[np.ndarray], columns: int) -> np.ndarray:
-    """Every sum of one row from each array."""
-    total = np.zeros((1, columns), np.int64)
-    for array in arrays:
-        total = (array[:, None] + total).reshape(-1, columns)
-    return total
+def _rows(content: bytes, columns: int) -> np.ndarray:
+    return np.frombuffer(content, np.int64).reshape(-1, columns)
+
+
+def sources(kind: Kind) -> np.ndarray:
+    """Every offset in the source that a tile reads along one axis, sorted."""
+    each = [np.add.outer(_rows(sites, 2)[:, 1], _rows(pattern.entries, 3)[:, 1]) for pattern, sites in kind]
+    return np.unique(np.concatenate(each, None))
 
 
 class PatternTable(Table):
@@ -91,10 +110,8 @@ class PatternTable(Table):
         )
 
     def _vectors(self, cover: loads.Cover, lanes: Lanes, copies: bool) -> RecordList:
-        count, listed = (
-            len(cover.starts),
-            np.stack([cover.source, self._add_masks(cover.masks), cover.weight], 1),
-        )
+        count = len(cover.starts)
+        listed = np.stack([cover.source, self._add_masks(cover.masks), cover.weight], 1)
         cuts = self.add(listed) + cover.vector.searchsorted(np.arange(count + 1)) * 8 * listed.shape[1]
         if copies:
             extra = (~cover.covered[:, :, None] * np.frombuffer(self.problem.fill, np.uint8)).reshape(
@@ -109,9 +126,9 @@ class PatternTable(Table):
 
     def _pattern(self, axes: tuple[AxisPattern, ...], bounds: Bounds | None = None) -> Pattern:
         """With `bounds`, it reads nothing outside them."""
-        lanes, each = self.problem.lanes, [rows(axis.entries, 3) for axis in axes]
+        lanes, each = self.problem.lanes, [_rows(axis.entries, 3) for axis in axes]
         self.time.spend_sorting(math.prod(map(len, each)))
-        entries = (_outer_sum(each, 3) // (lanes.target, 1, 1)).T
+        entries = (outer_sum(each[::-1], 3) // (lanes.target, 1, 1)).T
         length = max(axis.length for axis in axes) // lanes.target
         if self.problem.phased:
             return self._by_phase(entries, length, bounds)
@@ -126,7 +143,7 @@ class PatternTable(Table):
             phase = phase * dim.phases + entries[0] // (step // lanes.target) % extent % dim.phases
         keys, entries[0] = np.unique(phase * length + entries[0], return_inverse=True)
         buffered = max(len(keys), lanes.number)
-        room = ceil_div(buffered * lanes.target + SHUFFLE_BYTES, LINE) * LINE
+        room = round_up(buffered * lanes.target + SHUFFLE_BYTES, LINE)
         self.buffer_bytes = max(self.buffer_bytes, room)
         first = loads.cover(entries, buffered, lanes, bounds, self.time)
         moves = np.stack([keys % length, np.arange(len(keys)) * lanes.target, 0 * keys])
@@ -136,15 +153,15 @@ class PatternTable(Table):
 
     def _taps(self, axes: tuple[AxisPattern, ...]) -> tuple[RecordList, int]:
         """The first tap lies at offset zero and is not stored: the offset of its weight is returned."""
-        each = [rows(axis.entries, 3)[:, 1:] for axis in axes]
+        each = [_rows(axis.entries, 3)[:, 1:] for axis in axes]
         self.time.spend(20 + 0.1 * math.prod(map(len, each)))
-        taps = _outer_sum([*each, np.array([[0, self.problem.origin[2]]])], 2)
+        taps = outer_sum(each[::-1], 2) + np.array([0, self.problem.origin[2]])
         start, stop = self.add_list(taps[1:])
         return RecordList(start, stop, 0, int(taps[:, 0].max()), len(taps)), int(taps[0, 1])
 
     def _sites(self, *axes: bytes) -> tuple[RecordList, np.ndarray]:
         """In blocks of `UNROLL`, the last filled up with repeats; and their offsets in the target."""
-        sites = _outer_sum([rows(axis, 2) for axis in axes], 2)
+        sites = outer_sum([_rows(axis, 2) for axis in axes[::-1]], 2)
         blocks = ceil_div(len(sites), UNROLL)
         order = sites[:, 0].argsort().take(np.arange(blocks * UNROLL), mode="clip")
         start, stop = self.add_list(sites[order].reshape(blocks, UNROLL, 2).transpose(0, 2, 1))

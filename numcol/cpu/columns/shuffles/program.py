@@ -1,27 +1,42 @@
-"""Writes a call's table: for each kind of tile, an instruction for each combination of its axes' groups."""
+"""Writes a call's table: for each kind of tile, an instruction for each combination of its axes' groups.
+
+A tile also lists the cache lines that it touches, in the order of memory, for the kernel to prefetch.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns.budget import Choice
 from numcol.cpu.columns.partition import AxisTiles, all_tiles
-from numcol.cpu.columns.shuffles import axis_patterns, prefetch, records
-from numcol.cpu.columns.shuffles.axis_patterns import AxisPattern, Group, Kind
+from numcol.cpu.columns.shuffles import records
 from numcol.cpu.columns.shuffles.loads import Bounds
-from numcol.cpu.columns.shuffles.patterns import Pattern, PatternTable, Problem
+from numcol.cpu.columns.shuffles.patterns import (
+    AxisPattern,
+    Group,
+    Kind,
+    Pattern,
+    PatternTable,
+    Problem,
+    sources,
+)
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
+from numcol.cpu.columns.shuffles.records import PREFETCH_LINES
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import tables
+from numcol.jit.host import LINE
 
 _INSTRUCTION_CYCLES, _LINE_CYCLES = 90, 2.2  # as fitted to timings on Zen 3 and 4
 _PROGRAM_MICROSECONDS, _INSTRUCTION_MICROSECONDS = 200, 25  # to plan one
+
+_Ranges = tuple[np.ndarray, np.ndarray]  # starts and stops
 
 
 class _Planned(NamedTuple):
@@ -29,7 +44,38 @@ class _Planned(NamedTuple):
     steps: int
     cycles: float
     reach: tuple[int, ...]  # the ends of what it reads, if anything
-    written: prefetch.Ranges
+    written: _Ranges
+
+
+def _merged(starts: np.ndarray, stops: np.ndarray) -> _Ranges:
+    """Sorts ranges, and merges those that are less than a line apart."""
+    order = starts.argsort()
+    starts, stops = starts[order], np.maximum.accumulate(stops[order])
+    apart = starts[1:] >= stops[:-1] + LINE
+    return np.concatenate([starts[:1], starts[1:][apart]]), np.concatenate([stops[:-1][apart], stops[-1:]])
+
+
+def _element_ranges(itemsize: int, axes: Iterable[np.ndarray]) -> _Ranges:
+    """The elements at every sum of one offset from each axis. An axis lists its offsets in order."""
+    axes = list(axes)
+    starts = np.array([sum(offsets[0] for offsets in axes if len(offsets) == 1)], np.int64)
+    stops, longer = starts + itemsize, [offsets for offsets in axes if len(offsets) != 1]
+    for offsets in sorted(longer, key=lambda own: len(own) and own[1] - own[0]):  # so that ranges merge early
+        starts, stops = _merged(np.add.outer(offsets, starts).ravel(), np.add.outer(offsets, stops).ravel())
+    return starts, stops
+
+
+def _touched(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The first of every `PREFETCH_LINES` lines of each range, wherever in a line the array starts."""
+    first = starts // LINE
+    counts = ceil_div(ceil_div(stops, LINE) + 1 - first, PREFETCH_LINES)
+    before = counts.cumsum() - counts
+    return PREFETCH_LINES * np.arange(counts.sum()) + (first - PREFETCH_LINES * before).repeat(counts)
+
+
+def _line_list(source: _Ranges, target: _Ranges) -> np.ndarray:
+    """Encoded as in `Tile.lines`. A line beyond 32 bits wraps round, which only wastes a prefetch."""
+    return np.append(2 * _touched(*source), 2 * _touched(*target) + 1).astype(np.int32)
 
 
 def _instruction(table: PatternTable, groups: Sequence[Group], bounds: Bounds | None) -> _Planned:
@@ -61,20 +107,19 @@ def launcher(
     kernel: Compiled, axes: Sequence[AxisTiles], problem: Problem, moved_bytes: int, time: PlanningTime
 ) -> Choice:
     """It gives up as soon as it would take as many cycles as the best path so far."""
-    table, sources = PatternTable(problem, time), functools.cache(axis_patterns.sources)
+    table, cached_sources = PatternTable(problem, time), functools.cache(sources)
 
     def program(kinds: Sequence[Kind], bounds: Bounds | None = None) -> tuple[tuple[int, ...], float]:
         """A `Tile` that has the ends of what it reads in place of its offsets, and its cycles."""
         found = [_instruction(table, groups, bounds) for groups in itertools.product(*kinds)]
         start, stop = table.add_list(np.array([each.record for each in found], np.int64))
         starts, stops = map(np.concatenate, zip(*(each.written for each in found), strict=True))
-        read = prefetch.element_ranges(problem.lanes.source, map(sources, kinds))
-        lines = prefetch.line_list(read, prefetch.merged(starts, stops))
+        read = _element_ranges(problem.lanes.source, map(cached_sources, kinds))
+        lines = _line_list(read, _merged(starts, stops))
         tile = start // 8, stop // 8, sum(each.steps for each in found), *table.add_list(lines)
         reach = [end for each in found for end in each.reach] or [0]
-        return (*tile, min(reach), max(reach)), sum(
-            each.cycles for each in found
-        ) + _LINE_CYCLES * lines.nbytes
+        cycles = sum(each.cycles for each in found) + _LINE_CYCLES * lines.nbytes
+        return (*tile, min(reach), max(reach)), cycles
 
     count = math.prod(len(axis.kinds) for axis in axes)
     instructions = math.prod(sum(map(len, axis.kinds)) for axis in axes)

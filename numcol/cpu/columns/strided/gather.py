@@ -4,7 +4,6 @@ Along each outer axis a tile's pixels fall into *groups* that have the same taps
 groups is one instruction. Along the runs, masks take the place of groups, so that a run is never cut short.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ import numpy as np
 from numcol.core import indexmath
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import ceil_div, steps_within
+from numcol.core.indexmath import ceil_div, round_up, steps_within
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns import budget, geometry, partition
 from numcol.cpu.columns.budget import Choice
@@ -23,6 +22,7 @@ from numcol.cpu.columns.geometry import Segment
 from numcol.cpu.columns.strided import instructions as isa
 from numcol.cpu.columns.strided import interpreter
 from numcol.cpu.columns.strided.gather_microkernel import Tap, block_widths, tap_lists
+from numcol.cpu.offsets import outer_sum
 from numcol.cpu.runtime import threads
 from numcol.jit import host
 from numcol.ops.columns.plan import Axis, Plan, image_order
@@ -38,7 +38,6 @@ _MOST_INSTRUCTIONS = 256  # in one tile, to bound planning
 _LONGEST_MASK = 1024  # pixels, so that the masks of a row stay in the first-level cache
 _SMALL_PLANE = 256  # pixels; a plane that is one run needs a mask for every tap
 _TILE_BYTES = 512 << 10  # a tile's instructions share cache lines, which must last from one to the next
-_ORIGIN = np.array([Tap(0, 0, 0, 0)], np.int64)
 
 
 class _TapRange(NamedTuple):
@@ -109,10 +108,8 @@ def _taps(axis: Axis, ranges: Sequence[_TapRange], pixel: int, short: bool) -> l
     ]
 
 
-def _outer_sum(first: np.ndarray, second: Sequence[Tap]) -> np.ndarray:
-    """Every sum of one tap from each, as rows."""
-    listed = np.fromiter(itertools.chain(*second), np.int64).reshape(-1, first.shape[1])
-    return (first[:, None] + listed).reshape(-1, first.shape[1])
+def _rows(taps: Sequence[Tap]) -> np.ndarray:
+    return np.fromiter(itertools.chain(*taps), np.int64).reshape(-1, len(Tap._fields))
 
 
 def _groups(axis: Axis, kind: _Kind, short: bool) -> Iterator[_Group]:
@@ -122,7 +119,7 @@ def _groups(axis: Axis, kind: _Kind, short: bool) -> Iterator[_Group]:
         ends = {
             each: each.pixel + each.windows * stride for each in kind.ranges if each.pixel % stride == phase
         }
-        end = phase + ceil_div(kind.pixels - phase, stride) * stride
+        end = phase + round_up(kind.pixels - phase, stride)
         cuts = sorted({phase, end, *(each.pixel for each in ends), *ends.values()})
         for low, high in itertools.pairwise(cuts):
             found = [each for each in ends if each.pixel <= low < ends[each]]
@@ -208,7 +205,7 @@ def _tile_extents(plan: Plan, run_axes: Sequence[int]) -> list[int]:
         if index in run_axes:
             most = axis.size if len(run_axes) > 1 else max(_LONGEST_MASK, room * (index < len(plan.plain)))
         extent = ceil_div(axis.size, ceil_div(axis.size, most))
-        extents[index] = ceil_div(extent, axis.stride) * axis.stride
+        extents[index] = round_up(extent, axis.stride)
         room //= extents[index]
     return extents
 
@@ -260,8 +257,8 @@ class _Writer:
         if math.prod(len(group.taps) for group in groups) * max(map(len, lists)) >= 2 * _MOST_TAPS:
             raise Unsuitable
         budget.spend(5 * (len(groups) + len(lists)))
-        outer = functools.reduce(_outer_sum, [group.taps for group in groups], _ORIGIN)
-        phases = [_outer_sum(outer, each) for each in lists]
+        outer = [_rows(group.taps) for group in groups]
+        phases = [outer_sum([*outer, _rows(each)], len(Tap._fields)) for each in lists]
         target, loops = run.pixel * self.plan.pixel_bytes, []
         for axis, group in zip(self.outer.values(), groups, strict=True):
             target += group.pixel * axis.pixel_step

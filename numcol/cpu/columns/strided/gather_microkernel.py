@@ -18,6 +18,7 @@ from numcol.cpu.primitives.simd import as_count, keep_lanes
 from numcol.jit import casts, host
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, resize, shuffle, splat
+from numcol.jit.tables import words_at
 
 
 class Tap(NamedTuple):
@@ -65,7 +66,7 @@ def _phase(
         return value if mask is None else keep_lanes(builder, value, mask, other)
 
     def add(entry: Value, total: Value, count: Value) -> list[Value]:
-        tap = Tap._make(emit_load(builder, builder.add(entry, I64(i)), I64) for i in range(0, _TAP_BYTES, 8))
+        tap = Tap._make(words_at(builder, entry, len(Tap._fields)))
         address = builder.add(source, tap.source)
         fetched = address if masked else builder.add(source, tap.fetch)
         prefetch(builder, args, 1, fetched, lanes * reduction.source.itemsize)

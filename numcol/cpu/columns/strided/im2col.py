@@ -12,7 +12,7 @@ import numpy as np
 
 from numcol.core import indexmath
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div, reach
+from numcol.core.indexmath import reach, round_up
 from numcol.core.tiles import Extents, contiguous_bytes, shrink
 from numcol.cpu.columns import budget, geometry, partition
 from numcol.cpu.columns.budget import Choice
@@ -181,7 +181,7 @@ class _Writer:
         row = axes[inner]
         kinds[inner] = kinds[inner]._replace(segments=(Segment(0, row.size, 0, 1),), inside=True)
         spans[inner] = row.size
-        margin = ceil_div((row.reach - row.size) * itemsize, LINE) * LINE  # for shifted planes to overhang
+        margin = round_up((row.reach - row.size) * itemsize, LINE)  # for shifted planes to overhang
         tile = self._stage(asm, kinds, spans, self.image_layout, margin)
         asm.scratch = max(asm.scratch, tile.end + margin)
 

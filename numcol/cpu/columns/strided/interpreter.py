@@ -111,7 +111,7 @@ def copying(itemsize: int) -> Compiled:
     return _kernel(own | _common(itemsize), itemsize)
 
 
-@functools.lru_cache(maxsize=None, typed=True)
+@functools.cache
 def reducing(reduction: Reduction) -> Compiled:
     own: Microkernels = {
         isa.REDUCE: (microkernels.reduce, reduction, False),

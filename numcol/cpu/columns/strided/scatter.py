@@ -9,7 +9,7 @@ from typing import NamedTuple
 from numcol.core import indexmath
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import ceil_div, span, steps_within
+from numcol.core.indexmath import ceil_div, round_up, span, steps_within
 from numcol.core.tiles import Extents, Unsuitable, contiguous_bytes, shrink
 from numcol.cpu.columns import budget, geometry, partition
 from numcol.cpu.columns.budget import Choice
@@ -117,7 +117,7 @@ def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[i
 
     def fits(extents: Extents) -> bool:
         staged = math.prod(
-            ceil_div(extent + max(margin, 0) * (extent > margin), count) * count
+            round_up(extent + max(margin, 0) * (extent > margin), count)
             for extent, margin, count in zip(extents, margins, phases, strict=True)
         )
         return staged <= most_pixels and math.prod(extents) <= max(share, 1)

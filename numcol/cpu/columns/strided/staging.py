@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from numcol.core import indexmath
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.cpu.columns import budget, geometry
 from numcol.cpu.columns.strided import instructions as isa
 from numcol.cpu.columns.strided.instructions import Assembler, Operand
@@ -45,7 +45,7 @@ def rounded_extents(extents: Sequence[int], layout: TileLayout | None) -> list[i
     """Extents that make all phases equally long."""
     rounded = list(extents)
     if layout:
-        rounded[layout.order[0]] = ceil_div(rounded[layout.order[0]], layout.phases) * layout.phases
+        rounded[layout.order[0]] = round_up(rounded[layout.order[0]], layout.phases)
     return rounded
 
 
@@ -82,7 +82,7 @@ def allocate(asm: Assembler, start: int, extents: Sequence[int], size: int, layo
         step *= count
     if layout.phases > 1 and step % 512 == 0:
         step += LINE  # or all phases would compete for a few sets of the cache
-    end = start + ceil_div(step * layout.phases, LINE) * LINE
+    end = start + round_up(step * layout.phases, LINE)
     asm.scratch = max(asm.scratch, end)
     return TileView(isa.SCRATCH, origin, steps, layout, step, start, end)
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.cpu.conv.common import epilogue, igemm, vectors
 from numcol.cpu.conv.common.dot_products import Dot
 from numcol.cpu.conv.common.elementwise import Conversion
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP
 from numcol.cpu.conv.common.igemm import KernelShape
-from numcol.cpu.conv.common.schedule import Box, Commands, Strided, round_up
+from numcol.cpu.conv.common.schedule import Box, Commands, Strided
 from numcol.ops.conv.plan import ConvPlan
 
 ALONG_GROUPS, ALONG_FILTERS, ALONG_PIXELS = GROUP, CHANNEL, FIRST_PIXEL
@@ -28,7 +28,7 @@ _STREAM_CHARGE = 0.15  # extra per vector of the right factor, which comes from 
 _AMX_CYCLES = 7  # per term of a block: four at best, but the factors come from the second-level cache
 _DEPTHWISE_LOADS = 0.5  # for each product
 _MISALIGNED = 0.5  # extra loads per vector of pixels
-_MOST_VECTORS = 3 if vectors.registers() == 16 else 4  # more would leave under four rows
+_MOST_VECTORS = 3 if vectors.REGISTERS == 16 else 4  # more would leave under four rows
 
 
 class Config(NamedTuple):

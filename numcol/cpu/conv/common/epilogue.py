@@ -20,7 +20,7 @@ from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import activations, elementwise, geometry, schedule, vectors
 from numcol.cpu.conv.common.elementwise import SIDE, Conversion
 from numcol.cpu.conv.common.interpreter import microkernel
-from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, split_axis
+from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, split_axes
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.internals.numba import data_model
 from numcol.jit import scalars
@@ -224,9 +224,8 @@ def of_sums(
         apply(commands, stage, [*map(len, box)], sums(commands, box), [a.within(box) for a in outputs])
 
     extents = tiles.shrink(shape, lambda extents: math.prod(extents) <= _TILE_NUMBERS, pieces)
-    moves = ({array.buffer: array.steps[axis] for array in arrays} for axis in range(len(shape)))
     work = schedule.work_of(0, terms * math.prod(shape), stage.accumulator)
-    return TileGrid(plan, [*map(split_axis, shape, extents, moves)], write).runner(work)
+    return TileGrid(plan, split_axes(shape, extents, arrays), write).runner(work)
 
 
 def apart(plan: ConvPlan) -> tuple[ConvPlan, Run]:

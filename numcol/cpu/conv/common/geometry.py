@@ -22,6 +22,11 @@ _FEW_TAPS = 64  # each tap that is staged separately adds kinds of tile
 _ROW_OVERHEAD = 32  # starting a row of a tile costs about as much as so many pixels
 
 
+def windows_inside(dim: PassDim, size: int, tap: int = 0) -> tuple[int, int]:
+    """The range of the windows that have this tap among `size` pixels, and not in the padding."""
+    return indexmath.steps_within(tap * dim.dilation - dim.before, dim.stride, 0, size, dim.windows)
+
+
 class PassView(NamedTuple):
     dims: tuple[PassDim, ...]  # the batch first, then as the axes lie in the image, outermost first
     sizes: tuple[int, ...]
@@ -55,16 +60,14 @@ class PassView(NamedTuple):
     def inside(self, axis: int) -> range:
         """The windows that have no tap in the padding."""
         dim = self.dims[axis]
-        starts = self.sizes[axis] - indexmath.span(dim.kernel, dim.dilation) + 1
-        return range(*indexmath.steps_within(-dim.before, dim.stride, 0, starts, dim.windows))
+        return range(*windows_inside(dim, self.sizes[axis] - indexmath.span(dim.kernel, dim.dilation) + 1))
 
     @property
     def share_inside(self) -> float:
         """The fraction of all windows' taps that fall inside the image."""
         share = 1.0
         for dim, size in zip(self.dims, self.sizes, strict=True):
-            starts = (tap * dim.dilation - dim.before for tap in range(dim.kernel))
-            inside = (range(*indexmath.steps_within(at, dim.stride, 0, size, dim.windows)) for at in starts)
+            inside = (range(*windows_inside(dim, size, tap)) for tap in range(dim.kernel))
             share *= sum(map(len, inside)) / (dim.kernel * dim.windows)
         return share
 
@@ -75,10 +78,7 @@ class PassView(NamedTuple):
         far_apart = dim.dilation >= 2 * extent * dim.stride and dim.kernel <= _FEW_TAPS
         if self.border != indexmath.CONSTANT or not far_apart:
             return [self.inside(axis)]
-        edges = {0, dim.windows}
-        for tap in range(dim.kernel):
-            start = tap * dim.dilation - dim.before
-            edges.update(indexmath.steps_within(start, dim.stride, 0, self.sizes[axis], dim.windows))
+        edges = {0, dim.windows}.union(*(windows_inside(dim, self.sizes[axis], t) for t in range(dim.kernel)))
         return [range(*pair) for pair in itertools.pairwise(sorted(edges))]
 
     def pixels_read(self, extents: Sequence[int]) -> list[int]:
@@ -106,13 +106,10 @@ class PassView(NamedTuple):
     def pixel_splits(self, extents: Sequence[int]) -> list[Split]:
         splits = []
         for axis, (dim, extent) in enumerate(zip(self.dims, extents, strict=True)):
-            steps = self.output_steps(FIRST_PIXEL + axis)
+            steps = {output.buffer: output.steps[FIRST_PIXEL + axis] for output in self.outputs}
             steps[IMAGE] = dim.stride * self.image.steps[FIRST_PIXEL + axis]
             splits.append(split_axis(dim.windows, extent, steps, *self._alike(axis, extent)))
         return splits
-
-    def output_steps(self, axis: int) -> dict[int, int]:
-        return {output.buffer: output.steps[axis] for output in self.outputs}
 
     def count_tiles(self, extents: Sequence[int]) -> int:
         return math.prod(map(ceil_div, self.windows, extents))

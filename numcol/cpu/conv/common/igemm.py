@@ -98,7 +98,7 @@ class _Record(NamedTuple):
 def most_rows(dtype: np.dtype, count: int, dot: Dot | None = None) -> int:
     """Beside the sums, registers hold `count` vectors of the right factor and one of the left."""
     factors = (count + 1) * (2 if dtypes.is_complex(dtype) else 1) + dot_products.spare_registers(dot)
-    return min(MOST_ROWS, (vectors.registers() - factors) // count)
+    return min(MOST_ROWS, (vectors.REGISTERS - factors) // count)
 
 
 def _products(builder: Any, shape: KernelShape, lefts: Values, right: Value, sums: Values) -> Values:
@@ -366,11 +366,3 @@ def row_blocks(
     right_bytes, sharers = terms.length * terms.right_step, max(len(table), _LEAST_BLOCKS)
     ahead = right_bytes, right_bytes // sharers, ceil_div(terms.right_step, sharers * _prefetches(shape))
     return RowBlocks(shape, (grid.add(table), len(table), *terms[1:], dense, *ahead), total)
-
-
-def offsets(axes: Iterable[np.ndarray]) -> np.ndarray:
-    """Every sum of one entry of each axis, the last counting fastest."""
-    total = np.zeros(1, np.int64)
-    for axis in axes:
-        total = (total[:, None] + axis).ravel()
-    return total

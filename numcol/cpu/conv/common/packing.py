@@ -17,15 +17,24 @@ from llvmlite import ir
 
 from numcol.core import dtypes
 from numcol.core.axes import LoopDim, contiguous_strides
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv import general
+from numcol.cpu import general
 from numcol.cpu.conv.common import elementwise, schedule, vectors
 from numcol.cpu.conv.common.configs import Config
 from numcol.cpu.conv.common.elementwise import Conversion
-from numcol.cpu.conv.common.geometry import CHANNEL, GROUP, PassView
+from numcol.cpu.conv.common.geometry import GROUP, PassView
 from numcol.cpu.conv.common.interpreter import microkernel
-from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid, round_up, split_axis
+from numcol.cpu.conv.common.schedule import (
+    Box,
+    Commands,
+    Run,
+    Split,
+    Strided,
+    TileGrid,
+    split_axes,
+    split_axis,
+)
 from numcol.cpu.primitives.loops import fold
 from numcol.cpu.runtime import threads
 from numcol.internals.numpy import address_of
@@ -34,8 +43,9 @@ from numcol.jit.arithmetic import INT32, working
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
+from numcol.ops.conv import algorithm
 from numcol.ops.conv.plan import ConvPlan
-from numcol.ops.program import IMAGE, PACKED, WEIGHT, WORKSPACE, Addresses, Packing
+from numcol.ops.program import PACKED, WEIGHT, WORKSPACE, Addresses, Packing
 
 _FLAG = WORKSPACE  # while packing, this buffer is the flag: unlike PACKED, it does not move with the tile
 _FLAG_BYTES = host.LINE
@@ -100,12 +110,8 @@ class Panels(NamedTuple):
             commands.prefetch(first, [own.size // own.tap_step, own.tap_step])
 
     def splits(self, view: PassView, groups: int, filters: int) -> list[Split]:
-        group_steps, filter_steps = (
-            view.output_steps(axis) | {PACKED: self.steps[axis], WEIGHT: view.weight.steps[axis]}
-            for axis in (GROUP, CHANNEL)
-        )
-        group_steps[IMAGE] = view.image.steps[GROUP]
-        return [split_axis(self.groups, groups, group_steps), split_axis(self.filters, filters, filter_steps)]
+        arrays = *view.outputs, self.first, view.weight, view.image.with_steps(view.image.steps[GROUP], 0)
+        return split_axes((self.groups, self.filters), (groups, filters), arrays)
 
 
 @microkernel
@@ -133,6 +139,11 @@ def _flag(addresses: Addresses) -> ctypes.c_int64:
     return ctypes.c_int64.from_address(addresses[PACKED])
 
 
+def by_algorithm(plan: ConvPlan) -> Run:
+    """The general path, which reads the weights unpacked."""
+    return general.program(algorithm.conv(plan)).run
+
+
 def on_demand(plan: ConvPlan, runner: Callable[[], Run]) -> Run:
     """Plans at the first run. It is too late by then to try another path, so the general kernel stands in."""
 
@@ -141,7 +152,7 @@ def on_demand(plan: ConvPlan, runner: Callable[[], Run]) -> Run:
         try:
             return runner()
         except Unsuitable:
-            return general.conv(plan).run
+            return by_algorithm(plan)
 
     return lambda addresses, stream: planned()(addresses, stream)
 

@@ -15,7 +15,7 @@ from numcol.cpu.primitives.simd import fetch_line
 from numcol.jit.host import LINE
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value
-from numcol.jit.tables import emit_word
+from numcol.jit.tables import emit_word, words_at
 
 # Words that the interpreter keeps before a call's cursors: the addresses of the next request, of the end of
 # the list, and of the next tile's buffers.
@@ -68,7 +68,7 @@ def make_request(builder: Any, cursors: Value) -> None:
     state = builder.add(cursors, I64(8 * NEXT))
     request = emit_load(builder, state, I64)
     with builder.if_then(builder.icmp_signed("!=", request, emit_word(builder, cursors, I64(END)))):
-        buffer, offset, lines = (emit_word(builder, request, I64(index)) for index in range(REQUEST_WORDS))
+        buffer, offset, lines = words_at(builder, request, REQUEST_WORDS)
         emit_store(builder, state, builder.add(request, I64(8 * REQUEST_WORDS)))
         base = emit_word(builder, emit_word(builder, cursors, I64(BASES)), buffer)
         with repeat(builder, lines, [builder.add(base, offset)], [I64(LINE)]) as (line,):

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import interpreter, prefetch
 from numcol.cpu.conv.common.interpreter import COMMAND_WORDS, COUNTER_BYTES, SCRATCH, TABLE, Header
@@ -40,10 +40,6 @@ _MOST_REPEATERS = 16  # runners that a grid caches
 _HEADER_WORDS = len(Header._fields)
 _ZERO_WORDS = host.LINE // 8  # they follow the header, and hold a vector of zeros
 _NOTHING = np.zeros(0, np.int64)
-
-
-def round_up(number: int, unit: int) -> int:
-    return ceil_div(number, unit) * unit
 
 
 def even_extent(total: int, most: int, unit: int = 1) -> int:
@@ -132,6 +128,12 @@ def split_axis(total: int, extent: int, steps: Mapping[int, int], *alike: range)
         done = low + count * extent
     firsts = [range(start, min(start + extent, total)) for start, _ in stretches]
     return Split(firsts, [count for _, count in stretches], steps)
+
+
+def split_axes(shape: Sequence[int], extents: Sequence[int], arrays: Sequence[Strided]) -> list[Split]:
+    """Splits the arrays' first axes, one for each of the `extents`."""
+    moves = ({array.buffer: array.steps[axis] for array in arrays} for axis in range(len(extents)))
+    return [*map(split_axis, shape, extents, moves)]
 
 
 def count_kinds(splits: Iterable[Split]) -> int:

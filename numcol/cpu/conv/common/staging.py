@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core import indexmath
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import elementwise
 from numcol.cpu.conv.common.elementwise import Conversion
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView
-from numcol.cpu.conv.common.schedule import Box, Commands, Strided, round_up
+from numcol.cpu.conv.common.schedule import Box, Commands, Strided
 from numcol.ops.conv.plan import PassDim
 from numcol.ops.program import IMAGE
 

@@ -12,14 +12,12 @@ from numcol.jit import casts, host, primitives, scalars
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I32, I64, Value, call, constant, like, pack, shuffle, splat, unpack
 
+REGISTERS = 16 if host.IS_X86 and host.VECTOR_BYTES < 64 else 32
+
 
 def lanes_of(dtype: np.dtype) -> int:
     """How many numbers fill a register."""
     return host.VECTOR_BYTES // dtype.itemsize
-
-
-def registers() -> int:
-    return 16 if host.IS_X86 and host.VECTOR_BYTES < 64 else 32
 
 
 def _parts(dtype: np.dtype) -> int:

@@ -23,10 +23,11 @@ from numcol.cpu.conv.common import dot_products, prefetch
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, AMX, Config
 from numcol.cpu.conv.common.dot_products import Dot
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL
-from numcol.cpu.conv.common.igemm import KernelShape, offsets
+from numcol.cpu.conv.common.igemm import KernelShape
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided, dense_steps, turns
 from numcol.cpu.conv.direct import indirection
+from numcol.cpu.offsets import outer_sum
 from numcol.cpu.primitives.loops import repeat
 from numcol.jit import host
 from numcol.jit.arithmetic import INT32
@@ -141,8 +142,8 @@ class Multiplier(indirection.Multiplier):
         commands.allocate(max(_ROWS * steps[-1] - groups * plane, 0))  # the last block reads past the pixels
 
         starts = np.arange(0, chunk.channels, _SIDE)
-        lefts = offsets([*chunk.access.taps, starts * pixels.steps[CHANNEL]])
-        rights = offsets([offsets(self.view.tap_numbers) * panels.tap_step, starts * panels.channel_step])
+        lefts = outer_sum([*chunk.access.taps, starts * pixels.steps[CHANNEL]])
+        rights = outer_sum([outer_sum(self.view.tap_numbers) * panels.tap_step, starts * panels.channel_step])
         places = map(commands.grid.add, (_CONFIGURATION, np.column_stack([lefts, rights])))
         record = *places, len(lefts), rows // _ROWS, steps[-1], sums.steps[-1], count, panels.panel_bytes
         operands = pixels, chunk.weights, sums

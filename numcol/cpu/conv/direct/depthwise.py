@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.core.indexmath import ceil_div, steps_within
+from numcol.core.indexmath import ceil_div, round_up, steps_within
 from numcol.cpu.conv.common import configs, epilogue, geometry, prefetch, vectors
 from numcol.cpu.conv.common.configs import ALONG_GROUPS, DEPTHWISE, Config
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
-from numcol.cpu.conv.common.schedule import Commands, Strided, loop_words, round_up, turns, zeros
+from numcol.cpu.conv.common.schedule import Commands, Strided, loop_words, turns, zeros
 from numcol.cpu.conv.direct import indirection
 from numcol.cpu.primitives.loops import changed_if, first_match, fold, repeat
 from numcol.cpu.primitives.simd import fetch_line
@@ -79,7 +79,7 @@ def window_shape(dtype: np.dtype, dims: Sequence[PassDim]) -> WindowShape | None
     if uneven or advance >= last.kernel or dtypes.is_complex(dtype):
         return None
     found = WindowShape(dtype, last.kernel, advance, math.prod(dim.kernel for dim in outer))
-    fits = found.height <= _MOST_HEIGHT and found.width + _SPARE_REGISTERS <= vectors.registers()
+    fits = found.height <= _MOST_HEIGHT and found.width + _SPARE_REGISTERS <= vectors.REGISTERS
     return found if fits else None
 
 
@@ -90,7 +90,7 @@ def _slide(
     """`rows` has the address of the first place in each row of taps, and `taps` that of its first weight."""
     row, kind = record.row, vectors.number_type(window.dtype, vectors.lanes_of(window.dtype))
     addresses = [vectors.spaced(builder, first, row.weight_step, window.width) for first in taps]
-    in_registers = len(taps) * window.width + window.pending + _SPARE_REGISTERS <= vectors.registers()
+    in_registers = len(taps) * window.width + window.pending + _SPARE_REGISTERS <= vectors.REGISTERS
     weights = {at: emit_load(builder, at, kind) for line in addresses for at in line} if in_registers else {}
     bias, floor = (emit_load(builder, bias, kind), epilogue.floor_vector(builder, record.floor, window.dtype))
 

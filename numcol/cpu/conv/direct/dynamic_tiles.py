@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView
-from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid, round_up
+from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid
 from numcol.cpu.conv.direct.dynamic_copies import ARRAY_DIMS, AXES, TILE_INDEX, ArrayDim
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import RESULT, Addresses

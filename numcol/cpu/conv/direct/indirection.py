@@ -12,15 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.cpu.conv.common import igemm, schedule
 from numcol.cpu.conv.common.configs import Config
 from numcol.cpu.conv.common.epilogue import Fused
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView
-from numcol.cpu.conv.common.igemm import KLoop, Region, RowBlocks, offsets
+from numcol.cpu.conv.common.igemm import KLoop, Region, RowBlocks
 from numcol.cpu.conv.common.packing import Panels
-from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid, round_up
+from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid
 from numcol.cpu.conv.common.staging import PixelAccess
+from numcol.cpu.offsets import outer_sum
 from numcol.jit import host
 from numcol.ops.conv.plan import PassDim
 
@@ -107,7 +108,7 @@ class Multiplier:
             pixels, weights = access.taps[axis], numbers * chunk.panels.tap_step
             axes.append([(left[some], sums[some], pixels[taps], weights[taps]) for some, taps in ranges])
         for chosen in itertools.product(*axes):
-            yield Region._make(map(offsets, zip(*chosen, strict=True)))
+            yield Region._make(map(outer_sum, zip(*chosen, strict=True)))
 
     def _row_blocks(self, grid: TileGrid, chunk: Chunk, regions: Iterable[Region], terms: KLoop) -> RowBlocks:
         return igemm.row_blocks(grid, self.shape, regions, terms, chunk.channels * self.view.dims[-1].kernel)
@@ -143,7 +144,7 @@ class PixelMultiplier(Multiplier):
         key = *windows, filters
         if key not in self._blocks:
             length, pixel_step, weight_step = self.k_loop(chunk)
-            taps = offsets(self.view.tap_numbers) * chunk.panels.tap_step, offsets(access.taps)
+            taps = outer_sum(self.view.tap_numbers) * chunk.panels.tap_step, outer_sum(access.taps)
             regions = []
             for start in range(0, filters, shape.rows):
                 rows = np.arange(min(shape.rows, filters - start))

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from numcol.core import indexmath
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv import general
 from numcol.cpu.conv.common import packing
+from numcol.cpu.conv.common.geometry import windows_inside
 from numcol.cpu.conv.common.packing import Panels
 from numcol.cpu.conv.common.schedule import Run
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim
@@ -47,9 +46,7 @@ def _parts(dim: PassDim, size: int, bad_taps: Sequence[int]) -> Iterator[PassDim
     """Splits the windows so that no part has one of the weight's `bad_taps` in the padding."""
     places = (divmod(tap - dim.first_tap, dim.tap_stride) for tap in bad_taps)
     insides = {
-        tap: indexmath.steps_within(tap * dim.dilation - dim.before, dim.stride, 0, size, dim.windows)
-        for tap, rest in places
-        if not rest and 0 <= tap < dim.kernel
+        tap: windows_inside(dim, size, tap) for tap, rest in places if not rest and 0 <= tap < dim.kernel
     }
     for start, stop in itertools.pairwise(sorted({0, dim.windows, *itertools.chain(*insides.values())})):
         low = max((tap + 1 for tap, inside in insides.items() if start < inside[0]), default=0)
@@ -72,7 +69,7 @@ def in_parts(plan: ConvPlan, panels: Panels, runner: Callable[[ConvPlan], Run]) 
             for dims in plan.passes
         ]
         if any(math.prod(map(len, axes)) > _MOST_PARTS for axes in parts):
-            return general.conv(plan).run
+            return packing.by_algorithm(plan)
         split = plan._replace(passes=tuple(each for axes in parts for each in itertools.product(*axes)))
         return packing.on_demand(plan, lambda: runner(split))
 
@@ -87,7 +84,7 @@ def _outside(dims: Pass, sizes: Sequence[int], taps: Sequence[int]) -> Iterator[
     indices = ((tap - dim.first_tap) // dim.tap_stride for dim, tap in zip(dims, taps, strict=True))
     alone = [_some_taps(dim, index, index + 1) for dim, index in zip(dims, indices, strict=True)]
     for axis, (dim, size) in enumerate(zip(tuple(alone), sizes, strict=True)):
-        low, high = indexmath.steps_within(-dim.before, dim.stride, 0, size, dim.windows)
+        low, high = windows_inside(dim, size)
         for start, stop in (0, low), (high, dim.windows):
             alone[axis] = _some_windows(dim, start, stop)
             if all(each.windows for each in alone):
@@ -110,7 +107,7 @@ def patched(plan: ConvPlan, panels: Panels, skipping: Run, exact: Run) -> Run:
     def at_tap(tap: int) -> Run:
         taps = [*map(int, np.unravel_index(tap, weight.shape[3:]))]
         passes = tuple(_outside(plan.passes[0], image.shape[3:], taps))
-        return general.conv(one_weight._replace(passes=passes)).run
+        return packing.by_algorithm(one_weight._replace(passes=passes))
 
     def run(addresses: Addresses, stream: int) -> None:
         finite = _finite(plan, panels, addresses)

@@ -48,14 +48,9 @@ _layers: dict[object, _Layer] = {}
 
 def _layer_key(plan: ConvPlan, view: PassView) -> object:
     """All that the kernel's choice, the packing and the dynamic tiles depend on."""
-
-    def form(array: View) -> tuple[int, ...]:
-        _, group_step, channel_step, *steps = (abs(step) or math.inf for step in array.strides)
-        nearest = min(group_step, channel_step, *steps)
-        return group_step == nearest, channel_step == nearest, min(steps) == nearest
-
     return (
-        plan.weight[:3], plan.product, plan.output_stage, form(plan.image), form(plan.result),
+        plan.weight[:3], plan.product, plan.output_stage,
+        selection.innermost(plan.image), selection.innermost(plan.result),
         plan.output_stage.biased and plan.operands[0].strides,
         *((*dim[:3], dim.windows == 1) for dim in plan.passes[-1]),
         *(dim[:3] for dim in view.dims),

@@ -39,19 +39,25 @@ def _with_filter_rows(dtype: np.dtype, filters: int) -> Config:
     return Config(ALONG_PIXELS, KernelShape(dtype, rows, igemm.MOST_ROWS if rows == 1 else max(fitting)))
 
 
+def innermost(view: View) -> tuple[bool, bool, bool]:
+    """Whether the shortest step is that of the groups, of the channels, and of the pixels."""
+    _, group_step, channel_step, *steps = (abs(step) or math.inf for step in view.strides)
+    nearest = min(group_step, channel_step, *steps)
+    return group_step == nearest, channel_step == nearest, min(steps) == nearest
+
+
 def _moving_cycles(config: Config, view: View, whole: int) -> float:
     """Per number moved between an array and the kernel's layout, whose vectors have `whole` lanes."""
     _, groups, channels, *_ = view.shape
-    _, group_step, channel_step, *steps = (abs(step) or math.inf for step in view.strides)
-    nearest = min(group_step, channel_step, *steps)
+    is_innermost = innermost(view)[config.along]
     if config.along == ALONG_PIXELS:
-        if min(steps) == nearest:
+        if is_innermost:
             return _COPY_PER_NUMBER
         return 2 * _TRANSPOSE_PER_NUMBER if groups * channels >= SIDE else _GATHER_PER_NUMBER
-    step, count = (group_step, groups) if config.along == ALONG_GROUPS else (channel_step, channels)
-    if step == nearest and config.kernel == AMX:
+    count = groups if config.along == ALONG_GROUPS else channels
+    if is_innermost and config.kernel == AMX:
         return _COPY_PER_NUMBER / 2
-    if step == nearest:
+    if is_innermost:
         return _RAGGED_RUN / count if count % whole else 0
     return _TRANSPOSE_PER_NUMBER if count >= SIDE else _GATHER_PER_NUMBER
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import configs, epilogue, igemm, load_balance, packing, schedule, staging
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, AMX
@@ -55,18 +55,19 @@ class Planner:
         self, plan: ConvPlan, phases: Phases, panels: Panels, packs: bool = False, skips: bool = True
     ) -> None:
         self.plan, self.phases, self.panels, self.packs = plan, phases, panels, packs
-        self.view, self.copies = view, _ = phases.view, len(phases.passes)
+        self.view = view = phases.view
+        self.copies = len(phases.passes)
         self.config = config = panels.config
         self.how, self.itemsize = config.conversion(plan, "image"), config.shape.dtype.itemsize
         cached = self.chunk = panels.channels
         if not config.joins_rows and panels.channels > _CHUNK_UNIT:
-            least = schedule.round_up(ceil_div(panels.channels, _MOST_CHUNKS), _CHUNK_UNIT)
+            least = round_up(ceil_div(panels.channels, _MOST_CHUNKS), _CHUNK_UNIT)
             most = max(_CHUNK_BYTES // (view.taps * panels.channel_step), least)
             cached = self.chunk = min(even_extent(panels.channels, most, _CHUNK_UNIT), panels.channels)
             most = igemm.PLAIN_TERMS // view.taps
             if least <= most < cached and not dtypes.is_integer(config.shape.dtype):
                 self.chunk = even_extent(cached, most, _CHUNK_UNIT)
-                cached = min(schedule.round_up(cached, self.chunk), panels.channels)
+                cached = min(round_up(cached, self.chunk), panels.channels)
         self.vector_axes = [config.along, *[CHANNEL] * (config.shape.vectors > 1)]  # of the sums
         self.multiplier = selection.multiplier(config, view)(view, panels, self.chunk, skips)
         self.reads_in_place = self._can_read_in_place()

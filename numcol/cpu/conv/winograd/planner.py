@@ -14,14 +14,14 @@ import numpy as np
 
 from numcol.core.axes import LoopDim, contiguous_strides
 from numcol.core.dtypes import FLOAT32
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable, shrink
 from numcol.cpu.conv.common import configs, epilogue, igemm, load_balance, packing, schedule, staging
 from numcol.cpu.conv.common.configs import Config
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, PassView, view_of
 from numcol.cpu.conv.common.igemm import KLoop, Region
 from numcol.cpu.conv.common.packing import Panels
-from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, even_extent, round_up
+from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, even_extent
 from numcol.cpu.conv.winograd import transforms
 from numcol.cpu.conv.winograd.transforms import TAPS, Algorithm
 from numcol.jit import host
