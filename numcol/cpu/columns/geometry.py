@@ -7,7 +7,6 @@ from numba.extending import register_jitable
 
 from numcol.core import indexmath
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div, source_pixel, steps_within
 from numcol.core.tiles import Unsuitable, contiguous_bytes
 from numcol.ops.columns.plan import Axis, Plan
 
@@ -22,7 +21,7 @@ def most_taps(plan: Plan) -> int:
     """An upper bound on the taps that land on one pixel."""
     taps = 1
     for axis in plan.spatial:
-        taps *= ceil_div(axis.kernel, indexmath.lattice(axis.stride, axis.dilation).period)
+        taps *= indexmath.ceil_div(axis.kernel, indexmath.lattice(axis.stride, axis.dilation).period)
         if plan.border != indexmath.CONSTANT:
             taps *= 1 + axis.before + max(axis.reach - axis.before - axis.size, 0)
     return taps
@@ -58,11 +57,11 @@ def segments(low: int, high: int, size: int, border: int, most: int = _MOST_SEGM
     """Those of the positions from low to high - 1. Constant padding maps to no pixel, and is left out."""
     found: list[Segment] = []
     while low < high:
-        pixel = source_pixel(low, size, border)
+        pixel = indexmath.source_pixel(low, size, border)
         length = (high if low >= size else min(high, 0 if low < 0 else size)) - low
         slope = 1 if 0 <= low < size or border == indexmath.WRAP else 0
         if not slope and border in (indexmath.REFLECT, indexmath.SYMMETRIC) and size > 1:
-            slope = source_pixel(low + 1, size, border) - pixel
+            slope = indexmath.source_pixel(low + 1, size, border) - pixel
             length = length if slope else 1
         if slope:
             length = min(length, size - pixel if slope > 0 else pixel + 1)
@@ -81,5 +80,5 @@ def clip(segment: Segment, low: int, high: int) -> Segment:
     if slope == 0:
         return Segment(position, length if low <= pixel < high else 0, pixel, 0)
     start, low, high = (pixel, low, high) if slope > 0 else (-pixel, 1 - high, 1 - low)
-    first, stop = steps_within(start, 1, low, high, length)
+    first, stop = indexmath.steps_within(start, 1, low, high, length)
     return Segment(position + first, stop - first, pixel + first * slope, slope)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.core import indexmath
-from numcol.core.indexmath import ceil_div, reach, span
+from numcol.core.indexmath import ceil_div, place, reach, span
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns import budget
 from numcol.cpu.columns.geometry import Segment, segments
@@ -53,7 +52,7 @@ def window_tiles(
     across, down = map(_ranges, (axis.windows, axis.kernel), extents, least)
     window, window_counts = across.repeat(down.shape[1], 1)
     tap, tap_counts = np.tile(down, across.shape[1])
-    low = indexmath.place(window, tap, axis.stride, axis.dilation) - axis.before
+    low = place(window, tap, axis.stride, axis.dilation) - axis.before
     extent = ceil_div(reach(window_counts, tap_counts, axis.stride, axis.dilation), phases) * phases
     inside = (low >= 0) & (low + extent <= axis.size)
     interior = inside & (window_counts == extents[0]) & (tap_counts == extents[1])

@@ -17,16 +17,14 @@ from numcol.core.axes import LoopDim, contiguous_strides
 from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import configs, elementwise, epilogue, igemm, packing, schedule, staging
-from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, view_of
-from numcol.cpu.conv.common.igemm import KLoop, Region, RowBlocks
 from numcol.cpu.conv.common.padded_copy import with_copy
 from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid, even_extent, split_axes
 from numcol.cpu.offsets import outer_sum
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import WORKSPACE, Addresses, Program
 
-_VECTOR_AXES = ALONG_FILTERS, ALONG_GROUPS
+_VECTOR_AXES = configs.ALONG_FILTERS, configs.ALONG_GROUPS
 # A task's sums, and a tile's pixels and gradients, share a second-level cache of 512 KiB or more.
 _SUMS_BYTES, _PIXEL_BYTES, _GRADIENT_BYTES = 160 << 10, 128 << 10, 96 << 10
 _FILTER_BYTES = 256  # so many filters repay staging a pixel
@@ -52,7 +50,7 @@ class _Planner:
         self.partial = Strided(WORKSPACE, 0, steps)
         self.work = schedule.work_of(math.prod((*self.shape, *view.windows)), plan.result.size, self.dtype)
         self.input_bytes = schedule.bytes_in(plan.image, plan.result)
-        self.row_blocks: dict[object, RowBlocks] = {}
+        self.row_blocks: dict[object, igemm.RowBlocks] = {}
         self._choose_extents()
 
     def _choose_extents(self) -> None:
@@ -146,7 +144,7 @@ class _Planner:
     def _multiply(self, commands: Commands, tile: Box, sums: Strided) -> None:
         view, config, how = self.view, self.config, self.config.conversion(self.plan, "image")
         groups, filters, channels, *windows = tile
-        innermost = GROUP if config.along == ALONG_GROUPS else FIRST_PIXEL
+        innermost = GROUP if config.along == configs.ALONG_GROUPS else FIRST_PIXEL
         access = staging.stage(commands, view, how, [groups, channels, *windows], innermost, config.groups)
         counts = [len(span) for span in windows]
         inner = len(counts) - 1 if counts[-1] >= _SHORT_RUN else counts.index(max(counts))
@@ -159,13 +157,13 @@ class _Planner:
 
         pixels, key = access.first, (*shape, *counts, len(channels))
         if key not in self.row_blocks:
-            region = Region(
+            region = igemm.Region(
                 outer_sum([np.arange(len(channels)) * pixels.steps[CHANNEL], *access.taps]),
                 np.arange(len(channels) * view.taps) * sums.steps[-1],
                 outer_sum(np.arange(counts[axis]) * pixels.steps[FIRST_PIXEL + axis] for axis in axes[:-1]),
                 outer_sum(np.arange(shape[axis]) * right.steps[axis] for axis in range(2, len(shape) - 1)),
             )
-            terms = KLoop(counts[inner], pixels.steps[FIRST_PIXEL + inner], right.steps[-1])
+            terms = igemm.KLoop(counts[inner], pixels.steps[FIRST_PIXEL + inner], right.steps[-1])
             self.row_blocks[key] = igemm.row_blocks(
                 commands.grid, self.kernel, [region], terms, terms.length, igemm.KAHAN_TERMS
             )
@@ -177,7 +175,7 @@ class _Planner:
         without."""
         config, how = self.config, self.config.conversion(self.plan, "weight")
         dense = gradient.steps[GROUP] == self.dtype.itemsize and self.shape[GROUP] % config.groups == 0
-        if config.along == ALONG_GROUPS and config.filters == 1 and how.only_copies and dense:
+        if config.along == configs.ALONG_GROUPS and config.filters == 1 and how.only_copies and dense:
             commands.prefetch(gradient, shape)
             return gradient
         panels = packing.Panels(config, shape[0], shape[1], shape[-1], math.prod(shape[2:-1]))

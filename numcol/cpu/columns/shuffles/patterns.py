@@ -16,13 +16,12 @@ from numcol.cpu.columns.shuffles import loads, records
 from numcol.cpu.columns.shuffles.blocking import TargetDim
 from numcol.cpu.columns.shuffles.loads import Bounds
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
-from numcol.cpu.columns.shuffles.records import SHUFFLE_BYTES, UNROLL, VBMI, VECTOR_BYTES, Lanes
 from numcol.cpu.columns.table import Table
 from numcol.cpu.offsets import outer_sum
 from numcol.jit.host import LINE
 
 # For `UNROLL` sites together, as fitted to timings on Zen 3 and 4.
-_SITE_CYCLES, _VECTOR_CYCLES, _LOAD_CYCLES = (7, 3, 6.2) if VBMI else (7, 5, 4.5)
+_SITE_CYCLES, _VECTOR_CYCLES, _LOAD_CYCLES = (7, 3, 6.2) if records.VBMI else (7, 5, 4.5)
 
 
 class AxisPattern(NamedTuple):
@@ -41,7 +40,7 @@ Kind = tuple[Group, ...]  # a kind of tile along one axis: its sites, grouped by
 class Problem(NamedTuple):
     """What all the tiles of a call share."""
 
-    lanes: Lanes
+    lanes: records.Lanes
     fill: bytes
     copies: bool  # or else it reduces
     origin: tuple[int, int, int]  # the first offsets in the source, the target and the weights
@@ -91,7 +90,7 @@ class PatternTable(Table):
     """Equal lists are worked out and stored once."""
 
     def __init__(self, problem: Problem, time: PlanningTime) -> None:
-        super().__init__(len(records.Header._fields), VECTOR_BYTES)
+        super().__init__(len(records.Header._fields), records.VECTOR_BYTES)
         self.problem, self.time, self.buffer_bytes = problem, time, 0
         self.pattern = functools.cache(self._pattern)
         self.taps = functools.cache(self._taps)
@@ -109,7 +108,7 @@ class PatternTable(Table):
             [self.intern(content[at : at + step]) for at in range(0, len(content), step)], np.int64
         )
 
-    def _vectors(self, cover: loads.Cover, lanes: Lanes, copies: bool) -> RecordList:
+    def _vectors(self, cover: loads.Cover, lanes: records.Lanes, copies: bool) -> RecordList:
         count = len(cover.starts)
         listed = np.stack([cover.source, self._add_masks(cover.masks), cover.weight], 1)
         cuts = self.add(listed) + cover.vector.searchsorted(np.arange(count + 1)) * 8 * listed.shape[1]
@@ -143,7 +142,7 @@ class PatternTable(Table):
             phase = phase * dim.phases + entries[0] // (step // lanes.target) % extent % dim.phases
         keys, entries[0] = np.unique(phase * length + entries[0], return_inverse=True)
         buffered = max(len(keys), lanes.number)
-        room = round_up(buffered * lanes.target + SHUFFLE_BYTES, LINE)
+        room = round_up(buffered * lanes.target + records.SHUFFLE_BYTES, LINE)
         self.buffer_bytes = max(self.buffer_bytes, room)
         first = loads.cover(entries, buffered, lanes, bounds, self.time)
         moves = np.stack([keys % length, np.arange(len(keys)) * lanes.target, 0 * keys])
@@ -162,7 +161,7 @@ class PatternTable(Table):
     def _sites(self, *axes: bytes) -> tuple[RecordList, np.ndarray]:
         """In blocks of `UNROLL`, the last filled up with repeats; and their offsets in the target."""
         sites = outer_sum([_rows(axis, 2) for axis in axes[::-1]], 2)
-        blocks = ceil_div(len(sites), UNROLL)
-        order = sites[:, 0].argsort().take(np.arange(blocks * UNROLL), mode="clip")
-        start, stop = self.add_list(sites[order].reshape(blocks, UNROLL, 2).transpose(0, 2, 1))
+        blocks = ceil_div(len(sites), records.UNROLL)
+        order = sites[:, 0].argsort().take(np.arange(blocks * records.UNROLL), mode="clip")
+        start, stop = self.add_list(sites[order].reshape(blocks, records.UNROLL, 2).transpose(0, 2, 1))
         return RecordList(start, stop, int(sites[:, 1].min()), int(sites[:, 1].max()), blocks), sites[:, 0]

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numcol.core import indexmath
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import CONSTANT, ceil_div, place
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns import geometry, partition
 from numcol.cpu.columns.budget import Choice
@@ -53,7 +52,7 @@ def _window_kind(axis: Axis, tile: partition.WindowTile, blocks: tuple[int, int]
     """`blocks` has the windows and the taps that go into one pattern."""
     time.spend_sorting(tile.windows * tile.taps)
     window, tap = np.indices((tile.windows, tile.taps)).reshape(2, -1)
-    position = indexmath.place(window, tap, axis.stride, axis.dilation)
+    position = place(window, tap, axis.stride, axis.dilation)
     pixel, is_read = np.zeros_like(position), np.zeros(len(position), bool)
     for at, length, first, slope in tile.segments:
         inside = (position >= at) & (position < at + length)
@@ -96,7 +95,7 @@ def im2col(plan: Plan, pad: bytes, alignment: int, best_cycles: float = math.inf
 def _taps_on(axis: Axis, segment: Segment, time: PlanningTime) -> np.ndarray:
     """Three rows, (pixel, tap, window), of all that land on a segment."""
     at, length, pixel, slope = segment
-    start = indexmath.place(0, np.arange(axis.kernel), axis.stride, axis.dilation) - axis.before
+    start = place(0, np.arange(axis.kernel), axis.stride, axis.dilation) - axis.before
     first, stop = (ceil_div(end - start, axis.stride).clip(0, axis.windows) for end in (at, at + length))
     counts = stop - first
     time.spend_sorting(counts.sum())
@@ -129,7 +128,7 @@ def col2im(
         raise Unsuitable
     axes, moved = plan.axes, geometry.moved_bytes(plan)
     # Other pad modes rule a copy out even where no tap lands on padding, so that no size needs a compile.
-    copies = reduction.only_copies and plan.border == indexmath.CONSTANT and geometry.most_taps(plan) == 1
+    copies = reduction.only_copies and plan.border == CONSTANT and geometry.most_taps(plan) == 1
     kernel = interpreter.copying() if copies else interpreter.reducing(reduction)
     time = PlanningTime(plan, best_cycles, moved)
     cols = [(a.tap_step, a.kernel) for a in axes] + [(a.window_step, a.windows) for a in axes]

@@ -7,7 +7,6 @@ from the source, and which lanes of each to keep. An *instruction* applies one p
 from typing import NamedTuple
 
 from numcol.core import dtypes
-from numcol.core.dtypes import Reduction
 from numcol.jit import host
 
 AVAILABLE = host.VECTOR_BYTES > 16
@@ -85,7 +84,7 @@ def copy_lanes(itemsize: int) -> Lanes:
     return Lanes(VECTOR_BYTES // itemsize, *[itemsize] * 4)
 
 
-def reduction_lanes(reduction: Reduction) -> Lanes:
+def reduction_lanes(reduction: dtypes.Reduction) -> Lanes:
     """A shuffle widens integers for free. A signed one goes to its lane's top, and is shifted down."""
     source, total = reduction.source.itemsize, reduction.accumulator.itemsize
     widens = reduction.source.kind in "iu" and dtypes.is_integer(reduction.accumulator)

@@ -11,14 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol.core import indexmath
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import ceil_div, round_up, steps_within
+from numcol.core.indexmath import CONSTANT, ceil_div, lattice, place, round_up, steps_within
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns import budget, geometry, partition
-from numcol.cpu.columns.budget import Choice
-from numcol.cpu.columns.geometry import Segment
 from numcol.cpu.columns.strided import instructions as isa
 from numcol.cpu.columns.strided import interpreter
 from numcol.cpu.columns.strided.gather_microkernel import Tap, block_widths, tap_lists
@@ -72,12 +69,12 @@ class _Run(NamedTuple):
     phases: list[dict[tuple[int, int], np.ndarray]]
 
 
-def _kind(axis: Axis, low: int, high: int, padding: Sequence[Segment]) -> tuple[_Kind, int]:
+def _kind(axis: Axis, low: int, high: int, padding: Sequence[geometry.Segment]) -> tuple[_Kind, int]:
     if sum(segment.length for segment in padding) > _MOST_TAPS:
         raise Unsuitable
     found, parts = [], [geometry.clip(segment, low, high) for segment in padding]
     for tap in range(axis.kernel):
-        start = indexmath.place(0, tap, axis.stride, axis.dilation) - axis.before
+        start = place(0, tap, axis.stride, axis.dilation) - axis.before
         first, stop = steps_within(start, axis.stride, low, high, axis.windows)
         if first < stop:
             found.append(_TapRange(start + first * axis.stride - low, tap, first, stop - first))
@@ -152,7 +149,7 @@ def _plane(rows: _Run, row: _Run) -> _Run:
 
 def _can_mask(axis: Axis, border: int) -> bool:
     """Whether the entries that masks discard lie between real ones, so that dense columns hold them."""
-    if axis.padded and border != indexmath.CONSTANT:
+    if axis.padded and border != CONSTANT:
         return False
     kind, window = _kind(axis, 0, axis.size, [])
     last_tap, last = (axis.kernel - 1) * axis.tap_step, axis.size - 1
@@ -184,7 +181,7 @@ def _run_axes(plan: Plan) -> list[int]:
 def _pays(plan: Plan, run_axes: Sequence[int]) -> bool:
     """Many taps on a pixel are more streams than memory serves well; scattering reads them one by one."""
     axes, inner = plan.axes, plan.axes[run_axes[0]]
-    periods = [indexmath.lattice(axis.stride, axis.dilation).period for axis in axes]
+    periods = [lattice(axis.stride, axis.dilation).period for axis in axes]
     on_a_pixel = math.prod(map(ceil_div, (axis.kernel for axis in axes), periods))
     if run_axes[0] < len(plan.plain):  # neighbouring taps lie close together
         return on_a_pixel <= _MOST_TAPS and (_SKIPS_WELL or max(periods) == 1)
@@ -269,7 +266,7 @@ class _Writer:
         asm.emit(opcode, run.length, operands, isa.in_memory_order(loops), sizes, work, taps)
 
 
-def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
+def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> budget.Choice:
     if any(axis.kernel > _MOST_TAPS for axis in plan.spatial) or not _pays(plan, run_axes := _run_axes(plan)):
         raise Unsuitable
     writer = _Writer(plan, reduction, run_axes)

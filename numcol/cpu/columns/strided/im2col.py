@@ -10,17 +10,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from numcol.core import indexmath
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import reach, round_up
+from numcol.core.indexmath import CONSTANT, place, reach, round_up
 from numcol.core.tiles import Extents, contiguous_bytes, shrink
-from numcol.cpu.columns import budget, geometry, partition
-from numcol.cpu.columns.budget import Choice
-from numcol.cpu.columns.geometry import Segment
-from numcol.cpu.columns.partition import WindowTile
+from numcol.cpu.columns import budget, geometry
+from numcol.cpu.columns.partition import WindowTile, window_tiles
 from numcol.cpu.columns.strided import copies, interpreter, staging
 from numcol.cpu.columns.strided import instructions as isa
-from numcol.cpu.columns.strided.instructions import Assembler
 from numcol.cpu.columns.strided.staging import TapBlock, TileLayout, TileView
 from numcol.cpu.runtime import threads
 from numcol.jit.host import LINE
@@ -40,7 +36,7 @@ def _subsampled(axis: Axis, border: int) -> tuple[Axis, int]:
     """The axis without the pixels that lie between all taps, and the offset of the first that stays."""
     every = math.gcd(axis.stride * (axis.windows > 1), axis.dilation * (axis.kernel > 1))
     first = -axis.before % max(every, 1)
-    if every < 2 or first >= axis.size or (axis.padded and border != indexmath.CONSTANT):
+    if every < 2 or first >= axis.size or (axis.padded and border != CONSTANT):
         return axis, 0
     return axis._replace(size=axis.size - first).thinned(every), first * axis.pixel_step
 
@@ -81,7 +77,7 @@ def _tile_extents(axes: Sequence[Axis], itemsize: int, layout: TileLayout | None
 
 
 def _loads(
-    segment: Segment, tile: TileView, axis: int, step: int
+    segment: geometry.Segment, tile: TileView, axis: int, step: int
 ) -> Iterator[tuple[int, int, list[LoopDim]]]:
     """The copies that stage a segment, each as (position in the tile, offset in the image, loops).
 
@@ -106,10 +102,10 @@ class _Writer:
 
     def __init__(self, plan: Plan, axes: Sequence[Axis], layout: TileLayout | None, pad: bytes) -> None:
         self.axes, self.layout, self.itemsize = axes, layout, plan.pixel_bytes
-        self.constant, self.pads_zeros = plan.border == indexmath.CONSTANT, not any(pad)
+        self.constant, self.pads_zeros = plan.border == CONSTANT, not any(pad)
         self.image_layout = TileLayout(image_order(axes))
 
-    def __call__(self, asm: Assembler, kinds: Sequence[WindowTile]) -> None:
+    def __call__(self, asm: isa.Assembler, kinds: Sequence[WindowTile]) -> None:
         axes = self.axes
         budget.spend(15 * len(axes))
         spans = [reach(k.windows, k.taps, a.stride, a.dilation) for k, a in zip(kinds, axes, strict=True)]
@@ -120,7 +116,7 @@ class _Writer:
         for (at, cols, _), loops, _ in staging.nests(axes, blocks, tile):
             copies.copy(asm, (isa.TARGET, cols), (tile.buffer, at), _cols_as_target(loops), self.itemsize)
 
-    def _tile(self, asm: Assembler, kinds: Sequence[WindowTile], extents: Extents) -> TileView:
+    def _tile(self, asm: isa.Assembler, kinds: Sequence[WindowTile], extents: Extents) -> TileView:
         """The pixels, padded and in a layout that makes the columns' runs contiguous."""
         layout, inside = self.layout, all(kind.inside for kind in kinds)
         if layout is None:
@@ -138,7 +134,7 @@ class _Writer:
 
     def _stage(
         self,
-        asm: Assembler,
+        asm: isa.Assembler,
         kinds: Sequence[WindowTile],
         extents: Extents,
         layout: TileLayout,
@@ -158,7 +154,7 @@ class _Writer:
             copies.copy(asm, tile.at(corner), (isa.SOURCE, sum(offsets)), loops, self.itemsize)
         return tile
 
-    def _joins_rows(self, asm: Assembler, kinds: Sequence[WindowTile]) -> bool:
+    def _joins_rows(self, asm: isa.Assembler, kinds: Sequence[WindowTile]) -> bool:
         if self.layout or not (self.constant and self.pads_zeros) or len(kinds) < 2:
             return False
         inner, outer = self.image_layout.order[:2]
@@ -174,19 +170,19 @@ class _Writer:
         )
 
     def _copy_planes(
-        self, asm: Assembler, kinds: list[WindowTile], spans: list[int], blocks: list[list[TapBlock]]
+        self, asm: isa.Assembler, kinds: list[WindowTile], spans: list[int], blocks: list[list[TapBlock]]
     ) -> None:
         """Stages the rows without their padding. The masks are addressed as weights would be."""
         axes, itemsize, (inner, outer) = list(self.axes), self.itemsize, self.image_layout.order[:2]
         row = axes[inner]
-        kinds[inner] = kinds[inner]._replace(segments=(Segment(0, row.size, 0, 1),), inside=True)
+        kinds[inner] = kinds[inner]._replace(segments=(geometry.Segment(0, row.size, 0, 1),), inside=True)
         spans[inner] = row.size
         margin = round_up((row.reach - row.size) * itemsize, LINE)  # for shifted planes to overhang
         tile = self._stage(asm, kinds, spans, self.image_layout, margin)
         asm.scratch = max(asm.scratch, tile.end + margin)
 
         window, tap = np.arange(row.size), np.arange(row.kernel)[:, None]
-        position = np.asarray(indexmath.place(window, tap, row.stride, row.dilation)) - row.before
+        position = np.asarray(place(window, tap, row.stride, row.dilation)) - row.before
         kept = ((position >= 0) & (position < row.size)).repeat(itemsize, 1)
         masks = np.tile(-kept.astype(np.int8), kinds[outer].windows)
         axes[inner] = row._replace(tap_weight_step=masks.shape[1], window_weight_step=itemsize)
@@ -197,7 +193,7 @@ class _Writer:
         asm.vectorise(isa.COPY_MASKED, [(isa.TARGET, cols), source, mask], loops, (1, 1, 1))
 
 
-def tiled(plan: Plan, pad: bytes, alignment: int) -> Choice:
+def tiled(plan: Plan, pad: bytes, alignment: int) -> budget.Choice:
     itemsize, moved = plan.pixel_bytes, geometry.moved_bytes(plan)
     # A contiguous axis keeps all its pixels: vectors split them into phases faster than a loop picks some.
     subsampled = [
@@ -213,7 +209,7 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> Choice:
         extents = _tile_extents(axes, itemsize, layout, _GROWTH)
     phases = staging.rounded_extents([1] * len(axes), layout)
     tiles = [
-        partition.window_tiles(axis, (extents[2 * i], extents[2 * i + 1]), plan.border, phases[i])
+        window_tiles(axis, (extents[2 * i], extents[2 * i + 1]), plan.border, phases[i])
         for i, axis in enumerate(axes)
     ]
     origin = sum(offset for _, offset in subsampled), plan.cols_start, 0

@@ -14,8 +14,8 @@ from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.strided.instructions import ELEMENT
 from numcol.cpu.primitives.loops import Loops, advanced, first_match, nest, repeat
 from numcol.cpu.primitives.simd import fetch_line
-from numcol.jit import casts, host
-from numcol.jit.host import LINE
+from numcol.jit import casts
+from numcol.jit.host import LINE, VECTOR_BYTES
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I32, I64, Value, splat
 
@@ -121,7 +121,7 @@ def _copy_bytes(builder: Any, args: Args, operands: int, compute: Compute) -> No
                     move(first, at)
                 move(first, last)
         with case():
-            _vector_loop(builder, args, [1] * operands, compute, host.VECTOR_BYTES, tuned=True, fetched=[0])
+            _vector_loop(builder, args, [1] * operands, compute, VECTOR_BYTES, tuned=True, fetched=[0])
 
 
 def _bytes(builder: Any, address: Value, count: int) -> Value:
@@ -149,7 +149,7 @@ def fill(builder: Any, args: Args, itemsize: int) -> None:
     def compute(lanes: int, target: Value) -> Value:
         return element if lanes == 1 else splat(builder, element, lanes)
 
-    widest = host.VECTOR_BYTES // itemsize if itemsize < 16 else 1
+    widest = VECTOR_BYTES // itemsize if itemsize < 16 else 1
     _vector_loop(builder, args, (itemsize,), compute, widest, tuned=False)
 
 
@@ -193,7 +193,7 @@ def _numbers(builder: Any, address: Value, reduction: Reduction, lanes: int, one
 
 
 def _widest(reduction: Reduction) -> int:
-    return host.VECTOR_BYTES // reduction.accumulator.itemsize
+    return VECTOR_BYTES // reduction.accumulator.itemsize
 
 
 def reduce(builder: Any, args: Args, reduction: Reduction, one_weight: bool) -> None:
@@ -239,5 +239,5 @@ def epilogue(builder: Any, args: Args, reduction: Reduction) -> None:
 
     size = reduction.accumulator.itemsize
     sizes = [reduction.result.itemsize, size, size][: 2 + reduction.counted]
-    widest = min(_widest(reduction), 2 * host.VECTOR_BYTES // reduction.result.itemsize)
+    widest = min(_widest(reduction), 2 * VECTOR_BYTES // reduction.result.itemsize)
     _vector_loop(builder, args, sizes, compute, widest, tuned=False, fetched=[0])

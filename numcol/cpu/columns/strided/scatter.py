@@ -6,18 +6,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from numcol.core import indexmath
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import ceil_div, round_up, span, steps_within
+from numcol.core.indexmath import CONSTANT, ceil_div, round_up, span, steps_within
 from numcol.core.tiles import Extents, Unsuitable, contiguous_bytes, shrink
 from numcol.cpu.columns import budget, geometry, partition
-from numcol.cpu.columns.budget import Choice
-from numcol.cpu.columns.geometry import Segment
 from numcol.cpu.columns.strided import copies, interpreter, staging
 from numcol.cpu.columns.strided import instructions as isa
 from numcol.cpu.columns.strided.instructions import Assembler, Operand
-from numcol.cpu.columns.strided.staging import TapBlock, TileLayout, TileView
 from numcol.cpu.runtime import threads
 from numcol.ops.columns.plan import Axis, Plan, image_order
 
@@ -35,11 +31,11 @@ class _Kind(NamedTuple):
     pixels: int
     first: int  # the accumulator of its first pixel
     extent: int  # in accumulators
-    blocks: tuple[TapBlock, ...]
-    padding: tuple[Segment, ...]  # from accumulators of the padding to those of the pixels
+    blocks: tuple[staging.TapBlock, ...]
+    padding: tuple[geometry.Segment, ...]  # from accumulators of the padding to those of the pixels
 
 
-def _blocks(axis: Axis, low: int, high: int, at: int, may_grow: bool) -> Iterator[TapBlock]:
+def _blocks(axis: Axis, low: int, high: int, at: int, may_grow: bool) -> Iterator[staging.TapBlock]:
     """The taps at places low to high - 1, as few blocks in the columns' order. `low` is accumulator `at`."""
     taps, windows = (axis.kernel, axis.dilation), (axis.windows, axis.stride)
     tap_major = geometry.is_tap_major(axis)
@@ -74,12 +70,12 @@ def _blocks(axis: Axis, low: int, high: int, at: int, may_grow: bool) -> Iterato
         if count:
             place, ranges = index * jump + first * step, [(index, rows), (first, count)]
             (tap, tap_count), (window, window_count) = ranges if tap_major else ranges[::-1]
-            yield TapBlock(tap, tap_count, window, window_count, at + place - low, skew, growth)
+            yield staging.TapBlock(tap, tap_count, window, window_count, at + place - low, skew, growth)
         index += rows
 
 
 def _kind(
-    axis: Axis, low: int, high: int, padding: Sequence[Segment], margin: int, may_grow: bool
+    axis: Axis, low: int, high: int, padding: Sequence[geometry.Segment], margin: int, may_grow: bool
 ) -> tuple[_Kind, int]:
     """The tile of pixels low to high - 1, and the window from which its blocks count."""
     parts = [part for segment in padding if (part := geometry.clip(segment, low, high)).length]
@@ -103,7 +99,8 @@ def _kind(
     ]
     base = min((block.window for block in blocks), default=0)
     parts = [
-        Segment(accumulator(at), length, accumulator(pixel), slope) for at, length, pixel, slope in parts
+        geometry.Segment(accumulator(at), length, accumulator(pixel), slope)
+        for at, length, pixel, slope in parts
     ]
     relative = tuple(block._replace(window=block.window - base) for block in blocks)
     return _Kind(high - low, accumulator(low), accumulator(spans[-1][1]), relative, tuple(parts)), base
@@ -146,7 +143,7 @@ class _Writer:
     def __init__(self, plan: Plan, reduction: Reduction) -> None:
         self.axes, self.reduction, self.size = plan.axes, reduction, reduction.accumulator.itemsize
         self.layout = staging.layout_for_runs(plan.axes)
-        self.image_layout = TileLayout(image_order(plan.axes))
+        self.image_layout = staging.TileLayout(image_order(plan.axes))
 
     def __call__(self, asm: Assembler, kinds: Sequence[_Kind]) -> None:
         size, counted = self.size, self.reduction.counted
@@ -171,7 +168,7 @@ class _Writer:
         asm: Assembler,
         kinds: Sequence[_Kind],
         extents: Extents,
-        tile: TileView,
+        tile: staging.TileView,
         free: int,
         counting: bool,
     ) -> None:
@@ -211,7 +208,7 @@ def _tiles(plan: Plan, extents: Extents, margin: int, may_grow: bool) -> Iterato
         yield partition.pixel_tiles(axis, extent, plan.border, classify)
 
 
-def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
+def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> budget.Choice:
     """The accumulators lie in scratch memory, so this takes any reduction, order and padding."""
     writer = _Writer(plan, reduction)
     scratch = min(max(plan.pixels * plan.pixel_bytes // _SCRATCH_SHARE, _LEAST_SCRATCH), _MOST_SCRATCH)
@@ -223,18 +220,18 @@ def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choi
     return interpreter.launcher(interpreter.reducing(reduction), code, geometry.moved_bytes(plan))
 
 
-def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> Choice:
+def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> budget.Choice:
     """Where no pixel gets two taps and no dtype changes, every reduction is a copy."""
     axes, itemsize, moved = plan.axes, plan.pixel_bytes, geometry.moved_bytes(plan)
     if not reduction.only_copies or any(a.stride < span(a.kernel, a.dilation) for a in plan.spatial):
         raise Unsuitable
-    if plan.border != indexmath.CONSTANT:
+    if plan.border != CONSTANT:
         # Whether any tap lands on padding may depend on the image's size, which must never need a compile.
         interpreter.copying(itemsize)
         interpreter.reducing(reduction)
         if any(axis.padded for axis in plan.spatial):
             raise Unsuitable
-    image = TileView(isa.TARGET, 0, [axis.pixel_step for axis in axes])
+    image = staging.TileView(isa.TARGET, 0, [axis.pixel_step for axis in axes])
 
     def write(asm: Assembler, kinds: Sequence[_Kind]) -> None:
         if any(sum(block.taps * block.windows for block in kind.blocks) < kind.pixels for kind in kinds):

@@ -10,9 +10,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from numcol.core import indexmath
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div, round_up
+from numcol.core.indexmath import ceil_div, lattice, round_up
 from numcol.cpu.columns import budget, geometry
 from numcol.cpu.columns.strided import instructions as isa
 from numcol.cpu.columns.strided.instructions import Assembler, Operand
@@ -145,7 +144,7 @@ def _axis_nests(axis: Axis, index: int, block: TapBlock, tile: TileView) -> Iter
         return Nest((at, cols + first * cols_step, weights + first * weight_step), [run, loop], block.growth)
 
     budget.spend(6)
-    period = indexmath.lattice(phases, jump).period
+    period = lattice(phases, jump).period
     cuts = [0, *range(phases - block.at % phases, extent, phases), extent] if phases > 1 else []
     if jump == 1 and 0 < len(cuts) - 1 < period:  # fewer nests, if each steps from phase to phase
         for first, stop in itertools.pairwise(cuts):

@@ -16,7 +16,6 @@ from numcol.cpu.conv.common import epilogue, igemm, vectors
 from numcol.cpu.conv.common.dot_products import Dot
 from numcol.cpu.conv.common.elementwise import Conversion
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP
-from numcol.cpu.conv.common.igemm import KernelShape
 from numcol.cpu.conv.common.schedule import Box, Commands, Strided
 from numcol.ops.conv.plan import ConvPlan
 
@@ -33,7 +32,7 @@ _MOST_VECTORS = 3 if vectors.REGISTERS == 16 else 4  # more would leave under fo
 
 class Config(NamedTuple):
     along: int
-    shape: KernelShape
+    shape: igemm.KernelShape
     kernel: str = IGEMM
 
     @property
@@ -108,7 +107,7 @@ class Config(NamedTuple):
 def plain(dtype: np.dtype, along: int, dot: Dot | None = None) -> list[Config]:
     """The indirect GEMM with each number of whole vectors, and as many rows as then fit."""
     return [
-        Config(along, KernelShape(dtype, igemm.most_rows(dtype, n, dot), n, along == ALONG_GROUPS, dot))
+        Config(along, igemm.KernelShape(dtype, igemm.most_rows(dtype, n, dot), n, along == ALONG_GROUPS, dot))
         for n in range(1, _MOST_VECTORS + 1)
     ]
 

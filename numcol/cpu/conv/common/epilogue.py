@@ -16,7 +16,6 @@ from numba import types
 from numba.core import cgutils
 
 from numcol.core import dtypes, tiles
-from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import activations, elementwise, geometry, schedule, vectors
 from numcol.cpu.conv.common.elementwise import SIDE, Conversion
 from numcol.cpu.conv.common.interpreter import microkernel
@@ -232,7 +231,7 @@ def apart(plan: ConvPlan) -> tuple[ConvPlan, Run]:
     """A plan that leaves bare sums in the result, and a runner that applies the epilogue there."""
     dtype = plan.output_stage.accumulator
     if plan.output_stage.result != dtype:
-        raise Unsuitable
+        raise tiles.Unsuitable
     pointwise = tuple(PassDim(1, 1, 1, 0, size) for size in plan.result.shape[3:])
     view = geometry.view_of(plan._replace(image=plan.result), pointwise)
 

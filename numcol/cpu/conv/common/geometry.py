@@ -12,7 +12,6 @@ import numpy as np
 
 from numcol.core import indexmath, tiles
 from numcol.core.axes import LoopDim, coalesce, contiguous_strides
-from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.common.schedule import Split, Strided, split_axis, turns
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
 from numcol.ops.program import FIRST_OPERAND, IMAGE, PACKED, RESULT, WEIGHT
@@ -112,7 +111,7 @@ class PassView(NamedTuple):
         return splits
 
     def count_tiles(self, extents: Sequence[int]) -> int:
-        return math.prod(map(ceil_div, self.windows, extents))
+        return math.prod(map(indexmath.ceil_div, self.windows, extents))
 
 
 def _coalesced(view: PassView, axis: int) -> PassView:

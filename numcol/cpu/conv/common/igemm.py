@@ -16,8 +16,6 @@ from numcol.core import dtypes
 from numcol.core.axes import LoopDim
 from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.common import dot_products, epilogue, prefetch, vectors
-from numcol.cpu.conv.common.dot_products import Dot
-from numcol.cpu.conv.common.epilogue import UNFUSED, Fused
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided, TileGrid, even_extent, loop_words, turns
 from numcol.cpu.primitives.loops import changed_if, first_match, fold, repeat
@@ -43,7 +41,7 @@ class KernelShape(NamedTuple):
     rows: int  # at most
     vectors: int
     lanewise: bool = False
-    dot: Dot | None = None
+    dot: dot_products.Dot | None = None
     prefetches_right: bool = False  # the next right factor, which follows this one in memory
     resumes: bool = False  # starts from the stored sums, so a sum made in parts rounds as if whole
     half_tail: bool = False  # whether the last vector is half as wide as a register
@@ -95,7 +93,7 @@ class _Record(NamedTuple):
     repeat_steps: Any  # four words: in left, right, the sums and the bias
 
 
-def most_rows(dtype: np.dtype, count: int, dot: Dot | None = None) -> int:
+def most_rows(dtype: np.dtype, count: int, dot: dot_products.Dot | None = None) -> int:
     """Beside the sums, registers hold `count` vectors of the right factor and one of the left."""
     factors = (count + 1) * (2 if dtypes.is_complex(dtype) else 1) + dot_products.spare_registers(dot)
     return min(MOST_ROWS, (vectors.REGISTERS - factors) // count)
@@ -283,7 +281,7 @@ class RowBlocks(NamedTuple):
         commands: Commands,
         operands: Sequence[Strided],
         loops: Sequence[LoopDim],
-        fused: Fused = UNFUSED,
+        fused: epilogue.Fused = epilogue.UNFUSED,
         adds: bool = False,
         call: Callable[..., None] | None = None,
     ) -> None:

@@ -22,19 +22,9 @@ from numcol.core.tiles import Unsuitable
 from numcol.cpu import general
 from numcol.cpu.conv.common import elementwise, schedule, vectors
 from numcol.cpu.conv.common.configs import Config
-from numcol.cpu.conv.common.elementwise import Conversion
 from numcol.cpu.conv.common.geometry import GROUP, PassView
 from numcol.cpu.conv.common.interpreter import microkernel
-from numcol.cpu.conv.common.schedule import (
-    Box,
-    Commands,
-    Run,
-    Split,
-    Strided,
-    TileGrid,
-    split_axes,
-    split_axis,
-)
+from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid
 from numcol.cpu.primitives.loops import fold
 from numcol.cpu.runtime import threads
 from numcol.internals.numpy import address_of
@@ -111,7 +101,7 @@ class Panels(NamedTuple):
 
     def splits(self, view: PassView, groups: int, filters: int) -> list[Split]:
         arrays = *view.outputs, self.first, view.weight, view.image.with_steps(view.image.steps[GROUP], 0)
-        return split_axes((self.groups, self.filters), (groups, filters), arrays)
+        return schedule.split_axes((self.groups, self.filters), (groups, filters), arrays)
 
 
 @microkernel
@@ -202,7 +192,7 @@ def _blocks(total: int, size: int) -> list[tuple[int, int, int]]:
 
 def fill(
     commands: Commands,
-    how: Conversion,
+    how: elementwise.Conversion,
     panels: Panels,
     shape: Sequence[int],
     target: Strided,
@@ -232,7 +222,7 @@ def packing(plan: ConvPlan, panels: Panels, write: Callable[[Commands, Box], Non
     steps = *plan.weight.strides[:2], plan.weight.strides[2] * panels.config.depth
     whole = *panels[1:3], plan.weight.shape[2] // panels.config.depth
     moves = ({WEIGHT: step, PACKED: own} for step, own in zip(steps, panels.first.steps, strict=True))
-    splits = [*map(split_axis, panels[1:4], extents, moves, map(range, whole))]
+    splits = [*map(schedule.split_axis, panels[1:4], extents, moves, map(range, whole))]
     fill_all = TileGrid(plan, splits, write).runner(COST * panels.size)
 
     def run(addresses: Addresses, stream: int) -> None:
@@ -258,7 +248,7 @@ def pack(commands: Commands, plan: ConvPlan, panels: Panels, box: Box, target: S
             elementwise.clear(commands, how, [*outer, bundles * depth], narrow)
         elementwise.convert(commands, how, [*outer, count], narrow, source)
         source = dense
-    fill(commands, Conversion(INT32, INT32) if depth > 1 else how, panels, shape, target, source)
+    fill(commands, elementwise.Conversion(INT32, INT32) if depth > 1 else how, panels, shape, target, source)
     if not dtypes.is_integer(how.target):
         pieces = 1 if own.channels == panels.channels else own.size // own.tap_step
         checker, loop = _finite_checker(dtypes.real_part(how.target)), LoopDim(pieces, (0, panels.tap_step))

@@ -15,7 +15,6 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div, round_up, steps_within
 from numcol.cpu.conv.common import configs, epilogue, geometry, prefetch, vectors
-from numcol.cpu.conv.common.configs import ALONG_GROUPS, DEPTHWISE, Config
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided, loop_words, turns, zeros
 from numcol.cpu.conv.direct import indirection
@@ -158,11 +157,11 @@ def _kernel(builder: Any, address: Value, cursors: Value, window: WindowShape) -
                     _slide(builder, window, record, cursors, rows, taps, *here[2:])
 
 
-def candidates(plan: ConvPlan) -> list[Config]:
+def candidates(plan: ConvPlan) -> list[configs.Config]:
     dtype = plan.product.accumulator
     if plan.weight.shape[2] > 1 or not window_shape(dtype, geometry.view_of(plan, plan.passes[-1]).dims):
         return []
-    return [configs.plain(dtype, ALONG_GROUPS)[0]._replace(kernel=DEPTHWISE)]
+    return [configs.plain(dtype, configs.ALONG_GROUPS)[0]._replace(kernel=configs.DEPTHWISE)]
 
 
 class Multiplier(indirection.Multiplier):

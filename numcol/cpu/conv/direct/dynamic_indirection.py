@@ -12,9 +12,8 @@ import numpy as np
 
 from numcol.core.axes import LoopDim
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv.common import igemm
 from numcol.cpu.conv.common.geometry import FIRST_PIXEL, PassView
-from numcol.cpu.conv.common.igemm import BLOCK_WORDS, RUN_WORDS
+from numcol.cpu.conv.common.igemm import BLOCK_WORDS, LONGEST_RUN, RUN_WORDS, UNROLLED
 from numcol.cpu.conv.common.interpreter import SCRATCH, microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided, even_extent
 from numcol.cpu.conv.direct import depthwise
@@ -227,9 +226,9 @@ def _axes(view: PassView, chunk: Chunk) -> list[int]:
 
 def wrapped_call(commands: Commands, multiplier: Multiplier, chunk: Chunk) -> Callable[..., None]:
     """Stands in for `commands.call`: the command writes the kernel's tables, and then calls it."""
-    view, terms, longest = multiplier.view, multiplier.k_loop(chunk), igemm.LONGEST_RUN
+    view, terms, longest = multiplier.view, multiplier.k_loop(chunk), LONGEST_RUN
     if terms.length > longest:
-        longest = even_extent(terms.length, longest, igemm.UNROLLED)
+        longest = even_extent(terms.length, longest, UNROLLED)
     windows, rows = math.prod(map(len, chunk.box[FIRST_PIXEL:])), multiplier.shape.rows
     walk, blocks = (rows, 0, 0, 0), ceil_div(windows, rows) * (BLOCK_WORDS + 2 * rows)
     if isinstance(multiplier, depthwise.Multiplier):

@@ -13,13 +13,12 @@ import numpy as np
 
 from numcol.core.axes import LoopDim
 from numcol.core.indexmath import ceil_div, round_up
-from numcol.cpu.conv.common import igemm, schedule
 from numcol.cpu.conv.common.configs import Config
 from numcol.cpu.conv.common.epilogue import Fused
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView
-from numcol.cpu.conv.common.igemm import KLoop, Region, RowBlocks
+from numcol.cpu.conv.common.igemm import KLoop, Region, RowBlocks, row_blocks
 from numcol.cpu.conv.common.packing import Panels
-from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid
+from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid, dense_steps, zeros
 from numcol.cpu.conv.common.staging import PixelAccess
 from numcol.cpu.offsets import outer_sum
 from numcol.jit import host
@@ -111,10 +110,10 @@ class Multiplier:
             yield Region._make(map(outer_sum, zip(*chosen, strict=True)))
 
     def _row_blocks(self, grid: TileGrid, chunk: Chunk, regions: Iterable[Region], terms: KLoop) -> RowBlocks:
-        return igemm.row_blocks(grid, self.shape, regions, terms, chunk.channels * self.view.dims[-1].kernel)
+        return row_blocks(grid, self.shape, regions, terms, chunk.channels * self.view.dims[-1].kernel)
 
     def _loops(self, chunk: Chunk) -> list[LoopDim]:
-        arrays = chunk.access.first, chunk.weights, chunk.sums, chunk.fused.bias or schedule.zeros(2)
+        arrays = chunk.access.first, chunk.weights, chunk.sums, chunk.fused.bias or zeros(2)
         return sorted(self.config.loops([*map(len, chunk.box)], *arrays), key=lambda loop: loop.extent == 1)
 
     def multiply(self, commands: Commands, chunk: Chunk, call: Callable[..., None]) -> Strided:
@@ -137,7 +136,7 @@ class PixelMultiplier(Multiplier):
         groups, filters, *windows = map(len, chunk.box)
         width, steps = shape.vectors * host.VECTOR_BYTES, access.first.steps[FIRST_PIXEL:]
         axis, run = joined_rows(windows, steps, width)
-        row_steps, plane = schedule.dense_steps(windows[:axis], reversed(range(axis)), run)
+        row_steps, plane = dense_steps(windows[:axis], reversed(range(axis)), run)
         sums = commands.allocate(
             groups * filters * plane, (filters * plane, plane, *row_steps, *steps[axis:])
         )

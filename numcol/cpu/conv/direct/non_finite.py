@@ -12,7 +12,6 @@ import numpy as np
 from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.common import packing
 from numcol.cpu.conv.common.geometry import windows_inside
-from numcol.cpu.conv.common.packing import Panels
 from numcol.cpu.conv.common.schedule import Run
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim
 from numcol.ops.program import FIRST_OPERAND, PACKED, RESULT, WEIGHT, Addresses
@@ -21,7 +20,7 @@ _MOST_PARTS = 64  # of a pass: more would take too long to plan
 _MOST_PATCHED = 4  # bad weights: each takes calls of the general kernel
 
 
-def _finite(plan: ConvPlan, panels: Panels, addresses: Addresses) -> np.ndarray:
+def _finite(plan: ConvPlan, panels: packing.Panels, addresses: Addresses) -> np.ndarray:
     """A mask of the packed weights: (group panels, filter panels, taps, bundles, filters, groups, depth)."""
     config = panels.config
     packed = (ctypes.c_char * panels.size).from_address(addresses[PACKED] + panels.first.offset)
@@ -54,7 +53,7 @@ def _parts(dim: PassDim, size: int, bad_taps: Sequence[int]) -> Iterator[PassDim
         yield _some_windows(_some_taps(dim, low, high), start, stop)
 
 
-def in_parts(plan: ConvPlan, panels: Panels, runner: Callable[[ConvPlan], Run]) -> Run:
+def in_parts(plan: ConvPlan, panels: packing.Panels, runner: Callable[[ConvPlan], Run]) -> Run:
     """For a transposed convolution, whose padding must add nothing, on kernels that multiply it.
 
     Each pass is split where a bad tap leaves the image. Beyond, it drops that tap and those further out.
@@ -92,7 +91,7 @@ def _outside(dims: Pass, sizes: Sequence[int], taps: Sequence[int]) -> Iterator[
         alone[axis] = _some_windows(dim, low, high)
 
 
-def patched(plan: ConvPlan, panels: Panels, skipping: Run, exact: Run) -> Run:
+def patched(plan: ConvPlan, panels: packing.Panels, skipping: Run, exact: Run) -> Run:
     """For a convolution that is mostly padding, where `exact` would be slow. It runs `skipping`, and then has
     the general kernel write the NaN of each bad weight that meets a zero."""
     config = panels.config

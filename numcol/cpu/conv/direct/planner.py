@@ -15,7 +15,6 @@ from numcol.core.tiles import Unsuitable, first_suitable
 from numcol.cpu.conv.common import epilogue, geometry, packing, padded_copy, schedule
 from numcol.cpu.conv.common.configs import ALONG_FILTERS
 from numcol.cpu.conv.common.geometry import PassView, Phases
-from numcol.cpu.conv.common.packing import Panels
 from numcol.cpu.conv.common.schedule import Run
 from numcol.cpu.conv.direct import dynamic_copies, dynamic_indirection, indirection, non_finite, selection
 from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, invariant_steps
@@ -37,7 +36,7 @@ _MOST_LAYERS, _MOST_DYNAMIC_FORMS = 256, 32  # cached: layers, and passes of eac
 class _Layer(NamedTuple):
     """What the plans for all image sizes share."""
 
-    panels: Panels
+    panels: packing.Panels
     packer: Packing
     image: View  # of its first call
     dynamic_passes: dict[object, DynamicPass]  # for each form of pass
@@ -87,7 +86,7 @@ def _dynamic_at_first(dynamic: Run, static: Run) -> Run:
     return run
 
 
-def _planners(plan: ConvPlan, panels: Panels, skips: bool) -> list[Planner | Phases]:
+def _planners(plan: ConvPlan, panels: packing.Panels, skips: bool) -> list[Planner | Phases]:
     every = geometry.phases(plan)
     return [Planner(plan, each, panels, skips=skips) if each.view.taps else each for each in every]
 
@@ -96,7 +95,7 @@ def _runner(plan: ConvPlan, planners: Sequence[Planner | Phases]) -> Run:
     return _in_turn([p.runner() if isinstance(p, Planner) else _without_taps(plan, p) for p in planners])
 
 
-def _static(plan: ConvPlan, panels: Panels, skips: bool = True, guarded: bool = True) -> Run:
+def _static(plan: ConvPlan, panels: packing.Panels, skips: bool = True, guarded: bool = True) -> Run:
     """Only if `guarded` does it also handle weights that are not finite."""
     every = _planners(plan, panels, skips)
     planners = [each for each in every if isinstance(each, Planner)]
@@ -121,14 +120,14 @@ def _static(plan: ConvPlan, panels: Panels, skips: bool = True, guarded: bool = 
     return first_suitable([from_copy, static])
 
 
-def _with_zeros(skipping: Run, plan: ConvPlan, panels: Panels) -> Run:
+def _with_zeros(skipping: Run, plan: ConvPlan, panels: packing.Panels) -> Run:
     exact = packing.on_demand(plan, lambda: _static(plan, panels, skips=False))
     if geometry.view_of(plan, *plan.passes).share_inside >= _LEAST_INSIDE:
         return exact
     return non_finite.patched(plan, panels, skipping, exact)
 
 
-def _guarded(run: Run, plan: ConvPlan, panels: Panels, skipping: set[bool]) -> Run:
+def _guarded(run: Run, plan: ConvPlan, panels: packing.Panels, skipping: set[bool]) -> Run:
     """Sends weights that are not finite another way, if `run` treats constant padding wrongly for them.
     `skipping` has, for each pass with such padding, whether it is skipped."""
     if plan.real_zeros not in skipping:
@@ -183,7 +182,7 @@ def _dynamic(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> Run:
     return _guarded(run, plan, layer.panels, skipping)
 
 
-def _unpacked(plan: ConvPlan, phases: Phases, panels: Panels) -> Run | None:
+def _unpacked(plan: ConvPlan, phases: Phases, panels: packing.Panels) -> Run | None:
     """Tiles that pack their own weights, where that pays."""
     view = phases.view
     few = math.prod(view.windows) <= _FEW_WINDOWS and not panels.stay_cached

@@ -6,11 +6,11 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv.common import configs, dot_products, igemm
+from numcol.cpu.conv.common import configs, dot_products
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, AMX, Config
 from numcol.cpu.conv.common.elementwise import SIDE
 from numcol.cpu.conv.common.geometry import PassView
-from numcol.cpu.conv.common.igemm import KernelShape
+from numcol.cpu.conv.common.igemm import MOST_ROWS, KernelShape, most_rows
 from numcol.cpu.conv.direct import amx, depthwise, indirection
 from numcol.jit import host
 from numcol.ops.conv.plan import ConvPlan, View
@@ -35,8 +35,8 @@ def _with_half_tail(dtype: np.dtype, filters: int) -> list[Config]:
 
 def _with_filter_rows(dtype: np.dtype, filters: int) -> Config:
     rows = ceil_div(filters, ceil_div(filters, _MOST_FILTER_ROWS))
-    fitting = (count for count in range(1, igemm.MOST_ROWS + 1) if igemm.most_rows(dtype, count) >= rows)
-    return Config(ALONG_PIXELS, KernelShape(dtype, rows, igemm.MOST_ROWS if rows == 1 else max(fitting)))
+    fitting = (count for count in range(1, MOST_ROWS + 1) if most_rows(dtype, count) >= rows)
+    return Config(ALONG_PIXELS, KernelShape(dtype, rows, MOST_ROWS if rows == 1 else max(fitting)))
 
 
 def innermost(view: View) -> tuple[bool, bool, bool]:

@@ -14,11 +14,10 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv.common import configs, epilogue, igemm, load_balance, packing, schedule, staging
-from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, AMX
+from numcol.cpu.conv.common import epilogue, igemm, load_balance, packing, schedule, staging
+from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, AMX, product_cycles
 from numcol.cpu.conv.common.epilogue import UNFUSED, Fused
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, Phases
-from numcol.cpu.conv.common.packing import Panels
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid, even_extent
 from numcol.cpu.conv.common.staging import PixelAccess, StagingBuffer
 from numcol.cpu.conv.direct import dynamic_copies, selection
@@ -43,7 +42,7 @@ _RESIDENT_BYTES = 512 << 10  # so many weights stay in a core's cache, whatever 
 _DYNAMIC_WINDOWS = 100  # at least, to repay writing a dynamic tile's tables
 
 
-def work_of(phases: Phases, panels: Panels) -> int:
+def work_of(phases: Phases, panels: packing.Panels) -> int:
     outputs = math.prod((len(phases.passes), panels.groups, panels.filters, *phases.view.windows))
     return schedule.work_of(outputs * phases.view.taps * panels.channels, outputs, panels.config.shape.dtype)
 
@@ -52,7 +51,7 @@ class Planner:
     """Plans the tiles of some `phases`. If it `packs`, each tile packs its own weights."""
 
     def __init__(
-        self, plan: ConvPlan, phases: Phases, panels: Panels, packs: bool = False, skips: bool = True
+        self, plan: ConvPlan, phases: Phases, panels: packing.Panels, packs: bool = False, skips: bool = True
     ) -> None:
         self.plan, self.phases, self.panels, self.packs = plan, phases, panels, packs
         self.view = view = phases.view
@@ -132,7 +131,7 @@ class Planner:
             (count - 1) * min(dim.stride, dim.kernel) + dim.kernel
             for count, dim in zip(windows, view.dims, strict=True)
         )
-        product = configs.product_cycles(config, config.groups, config.filters)
+        product = product_cycles(config, config.groups, config.filters)
         moved = (weights * (packing.COST if self.packs else 1) + math.prod(reaches)) * self.itemsize
         each = weights * outputs * product + moved / _BYTES_PER_CYCLE
         pieces = outputs * _PIECE_CYCLES * (config.along == ALONG_GROUPS)

@@ -19,7 +19,6 @@ from numcol.core.tiles import Unsuitable, shrink
 from numcol.cpu.conv.common import configs, epilogue, igemm, load_balance, packing, schedule, staging
 from numcol.cpu.conv.common.configs import Config
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, PassView, view_of
-from numcol.cpu.conv.common.igemm import KLoop, Region
 from numcol.cpu.conv.common.packing import Panels
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, even_extent
 from numcol.cpu.conv.winograd import transforms
@@ -149,7 +148,7 @@ class _Planner:
         return values
 
     def _multiply(
-        self, commands: Commands, box: Box, values: Strided, products: Strided, region: Region
+        self, commands: Commands, box: Box, values: Strided, products: Strided, region: igemm.Region
     ) -> None:
         """`box` has the groups, the filters and the channels."""
         panels, weights, channels = self.panels, self.panels.first.within(box), box[2]
@@ -157,7 +156,7 @@ class _Planner:
             panels = panels.part(box)
             weights = commands.allocate(panels.size)
             self._pack(commands, panels, box, weights)
-        terms = KLoop(len(channels), _SIZE, panels.channel_step)
+        terms = igemm.KLoop(len(channels), _SIZE, panels.channel_step)
         filters = ceil_div(len(box[1]), self.config.filters)
         by_panel = LoopDim(filters, (0, panels.panel_bytes, panels.channel_step))
         by_point = LoopDim(panels.taps, (values.steps[-1], panels.tap_step, products.steps[-1]))
@@ -179,7 +178,7 @@ class _Planner:
 
         width = round_up(len(filters), config.filters) * _SIZE
         products, start = self._by_point(commands, len(patches) * width), np.zeros(1, np.int64)
-        region = Region(patches * depth, patches * width, start, start)
+        region = igemm.Region(patches * depth, patches * width, start, start)
         chunk = _CHUNK if self.packs else len(channels)
         for at in channels[::chunk]:
             with commands.temporaries():

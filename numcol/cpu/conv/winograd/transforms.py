@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import FLOAT32
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv.common import epilogue, schedule, vectors
-from numcol.cpu.conv.common.epilogue import Fused
+from numcol.cpu.conv.common import epilogue, vectors
 from numcol.cpu.conv.common.interpreter import microkernel
-from numcol.cpu.conv.common.schedule import Commands, Strided
+from numcol.cpu.conv.common.schedule import ONCE, Commands, Strided, loop_words, zeros
 from numcol.cpu.conv.common.vectors import Floats
 from numcol.cpu.primitives.loops import loops_in, nest
 from numcol.jit import host
@@ -137,7 +136,7 @@ def _kernel(
 
 def apply(
     commands: Commands, transform: Transform, side: int, arrays: Sequence[Strided], size: int,
-    loops: Sequence[LoopDim], fused: Fused | None = None,
+    loops: Sequence[LoopDim], fused: epilogue.Fused | None = None,
 ) -> None:  # fmt: skip
     """`arrays` are the target and the source, with steps down and across a patch.
 
@@ -145,7 +144,7 @@ def apply(
     """
     bias, floor = (fused.bias, fused.floor(FLOAT32)) if fused else (None, 0)
     along = LoopDim(ceil_div(size, host.VECTOR_BYTES), (host.VECTOR_BYTES,) * (3 if bias else 2))
-    loops = [along, *loops, *[schedule.ONCE] * _OWN_LOOPS]
-    record = *arrays[0].steps, *arrays[1].steps, floor, *schedule.loop_words(loops[:_OWN_LOOPS], _OPERANDS)
+    loops = [along, *loops, *[ONCE] * _OWN_LOOPS]
+    record = *arrays[0].steps, *arrays[1].steps, floor, *loop_words(loops[:_OWN_LOOPS], _OPERANDS)
     kernel = _kernel(transform, side, fused is not None)
-    commands.call(kernel, [*arrays, bias or schedule.zeros(0)], record, loops[_OWN_LOOPS:])
+    commands.call(kernel, [*arrays, bias or zeros(0)], record, loops[_OWN_LOOPS:])
