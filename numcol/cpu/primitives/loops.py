@@ -64,34 +64,27 @@ def in_blocks(builder: Any, length: Value, size: int) -> Iterator[Value]:
         yield builder.select(builder.icmp_signed("<", at, last), at, last)
 
 
-@contextlib.contextmanager
-def nest(builder: Any, loops: Loops, addresses: Sequence[Value]) -> Iterator[list[Value]]:
-    """Runs the block inside `loops`, and yields the addresses."""
-    with contextlib.ExitStack() as stack:
-        current = list(addresses)
-        for times, *steps in reversed(loops):
-            current = stack.enter_context(repeat(builder, times, current, steps[: len(current)]))
-        yield current
-
-
-def loops_in(words: list[Value], operands: int) -> Loops:
-    return [words[start : start + 1 + operands] for start in range(0, len(words), 1 + operands)]
-
-
 def advanced(builder: Any, addresses: Sequence[Value], steps: Sequence[Value], times: Value) -> list[Value]:
     return [builder.add(at, builder.mul(times, step)) for at, step in zip(addresses, steps, strict=False)]
 
 
 @contextlib.contextmanager
-def blocked_nest(
-    builder: Any, loops: Loops, addresses: list[Value], rows: int, columns: int
-) -> Iterator[list[Value]]:
-    """As `nest`, for a transpose: the first two loops go `in_blocks` of so many, and the second is inside."""
-    (height, *down), (width, *across), *outer = loops
-    with nest(builder, outer, addresses) as corner, in_blocks(builder, height, rows) as row:
-        strip = advanced(builder, corner, down, row)
-        with in_blocks(builder, width, columns) as column:
-            yield advanced(builder, strip, across, column)
+def nest(builder: Any, loops: Loops, addresses: Sequence[Value], *blocks: int) -> Iterator[list[Value]]:
+    """Runs the body inside `loops`, and yields the addresses.
+
+    For a transpose, the first loops go `in_blocks` of these sizes, with the last of them innermost.
+    """
+    with contextlib.ExitStack() as stack:
+        current = list(addresses)
+        for times, *steps in reversed(loops[len(blocks) :]):
+            current = stack.enter_context(repeat(builder, times, current, steps[: len(current)]))
+        for size, (length, *steps) in zip(blocks, loops, strict=False):
+            current = advanced(builder, current, steps, stack.enter_context(in_blocks(builder, length, size)))
+        yield current
+
+
+def loops_in(words: list[Value], operands: int) -> Loops:
+    return [words[start : start + 1 + operands] for start in range(0, len(words), 1 + operands)]
 
 
 def all_hold(builder: Any, comparisons: Sequence[Comparison]) -> Value:

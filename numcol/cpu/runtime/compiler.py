@@ -39,7 +39,7 @@ def _emit_increment(builder: Any, address: Value) -> Value:
 
 
 call_address = on_words(emit_call)  # a `Compiled.address`
-fetch_and_increment = on_words(_emit_increment, returns=True)
+atomic_increment = on_words(_emit_increment, returns=True)  # returns the word as it was
 
 _NO_CACHE = SimpleNamespace(read=lambda key: None, write=lambda key, payload: None)
 

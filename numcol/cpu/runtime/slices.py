@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.runtime.compiler import Compiled, call_address, compile_function, fetch_and_increment
+from numcol.cpu.runtime.compiler import Compiled, atomic_increment, call_address, compile_function
 from numcol.jit import tables
 
 LEAST_BYTES = 256 << 20  # a smaller call is over soon enough, even at a tenth of the usual speed
@@ -37,13 +37,13 @@ def _run_slice(
     record: int, source: int, target: int, weights: int, scratch: int, thread: int, threads: int
 ) -> None:
     own = _read_slice(record, 0)
-    share = fetch_and_increment(record)
+    share = atomic_increment(record)
     while share < own.stop:
         if own.dynamic:
             call_address(own.kernel, own.table, source, target, own.shares, scratch, thread, threads)
         else:
             call_address(own.kernel, own.table, source, target, weights, scratch, share, own.shares)
-        share = fetch_and_increment(record)
+        share = atomic_increment(record)
 
 
 @functools.cache

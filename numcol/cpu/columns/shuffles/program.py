@@ -15,17 +15,9 @@ from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns.budget import Choice
 from numcol.cpu.columns.partition import AxisTiles, all_tiles
-from numcol.cpu.columns.shuffles import records
+from numcol.cpu.columns.shuffles import patterns, records
 from numcol.cpu.columns.shuffles.loads import Bounds
-from numcol.cpu.columns.shuffles.patterns import (
-    AxisPattern,
-    Group,
-    Kind,
-    Pattern,
-    PatternTable,
-    Problem,
-    sources,
-)
+from numcol.cpu.columns.shuffles.patterns import AxisPattern, Group, Kind, Pattern, PatternTable, Problem
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
 from numcol.cpu.columns.shuffles.records import PREFETCH_LINES
 from numcol.cpu.runtime import threads
@@ -107,14 +99,14 @@ def launcher(
     kernel: Compiled, axes: Sequence[AxisTiles], problem: Problem, moved_bytes: int, time: PlanningTime
 ) -> Choice:
     """It gives up as soon as it would take as many cycles as the best path so far."""
-    table, cached_sources = PatternTable(problem, time), functools.cache(sources)
+    table, sources = PatternTable(problem, time), functools.cache(patterns.sources)
 
     def program(kinds: Sequence[Kind], bounds: Bounds | None = None) -> tuple[tuple[int, ...], float]:
         """A `Tile` that has the ends of what it reads in place of its offsets, and its cycles."""
         found = [_instruction(table, groups, bounds) for groups in itertools.product(*kinds)]
         start, stop = table.add_list(np.array([each.record for each in found], np.int64))
         starts, stops = map(np.concatenate, zip(*(each.written for each in found), strict=True))
-        read = _element_ranges(problem.lanes.source, map(cached_sources, kinds))
+        read = _element_ranges(problem.lanes.source, map(sources, kinds))
         lines = _line_list(read, _merged(starts, stops))
         tile = start // 8, stop // 8, sum(each.steps for each in found), *table.add_list(lines)
         reach = [end for each in found for end in each.reach] or [0]

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from numcol.core.axes import LoopDim
 from numcol.cpu.columns.strided.microkernels import LEAST_PREFETCHED, Args, prefetch
-from numcol.cpu.primitives.loops import blocked_nest
+from numcol.cpu.primitives.loops import nest
 from numcol.cpu.primitives.simd import join, zip_rows
 from numcol.jit import host
 from numcol.jit.memory import emit_load, emit_store
@@ -94,5 +94,5 @@ def _move_block(builder: Any, block: Block, itemsize: int, target: Value, source
 
 
 def transpose(builder: Any, args: Args, block: Block, itemsize: int) -> None:
-    with blocked_nest(builder, args.loops, args.addresses[:2], block.across, block.along) as (target, source):
+    with nest(builder, args.loops, args.addresses[:2], block.across, block.along) as (target, source):
         _move_block(builder, block, itemsize, target, source, args)

@@ -14,16 +14,7 @@ from numcol.cpu.conv.common import vectors
 from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import ONCE, Commands, Strided, loop_words, zeros
 from numcol.cpu.primitives import simd
-from numcol.cpu.primitives.loops import (
-    Loops,
-    advanced,
-    all_hold,
-    blocked_nest,
-    first_match,
-    fold,
-    loops_in,
-    nest,
-)
+from numcol.cpu.primitives.loops import Loops, advanced, all_hold, first_match, fold, loops_in, nest
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit.arithmetic import working
 from numcol.jit.memory import emit_load, emit_store
@@ -89,7 +80,7 @@ def _transpose(
     builder: Any, loops: Loops, cursors: list[Value], source: np.dtype, compute: Compute, lanes: int
 ) -> None:
     along, across, _ = loops
-    with blocked_nest(builder, loops, cursors, lanes, SIDE) as (target, first):
+    with nest(builder, loops, cursors, lanes, SIDE) as (target, first):
         rows = [
             emit_load(builder, address, vectors.bits_type(source, SIDE))
             for address in vectors.spaced(builder, first, along[2], lanes)

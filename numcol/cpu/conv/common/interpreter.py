@@ -10,13 +10,7 @@ from typing import Any, NamedTuple
 
 from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.common.prefetch import BASES, END, NEXT
-from numcol.cpu.runtime.compiler import (
-    Compiled,
-    call_address,
-    compile_function,
-    fetch_and_increment,
-    on_words,
-)
+from numcol.cpu.runtime.compiler import Compiled, atomic_increment, call_address, compile_function, on_words
 from numcol.jit import host, tables
 from numcol.jit.memory import emit_store
 from numcol.jit.primitives import I64, Value, rename
@@ -86,7 +80,7 @@ def _run(
         task, stop = header.tasks * owner // threads, header.tasks * (owner + 1) // threads
         counter = counters + owner * COUNTER_BYTES
         # Reading first spares an exhausted counter the atomic write, which would bounce its line.
-        task += fetch_and_increment(counter) if visited == 0 or task + word(counter, 0) < stop else stop
+        task += atomic_increment(counter) if visited == 0 or task + word(counter, 0) < stop else stop
         if task >= stop:
             visited += 1
             continue
