@@ -54,7 +54,7 @@ class _Job(NamedTuple):
 _read_header, _read_job = tables.reader(instructions.Header), tables.reader(_Job)
 _read_segment, _read_record = tables.reader(Segment), tables.reader(_Record)
 _RECORD_WORDS = tables.words_in(_Record)
-_JOB = tables.FIRST_RECORD + tables.words_in(instructions.Header)
+_JOB = tables.words_in(instructions.Header)
 _AXES, _SEGMENT_WORDS = _JOB + tables.words_in(_Job), tables.words_in(Segment)
 _IDENTITY, _ONE = instructions.IDENTITY[1], instructions.ONE[1]
 _wheels_at = compiled_only(
@@ -152,7 +152,7 @@ def _kernel(reduction: Reduction) -> Compiled:
     def kernel(
         table: int, cols: int, image: int, weights: int, scratch: int, thread: int, threads: int
     ) -> None:
-        strips, job = _read_header(table, tables.FIRST_RECORD).tiles, _read_job(table, _JOB)
+        strips, job = _read_header(table, 0).tiles, _read_job(table, _JOB)
         line, segments = _read_record(table, _AXES).axis, _AXES + job.axes * _RECORD_WORDS
         state, totals = _wheels_at(scratch), scratch + 8 * _STATE_WORDS
         counts, in_a_row = totals + job.length * size, ceil_div(line.size, job.length)
@@ -194,7 +194,7 @@ def in_strips(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> 
     header = instructions.Header(strips, 0, *instructions.header_constants(fill, reduction))
     job = _Job(length, len(axes), len(segments), plan.cols_start, plan.weights_start)
     records = [_Record(axis, algorithm.window_axis(axis, plan.border)) for axis in axes]
-    table = np.fromiter(tables.flatten([[0] * tables.FIRST_RECORD, header, job, records, segments]), np.int64)
+    table = np.fromiter(tables.flatten([header, job, records, segments]), np.int64)
     scratch = 8 * _STATE_WORDS + 2 * length * reduction.accumulator.itemsize
     work = (plan.entries + plan.pixels) * lines.ENTRY_COST
     return Choice(threads.launcher(_kernel(reduction), table, scratch, strips, work), math.inf)

@@ -83,9 +83,7 @@ class Header(NamedTuple):
 
 
 INSTRUCTION_WORDS, TILE_WORDS, LOOP_WORDS = len(Instruction._fields), len(Tile._fields), 1 + len(ONCE.steps)
-ELEMENT, IDENTITY, ONE = (
-    (TABLE, 8 * (tables.FIRST_RECORD + Header._fields.index(name))) for name in ("element", "identity", "one")
-)
+ELEMENT, IDENTITY, ONE = ((TABLE, 8 * Header._fields.index(name)) for name in ("element", "identity", "one"))
 
 
 def header_constants(element: bytes, reduction: Reduction | None = None) -> list[int]:
@@ -153,7 +151,7 @@ class Assembler:
 
     def __init__(self, alignment: int) -> None:
         self.alignment = alignment  # divides every tile's address in the target, if stores may be streamed
-        self.table = Table(tables.FIRST_RECORD + len(Header._fields), LINE)
+        self.table = Table(len(Header._fields), LINE)
         self.words: list[int] = []
         self.start, self.cycles = 0, 0.0  # of the current program, after its setup
         self.scratch = 0  # the most bytes that any program needs
@@ -260,5 +258,5 @@ def assemble(
     if costly_setup:  # group tiles by kind, but within each sixteenth, so that threads keep to their pages
         tiles = tiles[np.lexsort((kind, np.arange(len(kind)) * 16 // len(kind)))]
     asm.table.content += np.array(asm.words, np.int64).tobytes() + tiles.tobytes()
-    table = asm.table.finish([*[0] * tables.FIRST_RECORD, len(tiles), first + len(asm.words), *constants])
+    table = asm.table.finish([len(tiles), first + len(asm.words), *constants])
     return Assembled(table, len(tiles), asm.scratch, np.array(cycles)[kind].sum())

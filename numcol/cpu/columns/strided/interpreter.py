@@ -18,7 +18,7 @@ from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.jit import host, tables
 from numcol.jit.primitives import I64, Value, rename
-from numcol.jit.tables import FIRST_RECORD, word
+from numcol.jit.tables import word
 
 _BYTE_CYCLES = 0.023  # for a byte from the last-level cache
 # Added in full for a call of `_FAR_BYTES`, where the shuffle path's prefetching beats the hardware's: on
@@ -57,7 +57,7 @@ def _kernel(by_opcode: Microkernels, *name: object) -> Compiled:
     def kernel(
         table: int, source: int, target: int, weights: int, scratch: int, thread: int, threads: int
     ) -> None:
-        header = _read_header(table, FIRST_RECORD)
+        header = _read_header(table, 0)
         program = -1
         for index in range(header.tiles * thread // threads, header.tiles * (thread + 1) // threads):
             tile = _read_tile(table, header.first_tile + index * TILE_WORDS)
