@@ -1,5 +1,6 @@
 """What the fast paths ask about a plan: the order of its columns, and the pixels that its padding maps to."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,9 +40,19 @@ def cols_dims(axes: Sequence[Axis]) -> dict[tuple[int, bool], LoopDim]:
     return {key: LoopDim(extent, (step,)) for step, key, extent in sorted(dims) if extent > 1}
 
 
-def has_dense_cols(plan: Plan) -> bool:
-    dims = [(step, extent) for extent, (step,) in cols_dims(plan.axes).values()]
-    return contiguous_bytes(plan.cols_bytes, dims) == plan.entries * plan.cols_bytes
+def dense_bounds(start: int, itemsize: int, dims: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    """An array's first byte and its end, from (step, extent) pairs. It is unsuitable if it has gaps, since
+    masked and shuffled loads read between its entries."""
+    size = itemsize * math.prod(extent for _, extent in dims)
+    if contiguous_bytes(itemsize, sorted((abs(step), extent) for step, extent in dims)) != size:
+        raise Unsuitable
+    low = start + sum((extent - 1) * min(step, 0) for step, extent in dims)
+    return low, low + size
+
+
+def dense_cols(plan: Plan) -> tuple[int, int]:
+    dims = [(a.tap_step, a.kernel) for a in plan.axes] + [(a.window_step, a.windows) for a in plan.axes]
+    return dense_bounds(plan.cols_start, plan.cols_bytes, dims)
 
 
 class Segment(NamedTuple):

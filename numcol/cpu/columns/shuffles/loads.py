@@ -4,13 +4,12 @@ However they are covered, the entries of one element are summed in one order: by
 """
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from numcol.core.indexmath import ceil_div
-from numcol.core.tiles import Unsuitable, contiguous_bytes
+from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
 from numcol.cpu.columns.shuffles.records import SHUFFLE_BYTES, VBMI, VECTOR_BYTES, Lanes
 
@@ -114,13 +113,3 @@ def cover(entries: np.ndarray, length: int, lanes: Lanes, bounds: Bounds | None,
         masks = -(masked.offsets == 0).astype(np.int8).repeat(lanes.total, 1)
         return Cover(False, lanes.number * lanes.source, starts, queues.filled, masks, *masked[:3])
     return Cover(True, SHUFFLE_BYTES, starts, queues.filled, _indices(loads.offsets, lanes), *loads[:3])
-
-
-def dense_bounds(start: int, itemsize: int, axes: Iterable[tuple[int, int]]) -> Bounds:
-    """From a source's (step, extent) pairs. Loads read between its entries, so it must have no gaps."""
-    dims = [(step, extent) for step, extent in axes if extent > 1]
-    size = itemsize * math.prod(extent for _, extent in dims)
-    if contiguous_bytes(itemsize, sorted((abs(step), extent) for step, extent in dims)) != size:
-        raise Unsuitable
-    low = start + sum((extent - 1) * min(step, 0) for step, extent in dims)
-    return low, low + size

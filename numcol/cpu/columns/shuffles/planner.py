@@ -13,7 +13,7 @@ from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns import geometry, partition
 from numcol.cpu.columns.budget import Choice
 from numcol.cpu.columns.geometry import Segment
-from numcol.cpu.columns.shuffles import blocking, interpreter, loads, program, records
+from numcol.cpu.columns.shuffles import blocking, interpreter, program, records
 from numcol.cpu.columns.shuffles.patterns import AxisPattern, Group, Kind, Problem
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
 from numcol.ops.columns.plan import Axis, Plan, image_order
@@ -73,9 +73,9 @@ def im2col(plan: Plan, pad: bytes, alignment: int, best_cycles: float = math.inf
         raise Unsuitable
     axes, moved, kernel = plan.axes, geometry.moved_bytes(plan), interpreter.copying()
     time, lanes = PlanningTime(plan, best_cycles, moved), records.copy_lanes(plan.pixel_bytes)
-    if not plan.pixels or any(axis.window_step < 0 for axis in axes):
+    if any(axis.window_step < 0 for axis in axes):
         raise Unsuitable
-    bounds = loads.dense_bounds(0, plan.pixel_bytes, [(axis.pixel_step, axis.size) for axis in axes])
+    bounds = geometry.dense_bounds(0, plan.pixel_bytes, [(axis.pixel_step, axis.size) for axis in axes])
     dims = {
         (index, is_tap): blocking.TargetDim(loop, reuses_source=is_tap, plain=index < len(plan.plain))
         for (index, is_tap), loop in geometry.cols_dims(axes).items()
@@ -131,8 +131,7 @@ def col2im(
     copies = reduction.only_copies and plan.border == CONSTANT and geometry.most_taps(plan) == 1
     kernel = interpreter.copying() if copies else interpreter.reducing(reduction)
     time = PlanningTime(plan, best_cycles, moved)
-    cols = [(a.tap_step, a.kernel) for a in axes] + [(a.window_step, a.windows) for a in axes]
-    bounds = loads.dense_bounds(plan.cols_start, plan.cols_bytes, cols)
+    bounds = geometry.dense_cols(plan)
 
     def target_dim(axis: Axis) -> blocking.TargetDim:
         by_phase = not (copies or reduction.accumulate) and (axis.kernel == 1 or geometry.is_tap_major(axis))

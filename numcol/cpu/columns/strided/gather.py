@@ -169,7 +169,8 @@ def _run_axes(plan: Plan) -> list[int]:
         raise Unsuitable
     if inner < len(plan.plain):
         return [inner]
-    if not geometry.has_dense_cols(plan) or not _can_mask(row, plan.border):
+    geometry.dense_cols(plan)  # or else it is unsuitable
+    if not _can_mask(row, plan.border):
         raise Unsuitable
     if others and (rows := plan.axes[others[0]]).size * row.size <= _SMALL_PLANE:
         joins = (rows.pixel_step, rows.window_step) == (row.size * row.pixel_step, row.size * row.window_step)
