@@ -28,7 +28,6 @@ SETTINGS = [
     (blocking, "_MOST_VECTORS", [1, 2, 24]),
     (strips, "_LONGEST_STRIP", [1, 7, 1024]),
     (lines, "_LONG_LINE", [1, 16]),
-    (im2col, "_HUGE_PAGE", [256]),
     (copies, "_LEAST_STREAMED", [0, 1 << 40]),
     (copies, "_LEAST_RUN", [16]),
     (copies, "_LEAST_RAGGED_RUN", [16]),
