@@ -37,10 +37,10 @@ def shrink(full: Extents, fits: Callable[[Extents], bool], cost: Callable[[Exten
     return extents
 
 
-def contiguous_bytes(itemsize: int, digits: Iterable[tuple[int, int]]) -> int:
+def contiguous_bytes(itemsize: int, dims: Iterable[tuple[int, int]]) -> int:
     """The length of a box's unbroken pieces, from (step, count) for each of its axes, innermost first."""
     length = itemsize
-    for step, count in digits:
+    for step, count in dims:
         if count > 1:
             if step > length:
                 break

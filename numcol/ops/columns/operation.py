@@ -58,7 +58,7 @@ class Im2col(Operation):
     name, Spec, arrays, linear = "im2col", Im2colSpec, ("image",), True
 
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
-        image, = self.inputs
+        (image,) = self.inputs
         dtypes.check_movable("image", image.dtype)
         pad = _element("pad_value", self.spec.pad_value, image.dtype)
         self.geometry = Geometry(image.shape, self.spec.windows)
