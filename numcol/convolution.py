@@ -170,9 +170,9 @@ class Conv:
         layer = self._layer
         if type(image) is ndarray and out is None and not operands and not routing.is_compiling():
             return layer.call_on_numpy(image)
-        if routing.may_be_intercepted((image,), True):
-            return call_layer(image, handle=layer.handle, operands=operands, out=out)
-        return layer.call(image, operands, out)
+        if routing.is_direct(image, operands):
+            return layer.call_directly(image, operands, out)
+        return call_layer(image, handle=layer.handle, operands=operands, out=out)
 
     def __getstate__(self) -> tuple[dict[str, Any], int, dict[str, Any]]:
         """The constructor's arguments, the weights' device, and any attributes of the user's."""

@@ -106,7 +106,7 @@ def test_what_can_differ_between_like_calls_is_seen():
     for scale, operand in (1, ones), (1, ones), (2, ones), (2, 3.0), (2, 4.0):
         assert_same_values(layer(image, operand), sums * scale + operand)
     with numcol.use_backend("simulator"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(simulator.BACKEND, "conv", lambda plan, device: 1 / 0)
+        patch.setattr(simulator.BACKEND, "execute", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             layer(image, ones)
 

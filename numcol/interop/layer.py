@@ -1,26 +1,28 @@
 """What a `Conv` holds: its options and private copies of its weights, under a handle for PyTorch's graphs."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
-from numpy import empty, ndarray
+from numpy import array, ndarray
 
 from numcol.core import dtypes
 from numcol.internals.numpy import address_of
 from numcol.interop import handles, routing
+from numcol.jit import epilogue
 from numcol.ops.conv import operation
 from numcol.ops.conv.spec import ConvSpec, Options, as_epilogue, as_operands
+from numcol.ops.operation import UserFunction
 from numcol.runtime import arrays, dispatch, selector, transfer
+from numcol.runtime.arrays import NUMPY
 from numcol.runtime.workspace import Weights
-
-_ON_HOST = arrays.read(empty(0), "image")
 
 
 def private(value: Any, name: str) -> Any:
     if name == "bias" and dispatch.is_number(value):
         return copy.copy(value)
-    array = arrays.read(value, name)
-    return Weights(array, name, array.device)
+    given = arrays.read(value, name)
+    return Weights(given, name, given.device)
 
 
 class Layer:
@@ -31,7 +33,8 @@ class Layer:
         self.dtype, self.backend, self.handle = dtype, backend, handles.issue(self)
         # A function is looked at in every call, since what it captures may change.
         self._spec = None if callable(epilogue) else ConvSpec(options, as_epilogue(epilogue))
-        self._shortcuts: dict[Any, Any] = {}
+        self._shortcuts: dict[Any, Any] = {}  # each with the dtypes of the numbers that the epilogue captures
+        self._numpy_shortcuts: dict[Any, Any] = {}
 
     def call(self, image: Any, operands: Any, out: Any, autocast: str | None = None) -> Any:
         spec, dtype = self._spec or ConvSpec(self.options, as_epilogue(self.epilogue)), self.dtype
@@ -47,17 +50,60 @@ class Layer:
         return routing.call(operation.Conv, spec, given, dtype, out, self.backend)
 
     def call_on_numpy(self, image: ndarray) -> Any:
-        backend, address = selector.select(self.backend, _ON_HOST), address_of(image)
-        key = image.shape, image.strides, image.dtype, address % 16, backend
-        if shortcut := self._shortcuts.get(key):
-            return shortcut(address)
-        result = self.call(image, (), None)
-        if key not in self._shortcuts and self._spec and image.dtype.isnative:
-            signatures = map(dispatch.signature, (arrays.read(image, "image"), *self.parameters))
-            call = dispatch.prepared(operation.Conv, self._spec, self.dtype, backend, None, *signatures)
-            transfer.remember(
-                self._shortcuts, key, call.shortcut([each for each in self.parameters if each is not None])
+        """With nothing else."""
+        address = address_of(image)
+        key = (
+            image.shape,
+            image.strides,
+            image.dtype,
+            address % 16,
+            selector.select(self.backend, dispatch.ON_HOST),
+        )
+        if (shortcut := self._numpy_shortcuts.get(key)) and (
+            result := shortcut.run_on_numpy(address)
+        ) is not None:
+            return result
+        result = self.call_directly(image, (), None)
+        if self._spec and image.dtype.isnative:
+            known = self._shortcuts.get(
+                (key[-1], self.epilogue, None, NUMPY.view(image, "image").signature())
             )
+            transfer.remember(self._numpy_shortcuts, key, known and known[0])
+        return result
+
+    def call_directly(self, image: Any, given: Sequence[Any], out: Any) -> Any:
+        """For arrays that no other library watches. A call like an earlier one skips the dispatcher."""
+        if given and any(map(dispatch.is_number, given)):
+            return self.call(image, given, out)
+        first, target = arrays.read(image, "image"), None if out is None else arrays.view(out, "out")
+        taken, backend = (
+            self.epilogue if self._spec else epilogue.take(self.epilogue),
+            selector.select(self.backend, first),
+        )
+        key: tuple[Any, ...] = backend, taken, target and target.signature(), first.signature()
+        operands: list[Any] = []
+        for value in given:
+            operands.append(operand := arrays.read(value, f"operands[{len(operands)}]"))
+            key += (operand.signature(),)
+        if known := self._shortcuts.get(key):
+            for at, dtype in enumerate(known[1]):
+                operands.append(NUMPY.view(array(taken.values[at], dtype), "number"))
+            if (result := known[0].run(first, operands, target, out)) is not None:
+                return result
+        spec = self._spec or ConvSpec(self.options, UserFunction(taken, self.epilogue))
+        result = dispatch.run(
+            operation.Conv,
+            spec,
+            (first, *self.parameters, *operands[: len(given)]),
+            self.dtype,
+            out,
+            self.backend,
+        )
+        signatures = key[3], *map(dispatch.signature, self.parameters), *key[4:]
+        call = dispatch.prepared(operation.Conv, spec, self.dtype, backend, key[2], *signatures)
+        if shortcut := call.shortcut([each for each in self.parameters if each is not None]):
+            numbers = [each.dtype for each in call.operation.captured(spec)]
+            transfer.remember(self._shortcuts, key, (shortcut, numbers))
         return result
 
 

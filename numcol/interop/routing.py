@@ -74,12 +74,13 @@ class _Interceptors(dict[type, Any]):
 _interceptors = _Interceptors({np.ndarray: None, arrays.Array: None})
 
 
-def may_be_intercepted(values: tuple[Any, ...], autocasts: bool) -> bool:
-    """Whether `torch.compile`, a `__torch_function__` or autocast may want to see such a call."""
+def is_direct(first: Any, others: Sequence[Any]) -> bool:
+    """Whether a convolution of these is sure to reach the dispatcher unseen."""
     if "torch._dynamo" in modules and is_compiling():
-        return True
-    check = _interceptors[type(values[0])]
-    return check is not None and check(values, autocasts)
+        return False
+    if _interceptors[type(first)] is None:
+        return _routes[type(first)] is dispatch.run
+    return bool(modules["numcol.interop.torch.route"].is_direct(first, others))
 
 
 def public(autocast: tuple[str, ...] = ()) -> Callable[[Function], Function]:

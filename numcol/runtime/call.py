@@ -4,25 +4,26 @@ All that follows from those is worked out once, so a repeated call only allocate
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.arguments import recent
 from numcol.cuda.runtime import driver
-from numcol.internals.numpy import address_of
 from numcol.ops.operation import Operation, Placed, checked
-from numcol.ops.program import IMAGE, PACKED, RESULT, WEIGHT, WORKSPACE, Program, self_contained
+from numcol.ops.program import (
+    FIRST_OPERAND,
+    PACKED,
+    WEIGHT,
+    WORKSPACE,
+    Program,
+    self_contained,
+)
 from numcol.runtime import arrays, streams, transfer, workspace
 from numcol.runtime.arrays import HOST, NUMPY, Array
-from numcol.runtime.arrays.numpy import allocator
 from numcol.runtime.selector import Backend
+from numcol.runtime.shortcut import FRESH_ALIGNMENT, Shortcut
 from numcol.runtime.transfer import Constant
 from numcol.runtime.workspace import Weights
-
-_FRESH_ALIGNMENT = 16  # which every library's allocator gives, unless the user has replaced it
 
 
 @recent
@@ -56,6 +57,7 @@ class Call:
         self._program: Program | None = None  # for the arrays as they are
         self._programs: dict[Any, Program] = {}
         self._has_checked_out = False
+        self.alone: Shortcut | None = None  # for an operation on one array
 
         self._reads_on_host = bool(kind.on_host) and len(types) > len(kind.arrays + kind.optional)
         self._has_constant = self._reads_on_host or operation.constant(None) is not None
@@ -92,7 +94,7 @@ class Call:
             del inputs[index]
         if target is None:
             target = arrays.allocate(operation.shape, operation.dtype, first)
-            direct = not target.address % _FRESH_ALIGNMENT
+            direct = not target.address % FRESH_ALIGNMENT
         else:
             direct = self._can_write(inputs, target)
         if 0 in target.shape:
@@ -111,27 +113,23 @@ class Call:
                 _launch(program, inputs, target, constant, stream)
         return target
 
-    def shortcut(self, others: list[Weights]) -> Callable[[int], np.ndarray] | None:
-        """Once it has run on a NumPy array and private weights: the same, from that array's address.
-
-        Making `Array`s would show in a small layer's time. None where the call needs more than a result.
-        """
-        program, shape, dtype = self._program, self.operation.shape, self.operation.dtype
-        if program is None or program.workspace_bytes or self._has_extras or self.backend.needs_alignment:
+    def shortcut(self, kept: list[Weights]) -> Shortcut | None:
+        """Once it has run, for more calls with these private weights, if they need nothing but a launch."""
+        program, addresses = self._program, [0] * FIRST_OPERAND
+        if (
+            program is None
+            or self._numbers
+            or self._has_constant
+            or self._joins_streams
+            or not self._reaches_out
+        ):
             return None
-        weight, *rest = (each.address for each in others)
-        fixed = [0, weight, 0, 0, 0, *rest]
-        if (packed := others[0].packed_for(program, fixed, others[0], 0)) is None:
-            return None
-        fixed[PACKED], run, empty = packed, program.run, allocator(shape, dtype)
-
-        def call(address: int) -> np.ndarray:
-            result, addresses = empty(shape, dtype), fixed.copy()
-            addresses[IMAGE], addresses[RESULT] = address, address_of(result)
-            run(addresses, 0)
-            return result
-
-        return call
+        if kept:
+            addresses[WEIGHT], *addresses[FIRST_OPERAND:] = (each.address for each in kept)
+            if (packed := kept[0].known_form(program)) is None:
+                return None
+            addresses[PACKED] = packed
+        return Shortcut(self.operation, program, addresses)
 
     def _take_extras(self, spec: Any, inputs: list[Any]) -> Constant | None:
         """Makes arrays of the numbers, and returns the operation's constant."""

@@ -10,19 +10,28 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.arguments import recent
+from numcol.internals.numpy import address_of
 from numcol.ops.operation import Operation, checked
 from numcol.runtime import arrays, selector, transfer
-from numcol.runtime.arrays import HOST, Array
+from numcol.runtime.arrays import HOST, NUMPY, Array
 from numcol.runtime.call import Call, compiled
+from numcol.runtime.shortcut import FRESH_ALIGNMENT
 from numcol.runtime.workspace import Weights
 
 _PYTHON_NUMBERS = bool, int, float, complex
 _NUMBERS = *_PYTHON_NUMBERS, np.generic
+ON_HOST = NUMPY.view(np.empty(0), "any array")
 prepared = recent(Call)
 
 
 def run(kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out: Any, backend: Any) -> Any:
     """`given` has the inputs as the user passed them, and `backend` is the argument of that name."""
+    if out is None and len(given) == 1 and type(value := given[0]) is np.ndarray and value.dtype.isnative:
+        bits = (address := address_of(value)) | FRESH_ALIGNMENT  # the commonest call makes no `Array`
+        key = NUMPY, bits & -bits, value.shape, value.strides, value.dtype, HOST
+        alone = prepared(kind, spec, dtype, selector.select(backend, ON_HOST), None, key).alone
+        if alone and (done := alone.run_on_numpy(address)) is not None:
+            return done
     inputs = [first := arrays.read(given[0], kind.arrays[0])]
     signatures: list[Any] = [first.signature()]
     for value in given[1:]:
@@ -37,10 +46,14 @@ def run(kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out:
     target = None if out is None else arrays.view(out, "out")
     chosen = selector.select(backend, first)
     call = prepared(kind, spec, dtype, chosen, target and target.signature(), *signatures)
+    if call.alone and (done := call.alone.run(first, (), target, out)) is not None:
+        return done
     if call.is_stale:
         return run(kind, call.operation.revised(spec), given, dtype, out, backend)
     result = call.fill(spec, inputs, target)
-    return result.library.export(result) if out is None else deliver(result, out)
+    if len(given) == 1:
+        call.alone = call.shortcut([])
+    return deliver(result, out)
 
 
 def read(kind: type[Operation], index: int, value: Any) -> Any:

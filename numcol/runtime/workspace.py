@@ -47,6 +47,10 @@ class Weights(Array):
         self._addresses: dict[Any, int] = {}  # by program, which is quicker to look up
         self._lock = threading.Lock()
 
+    def known_form(self, program: Program) -> int | None:
+        """As `packed_for`, if that has been asked."""
+        return self._addresses.get(program.run)
+
     def packed_for(self, program: Program, addresses: list[int], like: Array, stream: int) -> int | None:
         """The address of the form that a program reads, or 0 if it needs none.
 

@@ -33,7 +33,7 @@ ctypes.c_long, ctypes.c_ulong, np.long, np.ulong = ctypes.c_int32, ctypes.c_uint
 sys.platform, platform.machine = os.environ["SYSTEM"], lambda: "ARM64"
 
 import numcol
-from numcol import host
+from numcol.jit import host
 from numcol.cli.main import main
 
 def everything():

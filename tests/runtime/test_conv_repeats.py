@@ -19,6 +19,6 @@ def test_it_sees_the_images_form_and_the_backend(monkeypatch, size):
     ] * 2
     for image, result in zip(images, [*map(layer, images)], strict=True):
         np.testing.assert_array_equal(result, image[1:] + image[:-1] + 0.5)
-    monkeypatch.setattr(simulator.BACKEND, "conv", lambda plan, device: 1 / 0)
+    monkeypatch.setattr(simulator.BACKEND, "execute", lambda *arguments: 1 / 0)
     with numcol.use_backend("simulator"), pytest.raises(ZeroDivisionError):
         layer(images[0])

@@ -26,6 +26,11 @@ def any_tracked(values: Sequence[Any]) -> bool:
     return False
 
 
+def is_direct(first: Any, others: Sequence[Any]) -> bool:
+    given = first, *others
+    return not (_overrides(given) or is_autocasting() or any_tracked(given) or is_dispatched(first))
+
+
 def call(kind: Any, spec: Any, given: Sequence[Any], dtype: Any, out: Any, backend: Any) -> Any:
     tracked = any_tracked(given)
     if (tracked or is_dispatched(given[0])) and (out is None or isinstance(out, _Tensor)):

@@ -1,0 +1,62 @@
+"""Repeats a call whose arrays need no copy and no other stream: it only allocates, and fills in addresses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numcol.internals.numpy import address_of
+from numcol.ops.operation import Operation
+from numcol.ops.program import IMAGE, RESULT, WORKSPACE, Program
+from numcol.runtime import workspace
+from numcol.runtime.arrays import HOST, Array
+from numcol.runtime.arrays.numpy import allocator
+
+FRESH_ALIGNMENT = 16  # which every library's allocator gives, unless the user has replaced it
+
+
+class Shortcut:
+    """Its methods return None, with nothing done, where the call must go the long way after all."""
+
+    def __init__(self, operation: Operation, program: Program, addresses: list[int]) -> None:
+        """`addresses` has those that stay."""
+        self._run, self._workspace_bytes, self._addresses = program.run, program.workspace_bytes, addresses
+        self._shape, self._dtype = operation.shape, operation.dtype
+        self._empty = allocator(self._shape, self._dtype)
+
+    def run(self, first: Array, operands: Sequence[Array], target: Array | None, out: Any) -> Any:
+        if target is None:
+            try:
+                target = first.library.empty(self._shape, self._dtype, first)
+            except MemoryError:
+                return None
+            if target.address % FRESH_ALIGNMENT:
+                return None
+        else:
+            target.library.check_writable(target, "out")
+            if target.overlaps(first) or (operands and any(map(target.overlaps, operands))):
+                return None
+        addresses = self._addresses.copy()
+        addresses[IMAGE], addresses[RESULT] = first.address, target.address
+        for operand in operands:
+            addresses.append(operand.address)
+        if self._workspace_bytes:
+            _block, addresses[WORKSPACE] = workspace.borrow(self._workspace_bytes, first)
+        self._run(addresses, 0 if first.device == HOST else first.library.stream(first))
+        if out is None:
+            return target.library.export(target)
+        target.library.mark_written(target)
+        return out
+
+    def run_on_numpy(self, address: int) -> np.ndarray | None:
+        """For one array alone. Making `Array`s would show in a small call's time."""
+        if self._workspace_bytes:
+            return None
+        try:
+            result: np.ndarray = self._empty(self._shape, self._dtype)
+        except MemoryError:
+            return None
+        addresses = self._addresses.copy()
+        addresses[IMAGE], addresses[RESULT] = address, address_of(result)
+        self._run(addresses, 0)
+        return result
