@@ -113,7 +113,7 @@ PATHS = [
     FastPath(
         "col2im gather of two phases",
         _setting(gather, "_run_axes", _runs_of_one_phase),
-        [columns("col2im", "stem7x7")],
+        [columns("col2im", "gcd2")],
     ),
     FastPath(
         "col2im gather's ordered prefetch",

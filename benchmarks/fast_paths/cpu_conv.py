@@ -48,7 +48,7 @@ _EXPAND_SMALL = Layer("expand1", 1, 16, 96, (56, 56), 1)
 _PROJECT = Layer("project", 1, 96, 24, (56, 56), 1)
 _NARROW = Layer("narrow", 1, 24, 24, (112, 112), 3)
 _WIDE = Layer("pointwise7", 1, 2048, 512, (7, 7), 1)
-_WIDE_BATCH = Layer("expand7", 8, 512, 2048, (7, 7), 1)
+_UPSAMPLING = Layer("upsampling", 1, 64, 128, (2048,), 16, stride=8)
 _DEPTHWISE7 = Layer("depthwise7", 1, 384, 384, (14, 14), 7, groups=384)
 _DILATED = Layer("atrous", 1, 256, 256, (33, 33), 3)
 _LARGE = Layer("large", 1, 16, 32, (260, 250), 3)
@@ -247,14 +247,9 @@ PATHS = [
         [_conv(_DEEP_BATCH, call="Conv"), _conv("depthwise")],
     ),
     FastPath(
-        "weight-stationary order",
-        _setting(tiles, "_RESIDENT_BYTES", _NEVER),
-        [_conv(_WIDE_BATCH, call="Conv")],
-    ),
-    FastPath(
         "phases in one grid",
         _setting(geometry, "phases", _each_phase_alone),
-        [_conv("stride2", operation="grad-image")],
+        [_conv(_UPSAMPLING, operation="grad-image", measure=measure) for measure in (TIME, FIRST_CALL)],
     ),
     FastPath(
         "tiles between far taps",

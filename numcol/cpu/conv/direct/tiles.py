@@ -38,7 +38,6 @@ _LEAST_WINDOWS = 40  # with fewer, fetching the weights outweighs using them
 _TILE_PRODUCTS = 1 << 30  # at most, since Ctrl-C is seen only between tiles
 _TILE_CYCLES, _BYTES_PER_CYCLE = 400, 32  # to start a tile, and to fetch what it reads
 _PIECE_CYCLES = 128  # per window, where threads split its groups and so contend for neighbouring lines
-_RESIDENT_BYTES = 512 << 10  # so many weights stay in a core's cache, whatever the order of the tiles
 _DYNAMIC_WINDOWS = 100  # at least, to repay writing a dynamic tile's tables
 
 
@@ -154,21 +153,17 @@ class Planner:
         return schedule.count_kinds([*pixel_splits, *panel_splits, self._channel_split()])
 
     def runner(self) -> Run:
-        """Orders the tiles so that the larger of pixels and weights stays cached for the next one."""
+        """Neighbouring tiles share their pixels; or their weights, if they pack those themselves."""
         view, panels = self.view, self.panels
-        (_, filters, *windows), pixel_splits, panel_splits = self._splits
-        heavy_weights = filters * panels.taps > math.prod(view.pixels_read(windows))
-        heavy_weights &= panels.size > _RESIDENT_BYTES  # else they all stay cached in any order
-        weights_stay = self.packs or (self.reads_in_place and heavy_weights and filters < panels.filters)
-        weights_stay &= self.copies == 1
+        (_, filters, *_), pixel_splits, panel_splits = self._splits
+        weights_stay = self.packs and self.copies == 1
         prefetches_weights = view.taps == panels.taps and not self.packs
-        prefetches_weights &= self.channels < panels.channels or not weights_stay
 
         def write(commands: Commands, tile: Box) -> None:
             *box, channels = tile
             self._write(commands, box if weights_stay else [*box[-2:], *box[:-2]], channels)
             if prefetches_weights:
-                panels.prefetch(commands, [*(box[:2] if weights_stay else box[-2:]), channels])
+                panels.prefetch(commands, [*box[-2:], channels])
 
         splits = [*panel_splits, *pixel_splits] if weights_stay else [*pixel_splits, *panel_splits]
         grid = TileGrid(self.plan, [*splits, self._channel_split()], write)
