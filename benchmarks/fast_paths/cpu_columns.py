@@ -32,6 +32,7 @@ _CHANNELS = cases.Case("50", 4, 32, (83, 90), (7, 3), stride=(3, 1), padding=(3,
 _VOLUME = cases.Case("77", 2, 48, (12, 7, 46), 3, padding=1)
 _FRAMES = cases.Case("88", 17499, 1, (1873,), 200, stride=200, padding=100, channels_last=True)
 _LONG_WINDOW = cases.Case("183", 1, 3, (18950,), 200, stride=2, padding=100, channels_last=True)
+_HALVING = cases.Case("halving", 8, 32, (112, 112), 3, stride=2, padding=1)
 _LARGE_TILES = cases.Case("256x256 tile", 1, 3, (640, 640), 256, stride=128)
 _WIDE_PADDING = cases.Case("wide padding", 1, 1, (500,), 16001, padding=8000)
 _LONG_FRAMES = cases.Case("long frames", 1, 1, (16000,), 16001, stride=160, padding=8000, pad_mode="reflect")
@@ -113,7 +114,7 @@ PATHS = [
     FastPath(
         "col2im gather of two phases",
         _setting(gather, "_run_axes", _runs_of_one_phase),
-        [columns("col2im", "gcd2")],
+        [columns("col2im", _HALVING), columns("col2im", _HALVING, "float16")],
     ),
     FastPath(
         "col2im gather's ordered prefetch",
