@@ -114,7 +114,7 @@ PATHS = [
     FastPath(
         "col2im gather of two phases",
         _setting(gather, "_run_axes", _runs_of_one_phase),
-        [columns("col2im", _HALVING), columns("col2im", _HALVING, "float16")],
+        [columns("col2im", "gcd2"), columns("col2im", _HALVING, "float16")],
     ),
     FastPath(
         "col2im gather's ordered prefetch",

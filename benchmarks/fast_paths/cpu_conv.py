@@ -44,12 +44,14 @@ _DEEP = Layer("resnet7", 1, 512, 512, (7, 7), 3)
 _DEEP_BATCH = Layer("resnet7x8", 8, 512, 512, (7, 7), 3)
 _DEEP14 = Layer("vgg14", 1, 512, 512, (14, 14), 3)
 _DEEP_STRIDE2 = Layer("stride2deep", 8, 256, 256, (28, 28), 3, stride=2)
+_EXPAND = Layer("expand", 8, 16, 96, (112, 112), 1)
 _EXPAND_SMALL = Layer("expand1", 1, 16, 96, (56, 56), 1)
 _PROJECT = Layer("project", 1, 96, 24, (56, 56), 1)
 _NARROW = Layer("narrow", 1, 24, 24, (112, 112), 3)
 _WIDE = Layer("pointwise7", 1, 2048, 512, (7, 7), 1)
 _UPSAMPLING = Layer("upsampling", 1, 64, 128, (2048,), 17, stride=8)
 _DEPTHWISE7 = Layer("depthwise7", 1, 384, 384, (14, 14), 7, groups=384)
+_DEPTHWISE_LARGE = Layer("depthwise112", 16, 64, 64, (112, 112), 3, groups=64)
 _DILATED = Layer("atrous", 1, 256, 256, (33, 33), 3)
 _LARGE = Layer("large", 1, 16, 32, (260, 250), 3)
 
@@ -220,6 +222,11 @@ PATHS = [
         "prefetch",
         _setting(schedule.Commands, "prefetch", lambda *arguments: None),
         [_conv("pointwise"), _conv("pointwise", operation="grad-weight"), _conv(_WIDE, call="Conv")],
+    ),
+    FastPath(
+        "non-temporal stores",
+        _setting(tiles, "_STREAMED_BYTES", _NEVER),
+        [_conv(_EXPAND), _conv("depthwise"), _conv(_DEPTHWISE_LARGE), _conv("stem")],
     ),
     FastPath(
         "bias and ReLU in registers",

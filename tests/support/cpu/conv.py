@@ -29,6 +29,7 @@ SETTINGS = [
     (tiles, "_CHUNK_BYTES", [2048, 1 << 20]),
     (tiles, "_CHUNK_UNIT", [1, 16]),
     (tiles, "_SMALL_WEIGHT_BYTES", [1, 4096, 1 << 20]),
+    (tiles, "_STREAMED_BYTES", [0, 1 << 30]),
     (direct, "_FEW_WINDOWS", [0, 0, 1 << 20]),
     (packing, "_CACHED_BYTES", [0]),
     (schedule, "_CACHED_BYTES", [0, 1 << 30]),

@@ -20,11 +20,12 @@ from numcol.cpu.conv.common import activations, elementwise, geometry, schedule,
 from numcol.cpu.conv.common.elementwise import SIDE, Conversion
 from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, split_axes
+from numcol.cpu.primitives.simd import fence
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.internals.numba import data_model
-from numcol.jit import scalars
+from numcol.jit import host, memory, scalars
 from numcol.jit.arithmetic import OutputStage, working
-from numcol.jit.primitives import Value, compiled_only, inlined, rename, resize, splat, typed
+from numcol.jit.primitives import I32, I64, Value, compiled_only, inlined, rename, resize, splat, typed
 from numcol.jit.tables import word, words_at
 from numcol.ops.conv.plan import ConvPlan, PassDim
 
@@ -36,6 +37,7 @@ class Fused(NamedTuple):
 
     bias: Strided | None = None  # its vectors lie as the sums' do
     relu: bool = False
+    non_temporal: bool = False  # whole lines go to memory, past the cache
 
     def floor(self, dtype: np.dtype) -> int:
         """The bits of the lower bound on a result: zero for a ReLU, and else the dtype's least."""
@@ -64,6 +66,28 @@ def floor_vector(builder: Any, word: Value, dtype: np.dtype) -> Value:
     kind = vectors.number_type(dtype, vectors.lanes_of(dtype))
     number = builder.bitcast(resize(builder, word, 8 * dtype.itemsize), kind.element)
     return splat(builder, number, kind.count)
+
+
+def can_bypass_cache(builder: Any, flag: Value, address: Value) -> Value:
+    """Whether the result starts on a cache line is known only at run time."""
+    misaligned = builder.and_(address, I64(host.LINE - 1))
+    return builder.icmp_unsigned("<", misaligned, flag)
+
+
+def store(builder: Any, non_temporal: Value, addresses: Sequence[Value], sums: Sequence[Value]) -> None:
+    with builder.if_else(non_temporal) as branches:
+        for branch, streamed in zip(branches, (True, False), strict=True):
+            with branch:
+                for at, total in zip(addresses, sums, strict=True):
+                    instruction = memory.emit_store(builder, at, total)
+                    if streamed:
+                        instruction.align = host.VECTOR_BYTES
+                        instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
+def fence_if(builder: Any, flag: Value) -> None:
+    with builder.if_then(builder.icmp_signed("!=", flag, I64(0))):
+        fence(builder)
 
 
 def is_vector_code(stage: OutputStage) -> bool:

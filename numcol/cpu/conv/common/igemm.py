@@ -89,6 +89,7 @@ class _Record(NamedTuple):
     biased: Any
     relu: Any
     floor: Any  # zero: as a constant, LLVM would take two instructions for the maximum
+    non_temporal: Any
     repeats: Any  # of each row block
     repeat_steps: Any  # four words: in left, right, the sums and the bias
 
@@ -195,8 +196,7 @@ def _store(
     sums = _plus_if(builder, record.biased, sums, biases)
     if not dtypes.is_complex(shape.dtype):
         sums = changed_if(builder, builder.icmp_signed("!=", record.relu, I64(0)), sums, with_relu)
-    for at, total in zip(places, sums, strict=True):
-        emit_store(builder, at, total)
+    epilogue.store(builder, epilogue.can_bypass_cache(builder, record.non_temporal, places[0]), places, sums)
 
 
 def _row_block(
@@ -250,6 +250,7 @@ def _kernel(builder: Any, address: Value, cursors: Value, shape: KernelShape) ->
             for rows in range(shape.rows, 0, -1):
                 with case((height, "==", rows)):
                     _row_block(builder, shape, rows, record, entry, cursors, ahead)
+    epilogue.fence_if(builder, record.non_temporal)
 
 
 class Region(NamedTuple):
@@ -291,7 +292,7 @@ class RowBlocks(NamedTuple):
         """
         commands.prefetch_slots += self.runs * turns(loops)
         vector_step = operands[-1].steps[1] if self.shape.lanewise else host.VECTOR_BYTES
-        flags = adds, fused.bias is not None, fused.relu, 0
+        flags = adds, fused.bias is not None, fused.relu, 0, fused.non_temporal
         record = *self.record, vector_step, *flags, *loop_words(loops[:1], 4)
         operands = *operands, fused.bias or Strided(TABLE, 0), Strided(TABLE, 0)
         (call or commands.call)(_kernel(self.shape), operands, record, loops[1:])

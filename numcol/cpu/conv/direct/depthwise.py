@@ -21,7 +21,7 @@ from numcol.cpu.conv.direct import indirection
 from numcol.cpu.primitives.loops import changed_if, first_match, fold, repeat
 from numcol.cpu.primitives.simd import fetch_line
 from numcol.jit import host
-from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.memory import emit_load
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
 from numcol.ops.conv.plan import ConvPlan, PassDim
@@ -67,6 +67,7 @@ class _Record(NamedTuple):
     rows: Any
     row: Any
     floor: Any
+    non_temporal: Any
     repeats: Any  # of each row
     repeat_steps: Any  # in the pixels, the weights, the sums and the bias
 
@@ -92,6 +93,7 @@ def _slide(
     in_registers = len(taps) * window.width + window.pending + _SPARE_REGISTERS <= vectors.REGISTERS
     weights = {at: emit_load(builder, at, kind) for line in addresses for at in line} if in_registers else {}
     bias, floor = (emit_load(builder, bias, kind), epilogue.floor_vector(builder, record.floor, window.dtype))
+    non_temporal = epilogue.can_bypass_cache(builder, record.non_temporal, target)
 
     def add_place(offset: Value, phase: int, sums: list[Value]) -> list[Value]:
         sums = list(sums)
@@ -114,7 +116,7 @@ def _slide(
             offset = builder.add(offset, row.pixel_step)
         with builder.if_then(builder.icmp_signed(">=", output, I64(0))) if checked else nullcontext():
             total = vectors.at_least(builder, vectors.add(builder, sums[-1], bias), floor, window.dtype)
-            emit_store(builder, target, total)
+            epilogue.store(builder, non_temporal, [target], [total])
         return [offset, builder.add(target, row.sums_step), *sums[:-1]]
 
     def unrolled(output: Value, *before: Value) -> list[Value]:
@@ -138,8 +140,8 @@ def _slide(
 
 @microkernel
 def _kernel(builder: Any, address: Value, cursors: Value, window: WindowShape) -> None:
-    words = words_at(builder, address, len(Row._fields) + 8)
-    record = _Record._make([*words[:2], Row(*words[2:-6]), *words[-6:-4], words[-4:]])
+    words = words_at(builder, address, len(Row._fields) + 9)
+    record = _Record._make([*words[:2], Row(*words[2:-7]), *words[-7:-4], words[-4:]])
     *operands, table = words_at(builder, cursors, 5)
     first = builder.add(table, record.first_row)
     with repeat(builder, record.rows, [first], [I64(8 * ROW_WORDS)]) as (row,):
@@ -155,6 +157,7 @@ def _kernel(builder: Any, address: Value, cursors: Value, window: WindowShape) -
                     offsets = words_at(builder, builder.add(table, terms), 2 * count)
                     rows, taps = ([builder.add(here[i], at) for at in offsets[i::2]] for i in (0, 1))
                     _slide(builder, window, record, cursors, rows, taps, *here[2:])
+    epilogue.fence_if(builder, record.non_temporal)
 
 
 def candidates(plan: ConvPlan) -> list[configs.Config]:
@@ -193,7 +196,7 @@ class Multiplier(indirection.Multiplier):
         unrolled_turns = (row.clear_stop - row.first_clear) // self.window.steps
         commands.prefetch_slots += len(table) * turns(loops) * (1 + unrolled_turns)
         rows = commands.grid.add(table[table[:, -1].argsort()]), len(table), *row
-        record = *rows, fused.floor(self.shape.dtype), *loop_words(loops[:1], 4)
+        record = *rows, fused.floor(self.shape.dtype), fused.non_temporal, *loop_words(loops[:1], 4)
         operands = chunk.access.first, chunk.weights, chunk.sums, fused.bias or zeros(0), Strided(TABLE, 0)
         call(_kernel(self.window), operands, record, loops[1:])
         return chunk.sums

@@ -25,6 +25,7 @@ from numcol.cpu.conv.direct.dynamic_indirection import wrapped_call
 from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, DynamicTile, invariant_steps
 from numcol.cpu.conv.direct.indirection import Chunk
 from numcol.cpu.runtime import threads
+from numcol.jit import host
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, PACKED, RESULT, WEIGHT
 
@@ -38,6 +39,7 @@ _LEAST_WINDOWS = 40  # with fewer, fetching the weights outweighs using them
 _TILE_PRODUCTS = 1 << 30  # at most, since Ctrl-C is seen only between tiles
 _TILE_CYCLES, _BYTES_PER_CYCLE = 400, 32  # to start a tile, and to fetch what it reads
 _PIECE_CYCLES = 128  # per window, where threads split its groups and so contend for neighbouring lines
+_STREAMED_BYTES = host.CACHE_BYTES // 2  # a call that moves more would lose its result from the cache anyway
 _DYNAMIC_WINDOWS = 100  # at least, to repay writing a dynamic tile's tables
 
 
@@ -85,6 +87,18 @@ class Planner:
                 or (config.along == ALONG_FILTERS and channels == 1)
             )
             and groups % config.groups == channels % config.depth == 0
+        )
+
+    def _bypasses_cache(self) -> bool:
+        """Whether to write past the cache. It pays where sums are too short to hide fetching their lines."""
+        config, (result, *_), plan = self.config, self.view.outputs, self.plan
+        run = config.shape.row_bytes if config.along == ALONG_FILTERS else host.VECTOR_BYTES
+        others = (step for axis, step in enumerate(result.steps) if axis != config.along)
+        return (
+            schedule.bytes_in(plan.image, plan.result) > _STREAMED_BYTES
+            and math.gcd(run, *others) % host.LINE == 0
+            and self.chunk == self.panels.channels
+            and self.view.taps * self.chunk <= config.lanes**2 // 2
         )
 
     def _panel_extents(self, channels: int) -> tuple[int, int, int]:
@@ -223,13 +237,14 @@ class Planner:
         sums = outputs[0]
         if in_place := config.can_write(self.plan, sums):
             fused, stage, outputs = epilogue.split(stage, outputs, self.vector_axes)
+            fused = fused._replace(non_temporal=self._bypasses_cache() and epilogue.changes_nothing(stage))
         # The pixels or sums that a sequence of tiles shares come first, so that they lie in one place.
         shared = self._read(commands, box, channels) if self.channels == total else None
         commands.end_setup()
         if not (in_place or config.joins_rows):
             sums = config.scratch_sums(commands, box)
         access = shared or self._read(commands, box, channels)
-        if channels.start == 0:
+        if not fused.non_temporal and channels.start == 0:
             commands.prefetch(outputs[0], [*map(len, box)])
         sums = self._multiply(commands, access, box, channels, sums, fused)
         if channels.stop == total:
