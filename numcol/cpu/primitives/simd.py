@@ -1,4 +1,4 @@
-"""Instructions that the microkernels share: prefetches, fences, masks, and transposes in registers."""
+"""Instructions that the microkernels share: prefetches, streamed stores, masks, transposes in registers."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from llvmlite import ir
 
 from numcol.core.dtypes import Reduction
 from numcol.jit import casts, host
+from numcol.jit.memory import emit_store
 from numcol.jit.primitives import I8, I32, Value, call, constant, shuffle
 
 
@@ -13,6 +14,13 @@ def fetch_line(builder: Any, address: Value, to_write: bool = False, level: int 
     """Prefetches a line into one level of the cache. Any address will do: it cannot fault."""
     line = builder.inttoptr(address, I8.as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(4 - level), I32(1))
+
+
+def store_streamed(builder: Any, address: Value, value: Value, alignment: int) -> None:
+    """A non-temporal store, past the cache. The address must be a multiple of `alignment`."""
+    store = emit_store(builder, address, value)
+    store.align = alignment
+    store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 
 def fence(builder: Any) -> None:

@@ -13,11 +13,11 @@ from llvmlite import ir
 from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.strided.instructions import ELEMENT
 from numcol.cpu.primitives.loops import Loops, advanced, first_match, nest, repeat
-from numcol.cpu.primitives.simd import fetch_line
+from numcol.cpu.primitives.simd import fetch_line, store_streamed
 from numcol.jit import casts
 from numcol.jit.host import LINE, VECTOR_BYTES
 from numcol.jit.memory import emit_load, emit_store
-from numcol.jit.primitives import I32, I64, Value, splat
+from numcol.jit.primitives import I64, Value, splat
 
 # From here on, a copy spends a few more stores on its ends so that none in between splits a cache line.
 _LONG_RUN = 8 * LINE
@@ -159,7 +159,6 @@ def stream(builder: Any, args: Args) -> None:
     The processor combines these stores into whole lines as long as no ordinary store comes between them, so
     even the ends of a run are streamed, a word at a time.
     """
-    hint = builder.module.add_metadata([I32(1)])
 
     def part(start: Value, stop: Value, size: int, times: int = 1) -> Value:
         """Copies as many groups of `times` pieces as fit, and returns where they end."""
@@ -173,9 +172,7 @@ def stream(builder: Any, args: Args) -> None:
             for index in range(times):
                 at = builder.add(group, I64(index * size))
                 value = _bytes(builder, builder.add(source, at), size)
-                store = emit_store(builder, builder.add(target, at), value)
-                store.align = size
-                store.set_metadata("nontemporal", hint)
+                store_streamed(builder, builder.add(target, at), value, size)
         return builder.add(start, builder.mul(groups, I64(size * times)))
 
     with nest(builder, args.loops, args.addresses[:2]) as (target, source):

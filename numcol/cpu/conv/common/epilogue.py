@@ -20,12 +20,12 @@ from numcol.cpu.conv.common import activations, elementwise, geometry, schedule,
 from numcol.cpu.conv.common.elementwise import SIDE, Conversion
 from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, split_axes
-from numcol.cpu.primitives.simd import fence
+from numcol.cpu.primitives.simd import fence, store_streamed
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.internals.numba import data_model
 from numcol.jit import host, memory, scalars
 from numcol.jit.arithmetic import OutputStage, working
-from numcol.jit.primitives import I32, I64, Value, compiled_only, inlined, rename, resize, splat, typed
+from numcol.jit.primitives import I64, Value, compiled_only, inlined, rename, resize, splat, typed
 from numcol.jit.tables import word, words_at
 from numcol.ops.conv.plan import ConvPlan, PassDim
 
@@ -79,10 +79,10 @@ def store(builder: Any, non_temporal: Value, addresses: Sequence[Value], sums: S
         for branch, streamed in zip(branches, (True, False), strict=True):
             with branch:
                 for at, total in zip(addresses, sums, strict=True):
-                    instruction = memory.emit_store(builder, at, total)
                     if streamed:
-                        instruction.align = host.VECTOR_BYTES
-                        instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+                        store_streamed(builder, at, total, host.VECTOR_BYTES)
+                    else:
+                        memory.emit_store(builder, at, total)
 
 
 def fence_if(builder: Any, flag: Value) -> None:
