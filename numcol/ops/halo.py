@@ -117,6 +117,6 @@ class Halo(NamedTuple):
     windowed: Mapping[Any, FromPixels | FromWindows]
     spec: Any  # for a block, whose arrays have an axis for each label
     extents: Mapping[Any, int] = {}  # of the labels that are merged
-    others: Sequence[
-        Sequence[Hashable]
-    ] = ()  # a label for each axis of each other input; with none, it is whole
+    others: Sequence[Sequence[Hashable]] = ()  # a label for each axis of each other input, or none if whole
+    alike: Sequence[Any] = ()  # the pad values of the next inputs, which are cut just like the first
+    positioned: bool = False  # whether `block_spec` must get the regions of `FromPixels` too

@@ -14,6 +14,7 @@ import numpy as np
 from numcol.core.arguments import recent
 from numcol.core.window import Shape, WindowDim
 from numcol.jit import epilogue
+from numcol.jit.epilogue import snapshot
 from numcol.ops.halo import Halo, Region
 from numcol.ops.program import Program
 
@@ -47,6 +48,11 @@ class UserFunction:
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "UserFunction":
         return cls(epilogue.take(function), function)
+
+    @staticmethod
+    def whole(function: Callable[..., Any]) -> Any:
+        """The snapshot, with the values of all its numbers."""
+        return snapshot.take(function)
 
 
 class Namespace(Protocol):
@@ -86,6 +92,7 @@ class Operation:
     shape: Shape  # of the result
     dtype: np.dtype
     accumulates = False  # whether it adds to what `out` holds
+    results: Sequence[Any] = ()  # if it has several, the spec for each: the call then returns a tuple
     flops = 0  # floating-point operations, as PyTorch counts them
 
     def __init_subclass__(cls) -> None:
@@ -177,6 +184,14 @@ class Operation:
     def block_spec(spec: Any, shape: Shape, regions: Mapping[Any, Region]) -> Any:
         """The spec for one block, from that of the halo. `shape` is that of the block's result."""
         return spec
+
+
+def broadcast_axes(name: str, shape: Shape, result: Shape) -> tuple[int | None, ...]:
+    """For each axis of the result, the operand's axis along it, if it has one."""
+    extra = len(result) - len(shape)
+    if extra < 0 or any(size not in (1, full) for size, full in zip(shape, result[extra:], strict=True)):
+        raise ValueError(f"{name} must broadcast to the result's shape {result}; got shape {shape}")
+    return (None,) * extra + tuple(None if size == 1 else axis for axis, size in enumerate(shape))
 
 
 @recent

@@ -25,6 +25,8 @@ class Program(NamedTuple):
     packing: Packing | None = None
     # The same result straight from WEIGHT, where that beats packing for a single call.
     unpacked: Callable[[Addresses, int], None] | None = None
+    # If it may meet a fault, its workspace starts with an int64 of zero. This raises for any other value.
+    on_fault: Callable[[int], None] | None = None
 
 
 def aligned(size: int) -> int:
@@ -35,7 +37,7 @@ def self_contained(program: Program) -> Program:
     """The program for weights that may change: it packs them into its workspace at every call."""
     packing, start = program.packing, aligned(program.workspace_bytes)
     if program.unpacked or packing is None:
-        return Program(program.unpacked or program.run, program.workspace_bytes)
+        return Program(program.unpacked or program.run, program.workspace_bytes, on_fault=program.on_fault)
 
     def run(addresses: Addresses, stream: int) -> None:
         addresses = [*addresses[:PACKED], addresses[WORKSPACE] + start, *addresses[PACKED + 1 :]]

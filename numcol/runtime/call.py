@@ -6,6 +6,8 @@ All that follows from those is worked out once, so a repeated call only allocate
 import functools
 from typing import Any
 
+import numpy as np
+
 from numcol.core import dtypes
 from numcol.core.arguments import recent
 from numcol.cuda.runtime import driver
@@ -53,7 +55,8 @@ class Call:
             operation = checked(kind, spec, types, own)
         if not target:
             arrays.check_room("the result", operation.shape, operation.dtype, first)
-        self.operation, self.backend, self.is_stale = operation, backend, operation.spec != spec
+        self.operation, self.backend = operation, backend
+        self.is_indirect = operation.spec != spec or bool(operation.results)  # other specs stand for it
         self._program: Program | None = None  # for the arrays as they are
         self._programs: dict[Any, Program] = {}
         self._has_checked_out = False
@@ -118,6 +121,7 @@ class Call:
         program, addresses = self._program, [0] * FIRST_OPERAND
         if (
             program is None
+            or program.on_fault
             or self._numbers
             or self._has_constant
             or self._joins_streams
@@ -214,6 +218,16 @@ def _launch(
         program.run(addresses, stream)
         return
     _block, addresses[WORKSPACE] = workspace.borrow(program.workspace_bytes, first)
+    if program.on_fault:
+        fault = Array(
+            first.owner, first.library, addresses[WORKSPACE], (1,), (8,), dtypes.INT64, first.device
+        )
+        transfer.copy(on_host := NUMPY.view(np.zeros(1, dtypes.INT64), "fault"), fault)
+        program.run(addresses, stream)
+        transfer.copy(fault, on_host)
+        if on_host.owner[0]:
+            program.on_fault(int(on_host.owner[0]))
+        return
     program.run(addresses, stream)
     if first.library.waits and target.device != HOST:  # before the library takes the block back
         driver.synchronize(target.device, stream)

@@ -48,7 +48,9 @@ def run(kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out:
     call = prepared(kind, spec, dtype, chosen, target and target.signature(), *signatures)
     if call.alone and (done := call.alone.run(first, (), target, out)) is not None:
         return done
-    if call.is_stale:
+    if call.is_indirect:
+        if results := call.operation.results:
+            return tuple(run(kind, each, given, dtype, out, backend) for each in results)
         return run(kind, call.operation.revised(spec), given, dtype, out, backend)
     result = call.fill(spec, inputs, target)
     if len(given) == 1:

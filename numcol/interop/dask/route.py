@@ -9,7 +9,7 @@ import numpy as np
 
 from numcol.interop.dask import blocks, halos, merging
 from numcol.interop.dask.inputs import as_dask, backend_in_force, host_copy, outline
-from numcol.ops.halo import Axes, Chunks, FromPixels, ranges, without_empty
+from numcol.ops.halo import Axes, Chunks, FromPixels, Halo, ranges, without_empty
 from numcol.ops.operation import Operation, Typed
 from numcol.runtime import dispatch
 from numcol.runtime.arrays import Array, is_dask
@@ -34,7 +34,7 @@ def _on_block(
     spec = kind.block_spec(spec, tuple(known.get(label, size) for label, size in sizes.items()), regions)
     result = dispatch.run(kind, spec, arguments[:count], dtype, None, backend)
     return (
-        result[tuple(regions[label].kept if label in regions else slice(None) for label in sizes)]
+        result[tuple((label in regions and regions[label].kept) or slice(None) for label in sizes)]
         if regions
         else result
     )
@@ -53,6 +53,22 @@ def _labelled(
     return halos.rechunked(as_dask(value), dict(enumerate(map(chunks.get, labels)))), labels
 
 
+def _with_halos(array: da.Array, halo: Halo, chunks: Mapping[Any, Chunks], pad_value: Any = None) -> da.Array:
+    """Cuts an input into the blocks that the result's chunks need."""
+    source = _labels(halo.source)
+    cut = {axis: chunks[label] for axis, label in enumerate(source) if label in chunks}
+    array = halos.joined_early(array, {axis: len(each) for axis, each in cut.items()})
+    array = halos.rechunked(
+        array, {axis: each for axis, each in cut.items() if source[axis] not in halo.windowed}
+    )
+    for label, along in halo.windowed.items():
+        runs, padding = [along.region(run).runs for run in ranges(chunks[label])], ()
+        if isinstance(along, FromPixels):
+            padding = along.border, along.pad_value if pad_value is None else pad_value
+        array = halos.gathered(array, source.index(label), runs, *padding)
+    return array
+
+
 def call(
     kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out: Any, backend: Any
 ) -> da.Array:
@@ -67,6 +83,8 @@ def call(
     ]
     types = [typed(dispatch.signature(value)) for value in (first, *others)]
     operation = kind(spec, [each and Typed._make(each) for each in types], dtype)
+    if operation.results:
+        return tuple(call(kind, each, given, dtype, out, backend) for each in operation.results)
     for index, value in enumerate(others, 1):  # these refuse now what the tasks would refuse later
         if value is not None and not isinstance(value, Array):
             operation.number(index, value)
@@ -87,23 +105,17 @@ def call(
         )
     chunks = merging.mergeable(halo.result, wanted, free)
 
-    cut = {axis: chunks[label] for axis, label in enumerate(source) if label in free}
-    array = halos.joined_early(array, {axis: len(each) for axis, each in cut.items()})
-    array = halos.rechunked(
-        array, {axis: each for axis, each in cut.items() if source[axis] not in halo.windowed}
-    )
-    boxed: dict[Hashable, blocks.Labelled] = {}
-    for label, along in halo.windowed.items():
-        runs = [along.region(run).runs for run in ranges(chunks[label])]
-        if isinstance(along, FromPixels):
-            array = halos.gathered(array, source.index(label), runs, along.border, along.pad_value)
-        else:
-            array = halos.gathered(array, source.index(label), runs)
-            boxed[label] = blocks.one_for_each_block(along.region, chunks[label], label)
-
-    inputs: list[blocks.Labelled] = [(array, source)]
+    inputs: list[blocks.Labelled] = [(_with_halos(array, halo, chunks), source)]
     for index, value in enumerate(others):
-        inputs.append(_labelled(value, index, halo.others[index] if halo.others else (), chunks))
+        if index < len(halo.alike):
+            inputs.append((_with_halos(as_dask(value), halo, chunks, halo.alike[index]), source))
+        else:
+            inputs.append(_labelled(value, index, halo.others[index] if halo.others else (), chunks))
+    boxed = {
+        label: blocks.one_for_each_block(along.region, chunks[label], label)
+        for label, along in halo.windowed.items()
+        if halo.positioned or not isinstance(along, FromPixels)
+    }
     inputs += [(values, None) for values in on_host]
     sizes = {label: each[0] for label, each in chunks.items()}
     task = functools.partial(_on_block, kind, halo.spec, operation.dtype, backend, sizes, source, list(boxed))

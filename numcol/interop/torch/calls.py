@@ -59,6 +59,8 @@ def call(
     operation = operators.checked(
         kind, spec, inputs, dtype_of(out, "out") if dtype is None and out is not None else dtype
     )
+    if operation.results:
+        return tuple(call(kind, each, given, dtype, out, backend, tracked) for each in operation.results)
     if kind.on_host and len(given) > len(kind.arrays + kind.optional):
         operation.constant(_values(given[-1], kind.on_host))
     if out is None and operation.has_derivative and Weights not in map(type, inputs):

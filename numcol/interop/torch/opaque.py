@@ -3,6 +3,7 @@ epilogue function, or of a `Conv`. Its constants travel as JSON, so that a graph
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -14,7 +15,6 @@ from numcol.internals.torch import below_autograd, is_recording, vmapped
 from numcol.interop import handles
 from numcol.interop.torch import flops
 from numcol.interop.torch.registry import Tensor, add_kernels, define, one_by_one
-from numcol.jit import epilogue
 from numcol.jit.epilogue import snapshot
 from numcol.ops.operation import OPERATIONS, Operation, UserFunction
 from numcol.runtime import dispatch
@@ -38,7 +38,7 @@ def _run(
         "size": sizes.__getitem__,
         "complex": lambda parts: complex(*parts),
         "number": lambda value: as_number("number", value),
-        "function": lambda handle: UserFunction.of(handles.find(handle)),
+        "function": lambda handle: handles.find(handle).thawed(),
         "weights": handles.find,
     }
     name, spec, inputs, start, backend = json.loads(
@@ -77,9 +77,19 @@ add_kernels("opaque", _tracking, _batching)
 flops.add({"opaque": lambda tensors, shape, dtype, count, *constants, out_val: count})
 
 
-def frozen(function: Any) -> snapshot.Frozen:
-    epilogue.take(function)  # for its errors
-    return snapshot.Frozen(snapshot.take(function), function)
+@dataclass(frozen=True)
+class _Frozen:
+    """A user's function, as it was when a graph was traced."""
+
+    kind: type[UserFunction]
+    function: snapshot.Frozen
+
+    def thawed(self) -> UserFunction:
+        return self.kind.of(self.function)
+
+
+def _frozen(given: UserFunction) -> _Frozen:
+    return _Frozen(type(given), snapshot.Frozen(given.whole(given.function), given.function))
 
 
 def call(
@@ -102,7 +112,7 @@ def call(
         if isinstance(value, np.generic):
             return value.item()
         is_function = isinstance(value, UserFunction)
-        named.append(frozen(value.function) if is_function else value)
+        named.append(_frozen(value) if is_function else value)
         handle = handles.issue(named[-1])
         return {
             "kind": "function" if is_function else "weights",

@@ -22,6 +22,7 @@ _STABLE = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", 
 _NOT_THE_USERS = _STABLE | activations.FOREIGN
 _NUMPY_NUMBERS, _PLAIN_VALUES = (np.number, np.bool_), (int, float, complex, str)
 _MOST_ENTRIES = 1000  # Numba's limit on a tuple
+_MOST_ELEMENTS = 1 << 20  # of an array, which every call hashes
 
 
 class Uncapturable(Exception):
@@ -101,7 +102,7 @@ def _is_stable(value: Any) -> bool:
     return home in _STABLE and callable(value) and not hasattr(value, "py_func")
 
 
-def _function(function: Any, keywords: dict[str, Any], outer: tuple[Any, ...]) -> Function:
+def _function(function: Any, keywords: dict[str, Any], outer: tuple[Any, ...], arrays: bool) -> Function:
     if function in outer:
         raise Uncapturable("calls itself, which a kernel cannot")
     outer += (function,)
@@ -122,14 +123,14 @@ def _function(function: Any, keywords: dict[str, Any], outer: tuple[Any, ...]) -
     free = zip(code.value.co_freevars, cells, strict=True)
     return Function(
         code,
-        tuple([(name, _take(scope[name], name, names, outer)) for name in loaded if name in scope]),
-        tuple([_take(cell, name, names, outer) for name, cell in free]),
-        tuple([(name, _take(value, name, names, outer)) for name, value in defaults.items()]),
+        tuple([(name, _take(scope[name], name, names, outer, arrays)) for name in loaded if name in scope]),
+        tuple([_take(cell, name, names, outer, arrays) for name, cell in free]),
+        tuple([(name, _take(value, name, names, outer, arrays)) for name, value in defaults.items()]),
         by_position,
     )
 
 
-def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...]) -> Any:
+def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...], arrays: bool) -> Any:
     """Of a module, only the attributes in `names` are taken. `outer` is the path here, against cycles."""
     if type(value) in (float, int):
         return Constant(repr(value), value)
@@ -138,22 +139,30 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...])
     if isinstance(value, _NUMPY_NUMBERS):
         return Constant(f"{value.dtype.str}({value.tobytes().hex()})", value)
     if isinstance(value, enum.Enum):
-        return _take(value.value, name, names, outer)
+        return _take(value.value, name, names, outer, arrays)
     if value is None or isinstance(value, _PLAIN_VALUES):
         return Constant(repr(value), value)
+    if (
+        arrays
+        and isinstance(value, np.ndarray)
+        and value.size <= _MOST_ELEMENTS
+        and value.dtype.kind in "biufc"
+    ):
+        copy = np.array(value, value.dtype.newbyteorder("="), order="C")
+        return Constant(f"{copy.dtype}{copy.shape}{hashlib.sha256(copy.data).hexdigest()}", copy)
     if isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim == 1):
         if len(value) <= _MOST_ENTRIES:
             if isinstance(value, list) and all(isinstance(entry, int | float) for entry in value):
                 value = np.array(value).tolist()  # one type, so that any index will do
             kind = type(value) if hasattr(value, "_fields") else tuple
-            entries = tuple([_take(entry, name, names, outer) for entry in value])
+            entries = tuple([_take(entry, name, names, outer, arrays) for entry in value])
             return Record(Constant(repr(getattr(kind, "_fields", ())), kind), entries)
     elif _is_stable(value):
         return Constant(f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', value)}", value)
     elif isinstance(value, types.ModuleType):
         held, outer = vars(value), (*outer, value)
         used = [key for key in names if key in held and not any(held[key] is seen for seen in outer)]
-        attributes = tuple([(key, _take(held[key], f"{name}.{key}", names, outer)) for key in used])
+        attributes = tuple([(key, _take(held[key], f"{name}.{key}", names, outer, arrays)) for key in used])
         return Module(attributes, value.__name__.partition(".")[0] in _STABLE)
     elif complaint := activations.complaint(value):
         raise Uncapturable(complaint)
@@ -163,10 +172,10 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...])
             value, keywords = value.func, value.keywords
         value = getattr(value, "py_func", value)
         if isinstance(value, types.FunctionType):
-            return _function(value, keywords, outer)
+            return _function(value, keywords, outer, arrays)
     raise Uncapturable(
         f"uses {name!r}, of type {type(value).__name__}. It can capture numbers, functions, modules, and "
-        f"sequences of up to {_MOST_ENTRIES} of those; pass arrays in operands"
+        f"sequences of up to {_MOST_ENTRIES} of those{f', and NumPy arrays of up to {_MOST_ELEMENTS} numbers' * arrays}; pass arrays in operands"
     )
 
 
@@ -177,8 +186,11 @@ def _alone(code: types.CodeType) -> tuple[Function, tuple[str, ...]]:
     return Function(constant, (), (), (), code.co_argcount), loaded
 
 
-def take(function: Any) -> Any:
-    """A `Function`, or a `Constant` for one that Numba knows, such as `math.tanh`."""
+def take(function: Any, with_arrays: bool = False) -> Any:
+    """A `Function`, or a `Constant` for one that Numba knows, such as `math.tanh`.
+
+    `with_arrays`, it may capture arrays of any rank. Without, those of one axis count as tuples.
+    """
     if type(function) is types.FunctionType and not (
         function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__
     ):
@@ -188,4 +200,4 @@ def take(function: Any) -> Any:
             return taken
     if type(function) is Frozen:
         return function.taken
-    return _take(function, getattr(function, "__name__", "a callable object"), (), ())
+    return _take(function, getattr(function, "__name__", "a callable object"), (), (), with_arrays)

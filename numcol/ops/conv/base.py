@@ -16,15 +16,7 @@ from numcol.jit.arithmetic import OutputStage, Product, working
 from numcol.ops.conv.geometry import ConvGeometry
 from numcol.ops.conv.plan import ConvPlan, View
 from numcol.ops.conv.spec import Options
-from numcol.ops.operation import Namespace, Operation, Placed, Typed, UserFunction
-
-
-def _broadcast(name: str, shape: Shape, result: Shape) -> tuple[int | None, ...]:
-    """For each axis of the result, the operand's axis along it, if it has one."""
-    extra = len(result) - len(shape)
-    if extra < 0 or any(size not in (1, full) for size, full in zip(shape, result[extra:], strict=True)):
-        raise ValueError(f"{name} must broadcast to the result's shape {result}; got shape {shape}")
-    return (None,) * extra + tuple(None if size == 1 else axis for axis, size in enumerate(shape))
+from numcol.ops.operation import Namespace, Operation, Placed, Typed, UserFunction, broadcast_axes
 
 
 def _scalar_dtype(kind: Any, beside: np.dtype) -> np.dtype:
@@ -52,7 +44,8 @@ class Convolution(Operation):
         self.bias, operands = others[0] if others else None, others[1:]
         self.geometry, self.shape = self.laid_out(first.shape, second.shape)
         self.operand_axes = [
-            _broadcast(f"operands[{index}]", given.shape, self.shape) for index, given in enumerate(operands)
+            broadcast_axes(f"operands[{index}]", given.shape, self.shape)
+            for index, given in enumerate(operands)
         ]
         self.addends: list[Typed] = [each for each in others if each]  # all that the epilogue reads
         if self.bias:

@@ -1,0 +1,184 @@
+"""reduce_windows, declared."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numcol.core import dtypes, indexmath
+from numcol.core.arguments import Number
+from numcol.core.dtypes import FLOAT64, INT64, UINT64
+from numcol.core.indexmath import CONSTANT
+from numcol.core.window import Shape
+from numcol.ops.halo import Halo, Region
+from numcol.ops.operation import Compiler, Placed
+from numcol.ops.program import IMAGE, RESULT, WEIGHT, Chain, Program
+from numcol.ops.windows.base import OfWindows, Sliding, pad_bytes
+from numcol.ops.windows.footprint import Footprint
+from numcol.ops.windows.plan import PLAIN, WindowsPlan
+from numcol.ops.windows.statistic import VALUE, Frame, Slide, Statistic
+
+REDUCTIONS = "sum", "mean", "var", "std", "min", "max", "median", "quantile"
+_LEAST_INTERIOR = 1 << 15  # windows, for which a kernel of their own pays
+
+
+class ReduceSpec(NamedTuple):
+    sliding: Sliding
+    reduce: str
+    pad_value: Number | None
+    footprint: tuple[Shape, str | None] | None  # its shape, and `Footprint.packed`
+    skipna: bool
+    min_count: int
+    q: float = 0.5
+    ddof: float = 0
+    output: str = VALUE
+    frames: tuple[Frame, ...] | None = None  # if the image is a block of a larger one
+
+
+def _default_dtype(reduce: str, image: np.dtype) -> np.dtype:
+    if not dtypes.is_integer(image) or reduce in REDUCTIONS[4:]:
+        return dtypes.real_part(image) if reduce in ("var", "std") else image
+    return FLOAT64 if reduce != "sum" else UINT64 if image.kind == "u" else INT64
+
+
+def _neutral(reduce: str, dtype: np.dtype) -> bytes | None:
+    """The pad value that leaves a reduction as it is, if there is one."""
+    if reduce == "sum":
+        return bytes(dtype.itemsize)
+    if reduce not in ("min", "max") or (
+        dtype.itemsize == 1 and dtypes.is_float(dtype)
+    ):  # float8 may lack infinity
+        return None
+    ends = (-math.inf, math.inf) if dtypes.is_float(dtype) else dtypes.integer_range(dtype)
+    return np.array(ends[reduce == "min"], dtype).tobytes()
+
+
+class ReduceWindows(OfWindows):
+    name, Spec, arrays = "reduce_windows", ReduceSpec, ("image",)
+
+    def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
+        (image,), spec = self.inputs, self.spec
+        dtypes.check_summable("image", image.dtype)
+        shape = self.lay_out(image.shape)
+        if spec.footprint and spec.footprint[0] != self.kernel:
+            raise ValueError(f"footprint must have the window's shape {self.kernel}; got {spec.footprint[0]}")
+        self.footprint = Footprint(self.kernel, spec.footprint and spec.footprint[1])
+        self.pad = pad_bytes(spec.pad_value or 0, image.dtype)
+        dtype = _default_dtype(spec.reduce, image.dtype) if dtype is None else dtype
+        dtypes.check_summable("the result (dtype or out)", dtype)
+        if dtypes.is_complex(image.dtype) and spec.reduce in REDUCTIONS[4:]:
+            raise TypeError(
+                f"reduce={spec.reduce!r} needs a real image, since complex numbers have no order; got {image.dtype}"
+            )
+        if dtypes.is_complex(image.dtype) and spec.reduce in ("sum", "mean") and not dtypes.is_complex(dtype):
+            raise TypeError(f"dtype, or out's, must be complex for a {image.dtype} image; got {dtype}")
+        return shape, dtype
+
+    def constant(self, given: np.ndarray | None) -> np.ndarray | None:
+        return self.footprint.table
+
+    @property
+    def frames(self) -> Sequence[Frame]:
+        return [*map(Frame._make, self.spec.frames or [(-dim.before, dim.size) for dim in self.dims])]
+
+    def _interior(self) -> list[range]:
+        """Along each axis, the windows that have no tap in padding that does not count."""
+        return [
+            range(
+                *indexmath.steps_within(
+                    first, dim.stride, 0, size - dim.dilation * (dim.kernel - 1), dim.windows
+                )
+            )
+            if border == CONSTANT and self.spec.pad_value is None
+            else range(dim.windows)
+            for dim, border, (first, size) in zip(self.dims, self.borders, self.frames, strict=True)
+        ]
+
+    def _neutral_pad(self) -> bytes | None:
+        """One that can stand for padding that does not count, if every window has enough other taps."""
+        spec, fewest = self.spec, 1
+        for dim in self.dims:
+            starts = -dim.before, (dim.windows - 1) * dim.stride - dim.before
+            fewest *= min(
+                len(range(*indexmath.steps_within(at, dim.dilation, 0, dim.size, dim.kernel)))
+                for at in starts
+            )
+            fewest *= dim.dilation <= dim.size
+        simple = not (spec.frames or spec.skipna or self.footprint.packed or spec.output != VALUE)
+        enough = fewest >= max(spec.min_count, 1) and spec.pad_value is None
+        return _neutral(spec.reduce, self.inputs[0].dtype) if simple and enough else None
+
+    def plan(self, placed: Sequence[Placed], part: int = 0) -> WindowsPlan:
+        spec, image, neutral = self.spec, self.inputs[0].dtype, self._neutral_pad()
+        slides = tuple(
+            Slide(dim.stride, dim.dilation, border, neutral is None and len(inside) < dim.windows)
+            for dim, border, inside in zip(self.dims, self.borders, self._interior(), strict=True)
+        )
+        longest = max(
+            abs(first) + size + indexmath.reach(dim.windows, *dim[1:4])
+            for dim, (first, size) in zip(self.dims, self.frames, strict=True)
+        )
+        statistic = Statistic(
+            spec.reduce, dtypes.real_part(image), dtypes.real_part(self.dtype), self.footprint, slides,
+            spec.skipna and not dtypes.is_integer(image), spec.min_count, spec.q, spec.ddof, spec.output,
+            longest < 2**30, 1 + dtypes.is_complex(image), part,
+        )  # fmt: skip
+        return self.planned(
+            placed, [neutral or self.pad], statistic, [n for frame in self.frames for n in frame], part
+        )
+
+    def _pieces(self, plan: WindowsPlan) -> list[WindowsPlan]:
+        """The interior of a large image needs no count of its taps, so it goes apart from the borders."""
+        interior, statistic = self._interior(), plan.function
+        inside = plan.windows * math.prod(map(len, interior)) // math.prod(dim.windows for dim in self.dims)
+        if not statistic.masked or statistic.skipna or inside < max(_LEAST_INTERIOR, plan.windows // 2):
+            return [plan]
+        unmasked = statistic._replace(
+            slides=tuple(slide._replace(masked=False) for slide in statistic.slides)
+        )
+        pieces, box = [], [range(dim.windows) for dim in self.dims]
+        for at in (axis.spatial for axis in plan.axes if axis.spatial != PLAIN):
+            for box[at] in filter(None, (range(interior[at].start), range(interior[at].stop, box[at].stop))):
+                pieces.append(_part(plan, box))
+            box[at] = interior[at]
+        return [_part(plan._replace(function=unmasked), box), *pieces]
+
+    def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
+        plans = [self.plan(placed, part) for part in range(1 + dtypes.is_complex(self.dtype))]
+        programs, chain = (
+            [compile(ReduceWindows, piece) for plan in plans for piece in self._pieces(plan)],
+            Chain(),
+        )
+        for program in programs:
+            chain.add(program, (IMAGE, 0), (WEIGHT, 0), (RESULT, 0))
+        return programs[0] if len(programs) == 1 else chain.program()
+
+    @staticmethod
+    def algorithm(plan: WindowsPlan) -> Any:
+        from numcol.ops.windows import algorithm
+
+        return algorithm.windows(plan)
+
+    def halo(self) -> Halo:
+        spec = self.spec._replace(frames=tuple(self.frames))
+        return self.halo_with(spec, np.frombuffer(self.pad, self.inputs[0].dtype)[0], positioned=True)
+
+    @staticmethod
+    def block_spec(spec: Any, shape: Shape, regions: Mapping[Any, Region]) -> Any:
+        frames = zip(spec.frames, regions.values(), strict=True)
+        return spec._replace(
+            frames=tuple(Frame(region.runs[0].start, frame.size) for frame, region in frames)
+        )
+
+
+def _part(plan: WindowsPlan, box: Sequence[range]) -> WindowsPlan:
+    """For some windows along each of the window's axes."""
+    axes, numbers, start = list(plan.axes), list(plan.numbers), plan.result.start
+    for at, axis in enumerate(axes):
+        if axis.spatial != PLAIN:
+            windows = box[axis.spatial]
+            axes[at] = axis._replace(before=axis.before - windows.start * axis.stride, windows=len(windows))
+            numbers[2 * axis.spatial] += windows.start * axis.stride
+            start += windows.start * plan.result.steps[at]
+    return plan._replace(axes=tuple(axes), numbers=tuple(numbers), result=plan.result._replace(start=start))

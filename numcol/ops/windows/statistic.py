@@ -1,0 +1,291 @@
+"""The window function of `reduce_windows`."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numcol.core import dtypes
+from numcol.core.dtypes import FLOAT32, FLOAT64, INT64
+from numcol.core.indexmath import CONSTANT
+from numcol.jit.graph import folds, selection
+from numcol.jit.graph.folds import Index, State
+from numcol.jit.graph.nodes import BOOL, INT32, UINT8, Node, number_dtype
+from numcol.ops.windows import monoids, padding
+from numcol.ops.windows.footprint import Footprint
+from numcol.ops.windows.plan import Window
+
+VALUE, INDEX, TAP = (
+    "value",
+    "index",
+    "tap",
+)  # of a minimum or maximum: it, its pixel, or its number in the window
+_MOST_FULLY_SORTED = 49  # taps, where the rank differs between windows
+
+
+class Frame(NamedTuple):
+    """Where a plan's windows lie in the whole image, along one axis. These are the plan's numbers."""
+
+    first: int  # the position of the first window's first tap
+    size: int
+
+
+class Slide(NamedTuple):
+    stride: int
+    dilation: int
+    border: int
+    masked: bool  # whether some taps lie in padding that does not count
+
+
+class Statistic(NamedTuple):
+    name: str
+    source: np.dtype  # of a complex image, that of each part, and the same for the result
+    result: np.dtype
+    footprint: Footprint
+    slides: tuple[Slide, ...]
+    skipna: bool
+    min_count: int
+    q: float
+    ddof: float
+    output: str
+    short: bool  # whether positions fit 32 bits
+    parts: int = 1  # of each tap: the plan has a source for each
+    part: int = 0  # of the result
+
+    can_fault = False  # type: ignore[misc]
+
+    @property
+    def taps(self) -> int:
+        return self.footprint.taps
+
+    @property
+    def constant_bytes(self) -> int:
+        return 0 if self.footprint.table is None else self.footprint.table.nbytes
+
+    @property
+    def number(self) -> np.dtype:
+        return UINT8 if self.source == BOOL else number_dtype(self.source)
+
+    @property
+    def masked(self) -> bool:
+        return any(slide.masked for slide in self.slides)
+
+    @property
+    def counted(self) -> bool:
+        """Whether windows differ in how many of their taps count."""
+        return self.skipna or self.masked
+
+    @property
+    def is_rank(self) -> bool:
+        return self.name in ("median", "quantile")
+
+    def monoid(self, least_itemsize: int, longest_chain: int) -> monoids.Monoid:
+        """`longest_chain` is the most terms that are added one after the other."""
+        wide = (
+            FLOAT64 in (self.source, self.result)
+            or longest_chain > dtypes.LONGEST_FLOAT32_SUM
+            or self.taps > 2**24
+        )
+        floats = FLOAT64 if wide or not dtypes.is_float(self.source) else FLOAT32
+        if self.name in ("min", "max"):
+            return monoids.Extreme(self, least_itemsize)
+        if self.name in ("sum", "mean"):
+            return monoids.Sum(self, floats, least_itemsize)
+        if (
+            dtypes.is_integer(self.source)
+            and self.source.itemsize <= 2
+            and self.taps <= monoids.PowerSums.MOST_TAPS
+        ):
+            return monoids.PowerSums(self)
+        return monoids.Moments(self, floats)
+
+    def build(self, windows: Sequence[Window]) -> list[tuple[Node, Node | None]]:
+        if self.part and (
+            self.parts == 1 or self.name not in ("sum", "mean")
+        ):  # the imaginary part of a real
+            return [(window.graph.constant(0, self.result).encoded(self.result), None) for window in windows]
+        if self.is_rank and not self.counted and 0 < self.taps <= folds.MOST_UNROLLED:
+            return [(bits, None) for bits in self._by_network(windows)]
+        way = self._winner if self.output != VALUE else self._by_counting if self.is_rank else self._by_monoid
+        return [(way(window), None) for window in windows]
+
+    def counts(self, parts: Sequence[Node], inside: Node) -> Node:
+        return functools.reduce(operator.and_, [~part.is_nan() for part in parts if self.skipna], inside)
+
+    def finished(self, bits: Node, count: Node) -> Node:
+        """Replaces the result of a window with too few taps that count."""
+        least = max(self.min_count, self.name != "sum")
+        if not self.counted and self.taps >= least:
+            return bits
+        missing = bits.graph.constant(math.nan if dtypes.is_float(self.result) else 0, FLOAT32).encoded(
+            self.result
+        )
+        return (count >= min(least, 2**31 - 1)).where(bits, missing if self.output == VALUE else -1)
+
+    def _position(self, window: Window, axis: int, tap: Node) -> tuple[Node, Node]:
+        """Of a tap in the whole image, and that image's size."""
+        kind, slide = INT32 if self.short else INT64, self.slides[axis]
+        first, size = (window.number(2 * axis + field, kind) for field in range(2))
+        return window.position(axis, kind) * slide.stride + first + tap.astype(kind) * slide.dilation, size
+
+    def _is_inside(self, window: Window, axis: int, tap: Node) -> Node:
+        return (
+            Node.is_below(*self._position(window, axis, tap))
+            if self.slides[axis].masked
+            else window.graph.constant(True, BOOL)
+        )
+
+    def _tap(self, window: Window, index: Index) -> tuple[list[Node], Node]:
+        """Its parts, and whether it counts."""
+        parts = [window.tap(part, index).astype(self.number) for part in range(self.parts)]
+        inside = functools.reduce(
+            operator.and_, [self._is_inside(window, *each) for each in enumerate(index)]
+        )
+        return parts, self.counts(parts, inside)
+
+    def _count(self, window: Window) -> Node:
+        graph, footprint = window.graph, self.footprint
+
+        def total(reduce: Callable[..., State], counts: Callable[[Index], Node]) -> Node:
+            return reduce(
+                lambda index: [counts(index).astype(INT32)],
+                lambda a, b: [a[0] + b[0]],
+                [graph.constant(0, INT32)],
+            )[0]
+
+        if not self.counted:
+            return graph.constant(self.taps, INT32)
+        if self.skipna or footprint.packed:
+            return total(
+                functools.partial(footprint.reduced, window), lambda index: self._tap(window, index)[1]
+            )
+        along = [
+            total(
+                functools.partial(folds.reduced, graph, [length]),
+                lambda index, axis=axis: self._is_inside(window, axis, *index),
+            )  # type: ignore[misc]
+            for axis, length in enumerate(footprint.shape)
+        ]
+        return functools.reduce(operator.mul, along)
+
+    def _by_monoid(self, window: Window) -> Node:
+        monoid = self.monoid(window.least_itemsize, max(self.footprint.shape))
+        count, *fields = self.footprint.reduced(
+            window,
+            lambda index: monoid.lift(*self._tap(window, index)),
+            monoid.combine,
+            monoid.identity(window.graph),
+        )
+        count = count if self.skipna else self._count(window)
+        return self.finished(monoid.bits([count, *fields], self.result), count)
+
+    def _winner(self, window: Window) -> Node:
+        graph, shape = window.graph, self.footprint.shape
+
+        def step(state: State, index: Index) -> State:
+            ((value,), counts), (best, tap, found) = self._tap(window, index), state
+            wins = counts & (~found | selection.beats(value, best, self.name == "min"))
+            return (
+                wins.where(value, best),
+                wins.where(folds.flat_index(graph, shape, index), tap),
+                found | counts,
+            )
+
+        start = [graph.constant(0, dtype) for dtype in (self.number, INT32, BOOL)]
+        _, tap, _ = self.footprint.scanned(window, start, step)
+        flat, inside = graph.constant(0, INT64), graph.constant(True, BOOL)
+        for axis, (slide, at) in enumerate(zip(self.slides, folds.unravelled(shape, tap), strict=True)):
+            position, size = self._position(window, axis, at)
+            inside &= position.is_below(size) | (slide.border != CONSTANT)
+            flat = flat * size.astype(INT64) + padding.source_pixel(position, size, slide.border).astype(
+                INT64
+            )
+        found = tap.astype(self.result) if self.output == TAP else inside.where(flat, -1)
+        return self.finished(found.encoded(self.result), self._count(window))
+
+    def rank(self, count: Node) -> tuple[Node, Node]:
+        """The rank at or below the quantile, and how far beyond it that lies."""
+        place = (count - 1).maximum(0).astype(FLOAT64) * self.q
+        return place.astype(INT32), place - place.astype(INT32).astype(FLOAT64)
+
+    def between(self, low: Node, high: Node, count: Node, has_nan: Node) -> Node:
+        """The result's bits, from the values of that rank and of the next."""
+        fraction = self.rank(count)[1]
+        if low.is_float:
+            low, high = (
+                each.astype(FLOAT64 if self.result == FLOAT64 else each.dtype) for each in (low, high)
+            )
+            value = has_nan.where(
+                math.nan, selection.interpolated(low, high, fraction, self.name == "median")
+            )
+            return self.finished(value.encoded(self.result), count)
+        inexact = selection.interpolated(low, high, fraction, self.name == "median").encoded(self.result)
+        return self.finished(
+            (fraction.equals(0) | low.equals(high)).where(low.encoded(self.result), inexact), count
+        )
+
+    def _fold(self, window: Window, start: State, step: Callable[..., State]) -> Any:
+        def with_tap(state: State, index: Index) -> State:
+            (value,), counts = self._tap(window, index)
+            return step(state, value, counts)
+
+        return self.footprint.scanned(window, start, with_tap)
+
+    def _has_nan(self, window: Window) -> Node:
+        false = window.graph.constant(False, BOOL)
+
+        def element(index: Index) -> State:
+            (value,), counts = self._tap(window, index)
+            return [value.is_nan() & counts]
+
+        return (
+            false
+            if self.skipna
+            else self.footprint.reduced(window, element, lambda a, b: [a[0] | b[0]], [false])[0]
+        )
+
+    def _keys(self, window: Window) -> list[Node]:
+        """Those of taps that do not count sort last."""
+        kind = selection.key_dtype(self.number)
+        last, kind = dtypes.integer_range(kind)[1], kind if kind.itemsize >= window.least_itemsize else INT32
+        return self._fold(
+            window,
+            [],
+            lambda keys, value, counts: [*keys, counts.where(selection.to_key(value).astype(kind), last)],
+        )
+
+    def _by_network(self, windows: Sequence[Window]) -> list[Node]:
+        count, keys = self._count(windows[0]), [self._keys(window) for window in windows]
+        rank = int(self.rank(count)[0].known)
+        if len(set(keys[0])) < self.taps:  # an image without pixels
+            found = [selection.in_order(each)[rank : rank + 2] for each in keys]
+        else:
+            found = selection.ranked(keys, range(rank, rank + 1 + bool(self.rank(count)[1].known)))
+        return [
+            self.between(
+                selection.from_key(each[0], self.number),
+                selection.from_key(each[-1], self.number),
+                count,
+                self._has_nan(window),
+            )
+            for window, each in zip(windows, found, strict=True)
+        ]
+
+    def _by_counting(self, window: Window) -> Node:
+        count = self._count(window)
+        rank = self.rank(count)[0]
+        if not 0 < self.taps <= _MOST_FULLY_SORTED:
+            low, high = selection.bisected(
+                window.graph, functools.partial(self._fold, window), self.number, rank
+            )
+            return self.between(low, high, count, self._has_nan(window))
+        keys = selection.in_order(self._keys(window))
+        low = high = keys[0]
+        for place, key in enumerate(keys[1:], 1):
+            low, high = (rank >= place).where(key, low), (rank >= place - 1).where(key, high)
+        return self.between(
+            *(selection.from_key(key, self.number) for key in (low, high)), count, self._has_nan(window)
+        )  # type: ignore[call-arg]
