@@ -167,7 +167,7 @@ def reduce_windows(
     return routing.call(ReduceWindows, spec, (image,), dtype, out, backend), indices
 
 
-@routing.public()
+@routing.public(array_at=1)
 def map_windows(
     func: Callable[..., Any],
     image: Any,

@@ -83,8 +83,11 @@ def is_direct(first: Any, others: Sequence[Any]) -> bool:
     return bool(modules["numcol.interop.torch.route"].is_direct(first, others))
 
 
-def public(autocast: tuple[str, ...] = ()) -> Callable[[Function], Function]:
-    """Lets PyTorch treat a function as one of its own. `autocast` names the arguments that it casts."""
+def public(autocast: tuple[str, ...] = (), array_at: int = 0) -> Callable[[Function], Function]:
+    """Lets PyTorch treat a function as one of its own. `autocast` names the arguments that it casts.
+
+    `array_at` is the place of its first array. After another argument, that may be a tuple of arrays.
+    """
 
     def decorate(body: Any) -> Any:
         names, autocasts = body.__code__.co_varnames[: body.__code__.co_argcount], bool(autocast)
@@ -94,11 +97,14 @@ def public(autocast: tuple[str, ...] = ()) -> Callable[[Function], Function]:
                 from numcol.interop.torch import compiled
 
                 return compiled.call(function, names, arguments, options)
-            check = _interceptors[type(arguments[0] if arguments else options.get(names[0]))]
-            if check is not None and check((*arguments, *options.values()), autocasts):
+            first = arguments[array_at] if len(arguments) > array_at else options.get(names[array_at])
+            if array_at and type(first) is tuple and first:
+                first = first[0]
+            check = _interceptors[type(first)]
+            if check is not None and check((first, *arguments, *options.values()), autocasts):
                 from numcol.interop.torch import interception
 
-                return interception.call(function, names, autocast, arguments, options)
+                return interception.call(function, names, autocast, first, arguments, options)
             return body(*arguments, **options)
 
         # `torch.compile` keeps its graphs by code object, and only so many for each.

@@ -17,9 +17,12 @@ from numcol.internals.torch import (
 )
 from numcol.interop import handles
 from numcol.interop.torch import observers, opaque
+from numcol.ops.operation import UserFunction
+from numcol.ops.windows.map import FunctionOfWindows
 from numcol.runtime.arrays.torch import as_tensor
 
 _OUT = type(None), torch.Tensor, torch.fx.Proxy  # PyTorch has no say in a call that writes any other
+_FUNCTIONS = {"epilogue": UserFunction, "func": FunctionOfWindows}
 
 
 def _overrides_functions(value: Any) -> bool:
@@ -49,40 +52,44 @@ def _autocast(first: Any, cast: Sequence[str], named: dict[str, Any]) -> dict[st
     return named | {"autocast": dtypes.as_dtype(dtype).name} if is_castable else named
 
 
-def _for_fx(options: dict[str, Any], tracer: Any) -> dict[str, Any]:
-    """Its graphs hold no function, and no dtype but PyTorch's."""
-    options = dict(options)
-    if "handle" in options:
-        handles.keep(options["handle"])
-    if callable(options.get("epilogue")) and not isinstance(options["epilogue"], torch.fx.Proxy):
-        function = opaque.frozen(options["epilogue"])
+def _for_fx(name: str, value: Any, tracer: Any) -> Any:
+    """An argument for its graphs, which hold no function, no NumPy array, and no dtype but PyTorch's."""
+    if name == "handle":
+        handles.keep(value)
+    if name in _FUNCTIONS and callable(value) and not isinstance(value, torch.fx.Proxy):
+        function = opaque.frozen(_FUNCTIONS[name].of(value))
         handle = handles.keep(handles.issue(function))
-        options["epilogue"] = tracer.create_proxy("call_function", handles.find, (handle,), {})
-    if isinstance(options.get("dtype"), type | np.dtype):
-        options["dtype"] = dtypes.as_dtype(options["dtype"]).name
-    return options
+        return tracer.create_proxy("call_function", handles.find, (handle,), {})
+    if name == "dtype" and type(value) is tuple:
+        return tuple(_for_fx(name, each, tracer) for each in value)
+    if name == "dtype" and isinstance(value, type | np.dtype):
+        return dtypes.as_dtype(value).name
+    return value.tolist() if name == "footprint" and isinstance(value, np.ndarray) else value
 
 
 def call(
     function: Any,
     names: Sequence[str],
     cast: Sequence[str],
+    first: Any,
     arguments: tuple[Any, ...],
     options: dict[str, Any],
 ) -> Any:
     """`names` are those of the function's positional parameters, and `cast` those that autocast casts."""
     named, body = dict(zip(names, arguments, strict=False)) | options, function.__wrapped__
-    given, first = list(named.values()), named[names[0]]
+    given = [first, *named.values()]
     if len(named) != len(arguments) + len(options) or not isinstance(named.get("out"), _OUT):
         return body(*arguments, **options)
     if isinstance(first, torch.Tensor):
-        observers.check_dense(names[0], first)
+        observers.check_dense("image" if names[0] in _FUNCTIONS else names[0], first)
     if torch.overrides.has_torch_function(given) and (
         (any(map(_overrides_functions, given)) and is_torch_function_enabled())
         or not observers.is_dispatched(first)
     ):
         if proxies := [value for value in given if isinstance(value, torch.fx.Proxy)]:
-            options = _for_fx(options, proxies[0].tracer)
+            named = {name: _for_fx(name, value, proxies[0].tracer) for name, value in named.items()}
+            arguments = tuple(named[name] for name in names[: len(arguments)])
+            options = {name: named[name] for name in options}
         return torch.overrides.handle_torch_function(function, given, *arguments, **options)
     if not (cast and is_autocasting()):
         return body(*arguments, **options)

@@ -88,8 +88,8 @@ class _Frozen:
         return self.kind.of(self.function)
 
 
-def _frozen(given: UserFunction) -> _Frozen:
-    return _Frozen(type(given), snapshot.Frozen(given.whole(given.function), given.function))
+def frozen(given: UserFunction) -> snapshot.Frozen:
+    return snapshot.Frozen(given.whole(given.function), given.function)
 
 
 def call(
@@ -112,7 +112,7 @@ def call(
         if isinstance(value, np.generic):
             return value.item()
         is_function = isinstance(value, UserFunction)
-        named.append(_frozen(value) if is_function else value)
+        named.append(_Frozen(type(value), frozen(value)) if is_function else value)
         handle = handles.issue(named[-1])
         return {
             "kind": "function" if is_function else "weights",
