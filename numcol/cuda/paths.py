@@ -59,6 +59,8 @@ def _scheduled(
 def program(
     name: str, plan: Any, algorithm: Algorithm, limits: Limits, bind: Callable[[Launch], Bound]
 ) -> Program:
+    if name == "map_windows" and (reason := getattr(plan.function, "reason", None)):  # it is `Untraced`
+        raise TypeError(f"func needs the CPU, because it {reason}")
     found = choose(name, *plan, limits) if name in ("im2col", "col2im") else choose(name, plan, limits)
     if found is None:
         return in_turn(algorithm(plan), lambda nest: bind(general_launch(nest, limits)))
