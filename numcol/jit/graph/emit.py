@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from llvmlite import ir
@@ -16,6 +17,7 @@ from numcol.jit.primitives import (
     I32,
     I64,
     Value,
+    assembly,
     call,
     hint_loop,
     on_gpu,
@@ -64,7 +66,8 @@ class _Emitter:
                 continue
             loop, variable = node.detail
             if variable not in results:
-                results |= self.loop(loop)
+                with self.builder.if_then(self.values[loop.guard[0]]) if loop.guard else nullcontext():
+                    results |= self.loop(loop)
             self.values[node] = results[variable]
 
     def loop(self, loop: Loop) -> dict[Node, Value]:
@@ -102,6 +105,10 @@ class _Emitter:
             return builder.select(self.values[node.args[0]], *given[1:])
         if op == "part":
             return builder.extract_element(given[0], I32(node.detail))
+        if op == "ptx":
+            registers, letter = range(len(given) + 1), "f" if node.is_float else "r"
+            text = f"{node.detail.name} {', '.join(f'${at}' for at in registers)};"
+            return assembly(builder, text, "=" + ",".join(letter * len(registers)), kind, *given, pure=True)
         if op == "call":
             return self.function(node, given)
         if op in ("cast", "view", "decode", "encode"):

@@ -14,7 +14,7 @@ def _needs(node: Node) -> Sequence[Node]:
         return node.detail.starts[node], node.detail.following[node]
     if node.op == "result":
         loop, variable = node.detail
-        return variable, loop.again, *loop.stores
+        return variable, loop.again, *loop.stores, *loop.guard
     return node.args
 
 
@@ -87,6 +87,7 @@ class Expression:
             elif node.op == "result":
                 old, variable = node.detail
                 if old not in results:
+                    loops[old].guard = tuple(map(new.__getitem__, old.guard))
                     following = {new[each]: new[old.following[each]] for each in self.variables[old]}
                     results[old] = loops[old].close(
                         following, new[old.again], [*map(new.__getitem__, old.stores)]

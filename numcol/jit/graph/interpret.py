@@ -43,6 +43,8 @@ def _value(node: Node, given: list[Any], arguments: Sequence[Any], shared: Any) 
         )
     if op == "part":
         return given[0][detail]
+    if op == "ptx":
+        return dtype.type(detail.twin(*given))
     if op == "call":
         return dtype.type(_function(detail)(*given))
     if op == "decode":
@@ -64,12 +66,12 @@ def interpret(expression: Expression, arguments: Sequence[Any], shared: Space | 
             loop, variable = node.detail
             if loop not in done:
                 done.add(loop)
-                following, again = loop.starts, True
+                following, again = loop.starts, all(values[each] for each in loop.guard)
                 while again:
                     values.update({each: values[following[each]] for each in expression.variables[loop]})
                     run(loop)
                     following, again = loop.following, values[loop.again]
-            values[node] = values[loop.following[variable]]
+            values[node] = values.get(loop.following[variable])
 
     with np.errstate(all="ignore"):
         run(None)

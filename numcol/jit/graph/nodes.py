@@ -6,6 +6,7 @@ loop that it does not depend on. There are no branches: `where` computes both si
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,6 +36,14 @@ def bits_dtype(dtype: np.dtype) -> np.dtype:
 def number_dtype(element: np.dtype) -> np.dtype:
     """Of the node that an array's element decodes to."""
     return FLOAT32 if dtypes.is_small_float(element) else element
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Of PTX, on 32-bit registers. `twin` does the same to NumPy's scalars."""
+
+    name: str
+    twin: Callable[..., Any] = field(repr=False, compare=False)
 
 
 def _binary(op: str, swapped: bool = False, compares: bool = False) -> Callable[["Node", Any], "Node"]:
@@ -124,6 +133,9 @@ class Node:
         """The function of that name in C's math.h."""
         return self.graph.node("call", self.dtype, self, *map(self.like, others), detail=name)
 
+    def ptx(self, instruction: Instruction, *others: Operand) -> "Node":
+        return self.graph.node("ptx", self.dtype, self, *map(self.like, others), detail=instruction)
+
     def across_lanes(self) -> "Node":
         """The largest value in a vector's lanes."""
         return self.graph.node("across", self.dtype, self)
@@ -143,10 +155,13 @@ class Node:
 
 
 class Loop:
-    """Runs at least once. `carry` its variables, build the body from them, and `close` it."""
+    """Runs at least once. `carry` its variables, build the body from them, and `close` it.
 
-    def __init__(self, graph: "Graph") -> None:
-        self.graph, self.serial = graph, graph.next_serial()
+    One that only stores may have a `guard`, without which it does not run at all.
+    """
+
+    def __init__(self, graph: "Graph", *guard: Node) -> None:
+        self.graph, self.serial, self.guard = graph, graph.next_serial(), guard
         self.starts: dict[Node, Node] = {}
 
     def carry(self, start: Node) -> Node:
@@ -160,7 +175,7 @@ class Loop:
         """`following` has each variable's next value, and the answer its last. All lanes leave together."""
         self.following, self.again, self.stores = following, again.across_lanes(), stores
         inner = [self.again, *stores, *following.values(), *map(self.starts.__getitem__, following)]
-        outer = frozenset().union(*[node.loops for node in inner]) - {self}
+        outer = frozenset().union(*[node.loops for node in (*inner, *self.guard)]) - {self}
         results = {each: Node(self.graph, "result", each.dtype, (), (self, each)) for each in following}
         for result in results.values():
             result.loops = outer
@@ -251,6 +266,13 @@ class Graph:
         loop = Loop(self)
         body = stores(index := loop.carry(count.like(0)))
         return loop.close({index: index + 1}, index + 1 < count, body)[index]
+
+    def each_in_range(self, start: Node, stop: Node, step: int, stores: Callable[[Node], Sequence[Node]]) -> Node:
+        """For a range that may be empty; a step of 0 takes only its start. Each store must use the index."""
+        loop = Loop(self, start < stop)
+        body = stores(index := loop.carry(start))
+        again = index + step < stop if step else self.constant(False, BOOL)
+        return loop.close({index: index + step}, again, body)[index]
 
 
 def computed(op: str, dtype: np.dtype, values: Sequence[Any]) -> Any:
