@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from numcol.columns import col2im, im2col
 from numcol.convolution import Conv, conv, conv_grad_image, conv_grad_weight, conv_transpose
 from numcol.core.errors import BackendError
-from numcol.filters import map_windows, reduce_windows
+from numcol.filters import map_windows, reduce_windows, reduce_windows_grad
 from numcol.patches import map_patches
 from numcol.runtime.selector import available_backends, use_backend
 from numcol.window import Window, euclid_gcd, output_size
@@ -51,5 +51,6 @@ __all__ = [
     "map_windows",
     "output_size",
     "reduce_windows",
+    "reduce_windows_grad",
     "use_backend",
 ]

@@ -13,7 +13,9 @@ from numcol.core.window import Padding, Sizes, integer
 from numcol.interop import routing
 from numcol.ops.conv.spec import as_operands
 from numcol.ops.windows.base import Sliding
+from numcol.ops.windows.derivatives import DIFFERENTIABLE
 from numcol.ops.windows.footprint import Footprint
+from numcol.ops.windows.gradient import ReduceWindowsGrad
 from numcol.ops.windows.map import FunctionOfWindows, MapSpec, MapWindows
 from numcol.ops.windows.reduce import REDUCTIONS, ReduceSpec, ReduceWindows
 from numcol.ops.windows.statistic import INDEX
@@ -69,7 +71,7 @@ def _reduce_spec(
     return ReduceSpec(
         sliding, reduce, None if pad_value is None else as_number("pad_value", pad_value),
         None if footprint is None else _footprint(footprint), bool(skipna), integer("min_count", min_count, 0),
-        0.5 if q is None else _real("q", q, 1), ddof,
+        (), False, 0.5 if q is None else _real("q", q, 1), ddof,
     )  # fmt: skip
 
 
@@ -165,6 +167,65 @@ def reduce_windows(
     source = image.detach() if arrays.is_tensor(image) else image
     indices = routing.call(ReduceWindows, spec._replace(output=INDEX), (source,), np.int64, None, backend)
     return routing.call(ReduceWindows, spec, (image,), dtype, out, backend), indices
+
+
+@routing.public()
+def reduce_windows_grad(
+    grad: Any,
+    image: Any,
+    kernel_size: Sizes | Window,
+    reduce: str,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    layout: str | None = None,
+    pad_mode: str | Sequence[str] = "constant",
+    pad_value: Any = None,
+    footprint: Any = None,
+    skipna: bool = False,
+    min_count: int = 1,
+    dtype: Any = None,
+    out: Any = None,
+    backend: str | None = None,
+) -> Any:
+    """The gradient of `reduce_windows` with respect to its image.
+
+    Each window hands its gradient back to the taps that count: to all for a sum, in equal shares for a mean,
+    and to the first of the best for a minimum or maximum. A window with too few taps hands nothing back. It
+    uses no atomics, so the result is the same from run to run.
+
+    Parameters
+    ----------
+    grad : array
+        With respect to the result of `reduce_windows`, and of its shape.
+    image : array
+        What was reduced. A sum or a mean reads its values only under `skipna`.
+    reduce : {"sum", "mean", "min", "max"}
+        What was computed.
+    kernel_size, stride, padding, dilation, layout, pad_mode, pad_value, footprint, skipna, min_count, backend
+        As for `reduce_windows`. A tap in padding that is not constant goes back to the pixel that it shows.
+    dtype : dtype, optional
+        By default that of `out`, else of `grad`. Integers give what `numpy.sum` would, or for a mean float64.
+    out : array, optional
+        Receives the result. It may be strided, and overlap an input.
+
+    Returns
+    -------
+    array
+        Of the image's shape, and of the kind and on the device of `grad`.
+
+    Examples
+    --------
+    >>> reduce_windows_grad([1.0, 2.0, 4.0], [1, 5, 5, 8], 2, "max").tolist()
+    [0.0, 3.0, 0.0, 4.0]
+    >>> reduce_windows_grad([1.0, 2.0, 4.0], [1, 5, 5, 8], 2, "mean").tolist()
+    [0.5, 1.5, 3.0, 2.0]
+    """
+    sliding = _sliding(kernel_size, stride, padding, dilation, layout, pad_mode)
+    check_choice("reduce", reduce, DIFFERENTIABLE)
+    spec = _reduce_spec(sliding, reduce, pad_value, footprint, skipna, min_count, None, 0)
+    return routing.call(ReduceWindowsGrad, spec, (grad, image), dtype, out, backend)
 
 
 @routing.public(array_at=1)

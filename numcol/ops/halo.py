@@ -114,9 +114,10 @@ class Halo(NamedTuple):
 
     source: Axes  # of the first input
     result: Axes
-    windowed: Mapping[Any, FromPixels | FromWindows]
+    windowed: Mapping[Any, Any]  # each a `FromPixels`, a `FromWindows`, or the like
     spec: Any  # for a block, whose arrays have an axis for each label
     extents: Mapping[Any, int] = {}  # of the labels that are merged
     others: Sequence[Sequence[Hashable]] = ()  # a label for each axis of each other input, or none if whole
     alike: Sequence[Any] = ()  # the pad values of the next inputs, which are cut just like the first
+    alike_windowed: Mapping[Any, Any] | None = None  # for those, if it differs from `windowed`
     positioned: bool = False  # whether `block_spec` must get the regions of `FromPixels` too

@@ -56,13 +56,15 @@ class UserFunction:
 
 
 class Namespace(Protocol):
-    """The `xp` of a library that differentiates: `where`, `isfinite`, `isinf`, `real`, `conj` and
-    `broadcast_to` as in the array API, and these."""
+    """The `xp` of a library that differentiates: PyTorch's plain functions, such as `where`, and these."""
 
     def __getattr__(self, name: str) -> Any: ...
 
     def apply(self, kind: type["Operation"], spec: Any, *inputs: Any) -> Any:
         """A call whose derivatives are the operation's `adjoint` and `tangent`, all in one dtype."""
+
+    def opaque(self, kind: type["Operation"], spec: Any, dtype: np.dtype, *inputs: Any) -> Any:
+        """A call that has no derivative."""
 
     def astype(self, array: Any, dtype: np.dtype) -> Any: ...
 
@@ -88,6 +90,7 @@ class Operation:
     optional: ClassVar[tuple[str, ...]] = ()  # of those that follow, and may be a number or None
     on_host: ClassVar[str | None] = None  # of one more that only `constant` reads; else any are operands
     linear: ClassVar[bool] = False  # in each of `arrays`, to which `optional` is added
+    instead: ClassVar[str] = ""  # for a call without a derivative: what does have one
 
     shape: Shape  # of the result
     dtype: np.dtype
@@ -124,7 +127,7 @@ class Operation:
 
     @staticmethod
     def adjoint(xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> Any:
-        """The gradient of each input. That of a linear operation on one array knows only its `shape`."""
+        """The gradient of each input."""
         raise NotImplementedError
 
     def halo(self) -> Halo:
@@ -161,6 +164,12 @@ class Operation:
         """The call, in terms of `xp`."""
         inputs = tuple(each if each is None else xp.astype(each, self.dtype) for each in inputs)
         return xp.apply(type(self), self.spec, *inputs)
+
+    @classmethod
+    def inputs_to_keep(cls, spec: Any) -> int:
+        """How many of the first inputs the derivatives read. Of the others they get only the `shape`."""
+        count = len(cls.arrays)
+        return count * (count > 1) if cls.linear else count + len(cls.optional)
 
     @classmethod
     def tangent(cls, xp: Namespace, spec: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:

@@ -108,7 +108,8 @@ def call(
     inputs: list[blocks.Labelled] = [(_with_halos(array, halo, chunks), source)]
     for index, value in enumerate(others):
         if index < len(halo.alike):
-            inputs.append((_with_halos(as_dask(value), halo, chunks, halo.alike[index]), source))
+            own = halo._replace(windowed=halo.alike_windowed or halo.windowed)
+            inputs.append((_with_halos(as_dask(value), own, chunks, halo.alike[index]), source))
         else:
             inputs.append(_labelled(value, index, halo.others[index] if halo.others else (), chunks))
     boxed = {

@@ -17,7 +17,7 @@ from numcol.interop.torch.observers import check_dense, is_dispatched
 from numcol.interop.torch.registry import Tensor
 from numcol.ops.operation import Operation
 from numcol.runtime import arrays, transfer
-from numcol.runtime.arrays.torch import as_tensor, dtype_of, refuse_tracked
+from numcol.runtime.arrays.torch import as_tensor, dtype_of, refuse_tracked, tracks_gradients
 from numcol.runtime.workspace import Weights
 
 
@@ -73,6 +73,9 @@ def call(
             return operation.differentiable(operators.Namespace(backend), *inputs)
     for index, value in enumerate(inputs):
         if isinstance(value, torch.Tensor):
+            if kind.instead and not operation.has_derivative and tracks_gradients(value):
+                name = kind.input_name(index)
+                raise ValueError(f"{name} requires grad, and the result would not: detach it. {kind.instead}")
             refuse_tracked(value, kind.input_name(index))
     if out is None:
         return opaque.call(operation, spec, inputs, None, backend)

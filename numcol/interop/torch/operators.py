@@ -14,7 +14,7 @@ from numcol.core import dtypes
 from numcol.core.layout import spatial_letters
 from numcol.core.window import Shape, WindowDim
 from numcol.internals.torch import is_tracing
-from numcol.interop.torch import flops, sizes
+from numcol.interop.torch import flops, opaque, sizes
 from numcol.interop.torch.registry import Rules, Tensor, register
 from numcol.interop.torch.schema import Schema
 from numcol.ops import operation as declared
@@ -49,6 +49,9 @@ class Namespace:
     def apply(self, kind: type[Operation], spec: Any, *inputs: Any) -> Tensor:
         rules = _defined.get(kind) or _define(kind)
         return rules.call(*inputs, *rules.spec.flatten(spec), self._backend)
+
+    def opaque(self, kind: type[Operation], spec: Any, dtype: np.dtype, *inputs: Any) -> Tensor:
+        return opaque.call(checked(kind, spec, inputs, dtype), spec, inputs, None, self._backend)
 
     def astype(self, array: Tensor, dtype: np.dtype) -> Tensor:
         return array.to(torch_dtype(dtype))
@@ -100,7 +103,6 @@ class _Derived(Rules):
         tensors = [f"Tensor {name}" for name in kind.arrays] + [f"Tensor? {name}" for name in kind.optional]
         self.schema = f"({', '.join(filter(None, [*tensors, str(self.spec)]))}, str? backend) -> Tensor"
         self.tensors = len(tensors)
-        self._saved = len(tensors) if not kind.linear else len(kind.arrays) * (len(kind.arrays) > 1)
 
     def _checked(self, arguments: Sequence[Any]) -> Operation:
         spec = self.spec.rebuild(iter(arguments[self.tensors :]))
@@ -124,12 +126,13 @@ class _Derived(Rules):
         return first.new_empty(operation.shape, dtype=torch_dtype(operation.dtype))
 
     def saved(self, *arguments: Any) -> Sequence[Tensor]:
-        return arguments[: self._saved]
+        return arguments[: self.kind.inputs_to_keep(self.spec.rebuild(iter(arguments[self.tensors :])))]
 
     def _recalled(self, context: Any) -> tuple[Namespace, Any, list[Any]]:
-        shaped = [shape if shape is None else _Shaped(shape) for shape in context.shapes[self._saved :]]
+        saved = context.saved_tensors
+        shaped = [shape if shape is None else _Shaped(shape) for shape in context.shapes[len(saved) :]]
         spec = self.spec.rebuild(iter(context.constants))
-        return Namespace(context.constants[-1]), spec, [*context.saved_tensors, *shaped]
+        return Namespace(context.constants[-1]), spec, [*saved, *shaped]
 
     def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
         xp, spec, inputs = self._recalled(context)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from numcol.core.arguments import Number, as_number, is_plain, value_of, whole_shape
 from numcol.core.window import Pads, Shape, Steps, integer, integers
+from numcol.ops.windows.base import PackedFootprint, PadModes
 
 
 def _same(*arguments: Any) -> Any:
@@ -21,10 +22,26 @@ def _pairs(name: str, values: Any) -> Pads:
     return tuple(zip(values[::2], values[1::2], strict=True))
 
 
+def _footprint(name: str, text: str) -> PackedFootprint:
+    shape, _, bits = text.partition(":")
+    return tuple(map(int, shape.split("x"))), bits or None
+
+
+def _footprint_text(footprint: Any) -> str:
+    return f"{'x'.join(map(str, footprint[0]))}:{footprint[1] or ''}"
+
+
 class _Type(NamedTuple):
     name: str  # in PyTorch's schema
     read: Callable[[str, Any], Any] = _same  # from the operator's argument of that name
     write: Callable[[Any], Any] = _same
+
+    def or_none(self) -> "_Type":
+        return _Type(
+            self.name + "?",
+            lambda name, value: None if value is None else self.read(name, value),
+            lambda value: None if value is None else self.write(value),
+        )
 
 
 # By the annotation of a spec's field. Steps and pads must have been spelt out for each axis.
@@ -35,6 +52,13 @@ _TYPES: dict[Any, _Type] = {
     str: _Type("str"),
     str | None: _Type("str?"),
     Number: _Type("Scalar", as_number, value_of),
+    Number | None: _Type("Scalar", as_number, value_of).or_none(),
+    PackedFootprint: _Type("str", _footprint, _footprint_text).or_none(),
+    PadModes: _Type(
+        "str",
+        lambda name, text: tuple(text.split()) if " " in text else text,
+        lambda modes: modes if isinstance(modes, str) else " ".join(modes),
+    ),
     Shape: _Type("SymInt[]", lambda name, value: whole_shape(name, tuple(value))),
     Steps: _Type("int[]", _steps),
     Pads: _Type("int[]", _pairs, lambda pads: tuple(itertools.chain(*pads))),

@@ -26,6 +26,8 @@ from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT
 from numcol.ops.windows.plan import Axis, Strided, WindowsPlan, plain_axis
 
 MOST_TAPS = 2**31 - 1  # kernels count them in 32 bits
+PadModes = str | tuple[str, ...]  # a name, or one for each axis
+PackedFootprint = tuple[Shape, str | None] | None  # its shape, and `Footprint.packed`
 
 
 class Sliding(NamedTuple):
@@ -34,7 +36,7 @@ class Sliding(NamedTuple):
     padding: Pads
     dilation: Steps
     layout: str | None
-    pad_mode: Any  # a name, or one for each axis
+    pad_mode: PadModes
 
 
 def pad_bytes(number: Number, dtype: np.dtype) -> bytes:
@@ -43,6 +45,11 @@ def pad_bytes(number: Number, dtype: np.dtype) -> bytes:
 
 class OfWindows(Operation):
     """Its result has one number for each window of each channel, in the image's layout."""
+
+    instead = (
+        'reduce_windows differentiates "sum", "mean", "min" and "max". For any other function of a window, '
+        "apply PyTorch's own to the columns of im2col"
+    )
 
     def lay_out(self, shape: Shape) -> Shape:
         """Sets `layout`, `dims`, `borders` and `kernel` from the image's shape, and returns the result's."""

@@ -10,11 +10,12 @@ from numcol.core import dtypes, indexmath
 from numcol.core.arguments import Number
 from numcol.core.dtypes import FLOAT64, INT64, UINT64
 from numcol.core.indexmath import CONSTANT
-from numcol.core.window import Shape
+from numcol.core.window import Shape, Steps
 from numcol.ops.halo import Halo, Region
 from numcol.ops.operation import Compiler, Placed
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Chain, Program
-from numcol.ops.windows.base import OfWindows, Sliding, pad_bytes
+from numcol.ops.windows.base import PackedFootprint, Sliding, pad_bytes
+from numcol.ops.windows.derivatives import Differentiated
 from numcol.ops.windows.footprint import Footprint
 from numcol.ops.windows.plan import PLAIN, WindowsPlan
 from numcol.ops.windows.statistic import VALUE, Frame, Slide, Statistic
@@ -27,9 +28,12 @@ class ReduceSpec(NamedTuple):
     sliding: Sliding
     reduce: str
     pad_value: Number | None
-    footprint: tuple[Shape, str | None] | None  # its shape, and `Footprint.packed`
+    footprint: PackedFootprint
     skipna: bool
     min_count: int
+    # These two are for PyTorch's pools.
+    margins: Steps  # for each axis, or none: without a pad_value, this much padding on each side counts as 0
+    last_nan: bool  # of several NaNs the last wins, not the first
     q: float = 0.5
     ddof: float = 0
     output: str = VALUE
@@ -54,7 +58,7 @@ def _neutral(reduce: str, dtype: np.dtype) -> bytes | None:
     return np.array(ends[reduce == "min"], dtype).tobytes()
 
 
-class ReduceWindows(OfWindows):
+class ReduceWindows(Differentiated):
     name, Spec, arrays = "reduce_windows", ReduceSpec, ("image",)
 
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
@@ -80,9 +84,11 @@ class ReduceWindows(OfWindows):
 
     @property
     def frames(self) -> Sequence[Frame]:
-        return [*map(Frame._make, self.spec.frames or [(-dim.before, dim.size) for dim in self.dims])]
+        margins = zip(self.dims, self.spec.margins or [0] * len(self.dims), strict=True)  # type: ignore[arg-type]
+        whole = [(margin - dim.before, dim.size + 2 * margin) for dim, margin in margins]
+        return [*map(Frame._make, self.spec.frames or whole)]
 
-    def _interior(self) -> list[range]:
+    def interior(self) -> list[range]:
         """Along each axis, the windows that have no tap in padding that does not count."""
         return [
             range(
@@ -113,7 +119,7 @@ class ReduceWindows(OfWindows):
         spec, image, neutral = self.spec, self.inputs[0].dtype, self._neutral_pad()
         slides = tuple(
             Slide(dim.stride, dim.dilation, border, neutral is None and len(inside) < dim.windows)
-            for dim, border, inside in zip(self.dims, self.borders, self._interior(), strict=True)
+            for dim, border, inside in zip(self.dims, self.borders, self.interior(), strict=True)
         )
         longest = max(
             abs(first) + size + indexmath.reach(dim.windows, *dim[1:4])
@@ -122,7 +128,7 @@ class ReduceWindows(OfWindows):
         statistic = Statistic(
             spec.reduce, dtypes.real_part(image), dtypes.real_part(self.dtype), self.footprint, slides,
             spec.skipna and not dtypes.is_integer(image), spec.min_count, spec.q, spec.ddof, spec.output,
-            longest < 2**30, 1 + dtypes.is_complex(image), part,
+            longest < 2**30, 1 + dtypes.is_complex(image), part, spec.last_nan,
         )  # fmt: skip
         return self.planned(
             placed, [neutral or self.pad], statistic, [n for frame in self.frames for n in frame], part
@@ -130,7 +136,7 @@ class ReduceWindows(OfWindows):
 
     def _pieces(self, plan: WindowsPlan) -> list[WindowsPlan]:
         """The interior of a large image needs no count of its taps, so it goes apart from the borders."""
-        interior, statistic = self._interior(), plan.function
+        interior, statistic = self.interior(), plan.function
         inside = plan.windows * math.prod(map(len, interior)) // math.prod(dim.windows for dim in self.dims)
         if not statistic.masked or statistic.skipna or inside < max(_LEAST_INTERIOR, plan.windows // 2):
             return [plan]

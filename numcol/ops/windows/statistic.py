@@ -54,6 +54,7 @@ class Statistic(NamedTuple):
     short: bool  # whether positions fit 32 bits
     parts: int = 1  # of each tap: the plan has a source for each
     part: int = 0  # of the result
+    last_nan: bool = False  # of several NaNs the last wins, not the first
 
     can_fault = False  # type: ignore[misc]
 
@@ -187,7 +188,10 @@ class Statistic(NamedTuple):
 
         def step(state: State, index: Index) -> State:
             ((value,), counts), (best, tap, found) = self._tap(window, index), state
-            wins = counts & (~found | selection.beats(value, best, self.name == "min"))
+            beats = selection.beats(value, best, self.name == "min")
+            if self.last_nan:
+                beats = (value < best if self.name == "min" else value > best) | value.is_nan()
+            wins = counts & (~found | beats)
             return (
                 wins.where(value, best),
                 wins.where(folds.flat_index(graph, shape, index), tap),
