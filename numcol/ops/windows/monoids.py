@@ -120,7 +120,7 @@ class PowerSums(_Spread):
     def __init__(self, statistic: Any) -> None:
         super().__init__(statistic)
         self.largest = max(map(abs, dtypes.integer_range(statistic.source))) * statistic.taps
-        self.fields = [INT32 if self.largest**2 // statistic.taps < 2**31 else FLOAT64] * 2
+        self.fields = [INT32 if self.largest**2 // max(statistic.taps, 1) < 2**31 else FLOAT64] * 2
 
     def _fields_of(self, parts: Sequence[Node]) -> State:
         number = parts[0].astype(self.fields[0])

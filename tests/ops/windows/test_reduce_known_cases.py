@@ -30,6 +30,7 @@ _CASES = {
     "too few integers": ([1, 2, 3], "u1", 3, "sum", {"padding": 1, "min_count": 3}, [0, 6, 0], "u8"),
     "an empty sum": ([nan, nan, 1], "f4", 2, "sum", {"skipna": True, "min_count": 0}, [0, 1], "f4"),
     "an empty footprint": ([1, 2], "f4", 2, "median", {"footprint": [False, False]}, [nan], "f4"),
+    "the variance of no integers": ([1, 2], "u1", 2, "var", {"footprint": [0, 0]}, [nan], "f8"),
     "a footprint is not flipped": ([1, 2, 4, 8], "i2", 3, "sum", {"footprint": [1, 1, 0]}, [3, 6], "i8"),
     "an even median rounds to even": ([1, 2, 3, 254, 255], "u1", 2, "median", {}, [2, 2, 128, 254], "u1"),
     "an even median as floats": ([1, 2, 255], "u1", 2, "median", {"dtype": "f4"}, [1.5, 128.5], "f4"),
