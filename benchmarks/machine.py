@@ -20,6 +20,7 @@ _PACKAGES = (
     "torch",
     "onnxruntime",
     "opencv-python-headless",
+    "bottleneck",
     "monai",
     "cupy",
     "cupy-cuda12x",

@@ -21,6 +21,7 @@ _PEER_BUDGET = 0.15  # a peer gets no further call once it has had this long
 _POOL_SPIN = 0.015  # how long OpenMP's workers spin before they sleep
 _GRAPH_LENGTH = 2e-3  # hides the cost of launching the graph
 _MOST_GRAPH_CALLS = 20
+_HEAD_START = 8_000_000  # of the GPU's cycles: about twice _GRAPH_LENGTH
 
 
 @contextlib.contextmanager
@@ -120,6 +121,20 @@ def event_time(call: Call) -> float:
     while len(times) < 7 and sum(times) < _PEER_BUDGET / 3:
         times.append(_between_events(call))
     return statistics.median_low(times)
+
+
+def queued_time(call: Call) -> float:
+    """The median device time of a call that a graph may not capture, such as one of CuPy's filters.
+
+    The device spins while the host queues the calls, so it need not wait between them.
+    """
+    if (once := _between_events(call)) > _PEER_BUDGET / 3:
+        return once
+    calls, times = min(_MOST_GRAPH_CALLS, math.ceil(_GRAPH_LENGTH / max(once, 1e-6))), []
+    while len(times) < 7 and sum(times) < _PEER_BUDGET / 3:
+        torch.cuda._sleep(_HEAD_START)
+        times.append(_between_events(functools.partial(seconds, call, calls)))
+    return statistics.median_low(times) / calls
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""The benchmarks of functions of windows: ``python -m benchmarks.windows``."""
