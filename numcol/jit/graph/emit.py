@@ -1,4 +1,4 @@
-"""Makes LLVM code of an expression. On the CPU, what varies between lanes is a vector and the rest a scalar."""
+"""Makes LLVM code of an expression. On the CPU, what varies between lanes is a vector; the rest is scalar."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from numcol.jit import casts, memory, tables
+from numcol.jit.graph import lanes
 from numcol.jit.graph.expression import Expression
 from numcol.jit.graph.interpret import Space, interpret
 from numcol.jit.graph.nodes import BOOL, Loop, Node
@@ -24,7 +25,6 @@ from numcol.jit.primitives import (
     pack,
     primitive,
     resize,
-    shuffle,
     splat,
     unpack,
 )
@@ -33,7 +33,6 @@ _I1 = ir.IntType(1)
 _ON_FLOATS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _ON_INTEGERS = {"quotient": "udiv", "remainder": "urem", "and": "and_", "or": "or_", "shr": "lshr"}
 _VECTOR_FUNCTIONS = frozenset({"sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign"})
-_MOST_SHUFFLED_STEP = 4  # elements: lanes that lie further apart are loaded one by one
 SharedPointer = Callable[[Any, Value, Any], Value]
 
 
@@ -98,8 +97,8 @@ class _Emitter:
             return tables.emit_word(builder, self.arguments[node.detail[0]], I64(node.detail[1]), kind)
         if op == "lane":
             return kind(list(range(self.lanes)) if node in self.varying else 0)
-        if op in ("load", "store", "across"):
-            return getattr(self, op)(node)
+        if op in ("load", "store", "across", "load lanes", "store lanes", "count lanes"):
+            return getattr(self, op.replace(" ", "_"))(node)
         given = [self.value_for(node, arg) for arg in node.args]
         if op == "select":
             return builder.select(self.values[node.args[0]], *given[1:])
@@ -167,26 +166,32 @@ class _Emitter:
 
     def load(self, node: Node) -> Value:
         builder, (shared, count, step) = self.builder, node.detail
-        address, element, size = self.values[node.args[0]], _scalar_type(node), node.dtype.itemsize
+        address, element = self.values[node.args[0]], _scalar_type(node)
+        kind = ir.VectorType(element, count) if count > 1 else element
+        if shared:
+            return builder.load(self.shared_pointer(builder, address, kind), align=memory.size_of(kind))
+        if node.args[0] in self.varying:
+            return lanes.load_each(builder, unpack(builder, address), element, step)
+        if node in self.varying:
+            return lanes.load_spaced(builder, address, self.type_of(node), step)
+        return memory.emit_load(builder, address, kind)
 
-        def loaded(at: Value, offset: int, kind: Any) -> Value:
-            if shared:
-                return builder.load(self.shared_pointer(builder, at, kind), align=memory.size_of(kind))
-            return memory.emit_load(builder, builder.add(at, I64(offset)), kind)
+    def load_lanes(self, node: Node) -> Value:
+        address, count, _ = (self.values[arg] for arg in node.args)
+        return lanes.load_first(self.builder, address, self.type_of(node), count)
 
-        if node not in self.varying:
-            return loaded(address, 0, ir.VectorType(element, count) if count > 1 else element)
-        if node.args[0] in self.varying or step > _MOST_SHUFFLED_STEP * size:
-            places = unpack(builder, self.value_for(node, node.args[0]))
-            return pack(builder, [loaded(at, lane * step, element) for lane, at in enumerate(places)])
-        if step == size:
-            return loaded(address, 0, self.type_of(node))
-        # Two halves, of which the second ends on the last lane's element: nothing past it may be read.
-        every, half = step // size, self.lanes * step // size // 2
-        second = (self.lanes - 1) * every + 1 - half
-        halves = [loaded(address, start * size, ir.VectorType(element, half)) for start in (0, second)]
-        wanted = range(0, self.lanes * every, every)
-        return shuffle(builder, *halves, [at if at < half else half + at - second for at in wanted])  # type: ignore[call-arg]
+    def store_lanes(self, node: Node) -> None:
+        address, count, step, *values = (self.values[arg] for arg in node.args)
+        (whole, dense), builder = node.detail, self.builder
+        vectors = [
+            each if isinstance(each.type, ir.VectorType) else splat(builder, each, self.lanes)
+            for each in values
+        ]
+        lanes.store(builder, address, vectors, None if whole else count, None if dense else step)
+
+    def count_lanes(self, node: Node) -> Value:
+        flags = self.builder.bitcast(self.values[node.args[0]], ir.IntType(self.lanes))
+        return resize(self.builder, self.builder.ctpop(flags), 64)
 
     def store(self, node: Node) -> None:
         builder, (address, wanted, *values) = self.builder, [self.values[arg] for arg in node.args]
@@ -226,7 +231,7 @@ def _flat_twins(values: Sequence[Any]) -> Iterator[Any]:
 
 @functools.cache
 def as_primitive(expression: Expression, shared: tuple[SharedPointer, Space] | None = None) -> Any:
-    """Does the expression's stores. Its arguments count as flat integers: a view is an address and strides."""
+    """Does the expression's stores. Its arguments count as flat integers, a view as its address and strides."""
     pointer, space = shared or (None, None)
 
     def lower(builder: Any, *arguments: Value) -> None:

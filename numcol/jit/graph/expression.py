@@ -61,13 +61,17 @@ class Expression:
 
     def varying(self) -> set[Node]:
         """The nodes whose value may differ between a vector's lanes. The others are *uniform*."""
-        found = {node for node in self.nodes if node.op == "lane" or (node.op == "load" and node.detail[2])}
+        found = {
+            node
+            for node in self.nodes
+            if node.op in ("lane", "load lanes") or (node.op == "load" and node.detail[2])
+        }
         before = 0
         while before < len(found):
             before = len(found)
             for node in self.nodes:
                 sources = node.detail[1:] if node.op == "result" else _needs(node)
-                if node.op != "across" and not found.isdisjoint(sources):
+                if node.op not in ("across", "count lanes") and not found.isdisjoint(sources):
                     found.add(node)
         return found
 

@@ -1,4 +1,4 @@
-"""Loops over a box of indices, in row-major order. Small boxes, and short rows of large ones, are unrolled."""
+"""Loops over a box of indices, in row-major order. Small boxes and short rows are unrolled."""
 
 import functools
 import math

@@ -1,7 +1,7 @@
 """Builds a dataflow graph with Python's operators.
 
-Nodes are pure, so equal ones are shared (hash-consing), unused ones vanish, and each is computed outside every
-loop that it does not depend on. There are no branches: `where` computes both sides. Integers wrap round.
+Nodes are pure, so equal ones are shared (hash-consing), unused ones vanish, and each is computed outside
+every loop that it does not depend on. There are no branches: `where` computes both sides. Integers wrap.
 """
 
 import operator
@@ -140,6 +140,10 @@ class Node:
         """The largest value in a vector's lanes."""
         return self.graph.node("across", self.dtype, self)
 
+    def count_lanes(self) -> "Node":
+        """In how many of a vector's lanes it is true."""
+        return self.graph.node("count lanes", INT64, self)
+
     def decoded(self, element: np.dtype) -> "Node":
         """The number that these bits stand for in an array of that dtype."""
         if dtypes.is_small_float(element):
@@ -248,7 +252,7 @@ class Graph:
         return [self.node("part", UINT32, whole, detail=at) for at in range(count)] if count > 1 else [whole]
 
     def store(self, address: Node, *values: Node, wanted: Node | None = None, shared: bool = False) -> Node:
-        """Of neighbouring values, or neighbouring lanes. Give it to a loop or an `Expression`, or it vanishes."""
+        """Of neighbouring values. Give it to a loop or an `Expression`, or it vanishes."""
         wanted = self.constant(True, BOOL) if wanted is None else wanted
         return self.node("store", BOOL, address, wanted, *values, detail=shared)
 

@@ -138,7 +138,7 @@ class ReduceWindows(Differentiated):
         """The interior of a large image needs no count of its taps, so it goes apart from the borders."""
         interior, statistic = self.interior(), plan.function
         inside = plan.windows * math.prod(map(len, interior)) // math.prod(dim.windows for dim in self.dims)
-        if not statistic.masked or statistic.skipna or inside < max(_LEAST_INTERIOR, plan.windows // 2):
+        if not statistic.counts_taps or statistic.skipna or inside < max(_LEAST_INTERIOR, plan.windows // 2):
             return [plan]
         unmasked = statistic._replace(
             slides=tuple(slide._replace(masked=False) for slide in statistic.slides)

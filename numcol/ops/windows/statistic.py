@@ -23,14 +23,14 @@ VALUE, INDEX, TAP = (
     "index",
     "tap",
 )  # of a minimum or maximum: it, its pixel, or its number in the window
-_MOST_FULLY_SORTED = 49  # taps, where the rank differs between windows
+MOST_FULLY_SORTED = 49  # taps, where the rank differs between windows
 
 
 class Frame(NamedTuple):
     """Where a plan's windows lie in the whole image, along one axis. These are the plan's numbers."""
 
-    first: int  # the position of the first window's first tap
-    size: int
+    first: Any  # the position of the first window's first tap
+    size: Any
 
 
 class Slide(NamedTuple):
@@ -79,6 +79,29 @@ class Statistic(NamedTuple):
         """Whether windows differ in how many of their taps count."""
         return self.skipna or self.masked
 
+    def masks(self, axis: int) -> bool:
+        """Whether taps must be told from padding along an axis. Its zeros leave plain sums as they are."""
+        adds = self.name in ("sum", "mean") or (self.name in ("var", "std") and self._has_power_sums)
+        return self.slides[axis].masked and not (adds and not self.skipna and not self.footprint.packed)
+
+    @property
+    def counts_taps(self) -> bool:
+        """Whether each tap must be asked if it counts."""
+        return self.skipna or any(map(self.masks, range(len(self.slides))))
+
+    @property
+    def _has_power_sums(self) -> bool:
+        return (
+            dtypes.is_integer(self.source)
+            and self.source.itemsize <= 2
+            and self.taps <= monoids.PowerSums.MOST_TAPS
+        )
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is the imaginary part of a real result."""
+        return bool(self.part) and (self.parts == 1 or self.name not in ("sum", "mean"))
+
     @property
     def is_rank(self) -> bool:
         return self.name in ("median", "quantile")
@@ -95,18 +118,10 @@ class Statistic(NamedTuple):
             return monoids.Extreme(self, least_itemsize)
         if self.name in ("sum", "mean"):
             return monoids.Sum(self, floats, least_itemsize)
-        if (
-            dtypes.is_integer(self.source)
-            and self.source.itemsize <= 2
-            and self.taps <= monoids.PowerSums.MOST_TAPS
-        ):
-            return monoids.PowerSums(self)
-        return monoids.Moments(self, floats)
+        return monoids.PowerSums(self) if self._has_power_sums else monoids.Moments(self, floats)
 
     def build(self, windows: Sequence[Window]) -> list[tuple[Node, Node | None]]:
-        if self.part and (
-            self.parts == 1 or self.name not in ("sum", "mean")
-        ):  # the imaginary part of a real
+        if self.is_blank:
             return [(window.graph.constant(0, self.result).encoded(self.result), None) for window in windows]
         if self.is_rank and not self.counted and 0 < self.taps <= folds.MOST_UNROLLED:
             return [(bits, None) for bits in self._by_network(windows)]
@@ -126,62 +141,66 @@ class Statistic(NamedTuple):
         )
         return (count >= min(least, 2**31 - 1)).where(bits, missing if self.output == VALUE else -1)
 
+    def _frame(self, window: Window, axis: int) -> Frame:
+        kind = INT32 if self.short else INT64
+        return Frame._make(window.number(2 * axis + field, kind) for field in range(2))
+
     def _position(self, window: Window, axis: int, tap: Node) -> tuple[Node, Node]:
         """Of a tap in the whole image, and that image's size."""
-        kind, slide = INT32 if self.short else INT64, self.slides[axis]
-        first, size = (window.number(2 * axis + field, kind) for field in range(2))
-        return window.position(axis, kind) * slide.stride + first + tap.astype(kind) * slide.dilation, size
+        slide, frame = self.slides[axis], self._frame(window, axis)
+        start = window.position(axis, frame.size.dtype) * slide.stride + frame.first
+        return start + tap.astype(start.dtype) * slide.dilation, frame.size
 
-    def _is_inside(self, window: Window, axis: int, tap: Node) -> Node:
-        return (
-            Node.is_below(*self._position(window, axis, tap))
-            if self.slides[axis].masked
-            else window.graph.constant(True, BOOL)
-        )
+    def is_inside(self, window: Window, axis: int, place: Node) -> Node:
+        """Whether a pixel may count, so far from the first tap of the plan's first window along an axis."""
+        first, size = self._frame(window, axis)
+        return (place.astype(first.dtype) + first).is_below(size) | (not self.masks(axis))
 
     def _tap(self, window: Window, index: Index) -> tuple[list[Node], Node]:
         """Its parts, and whether it counts."""
-        parts = [window.tap(part, index).astype(self.number) for part in range(self.parts)]
-        inside = functools.reduce(
-            operator.and_, [self._is_inside(window, *each) for each in enumerate(index)]
+        parts, inside = (
+            [window.tap(part, index).astype(self.number) for part in range(self.parts)],
+            window.graph.constant(True, BOOL),
         )
+        for axis in filter(self.masks, range(len(index))):
+            inside &= Node.is_below(*self._position(window, axis, index[axis]))
         return parts, self.counts(parts, inside)
+
+    def _count_along(self, window: Window, axis: int) -> Node:
+        length, step = self.footprint.shape[axis], self.slides[axis].dilation
+        if not self.slides[axis].masked:
+            return window.graph.constant(length, INT32)
+        start, size = self._position(window, axis, window.graph.constant(0, INT32))
+        first, stop = ((((end - start).maximum(0) + (step - 1)) // step).minimum(length) for end in (0, size))
+        return (stop - first).astype(INT32)
 
     def _count(self, window: Window) -> Node:
         graph, footprint = window.graph, self.footprint
-
-        def total(reduce: Callable[..., State], counts: Callable[[Index], Node]) -> Node:
-            return reduce(
-                lambda index: [counts(index).astype(INT32)],
-                lambda a, b: [a[0] + b[0]],
-                [graph.constant(0, INT32)],
-            )[0]
-
         if not self.counted:
             return graph.constant(self.taps, INT32)
-        if self.skipna or footprint.packed:
-            return total(
-                functools.partial(footprint.reduced, window), lambda index: self._tap(window, index)[1]
+        if not (self.skipna or footprint.packed):
+            return functools.reduce(
+                operator.mul, [self._count_along(window, axis) for axis in range(len(self.slides))]
             )
-        along = [
-            total(
-                functools.partial(folds.reduced, graph, [length]),
-                lambda index, axis=axis: self._is_inside(window, axis, *index),
-            )  # type: ignore[misc]
-            for axis, length in enumerate(footprint.shape)
-        ]
-        return functools.reduce(operator.mul, along)
+        return footprint.reduced(
+            window, lambda index: [self._tap(window, index)[1].astype(INT32)],
+            lambda a, b: [a[0] + b[0]], [graph.constant(0, INT32)],
+        )[0]  # fmt: skip
+
+    def bits_of(self, window: Window, monoid: monoids.Monoid, state: State) -> Node:
+        """The result, from the state of a whole window."""
+        count = state[0] if self.skipna or (self.masked and self.footprint.packed) else self._count(window)
+        return self.finished(monoid.bits([count, *state[1:]], self.result), count)
 
     def _by_monoid(self, window: Window) -> Node:
         monoid = self.monoid(window.least_itemsize, max(self.footprint.shape))
-        count, *fields = self.footprint.reduced(
+        state = self.footprint.reduced(
             window,
             lambda index: monoid.lift(*self._tap(window, index)),
             monoid.combine,
             monoid.identity(window.graph),
         )
-        count = count if self.skipna else self._count(window)
-        return self.finished(monoid.bits([count, *fields], self.result), count)
+        return self.bits_of(window, monoid, state)
 
     def _winner(self, window: Window) -> Node:
         graph, shape = window.graph, self.footprint.shape
@@ -281,7 +300,7 @@ class Statistic(NamedTuple):
     def _by_counting(self, window: Window) -> Node:
         count = self._count(window)
         rank = self.rank(count)[0]
-        if not 0 < self.taps <= _MOST_FULLY_SORTED:
+        if not 0 < self.taps <= MOST_FULLY_SORTED:
             low, high = selection.bisected(
                 window.graph, functools.partial(self._fold, window), self.number, rank
             )

@@ -1,0 +1,79 @@
+"""What of a plan is compiled into its kernels: all but its sizes, which they read from a table."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from numcol.core.tiles import Unsuitable
+from numcol.ops.windows import padding
+from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan
+from numcol.ops.windows.statistic import VALUE, Statistic
+
+VARIES = -1  # a step that is in the table
+MOST_INTERLEAVED = 4  # elements: a step up to this is compiled in, for shuffles to bridge
+_FEW_WINDOWS = 3
+_FAR = 2**40
+
+
+def is_phase(plan: WindowsPlan, at: int) -> bool:
+    """Whether the windows along an axis all have the same taps. Only their positions tell them apart."""
+    axis = plan.axes[at]
+    alike = axis.kernel == 1 and not axis.padded and not any(source.steps[at] for source in plan.sources)
+    return alike and axis.spatial != PLAIN and 1 < axis.windows <= MOST_INTERLEAVED
+
+
+def along_lanes(plan: WindowsPlan, merged: bool = True) -> WindowsPlan:
+    """With the axis last along which the lanes lie: the innermost one with more than a few windows."""
+    if not plan.has_pixels or not hasattr(plan.function, "build"):
+        raise Unsuitable
+    plan = plan.with_channels_in_rows() if merged else plan
+    return plan.with_innermost(
+        max(
+            range(len(plan.axes)),
+            key=lambda at: (not is_phase(plan, at) and plan.axes[at].windows > _FEW_WINDOWS, at),
+        )
+    )
+
+
+def _stand_in(axis: Axis, keeps_windows: bool) -> Axis:
+    """One axis for all that differ only in size. It tells whether there is padding, and whether that is near."""
+    if keeps_windows:
+        return axis
+    before = 0 if not axis.padded else 1 if padding.is_near(axis) else 2 * _FAR
+    return axis._replace(size=_FAR, before=before, windows=1)
+
+
+def outline_of(plan: WindowsPlan) -> WindowsPlan:
+    """Only axes of phases keep their number of windows. The others have one."""
+    last = len(plan.axes) - 1
+
+    def without_sizes(array: Strided) -> Strided:
+        size = array.dtype.itemsize
+        known = [range(0, 1 + size * (MOST_INTERLEAVED if at == last else 1), size) for at in range(last + 1)]
+        steps = tuple(
+            step if step in small else VARIES for step, small in zip(array.steps, known, strict=True)
+        )
+        return array._replace(steps=steps, pad=array.pad and bytes(size), start=0)
+
+    axes = tuple(_stand_in(axis, at < last and is_phase(plan, at)) for at, axis in enumerate(plan.axes))
+    sources, numbers = tuple(map(without_sizes, plan.sources)), (0,) * len(plan.numbers)
+    return WindowsPlan(axes, sources, without_sizes(plan.result), plan.function, numbers, 1)
+
+
+def statistic_of(plan: WindowsPlan, ranks: bool) -> Statistic:
+    """Its function, if that is a quantile; or unless `ranks`, a monoid's value."""
+    function: Any = plan.function
+    if not isinstance(function, Statistic) or function.output != VALUE or function.is_blank:
+        raise Unsuitable
+    if function.is_rank != ranks or not function.taps:
+        raise Unsuitable
+    return function
+
+
+@functools.lru_cache(maxsize=16)
+def mask_of(outline: WindowsPlan) -> np.ndarray:
+    """A statistic's footprint, with the plan's axes."""
+    order = [axis.spatial for axis in outline.axes if axis.spatial != PLAIN]
+    mask: np.ndarray = outline.function.footprint.mask
+    return mask.transpose(order).reshape([axis.kernel for axis in outline.axes])

@@ -1,0 +1,103 @@
+"""Stages a tile's pixels: copies them into scratch memory with their padding, so that rows are dense."""
+
+from collections.abc import Callable, Sequence
+
+from numcol.core.indexmath import CONSTANT, EDGE
+from numcol.cpu.windows.tile import Tile
+from numcol.jit.graph.nodes import BOOL, Node, bits_dtype
+
+Places = Sequence[Node]
+
+
+class Staged:
+    """A source's pixels along the axes from `start` on. Vectors may overrun them, and find anything there."""
+
+    def __init__(self, tile: Tile, source: int, start: int = 0, repeats: bool = True) -> None:
+        """Unless it `repeats` them, pixels that are broadcast along an axis are staged once."""
+        self.tile, self.source, self.start, self.repeats = tile, source, start, repeats
+        self.dtype, self.size = tile.arrays[source].dtype, tile.arrays[source].dtype.itemsize
+        self.pitches, self.length = [tile.integer(0)] * len(tile.axes), tile.integer(1)  # in elements
+        for at in reversed(range(start, tile.last + 1)):
+            if not self.is_broadcast(at):
+                self.pitches[at] = self.length
+                self.length *= tile.reach(source, at, tile.cuts[at].extent)
+            if at == tile.last:  # an odd number of vectors, or rows would share a few sets of the cache
+                self.length = ((self.length + (tile.lanes - 1)) // tile.lanes | 1) * tile.lanes
+        self.address = tile.take((self.length + tile.lanes * (1 + tile.axes[-1].stride)) * self.size)
+
+    def is_broadcast(self, at: int) -> bool:
+        return not (
+            self.tile.arrays[self.source].steps[at] or self.tile.axis(self.source, at).padded or self.repeats
+        )
+
+    def fill(self, outer: Places = (), after_row: Callable[[Node, Places], None] | None = None) -> None:
+        """`outer` has the places along the axes before `start`. `after_row` gets a row's offset and places."""
+        tile, source = self.tile, self.source
+        counts = [
+            1 if self.is_broadcast(at) else tile.reach(source, at, tile.count[at])
+            for at in range(self.start, tile.last + 1)
+        ]
+        with tile.nested(counts[:-1], [1] * (len(counts) - 1)) as inner:
+            row, shows, offset = tile.start(source), tile.constant(True, BOOL), tile.integer(0)
+            for at, place in enumerate(places := [*outer, *inner]):
+                step, is_there = tile.pixel(source, at, place)
+                row, shows, offset = row + step, shows & is_there, offset + place * self.pitches[at]
+            self._fill_row(self.address + offset * self.size, row, shows, tile.integer(counts[-1]))
+            if after_row:
+                after_row(offset, places)
+
+    def _fill_row(self, target: Node, row: Node, shows: Node, length: Node) -> None:
+        """From left to right, since each part may overrun into the next."""
+        tile, source, at = self.tile, self.source, self.tile.last
+        corner, low, high = tile.corner(source, at), tile.integer(0), length
+        if tile.axis(source, at).padded:
+            low = (-corner).maximum(0).minimum(length)
+            high = (tile.cuts[at].size - corner).maximum(low).minimum(length)
+        with tile.when(~shows):
+            self._repeat(target, tile.pad(source), tile.integer(0), length)
+        with tile.when(shows):
+            self._pad(target, row, tile.integer(0), low)
+            self._copy(target + low * self.size, row + (corner + low) * tile.step(source, at), high - low)
+            self._pad(target, row, high, length)
+
+    def _repeat(self, target: Node, bits: Node, start: Node, stop: Node) -> None:
+        with self.tile.loop(stop, start, self.tile.lanes) as place:
+            self.tile.write_lanes(target + place * self.size, bits)
+
+    def _pad(self, target: Node, row: Node, start: Node, stop: Node) -> None:
+        tile, axis = self.tile, self.tile.axis(self.source, self.tile.last)
+
+        def shown(place: Node) -> Node:
+            return tile.read(row + tile.pixel(self.source, tile.last, place)[0], bits_dtype(self.dtype))
+
+        if not axis.padded:
+            return
+        if axis.border == CONSTANT or (axis.border == EDGE and axis.channels == 1):
+            self._repeat(
+                target, tile.pad(self.source) if axis.border == CONSTANT else shown(start), start, stop
+            )
+        else:
+            with tile.loop(stop, start) as place:
+                tile.write(target + place * self.size, shown(place))
+
+    def _copy(self, target: Node, pixels: Node, count: Node) -> None:
+        tile, bits, step = self.tile, bits_dtype(self.dtype), self.tile.step(self.source, self.tile.last)
+        whole = count // tile.lanes * tile.lanes if step.known else tile.integer(0)
+        if step.known:
+            with tile.loop(whole, step=tile.lanes) as at:
+                tile.write_lanes(
+                    target + at * self.size, tile.read(pixels + at * step, bits, int(step.known))
+                )
+        if step.known == self.size:
+            with tile.when(whole < count):
+                tile.write_lanes(
+                    target + whole * self.size, tile.read_first(pixels + whole * step, bits, count - whole)
+                )
+        else:
+            with tile.loop(count, whole) as at:
+                tile.write(target + at * self.size, tile.read(pixels + at * step, bits))
+
+    def numbers(self, offset: Node, every: int = 1) -> Node:
+        """A vector of them, from so many elements after the first."""
+        bits = self.tile.read(self.address + offset * self.size, bits_dtype(self.dtype), every * self.size)
+        return bits.decoded(self.dtype)

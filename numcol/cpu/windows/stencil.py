@@ -1,0 +1,158 @@
+"""The path for any window function: it builds the function on a block of vectors, which share their taps."""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+from numcol.core.dtypes import INT64
+from numcol.cpu.windows import tiling
+from numcol.cpu.windows.outline import along_lanes, outline_of
+from numcol.cpu.windows.staging import Staged
+from numcol.cpu.windows.tile import Lanes, Tile
+from numcol.jit import host
+from numcol.jit.graph.expression import Expression
+from numcol.jit.graph.folds import Index
+from numcol.jit.graph.nodes import BOOL, Node, bits_dtype
+from numcol.ops.program import WORKSPACE, Program
+from numcol.ops.windows.plan import PLAIN, WindowsPlan
+
+ROWS = 4  # in a block, where they share taps
+_MOST_BLOCK_NODES = 1200  # more take long to compile, and share too little to make up for it
+_MOST_IN_PLACE_ROWS = 16  # that a block reads: an image's rows may all fall into the same sets of the cache
+
+
+class _Reader:
+    """Reads a source's taps in place, or where they are staged."""
+
+    def __init__(self, tile: Tile, source: int, in_place: bool) -> None:
+        self.tile, self.source, self.staged = tile, source, Staged(tile, source, repeats=False)
+        self.start, self.steps = (
+            self.staged.address,
+            [pitch * self.staged.size for pitch in self.staged.pitches],
+        )
+        if in_place:
+            steps = [tile.step(source, at) for at in range(len(tile.axes))]
+            corner = sum(
+                (tile.corner(source, at) * step for at, step in enumerate(steps)), tile.start(source)
+            )
+            self.start = tile.in_place.where(corner, self.start)
+            self.steps = [tile.in_place.where(*pair) for pair in zip(steps, self.steps, strict=True)]
+
+    def tap(self, block: Sequence[Node], offsets: Sequence[int], index: Index) -> Node:
+        """The same tap gets the same node, whichever of a block's windows asks for it."""
+        tile, address = self.tile, self.start
+        axes = [tile.axis(self.source, at) for at in range(len(block))]
+        for start, axis, step in zip(block, axes, self.steps, strict=True):
+            address += start * axis.stride * step
+        for offset, axis, step in zip(offsets, axes, self.steps, strict=True):
+            tap = (
+                index[axis.spatial].astype(INT64)
+                if axis.kernel > 1 and axis.spatial != PLAIN
+                else tile.integer(0)
+            )
+            address += (tap * axis.dilation + offset * axis.stride) * step
+        lane_step = int(self.steps[-1].known) * axes[-1].stride
+        return tile.read(address, bits_dtype(self.staged.dtype), lane_step).decoded(self.staged.dtype)
+
+
+def _windows(
+    tile: Tile, readers: Sequence[_Reader], block: Sequence[Node], shape: Sequence[int]
+) -> dict[tuple[int, ...], Lanes]:
+    def window(offsets: tuple[int, ...]) -> Lanes:
+        index = [start + offset for start, offset in zip(block, offsets, strict=True)]
+        return Lanes(tile, index, lambda source, tap: readers[source].tap(block, offsets, tap))
+
+    return {offsets: window(offsets) for offsets in itertools.product(*map(range, shape[:-1]), [0])}
+
+
+def _block(outline: WindowsPlan) -> tuple[list[int], float]:
+    """Its shape, and a window's instructions. A trial build tells which dtype is commonest, and of any loops."""
+    tile, axes = Tile(outline, 1), outline.axes
+    readers = [_Reader(tile, source, False) for source in range(len(outline.sources))]
+    ((bits, _),) = outline.function.build([*_windows(tile, readers, tile.count, [1] * len(axes)).values()])
+    trial = Expression([bits])
+    nodes = [node for node in trial.varying() if node.op != "view"]
+    sizes = collections.Counter(node.dtype.itemsize for node in nodes if node.dtype != BOOL)
+    lanes = host.VECTOR_BYTES // max(sizes, key=lambda size: (sizes[size], size), default=bits.dtype.itemsize)
+    shape = [axis.windows for axis in axes[:-1]]
+    if trial.variables:  # a second vector hides the latency of a loop's sums
+        loads = sum(node.op == "load" for node in nodes)
+        return [*shape, 2 * lanes], len(nodes) * max(outline.taps / max(loads, 1), 1) / lanes
+    shared = [at for at, axis in enumerate(axes[:-1]) if axis.reach(2) < 2 * axis.kernel]
+    if shared and math.prod(shape) == 1:
+        sorts = getattr(outline.function, "is_rank", False) and not outline.function.counted
+        shape[shared[-1]] = (
+            ROWS if sorts else next((rows for rows in (ROWS, 2) if rows * len(nodes) <= _MOST_BLOCK_NODES), 1)
+        )
+    return [*shape, lanes], len(nodes) / lanes
+
+
+def _reads_in_place(outline: WindowsPlan, shape: Sequence[int]) -> bool:
+    rows = math.prod(
+        axis.kernel + count - 1
+        for axis, count in zip(outline.axes[:-1], shape, strict=False)
+        if axis.kernel > 1
+    )
+    dense = all(
+        each.steps[-1] == each.dtype.itemsize or not (each.steps[-1] or outline.axes[-1].padded)
+        for each in outline.sources
+    )
+    return dense and (rows <= _MOST_IN_PLACE_ROWS or all(axis.stride >= axis.kernel for axis in outline.axes))
+
+
+def _write(tile: Tile, windows: dict[tuple[int, ...], Lanes], shape: Sequence[int]) -> None:
+    result = tile.outline.result
+    built = dict(zip(windows, tile.outline.function.build([*windows.values()]), strict=True))
+    # The axis of phases whose results lie between those of the lanes.
+    between = next(
+        (
+            at
+            for at, count in enumerate(shape[:-1])
+            if tile.axes[at].windows > 1
+            and (result.steps[at], result.steps[-1]) == (result.dtype.itemsize, count * result.dtype.itemsize)
+        ),
+        None,
+    )
+    for offsets, window in windows.items():
+        if (fault := built[offsets][1]) is not None:
+            tile.write(tile.address(WORKSPACE), fault.across_lanes(), wanted=fault.across_lanes() > 0)
+        if between is None or not offsets[between]:
+            group = (
+                [offsets]
+                if between is None
+                else [(*offsets[:between], phase, *offsets[between + 1 :]) for phase in range(shape[between])]
+            )
+            wanted = tile.constant(True, BOOL)
+            for at, offset in enumerate(offsets):
+                wanted &= tile.count[at] > offset if offset and tile.axes[at].windows == 1 else True
+            tile.write_result(window.index, *(built[each][0] for each in group), wanted=wanted)
+
+
+@functools.lru_cache(maxsize=256)
+def _method(outline: WindowsPlan) -> tiling.Method:
+    shape, ops = _block(outline)
+    tile, in_place = Tile(outline, shape[-1]), _reads_in_place(outline, shape)
+    readers = [_Reader(tile, source, in_place) for source in range(len(outline.sources))]
+    with tile.when(~tile.in_place):
+        for reader in readers:
+            reader.staged.fill()
+    staging = tile.compile()
+    with tile.nested(tile.count, shape) as index:
+        # The last block moves back to end with the tile, so nothing past that is read in place.
+        block = [
+            tile.integer(0)
+            if axis.windows > 1
+            else start.minimum((count - length).maximum(0))
+            if length > 1
+            else start
+            for axis, start, count, length in zip(tile.axes, index, tile.count, shape, strict=True)
+        ]
+        _write(tile, _windows(tile, readers, block, shape), shape)
+    return tiling.Method([staging, tile.compile()], shape, tiling.sizes_of(tile), ops, in_place=in_place)
+
+
+def stencil(plan: WindowsPlan) -> Program:
+    plan = along_lanes(plan)
+    return tiling.program(plan, _method(outline_of(plan)))
