@@ -1,6 +1,7 @@
 """python -m numcol verify."""
 
 import argparse
+import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import numcol
 from numcol.cli import stopwatch
 from numcol.cli.main import main
 from numcol.cli.verify import command, comparison, reference, trial
-from numcol.cli.verify.cases import LAYERS, ROLES, VOLUMES, Case
+from numcol.cli.verify.cases import FILTERS, LAYERS, REDUCTIONS, ROLES, VOLUMES, Case
 from numcol.cli.verify.resident import Resident
 from numcol.jit.arithmetic import ROUNDINGS
 from numcol.runtime import selector as backends
@@ -46,8 +47,8 @@ def test_every_operation_passes(capsys, backend):
     assert verify(f"{ODD} --backend {backend}") == 0
     out = capsys.readouterr().out
     assert all(f"  {operation}: float32, NHWC" in out for operation in ROLES)
-    assert (out.count("B/s"), out.count("FLOP/s"), out.count(" ok: ")) == (2, 4, 6)
-    assert out.endswith("6 of 6 checks passed.\n")
+    assert (out.count("B/s"), out.count("FLOP/s"), out.count(" ok: ")) == (5, 4, 9)
+    assert out.endswith("9 of 9 checks passed.\n")
 
 
 @pytest.mark.parametrize("operation", ROLES)
@@ -62,6 +63,15 @@ def test_one_slightly_wrong_value_fails(capsys, monkeypatch, operation):
     out = capsys.readouterr().out
     assert "MISMATCH: 1 of " in out
     assert out.endswith("0 of 1 checks passed.\n")
+
+
+@pytest.mark.parametrize(
+    ("reduce", "dtype"), list(zip(REDUCTIONS["reduce_windows"], itertools.cycle(command.DTYPES[::-1])))
+)
+def test_each_reduction_passes(capsys, reduce, dtype):
+    operations = "reduce_windows reduce_windows_grad map_windows"
+    assert verify(f"{ODD} --operation {operations} --reduce {reduce} --dtype {dtype} --backend cpu") == 0
+    assert capsys.readouterr().out.count(f", {reduce}\n") == 1 + (reduce in REDUCTIONS["reduce_windows_grad"])
 
 
 def test_a_result_that_is_not_written_fails(capsys, monkeypatch):
@@ -139,6 +149,7 @@ def test_a_gpu_is_timed_on_resident_arrays_and_waited_for(monkeypatch):
 def test_the_default_cases():
     cases = chosen("")
     assert {case.operation for case in cases} == set(ROLES)
+    assert set(FILTERS) < set(cases)
     assert [case.title for case in cases if len(case.size) == 3] == [
         f"conv: {dtype}, NDHWC 64x28x28x3x64, kernel 3x3x3, padding 1, 128 filters"
         for dtype in ("float16", "float32", "float16 as float8_e4m3fn")

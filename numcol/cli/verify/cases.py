@@ -13,7 +13,8 @@ from numcol.window import Window
 
 Shape = tuple[int, ...]
 
-# Each operation's inputs and, last, its result. Features are a forward convolution's result.
+# Each operation's inputs and, last, its result. Features are a forward convolution's result, and statistics
+# have a number for each window of each channel.
 ROLES = {
     "im2col": ("image", "columns"),
     "col2im": ("columns", "image"),
@@ -21,6 +22,13 @@ ROLES = {
     "conv_transpose": ("features", "weight", "image"),
     "conv_grad_image": ("features", "weight", "image"),
     "conv_grad_weight": ("features", "image", "weight"),
+    "reduce_windows": ("image", "statistics"),
+    "reduce_windows_grad": ("statistics", "image", "image"),
+    "map_windows": ("image", "statistics"),
+}
+REDUCTIONS = {
+    "reduce_windows": ("max", "min", "sum", "mean", "var", "std", "median"),
+    "reduce_windows_grad": ("max", "min", "sum", "mean"),
 }
 _MOST_ELEMENTS = 1 << 44  # more than any memory holds, and fewer than NumPy can count
 
@@ -40,6 +48,21 @@ class Case:
     channels_last: bool = False
     dtype: str = "float32"
     compute_dtype: str | None = None
+    reduce: str = "max"
+
+    @property
+    def of_windows(self) -> bool:
+        return "statistics" in ROLES[self.operation]
+
+    @property
+    def only_copies(self) -> bool:
+        """Whether each value of the result is one of the image's, or padding."""
+        picks = self.reduce in ("max", "min") or (self.reduce == "median" and self.taps % 2 == 1)
+        return self.operation == "im2col" or (self.operation == "reduce_windows" and picks)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.per_axis(self.kernel))
 
     @property
     def convolves(self) -> bool:
@@ -77,7 +100,9 @@ class Case:
     @property
     def result_dtype(self) -> np.dtype:
         dtype = dtypes.named(self.dtype)
-        return np.dtype(np.int32) if dtypes.is_integer(dtype) and self.operation != "im2col" else dtype
+        if self.only_copies or not dtypes.is_integer(dtype):
+            return dtype
+        return np.dtype(np.float32 if self.of_windows else np.int32)
 
     @property
     def multiply_adds(self) -> int:
@@ -94,6 +119,8 @@ class Case:
         facts += [f"{name} {'x'.join(map(str, values))}" for name, values in sizes.items()]
         if self.convolves:
             facts.append(f"{self.filters} filters" + (f" in {self.groups} groups" if self.groups > 1 else ""))
+        if self.operation in REDUCTIONS:
+            facts.append(self.reduce)
         return f"{self.operation}: {', '.join(facts)}"
 
     def _axes(self, role: str) -> list[Shape]:
@@ -103,6 +130,7 @@ class Case:
             "image": [(batch,), self.size, (channels,)],
             "columns": [(batch,), self.windows, kernel, (channels,)],
             "features": [(batch,), self.windows, (self.filters,)],
+            "statistics": [(batch,), self.windows, (channels,)],
             "weight": [(self.filters,), kernel, (channels // self.groups,)],
         }[role]
         return [leading, *(rest if self.channels_last else reversed(rest))]
@@ -150,4 +178,12 @@ LAYERS = tuple(Case(operation, stride=(2,) if operation == "conv_transpose" else
 VOLUMES = tuple(
     Case("conv", (64, 64, 28, 28, 3), 128, channels_last=True, dtype=dtype, compute_dtype=compute_dtype)
     for dtype, compute_dtype in (("float16", None), ("float32", None), ("float16", "float8_e4m3fn"))
+)
+FILTERS = tuple(
+    Case(operation, (8, 3, 256, 256), kernel=(width,), padding=(width // 2,), reduce=reduce)
+    for operation, reduce, width in (
+        ("reduce_windows", "var", 7),
+        ("reduce_windows", "median", 5),
+        ("reduce_windows_grad", "mean", 5),
+    )
 )

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from numcol.cli import CommandError, info
 from numcol.cli.verify import trial
-from numcol.cli.verify.cases import LAYERS, ROLES, VOLUMES, Case, Shape
+from numcol.cli.verify.cases import FILTERS, LAYERS, REDUCTIONS, ROLES, VOLUMES, Case, Shape
 from numcol.core.errors import BackendError
 from numcol.jit.arithmetic import ROUNDINGS
 from numcol.runtime import selector
@@ -32,10 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(flag, nargs="+", action="extend", choices=list(names), metavar="NAME", help=text)
     add("--dtype", choices=DTYPES, help="of the inputs")
     add("--compute-dtype", choices=ROUNDINGS, help="to which the convolutions round their inputs")
+    add(
+        "--reduce",
+        choices=REDUCTIONS["reduce_windows"],
+        help="for reduce_windows, and any gradient that it has",
+    )
     add = parser.add_argument_group(
         "the problem",
-        "Any of these changes the 2-D layer and leaves the 3-D convolutions out. The window's flags take one "
-        "number, or one for each axis, as in 3x5. The simulator shrinks the problem and keeps the window.",
+        "Any of these changes the 2-D layer and leaves out the 3-D convolutions and the filters. The "
+        "window's flags take one number, or one for each axis, as in 3x5. The simulator shrinks the problem "
+        "and keeps the window.",
     ).add_argument
     add("--shape", type=_sizes, help="the image's batch, channels and spatial sizes, as in 8x3x224x224")
     add("--channels-last", action="store_true", default=None, help="store the channels last")
@@ -48,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def chosen_cases(options: argparse.Namespace) -> list[Case]:
     flags = vars(options)
     changes = {name: flags[name] for name in _GEOMETRY if flags[name] is not None}
-    defaults = LAYERS if changes else LAYERS + VOLUMES
+    defaults = LAYERS if changes else LAYERS + VOLUMES + FILTERS
     if options.dtype:
         changes |= {"dtype": options.dtype, "compute_dtype": None}
     if options.compute_dtype:
@@ -58,6 +64,10 @@ def chosen_cases(options: argparse.Namespace) -> list[Case]:
         replace(case, **(changes if case.convolves else for_columns))
         for case in defaults
         if case.operation in (options.operation or ROLES)
+    ]
+    cases = [
+        replace(case, reduce=options.reduce) if options.reduce in REDUCTIONS.get(case.operation, ()) else case
+        for case in cases
     ]
     try:
         for case in cases:

@@ -74,7 +74,7 @@ def _tolerance(case: Case, on_gpu: bool, exact: np.ndarray, magnitudes: np.ndarr
     relative = (8 + 2 * math.sqrt(reference.longest_sum(case))) * float(accumulator.eps)
     if on_gpu and case.compute_dtype in _TENSOR_CORE_FLOAT8:
         relative += _TENSOR_CORE_FLOAT8_ERROR
-    slack, result = relative * magnitudes, _finfo(case.dtype)
+    slack, result = relative * np.maximum(magnitudes, np.abs(exact)), _finfo(case.result_dtype.name)
     return slack + (np.abs(exact) + slack) * float(result.eps) / 2 + float(result.smallest_subnormal)
 
 
@@ -85,7 +85,7 @@ def compare(case: Case, inputs: list[np.ndarray], result: np.ndarray, on_gpu: bo
 
     *flat_inputs, flat_result = map(case.flat_view, ROLES[case.operation], [*inputs, result])
     read = functools.partial(_rounded, case.compute_dtype)
-    rounds = case.operation != "im2col" and not dtypes.is_integer(result.dtype)
+    rounds = not case.only_copies and not dtypes.is_integer(result.dtype)
     checked, wrong, worst, example = 0, 0, 0.0, ""
     for index, compute in reference.parts(case, flat_inputs, np.random.default_rng(_SEED)):
         exact, actual = compute(read), flat_result[index].astype(np.float64)

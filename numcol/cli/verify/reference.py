@@ -65,12 +65,43 @@ def _filtered(patches: np.ndarray, weight: np.ndarray, groups: int) -> np.ndarra
     return np.hstack([np.tensordot(part, filters, ((1, 2), (1, 2))) for part, filters in pairs])
 
 
+def positive_sum(window: Any) -> Any:
+    """What `map_windows` is given: a loop and a branch."""
+    total = 0.0
+    for tap in window.flat:
+        if tap > 0:
+            total += tap
+    return total
+
+
+def _best_taps(case: Case, image: np.ndarray) -> np.ndarray:
+    """For each image, window and channel, the first tap with the greatest or the least value."""
+    signed = np.pad(image.astype(np.float64) * (1 if case.reduce == "max" else -1), [(0, 0), (0, 1), (0, 0)])
+    best = np.full((len(image), math.prod(case.windows), image.shape[2]), -np.inf)
+    taps = np.zeros(best.shape, np.int32)
+    for tap, pixels in enumerate(_pixel_table(case).T):
+        values = signed[:, pixels]
+        taps[values > best] = tap
+        np.maximum(best, values, out=best)
+    return taps
+
+
+def _of_taps(case: Case, taps: np.ndarray) -> np.ndarray:
+    """(positions, taps, channels) to a function of windows' (positions, channels)."""
+    if case.operation == "map_windows":
+        return np.maximum(taps, 0).sum(axis=1)
+    is_summed = case.operation == "reduce_windows_grad" and case.reduce != "mean"
+    return getattr(np, "sum" if is_summed else case.reduce)(taps, axis=1)
+
+
 def _image_parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator) -> Iterator[Part]:
     """For a result with a batch axis: every channel at each sampled position."""
     source, *weights = inputs
     to_image = ROLES[case.operation][-1] == "image"
     table = _window_table(case) if to_image else _pixel_table(case)
-    if to_image:  # filters and channels trade places within each group
+    has_winners = case.operation == "reduce_windows_grad" and case.reduce in ("max", "min")
+    winners = _best_taps(case, inputs[1]) if has_winners else None
+    if to_image and case.convolves:  # filters and channels trade places within each group
         weights = [np.vstack([part.T for part in np.split(weight, case.groups)]) for weight in weights]
 
     def part(images: np.ndarray, places: np.ndarray) -> Part:
@@ -78,10 +109,14 @@ def _image_parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator)
         own_tap = (np.arange(table.shape[1]),) if case.operation == "col2im" else ()
         gathered = source[images[:, None], index, *own_tap]
         gathered[index < 0] = 0
+        if winners is not None:
+            gathered[winners[images[:, None], index] != np.arange(case.taps)[:, None]] = 0
 
         def values(read: Read) -> np.ndarray:
             if case.convolves:
                 return _filtered(read(gathered), read(weights[0]), case.groups)
+            if case.of_windows:
+                return _of_taps(case, read(gathered))
             return read(gathered).sum(axis=1) if to_image else read(gathered)
 
         return (images, places), values
@@ -118,7 +153,9 @@ def parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator) -> Ite
 
 def longest_sum(case: Case) -> int:
     """The most terms that an element of the result can have."""
-    taps = math.prod(case.per_axis(case.kernel))
+    taps = case.taps
+    if case.of_windows:
+        return taps
     return {
         "im2col": 1,
         "col2im": taps,

@@ -6,8 +6,8 @@ from typing import Any
 
 import numcol
 from numcol.cli import stopwatch
-from numcol.cli.verify import comparison
-from numcol.cli.verify.cases import ROLES, Case
+from numcol.cli.verify import comparison, reference
+from numcol.cli.verify.cases import REDUCTIONS, ROLES, Case
 from numcol.cli.verify.resident import Resident
 from numcol.cuda.runtime import driver
 from numcol.runtime import selector
@@ -25,12 +25,16 @@ def _ready_call(case: Case, inputs: list[Any], out: Any, backend: str) -> Callab
     options = case.window_options
     if case.convolves:
         options |= {"groups": case.groups, "compute_dtype": case.compute_dtype}
+    elif case.of_windows:
+        options |= {"kernel_size": case.per_axis(case.kernel), "pad_value": 0}
+        options |= {"reduce": case.reduce} if case.operation in REDUCTIONS else {}
+        inputs = [reference.positive_sum] * (case.operation == "map_windows") + inputs
     else:
         order = "N *L *K C" if case.channels_last else "N C *K *L"
         options |= {"kernel_size": case.per_axis(case.kernel), "order": order}
     if case.operation == "conv_transpose":
         options["output_padding"] = case.output_padding
-    elif (role := ROLES[case.operation][-1]) in ("image", "weight"):
+    elif (role := ROLES[case.operation][-1]) in ("image", "weight") and not case.of_windows:
         options[f"{role}_shape"] = case.shape_of(role)
     function = getattr(numcol, case.operation)
     return functools.partial(function, *inputs, layout=case.layout, out=out, backend=backend, **options)
