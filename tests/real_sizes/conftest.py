@@ -1,3 +1,6 @@
+import zlib
+
+import numpy as np
 import pytest
 
 from numcol.cuda.simulator import SimulatedGpu
@@ -31,6 +34,12 @@ def place(request, monkeypatch):
     if kind == "planned":
         monkeypatch.setattr(SimulatedGpu, "execute", SimulatedGpu.prepare)
     return Place("cpu", "simulator", computes=kind == "simulated")
+
+
+@pytest.fixture
+def seeded(request):
+    """As `rng`, but --seed changes it."""
+    return np.random.default_rng([request.config.getoption("--seed"), zlib.crc32(request.node.name.encode())])
 
 
 @pytest.fixture

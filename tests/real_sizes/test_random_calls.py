@@ -6,10 +6,8 @@ A family depends only on the seed and its own name, so a failure recurs alone, w
 """
 
 import itertools
-import zlib
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 
 from tests.real_sizes.conftest import GPUS
@@ -56,18 +54,13 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("place, dtype, scale", families, indirect=["place"])
 
 
-@pytest.fixture
-def rng(request):
-    return np.random.default_rng([request.config.getoption("--seed"), zlib.crc32(request.node.name.encode())])
+def test_convolutions(place, dtype, scale, seeded, tally):
+    usage = draws.conv_usage(seeded, dtype)
+    for problem in itertools.islice(draws.conv_family(seeded, scale.products, scale.elements), scale.members):
+        tally("convolutions", Convolutions(seeded, problem, usage, place).run())
 
 
-def test_convolutions(place, dtype, scale, rng, tally):
-    usage = draws.conv_usage(rng, dtype)
-    for problem in itertools.islice(draws.conv_family(rng, scale.products, scale.elements), scale.members):
-        tally("convolutions", Convolutions(rng, problem, usage, place).run())
-
-
-def test_columns(place, dtype, scale, rng, tally):
-    usage = draws.columns_usage(rng, dtype)
-    for case in itertools.islice(draws.columns_family(rng, scale.elements), scale.members):
-        tally("columns", Columns(rng, case, usage, place).run())
+def test_columns(place, dtype, scale, seeded, tally):
+    usage = draws.columns_usage(seeded, dtype)
+    for case in itertools.islice(draws.columns_family(seeded, scale.elements), scale.members):
+        tally("columns", Columns(seeded, case, usage, place).run())

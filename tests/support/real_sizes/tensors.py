@@ -74,6 +74,10 @@ class Placed:
             self._stored.copy_(self._values[tuple(slice(size) for size in self._stored.shape)])
         return self.tensor
 
+    def cleared(self):
+        self._own.fill_(0)
+        return self.tensor
+
     def assert_no_stray_writes(self, note):
         self._own.fill_(_POISON)
         assert self._bytes.min() == _POISON, f"stray writes; {note}"
