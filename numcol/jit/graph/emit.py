@@ -94,7 +94,8 @@ class _Emitter:
         if op == "argument":
             return resize(builder, self.arguments[node.detail], kind.width, signed=True)
         if op == "word":
-            return tables.emit_word(builder, self.arguments[node.detail[0]], I64(node.detail[1]), kind)
+            at = functools.reduce(builder.add, map(self.values.get, node.args), I64(node.detail[1]))
+            return tables.emit_word(builder, self.arguments[node.detail[0]], at, kind)
         if op == "lane":
             return kind(list(range(self.lanes)) if node in self.varying else 0)
         if op in ("load", "store", "across", "load lanes", "store lanes", "count lanes"):
@@ -104,6 +105,8 @@ class _Emitter:
             return builder.select(self.values[node.args[0]], *given[1:])
         if op == "part":
             return builder.extract_element(given[0], I32(node.detail))
+        if op == "stepped":
+            return memory.emit_stepped(builder, *given)
         if op == "ptx":
             registers, letter = range(len(given) + 1), "f" if node.is_float else "r"
             text = f"{node.detail.name} {', '.join(f'${at}' for at in registers)};"

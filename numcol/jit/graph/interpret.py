@@ -32,7 +32,7 @@ def _value(node: Node, given: list[Any], arguments: Sequence[Any], shared: Any) 
     if op == "constant":
         return detail
     if op in ("argument", "word"):
-        whole = arguments[detail] if op == "argument" else arguments[detail[0]][detail[1]]
+        whole = arguments[detail] if op == "argument" else arguments[detail[0]][detail[1] + sum(given)]
         return np.int64(whole).astype(dtype)
     if op == "load":
         data = (shared if detail[0] else _GLOBAL).load(int(given[0]), detail[1] * dtype.itemsize)

@@ -24,6 +24,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "shl": np.left_shift, "shr": np.right_shift, "<": operator.lt, "<=": operator.le, "==": operator.eq,
     "!=": operator.ne, "min": lambda a, b: a if a < b else b, "max": lambda a, b: a if a > b else b,
     "select": lambda condition, a, b: a if condition else b, "across": lambda a: a,
+    "stepped": lambda address, count, step: address + np.int64(count) * step,
 }  # fmt: skip
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "quotient": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})
@@ -133,6 +134,12 @@ class Node:
         """The function of that name in C's math.h."""
         return self.graph.node("call", self.dtype, self, *map(self.like, others), detail=name)
 
+    def stepped(self, count: "Node", step: "Node") -> "Node":
+        """On a GPU: this address plus the product of two int32s, in one instruction."""
+        return (
+            self if 0 in (count.known, step.known) else self.graph.node("stepped", INT64, self, count, step)
+        )
+
     def ptx(self, instruction: Instruction, *others: Operand) -> "Node":
         return self.graph.node("ptx", self.dtype, self, *map(self.like, others), detail=instruction)
 
@@ -235,9 +242,10 @@ class Graph:
         """One of the integers that the graph's primitive is called with."""
         return self.node("argument", dtype, detail=index)
 
-    def word(self, index: int, dtype: np.dtype = INT64, table: int = 0) -> Node:
-        """The low bits of a word in the table that the argument `table` is."""
-        return self.node("word", bits_dtype(dtype), detail=(table, index)).decoded(dtype)
+    def word(self, index: int, dtype: np.dtype = INT64, table: int = 0, further: Node | None = None) -> Node:
+        """The low bits of a word in the table that the argument `table` is. `further` adds to the index."""
+        offset = [] if further is None else [further.astype(INT64)]
+        return self.node("word", bits_dtype(dtype), *offset, detail=(table, index)).decoded(dtype)
 
     def lane(self) -> Node:
         return self.node("lane", INT32)
@@ -271,7 +279,9 @@ class Graph:
         body = stores(index := loop.carry(count.like(0)))
         return loop.close({index: index + 1}, index + 1 < count, body)[index]
 
-    def each_in_range(self, start: Node, stop: Node, step: int, stores: Callable[[Node], Sequence[Node]]) -> Node:
+    def each_in_range(
+        self, start: Node, stop: Node, step: int, stores: Callable[[Node], Sequence[Node]]
+    ) -> Node:
         """For a range that may be empty; a step of 0 takes only its start. Each store must use the index."""
         loop = Loop(self, start < stop)
         body = stores(index := loop.carry(start))
