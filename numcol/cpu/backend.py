@@ -91,6 +91,7 @@ def _with_narrow_sums(plan: Col2imPlan) -> Col2imPlan:
 
 class Cpu:
     on_host = True
+    is_gpu = False
     needs_alignment = False
 
     def describe(self) -> str:

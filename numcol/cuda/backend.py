@@ -103,6 +103,7 @@ def bind(launch: Launch, device: int) -> Bound:
 
 class Cuda:
     on_host = False
+    is_gpu = True
     needs_alignment = True
 
     def describe(self) -> str:

@@ -78,6 +78,7 @@ class Simulator:
     """With the quick, portable kernels."""
 
     on_host = True
+    is_gpu = True
     needs_alignment = True
     limits, conv_limits = LIMITS, CONV_LIMITS
 

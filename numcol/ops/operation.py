@@ -19,8 +19,15 @@ from numcol.ops.halo import Halo, Region
 from numcol.ops.program import Program
 
 OPERATIONS: dict[str, type["Operation"]] = {}
-# Takes an operation's class and a plan of it to the backend in force.
-Compiler = Callable[[type["Operation"], Any], Program]
+
+
+class Compiler(Protocol):
+    """Takes an operation's class and a plan of it to the backend in force."""
+
+    @property
+    def is_gpu(self) -> bool: ...
+
+    def __call__(self, kind: type["Operation"], plan: Any, /) -> Program: ...
 
 
 class Typed(NamedTuple):

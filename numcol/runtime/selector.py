@@ -21,6 +21,7 @@ class Backend(Protocol):
     """Turns plans into programs."""
 
     on_host: bool
+    is_gpu: bool  # real or simulated
     needs_alignment: bool  # of each element to its own size
 
     def describe(self) -> str:

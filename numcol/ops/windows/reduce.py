@@ -21,6 +21,7 @@ from numcol.ops.windows.plan import PLAIN, WindowsPlan
 from numcol.ops.windows.statistic import VALUE, Frame, Slide, Statistic
 
 REDUCTIONS = "sum", "mean", "var", "std", "min", "max", "median", "quantile"
+_GPU_VECTOR = 16  # windows, at most
 _LEAST_INTERIOR = 1 << 15  # windows, for which a kernel of their own pays
 
 
@@ -134,9 +135,14 @@ class ReduceWindows(Differentiated):
             placed, [neutral or self.pad], statistic, [n for frame in self.frames for n in frame], part
         )
 
-    def _pieces(self, plan: WindowsPlan) -> list[WindowsPlan]:
+    def _pieces(self, plan: WindowsPlan, is_gpu: bool) -> list[WindowsPlan]:
         """The interior of a large image needs no count of its taps, so it goes apart from the borders."""
         interior, statistic = self.interior(), plan.function
+        if is_gpu and statistic.output != VALUE:  # masking a winner's taps costs less than further launches
+            return [plan]
+        if is_gpu and (at := plan.axes[-1].spatial) != PLAIN:  # so that the interior's stores are vectors
+            start, stop = interior[at].start, interior[at].stop
+            interior[at] = range(start + -start % _GPU_VECTOR, stop - stop % _GPU_VECTOR)
         inside = plan.windows * math.prod(map(len, interior)) // math.prod(dim.windows for dim in self.dims)
         if not statistic.counts_taps or statistic.skipna or inside < max(_LEAST_INTERIOR, plan.windows // 2):
             return [plan]
@@ -153,7 +159,7 @@ class ReduceWindows(Differentiated):
     def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
         plans = [self.plan(placed, part) for part in range(1 + dtypes.is_complex(self.dtype))]
         programs, chain = (
-            [compile(ReduceWindows, piece) for plan in plans for piece in self._pieces(plan)],
+            [compile(ReduceWindows, piece) for plan in plans for piece in self._pieces(plan, compile.is_gpu)],
             Chain(),
         )
         for program in programs:
