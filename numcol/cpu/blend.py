@@ -17,12 +17,11 @@ from numba.extending import register_jitable
 
 from numcol.core.indexmath import steps_within
 from numcol.cpu.primitives.loops import fold
-from numcol.cpu.primitives.simd import fetch_line
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.jit import casts, tables
 from numcol.jit.host import LINE
-from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.memory import emit_load, emit_store, fetch_line
 from numcol.jit.primitives import I64, Value, compiled_only, constant, rename, splat, typed
 
 _STRIP_BYTES = 16 << 10  # stays in the first-level cache

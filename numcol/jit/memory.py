@@ -13,11 +13,13 @@ from numba import types
 
 from numcol.jit import tables
 from numcol.jit.primitives import (
+    I8,
     I16,
     I32,
     I64,
     Value,
     assembly,
+    call,
     lower_type,
     on_gpu,
     operand_list,
@@ -95,6 +97,12 @@ def emit_load(builder: Any, address: Value, kind: Any) -> Value:
 def emit_store(builder: Any, address: Value, value: Value) -> Value:
     pointer, alignment = _pointer(builder, address, value.type)
     return builder.store(value, pointer, align=alignment)
+
+
+def fetch_line(builder: Any, address: Value, to_write: bool = False, level: int = 1) -> None:
+    """Prefetches a line into one level of the cache. Any address will do: it cannot fault."""
+    line = builder.inttoptr(address, I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(4 - level), I32(1))
 
 
 def emit_stepped(builder: Any, address: Value, count: Value, step: Value) -> Value:

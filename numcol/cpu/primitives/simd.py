@@ -1,4 +1,4 @@
-"""Instructions that the microkernels share: prefetches, streamed stores, masks, transposes in registers."""
+"""Instructions that the microkernels share: streamed stores, masks, transposes in registers."""
 
 from typing import Any
 
@@ -7,13 +7,7 @@ from llvmlite import ir
 from numcol.core.dtypes import Reduction
 from numcol.jit import casts, host
 from numcol.jit.memory import emit_store
-from numcol.jit.primitives import I8, I32, Value, call, constant, shuffle
-
-
-def fetch_line(builder: Any, address: Value, to_write: bool = False, level: int = 1) -> None:
-    """Prefetches a line into one level of the cache. Any address will do: it cannot fault."""
-    line = builder.inttoptr(address, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(4 - level), I32(1))
+from numcol.jit.primitives import I32, Value, call, constant, shuffle
 
 
 def store_streamed(builder: Any, address: Value, value: Value, alignment: int) -> None:

@@ -1,7 +1,11 @@
-"""Sums, variances and extremes over a whole box, one axis after the other, at a cost that its size hardly moves.
+"""Sums, variances and extremes over a box, one axis after the other, at much the same cost for any size.
 
-Along an outer axis, *slabs* of the axes inside it stream through van Herk's, Gil's and Werman's method. They
-come in blocks as long as the window, so a window is a suffix of one block and a prefix of the next.
+Along an outer axis, *slabs* of the axes inside it stream past, and are combined in one of three ways:
+
+* A few are combined anew for each window.
+* Integers are exact, so their running sum takes the newest slab in and the oldest out.
+* Anything else goes by the method of van Herk, Gil and Werman, which never subtracts. Slabs come in blocks as
+  long as the window, so a window is a suffix of one block and a prefix of the next.
 """
 
 import functools
@@ -12,15 +16,17 @@ from typing import NamedTuple
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.windows import rows, stencil, tiling
 from numcol.cpu.windows.outline import along_lanes, outline_of, statistic_of
-from numcol.cpu.windows.states import Pixels, Readable, States, lanes_for, write_result
+from numcol.cpu.windows.states import Pixels, Readable, States, combined, lanes_for, ops_of, write_result
 from numcol.cpu.windows.tile import Tile
-from numcol.jit.graph.folds import MOST_UNROLLED
+from numcol.jit.graph.folds import MOST_UNROLLED, State
 from numcol.jit.graph.nodes import Node
 from numcol.ops.program import Program
 from numcol.ops.windows.monoids import Monoid
-from numcol.ops.windows.plan import WindowsPlan
+from numcol.ops.windows.plan import Axis, WindowsPlan
 
-_SWEEP_COST, _STAGING_COST = 8, 3  # in loads
+_ANEW, _RUNNING, _SWEPT = "anew", "running", "swept"
+_COSTS, _STAGING_COST, _MOST_ANEW = {_RUNNING: 4, _SWEPT: 7}, 2, 5  # in loads, and in slabs
+_BYTES_AT_ONCE = 128  # of states in a turn of a loop, so that its own work does not show
 
 
 class _Slab(NamedTuple):
@@ -28,67 +34,109 @@ class _Slab(NamedTuple):
     start: Node
     taps: int  # in each state
 
+    def load(self, offset: Node) -> State:
+        return self.states.load(self.start + offset, self.taps)
+
+
+def _way(axis: Axis, monoid: Monoid) -> str:
+    if axis.kernel <= (_MOST_ANEW if len(monoid.fields) == 1 and not monoid.is_exact_sum else 3):
+        return _ANEW
+    return _RUNNING if monoid.is_exact_sum else _SWEPT
+
 
 class _Boxes:
     def __init__(self, tile: Tile, monoid: Monoid) -> None:
         self.tile, self.monoid = tile, monoid
-        # Slabs are staged one by one along the first axis that has a window.
-        self.streamed = min(
-            next((at + 1 for at, axis in enumerate(tile.axes) if axis.kernel > 1), tile.last), tile.last
-        )
-        self.pixels = Pixels(tile, monoid, self.streamed)
+        # Slabs are staged one by one along the first axis that has a window, into a ring of slots.
+        self.streamed = next((at for at, axis in enumerate(tile.axes[:-1]) if axis.kernel > 1), tile.last - 1)
+        axis = tile.axes[self.streamed]
+        self.slots = 1 if axis.kernel == 1 or _way(axis, monoid) == _SWEPT else axis.reach(1) + axis.dilation
+        self.pixels = Pixels(tile, monoid, self.streamed + 1, slots=self.slots)
 
-    def along(self, index: list[Node], slab: _Slab | None) -> None:
-        """Goes on along the next axis. Without a slab, the pixels are still in the image."""
+    def along(self, index: list[Node], places: list[Node], outer: _Slab | None) -> None:
+        """Goes on along the next axis. `places` are those of the newest pixels, and `outer` is their slab."""
         tile, at = self.tile, len(index)
-        axis = tile.axes[at]
+        axis, span = tile.axes[at], tile.axes[at].reach(1)
+        if outer and at == tile.last:
+            self._row(index, places, outer)
+            return
 
-        def inside(place: Node) -> _Slab | None:
-            if slab:
-                return slab._replace(start=slab.start + place * self.pixels.pitches[at])
-            return self._staged(index, place) if at + 1 == self.streamed else None
+        def slab(place: Node) -> _Slab:
+            if outer:
+                return outer._replace(start=outer.start + place * self.pixels.pitches[at])
+            return _Slab(self.pixels, place % self.slots * self.pixels.length, 1)
 
-        if at == tile.last:
-            row = rows.Row(tile, self.monoid, *(slab or self._staged(index)))
-            with tile.loop(tile.count[at], step=tile.lanes) as window:
-                write_result(
-                    tile, self.monoid, [*index, window], row.window(window * axis.stride, axis.stride)
-                )
-        elif axis.kernel == 1:
-            with tile.loop(tile.count[at]) as window:
-                self.along([*index, window], inside(window * axis.stride))
-        else:
-            self._sweep(index, inside, self.pixels.pitches[at] if slab else self.pixels.length)
+        length = self.pixels.pitches[at] if outer else self.pixels.length
+        way = _way(axis, self.monoid)
+        sweep = self._sweep(at, length) if way == _SWEPT else None
+        with tile.loop(
+            tile.reach(0, at, tile.count[at]), step=axis.stride if axis.kernel == 1 else 1
+        ) as place:
+            if at == self.streamed:
+                self.pixels.fill([*places, place], place % self.slots)
+            first, found = place - (span - 1), slab(place) if at >= self.streamed else None
+            if way != _ANEW:
+                found = sweep(place, slab(place)) if sweep else self._running(axis, place, slab, length)
+            with tile.when((first >= 0) & (first % axis.stride).equals(0)):
+                if axis.kernel > 1 and way == _ANEW:
+                    found = self._anew(
+                        [slab(first + tap * axis.dilation) for tap in range(axis.kernel)], length
+                    )
+                self.along([*index, first // axis.stride], [*places, place], found)
 
-    def _staged(self, index: Sequence[Node], *place: Node) -> _Slab:
-        self.pixels.fill(
-            [*(each * axis.stride for each, axis in zip(index, self.tile.axes, strict=False)), *place]
+    def _row(self, index: list[Node], places: list[Node], slab: _Slab) -> None:
+        """Meanwhile, the next row of the image and of the result are fetched."""
+        tile, stride = self.tile, self.tile.axes[-1].stride
+        row, size = rows.Row(tile, self.monoid, *slab), tile.outline.result.dtype.itemsize
+        ahead = [place + (at == self.streamed) for at, place in enumerate(places)]
+        with tile.blocks(tile.count[-1], tile.lanes) as window:
+            self.pixels.parts[0].prefetch([*ahead, window * stride])
+            tile.prefetch(tile.result_at([*index[:-1], index[-1] + 1, window]), tile.lanes * size)
+            write_result(tile, self.monoid, [*index, window], row.window(window * stride, stride))
+
+    def _anew(self, slabs: Sequence[_Slab], length: Node) -> _Slab:
+        tile, windows = self.tile, States(self.tile, self.monoid, length)
+        with tile.loop(length, step=tile.lanes) as offset:
+            windows.store(offset, combined(self.monoid, [slab.load(offset) for slab in slabs]))
+        return _Slab(windows, tile.integer(0), slabs[0].taps * len(slabs))
+
+    def _running(self, axis: Axis, place: Node, slab: Callable[[Node], _Slab], length: Node) -> _Slab:
+        tile, new, gone = self.tile, slab(place), place - axis.kernel * axis.dilation
+        totals = _Slab(
+            sums := States(tile, self.monoid, length * axis.dilation),
+            place % axis.dilation * length,
+            new.taps * axis.kernel,
         )
-        return _Slab(self.pixels, self.tile.integer(0), 1)
+        with tile.when(place < axis.dilation), tile.loop(length, step=tile.lanes) as offset:
+            sums.store(totals.start + offset, self.monoid.identity(tile))
+        with tile.when(gone < 0), tile.loop(length, step=tile.lanes) as offset:
+            sums.store(totals.start + offset, self.monoid.combine(totals.load(offset), new.load(offset)))
+        with tile.when(gone >= 0), tile.loop(length, step=tile.lanes) as offset:
+            fields = zip(totals.load(offset), new.load(offset), slab(gone).load(offset), strict=True)
+            sums.store(totals.start + offset, [total + (newest - oldest) for total, newest, oldest in fields])
+        return totals
 
-    def _sweep(self, index: list[Node], inside: Callable[[Node], _Slab | None], length: Node) -> None:
+    def _sweep(self, at: int, length: Node) -> Callable[[Node, _Slab], _Slab]:
         """A ring holds the last block's suffixes. Each gives way to a new slab, and the first to the prefix.
 
         Blocks start at multiples of their length in the whole image, so the bits do not depend on the tiles.
         """
-        tile, monoid, at = self.tile, self.monoid, len(index)
-        axis, span = tile.axes[at], tile.axes[at].reach(1)
+        tile, monoid, axis = self.tile, self.monoid, self.tile.axes[at]
         kernel, phases = axis.kernel, axis.dilation
         ring, windows = States(tile, monoid, length * (kernel * phases + 1)), States(tile, monoid, length)
         empty, origin = length * (kernel * phases), tile.first[at] * axis.stride
         with tile.loop(length, step=tile.lanes) as offset:
             ring.store(empty + offset, monoid.identity(tile))
-        with tile.loop(tile.reach(0, at, tile.count[at])) as place:
+
+        def take_in(place: Node, new: _Slab) -> _Slab:
             slot, block = (origin + place) // phases % kernel, (origin + place) % phases * kernel * length
-            new = inside(place)
-            assert new
-            # A tile's first prefix is of no use, but old bits in its place could be subnormal, and slow.
+            # What a tile does not need is read from the empty slab: old bits could be subnormal, and slow.
             prefix = (slot.equals(0) | (place < phases)).where(empty, block)
-            suffix = slot.equals(kernel - 1).where(empty, block + (slot + 1) * length)
-            is_due = (place >= span - 1) & ((place - (span - 1)) % axis.stride).equals(0)
+            suffix = (slot.equals(kernel - 1) | (place < axis.reach(1) - 1)).where(
+                empty, block + (slot + 1) * length
+            )
             with tile.loop(length, step=tile.lanes) as offset:
-                state = new.states.load(new.start + offset, new.taps)
-                head = monoid.combine(ring.load(prefix + offset, slot * new.taps), state)
+                head = monoid.combine(ring.load(prefix + offset, slot * new.taps), state := new.load(offset))
                 whole = monoid.combine(ring.load(suffix + offset, (kernel - 1 - slot) * new.taps), head)
                 ring.store(block + slot * length + offset, state)
                 ring.store(block + offset, head)
@@ -99,58 +147,45 @@ class _Boxes:
                 with tile.loop(length, step=tile.lanes) as offset:
                     later = ring.load(own + length + offset, (kernel - 1 - earlier) * new.taps)
                     ring.store(own + offset, monoid.combine(ring.load(own + offset, new.taps), later))
-            with tile.when(is_due):
-                self.along(
-                    [*index, (place - (span - 1)) // axis.stride],
-                    _Slab(windows, tile.integer(0), new.taps * kernel),
-                )
+            return _Slab(windows, tile.integer(0), new.taps * kernel)
+
+        return take_in
 
 
-def _monoid(plan: WindowsPlan) -> Monoid:
+def _monoid(plan: WindowsPlan) -> tuple[Monoid, int]:
+    """And its lanes."""
     monoid: Monoid = plan.function.monoid(1, max(axis.kernel for axis in plan.axes))
-    return monoid
+    return monoid, lanes_for(monoid, _BYTES_AT_ONCE)
 
 
-def _cost(plan: WindowsPlan, monoid: Monoid) -> int:
+def _cost(plan: WindowsPlan) -> int:
     """In loads for each vector of pixels."""
-    sweeps = sum(axis.kernel > 1 for axis in plan.axes[:-1])
-    return (
-        _STAGING_COST
-        + sweeps * _SWEEP_COST
-        + rows.cost(plan.axes[-1].kernel, lanes_for(monoid), monoid.idempotent)
-    )
+    monoid, lanes = _monoid(plan)
+    outer = sum(_COSTS.get(_way(axis, monoid), axis.kernel + 1) for axis in plan.axes[:-1] if axis.kernel > 1)
+    return _STAGING_COST + outer + rows.cost(plan.axes[-1].kernel, lanes, monoid)
 
 
 @functools.lru_cache(maxsize=256)
 def _method(outline: WindowsPlan) -> tiling.Method:
-    monoid = _monoid(outline)
-    tile = Tile(outline, lanes := lanes_for(monoid))
-    _Boxes(tile, monoid).along([], None)
-    ops = (
-        _cost(outline, monoid)
-        * len(monoid.fields) ** 2
-        * math.prod(axis.stride for axis in outline.axes)
-        / lanes
-    )
+    monoid, lanes = _monoid(outline)
+    _Boxes(tile := Tile(outline, lanes), monoid).along([], [], None)
+    pixels = math.prod(axis.stride for axis in outline.axes)
     return tiling.Method(
-        [tile.compile()], [1] * tile.last + [lanes], tiling.sizes_of(tile), ops, 256 << 10,
-        repeatable=not rows.is_swept(outline.axes[-1].kernel, lanes, monoid.idempotent),
+        [tile.compile()], [1] * tile.last + [lanes], tiling.sizes_of(tile), _cost(outline) * pixels * ops_of(monoid),
+        256 << 10, repeatable=not rows.is_swept(outline.axes[-1].kernel, lanes, monoid),
     )  # fmt: skip
 
 
 def boxes(plan: WindowsPlan) -> Program:
     if statistic_of(plan, ranks=False).footprint.packed:
         raise Unsuitable
-    plan = along_lanes(plan)
+    plan = along_lanes(plan).with_rank(2)
     shared = next((axis.kernel for axis in reversed(plan.axes[:-1]) if axis.reach(2) < 2 * axis.kernel), 1)
     loads = (
-        plan.taps * (shared + stencil.ROWS - 1) / (shared * stencil.ROWS)
+        plan.taps * (shared + stencil.ROWS - 1) / (shared * stencil.ROWS) + shared
         if plan.taps <= MOST_UNROLLED
         else plan.taps
     )
-    if (
-        _cost(plan, _monoid(plan)) * math.prod(axis.reach(axis.windows) for axis in plan.axes)
-        >= loads * plan.windows
-    ):
+    if _cost(plan) * math.prod(axis.reach(axis.windows) for axis in plan.axes) >= loads * plan.windows:
         raise Unsuitable
     return tiling.program(plan, _method(outline_of(plan)))

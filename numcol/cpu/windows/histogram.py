@@ -26,7 +26,10 @@ _OPS = 10  # on each vector of bins, for a window
 
 def _sweep(tile: Tile, staged: Staged, down: int) -> None:
     statistic, height, across = tile.outline.function, tile.axes[down].kernel, tile.axes[-1]
-    in_column, in_window = np.min_scalar_type(-height - 1), np.min_scalar_type(statistic.taps)
+    in_column, in_window = (
+        np.min_scalar_type(-height - 1),
+        np.min_scalar_type(statistic.taps if statistic.taps < _BINS else -statistic.taps - 1),
+    )
     size, width = _BINS * in_column.itemsize, tile.reach(0, tile.last, tile.count[-1])
     columns = (
         tile.take((tile.reach(0, tile.last, tile.cuts[-1].extent) + 1) * size) + size
@@ -84,7 +87,7 @@ def _method(outline: WindowsPlan, down: int) -> tiling.Method:
     _sweep(tile, staged, down)
     ops = _OPS * _BINS / host.VECTOR_BYTES
     return tiling.Method(
-        [staging, tile.compile(_BINS)], [1] * len(outline.axes), tiling.sizes_of(tile), ops, 256 << 10
+        [staging, tile.compile(_BINS)], [1] * len(outline.axes), tiling.sizes_of(tile), ops, 384 << 10
     )
 
 

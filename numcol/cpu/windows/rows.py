@@ -12,37 +12,35 @@ from numcol.cpu.windows.states import Readable, States, combined
 from numcol.cpu.windows.tile import Tile
 from numcol.jit.graph.folds import State
 from numcol.jit.graph.nodes import Node
-from numcol.ops.windows.monoids import Monoid
+from numcol.ops.windows.monoids import Moments, Monoid
 
-_STORE, _SWEEP = 2, 7  # what those cost, in loads
-_MOST_PARTS = 8
+_SWEEP_COST, _MOST_PARTS = 7, 8
 
 
 @functools.cache
-def _split(length: int, overlaps: bool) -> tuple[int, int]:
-    """The cheapest way to a window: its cost, and the length of its parts."""
+def _cheapest(length: int, overlaps: bool, store_cost: int) -> tuple[int, int]:
     ways = [(length, 1)]
     for parts in range(2, min(length // 2, _MOST_PARTS) + 1):
         part, left = (ceil_div(length, parts), 0) if overlaps else divmod(length, parts)
-        ways.append((_split(part, overlaps)[0] + _STORE + parts + left, part))
+        ways.append((_cheapest(part, overlaps, store_cost)[0] + store_cost + parts + left, part))
     return min(ways)
 
 
-def _swept_cost(length: int, lanes: int, overlaps: bool) -> int:
-    rest = min(length % lanes, 1) if overlaps else _split(length % lanes, False)[0]
-    return _split(lanes, overlaps)[0] + _STORE + _SWEEP + 1 + rest
+def _split(length: int, monoid: Monoid) -> tuple[int, int]:
+    """The cheapest way to a window: its cost in loads, and the length of its parts."""
+    return _cheapest(
+        length, monoid.idempotent, 0 if isinstance(monoid, Moments) else 2
+    )  # whose sums hide stores
 
 
-def is_swept(length: int, lanes: int, overlaps: bool) -> bool:
-    return length >= 2 * lanes and _swept_cost(length, lanes, overlaps) < _split(length, overlaps)[0]
+def cost(length: int, lanes: int, monoid: Monoid) -> int:
+    rest = min(length % lanes, 1) if monoid.idempotent else _split(length % lanes, monoid)[0]
+    swept = _split(lanes, monoid)[0] + _SWEEP_COST + 3 + rest
+    return min(_split(length, monoid)[0], swept)
 
 
-def cost(length: int, lanes: int, overlaps: bool) -> int:
-    return (
-        _swept_cost(length, lanes, overlaps)
-        if is_swept(length, lanes, overlaps)
-        else _split(length, overlaps)[0]
-    )
+def is_swept(length: int, lanes: int, monoid: Monoid) -> bool:
+    return length >= 2 * lanes and cost(length, lanes, monoid) < _split(length, monoid)[0]
 
 
 class _Term(NamedTuple):
@@ -62,7 +60,7 @@ class Row:
             tile.reach(0, tile.last, count) for count in (tile.cuts[-1].extent, tile.count[-1])
         )
         length, lanes = self.axis.kernel, tile.lanes
-        if not is_swept(length, lanes, monoid.idempotent):
+        if not is_swept(length, lanes, monoid):
             self.terms = self._terms(length)
             return
         most = self._swept(self._stored(lanes), length // lanes)
@@ -89,7 +87,7 @@ class Row:
         return self.pixels - (length - 1) * self.axis.dilation
 
     def _terms(self, length: int) -> list[_Term]:
-        part = _split(length, self.monoid.idempotent)[1]
+        part = _split(length, self.monoid)[1]
         term, whole = self._stored(part) if part > 1 else self.single, length // part * part
         terms = [term._replace(first=first) for first in range(0, whole, part)]
         if self.monoid.idempotent:

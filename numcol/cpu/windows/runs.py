@@ -9,8 +9,9 @@ from numcol.core.dtypes import INT64
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.windows import tiling
 from numcol.cpu.windows.outline import along_lanes, mask_of, outline_of, statistic_of
-from numcol.cpu.windows.states import Pixels, lanes_for, write_result
+from numcol.cpu.windows.states import Pixels, lanes_for, ops_of, write_result
 from numcol.cpu.windows.tile import Tile
+from numcol.jit import host
 from numcol.jit.graph.folds import MOST_UNROLLED, State
 from numcol.jit.graph.nodes import Node
 from numcol.ops.program import Program
@@ -48,7 +49,7 @@ def _terms(outline: WindowsPlan) -> np.ndarray:
 def _method(outline: WindowsPlan) -> tiling.Method:
     terms, at = _terms(outline), _axis_of_runs(outline)
     monoid, levels = outline.function.monoid(1, len(terms)), int(terms[:, -1].max()) + 1
-    tile = Tile(outline, lanes_for(monoid) * (4 if len(monoid.fields) == 1 else 1))
+    tile = Tile(outline, lanes_for(monoid, 4 * host.VECTOR_BYTES))
     pixels = Pixels(tile, monoid, 0, stored=levels)
     pixels.fill()
     states, length, step = pixels.states, pixels.length, pixels.pitches[at] * outline.axes[at].dilation
@@ -77,7 +78,7 @@ def _method(outline: WindowsPlan) -> tiling.Method:
         found = np.column_stack([terms @ steps, 1 << terms[:, -1]])
         return found[np.argsort(found[:, 0])].ravel()
 
-    ops = (len(terms) + levels * _LEVEL_COST) * len(monoid.fields) ** 2 / lanes_for(monoid)
+    ops = (len(terms) + levels * _LEVEL_COST) * ops_of(monoid)
     sizes = tiling.sizes_of(tile, *pixels.pitches, length)
     return tiling.Method(
         [tile.compile()], [1] * tile.last + [tile.lanes], sizes, ops, 384 << 10, 2, extra=table

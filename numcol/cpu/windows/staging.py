@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from numcol.core.indexmath import CONSTANT, EDGE
+from numcol.core.indexmath import CONSTANT, EDGE, WRAP
 from numcol.cpu.windows.tile import Tile
-from numcol.jit.graph.nodes import BOOL, Node, bits_dtype
+from numcol.jit.graph.nodes import BOOL, Node, Operand, bits_dtype
+from numcol.ops.windows import padding
 
 Places = Sequence[Node]
 
@@ -12,8 +13,8 @@ Places = Sequence[Node]
 class Staged:
     """A source's pixels along the axes from `start` on. Vectors may overrun them, and find anything there."""
 
-    def __init__(self, tile: Tile, source: int, start: int = 0, repeats: bool = True) -> None:
-        """Unless it `repeats` them, pixels that are broadcast along an axis are staged once."""
+    def __init__(self, tile: Tile, source: int, start: int = 0, repeats: bool = True, slots: int = 1) -> None:
+        """Unless it `repeats` them, broadcast pixels are staged once. It has room for so many `slots` of them."""
         self.tile, self.source, self.start, self.repeats = tile, source, start, repeats
         self.dtype, self.size = tile.arrays[source].dtype, tile.arrays[source].dtype.itemsize
         self.pitches, self.length = [tile.integer(0)] * len(tile.axes), tile.integer(1)  # in elements
@@ -23,14 +24,16 @@ class Staged:
                 self.length *= tile.reach(source, at, tile.cuts[at].extent)
             if at == tile.last:  # an odd number of vectors, or rows would share a few sets of the cache
                 self.length = ((self.length + (tile.lanes - 1)) // tile.lanes | 1) * tile.lanes
-        self.address = tile.take((self.length + tile.lanes * (1 + tile.axes[-1].stride)) * self.size)
+        self.address = tile.take((self.length * slots + tile.lanes * (1 + tile.axes[-1].stride)) * self.size)
 
     def is_broadcast(self, at: int) -> bool:
         return not (
             self.tile.arrays[self.source].steps[at] or self.tile.axis(self.source, at).padded or self.repeats
         )
 
-    def fill(self, outer: Places = (), after_row: Callable[[Node, Places], None] | None = None) -> None:
+    def fill(
+        self, outer: Places = (), after_row: Callable[[Node, Places], None] | None = None, slot: Operand = 0
+    ) -> None:
         """`outer` has the places along the axes before `start`. `after_row` gets a row's offset and places."""
         tile, source = self.tile, self.source
         counts = [
@@ -38,7 +41,7 @@ class Staged:
             for at in range(self.start, tile.last + 1)
         ]
         with tile.nested(counts[:-1], [1] * (len(counts) - 1)) as inner:
-            row, shows, offset = tile.start(source), tile.constant(True, BOOL), tile.integer(0)
+            row, shows, offset = tile.start(source), tile.constant(True, BOOL), self.length * slot
             for at, place in enumerate(places := [*outer, *inner]):
                 step, is_there = tile.pixel(source, at, place)
                 row, shows, offset = row + step, shows & is_there, offset + place * self.pitches[at]
@@ -57,7 +60,8 @@ class Staged:
             self._repeat(target, tile.pad(source), tile.integer(0), length)
         with tile.when(shows):
             self._pad(target, row, tile.integer(0), low)
-            self._copy(target + low * self.size, row + (corner + low) * tile.step(source, at), high - low)
+            step = tile.step(source, at)
+            self._copy(target + low * self.size, row + (corner + low) * step, high - low, step)
             self._pad(target, row, high, length)
 
     def _repeat(self, target: Node, bits: Node, start: Node, stop: Node) -> None:
@@ -66,36 +70,48 @@ class Staged:
 
     def _pad(self, target: Node, row: Node, start: Node, stop: Node) -> None:
         tile, axis = self.tile, self.tile.axis(self.source, self.tile.last)
+        step, bits = tile.step(self.source, tile.last), bits_dtype(self.dtype)
 
         def shown(place: Node) -> Node:
-            return tile.read(row + tile.pixel(self.source, tile.last, place)[0], bits_dtype(self.dtype))
+            return row + tile.pixel(self.source, tile.last, place)[0]
 
         if not axis.padded:
             return
-        if axis.border == CONSTANT or (axis.border == EDGE and axis.channels == 1):
-            self._repeat(
-                target, tile.pad(self.source) if axis.border == CONSTANT else shown(start), start, stop
+        if axis.border == CONSTANT:
+            self._repeat(target, tile.pad(self.source), start, stop)
+        elif axis.border == EDGE and axis.channels == 1:
+            self._repeat(target, tile.read(shown(start), bits), start, stop)
+        elif axis.channels == 1 and padding.is_near(axis):
+            self._copy(
+                target + start * self.size, shown(start), stop - start, step if axis.border == WRAP else -step
             )
         else:
             with tile.loop(stop, start) as place:
-                tile.write(target + place * self.size, shown(place))
+                tile.write(target + place * self.size, tile.read(shown(place), bits))
 
-    def _copy(self, target: Node, pixels: Node, count: Node) -> None:
-        tile, bits, step = self.tile, bits_dtype(self.dtype), self.tile.step(self.source, self.tile.last)
-        whole = count // tile.lanes * tile.lanes if step.known else tile.integer(0)
+    def _copy(self, target: Node, pixels: Node, count: Node, step: Node) -> None:
+        tile, bits, short = self.tile, bits_dtype(self.dtype), count
         if step.known:
-            with tile.loop(whole, step=tile.lanes) as at:
+            short = (count < tile.lanes).where(count, 0)
+            with tile.blocks(count - short, tile.lanes) as at:
                 tile.write_lanes(
                     target + at * self.size, tile.read(pixels + at * step, bits, int(step.known))
                 )
         if step.known == self.size:
-            with tile.when(whole < count):
-                tile.write_lanes(
-                    target + whole * self.size, tile.read_first(pixels + whole * step, bits, count - whole)
-                )
+            with tile.when(short > 0):
+                tile.write_lanes(target, tile.read_first(pixels, bits, short))
         else:
-            with tile.loop(count, whole) as at:
+            with tile.loop(short) as at:
                 tile.write(target + at * self.size, tile.read(pixels + at * step, bits))
+
+    def prefetch(self, places: Places) -> None:
+        """A vector's pixels, if they are dense."""
+        tile, source = self.tile, self.source
+        if tile.arrays[source].steps[-1] == self.size:
+            offsets = [
+                (tile.corner(source, at) + place) * tile.step(source, at) for at, place in enumerate(places)
+            ]
+            tile.prefetch(sum(offsets, tile.start(source)), tile.lanes * self.size * tile.axes[-1].stride)
 
     def numbers(self, offset: Node, every: int = 1) -> Node:
         """A vector of them, from so many elements after the first."""

@@ -14,8 +14,15 @@ from numcol.ops.windows.monoids import Monoid
 from numcol.ops.windows.plan import PLAIN
 
 
-def lanes_for(monoid: Monoid) -> int:
-    return host.VECTOR_BYTES // monoid.fields[0].itemsize
+def lanes_for(monoid: Monoid, most_bytes: int) -> int:
+    """Whole vectors, with at most so many bytes of states if that allows one."""
+    vectors = most_bytes // (host.VECTOR_BYTES * len(monoid.fields))
+    return (host.VECTOR_BYTES << max(vectors.bit_length() - 1, 0)) // monoid.fields[0].itemsize
+
+
+def ops_of(monoid: Monoid) -> float:
+    """About how many instructions a lane needs to load a state and combine it."""
+    return len(monoid.fields) ** 2 * monoid.fields[0].itemsize / host.VECTOR_BYTES
 
 
 def counts_in_row(tile: Tile, places: Places) -> Node:
@@ -63,16 +70,16 @@ class Pixels:
     """The states of single taps, along the axes from `start` on. `stored`, they are lifted once into `states`,
     which has room for so many times as many."""
 
-    def __init__(self, tile: Tile, monoid: Monoid, start: int, stored: int = 0) -> None:
+    def __init__(self, tile: Tile, monoid: Monoid, start: int, stored: int = 0, slots: int = 1) -> None:
         self.tile, self.monoid, self.statistic = tile, monoid, tile.outline.function
-        self.parts = [Staged(tile, part, start) for part in range(self.statistic.parts)]
+        self.parts = [Staged(tile, part, start, slots=slots) for part in range(self.statistic.parts)]
         self.pitches, self.length = self.parts[0].pitches, self.parts[0].length
-        stored = stored or self.statistic.counts_taps
+        stored = stored or slots * self.statistic.counts_taps
         self.states = States(tile, monoid, self.length * stored) if stored else None
 
-    def fill(self, outer: Places = ()) -> None:
+    def fill(self, outer: Places = (), slot: Operand = 0) -> None:
         for part in self.parts:
-            part.fill(outer, self._lift_row if self.states and part is self.parts[-1] else None)
+            part.fill(outer, self._lift_row if self.states and part is self.parts[-1] else None, slot)
 
     def _lifted(self, offset: Node, inside: Node, every: int = 1) -> State:
         parts = [part.numbers(offset, every).astype(self.statistic.number) for part in self.parts]

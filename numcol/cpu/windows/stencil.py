@@ -140,14 +140,8 @@ def _method(outline: WindowsPlan) -> tiling.Method:
             reader.staged.fill()
     staging = tile.compile()
     with tile.nested(tile.count, shape) as index:
-        # The last block moves back to end with the tile, so nothing past that is read in place.
         block = [
-            tile.integer(0)
-            if axis.windows > 1
-            else start.minimum((count - length).maximum(0))
-            if length > 1
-            else start
-            for axis, start, count, length in zip(tile.axes, index, tile.count, shape, strict=True)
+            tile.integer(0) if axis.windows > 1 else at for axis, at in zip(tile.axes, index, strict=True)
         ]
         _write(tile, _windows(tile, readers, block, shape), shape)
     return tiling.Method([staging, tile.compile()], shape, tiling.sizes_of(tile), ops, in_place=in_place)

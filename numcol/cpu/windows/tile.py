@@ -148,7 +148,7 @@ class Tile(Procedure):
     def nested(self, counts: Sequence[Operand], steps: Sequence[int]) -> Iterator[list[Node]]:
         with contextlib.ExitStack() as loops:
             yield [
-                loops.enter_context(self.loop(count, step=step))
+                loops.enter_context(self.blocks(count, step))
                 for count, step in zip(counts, steps, strict=True)
             ]
 
@@ -162,7 +162,7 @@ class Tile(Procedure):
 
     def write_result(self, index: Sequence[Node], *bits: Node, wanted: Node | None = None) -> None:
         """Of a vector of windows, or of several that interleave."""
-        count = (self.count[-1] - index[-1]).minimum(self.lanes)
+        count = self.count[-1] - index[-1]
         dense = self.outline.result.steps[-1] == len(bits) * self.outline.result.dtype.itemsize
         self.write_lanes(
             self.result_at(index), *bits, count=count if wanted is None else wanted.where(count, 0),

@@ -98,7 +98,7 @@ class _Emitter:
             return tables.emit_word(builder, self.arguments[node.detail[0]], at, kind)
         if op == "lane":
             return kind(list(range(self.lanes)) if node in self.varying else 0)
-        if op in ("load", "store", "across", "load lanes", "store lanes", "count lanes"):
+        if op in ("load", "store", "across", "load lanes", "store lanes", "count lanes", "prefetch"):
             return getattr(self, op.replace(" ", "_"))(node)
         given = [self.value_for(node, arg) for arg in node.args]
         if op == "select":
@@ -191,6 +191,9 @@ class _Emitter:
             for each in values
         ]
         lanes.store(builder, address, vectors, None if whole else count, None if dense else step)
+
+    def prefetch(self, node: Node) -> None:
+        memory.fetch_line(self.builder, self.values[node.args[0]], level=2)
 
     def count_lanes(self, node: Node) -> Value:
         flags = self.builder.bitcast(self.values[node.args[0]], ir.IntType(self.lanes))

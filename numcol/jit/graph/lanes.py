@@ -20,13 +20,26 @@ def _mask(builder: Any, count: Value, lanes: int) -> Value:
     )
 
 
-def _suffix(kind: Any) -> str:
-    return f"v{kind.count}{kind.element.intrinsic_name}.p0"
+def _has_masks(kind: Any) -> bool:
+    """Otherwise LLVM would branch on every lane."""
+    return host.VECTOR_BYTES == 64 or (host.VECTOR_BYTES == 32 and memory.size_of(kind.element) >= 4)
+
+
+def _masked(builder: Any, verb: str, kind: Any, result: Any, *arguments: Value) -> Value:
+    return call(
+        builder, f"llvm.masked.{verb}.v{kind.count}{kind.element.intrinsic_name}.p0", result, *arguments
+    )
 
 
 def load_first(builder: Any, address: Value, kind: Any, count: Value) -> Value:
-    pointer, mask = builder.inttoptr(address, kind.as_pointer()), _mask(builder, count, kind.count)
-    return call(builder, f"llvm.masked.load.{_suffix(kind)}", kind, pointer, I32(1), mask, kind(None))
+    pointer = builder.inttoptr(address, kind.as_pointer())
+    if _has_masks(kind):
+        return _masked(
+            builder, "load", kind, kind, pointer, I32(1), _mask(builder, count, kind.count), kind(None)
+        )
+    spilled = cgutils.alloca_once_value(builder, kind(None))
+    cgutils.raw_memcpy(builder, spilled, pointer, count, memory.size_of(kind.element))
+    return builder.load(spilled)
 
 
 def load_each(builder: Any, addresses: Sequence[Value], element: Any, step: int) -> Value:
@@ -39,7 +52,10 @@ def load_spaced(builder: Any, address: Value, kind: Any, step: int) -> Value:
     size = memory.size_of(kind.element)
     if step == size:
         return memory.emit_load(builder, address, kind)
-    if step > _MOST_SHUFFLED_STEP * size:
+    if step == -size:
+        vector = memory.emit_load(builder, builder.add(address, I64(step * (kind.count - 1))), kind)
+        return shuffle(builder, vector, vector, reversed(range(kind.count)))
+    if not 0 < step <= _MOST_SHUFFLED_STEP * size:
         return load_each(builder, [address] * kind.count, kind.element, step)
     every = step // size
     half = kind.count * every // 2
@@ -92,33 +108,30 @@ def _store_one_by_one(builder: Any, address: Value, vector: Value, count: Value,
     builder.position_at_end(done)
 
 
+def _store_first(builder: Any, address: Value, vector: Value, count: Value) -> None:
+    kind = vector.type
+    pointer = builder.inttoptr(address, kind.as_pointer())
+    if _has_masks(kind):
+        _masked(
+            builder, "store", kind, ir.VoidType(), vector, pointer, I32(1), _mask(builder, count, kind.count)
+        )
+    else:
+        spilled = cgutils.alloca_once_value(builder, vector)
+        cgutils.raw_memcpy(builder, pointer, spilled, count, memory.size_of(kind.element))
+
+
 def store(
     builder: Any, address: Value, vectors: Sequence[Value], count: Value | None, step: Value | None
 ) -> None:
-    """As `Procedure.write_lanes`. `count` must be from 0 to the number of lanes."""
-    vector = _interleaved(builder, vectors)
-    lanes, size = vector.type.count, memory.size_of(vector.type.element)
-    elements = I64(lanes) if count is None else builder.mul(count, I64(len(vectors)))
+    """As `Procedure.write_lanes`. `count` must not be negative."""
+    vector, lanes = _interleaved(builder, vectors), I64(vectors[0].type.count)
+    count = lanes if count is None else count
+    is_whole = builder.icmp_signed(">=", count, lanes)
     if step is not None:
-        return _store_one_by_one(builder, address, vector, elements, step)
-    with builder.if_else(builder.icmp_signed("==", elements, I64(lanes)), likely=True) as (whole, partial):
+        _store_one_by_one(builder, address, vector, builder.select(is_whole, lanes, count), step)
+        return
+    with builder.if_else(is_whole, likely=True) as (whole, partial):
         with whole:
             memory.emit_store(builder, address, vector)
         with partial:
-            if host.VECTOR_BYTES < 64:  # masked stores are missing, or slow
-                _store_one_by_one(builder, address, vector, elements, I64(size))
-            else:
-                pointer, mask = (
-                    builder.inttoptr(address, vector.type.as_pointer()),
-                    _mask(builder, elements, lanes),
-                )
-                call(
-                    builder,
-                    f"llvm.masked.store.{_suffix(vector.type)}",
-                    ir.VoidType(),
-                    vector,
-                    pointer,
-                    I32(1),
-                    mask,
-                )
-    return None
+            _store_first(builder, address, vector, builder.mul(count, I64(len(vectors))))

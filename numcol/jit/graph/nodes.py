@@ -194,6 +194,8 @@ class Loop:
 
 
 class Graph:
+    for_vectors = False  # whether it will run on the CPU's
+
     def __init__(self) -> None:
         self._nodes: dict[Any, Node] = {}
         self.size = 0

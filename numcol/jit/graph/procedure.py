@@ -6,12 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from numcol.core.dtypes import INT64
+from numcol.jit import host
 from numcol.jit.graph.expression import Expression
 from numcol.jit.graph.nodes import BOOL, Graph, Loop, Node, Operand
 
 
 class Procedure(Graph):
     """Equal reads within one loop's body are one read, even if a write comes between them."""
+
+    for_vectors = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,6 +41,12 @@ class Procedure(Graph):
         self._statements, self._following, self._index = outside
         done.loops |= self._index.loops
         self._statements.append(done)
+
+    @contextlib.contextmanager
+    def blocks(self, stop: Operand, length: int) -> Iterator[Node]:
+        """Over the starts of blocks. The last moves back to end at `stop`, unless it is the only one."""
+        with self.loop(stop, step=length) as start:
+            yield start.minimum((self.integer(stop) - length).maximum(0)) if length > 1 else start
 
     def when(self, condition: Node) -> contextlib.AbstractContextManager[Node]:
         return self.loop(condition.astype(INT64))
@@ -69,6 +78,10 @@ class Procedure(Graph):
         self._add(
             self.node("store lanes", BOOL, address, *given, *values, detail=(count is None, step is None))
         )
+
+    def prefetch(self, address: Node, size: int) -> None:
+        for offset in range(0, size, host.LINE):
+            self._add(self.node("prefetch", BOOL, address + offset))
 
     def _add(self, store: Node) -> None:
         statement = Node(

@@ -35,6 +35,8 @@ def to_key(number: Node, nan_first: bool = False) -> Node:
 
 
 def from_key(key: Node, dtype: np.dtype, nan_first: bool = False) -> Node:
+    if key.is_float:
+        return key
     key = key.astype(key_dtype(dtype))
     return _flipped(key - _turn(dtype, nan_first)).view(dtype) if dtype.kind == "f" else key
 

@@ -1,7 +1,7 @@
 """The reductions that can be put together from parts of a window, in any grouping.
 
-A *state* sums up some taps: their count, and then the monoid's fields. Nothing is ever subtracted from one, so
-a NaN or a huge value leaves no trace outside its own windows.
+A *state* sums up some taps: their count, and then the monoid's fields. No float is ever subtracted from one,
+so a NaN or a huge value leaves no trace outside its own windows.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32, FLOAT64
 from numcol.jit.graph import selection
 from numcol.jit.graph.folds import State
-from numcol.jit.graph.nodes import INT32, Graph, Node, bits_dtype
+from numcol.jit.graph.nodes import BOOL, INT32, Graph, Node, bits_dtype
 
 _EXACT_QUOTIENTS = 2**22  # a float32 quotient of integers under this still rounds to the right integer
 
@@ -29,6 +29,7 @@ class Monoid:
     fields: Sequence[np.dtype]
     neutral: Any = 0
     idempotent = False  # whether a tap may be taken twice
+    is_exact_sum = False  # so that subtracting a tap again leaves no trace of it
 
     def identity(self, graph: Graph) -> State:
         return graph.constant(0, INT32), *(graph.constant(self.neutral, dtype) for dtype in self.fields)
@@ -61,6 +62,7 @@ class Sum(Monoid):
         else:
             low, high = (statistic.taps * each for each in dtypes.integer_range(source))
             self.fields, self.largest = [_narrowest(low, high, least_itemsize)], max(-low, high)
+            self.is_exact_sum = True
 
     def _fields_of(self, parts: Sequence[Node]) -> State:
         return [parts[self.statistic.part].astype(self.fields[0])]
@@ -99,6 +101,26 @@ class Extreme(Monoid):
         return selection.from_key(state[1], self.number, self.least).encoded(result)
 
 
+class FloatExtreme(Monoid):
+    """For a vector's registers, where a flag for NaN costs less than keys do."""
+
+    def __init__(self, statistic: Any) -> None:
+        self.least, self.fields = statistic.name == "min", [statistic.number, BOOL]
+
+    def identity(self, graph: Graph) -> State:
+        return [*map(graph.constant, (0, np.inf if self.least else -np.inf, False), (INT32, *self.fields))]
+
+    def _fields_of(self, parts: Sequence[Node]) -> State:
+        return parts[0], parts[0].is_nan()
+
+    def combine(self, first: State, second: State) -> State:
+        best = (Node.minimum if self.least else Node.maximum)(first[1], second[1])
+        return first[0] + second[0], best, first[2] | second[2]
+
+    def bits(self, state: State, result: np.dtype) -> Node:
+        return state[2].where(np.nan, state[1]).encoded(result)
+
+
 class _Spread(Monoid):
     def __init__(self, statistic: Any) -> None:
         self.statistic = statistic
@@ -115,7 +137,7 @@ class _Spread(Monoid):
 class PowerSums(_Spread):
     """The variance of integers of up to 16 bits, from exact sums of them and of their squares."""
 
-    MOST_TAPS = 2**20
+    MOST_TAPS, is_exact_sum = 2**20, True
 
     def __init__(self, statistic: Any) -> None:
         super().__init__(statistic)

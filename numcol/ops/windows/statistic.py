@@ -194,6 +194,8 @@ class Statistic(NamedTuple):
 
     def _by_monoid(self, window: Window) -> Node:
         monoid = self.monoid(window.least_itemsize, max(self.footprint.shape))
+        if window.graph.for_vectors and monoid.idempotent and self.number.kind == "f":
+            monoid = monoids.FloatExtreme(self)
         state = self.footprint.reduced(
             window,
             lambda index: monoid.lift(*self._tap(window, index)),
@@ -274,6 +276,10 @@ class Statistic(NamedTuple):
         """Those of taps that do not count sort last."""
         kind = selection.key_dtype(self.number)
         last, kind = dtypes.integer_range(kind)[1], kind if kind.itemsize >= window.least_itemsize else INT32
+        if window.graph.for_vectors and self.number.kind == "f":  # `_has_nan` sees to what they make of NaN
+            return list(
+                self._fold(window, [], lambda keys, value, counts: [*keys, counts.where(value, math.inf)])
+            )
         return self._fold(
             window,
             [],

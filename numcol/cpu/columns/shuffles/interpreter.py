@@ -15,11 +15,11 @@ from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.shuffles import records
 from numcol.cpu.columns.shuffles.records import PREFETCH_LINES, SHUFFLE_BYTES, UNROLL, VBMI, VECTOR_BYTES
 from numcol.cpu.primitives.loops import fold
-from numcol.cpu.primitives.simd import as_count, fetch_line, keep_lanes
+from numcol.cpu.primitives.simd import as_count, keep_lanes
 from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.jit import casts, tables
 from numcol.jit.host import LINE
-from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.memory import emit_load, emit_store, fetch_line
 from numcol.jit.primitives import I8, I32, I64, Value, call, constant, rename, resize, shuffle, splat
 
 Record = TypeVar("Record", bound=NamedTuple)

@@ -13,10 +13,10 @@ from llvmlite import ir
 from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.strided.instructions import ELEMENT
 from numcol.cpu.primitives.loops import Loops, advanced, first_match, nest, repeat
-from numcol.cpu.primitives.simd import fetch_line, store_streamed
+from numcol.cpu.primitives.simd import store_streamed
 from numcol.jit import casts
 from numcol.jit.host import LINE, VECTOR_BYTES
-from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.memory import emit_load, emit_store, fetch_line
 from numcol.jit.primitives import I64, Value, splat
 
 # From here on, a copy spends a few more stores on its ends so that none in between splits a cache line.

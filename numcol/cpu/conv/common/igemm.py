@@ -19,9 +19,8 @@ from numcol.cpu.conv.common import dot_products, epilogue, prefetch, vectors
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided, TileGrid, even_extent, loop_words, turns
 from numcol.cpu.primitives.loops import changed_if, first_match, fold, repeat
-from numcol.cpu.primitives.simd import fetch_line
 from numcol.jit import host, kahan
-from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.memory import emit_load, emit_store, fetch_line
 from numcol.jit.primitives import I64, Value, shuffle, splat
 from numcol.jit.tables import words_at
 

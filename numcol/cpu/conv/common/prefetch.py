@@ -11,9 +11,8 @@ import numpy as np
 
 from numcol.core.indexmath import ceil_div
 from numcol.cpu.primitives.loops import repeat
-from numcol.cpu.primitives.simd import fetch_line
 from numcol.jit.host import LINE
-from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.memory import emit_load, emit_store, fetch_line
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import emit_word, words_at
 

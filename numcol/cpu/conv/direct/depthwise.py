@@ -19,9 +19,8 @@ from numcol.cpu.conv.common.interpreter import TABLE, microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided, loop_words, turns, zeros
 from numcol.cpu.conv.direct import indirection
 from numcol.cpu.primitives.loops import changed_if, first_match, fold, repeat
-from numcol.cpu.primitives.simd import fetch_line
 from numcol.jit import host
-from numcol.jit.memory import emit_load
+from numcol.jit.memory import emit_load, fetch_line
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
 from numcol.ops.conv.plan import ConvPlan, PassDim
