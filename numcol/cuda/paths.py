@@ -9,9 +9,12 @@ from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2c
 from numcol.cuda.conv import direct
 from numcol.cuda.conv.igemm import forward, weight_gradient
 from numcol.cuda.runtime.launch import Bound, Launch, Limits, Schedule, Variant
+from numcol.cuda.windows import boxes, footprints, tiled
+from numcol.cuda.windows import direct as direct_windows
 from numcol.ops.algorithm import Algorithm, LoopNest, address_count, address_words, in_turn
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Addresses, Packing, Program
+from numcol.ops.windows.plan import WindowsPlan
 
 # In order of preference. A row raises `Unsuitable`, or makes a `Launch` for columns, or else a `Schedule`.
 PATHS: dict[str, list[Any]] = {
@@ -19,6 +22,14 @@ PATHS: dict[str, list[Any]] = {
     "col2im": [locality.scattered_col2im, col2im_gather.launch, col2im_boxes.launch],
     "conv": [direct.conv, forward.conv],
     "conv_grad_weight": [direct.weight_gradient, weight_gradient.weight_gradient],
+    "reduce_windows": [
+        direct_windows.small_windows,
+        boxes.schedule,
+        footprints.schedule,
+        tiled.schedule,
+        direct_windows.any_windows,
+    ],
+    "map_windows": [direct_windows.small_windows, tiled.schedule, direct_windows.any_windows],
 }
 
 
@@ -35,7 +46,7 @@ def general_launch(nest: LoopNest, limits: Limits) -> Launch:
 
 
 def _scheduled(
-    plan: ConvPlan, schedule: Schedule, bind: Callable[[Launch], Bound], gradient: bool
+    plan: ConvPlan | WindowsPlan, schedule: Schedule, bind: Callable[[Launch], Bound], gradient: bool
 ) -> Program:
     """A weight gradient's kernels get the addresses of `ConvPlan.weight_gradient_as_forward`."""
 

@@ -30,7 +30,7 @@ ASYNCHRONOUS = 8, 0  # the first compute capability with `cp.async`
 _SHARED_MEMORY = 3  # NVVM's address space
 
 
-def _shared_pointer(builder: Any, at: Value, kind: Any) -> Value:
+def pointer(builder: Any, at: Value, kind: Any) -> Value:
     block = builder.module.globals.get("numcol_shared")
     if block is None:
         block = ir.GlobalVariable(builder.module, ir.ArrayType(I8, 0), "numcol_shared", _SHARED_MEMORY)
@@ -40,15 +40,15 @@ def _shared_pointer(builder: Any, at: Value, kind: Any) -> Value:
 
 def shared_address(builder: Any, at: Value) -> Value:
     """What an instruction in PTX takes for a place in shared memory."""
-    return builder.add(builder.trunc(builder.ptrtoint(_shared_pointer(builder, I32(0), I8), I64), I32), at)
+    return builder.add(builder.trunc(builder.ptrtoint(pointer(builder, I32(0), I8), I64), I32), at)
 
 
 def emit_load_shared(builder: Any, at: Value, kind: Any) -> Value:
-    return builder.load(_shared_pointer(builder, at, kind), align=size_of(kind))
+    return builder.load(pointer(builder, at, kind), align=size_of(kind))
 
 
 def emit_store_shared(builder: Any, at: Value, value: Value) -> None:
-    builder.store(value, _shared_pointer(builder, at, value.type), align=size_of(value.type))
+    builder.store(value, pointer(builder, at, value.type), align=size_of(value.type))
 
 
 def statement(text: str, twin: Callable[..., None], *constants: int) -> Callable[[], None]:

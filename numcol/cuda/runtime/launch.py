@@ -82,7 +82,7 @@ Bound = Callable[[Sequence[int], int], None]  # called with the words of the add
 
 
 class Schedule(NamedTuple):
-    """Of a convolution."""
+    """Of a convolution, or of a function of windows."""
 
     launches: Sequence[Launch]
     workspace_bytes: int = 0

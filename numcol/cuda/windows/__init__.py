@@ -1,0 +1,1 @@
+"""Functions of windows on the GPU. Each path builds dataflow graphs, and one kernel runs them all."""

@@ -1,0 +1,213 @@
+"""A thread computes a small block of windows straight from the image, and loads each of their pixels once.
+
+Along the *vector axis*, the image's innermost, it loads and stores up to 16 bytes at a time. The first-level
+cache serves the overlap between threads. No thread branches: a block that would reach past the last window
+moves back, and computes some of its neighbour's windows again.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+from numcol.core.indexmath import CONSTANT, ceil_div
+from numcol.core.tiles import Unsuitable
+from numcol.cuda.runtime.launch import CHUNK, Limits, Schedule, check_short
+from numcol.cuda.windows import packed, selecting
+from numcol.cuda.windows.kernel_graph import Place, ThreadWindow, code_size
+from numcol.jit.graph.nodes import INT32, UINT32, Node, bits_dtype
+from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan
+
+_MOST_PHASES = 4  # of a gradient's stride, for one thread to own them all
+_MOST_NODES = 3000  # of all a thread's windows: more take too long to compile
+_MOST_ROWS, _MOST_LOADED_BYTES = 4, 320  # of a thread
+_MOST_OVERLAP, _MOST_TAPS = 27, 64  # windows on a pixel, and taps in a window, that count as few
+_THREADS, _REGISTERS = 128, 128
+
+
+def _is_phase(plan: WindowsPlan, at: int) -> bool:
+    axis = plan.axes[at]
+    is_short = axis.spatial != PLAIN and axis.kernel == 1 and 1 < axis.windows <= _MOST_PHASES
+    return is_short and not any(source.steps[at] for source in plan.sources)
+
+
+def _alignment(plan: WindowsPlan, array: Strided, dense: Sequence[int]) -> int:
+    """In bytes, of the start of each run along the `dense` axes."""
+    axes = plan.axes_of(array)
+    steps = (step for at, step in enumerate(array.steps) if at not in dense and axes[at].size > 1)
+    return math.gcd(CHUNK, plan.alignment, array.start, *steps)
+
+
+class _Blocks:
+    """How many windows a thread owns along each axis."""
+
+    def __init__(self, plan: WindowsPlan, limits: Limits) -> None:
+        axes, result = plan.axes, plan.result
+        self.phases = [at for at in range(len(axes)) if _is_phase(plan, at)]
+        self.extents = [axis.windows if at in self.phases else 1 for at, axis in enumerate(axes)]
+        others = [at for at in range(len(axes)) if at not in self.phases]
+        if not others:
+            raise Unsuitable
+        self.vector, self.repeats = others.pop(), 1
+        self.dense: list[int] = []  # the axes along which the result has no gaps, outermost first
+        for at in range(len(axes) - 1, self.vector - 1, -1):
+            if result.steps[at] != result.dtype.itemsize * math.prod(self.extents[at + 1 :]):
+                break
+            self.dense.insert(0, at)
+        if plan.windows < 4 * limits.threads * limits.multiprocessors:
+            return  # a small call needs all the threads that it can get
+        most = _MOST_NODES / code_size(plan, limits)
+        most *= 1 + selecting.takes_pairs(plan, limits)
+        while 2 * math.prod(self.extents) <= most and self._can_widen(plan):
+            self.extents[self.vector] *= 2
+        rows = [at for at in others if axes[at].kernel > axes[at].stride] or others[-1:]
+        for at in (rows[::-1] * _MOST_ROWS)[: _MOST_ROWS.bit_length() - 1]:
+            grown = [extent * (1 + (each == at)) for each, extent in enumerate(self.extents)]
+            loaded = math.prod(min(a.reach(n), a.kernel * n) for a, n in zip(axes, grown, strict=True))
+            fits = loaded * plan.sources[0].dtype.itemsize <= _MOST_LOADED_BYTES and math.prod(grown) <= most
+            if fits and axes[at].windows >= 2 * grown[at] - 1:
+                self.extents = grown
+        if not others:  # a lone row: several blocks keep enough loads under way
+            self.repeats = max(int(min(most // math.prod(self.extents), _MOST_ROWS)), 1)
+
+    def _can_widen(self, plan: WindowsPlan) -> bool:
+        axis, count = plan.axes[self.vector], 2 * self.extents[self.vector]
+        loaded = count * ceil_div(axis.stride, 2)
+        stored = count * plan.result.steps[self.vector]
+        return (
+            self.vector in self.dense
+            and axis.windows % count == 0
+            and stored <= _alignment(plan, plan.result, self.dense)
+            and loaded * plan.sources[0].dtype.itemsize <= CHUNK
+        )
+
+
+class _Block:
+    """The windows of one thread. `first` is the place of the first."""
+
+    def __init__(self, graph: packed.PackedGraph, blocks: _Blocks, first: Place) -> None:
+        self.graph, self.plan, self.blocks, self.first = graph, graph.plan, blocks, first
+
+    def _is_always_inside(self, axis: Axis, at: int, low: int, high: int) -> bool:
+        """Whether the pixels at these offsets from a block's first are in the image, for every block."""
+        last = (axis.windows - self.blocks.extents[at]) * axis.stride
+        return low >= axis.before and last + high - axis.before < axis.size
+
+    def _piece(self, source: Strided, axis: Axis, offset: int) -> range:
+        """The offsets along the vector axis that are loaded together with this one."""
+        at, size = self.blocks.vector, source.dtype.itemsize
+        count = self.blocks.extents[at]
+        if source.steps[at] != size or count == 1:
+            return range(offset, offset + 1)
+        width = math.gcd(count * axis.stride, max(_alignment(self.plan, source, [at]) // size, 1))
+        needed = {n * axis.stride + tap * axis.dilation for n in range(count) for tap in range(axis.kernel)}
+        piece = range(start := offset - (offset - axis.before) % width, start + width)
+        while len(piece) > 1:
+            half, other = piece[: len(piece) // 2], piece[len(piece) // 2 :]
+            half, other = (half, other) if offset in half else (other, half)
+            is_whole = axis.border == CONSTANT and axis.size % len(piece) == 0  # in the image, or outside
+            if not needed.isdisjoint(other) and (
+                is_whole or self._is_always_inside(axis, at, piece[0], piece[-1])
+            ):
+                break
+            piece = half
+        return piece
+
+    def tap(self, index: int, offsets: Place) -> Node:
+        graph, source, vector = self.graph, self.plan.sources[index], self.blocks.vector
+        axes, size, wanted = self.plan.axes_of(source), source.dtype.itemsize, offsets[vector].known
+        piece = range(1) if wanted is None else self._piece(source, axes[vector], int(wanted))
+        pixels, inside = [], []
+        for at, (axis, offset) in enumerate(zip(axes, offsets, strict=True)):
+            ends = offset.known, offset.known
+            if at == vector and wanted is not None:
+                offset, ends = offset.like(piece[0]), (piece[0], piece[-1])
+            pixel = self.first[at] * axis.stride + offset
+            if axis.before or axis.padded:
+                pixel -= graph.given(("before", at), axis.before)
+            if axis.padded and (ends[0] is None or not self._is_always_inside(axis, at, *map(int, ends))):
+                pixel, is_inside = graph.in_image(at, pixel)
+                inside.append(is_inside)
+            pixels.append(pixel)
+        address, is_inside = graph.place(source, pixels), functools.reduce(operator.and_, inside, graph.true)
+        if len(piece) == 1 or len(piece) * size < 4:
+            loaded = [graph.load(address, bits_dtype(source.dtype) if len(piece) == 1 else packed.HALF)]
+        else:
+            loaded = graph.load_words(address, len(piece) * size // 4)
+        words = [word.astype(UINT32) if word.dtype.itemsize < 4 else word for word in loaded]
+        if is_inside.known is None:
+            words = [is_inside.where(word, graph.pad(index, word.dtype)) for word in words]
+        if len(piece) == 1 and size == 8:
+            return words[0].decoded(source.dtype)
+        return packed.extracted(words, piece.index(wanted or 0), source.dtype).decoded(source.dtype)
+
+    def results(self) -> dict[tuple[int, ...], tuple[Node, Node | None]]:
+        """By their places in the block."""
+        vector, found = self.blocks.vector, {}
+        rows = itertools.product(
+            *(range(1 if at == vector else n) for at, n in enumerate(self.blocks.extents))
+        )
+        for row in rows:
+            places = [(*row[:vector], at, *row[vector + 1 :]) for at in range(self.blocks.extents[vector])]
+            windows = [_Window(self, place) for place in places]
+            found |= dict(zip(places, selecting.built(self.graph, windows), strict=True))
+        return found
+
+    def stores(self, results: dict[tuple[int, ...], tuple[Node, Node | None]]) -> list[Node]:
+        graph, result, blocks = self.graph, self.plan.result, self.blocks
+        run = math.prod(blocks.extents[at] for at in blocks.dense)
+        count = math.gcd(run, max(_alignment(self.plan, result, blocks.dense) // result.dtype.itemsize, 1))
+        places, stores = sorted(results), graph.noted([fault for _, fault in results.values()])
+        for start in range(0, len(places), count):
+            address = graph.place(result, [a + b for a, b in zip(self.first, places[start], strict=True)])
+            elements = [results[place][0] for place in places[start : start + count]]
+            stores.append(graph.store(address, *packed.joined(elements)))
+        return stores
+
+
+class _Window(ThreadWindow):
+    def __init__(self, block: _Block, place: Sequence[int]) -> None:
+        super().__init__(
+            block.graph, [a + b for a, b in zip(block.first, place, strict=True)], block.graph.true
+        )
+        self.block, self.place = block, place
+
+    def tap(self, source: int, index: Place) -> Node:
+        axes = self.graph.plan.axes_of(self.graph.plan.sources[source])
+        offsets = zip(self.offsets(axes, index), self.place, axes, strict=True)
+        return self.block.tap(source, [offset + at * axis.stride for offset, at, axis in offsets])
+
+
+def any_windows(plan: WindowsPlan, limits: Limits) -> Schedule:
+    plan = plan.with_channels_in_rows()
+    graph, blocks, threads = (
+        packed.PackedGraph(plan, limits),
+        _Blocks(plan, limits),
+        min(limits.threads, _THREADS),
+    )
+    counted = [at for at in range(len(plan.axes)) if at not in blocks.phases]
+    counts = [ceil_div(plan.axes[at].windows, blocks.extents[at]) for at in counted]
+    check_short(total := math.prod(counts))
+    owned = []
+    for turn in range(blocks.repeats):
+        flat = (graph.block * blocks.repeats + turn) * threads + graph.thread
+        first = [graph.constant(0, INT32)] * len(plan.axes)
+        for at, digit in zip(
+            counted, graph.digits(flat.minimum(graph.given("last", total - 1)), counts), strict=True
+        ):
+            first[at] = digit * (extent := blocks.extents[at])
+            if extent > 1 and at != blocks.vector:
+                first[at] = first[at].minimum(graph.given(("last", at), plan.axes[at].windows - extent))
+        owned.append(_Block(graph, blocks, first))
+    results = [block.results() for block in owned]  # before any store, which no load could move past
+    stores = [store for block, each in zip(owned, results, strict=True) for store in block.stores(each)]
+    return graph.schedule([stores], ceil_div(total, threads * blocks.repeats), threads, _REGISTERS)
+
+
+def small_windows(plan: WindowsPlan, limits: Limits) -> Schedule:
+    """Those that overlap too little to be worth staging."""
+    overlap = math.prod(max(axis.kernel / axis.stride, 1) for axis in plan.axes)
+    if overlap > _MOST_OVERLAP or plan.taps > _MOST_TAPS:
+        raise Unsuitable
+    return any_windows(plan, limits)

@@ -1,0 +1,115 @@
+"""A statistic's monoid on a tile: the states of its pixels, and how shared memory holds states."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numcol.core.dtypes import FLOAT32
+from numcol.core.tiles import Unsuitable
+from numcol.cuda.runtime.launch import Limits
+from numcol.cuda.windows import selecting
+from numcol.cuda.windows.kernel_graph import Place, ThreadWindow
+from numcol.cuda.windows.tiles import Buffer, Stores, Tile, reaches
+from numcol.jit.graph import selection
+from numcol.jit.graph.folds import State
+from numcol.jit.graph.nodes import INT32, Node
+from numcol.ops.windows import monoids
+from numcol.ops.windows.plan import PLAIN, WindowsPlan
+from numcol.ops.windows.statistic import VALUE, Statistic
+
+
+class _FloatExtreme(monoids.Monoid):
+    """Needs no keys."""
+
+    def __init__(self, name: str) -> None:
+        self.fields, self.neutral = [FLOAT32], math.inf if name == "min" else -math.inf
+        self.instruction = selecting.instruction(name, FLOAT32)
+
+    def _fields_of(self, parts: Sequence[Node]) -> State:
+        return parts
+
+    def combine(self, first: State, second: State) -> State:
+        return first[0] + second[0], first[1].ptx(self.instruction, second[1])
+
+    def bits(self, state: State, result: np.dtype) -> Node:
+        return state[1].encoded(result)
+
+
+class States:
+    """`checked` is as for `Tile`. A state's count is stored only where it can differ between windows."""
+
+    def __init__(self, plan: WindowsPlan, limits: Limits, longest_chain: int) -> None:
+        statistic = plan.function
+        if not isinstance(statistic, Statistic) or statistic.is_rank or statistic.output != VALUE:
+            raise Unsuitable
+        if not statistic.taps or statistic.is_blank:
+            raise Unsuitable  # the result is a constant
+        self.plan, self.statistic = plan, statistic
+        self.monoid = statistic.monoid(4, longest_chain)
+        self._stored = list(self.monoid.fields)
+        if isinstance(self.monoid, monoids.Extreme):
+            self._stored = [selection.key_dtype(statistic.number)]
+            if statistic.number == FLOAT32 and selecting.has_instructions(FLOAT32, limits):
+                self.monoid, self._stored = _FloatExtreme(statistic.name), [FLOAT32]
+        # Of windows in a thread's run, whose suffixes it holds in registers.
+        words = sum(dtype.itemsize for dtype in self.monoid.fields) // 4 + statistic.skipna
+        self.longest_run = max(limits.warp >> (words - 1).bit_length(), 2)
+
+    def fields(self, taps: int) -> list[np.dtype]:
+        """Of a buffer of states of up to so many taps."""
+        return self._stored + [np.min_scalar_type(taps)] * self.statistic.counts_taps
+
+    def varies(self, checked: bool) -> bool:
+        return self.statistic.skipna or (self.statistic.counts_taps and checked)
+
+    def _is_inside(self, tile: Tile, place: Place) -> Node:
+        """Whether a pixel is not padding that does not count."""
+        window: Any = ThreadWindow(tile.graph, tile.first, tile.graph.true)
+        inside = [
+            self.statistic.is_inside(window, axis.spatial, (first * axis.stride + at) // axis.channels)
+            for axis, first, at in zip(self.plan.axes, tile.first, place, strict=True)
+            if axis.spatial != PLAIN and self.statistic.masks(axis.spatial)
+        ]
+        return functools.reduce(operator.and_, inside, tile.graph.true)
+
+    def restrict(self, tile: Tile) -> None:
+        """A tile is inner only if all its pixels count: in a block of a larger image, some are padding."""
+        reach = reaches(self.plan, tile.extents)
+        for corner in [0] * len(reach), [each - 1 for each in reach]:
+            tile.is_inner &= self._is_inside(tile, [tile.graph.constant(at, INT32) for at in corner])
+
+    def each_way(self, tile: Tile, loops: Callable[[bool, Node | None], Stores]) -> Stores:
+        """Loops over stored states, built twice if only those of inner tiles have a known count."""
+        return loops(True, None) if self.varies(True) == self.varies(False) else tile.both_ways(loops)
+
+    def of_pixel(self, tile: Tile, place: Place, checked: bool) -> State:
+        parts = [
+            tile.pixel(at, place, checked).decoded(source.dtype).astype(self.statistic.number)
+            for at, source in enumerate(self.plan.sources)
+        ]
+        counts = self.statistic.counts(parts, self._is_inside(tile, place) if checked else tile.graph.true)
+        return self.monoid.lift(parts, counts)
+
+    def stored(self, buffer: Buffer, state: State, checked: bool) -> list[Node]:
+        values = [*state[1:], *state[:1] * self.varies(checked)]  # type: ignore[operator]
+        return [value.astype(dtype) for value, dtype in zip(values, buffer.fields, strict=False)]
+
+    def stage(self, tile: Tile, buffer: Buffer) -> Stores:
+        return tile.stage(
+            buffer, lambda at, checked: self.stored(buffer, self.of_pixel(tile, at, checked), checked)
+        )
+
+    def loaded(self, buffer: Buffer, place: Place, taps: int, checked: bool) -> State:
+        """`taps` is the count of a state whose taps all count."""
+        fields = [buffer.load(at, place).astype(dtype) for at, dtype in enumerate(self.monoid.fields)]
+        count = buffer.load(len(fields), place).astype(INT32) if self.varies(checked) else place[0].like(taps)
+        return count, *fields
+
+    def bits(self, tile: Tile, place: Place, state: State) -> Node:
+        """The result of the window at that place."""
+        window: Any = ThreadWindow(tile.graph, *tile.window(place))
+        return self.statistic.bits_of(window, self.monoid, state)
