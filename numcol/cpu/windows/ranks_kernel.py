@@ -71,10 +71,23 @@ def _emit_flags(builder: Any, address: Value) -> Value:
     return builder.bitcast(builder.icmp_signed("<", flags, flags.type(None)), I64)
 
 
+def _emit_nth_bit(builder: Any, bits: Value, count: Value) -> Value:
+    """Where the set bit is that has so many below it. A loop's end would be mispredicted."""
+    place = I64(0)
+    for half in 32, 16, 8, 4, 2, 1:
+        lower = builder.ctpop(builder.and_(builder.lshr(bits, place), I64(2**half - 1)))
+        beyond = builder.ashr(builder.sub(builder.sub(lower, I64(1)), count), I64(63))
+        place, count = (
+            builder.add(place, builder.and_(beyond, I64(half))),
+            builder.sub(count, builder.and_(beyond, lower)),
+        )
+    return place
+
+
 _bytes, _ints, _longs = map(_pointer, (types.int8, types.int32, types.int64))
 _flags_at = on_words(_emit_flags, returns=True)
 _bit_count = on_words(lambda builder, bits: builder.ctpop(bits), returns=True)
-_first_bit = on_words(lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)), returns=True)
+_nth_bit = on_words(_emit_nth_bit, returns=True)
 _as_float = compiled_only(typed(types.float64, types.int64), lambda builder, bits: builder.bitcast(bits, F64))
 _HEADER_WORDS, _MOVE_WORDS = tables.words_in(Header), tables.words_in(Move)
 _read_tile, _read_header, _read_move = (
@@ -127,9 +140,7 @@ def _find(flags: int, start: int, below: int, rank: int) -> tuple[int, int, int]
     while below + _bit_count(bits) <= rank:
         below, start = below + _bit_count(bits), start + BLOCK
         bits = _flags_at(flags + start)
-    for _ in range(rank - below):
-        bits &= bits - 1
-    return start + _first_bit(bits), start, below
+    return start + _nth_bit(bits, rank - below), start, below
 
 
 def _select(table: int, addresses: int, scratch: int) -> None:
