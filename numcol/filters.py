@@ -70,8 +70,8 @@ def _reduce_spec(
         raise ValueError(f'ddof applies to reduce="var" and "std"; got reduce={reduce!r}')
     return ReduceSpec(
         sliding, reduce, None if pad_value is None else as_number("pad_value", pad_value),
-        None if footprint is None else _footprint(footprint), bool(skipna), integer("min_count", min_count, 0),
-        (), False, 0.5 if q is None else _real("q", q, 1), ddof,
+        None if footprint is None else _footprint(footprint), bool(skipna),
+        integer("min_count", min_count, 0), (), False, 0.5 if q is None else _real("q", q, 1), ddof,
     )  # fmt: skip
 
 
@@ -136,7 +136,8 @@ def reduce_windows(
         For ``"var"`` and ``"std"``, whose divisor is the count less this.
     return_indices : bool
         For ``"min"`` and ``"max"``: also returns where each came from, as an int64 index into the image's
-        flattened spatial axes. That is -1 for constant padding, or too few taps. Of equal taps the first wins.
+        flattened spatial axes. That is -1 for constant padding, or too few taps. Of equal taps the
+        first wins.
     dtype : dtype, optional
         By default that of `out`; else NumPy's for the first four reductions, and the image's for the others.
         A cast to integers rounds to nearest and saturates.

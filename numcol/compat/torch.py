@@ -1,4 +1,4 @@
-"""PyTorch's `unfold`, `fold` and convolutions, with its signatures, on numcol's kernels.
+"""PyTorch's `unfold`, `fold`, convolutions and pools, with its signatures, on numcol's kernels.
 
 They are `torch.library` operators, so autograd of any order, ``torch.compile``, ``vmap``, autocast and CUDA
 graphs work on them. Each also takes numcol's `backend`.
@@ -9,18 +9,34 @@ from typing import Any
 
 import torch
 
+from numcol.compat.torch_arguments import SPATIAL, Sizes, Tensor, each_axis, has_channels_last
+from numcol.compat.torch_pools import (
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 from numcol.interop.torch import opaque  # noqa: F401 (a saved graph may name its operator)
 from numcol.interop.torch.operators import operator_of
 from numcol.ops.columns.operation import Col2im, Im2col
 from numcol.ops.conv.operation import Conv
 
-__all__ = ["Fold", "Unfold", "conv1d", "conv2d", "conv3d", "fold", "unfold"]
+__all__ = [
+    "AvgPool1d", "AvgPool2d", "AvgPool3d", "Fold", "MaxPool1d", "MaxPool2d", "MaxPool3d", "Unfold",
+    "avg_pool1d", "avg_pool2d", "avg_pool3d", "conv1d", "conv2d", "conv3d", "fold", "max_pool1d",
+    "max_pool2d", "max_pool3d", "unfold",
+]  # fmt: skip
 
-Tensor = Any
 _Proxy = torch.fx.Proxy
-Sizes = int | Sequence[int]
 _im2col, _col2im, _convolve = map(operator_of, (Im2col, Col2im, Conv))
-_SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
 
 
 def _node(function: Any, *arguments: Any, **options: Any) -> Tensor:
@@ -31,25 +47,13 @@ def _node(function: Any, *arguments: Any, **options: Any) -> Tensor:
 def _rank(default: int, *arguments: Sizes) -> int:
     lengths = [len(argument) for argument in arguments if isinstance(argument, (tuple, list))]
     rank = max(lengths) if lengths else default
-    if rank not in _SPATIAL:
+    if rank not in SPATIAL:
         raise ValueError(f"kernel_size and the input must have 1 to 3 spatial axes; got {rank}")
     return rank
 
 
-def _each(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    if type(value) is int:
-        return (value,) * rank
-    entries = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    if len(entries) not in (1, rank):
-        raise ValueError(f"{name} must be an integer, or one for each of {rank} spatial axes; got {value}")
-    for entry in entries:
-        if type(entry) is not int and (isinstance(entry, bool | float | str) or entry is None):
-            raise TypeError(f"{name} takes integers; got {value!r}")
-    return (tuple(map(int, entries)) if torch.jit.is_tracing() else entries) * (rank // len(entries))
-
-
 def _both_sides(padding: Sizes, rank: int) -> tuple[int, ...]:
-    return tuple([pad for pad in _each("padding", padding, rank) for _ in (0, 1)])
+    return tuple([pad for pad in each_axis("padding", padding, rank) for _ in (0, 1)])
 
 
 def _is_batched(name: str, tensor: Tensor, axes: int) -> bool:
@@ -66,8 +70,9 @@ def _windows(
     rank: int, kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, backend: Any
 ) -> Any:
     return (
-        _each("kernel_size", kernel_size, rank), _each("stride", stride, rank), _both_sides(padding, rank),
-        _each("dilation", dilation, rank), "NC" + _SPATIAL[rank], None, "constant", False, backend,
+        each_axis("kernel_size", kernel_size, rank), each_axis("stride", stride, rank),
+        _both_sides(padding, rank), each_axis("dilation", dilation, rank), "NC" + SPATIAL[rank], None,
+        "constant", False, backend,
     )  # fmt: skip
 
 
@@ -143,7 +148,7 @@ def fold(
             f"input must have a multiple of kernel_size's {taps} taps along its last axis but one; "
             f"got shape {tuple(input.shape)}"
         )
-    shape = cols.shape[0], cols.shape[1] // taps, *_each("output_size", output_size, rank)
+    shape = cols.shape[0], cols.shape[1] // taps, *each_axis("output_size", output_size, rank)
     if torch.jit.is_tracing():  # which makes tensors of sizes
         shape = tuple(map(int, shape))
     image = _col2im(cols, shape, "sum", *windows)
@@ -218,12 +223,6 @@ def _conv_padding(
     return tuple([pad for total in totals for pad in (total // 2, total - total // 2)])
 
 
-def _has_channels_last(tensor: Tensor) -> bool:
-    if tensor.shape[1] > 1 and tensor.stride(1) == 1 and tensor.stride(-1) > 1:  # noqa: SIM103
-        return True  # PyTorch 2.5 cannot compile `bool` of a symbol
-    return False
-
-
 def _conv(
     rank: int, input: Tensor, weight: Tensor, bias: Tensor, stride: Sizes, padding: Sizes | str,
     dilation: Sizes, groups: int, backend: str | None,
@@ -231,7 +230,7 @@ def _conv(
     if isinstance(input, _Proxy) or isinstance(weight, _Proxy) or isinstance(bias, _Proxy):
         function = (conv1d, conv2d, conv3d)[rank - 1]
         return _node(function, input, weight, bias, stride, padding, dilation, groups, backend=backend)
-    batched, spatial = _is_batched("input", input, rank + 2), _SPATIAL[rank]
+    batched, spatial = _is_batched("input", input, rank + 2), SPATIAL[rank]
     image = _autocast(input if batched else input.unsqueeze(0))
     weight, bias = _autocast(weight), _autocast(bias)
     for name, tensor, axes in (("weight", weight, rank + 2), ("bias", bias, 1))[: 1 if bias is None else 2]:
@@ -242,12 +241,12 @@ def _conv(
             )
         if tensor.ndim != axes:
             raise ValueError(f"{name} must have {axes} axes; got shape {tuple(tensor.shape)}")
-    strides, dilations = _each("stride", stride, rank), _each("dilation", dilation, rank)
+    strides, dilations = each_axis("stride", stride, rank), each_axis("dilation", dilation, rank)
     steps = strides, _conv_padding(padding, weight, strides, dilations), dilations
 
     # As in PyTorch, the result has its channels last in memory if the input or the weight has.
-    weight_last = _has_channels_last(weight)
-    last = weight_last or _has_channels_last(image)
+    weight_last = has_channels_last(weight)
+    last = weight_last or has_channels_last(image)
     layouts = f"N{spatial}C" if last else f"NC{spatial}", f"O{spatial}I" if weight_last else f"OI{spatial}"
     result = _convolve(
         image.movedim(1, -1) if last else image, weight.movedim(1, -1) if weight_last else weight, bias,

@@ -48,7 +48,7 @@ class Namespace:
 
     def apply(self, kind: type[Operation], spec: Any, *inputs: Any) -> Tensor:
         rules = _defined.get(kind) or _define(kind)
-        return rules.call(*inputs, *rules.spec.flatten(spec), self._backend)
+        return rules.call(*inputs, spec, self._backend)
 
     def opaque(self, kind: type[Operation], spec: Any, dtype: np.dtype, *inputs: Any) -> Tensor:
         return opaque.call(checked(kind, spec, inputs, dtype), spec, inputs, None, self._backend)
@@ -104,14 +104,21 @@ class _Derived(Rules):
         self.schema = f"({', '.join(filter(None, [*tensors, str(self.spec)]))}, str? backend) -> Tensor"
         self.tensors = len(tensors)
 
+    def _spec(self, constants: Sequence[Any]) -> Any:
+        return constants[0] if type(constants[0]) is self.kind.Spec else self.spec.rebuild(iter(constants))
+
+    def spelt_out(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        *tensors, spec, backend = arguments
+        return (*tensors, *self.spec.flatten(spec), backend) if type(spec) is self.kind.Spec else arguments
+
     def _checked(self, arguments: Sequence[Any]) -> Operation:
-        spec = self.spec.rebuild(iter(arguments[self.tensors :]))
+        spec = self._spec(arguments[self.tensors :])
         return checked(
             self.kind, spec, arguments[: self.tensors], dtype_of(arguments[0], self.kind.arrays[0])
         )
 
     def run(self, *arguments: Any) -> Tensor:
-        spec, dtype = self.spec.rebuild(iter(arguments[self.tensors :])), dtypes.as_dtype(arguments[0].dtype)
+        spec, dtype = self._spec(arguments[self.tensors :]), dtypes.as_dtype(arguments[0].dtype)
         return dispatch.run(self.kind, spec, arguments[: self.tensors], dtype, None, arguments[-1])
 
     def fake(self, *arguments: Any) -> Tensor:
@@ -126,12 +133,12 @@ class _Derived(Rules):
         return first.new_empty(operation.shape, dtype=torch_dtype(operation.dtype))
 
     def saved(self, *arguments: Any) -> Sequence[Tensor]:
-        return arguments[: self.kind.inputs_to_keep(self.spec.rebuild(iter(arguments[self.tensors :])))]
+        return arguments[: self.kind.inputs_to_keep(self._spec(arguments[self.tensors :]))]
 
     def _recalled(self, context: Any) -> tuple[Namespace, Any, list[Any]]:
         saved = context.saved_tensors
         shaped = [shape if shape is None else _Shaped(shape) for shape in context.shapes[len(saved) :]]
-        spec = self.spec.rebuild(iter(context.constants))
+        spec = self._spec(context.constants)
         return Namespace(context.constants[-1]), spec, [*saved, *shaped]
 
     def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
@@ -142,7 +149,7 @@ class _Derived(Rules):
         return self.kind.tangent(*self._recalled(context), tangents)
 
     def batched(self, count: int, *arguments: Any) -> Tensor | None:
-        pairs, spec = arguments[: self.tensors], self.spec.rebuild(iter(arguments[self.tensors :]))
+        pairs, spec = arguments[: self.tensors], self._spec(arguments[self.tensors :])
         if (stacked := self.kind.stacked(spec, count, [varies for _, varies in pairs])) is None:
             return None
         spec, (*axes, last) = stacked

@@ -29,6 +29,10 @@ class Rules:
         """An empty result. Sizes may be symbolic."""
         raise NotImplementedError
 
+    def spelt_out(self, arguments: Arguments) -> Arguments:
+        """For the dispatcher. Calls that go round it may have their constants in a quicker form."""
+        return arguments
+
     def saved(self, *arguments: Any) -> Sequence[Tensor]:
         """The tensors whose values the derivatives need."""
         return ()
@@ -185,7 +189,7 @@ def register(rules: Rules) -> Callable[..., Tensor]:
             return operator(*arguments)
         tensors = arguments[: rules.tensors]
         if in_forward_mode() or not is_unobserved(tensors):
-            return dispatched(*arguments)
+            return dispatched(*rules.spelt_out(arguments))
         if _require_grad(tensors):
             return eager.apply(*tensors, arguments[rules.tensors :])
         return rules.run(*arguments)

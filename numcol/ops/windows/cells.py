@@ -1,8 +1,8 @@
 """How the gradient of a reduction is gathered along one axis.
 
-At a stride of s, the image is cut into *cells* of s pixels, and a pixel's place in its cell is its *phase*. Each
-cell is reached by the windows that follow those of the cell before. So the gradient is itself a function of
-windows: they slide over `grad` at stride 1, and each gives a whole cell.
+At a stride of s, the image is cut into *cells* of s pixels, and a pixel's place in its cell is its *phase*.
+The windows that reach a cell are those of the cell before, moved on by one. So the gradient is itself a
+function of windows: they slide over `grad` at stride 1, and each gives a whole cell.
 """
 
 from typing import NamedTuple
