@@ -220,7 +220,12 @@ class Statistic(NamedTuple):
             )
 
         start = [graph.constant(0, dtype) for dtype in (self.number, INT32, BOOL)]
-        _, tap, _ = self.footprint.scanned(window, start, step)
+        return self.bits_of_winner(
+            window, self.footprint.scanned(window, start, step)[1], self._count(window)
+        )
+
+    def bits_of_winner(self, window: Window, tap: Node, count: Node) -> Node:
+        graph, shape = window.graph, self.footprint.shape
         flat, inside = graph.constant(0, INT64), graph.constant(True, BOOL)
         for axis, (slide, at) in enumerate(zip(self.slides, folds.unravelled(shape, tap), strict=True)):
             position, size = self._position(window, axis, at)
@@ -229,7 +234,7 @@ class Statistic(NamedTuple):
                 INT64
             )
         found = tap.astype(self.result) if self.output == TAP else inside.where(flat, -1)
-        return self.finished(found.encoded(self.result), self._count(window))
+        return self.finished(found.encoded(self.result), count)
 
     def rank(self, count: Node) -> tuple[Node, Node]:
         """The rank at or below the quantile, and how far beyond it that lies."""
