@@ -14,12 +14,16 @@ from numcol.cpu.windows.tile import Lanes, Tile
 from numcol.jit import host
 from numcol.jit.graph.expression import Expression
 from numcol.jit.graph.folds import Index
-from numcol.jit.graph.nodes import BOOL, Node, bits_dtype
+from numcol.jit.graph.nodes import BOOL, Node, bits_dtype, number_dtype
 from numcol.ops.program import WORKSPACE, Program
 from numcol.ops.windows.plan import PLAIN, WindowsPlan
 
 ROWS = 4  # in a block, where they share taps
-_MOST_BLOCK_NODES = 1200  # more take long to compile, and share too little to make up for it
+_ROW_BYTES = 128  # of a block, where they do not
+_LEAST_LONG_ROW = 96  # windows: in a shorter row, too many of its lanes would idle
+_LEAST_SHARING = 1.75  # two rows must take fewer times the instructions of one
+_LEAST_CHAIN = 64  # instructions: the processor itself overlaps shorter windows
+_MOST_SHARING_NODES = 600  # blocks of more would take long to compile
 _MOST_IN_PLACE_ROWS = 16  # that a block reads: an image's rows may all fall into the same sets of the cache
 
 
@@ -67,26 +71,48 @@ def _windows(
     return {offsets: window(offsets) for offsets in itertools.product(*map(range, shape[:-1]), [0])}
 
 
-def _block(outline: WindowsPlan) -> tuple[list[int], float]:
-    """Its shape, and a window's instructions. A trial build tells which dtype is commonest, and of any loops."""
-    tile, axes = Tile(outline, 1), outline.axes
+def _tile(outline: WindowsPlan, lanes: int) -> Tile:
+    tile = Tile(outline, lanes)
+    tile.narrowest = max(number_dtype(source.dtype).itemsize for source in outline.sources)
+    return tile
+
+
+def _trial(outline: WindowsPlan, shape: Sequence[int]) -> tuple[list[Node], bool]:
+    """The nodes of a block that are vectors, and whether it has loops."""
+    tile = _tile(outline, 1)
     readers = [_Reader(tile, source, False) for source in range(len(outline.sources))]
-    ((bits, _),) = outline.function.build([*_windows(tile, readers, tile.count, [1] * len(axes)).values()])
-    trial = Expression([bits])
-    nodes = [node for node in trial.varying() if node.op != "view"]
+    built = outline.function.build([*_windows(tile, readers, tile.count, shape).values()])
+    trial = Expression([bits for bits, _ in built])
+    return [node for node in trial.varying() if node.op != "view"], bool(trial.variables)
+
+
+def _block(outline: WindowsPlan, long_rows: bool) -> tuple[list[int], float]:
+    """Its shape, and a window's instructions.
+
+    Rows of windows go together if they have work in common. Otherwise a block has more vectors in one row,
+    whose instructions alternate, and hide each other's latency.
+    """
+    axes, shape = outline.axes, [axis.windows for axis in outline.axes]
+    nodes, has_loops = _trial(outline, shape)
     sizes = collections.Counter(node.dtype.itemsize for node in nodes if node.dtype != BOOL)
-    lanes = host.VECTOR_BYTES // max(sizes, key=lambda size: (sizes[size], size), default=bits.dtype.itemsize)
-    shape = [axis.windows for axis in axes[:-1]]
-    if trial.variables:  # a second vector hides the latency of a loop's sums
-        loads = sum(node.op == "load" for node in nodes)
-        return [*shape, 2 * lanes], len(nodes) * max(outline.taps / max(loads, 1), 1) / lanes
-    shared = [at for at, axis in enumerate(axes[:-1]) if axis.reach(2) < 2 * axis.kernel]
-    if shared and math.prod(shape) == 1:
-        sorts = getattr(outline.function, "is_rank", False) and not outline.function.counted
-        shape[shared[-1]] = (
-            ROWS if sorts else next((rows for rows in (ROWS, 2) if rows * len(nodes) <= _MOST_BLOCK_NODES), 1)
+    lanes = host.VECTOR_BYTES // max(
+        sizes, key=lambda size: (sizes[size], size), default=outline.result.dtype.itemsize
+    )
+    loads, windows = max(sum(node.op == "load" for node in nodes), 1), lanes * math.prod(shape)
+    ops = len(nodes) * (max(outline.taps / loads, 1) if has_loops else 1) / windows
+    overlapping = [at for at, axis in enumerate(axes[:-1]) if axis.reach(2) < 2 * axis.kernel]
+    if overlapping and not has_loops and math.prod(shape) == 1:
+        at, sorts = (
+            overlapping[-1],
+            getattr(outline.function, "is_rank", False) and not outline.function.counted,
         )
-    return [*shape, lanes], len(nodes) / lanes
+        pair = [*shape[:at], 2, *shape[at + 1 :]]
+        if sorts or (
+            len(nodes) <= _MOST_SHARING_NODES and len(_trial(outline, pair)[0]) < _LEAST_SHARING * len(nodes)
+        ):
+            return [*shape[:at], ROWS, *shape[at + 1 : -1], lanes], ops
+    has_chains = has_loops or (_LEAST_CHAIN < len(nodes) <= _MOST_SHARING_NODES and math.prod(shape) == 1)
+    return [*shape[:-1], lanes * (_ROW_BYTES // host.VECTOR_BYTES if has_chains and long_rows else 1)], ops
 
 
 def _reads_in_place(outline: WindowsPlan, shape: Sequence[int]) -> bool:
@@ -131,9 +157,9 @@ def _write(tile: Tile, windows: dict[tuple[int, ...], Lanes], shape: Sequence[in
 
 
 @functools.lru_cache(maxsize=256)
-def _method(outline: WindowsPlan) -> tiling.Method:
-    shape, ops = _block(outline)
-    tile, in_place = Tile(outline, shape[-1]), _reads_in_place(outline, shape)
+def _method(outline: WindowsPlan, long_rows: bool) -> tiling.Method:
+    shape, ops = _block(outline, long_rows)
+    tile, in_place = _tile(outline, shape[-1]), _reads_in_place(outline, shape)
     readers = [_Reader(tile, source, in_place) for source in range(len(outline.sources))]
     with tile.when(~tile.in_place):
         for reader in readers:
@@ -149,4 +175,4 @@ def _method(outline: WindowsPlan) -> tiling.Method:
 
 def stencil(plan: WindowsPlan) -> Program:
     plan = along_lanes(plan)
-    return tiling.program(plan, _method(outline_of(plan)))
+    return tiling.program(plan, _method(outline_of(plan), plan.axes[-1].windows >= _LEAST_LONG_ROW))

@@ -28,7 +28,8 @@ _MOST_SCRATCH = 256 << 20  # for the smallest tile
 _OP_BYTES = 4  # a vector instruction takes as long as moving so many bytes
 _ROW_BYTES = 256  # starting a row takes as long as moving so many
 _LEAST_TILE_WORK, _MOST_TILE_WORK = 192 << 10, 64 << 20  # in bytes moved
-_DEAREST_CUT = 1.5  # to have more tiles, halos may add so much work
+_DEAREST_CUT, _DEAREST_FOR_THREADS = 1.15, 1.6  # halving a tile may add so much work to its halos
+_MOST_SPILLED = 2 << 20  # a tile up to this may stay too large for the cache
 _MOST_PIXELS_PER_TAP = 16  # beyond that, most of a staged tile would be the gaps of strides and dilations
 _CUT_WORDS, _HEADER_WORDS = len(Cut._fields), len(Header._fields)
 
@@ -164,18 +165,23 @@ class _Tiler:
             for at in range(len(plan.axes))
         ]
         extents = [round_up(axis.windows, block) for axis, block in zip(plan.axes, method.block, strict=True)]
-        fits = False
-        while not (fits := fits or self.sizes(extents)[0] <= room) or self.tiles(extents) < wanted:
+        size = self.sizes(extents)[0]
+        while size > room or self.tiles(extents) < wanted:
             halved = [
                 [*extents[:at], round_up(ceil_div(extent, 2), block), *extents[at + 1 :]]
                 for at, (extent, block) in enumerate(zip(extents, method.block, strict=True))
-                if extent > block and (fits or held[at])
+                if extent > block and (held[at] or size <= room)
             ]
             best = min(halved, key=self.cost, default=None)
-            dearest = _DEAREST_CUT if self.tiles(extents) < count else _DEAREST_CUT**0.2
-            if best is None or (fits and self.cost(best) > dearest * self.cost(extents)):
-                break
-            extents = best
+            dearest = _DEAREST_FOR_THREADS if self.tiles(extents) < min(count, wanted) else _DEAREST_CUT
+            if best is None or (
+                size <= max(room, _MOST_SPILLED) and self.cost(best) > dearest * self.cost(extents)
+            ):
+                if size <= room or self.tiles(extents) >= wanted:
+                    break
+                room = size  # it stays as large, but may still be cut along other axes
+                continue
+            extents, size = best, size if size <= room else self.sizes(best)[0]
         if self.pixels(extents) > _MOST_PIXELS_PER_TAP * plan.taps * math.prod(extents):
             raise Unsuitable
         return extents

@@ -8,10 +8,11 @@ import numpy as np
 from numcol.core.dtypes import INT64
 from numcol.jit import host
 from numcol.jit.graph.expression import Expression
-from numcol.jit.graph.nodes import BOOL, Graph, Loop, Node, Operand
+from numcol.jit.graph.narrowing import Narrowing
+from numcol.jit.graph.nodes import BOOL, Loop, Node, Operand
 
 
-class Procedure(Graph):
+class Procedure(Narrowing):
     """Equal reads within one loop's body are one read, even if a write comes between them."""
 
     for_vectors = True
