@@ -21,9 +21,8 @@ from numcol.jit.graph.folds import State
 from numcol.jit.graph.nodes import Node, bits_dtype
 from numcol.ops.windows.plan import Axis, WindowsPlan
 
-_WINDOWS = 16  # of a tile, for each thread that a block may have
 _LEAST_RUNS_IN_CORE = 6  # from which on the runs' totals are worth a phase
-_REGISTERS = 80
+_REGISTERS = 64
 
 
 def _spacing(axis: Axis) -> int:
@@ -201,10 +200,10 @@ def schedule(plan: WindowsPlan, limits: Limits) -> Schedule:
     laid_out = functools.cache(lambda *units: _Layout(plan, states, units))
     units = fitted(
         [ceil_div(axis.windows, _spacing(axis)) for axis in plan.axes],
-        _WINDOWS * limits.threads,
         limits,
         lambda units: laid_out(*units).shared_bytes,
         lambda units: laid_out(*units).cost,
+        growth=2,
     )
     layout = laid_out(*units)
     first, last = layout.passes[0], layout.passes[-1]

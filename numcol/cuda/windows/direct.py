@@ -14,16 +14,19 @@ from collections.abc import Sequence
 from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.runtime.launch import CHUNK, Limits, Schedule, check_short
-from numcol.cuda.windows import packed, selecting
-from numcol.cuda.windows.kernel_graph import Place, ThreadWindow, code_size
+from numcol.cuda.windows import jamming, packed, selecting
+from numcol.cuda.windows.kernel_graph import Place, ThreadWindow
 from numcol.jit.graph.nodes import INT32, UINT32, Node, bits_dtype
 from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan
+from numcol.ops.windows.statistic import Statistic
 
 _MOST_PHASES = 4  # of a gradient's stride, for one thread to own them all
 _MOST_NODES = 3000  # of all a thread's windows: more take too long to compile
-_MOST_ROWS, _MOST_LOADED_BYTES = 4, 320  # of a thread
-_MOST_OVERLAP, _MOST_TAPS = 27, 64  # windows on a pixel, and taps in a window, that count as few
-_THREADS, _REGISTERS = 128, 128
+_ROWS, _WINDOWS = 4, 16  # of a thread. Short vectors get more rows, to make up so many windows
+_MOST_LOADED_BYTES = 320  # by a thread
+_MOST_TAPS = 64
+_MOST_OVERLAP = {1: 27, 2: 27, 4: 16, 8: 16}  # windows on a pixel, by its bytes
+_THREADS, _REGISTERS = 128, 64
 
 
 def _is_phase(plan: WindowsPlan, at: int) -> bool:
@@ -42,7 +45,7 @@ def _alignment(plan: WindowsPlan, array: Strided, dense: Sequence[int]) -> int:
 class _Blocks:
     """How many windows a thread owns along each axis."""
 
-    def __init__(self, plan: WindowsPlan, limits: Limits) -> None:
+    def __init__(self, plan: WindowsPlan, limits: Limits, single: bool = False) -> None:
         axes, result = plan.axes, plan.result
         self.phases = [at for at in range(len(axes)) if _is_phase(plan, at)]
         self.extents = [axis.windows if at in self.phases else 1 for at, axis in enumerate(axes)]
@@ -55,21 +58,26 @@ class _Blocks:
             if result.steps[at] != result.dtype.itemsize * math.prod(self.extents[at + 1 :]):
                 break
             self.dense.insert(0, at)
-        if plan.windows < 4 * limits.threads * limits.multiprocessors:
+        if single or plan.windows < 4 * limits.threads * limits.multiprocessors:
             return  # a small call needs all the threads that it can get
-        most = _MOST_NODES / code_size(plan, limits)
-        most *= 1 + selecting.takes_pairs(plan, limits)
+        function = jamming.Function(packed.PackedGraph(plan, limits))
+        most = (
+            1
+            if function.has_loops
+            else _MOST_NODES // function.size * (1 + selecting.takes_pairs(plan, limits))
+        )
         while 2 * math.prod(self.extents) <= most and self._can_widen(plan):
             self.extents[self.vector] *= 2
         rows = [at for at in others if axes[at].kernel > axes[at].stride] or others[-1:]
-        for at in (rows[::-1] * _MOST_ROWS)[: _MOST_ROWS.bit_length() - 1]:
+        most_rows = max(_ROWS, _WINDOWS // math.prod(self.extents))
+        for at in (rows[::-1] * most_rows)[: most_rows.bit_length() - 1]:
             grown = [extent * (1 + (each == at)) for each, extent in enumerate(self.extents)]
             loaded = math.prod(min(a.reach(n), a.kernel * n) for a, n in zip(axes, grown, strict=True))
             fits = loaded * plan.sources[0].dtype.itemsize <= _MOST_LOADED_BYTES and math.prod(grown) <= most
             if fits and axes[at].windows >= 2 * grown[at] - 1:
                 self.extents = grown
         if not others:  # a lone row: several blocks keep enough loads under way
-            self.repeats = max(int(min(most // math.prod(self.extents), _MOST_ROWS)), 1)
+            self.repeats = max(min(most // math.prod(self.extents), most_rows), 1)
 
     def _can_widen(self, plan: WindowsPlan) -> bool:
         axis, count = plan.axes[self.vector], 2 * self.extents[self.vector]
@@ -136,10 +144,10 @@ class _Block:
         else:
             loaded = graph.load_words(address, len(piece) * size // 4)
         words = [word.astype(UINT32) if word.dtype.itemsize < 4 else word for word in loaded]
-        if is_inside.known is None:
-            words = [is_inside.where(word, graph.pad(index, word.dtype)) for word in words]
-        if len(piece) == 1 and size == 8:
-            return words[0].decoded(source.dtype)
+        if size == 8:
+            bits = words[0] if len(piece) == 1 else packed.extracted(words, piece.index(wanted), source.dtype)
+            return is_inside.where(bits, graph.pad(index, bits.dtype)).decoded(source.dtype)
+        words = [is_inside.where(word, graph.pad(index, UINT32)) for word in words]
         return packed.extracted(words, piece.index(wanted or 0), source.dtype).decoded(source.dtype)
 
     def results(self) -> dict[tuple[int, ...], tuple[Node, Node | None]]:
@@ -179,35 +187,48 @@ class _Window(ThreadWindow):
         return self.block.tap(source, [offset + at * axis.stride for offset, at, axis in offsets])
 
 
-def any_windows(plan: WindowsPlan, limits: Limits) -> Schedule:
-    plan = plan.with_channels_in_rows()
-    graph, blocks, threads = (
-        packed.PackedGraph(plan, limits),
-        _Blocks(plan, limits),
-        min(limits.threads, _THREADS),
-    )
+def _schedule(plan: WindowsPlan, limits: Limits, blocks: _Blocks, skipped: int = 0) -> Schedule:
+    """Of all windows but the first `skipped` along the vector axis."""
+    graph, threads = packed.PackedGraph(plan, limits), min(limits.threads, _THREADS)
     counted = [at for at in range(len(plan.axes)) if at not in blocks.phases]
     counts = [ceil_div(plan.axes[at].windows, blocks.extents[at]) for at in counted]
+    counts[-1] -= skipped
     check_short(total := math.prod(counts))
     owned = []
     for turn in range(blocks.repeats):
         flat = (graph.block * blocks.repeats + turn) * threads + graph.thread
+        digits = graph.digits(flat.minimum(graph.given("last", total - 1)), counts)
         first = [graph.constant(0, INT32)] * len(plan.axes)
-        for at, digit in zip(
-            counted, graph.digits(flat.minimum(graph.given("last", total - 1)), counts), strict=True
-        ):
+        for at, digit in zip(counted, digits, strict=True):
             first[at] = digit * (extent := blocks.extents[at])
             if extent > 1 and at != blocks.vector:
                 first[at] = first[at].minimum(graph.given(("last", at), plan.axes[at].windows - extent))
+        if skipped:
+            first[blocks.vector] += graph.given("skipped", skipped)
         owned.append(_Block(graph, blocks, first))
     results = [block.results() for block in owned]  # before any store, which no load could move past
     stores = [store for block, each in zip(owned, results, strict=True) for store in block.stores(each)]
-    return graph.schedule([stores], ceil_div(total, threads * blocks.repeats), threads, _REGISTERS)
+    registers = _REGISTERS * (1 if isinstance(plan.function, Statistic) else 2)  # which is known to need few
+    return graph.schedule([stores], ceil_div(total, threads * blocks.repeats), threads, registers)
+
+
+def any_windows(plan: WindowsPlan, limits: Limits) -> Schedule:
+    """Where rows are aligned but end within a vector, their ends get a launch of their own."""
+    plan = plan.with_channels_in_rows()
+    blocks = _Blocks(plan, limits)
+    at, axes = blocks.vector, list(plan.axes)
+    if (whole := axes[at].windows // CHUNK * CHUNK) and whole < axes[at].windows:
+        axes[at] = axes[at]._replace(windows=whole)
+        wider = _Blocks(most := plan._replace(axes=tuple(axes)), limits)
+        if wider.extents[at] > blocks.extents[at]:
+            ends = _schedule(plan, limits, _Blocks(plan, limits, single=True), whole)
+            return Schedule([*_schedule(most, limits, wider).launches, *ends.launches])
+    return _schedule(plan, limits, blocks)
 
 
 def small_windows(plan: WindowsPlan, limits: Limits) -> Schedule:
     """Those that overlap too little to be worth staging."""
     overlap = math.prod(max(axis.kernel / axis.stride, 1) for axis in plan.axes)
-    if overlap > _MOST_OVERLAP or plan.taps > _MOST_TAPS:
+    if overlap > _MOST_OVERLAP[plan.sources[0].dtype.itemsize] or plan.taps > _MOST_TAPS:
         raise Unsuitable
     return any_windows(plan, limits)

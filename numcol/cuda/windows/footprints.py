@@ -24,6 +24,7 @@ from numcol.ops.windows.statistic import Statistic
 
 Run = tuple[int, int]  # the flat index of its first tap, and its length
 _MOST_RUNS = 440  # that fit the 4 KB of parameters that every driver allows
+_LEAST_TAPS = folds.MOST_UNROLLED + 1  # fewer are unrolled, and `tiled` is faster
 _REGISTERS = 80
 
 
@@ -124,6 +125,8 @@ def schedule(plan: WindowsPlan, limits: Limits) -> Schedule:
     plan = plan.with_channels_in_rows()
     dense = [at for at, axis in enumerate(plan.axes[:-1]) if axis.kernel > axis.stride == axis.dilation == 1]
     if not (dense and isinstance(plan.function, Statistic) and plan.function.footprint.packed):
+        raise Unsuitable
+    if plan.function.taps < _LEAST_TAPS:
         raise Unsuitable
     columns = _Columns(plan, limits, dense[-1])
     tile, states = columns.tile, columns.states

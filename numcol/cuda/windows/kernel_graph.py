@@ -1,7 +1,6 @@
 """The graph of a kernel while a path builds it: its run-time numbers, its addresses, and its launch."""
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from numcol.core.tiles import Unsuitable
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Schedule, Variant, check_short
 from numcol.jit import tables
 from numcol.jit.graph.expression import Expression
-from numcol.jit.graph.nodes import BOOL, INT32, UINT32, Graph, Instruction, Node, bits_dtype
+from numcol.jit.graph.nodes import BOOL, INT32, UINT32, Graph, Instruction, Node
 from numcol.ops.algorithm import address_count
 from numcol.ops.program import FIRST_OPERAND, WEIGHT, WORKSPACE
 from numcol.ops.windows import padding
@@ -157,17 +156,3 @@ class ThreadWindow:
     @property
     def constants(self) -> Node:
         return self.graph.address(WEIGHT)
-
-
-class _AnyWindow(ThreadWindow):
-    def tap(self, source: int, index: Place) -> Node:
-        dtype = self.graph.plan.sources[source].dtype
-        return self.graph.node("leaf", bits_dtype(dtype), *index, detail=source).decoded(dtype)
-
-
-def code_size(plan: WindowsPlan, limits: Limits) -> float:
-    """The nodes of one window's function; infinite if it has a loop, which windows cannot share."""
-    graph = KernelGraph(plan, limits)
-    ((bits, _),) = plan.function.build([_AnyWindow(graph, [graph.thread] * len(plan.axes), graph.true)])
-    expression = Expression([bits])
-    return math.inf if expression.variables else 1 + sum(node.known is None for node in expression.nodes)

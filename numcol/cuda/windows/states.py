@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from numcol.core.dtypes import FLOAT32
+from numcol.core.dtypes import FLOAT32, INT64
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.runtime.launch import Limits
 from numcol.cuda.windows import selecting
 from numcol.cuda.windows.kernel_graph import Place, ThreadWindow
 from numcol.cuda.windows.tiles import Buffer, Stores, Tile, reaches
-from numcol.jit.graph import selection
+from numcol.jit.graph import folds, selection
 from numcol.jit.graph.folds import State
-from numcol.jit.graph.nodes import INT32, Node
+from numcol.jit.graph.nodes import INT32, UINT32, Node
 from numcol.ops.windows import monoids
 from numcol.ops.windows.plan import PLAIN, WindowsPlan
 from numcol.ops.windows.statistic import VALUE, Statistic
@@ -39,17 +39,50 @@ class _FloatExtreme(monoids.Monoid):
         return state[1].encoded(result)
 
 
+class _Winner(monoids.Monoid):
+    """The pixel of a minimum or maximum, as the largest of int64s: a key, and below it the pixel's number in
+    the tile. That counts down, so that the first of equals wins."""
+
+    _NAN = 2**31 - 1
+
+    def __init__(self, statistic: Statistic) -> None:
+        self.fields, self.neutral, self.statistic = [INT64], -(2**63), statistic
+
+    def _fields_of(self, parts: Sequence[Node]) -> State:
+        value, pixel = parts
+        key = selection.to_key(value + 0.0) if value.is_float else value.astype(INT32)  # -0.0 equals 0.0
+        key = key ^ -(2**31) if value.dtype == UINT32 else key
+        key = value.is_nan().where(self._NAN, ~key if self.statistic.name == "min" else key)
+        return [key.astype(INT64) << 32 | self._counted(value.is_nan(), pixel).view(UINT32).astype(INT64)]
+
+    def _counted(self, is_nan: Node, pixel: Node) -> Node:
+        return (is_nan & self.statistic.last_nan).where(pixel, ~pixel)
+
+    def combine(self, first: State, second: State) -> State:
+        return first[0] + second[0], first[1].maximum(second[1])
+
+    def pixel(self, state: State) -> Node:
+        is_nan = (state[1] >> 32).astype(INT32).equals(self._NAN) & (self.statistic.number == FLOAT32)
+        return self._counted(is_nan, state[1].astype(INT32))
+
+
 class States:
     """`checked` is as for `Tile`. A state's count is stored only where it can differ between windows."""
 
     def __init__(self, plan: WindowsPlan, limits: Limits, longest_chain: int) -> None:
         statistic = plan.function
-        if not isinstance(statistic, Statistic) or statistic.is_rank or statistic.output != VALUE:
+        if not isinstance(statistic, Statistic) or statistic.is_rank:
             raise Unsuitable
         if not statistic.taps or statistic.is_blank:
             raise Unsuitable  # the result is a constant
         self.plan, self.statistic = plan, statistic
-        self.monoid = statistic.monoid(4, longest_chain)
+        if statistic.output != VALUE and statistic.number.itemsize > 4:
+            raise Unsuitable
+        self.monoid = statistic.monoid(4, longest_chain) if statistic.output == VALUE else _Winner(statistic)
+        self._spatial = sorted(
+            (at for at, axis in enumerate(plan.axes) if axis.spatial != PLAIN),
+            key=lambda at: plan.axes[at].spatial,
+        )
         self._stored = list(self.monoid.fields)
         if isinstance(self.monoid, monoids.Extreme):
             self._stored = [selection.key_dtype(statistic.number)]
@@ -92,7 +125,15 @@ class States:
             for at, source in enumerate(self.plan.sources)
         ]
         counts = self.statistic.counts(parts, self._is_inside(tile, place) if checked else tile.graph.true)
+        if isinstance(self.monoid, _Winner):
+            parts.append(
+                folds.flat_index(tile.graph, self._numbering(tile), tuple(place[at] for at in self._spatial))
+            )
         return self.monoid.lift(parts, counts)
+
+    def _numbering(self, tile: Tile) -> list[int]:
+        """The extents by which a tile's pixels are numbered, in the order of the window's axes."""
+        return [1 << (self.plan.axes[at].reach(tile.extents[at]) - 1).bit_length() for at in self._spatial]
 
     def stored(self, buffer: Buffer, state: State, checked: bool) -> list[Node]:
         values = [*state[1:], *state[:1] * self.varies(checked)]  # type: ignore[operator]
@@ -112,4 +153,12 @@ class States:
     def bits(self, tile: Tile, place: Place, state: State) -> Node:
         """The result of the window at that place."""
         window: Any = ThreadWindow(tile.graph, *tile.window(place))
-        return self.statistic.bits_of(window, self.monoid, state)
+        if not isinstance(self.monoid, _Winner):
+            return self.statistic.bits_of(window, self.monoid, state)
+        pixel, axes = folds.unravelled(self._numbering(tile), self.monoid.pixel(state)), self.plan.axes
+        index = [
+            (each - place[at] * axes[at].stride) // axes[at].dilation
+            for each, at in zip(pixel, self._spatial, strict=True)
+        ]
+        tap = folds.flat_index(tile.graph, self.statistic.footprint.shape, tuple(index))
+        return self.statistic.bits_of_winner(window, tap, state[0])

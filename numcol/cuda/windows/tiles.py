@@ -1,5 +1,6 @@
 """A block's tile of windows: its extents, its pixels, its arrays in shared memory, and the loops over them."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -17,9 +18,11 @@ from numcol.ops.windows.plan import WindowsPlan
 
 Stores = list[Node]
 _BANK_BYTES = 4
-_WINDOWS = 16  # of a staged tile, for each of its threads
+_WINDOWS = 8  # of a tile, for each thread that a block may have
 _COPIED = 8  # elements that a thread has under way at once
-_SHARED_TILES = 2.85  # of `Limits.shared_bytes`: so that three blocks fit a large multiprocessor
+# Multiples of `Limits.shared_bytes` with which three blocks, two and one fit a large multiprocessor, and how much
+# slower each runs for that.
+_ROOMS = (2.85, 1), (4.3, 1.15), (math.inf, 2)
 
 
 def reaches(plan: WindowsPlan, extents: Extents) -> list[int]:
@@ -33,52 +36,55 @@ def read_bytes(plan: WindowsPlan, pixels: Extents) -> int:
 
 def fitted(
     counts: Extents,
-    most: int,
     limits: Limits,
     shared_bytes: Callable[[Extents], int],
     cost: Callable[[Extents], float],
+    growth: int,
 ) -> list[int]:
-    """Powers of two, with a product of at `most`. So only an image smaller than a tile has its own kernel."""
-    full = [min(1 << (count - 1).bit_length(), most) for count in counts]
+    """Powers of two, so that only an image smaller than a tile has a kernel of its own. With more room than
+    usual, a tile may have `growth` times the windows."""
 
-    def within(room: float) -> list[int] | None:
-        try:
-            return shrink(full, lambda each: math.prod(each) <= most and shared_bytes(each) <= room, cost)
-        except Unsuitable:
-            return None
+    def within(room: float, most: int) -> list[int]:
+        full = [min(1 << (count - 1).bit_length(), most) for count in counts]
+        return shrink(full, lambda each: math.prod(each) <= most and shared_bytes(each) <= room, cost)
 
-    usual, largest = (
-        within(min(_SHARED_TILES * limits.shared_bytes, limits.most_shared_bytes)),
-        within(limits.most_shared_bytes),
-    )
-    if largest is None:
+    found = []
+    for multiple, slowness in _ROOMS:
+        with contextlib.suppress(Unsuitable):
+            room = min(multiple * limits.shared_bytes, limits.most_shared_bytes)
+            extents = within(room, _WINDOWS * limits.threads * (growth if slowness > 1 else 1))
+            found.append((cost(extents) * slowness, extents))
+    if not found:
         raise Unsuitable
-    return usual if usual and cost(usual) < 2 * cost(largest) else largest
+    return min(found)[1]
 
 
 class Buffer:
     """A box in shared memory, as an array for each field. Neighbouring rows start in different banks."""
 
-    def __init__(self, extents: Extents, fields: Sequence[np.dtype], start: int = 0) -> None:
+    def __init__(
+        self, extents: Extents, fields: Sequence[np.dtype], start: int = 0, alignment: int = 0
+    ) -> None:
+        """Its rows may need an `alignment` in bytes."""
         self.extents, self.fields, self.start, self.end = list(extents), fields, start, start
         self._arrays: list[tuple[int, list[int]]] = []  # their starts and steps
         for dtype in fields:
-            unit = max(dtype.itemsize, _BANK_BYTES)
+            unit = max(dtype.itemsize, _BANK_BYTES, alignment)
             row = (ceil_div(extents[-1] * dtype.itemsize, unit) | 1) * unit
             steps = [row * math.prod(extents[at + 1 : -1]) for at in range(len(extents) - 1)]
             self._arrays.append((self.end, [*steps, dtype.itemsize]))
             self.end += ceil_div(row * math.prod(extents[:-1]), CHUNK) * CHUNK
 
-    def _address(self, field: int, place: Place) -> Node:
+    def address(self, field: int, place: Place) -> Node:
         start, steps = self._arrays[field]
         return functools.reduce(operator.add, map(operator.mul, place, steps)) + start
 
     def load(self, field: int, place: Place) -> Node:
-        return place[0].graph.load(self._address(field, place), self.fields[field], shared=True)
+        return place[0].graph.load(self.address(field, place), self.fields[field], shared=True)
 
     def store(self, place: Place, values: Sequence[Node], wanted: Node | None = None) -> Stores:
         return [
-            value.graph.store(self._address(field, place), value, wanted=wanted, shared=True)
+            value.graph.store(self.address(field, place), value, wanted=wanted, shared=True)
             for field, value in enumerate(values)
         ]
 
@@ -145,7 +151,7 @@ class Tile:
 
         def at_index(flat: Node) -> Stores:
             digits = folds.unravelled(counts[outermost:], flat)
-            return body([*[flat.like(0)] * outermost, *digits])
+            return body([*[flat >> 30] * outermost, *digits])  # zeros, whose uses stay behind the guard
 
         step = self.threads * (total > self.threads)
         return [
@@ -193,7 +199,7 @@ class Tile:
         return self.graph.schedule(phases, math.prod(self.counts), self.threads, registers, shared_bytes)
 
 
-def staged_tile(graph: KernelGraph, fields: Sequence[np.dtype]) -> tuple[Tile, Buffer]:
+def staged_tile(graph: KernelGraph, fields: Sequence[np.dtype], alignment: int = 0) -> tuple[Tile, Buffer]:
     """A tile whose pixels all fit a buffer with those fields."""
     plan, limits, threads = graph.plan, graph.limits, graph.limits.threads // 2
 
@@ -201,11 +207,11 @@ def staged_tile(graph: KernelGraph, fields: Sequence[np.dtype]) -> tuple[Tile, B
         rows_in_warp = max(limits.warp / extents[-1], 1)  # whose threads may meet in a bank
         return read_bytes(plan, reaches(plan, extents)) / math.prod(extents) * rows_in_warp
 
-    windows = [axis.windows for axis in plan.axes]
-    extents = fitted(
-        windows, _WINDOWS * threads, limits, lambda each: Buffer(reaches(plan, each), fields).end, cost
-    )
-    staged = Buffer(reaches(plan, extents), fields)
+    def buffer(extents: Extents) -> Buffer:
+        return Buffer(reaches(plan, extents), fields, 0, alignment)
+
+    extents = fitted([axis.windows for axis in plan.axes], limits, lambda each: buffer(each).end, cost, 1)
+    staged = buffer(extents)
     if math.prod(extents) < limits.warp or math.prod(staged.extents) > plan.taps * math.prod(extents):
         raise Unsuitable  # most threads would idle, or most pixels be staged in vain
     return Tile(graph, extents, threads), staged
