@@ -20,11 +20,12 @@ from numcol.ops.windows.plan import PLAIN, WindowsPlan
 
 ROWS = 4  # in a block, where they share taps
 _ROW_BYTES = 128  # of a block, where they do not
-_LEAST_LONG_ROW = 96  # windows: in a shorter row, too many of its lanes would idle
+_LONG_ROW = 128  # windows: in a shorter row, too many of its lanes would idle
+_LEAST_LANES = 4
 _LEAST_SHARING = 1.75  # two rows must take fewer times the instructions of one
 _LEAST_CHAIN = 64  # instructions: the processor itself overlaps shorter windows
 _MOST_SHARING_NODES = 600  # blocks of more would take long to compile
-_MOST_IN_PLACE_ROWS = 16  # that a block reads: an image's rows may all fall into the same sets of the cache
+_MOST_IN_PLACE_ROWS = 24  # that a block reads: an image's rows may all fall into the same sets of the cache
 
 
 class _Reader:
@@ -86,7 +87,7 @@ def _trial(outline: WindowsPlan, shape: Sequence[int]) -> tuple[list[Node], bool
     return [node for node in trial.varying() if node.op != "view"], bool(trial.variables)
 
 
-def _block(outline: WindowsPlan, long_rows: bool) -> tuple[list[int], float]:
+def _block(outline: WindowsPlan, row: int) -> tuple[list[int], float]:
     """Its shape, and a window's instructions.
 
     Rows of windows go together if they have work in common. Otherwise a block has more vectors in one row,
@@ -98,6 +99,8 @@ def _block(outline: WindowsPlan, long_rows: bool) -> tuple[list[int], float]:
     lanes = host.VECTOR_BYTES // max(
         sizes, key=lambda size: (sizes[size], size), default=outline.result.dtype.itemsize
     )
+    if not any(axis.padded for axis in axes):  # short vectors save staging short rows
+        lanes = min(lanes, max(row, _LEAST_LANES))
     loads, windows = max(sum(node.op == "load" for node in nodes), 1), lanes * math.prod(shape)
     ops = len(nodes) * (max(outline.taps / loads, 1) if has_loops else 1) / windows
     overlapping = [at for at, axis in enumerate(axes[:-1]) if axis.reach(2) < 2 * axis.kernel]
@@ -112,7 +115,10 @@ def _block(outline: WindowsPlan, long_rows: bool) -> tuple[list[int], float]:
         ):
             return [*shape[:at], ROWS, *shape[at + 1 : -1], lanes], ops
     has_chains = has_loops or (_LEAST_CHAIN < len(nodes) <= _MOST_SHARING_NODES and math.prod(shape) == 1)
-    return [*shape[:-1], lanes * (_ROW_BYTES // host.VECTOR_BYTES if has_chains and long_rows else 1)], ops
+    return [
+        *shape[:-1],
+        lanes * (_ROW_BYTES // host.VECTOR_BYTES if has_chains and row >= _LONG_ROW else 1),
+    ], ops
 
 
 def _reads_in_place(outline: WindowsPlan, shape: Sequence[int]) -> bool:
@@ -157,8 +163,8 @@ def _write(tile: Tile, windows: dict[tuple[int, ...], Lanes], shape: Sequence[in
 
 
 @functools.lru_cache(maxsize=256)
-def _method(outline: WindowsPlan, long_rows: bool) -> tiling.Method:
-    shape, ops = _block(outline, long_rows)
+def _method(outline: WindowsPlan, row: int) -> tiling.Method:
+    shape, ops = _block(outline, row)
     tile, in_place = _tile(outline, shape[-1]), _reads_in_place(outline, shape)
     readers = [_Reader(tile, source, in_place) for source in range(len(outline.sources))]
     with tile.when(~tile.in_place):
@@ -175,4 +181,5 @@ def _method(outline: WindowsPlan, long_rows: bool) -> tiling.Method:
 
 def stencil(plan: WindowsPlan) -> Program:
     plan = along_lanes(plan)
-    return tiling.program(plan, _method(outline_of(plan), plan.axes[-1].windows >= _LEAST_LONG_ROW))
+    row = min(1 << plan.axes[-1].windows.bit_length() - 1, _LONG_ROW)  # a power of two of its windows
+    return tiling.program(plan, _method(outline_of(plan), row))

@@ -15,7 +15,7 @@ from numcol.core.tiles import Unsuitable
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, call_address, compile_function, on_words
 from numcol.cpu.windows.tile import COUNT, FIRST, IN_PLACE, Cut, Header, Tile, table_of
-from numcol.jit import memory, tables
+from numcol.jit import host, memory, tables
 from numcol.jit.graph.expression import Expression
 from numcol.jit.graph.interpret import interpret
 from numcol.jit.graph.nodes import Node
@@ -29,6 +29,7 @@ _OP_BYTES = 4  # a vector instruction takes as long as moving so many bytes
 _ROW_BYTES = 256  # starting a row takes as long as moving so many
 _LEAST_TILE_WORK, _MOST_TILE_WORK = 192 << 10, 64 << 20  # in bytes moved
 _DEAREST_CUT, _DEAREST_FOR_THREADS = 1.15, 1.6  # halving a tile may add so much work to its halos
+_MOST_LINES = 64
 _MOST_SPILLED = 2 << 20  # a tile up to this may stay too large for the cache
 _MOST_PIXELS_PER_TAP = 16  # beyond that, most of a staged tile would be the gaps of strides and dilations
 _CUT_WORDS, _HEADER_WORDS = len(Cut._fields), len(Header._fields)
@@ -165,6 +166,10 @@ class _Tiler:
             for at in range(len(plan.axes))
         ]
         extents = [round_up(axis.windows, block) for axis, block in zip(plan.axes, method.block, strict=True)]
+        if (
+            abs(plan.sources[0].steps[-1]) >= host.LINE
+        ):  # a line for each pixel of a row, which the next rows need
+            extents[-1] = min(extents[-1], round_up(_MOST_LINES, method.block[-1]))
         size = self.sizes(extents)[0]
         while size > room or self.tiles(extents) < wanted:
             halved = [
