@@ -12,7 +12,7 @@ from numcol.core import dtypes, indexmath
 from numcol.core.arguments import as_number, check_flag, is_plain, recent
 from numcol.core.window import integer
 from numcol.interop import routing
-from numcol.interop.torch import sizes
+from numcol.interop.torch import max_pool, sizes
 from numcol.interop.torch.observers import check_dense
 from numcol.interop.torch.operators import Namespace
 from numcol.ops.windows.base import Sliding
@@ -111,7 +111,10 @@ def _reduced(spec: Any, input: Tensor, backend: str | None, dtype: Any = None) -
     last = spec.sliding.layout[-1] == "C"
     image = input.movedim(1, -1) if last else input
     if dtype is None and image.requires_grad:  # the spec is already in the operator's terms
-        result = Namespace(backend).apply(ReduceWindows, spec, image)
+        if spec.reduce == "max" and max_pool.keeps_taps(spec, image):
+            result = max_pool.MaxPool.apply(image, spec, backend)
+        else:
+            result = Namespace(backend).apply(ReduceWindows, spec, image)
     else:
         result = routing.call(ReduceWindows, spec, (image,), dtype, None, backend)
     return result.movedim(-1, 1) if last else result

@@ -86,6 +86,15 @@ def test_the_last_nan_wins_and_the_first_of_equals(device):
     compare("max_pool1d", signal.requires_grad_(), 3, 2, 1, return_indices=True)
 
 
+def test_a_max_pool_changed_in_place_and_differentiated_twice(random):
+    def function(image):
+        return ours.max_pool1d(image, 3, 2, 1).relu_() ** 2
+
+    image = random(2, 7)
+    assert torch.autograd.gradcheck(function, image, check_batched_grad=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, image)
+
+
 def test_a_window_that_steps_over_the_image():
     assert ours.max_pool1d(torch.ones(1, 1), 2, 1, 1, 2).tolist() == [[-math.inf]]
 

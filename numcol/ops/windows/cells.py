@@ -18,10 +18,22 @@ _BOX_GAIN = 8  # how many times as many taps a box sum may have, since its fast 
 class Strip(NamedTuple):
     """Cells of one length, side by side."""
 
+    dim: WindowDim
     start: int  # its first pixel
     cells: int
     phases: int
     windows: range  # that reach the first cell. There is at least one, and some may lie outside `grad`
+
+    @property
+    def offset(self) -> int:
+        """Of its first pixel, in the first of those windows."""
+        return self.start + self.dim.before - self.windows.start * self.dim.stride
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether it is one cell, that one window alone has a tap on each pixel of."""
+        alone = self.cells == len(self.windows) == self.dim.dilation == 1
+        return alone and 0 <= self.offset <= self.dim.kernel - self.phases
 
 
 def pointwise(size: int) -> WindowDim:
@@ -37,7 +49,11 @@ def strip(dim: WindowDim, start: int, cells: int, phases: int) -> Strip:
     windows = range(first, last + 1, step)
     if cells == 1:
         windows = windows[slice(*indexmath.steps_within(first, step, 0, dim.windows, len(windows)))]
-    return Strip(start, cells, phases, windows or range(last, last + 1))
+    return Strip(dim, start, cells, phases, windows or range(last, last + 1))
+
+
+def each_pixel(size: int) -> Strip:
+    return strip(pointwise(size), 0, size, 1)
 
 
 class Gather(NamedTuple):

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.core import dtypes, indexmath
+from numcol.core import dtypes
 from numcol.core.axes import LoopDim, coalesce, contiguous_strides
 from numcol.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64
 from numcol.core.indexmath import BORDERS, CONSTANT
 from numcol.core.window import Shape, explicit_window
-from numcol.jit.graph.nodes import INT32, UINT8
+from numcol.jit.graph.nodes import INT32, UINT8, bits_dtype
 from numcol.ops.columns.geometry import Windows
 from numcol.ops.columns.operation import Col2im, Col2imSpec
 from numcol.ops.operation import Compiler, Placed, Typed
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Chain, Place, Program
 from numcol.ops.windows import cells
-from numcol.ops.windows.cells import Gather, Strip
+from numcol.ops.windows.cells import Strip
 from numcol.ops.windows.footprint import Footprint
 from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan, plain_axis
 from numcol.ops.windows.reduce import ReduceWindows
@@ -107,20 +107,20 @@ class Gathering:
             dtypes.real_part(grad), dtypes.real_part(result), spec.reduce == "mean", max(self.terms)
         )
 
-    def program(self) -> Program:
+    def program(self, has_taps: bool = False) -> Program:
+        """If it `has_taps`, the second input holds the winning taps in place of the image."""
         sharing, second, present = Sharing(), None, None
-        if self.selects:
+        if has_taps:
+            second = WINNERS, self.image._replace(shape=self.grad.shape, dtype=bits_dtype(self.image.dtype))
+        elif self.selects:
             kind = np.min_scalar_type(math.prod(self.forward.kernel))  # its last value stands for no winner
             second = WINNERS, self._reduced(self.image, kind, output=TAP)
         else:
             sharing, present = self._sharing(), self._present() if self.skips else None
-            if (sharing.mean or sharing.least > 1) and (
-                present or (sharing.clipped and self.forward.footprint.packed)
-            ):
-                second, sharing = (
-                    (COUNTS, self._counts(present or self._present())),
-                    sharing._replace(clipped=()),
-                )
+            is_irregular = present or (sharing.clipped and self.forward.footprint.packed)
+            if is_irregular and (sharing.mean or sharing.least > 1):  # positions do not tell the counts
+                second = COUNTS, self._counts(present or self._present())
+                sharing = sharing._replace(clipped=())
         for grad, result in itertools.zip_longest(self.grad.parts(), self.result.parts()):
             if grad is None:  # the imaginary part of a real gradient
                 self._pointwise(result, result, Sharing(taps=0))
@@ -170,9 +170,9 @@ class Gathering:
         target = self._scratch(
             self.image.shape if self.skips else self._resized((1,) * len(self.order), sizes), UINT8
         )
-        gathers = [Gather(cells.pointwise(size), 1) for size in sizes]
-        function = Presence(len(sizes), len(parts) * self.skips)
-        self._add(function, parts, target, gathers, [gather.whole for gather in gathers])
+        self._add(
+            Presence(len(sizes), len(parts) * self.skips), parts, target, [*map(cells.each_pixel, sizes)]
+        )
         return target
 
     def _counts(self, present: _Array) -> _Array:
@@ -192,15 +192,13 @@ class Gathering:
             pieces = [tuple(gather.whole for gather in self.gathers)]
             shape = self._resized(result.shape, [strip.cells * strip.phases for strip in pieces[0]])
             target = self._scratch(shape, self.accumulator)
+        footprint = self.forward.footprint if self.forward.footprint.packed and not self.selects else None
         for strips in pieces:
             if self.is_box and sharing.taps >= sharing.least:
                 box = self._box_sum(grad.dtype, target.dtype, sharing.mean)
-                self._add(box, [grad], target, self.gathers, strips, self.flipped_runs)
+                self._add(box, [grad], target, strips, self.flipped_runs)
             else:
-                footprint = (
-                    self.forward.footprint if self.forward.footprint.packed and not self.selects else None
-                )
-                self._gather(grad, target, sharing, second, self.gathers, strips, footprint)
+                self._gather(grad, target, sharing, second, strips, footprint)
         if folds:
             self._fold(target, result)
         elif target is not result:
@@ -213,75 +211,75 @@ class Gathering:
 
     def _pointwise(self, source: _Array, target: _Array, sharing: Sharing, second: Any = None) -> None:
         """A gather in which each pixel has one window."""
-        gathers = [Gather(cells.pointwise(target.shape[at]), 1) for at in self.spatial]
-        self._gather(source, target, sharing, second, gathers, [gather.whole for gather in gathers])
+        strips = [cells.each_pixel(target.shape[at]) for at in self.spatial]
+        self._gather(source, target, sharing, second, strips)
 
     def _gather(
         self, source: _Array, target: _Array, sharing: Sharing, second: tuple[str, _Array] | None,
-        gathers: Sequence[Gather], strips: Sequence[Strip], footprint: Footprint | None = None,
+        strips: Sequence[Strip], footprint: Footprint | None = None,
     ) -> None:  # fmt: skip
-        reaches, phases = [], itertools.count(len(strips))
-        for (dim, *_), (start, _, count, windows) in zip(gathers, strips, strict=True):
-            offset, step = start + dim.before - windows.start * dim.stride, windows.step * dim.stride
-            phase = next(phases) if count > 1 else PLAIN
-            reaches.append(
-                Reach(dim.kernel, dim.dilation, offset, step * (len(windows) > 1), len(windows), phase)
-            )
-        dims = *self.forward.dims, *(gather.dim for gather in gathers)
-        longest = max(
-            dim.before + dim.size + dim.stride + indexmath.reach(dim.windows, *dim[1:4]) for dim in dims
-        )
         holds, sources = (second[0], [source, second[1]]) if second else (None, [source])
-        accumulator = _accumulator(
-            source.dtype, target.dtype, sharing.mean, max(each.windows for each in reaches)
-        )
-        function = Spread(
-            tuple(reaches), accumulator, target.dtype, sharing, holds, footprint, longest < 2**29
-        )
-        self._add(function, sources, target, gathers, strips, self.mask)
+        reaches, numbers = [], itertools.count(len(strips))
+        for strip in strips:
+            # The pixels under a global sum all get the same, so their axes are plain, and can be merged.
+            are_alike = strip.phases == 1 or (strip.is_covered and holds != WINNERS and not footprint)
+            dim, count, phase = strip.dim, len(strip.windows), PLAIN if are_alike else next(numbers)
+            step = strip.windows.step * dim.stride * (count > 1)
+            reaches.append(Reach(dim.kernel, dim.dilation, strip.offset, step, count, phase))
+        dims = *self.forward.dims, *(strip.dim for strip in strips)
+        short = all(dim.before + dim.size + dim.after + dim.stride < 2**29 for dim in dims)
+        terms = max(reach.windows for reach in reaches)
+        accumulator = _accumulator(source.dtype, target.dtype, sharing.mean, terms)
+        function = Spread(tuple(reaches), accumulator, target.dtype, sharing, holds, footprint, short)
+        self._add(function, sources, target, strips, self.mask, [reach.phase for reach in reaches])
+
+    def _axes(
+        self, arrays: Sequence[_Array], strips: Sequence[Strip], phases: Sequence[int]
+    ) -> list[tuple[Axis, tuple[int, ...]]]:
+        """Innermost first, each with its step in every array. The last array is the target."""
+        found: list[tuple[Axis, tuple[int, ...]]] = []
+        for at in self.order:
+            *read, written = (each.strides[at] * (each.shape[at] > 1) for each in arrays)
+            if at not in self.spatial:
+                found.append((plain_axis(arrays[-1].shape[at]), (*read, written)))
+                continue
+            dim, _, count, length, windows = strips[axis := self.spatial.index(at)]
+            if length > 1:
+                found.append((plain_axis(length)._replace(spatial=phases[axis]), (*[0] * len(read), written)))
+            dilation = windows.step if len(windows) > 1 else 1
+            cell = Axis(dim.windows, len(windows), 1, dilation, -windows.start, count, CONSTANT, axis)
+            found.append((cell, (*read, written * length)))
+        found.sort(key=lambda pair: pair[0].reach(pair[0].windows) == 1)  # or they would part the plain ones
+        merged: list[tuple[Axis, tuple[int, ...]]] = []
+        for is_plain, group in itertools.groupby(found, lambda pair: pair[0].spatial == PLAIN):
+            run = list(group)
+            loops = coalesce(LoopDim(axis.size, steps) for axis, steps in run)
+            merged += [(plain_axis(extent), steps) for extent, steps in loops] if is_plain else run
+        return merged
 
     def _add(
-        self, function: Any, sources: Sequence[_Array], target: _Array, gathers: Sequence[Gather],
-        strips: Sequence[Strip], constant: Place = (IMAGE, 0),
+        self, function: Any, sources: Sequence[_Array], target: _Array, strips: Sequence[Strip],
+        constant: Place = (IMAGE, 0), phases: Sequence[int] = (),
     ) -> None:  # fmt: skip
-        """Chains the plan that fills those strips of the target."""
-        found: list[tuple[Axis, tuple[int, ...]]] = []  # innermost first
-        start, arrays = 0, (*sources, target)
-        phased = [axis for axis, strip in enumerate(strips) if strip.phases > 1]
-        for is_spatial, group in itertools.groupby(self.order, self.spatial.__contains__):
-            steps = {at: tuple(each.strides[at] * (each.shape[at] > 1) for each in arrays) for at in group}
-            if not is_spatial:
-                merged = coalesce(LoopDim(target.shape[at], own) for at, own in steps.items())
-                found += [(plain_axis(extent), own) for extent, own in merged]
-                continue
-            for at, (*own, step) in steps.items():
-                first, count, phases, windows = strips[axis := self.spatial.index(at)]
-                if phases > 1:
-                    phase = plain_axis(phases)._replace(spatial=len(strips) + phased.index(axis))
-                    found.append((phase, (*[0] * len(own), step)))
-                size, dilation = gathers[axis].dim.windows, windows.step if len(windows) > 1 else 1
-                cell = Axis(size, len(windows), 1, dilation, -windows.start, count, CONSTANT, axis)
-                found.append((cell, (*own, step * gathers[axis].cell)))
-                start += first * step
-        axes, columns = zip(*reversed(found), strict=True)
+        """Chains the plan that fills those strips of the target. `phases` numbers their axes of phases."""
+        axes, columns = zip(*reversed(self._axes([*sources, target], strips, phases)), strict=True)
         *read, written = zip(*columns, strict=True)
         images = tuple(
-            Strided(slot, own, each.dtype, bytes(each.dtype.itemsize))
-            for slot, own, each in zip((IMAGE, FIRST_OPERAND), read, sources, strict=False)
+            Strided(slot, steps, each.dtype, bytes(each.dtype.itemsize))
+            for slot, steps, each in zip((IMAGE, FIRST_OPERAND), read, sources, strict=False)
         )
-        frames = zip(self.forward.frames, self.forward.dims, strips, strict=True)
-        numbers = [
-            n
-            for (first, size), dim, strip in frames
-            for n in (first + strip.windows.start * dim.stride, size)
-        ]
-        result, alignment = (
-            Strided(RESULT, written, target.dtype, None, start),
-            min(each.alignment for each in arrays),
+        start = sum(strip.start * target.strides[at] for at, strip in zip(self.spatial, strips, strict=True))
+        numbers: list[int] = []
+        for (first, size), dim, strip in zip(self.forward.frames, self.forward.dims, strips, strict=True):
+            numbers += first + strip.windows.start * dim.stride, size
+        alignment = min(each.alignment for each in (*sources, target))
+        result = Strided(RESULT, written, target.dtype, None, start)
+        program = self.compile(
+            ReduceWindows, WindowsPlan(axes, images, result, function, (*numbers,), alignment)
         )
-        plan = WindowsPlan(axes, images, result, function, tuple(numbers), alignment)
-        others = (each.place for each in sources[1:])
-        self.chain.add(self.compile(ReduceWindows, plan), sources[0].place, constant, target.place, *others)
+        self.chain.add(
+            program, sources[0].place, constant, target.place, *(each.place for each in sources[1:])
+        )
 
     def _fold(self, source: _Array, result: _Array) -> None:
         """One col2im for each pad mode."""
