@@ -13,7 +13,6 @@ import re
 import sys
 import threading
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numba
@@ -262,88 +261,3 @@ def cause_of(error: Exception) -> str:
     cause = " ".join(filter(None, lines[:4]))
     cause = re.split('There are |File "|During: ', cause)[0]
     return re.sub(r"\bFunction\(<(?:built-in )?(?:function|ufunc) '?(\w+)[^>]*>\)", r"\1", cause).strip()
-
-
-class Statement(NamedTuple):
-    """One of a function's statements, in three-address form. `args` and `target` name variables."""
-
-    op: str
-    args: tuple[str, ...] = ()
-    detail: Any = None
-    target: str | None = None
-    line: int = 0
-
-
-def _expression(value: Any) -> Statement:
-    def names(*variables: Any) -> tuple[str, ...]:
-        return tuple(each.name for each in variables if each is not None)
-
-    kind = getattr(value, "op", type(value).__name__)
-    if kind == "call" and value.varkwarg is None:
-        keywords = dict(value.kws)
-        given = names(value.func, *value.args, *keywords.values(), value.vararg)
-        return Statement("call", given, (tuple(keywords), value.vararg is not None))
-    ways: dict[str, Callable[[], tuple[Any, ...]]] = {
-        "Arg": lambda: ("argument", (), value.index),
-        "Const": lambda: ("constant", (), value.value),
-        "Global": lambda: ("global", (), (value.name, value.value if callable(value.value) else None)),
-        "FreeVar": lambda: ("cell", (), value.index),
-        "Var": lambda: ("copy", names(value)),
-        "cast": lambda: ("copy", names(value.value)),
-        "binop": lambda: ("operator", names(value.lhs, value.rhs), value.fn),
-        "inplace_binop": lambda: ("in place", names(value.lhs, value.rhs), value.immutable_fn),
-        "unary": lambda: ("operator", names(value.value), value.fn),
-        "getitem": lambda: ("operator", names(value.value, value.index), operator.getitem),
-        "getattr": lambda: ("attribute", names(value.value), value.attr),
-        "build_tuple": lambda: ("sequence", names(*value.items), tuple),
-        "build_list": lambda: ("sequence", names(*value.items), list),
-        "exhaust_iter": lambda: ("unpack", names(value.value), value.count),
-        "static_getitem": lambda: ("item", names(value.value), value.index),
-        "getiter": lambda: ("iterate", names(value.value)),
-        "iternext": lambda: ("next", names(value.value)),
-        "pair_first": lambda: ("item", names(value.value), 0),
-        "pair_second": lambda: ("item", names(value.value), 1),
-        "Jump": lambda: ("jump", (), (value.target,)),
-        "Branch": lambda: ("branch", names(value.cond), (value.truebr, value.falsebr)),
-        "Return": lambda: ("return", names(value.value)),
-        "null": lambda: ("constant",),
-        "undef": lambda: ("constant",),
-    }
-    words = {"SetItem": "writes to an array", "Raise": "raises", "make_function": "defines a function"}
-    if kind in ways:
-        return Statement(*ways[kind]())
-    return Statement("unsupported", (), words.get(kind, f"uses {kind.lower().replace('_', ' ')}"), "")
-
-
-def _statements(code: CodeType) -> dict[int, list[Statement]]:
-    cells = tuple(CellType(None) for _ in code.co_freevars)
-    function = FunctionType(code, {"__name__": __name__}, closure=cells)
-
-    def translated(statement: Any) -> Statement:
-        if type(statement).__name__ != "Assign":
-            return _expression(statement)._replace(line=statement.loc.line)
-        return _expression(statement.value)._replace(target=statement.target.name, line=statement.loc.line)
-
-    with compiler_lock:
-        blocks = _core("compiler").run_frontend(function).blocks
-    return {label: list(map(translated, block.body)) for label, block in blocks.items()}
-
-
-def _front_end_is_understood() -> bool:
-    (block,) = _statements((lambda a, b: b - a).__code__).values()
-    places = {each.target: each.detail for each in block if each.op == "argument"}
-    (difference,) = (each for each in block if each.op == "operator")
-    found = difference.detail, [places[name] for name in difference.args], block[-1].op
-    return found == (operator.sub, [1, 0], "return")
-
-
-@functools.cache
-def _has_front_end() -> bool:
-    return holds(_front_end_is_understood)
-
-
-def statements_of(code: CodeType) -> dict[int, list[Statement]]:
-    """A function's basic blocks, from Numba's front end, which knows the bytecode of every Python."""
-    if not _has_front_end():
-        raise LookupError("this release of Numba shows a function's statements in another form")
-    return _statements(code)

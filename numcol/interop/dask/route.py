@@ -62,10 +62,12 @@ def _with_halos(array: da.Array, halo: Halo, chunks: Mapping[Any, Chunks], pad_v
         array, {axis: each for axis, each in cut.items() if source[axis] not in halo.windowed}
     )
     for label, along in halo.windowed.items():
-        runs, padding = [along.region(run).runs for run in ranges(chunks[label])], ()
+        runs = [along.region(run).runs for run in ranges(chunks[label])]
         if isinstance(along, FromPixels):
-            padding = along.border, along.pad_value if pad_value is None else pad_value
-        array = halos.gathered(array, source.index(label), runs, *padding)
+            value = along.pad_value if pad_value is None else pad_value
+            array = halos.gathered(array, source.index(label), runs, along.border, value)
+        else:
+            array = halos.gathered(array, source.index(label), runs)
     return array
 
 

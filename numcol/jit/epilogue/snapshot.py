@@ -80,6 +80,7 @@ def _inspected(code: types.CodeType) -> tuple[Constant, tuple[str, ...], tuple[s
     parts = list(_with_nested(code))
     meaning = [
         (part.co_code, part.co_names, part.co_varnames, part.co_argcount, part.co_flags, part.co_freevars,
+         part.co_cellvars, part.co_exceptiontable,
          [constant for constant in part.co_consts if not isinstance(constant, types.CodeType)])
         for part in parts
     ]  # fmt: skip
@@ -130,6 +131,20 @@ def _function(function: Any, keywords: dict[str, Any], outer: tuple[Any, ...], a
     )
 
 
+def _of_arrays(value: Any) -> Constant | None:
+    """An array, or what describes one."""
+    if isinstance(value, slice | range | np.dtype):
+        parts = (value.start, value.stop, value.step) if isinstance(value, slice) else ()
+        is_fixed = all(isinstance(part, int | np.integer | None) for part in parts)
+        return Constant(repr(value), value) if is_fixed else None
+    if not isinstance(value, np.ndarray) or value.size > _MOST_ELEMENTS or value.dtype.kind not in "biufc":
+        return None
+    if type(value) is not np.ndarray and hasattr(value, "mask"):
+        raise Uncapturable("captures a masked array, whose mask would be lost")
+    copy = np.array(value, value.dtype.newbyteorder("="), order="C")
+    return Constant(f"{copy.dtype.str}{copy.shape}{hashlib.sha256(copy.data).hexdigest()}", copy)
+
+
 def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...], arrays: bool) -> Any:
     """Of a module, only the attributes in `names` are taken. `outer` is the path here, against cycles."""
     if type(value) in (float, int):
@@ -142,17 +157,15 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...],
         return _take(value.value, name, names, outer, arrays)
     if value is None or isinstance(value, _PLAIN_VALUES):
         return Constant(repr(value), value)
-    if (
-        arrays
-        and isinstance(value, np.ndarray)
-        and value.size <= _MOST_ELEMENTS
-        and value.dtype.kind in "biufc"
-    ):
-        copy = np.array(value, value.dtype.newbyteorder("="), order="C")
-        return Constant(f"{copy.dtype}{copy.shape}{hashlib.sha256(copy.data).hexdigest()}", copy)
+    if arrays and (constant := _of_arrays(value)):
+        return constant
     if isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim == 1):
         if len(value) <= _MOST_ENTRIES:
-            if isinstance(value, list) and all(isinstance(entry, int | float) for entry in value):
+            if (
+                not arrays
+                and isinstance(value, list)
+                and all(isinstance(each, int | float) for each in value)
+            ):
                 value = np.array(value).tolist()  # one type, so that any index will do
             kind = type(value) if hasattr(value, "_fields") else tuple
             entries = tuple([_take(entry, name, names, outer, arrays) for entry in value])
@@ -173,9 +186,10 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...],
         value = getattr(value, "py_func", value)
         if isinstance(value, types.FunctionType):
             return _function(value, keywords, outer, arrays)
+    more = f", and NumPy arrays of up to {_MOST_ELEMENTS} numbers" * arrays
     raise Uncapturable(
         f"uses {name!r}, of type {type(value).__name__}. It can capture numbers, functions, modules, and "
-        f"sequences of up to {_MOST_ENTRIES} of those{f', and NumPy arrays of up to {_MOST_ELEMENTS} numbers' * arrays}; pass arrays in operands"
+        f"sequences of up to {_MOST_ENTRIES} of those{more}; pass arrays in operands"
     )
 
 

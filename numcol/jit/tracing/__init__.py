@@ -1,6 +1,10 @@
 """Turns a user's Python function of a window into a dataflow graph, with NumPy's types and values.
 
-LLVM vectorises only innermost loops, and the loop over the windows is the outermost. So `control` follows the
-function's branches and loops as a GPU would, with a mask of the lanes that take each. `scalars` does the
-arithmetic, `tensors` the expressions on whole windows, and `library` knows the functions that may be called.
+LLVM vectorises only innermost loops, and the loop over the windows is the outermost. So the function's
+branches and loops are followed as a GPU would, with a mask of the lanes that take each.
+
+    control   runs the statements that `flow` has ordered, on the `paths` that lanes take, and round `loops`
+    library   the functions that may be called. It builds on `iterables`, `reductions`, `tensors` (lazy
+              arrays), `arithmetic` and `numbers`, each on the next
+    values    what a variable holds
 """

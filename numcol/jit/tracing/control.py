@@ -1,103 +1,75 @@
-"""Runs a function on symbolic values, down both sides of every branch, and merges its variables (if-conversion).
+"""Runs a function on symbolic values, down both sides of every branch (if-conversion).
 
-Short loops are unrolled. The others become loops of the graph, which go on while any lane does.
+Short loops are unrolled, and the others are `Rolled`.
 """
 
-import collections
+import contextlib
 import functools
+import inspect
 import linecache
-import operator
 import types
-from collections.abc import Callable
-from fractions import Fraction
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from numcol.core.dtypes import INT64
-from numcol.internals.numba import Statement
+from numcol.internals.numba_frontend import Statement
 from numcol.jit.epilogue import snapshot
-from numcol.jit.graph.nodes import BOOL, INT32, Graph, Loop, Node
-from numcol.jit.tracing.flow import RETURN, flow_of
+from numcol.jit.graph.nodes import BOOL, Graph, Node
+from numcol.jit.tracing import lists
+from numcol.jit.tracing.flow import FAULT, RETURN, STATE, flow_of, is_generator
 from numcol.jit.tracing.library import Library
-from numcol.jit.tracing.tensors import is_array
-from numcol.jit.tracing.values import Items, Scalar, Untraceable, is_known, marked, plain
+from numcol.jit.tracing.loops import Rolled, Turn
+from numcol.jit.tracing.paths import Exits, Path, join, merged
+from numcol.jit.tracing.values import (
+    UNSET,
+    Function,
+    Generator,
+    Items,
+    Untraceable,
+    is_array,
+    is_known,
+    marked,
+    plain,
+)
 
-_FAULT = "<fault>"  # a variable: 0, or one more than the number of the first fault that a lane has met
-_MOST_NODES = 200_000
-# The conditions that lead somewhere, each with the share of all ways that get so far. Where the shares of
-# merging paths add up to that of their common start, the branches have closed and their conditions go.
-Mask = tuple[tuple[Node, Fraction], ...]
-
-
-class Path(NamedTuple):
-    mask: Mask
-    variables: dict[Any, Any]
-
-    @property
-    def share(self) -> Fraction:
-        return self.mask[-1][1] if self.mask else Fraction(1)
-
-    def split(self, condition: Node) -> list["Path | None"]:
-        """Into the lanes where it holds, and the others."""
-        if condition.known is not None:
-            return [self, None] if condition.known else [None, self]
-        return [
-            Path((*self.mask, (each, self.share / 2)), dict(self.variables))
-            for each in (condition, ~condition)
-        ]
+_MOST_NODES, _MOST_NESTED_CALLS = 200_000, 30
+Lookup = Callable[[str], Any]  # from a name to its value, or `UNSET`
 
 
-Exits = dict[int, list[Path]]
-
-
-def _common_start(first: Path, second: Path) -> int:
-    return next(
-        at for at, pair in enumerate(zip(first.mask, second.mask, strict=False)) if pair[0] != pair[1]
-    )
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    if isinstance(first, Scalar) and isinstance(second, Scalar):
-        return vars(first) == vars(second)
-    return first is second or (
-        type(first) is type(second) in (int, float, bool) and repr(first) == repr(second)
-    )
-
-
-def _each_number(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    if not isinstance(first, tuple):
-        return function(first, *others)
-    if not all(isinstance(other, tuple) and len(other) == len(first) for other in others):
-        raise Untraceable("has a value that is a tuple of one length in one branch, but not in another")
-    return tuple(_each_number(function, *parts) for parts in zip(first, *others, strict=True))
+def _each(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:  # noqa: UP028
+        yield item
 
 
 class Tracer:
     """`most_unrolled` copies of a loop's body are made at most; `nests`, whether of outer loops too."""
 
     def __init__(self, graph: Graph, single: bool, most_unrolled: int, nests: bool) -> None:
-        self.graph, self.library = graph, Library(graph, single, self._note_fault)
-        self.most_unrolled, self.nests, self.copies = most_unrolled, nests, 1
-        self.true = graph.constant(True, BOOL)
+        each = self.function(_each.__code__, lambda name: UNSET, lambda name: UNSET, {})
+        self.graph = graph
+        self.library = Library(graph, single, self._report, lambda items: each.call([items], {}))
+        self.most_unrolled, self.nests, self.copies, self.depth = most_unrolled, nests, 1, 0
         # The lanes that run the present statement. A vector's last lanes may have no window.
         self.active = self.live = graph.node("leaf", BOOL, detail=("live", None))
         self.fault: Any = 0
-        self.faults: list[str] = []
-        self.place: tuple[types.CodeType, int] | None = None
+        self.faults: list[tuple[type[Exception], str]] = []  # from 1 on
+        self.place: tuple[str, int] | None = None
 
     @property
     def line(self) -> str:
         """For a message."""
         if self.place is None:
             return ""
-        code, number = self.place
-        return f'\n  File "{code.co_filename}", line {number}\n    {linecache.getline(code.co_filename, number).strip()}'.rstrip()
+        return '\n  File "{}", line {}\n    {}'.format(
+            *self.place, linecache.getline(*self.place).strip()
+        ).rstrip()
 
-    def _note_fault(self, condition: Node, message: str) -> None:
+    def _report(self, condition: Node, error: Exception) -> None:
         if condition.known and self.active is self.live:
-            raise IndexError(message)
-        self.faults += [message + self.line] * (message + self.line not in self.faults)
-        first = condition & ~self.library.truth(self.fault)
-        self.fault = self.library.chosen(first, self.faults.index(message + self.line) + 1, self.fault)
+            raise error
+        if (fault := (type(error), f"{error}{self.line}")) not in self.faults:
+            self.faults.append(fault)
+        is_first = condition & ~self.library.truth(self.fault)
+        self.fault = self.library.chosen(is_first, self.faults.index(fault) + 1, self.fault)
 
     def value_of(self, part: Any) -> Any:
         """Of a part of a snapshot."""
@@ -107,286 +79,215 @@ class Tracer:
             return tuple.__new__(part.kind.value, map(self.value_of, part.entries))
         if isinstance(part, snapshot.Module):
             module = types.ModuleType("module")
-            vars(module).update({name: self.value_of(value) for name, value in part.attributes})
-            vars(module).update(
-                {name: plain(vars(module)[name]) for name, _ in part.attributes if part.stable}
-            )
+            for name, entry in part.attributes:
+                is_fixed = part.stable and isinstance(entry, snapshot.Constant)
+                setattr(module, name, entry.value if is_fixed else self.value_of(entry))
             return module
-        return part
-
-    def call(self, function: Any, values: list[Any], named: dict[str, Any]) -> Any:
-        if not isinstance(function, snapshot.Function):
-            return self.library.call(function, values, named)
-        code, place, active = function.code.value, self.place, self.active
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        if len(code.co_varnames) > len(names) and code.co_flags & 0x0C:  # *args or **kwargs
-            raise Untraceable("has a function with a variable number of arguments")
-        given = (
-            {name: self.value_of(part) for name, part in function.defaults}
-            | dict(zip(names, values, strict=False))
-            | named
+        code = part.code.value
+        cells = zip(code.co_freevars, part.cells, strict=True)
+        defaults = {name: self.value_of(entry) for name, entry in part.defaults}
+        return self.function(
+            code, self._lookup(part.globals), self._lookup(cells), defaults, part.by_position
         )
-        if len(values) > function.by_position or given.keys() != set(names):
-            raise TypeError(
-                f"{code.co_name}({', '.join(names)}) is called with {len(values) + len(named)} arguments"
-            )
-        frame = _Frame(self, function, [given[name] for name in names])
-        start = Path((), {_FAULT: self.fault})
-        returned = frame.merged(frame.region(frame.flow.order[0], start, None, active)[RETURN], RETURN)
-        self.place, self.active, self.fault = place, active, returned.variables[_FAULT]
-        return returned.variables[RETURN]
+
+    def _lookup(self, parts: Iterable[tuple[str, Any]]) -> Lookup:
+        named = dict(parts)
+        return functools.cache(lambda name: self.value_of(named[name]) if name in named else UNSET)
+
+    def function(
+        self,
+        code: types.CodeType,
+        scope: Lookup,
+        cells: Lookup,
+        defaults: dict[str, Any],
+        most: int | None = None,
+    ) -> Function:
+        """It takes at `most` so many arguments by position."""
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+        def call(values: list[Any], named: dict[str, Any]) -> Any:
+            if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+                raise Untraceable("has a function with a variable number of arguments")
+            given = defaults | dict(zip(names, values, strict=False)) | named
+            if len(values) > (code.co_argcount if most is None else most) or given.keys() != set(names):
+                count = len(values) + len(named)
+                raise TypeError(f"{code.co_name}({', '.join(names)}) is called with {count} arguments")
+            frames = [_Frame(self, code, scope, cells, [given[name] for name in names])]
+
+            def fold(state: Any, step: Callable[[Any, Any], Any]) -> Any:
+                if not frames:
+                    raise Untraceable("uses a generator twice")
+                return frames.pop().run(state, step)[STATE]
+
+            return Generator(fold) if is_generator(code) else frames[0].run(UNSET, None)[RETURN]
+
+        return Function(call)
 
 
 class _Frame:
     """One call of one function."""
 
-    def __init__(self, tracer: Tracer, function: snapshot.Function, arguments: list[Any]) -> None:
-        self.tracer, self.library, self.function, self.arguments = tracer, tracer.library, function, arguments
-        self.flow = flow_of(function.code.value)
-        self.turn: tuple[Any, Any] = None, False  # what a `for` gets next: an item, and whether there is one
+    def __init__(
+        self, tracer: Tracer, code: types.CodeType, scope: Lookup, cells: Lookup, arguments: list[Any]
+    ) -> None:
+        self.tracer, self.library, self.code = tracer, tracer.library, code
+        self.scope, self.cells, self.arguments = scope, cells, lists.shared(arguments)
+        self.variables: dict[Any, Any] = {}  # on the path that is being followed
+        self.turn: Turn = None, False
 
-    def holds(self, mask: Mask) -> Node:
-        return functools.reduce(operator.and_, [condition for condition, _ in mask], self.tracer.true)
+    def run(self, state: Any, step: Any) -> dict[Any, Any]:
+        """Returns the last variables. A generator hands its values to `step`."""
+        tracer, self.step = self.tracer, step
+        before, tracer.depth = (tracer.place, tracer.active, tracer.depth), tracer.depth + 1
+        self._note_line(self.code.co_firstlineno)
+        if tracer.depth > _MOST_NESTED_CALLS:
+            raise Untraceable("calls itself")
+        self.flow = flow_of(self.code)
+        start = Path.start(self.library.true, {FAULT: tracer.fault, STATE: state})
+        exits = self._region(self.flow.order[0], start, None, tracer.active)
+        last, self.variables = self._merged(exits[RETURN], RETURN).variables, {}
+        (tracer.place, tracer.active, tracer.depth), tracer.fault = before, last[FAULT]
+        return last
 
-    def either(self, condition: Node, first: Any, second: Any) -> Any:
-        def one(a: Any, b: Any) -> Any:
-            return (
-                a
-                if _is_same(a, b)
-                else self.library.elementwise(functools.partial(self.library.chosen, condition), a, b)
-            )
+    def _note_line(self, line: int) -> None:
+        if self.code is not _each.__code__:
+            self.tracer.place = self.code.co_filename, line
 
-        if any(map(is_array, (first, second))) and not isinstance(first, tuple):
-            if self.library.tensor(first).shape != self.library.tensor(second).shape:
-                raise Untraceable("has a variable whose shape depends on a branch")
-        return first if first is second else _each_number(one, first, second)
+    def _merged(self, paths: list[Path], label: int) -> Path:
+        return merged(paths, self.flow.live[label], self._either)
 
-    def merged(self, paths: list[Path], label: int) -> Path:
-        """Those that parted last are merged first."""
-        stack: list[Path] = []
-        ordered: list[Any] = sorted(paths, key=lambda path: [condition.serial for condition, _ in path.mask])
-        for path, following in zip(ordered, [*ordered[1:], None], strict=True):
-            while stack and (
-                following is None or _common_start(stack[-1], path) >= _common_start(path, following)
-            ):
-                path = self._merged_pair(stack.pop(), path, label)
-            stack.append(path)
-        return stack[0]
+    def _either(self, condition: Node, first: Any, second: Any) -> Any:
+        return first if first is second else self.library.either(condition, *lists.shared([first, second]))
 
-    def _merged_pair(self, first: Path, second: Path, label: int) -> Path:
-        start, share = _common_start(first, second), first.share + second.share
-        condition, mask = self.holds(first.mask[start:]), first.mask[:start]
-        if Path(mask, {}).share != share:
-            mask += ((condition | self.holds(second.mask[start:]), share),)
-        variables = first.variables | second.variables
-        for name in first.variables:
-            if name in second.variables and (name in self.flow.live[label] or name == _FAULT):
-                variables[name] = self.either(condition, first.variables[name], second.variables[name])
-        return Path(mask, variables)
-
-    def region(self, start: int, path: Path, header: int | None, outer: Node) -> Exits:
+    def _region(self, start: int, path: Path, header: int | None, outer: Node) -> Exits:
         """Runs the whole function, or one turn of a loop. Returns the paths that leave it, or go round."""
         inside = self.flow.blocks if header is None else self.flow.loops[header]
         waiting: Exits = {start: [path]}
-        exits: Exits = collections.defaultdict(list)
+        exits: Exits = {}
         for label in self.flow.order:
             if label in waiting:
-                run = self.loop if label in self.flow.loops and label != header else self.block
-                for target, paths in run(label, self.merged(waiting.pop(label), label), outer).items():
-                    (waiting if target in inside and target != header else exits).setdefault(
-                        target, []
-                    ).extend(paths)
+                run = self._loop if label in self.flow.loops and label != header else self._block
+                for target, paths in run(label, self._merged(waiting.pop(label), label), outer).items():
+                    join(waiting if target in inside and target != header else exits, {target: paths})
         return exits
 
-    def block(self, label: int, path: Path, outer: Node) -> Exits:
-        tracer, path = self.tracer, Path(path.mask, dict(path.variables))
-        tracer.active, tracer.fault = outer & self.holds(path.mask), path.variables[_FAULT]
+    def _block(self, label: int, path: Path, outer: Node) -> Exits:
+        tracer, variables = self.tracer, path.variables
+        self.variables, tracer.active, tracer.fault = variables, outer & path.lanes, variables[FAULT]
         for statement in self.flow.blocks[label]:
-            tracer.place = self.function.code.value, statement.line
-            if missing := [name for name in statement.args if name not in path.variables]:
-                if statement.op == "copy":
-                    continue
-                raise Untraceable(f"reads {missing[0]} before it has a value")
-            given = [path.variables[name] for name in statement.args]
+            self._note_line(statement.line)
+            given = [variables.get(name, UNSET) for name in statement.args]
+            if statement.op not in ("copy", "tuple") and any(value is UNSET for value in given):
+                raise Untraceable("reads a variable before it has a value")
             if statement.target is not None:
-                path.variables[statement.target] = self.value(statement, given)
+                variables[statement.target] = self._value(statement, given)
         if tracer.graph.size > _MOST_NODES:
             raise Untraceable("is too long, once its loops are unrolled")
-        path.variables[_FAULT] = tracer.fault
+        variables[FAULT] = tracer.fault
         if statement.op == "return":
-            return {RETURN: [Path(path.mask, {RETURN: given[0], _FAULT: tracer.fault})]}
-        exits: Exits = collections.defaultdict(list)
+            variables[RETURN] = lists.shared(given)[0]
+            return {RETURN: [path]}
+        exits: Exits = {}
         for target, taken in zip(
             statement.detail, path.split(self.library.truth(*given or [True])), strict=False
         ):
-            exits[target] += [taken] if taken else []
-        return {target: paths for target, paths in exits.items() if paths}
-
-    def value(self, statement: Statement, given: list[Any]) -> Any:
-        op, detail, library = statement.op, statement.detail, self.library
-        if op == "call":
-            function, *values = given
-            starred = library.listed(values.pop()) if detail[1] else []
-            named = {name: values.pop() for name in reversed(detail[0])}
-            return self.tracer.call(function, values + starred, named)
-        if op == "in place" and is_array(given[0]) and not isinstance(given[0], tuple):
-            raise Untraceable("changes an array or a list in place: write x = x + y, not x += y")
-        if op == "global":
-            name, builtin = detail
-            if builtin is None and name not in dict(self.function.globals):
-                raise NameError(f"name {name!r} is not defined")
-            return self.tracer.value_of(dict(self.function.globals).get(name, builtin))
-        if op == "unpack" and len(library.listed(*given)) != detail:
-            raise ValueError(f"{len(library.listed(*given))} values are unpacked into {detail}")
-        if op == "unsupported":
-            raise Untraceable(detail)
-        ways: dict[str, Callable[[], Any]] = {
-            "argument": lambda: self.arguments[detail],
-            "cell": lambda: self.tracer.value_of(self.function.cells[detail]),
-            "constant": lambda: detail,
-            "copy": lambda: given[0],
-            "operator": lambda: library.call(detail, given, {}),
-            "in place": lambda: library.call(detail, given, {}),
-            "attribute": lambda: library.attribute(given[0], detail),
-            "sequence": lambda: detail(given),
-            "unpack": lambda: tuple(library.listed(*given)),
-            "item": lambda: given[0][detail],
-            "iterate": lambda: library.items(*given),
-            "next": lambda: self.turn,
-        }
-        return ways[op]()
-
-    def loop(self, header: int, path: Path, outer: Node) -> Exits:
-        tracer, name = (
-            self.tracer,
-            next((each.args[0] for each in self.flow.blocks[header] if each.op == "next"), None),
-        )
-        items: Items | None = path.variables.get(name)
-        if items is None or not is_known(items.length):
-            return self.rolled(header, path, outer, items)[0]
-        length, exits = plain(items.length), collections.defaultdict[int, list[Path]](list)
-        fits = length * tracer.copies <= tracer.most_unrolled and (
-            tracer.nests or self.flow.is_innermost(header)
-        )
-        turns: list[Any] = [(None, False)]
-        left: Path | None = path
-        if items.rolled and not fits and length > 1:
-            found, left = self.rolled(header, path, outer, items)
-            exits.update(found)
-        else:
-            turns[:0] = [(items.at(index), True) for index in range(length)]
-        copies, tracer.copies = tracer.copies, tracer.copies * max(1, len(turns) - 1)
-        for self.turn in turns:
-            if left is not None:
-                found = self.region(header, left, header, outer)
-                left = self.merged(found.pop(header), header) if header in found else None
-                for target, paths in found.items():
-                    exits[target] += paths
-        tracer.copies = copies
+            join(exits, {target: [taken]} if taken else {})
         return exits
 
-    def _turn(self, items: Items | None, index: Node) -> tuple[Any, Any]:
-        if items is None:
-            return None, True
-        last = max(self.library.bounds(items.length)[1] - 1, 0)
-        if is_known(items.length):
-            return items.at(Scalar(index, INT64, True, (0, last))), True
-        there = self.library.call_on(operator.lt, Scalar(index, INT64, True), items.length)
-        return items.at(Scalar(index.minimum(last), INT64, True, (0, last))), there
+    def _value(self, statement: Statement, given: list[Any]) -> Any:
+        detail, library = statement.detail, self.library
+        match statement.op:
+            case "argument":
+                return self.arguments[detail]
+            case "constant":
+                return detail
+            case "copy":
+                return given[0]
+            case "global" | "cell":
+                name, builtin = detail if statement.op == "global" else (detail, None)
+                found = (self.scope if statement.op == "global" else self.cells)(name)
+                if found is UNSET and builtin is None:
+                    raise NameError(f"name {name!r} is not defined")
+                return builtin if found is UNSET else found
+            case "call":
+                function, *values = given
+                starred = library.python_list(values.pop()) if detail[1] else []
+                named = {name: values.pop() for name in reversed(detail[0])}
+                return library.call(function, *values, *starred, **named)
+            case "in place" if is_array(given[0]) and not isinstance(given[0], tuple):
+                raise Untraceable("changes an array or a list in place: write x = x + y, not x += y")
+            case "operator" | "in place":
+                return library.call(detail, *given)
+            case "attribute" if detail == "append" and isinstance(given[0], lists.Growing):
+                return Function(lambda values, named: lists.append(self.variables, given[0], *values))
+            case "attribute":
+                return library.attribute(given[0], detail)
+            case "tuple":
+                return tuple(lists.shared(given))
+            case "set":
+                return frozenset(plain(given))
+            case "list":
+                return lists.Growing(lists.shared(given))
+            case "unpack":
+                if len(parts := library.python_tuple(*given)) != detail:
+                    raise ValueError(f"{len(parts)} values are unpacked into {detail}")
+                return parts
+            case "item":
+                return given[0][detail]
+            case "iterate":
+                return library.items(*lists.shared(given))
+            case "next":
+                return self.turn
+            case "function":
+                names = detail.co_varnames[: detail.co_argcount]
+                defaults = dict(zip(reversed(names), reversed(given[0] if given else ()), strict=False))
+                return self.tracer.function(detail, self.scope, self._cell, defaults)
+            case "yield":
+                self.variables[STATE] = self.step(self.variables[STATE], *lists.shared(given))
+                return None
+        raise Untraceable(detail)
 
-    def rolled(self, header: int, path: Path, outer: Node, items: Items | None) -> tuple[Exits, Path | None]:
-        """Returns the paths that leave it, and any that has had all of a known number of turns.
+    def _cell(self, name: str) -> Any:
+        """An inner function sees a variable as it is now, not as it was when the function was defined."""
+        if name in self.code.co_freevars:
+            return self.cells(name)
+        return lists.shared([self.variables.get(name, UNSET)])[0]
 
-        The body is traced until it is known which variables change, and what kind of number each may hold.
-        """
-        library, graph = self.library, self.tracer.graph
-        outer, counted = outer & self.holds(path.mask), items is not None and is_known(items.length)
-        short = items is None or library.bounds(items.length)[1] < 2**31
-        live = [name for name in path.variables if name in self.flow.live[header] or name == _FAULT]
-        models: dict[Any, Any] = {}  # for each variable that changes, a value of its kind
-        unknown = graph.node("leaf", BOOL, detail=("any condition", None))
-        while True:
-            loop = Loop(graph)
-            index, active = (
-                loop.carry(graph.constant(0, INT32 if short else INT64)),
-                loop.carry(self.tracer.true),
-            )
+    def _loop(self, header: int, path: Path, outer: Node) -> Exits:
+        tracer, items = self.tracer, path.variables.get(self.flow.iterators.get(header))
+        room = tracer.most_unrolled // tracer.copies * (tracer.nests or self.flow.is_innermost(header))
+        if items is None:  # a `while` that counts may end within the room
+            with contextlib.suppress(Untraceable):
+                exits, left = self._unrolled(header, path, outer, [(None, True)] * room)
+                if left is None:
+                    return exits
+        elif not isinstance(items, Items):
+            raise Untraceable("loops over something other than a range, a tuple, a list or an array")
+        elif is_known(items.length) and (items.length <= max(room, 1) or not items.rolled):
+            turns = [(items.at(index), True) for index in range(items.length)]
+            return self._unrolled(header, path, outer, [*turns, (None, False)])[0]
 
-            def carry(start: Any, model: Any, loop: Loop = loop) -> Any:
-                return library.carried(start, loop.carry, library.kind(model))
+        def body(start: Path, lanes: Node, turns: list[Turn]) -> tuple[dict[int, Path], Path | None]:
+            exits, left = self._unrolled(header, start, lanes, turns)
+            return {label: self._merged(paths, label) for label, paths in exits.items()}, left
 
-            variables = path.variables | {
-                name: _each_number(carry, path.variables[name], model) for name, model in models.items()
-            }
-            self.turn = self._turn(items, index)
-            exits = self.region(header, Path((), variables), header, outer & active)
-            back = (
-                self.merged(exits.pop(header), header)
-                if header in exits
-                else Path(((~self.tracer.true, Fraction(0)),), variables)
-            )
-            changed = [name for name in live if not _is_same(variables[name], back.variables[name])]
-            wider = {name: self.either(unknown, variables[name], back.variables[name]) for name in changed}
-            kinds = functools.partial(_each_number, library.kind)
-            if all(
-                name in models and kinds(model) == kinds(variables[name]) for name, model in wider.items()
-            ):
-                break
-            models |= {name: _each_number(self._model, model) for name, model in wider.items()}
+        exits, left = Rolled(self.library, items, path, outer).run(body)
+        join(exits, self._unrolled(header, left, outer, [(None, False)])[0] if left else {})
+        return exits
 
-        following = {index: index + 1, active: active & self.holds(back.mask)}
-        for name in models:
-            _each_number(
-                lambda now, then: following.update({now.node: library.node(then, now.dtype)}),
-                variables[name],
-                back.variables[name],
-            )
-        leaving = {
-            target: self._saved(loop, following, active, self.merged(paths, target), target, path)
-            for target, paths in exits.items()
-        }
-        again = following[active] & outer if exits else self.tracer.true
-        results = loop.close(
-            following, again & (index + 1 < plain(items.length)) if items and counted else again
-        )
-
-        def last(value: Any) -> Any:
-            return Scalar(results[value.node], value.dtype, value.weak, value.bounds)
-
-        found: Exits = {}
-        left: Any = path
-        for place, (target, (taken, saved)) in enumerate(leaving.items(), 1):
-            gone, left = (left, None) if place == len(leaving) and not counted else left.split(results[taken])
-            found[target] = [
-                Path(
-                    gone.mask,
-                    path.variables | {name: _each_number(last, value) for name, value in saved.items()},
-                )
-            ]
-        if not (found or counted):
-            raise Untraceable("has a loop that never ends")
-        return found, left and Path(
-            left.mask, path.variables | {name: _each_number(last, variables[name]) for name in models}
-        )
-
-    def _model(self, value: Any) -> Scalar:
-        return Scalar(self.library.own_node(value), *self.library.kind(value))
-
-    def _saved(
-        self, loop: Loop, following: dict[Node, Node], active: Node, leaving: Path, target: int, entry: Path
-    ) -> tuple[Node, dict[Any, Any]]:
-        """A lane that leaves a loop keeps copies of its variables, while the other lanes go on."""
-        now = active & self.holds(leaving.mask)
-
-        def keep(node: Node) -> Node:
-            variable = loop.carry(node.like(0))
-            following[variable] = now.where(node, variable)
-            return variable
-
-        saved = {
-            name: _each_number(lambda each: self.library.kept(each, keep), value)
-            for name, value in leaving.variables.items()
-            if (name in self.flow.live[target] or name == _FAULT)
-            and not _is_same(value, entry.variables.get(name))
-        }
-        return keep(self.tracer.true), saved
+    def _unrolled(self, header: int, path: Path, outer: Node, turns: list[Turn]) -> tuple[Exits, Path | None]:
+        """Returns the paths that leave within these turns, and any that goes on."""
+        tracer, exits = self.tracer, dict[int, list[Path]]()
+        copies, depth, counted = tracer.copies, tracer.depth, sum(there is not False for _, there in turns)
+        try:
+            for number, self.turn in enumerate(turns, 1):
+                tracer.copies = copies * (max(counted, 1) if header in self.flow.iterators else number)
+                found = self._region(header, path, header, outer)
+                back = found.pop(header, None)
+                join(exits, found)
+                if back is None:
+                    return exits, None
+                path = self._merged(back, header)
+        finally:
+            tracer.copies, tracer.depth = copies, depth
+        return exits, path

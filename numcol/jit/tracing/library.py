@@ -1,11 +1,13 @@
 """The operators, attributes and functions that a traced function may use."""
 
 import builtins
+import contextlib
 import functools
 import math
 import operator
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,9 @@ import numpy as np
 from numcol.core.dtypes import FLOAT64, INT64
 from numcol.jit.graph.nodes import BOOL
 from numcol.jit.tracing import ufuncs
-from numcol.jit.tracing.tensors import REDUCTIONS, Tensors, is_array
-from numcol.jit.tracing.values import Captured, Items, Scalar, Tensor, Untraceable, evaluated, is_known, plain
+from numcol.jit.tracing.iterables import BUILTINS, Iterables
+from numcol.jit.tracing.reductions import REDUCTIONS
+from numcol.jit.tracing.values import Function, Tensor, Untraceable, evaluated, is_array, is_known, plain
 
 _OPERATORS: dict[Any, np.ufunc] = {
     operator.add: np.add, operator.sub: np.subtract, operator.mul: np.multiply, operator.truediv: np.divide,
@@ -25,149 +28,145 @@ _OPERATORS: dict[Any, np.ufunc] = {
     operator.le: np.less_equal, operator.gt: np.greater, operator.ge: np.greater_equal, operator.eq: np.equal,
     operator.ne: np.not_equal,
 }  # fmt: skip
-_MATH = {
+_MATH: dict[Any, str] = {math.erf: "erf", math.erfc: "erfc"} | {
     getattr(math, short): name
     for name in ufuncs.ON_NODES
     if hasattr(math, short := {"power": "pow"}.get(name, name.replace("arc", "a"))) and name != "remainder"
 }
 _ONLY_ON_CONSTANTS = (
-    np.arange, np.ones, np.zeros, np.full, np.eye, np.outer, np.linspace, np.iinfo, np.finfo, np.ndindex,
-    operator.is_, operator.is_not, math.comb, math.factorial, math.gcd,
+    np.arange, np.ones, np.zeros, np.full, np.eye, np.outer, np.linspace, np.iinfo, np.finfo, np.dtype,
+    operator.is_, operator.is_not, math.comb, math.factorial, math.gcd, math.isqrt, math.prod,
 )  # fmt: skip
+_METHODS = *REDUCTIONS, "clip", "dot", "round"  # which are NumPy's functions too
+_MAKE_ITEMS = range, enumerate, zip, reversed, np.ndindex
 
 
-class Method:
-    """An array's, with the array bound."""
-
-    def __init__(self, function: Callable[..., Any], *bound: Any) -> None:
-        self.call = functools.partial(function, *bound)
+def _on_constants(*values: Any, **named: Any) -> Any:
+    return plain((*values, *named.values()))
 
 
-class Library(Tensors):
+class Library(Iterables):
     @functools.cached_property
     def _functions(self) -> dict[Any, Callable[..., Any]]:
-        partial = functools.partial
         return {
             **{function: partial(self._operator, function) for function in _OPERATORS},
             **{getattr(np, name): partial(self._ufunc, getattr(np, name)) for name in ufuncs.ON_NODES},
             **{function: partial(self._math, name) for function, name in _MATH.items()},
             **{getattr(np, name): partial(self.reduction, name) for name in REDUCTIONS},
             **{kind: partial(self._astype, dtype=kind) for kind in np.sctypeDict.values()},
-            **dict.fromkeys(_ONLY_ON_CONSTANTS, lambda *values, **named: plain((*values, *named.values()))),
-            **{getattr(builtins, name): getattr(self, f"_python_{name}") for name in _BUILTINS},
-            **dict.fromkeys((np.array, np.asarray, np.copy), lambda value, dtype=None: self._astype(self.tensor(value), dtype)),
+            **{getattr(builtins, name): getattr(self, f"python_{name}") for name in BUILTINS},
+            **dict.fromkeys(_ONLY_ON_CONSTANTS, _on_constants),
+            **dict.fromkeys((np.array, np.asarray, np.copy), self._astype),
             np.amin: partial(self.reduction, "min"), np.amax: partial(self.reduction, "max"),
-            np.where: partial(self.elementwise, lambda where, a, b: self.strong(self.chosen(self.truth(where), a, b))),
-            np.clip: self._clip, np.ravel: self._ravel, np.round: partial(self._ufunc, np.rint), np.dot: self._dot,
-            math.erf: partial(self._math, "erf"), math.erfc: partial(self._math, "erfc"),
-            operator.getitem: self._getitem, operator.contains: self._contains, operator.matmul: self._dot,
+            np.where: partial(self.elementwise, self._where), np.clip: self._clip, np.ravel: self._ravel,
+            np.round: partial(self.elementwise, self._whole), np.transpose: self._transpose,
+            np.dot: self._dot, operator.matmul: self._dot, np.ndindex: self._ndindex,
+            operator.getitem: self._getitem, operator.contains: self._contains,
             operator.not_: lambda value: self.scalar(~self.truth(value), BOOL, True),
             bool: lambda value: self.scalar(self.truth(value), BOOL, True),
             int: lambda value: self.cast(value, INT64, True),
             float: lambda value: self.cast(value, FLOAT64, True),
-            divmod: lambda a, b: (self._operator(operator.floordiv, a, b), self._operator(operator.mod, a, b)),
+            round: lambda value: self.cast(self._whole(value), INT64, True),
+            divmod: lambda a, b: (self.call(operator.floordiv, a, b), self.call(operator.mod, a, b)),
             slice: slice,
         }  # fmt: skip
 
-    def call(self, function: Any, values: list[Any], named: dict[str, Any]) -> Any:
-        if isinstance(function, Method):
-            return function.call(*values, **named)
+    def call(self, function: Any, /, *values: Any, **named: Any) -> Any:
+        if isinstance(function, Function):
+            return function.call(list(values), named)
         if function in (operator.is_, operator.is_not) and any(value is None for value in values):
             return function(*values)
         if not callable(function) or function not in self._functions:
             raise Untraceable(f"calls {getattr(function, '__name__', function)}")
-        if is_known([*values, *named.values()]) and function not in (
-            range,
-            enumerate,
-            zip,
-            reversed,
-            np.ndindex,
-        ):
-            try:
+        if is_known([*values, *named.values()]) and function not in _MAKE_ITEMS:
+            # Where Python raises, a kernel gives infinity or NaN, or reports a fault if a lane gets there.
+            goes_on = function in _OPERATORS or function in _MATH or function is operator.getitem
+            with contextlib.suppress(*[ArithmeticError, ValueError, IndexError] * goes_on):
                 return evaluated(function, *values, **named)
-            except (ZeroDivisionError, ValueError):  # where a kernel gives infinity or NaN
-                if function not in _OPERATORS and function not in _MATH:
-                    raise
-        if function is np.ndindex:
-            return tuple(evaluated(function, *values))
         return self._functions[function](*values, **named)
 
     def attribute(self, value: Any, name: str) -> Any:
-        if isinstance(value, types.ModuleType | np.iinfo | np.finfo | np.dtype) or name in getattr(
-            value, "_fields", ()
-        ):
+        is_record = name in getattr(value, "_fields", ())
+        if is_record or isinstance(value, types.ModuleType | np.iinfo | np.finfo | np.dtype):
             return getattr(value, name)
-        tensor = self.tensor(value)
-        shape, dtype = tensor.shape, self.dtype_of(tensor)
-        if name in REDUCTIONS:
-            return Method(self.call_on, getattr(np, name), value)
-        known = {"shape": shape, "size": math.prod(shape), "ndim": len(shape), "dtype": dtype, "real": value}
-        lazy = {"flat": self._ravel, "T": lambda value: self.transposed(tensor, range(len(shape))[::-1])}
-        methods: dict[str, Any] = {
-            "astype": self._astype, "ravel": self._ravel, "flatten": self._ravel, "copy": lambda value: value,
-            "clip": self._clip, "dot": self._dot, "reshape": lambda value, *shape: self.reshaped(tensor, *shape),
+        if isinstance(value, tuple | list):
+            raise Untraceable(f"uses the method {name} of a list or a tuple")
+        shape = (tensor := self.tensor(value)).shape
+        attributes: dict[str, Callable[[], Any]] = {
+            "shape": lambda: shape, "size": lambda: math.prod(shape), "ndim": lambda: len(shape),
+            "dtype": lambda: self.dtype_of(tensor), "real": lambda: value,
+            "flat": lambda: self._ravel(value), "T": lambda: self._transpose(value),
+        }  # fmt: skip
+        methods: dict[str, Callable[..., Any]] = {
+            **{each: partial(self.call, getattr(np, each), value) for each in _METHODS},
+            **dict.fromkeys(("ravel", "flatten"), partial(self._ravel, value)),
+            "astype": partial(self._astype, value), "copy": lambda: value,
+            "reshape": partial(self.reshaped, tensor), "transpose": partial(self._transpose, value),
         }  # fmt: skip
         if name in methods:
-            return Method(methods[name], value)
-        if name not in known | lazy:
+            return Function(lambda values, named: methods[name](*values, **named))
+        if name not in attributes:
             raise Untraceable(f"uses the attribute {name}")
-        return known[name] if name in known else lazy[name](value)
-
-    def call_on(self, function: Any, *values: Any, **named: Any) -> Any:
-        return self.call(function, list(values), named)
-
-    def items(self, value: Any) -> Items:
-        if isinstance(value, Items):
-            return value
-        if isinstance(value, tuple | list):
-            return Items(len(value), value.__getitem__, rolled=False)
-        if not is_array(value):
-            raise Untraceable("loops over something other than a range, a tuple or an array")
-        return self.rows(self.tensor(value))
-
-    def listed(self, value: Any) -> list[Any]:
-        items = self.items(value)
-        return [items.at(index) for index in range(plain(items.length))]
+        return attributes[name]()
 
     def _operator(self, function: Any, *values: Any) -> Any:
-        if function is operator.add and all(type(value) is tuple for value in values):
+        is_sequence = [isinstance(value, tuple | list) for value in values]
+        if function is operator.add and all(is_sequence):
             return values[0] + values[1]
-        if any(isinstance(value, tuple | list) for value in values) and not any(
-            isinstance(value, Tensor) for value in values
-        ):
+        if any(is_sequence) and sum(map(is_array, values)) == sum(is_sequence):
             raise Untraceable("does arithmetic on a tuple or a list")
-        return self.elementwise(functools.partial(self.apply, _OPERATORS[function], python=function), *values)
+        return self.elementwise(partial(self.apply, _OPERATORS[function], python=function), *values)
 
     def _ufunc(self, ufunc: np.ufunc, *values: Any) -> Any:
         if len(values) != ufunc.nin:
             raise Untraceable(f"calls {ufunc.__name__} with {len(values)} arguments")
-        return self.elementwise(functools.partial(self.apply, ufunc), *values)
+        return self.elementwise(partial(self.apply, ufunc), *values)
 
     def _math(self, name: str, *values: Any) -> Any:
-        kinds = [self.kind(value)[0] for value in values]
+        floats = [dtype for dtype, _ in map(self.kind, values) if dtype.kind == "f"]
         if name in ("floor", "ceil", "trunc"):
-            return self.cast(
-                self.apply(getattr(np, name), *values) if kinds[0].kind == "f" else values[0], INT64, True
-            )
-        dtype = np.result_type(*[kind for kind in kinds if kind.kind == "f"] or [self.float])
+            return self.cast(self.apply(getattr(np, name), *values) if floats else values[0], INT64, True)
+        if name == "log" and len(values) == 2:
+            return self.call(operator.truediv, *(self.call(math.log, value) for value in values))
+        dtype = np.result_type(*floats or [self.float])
         if name == "power":
-            return self.apply(np.power, self.cast(values[0], dtype, True), values[1], python=np.power)
-        node = ufuncs.ON_NODES.get(name, lambda node: node.call(name))(
-            *(self.node(value, dtype) for value in values)
-        )
+            base, exponent = (self.cast(value, dtype, True) for value in values)
+            return self.apply(np.power, base, exponent, python=lambda *known: float(np.power(*known)))
+        if name == "hypot" and len(values) > 2:
+            return self._math(name, self._math(name, *values[:2]), *values[2:])
+        function = ufuncs.ON_NODES.get(name, lambda node: node.call(name))
+        node = function(*(self.node(value, dtype) for value in values))
         return self.scalar(node, node.dtype, True)
 
-    def _astype(self, value: Any, dtype: Any) -> Any:
-        return (
-            value if dtype is None else self.elementwise(lambda each: self.cast(each, np.dtype(dtype)), value)
-        )
+    def _astype(self, value: Any, dtype: Any = None) -> Any:
+        convert = self.strong if dtype is None else partial(self.cast, dtype=np.dtype(dtype))
+        return self.elementwise(convert, value)
+
+    def _whole(self, value: Any) -> Any:
+        return self.apply(np.rint, value) if self.kind(value)[0].kind == "f" else self.strong(value)
+
+    def _where(self, condition: Any, *pair: Any) -> Any:
+        dtype = np.result_type(*(own.type(0).item() if weak else own for own, weak in map(self.kind, pair)))
+        return self.chosen(self.truth(condition), *(self.cast(value, dtype) for value in pair))
 
     def _ravel(self, value: Any) -> Tensor:
         return self.reshaped(self.tensor(value), -1)
 
+    def _transpose(self, value: Any) -> Tensor:
+        return self.transposed(tensor := self.tensor(value), range(len(tensor.shape))[::-1])
+
     def _clip(self, value: Any, low: Any = None, high: Any = None) -> Any:
-        value = value if low is None else self._ufunc(np.maximum, value, low)
-        return value if high is None else self._ufunc(np.minimum, value, high)
+        """As in NumPy, one of Python's integers that lies beyond the dtype's range clips nothing."""
+        value = self._astype(value)
+        dtype = self.dtype_of(self.tensor(value))
+        for extreme, limit in (np.maximum, low), (np.minimum, high):
+            if dtype.kind in "iu" and is_known(limit) and type(number := plain(limit)) is int:
+                beyond = (
+                    number < np.iinfo(dtype).min if extreme is np.maximum else number > np.iinfo(dtype).max
+                )
+                limit = None if beyond else limit
+            value = value if limit is None else self._ufunc(extreme, value, limit)
+        return value
 
     def _dot(self, first: Any, second: Any) -> Any:
         first, second = self.tensor(first), self.tensor(second)
@@ -176,100 +175,38 @@ class Library(Tensors):
         products = self._ufunc(np.multiply, first, second)
         return self.reduction("sum", products, -1, dtype=self.dtype_of(products))
 
+    def _ndindex(self, *given: Any) -> Any:
+        shape = tuple(map(operator.index, plain(given[0] if is_array(given[0]) else given)))
+
+        def place(axis: int, index: Any) -> Any:
+            return self.scalar(index[axis], INT64, True, (0, shape[axis] - 1))
+
+        return self.python_zip(*(self._ravel(Tensor(shape, partial(place, at))) for at in range(len(shape))))
+
     def _getitem(self, value: Any, key: Any) -> Any:
         if not isinstance(value, tuple | list):
             return self.indexed(self.tensor(value), key)
-        if is_known(key):
+        if isinstance(key, slice):
             return value[plain(key)]
-        return self._item(
-            value, Scalar(self.checked_index(key, len(value)), INT64, True, (0, len(value) - 1))
-        )
+        is_flag = not is_array(key) and self.kind(key) == (BOOL, True)
+        index = self.checked_index(self.cast(key, INT64, True) if is_flag else key, len(value))
+        return self._item(value, index)
 
-    def _item(self, values: Any, index: Scalar) -> Any:
-        if all(isinstance(each, tuple) for each in values):
+    def _item(self, values: Any, index: Any) -> Any:
+        if index.known is not None:
+            return values[index.known]
+        if all(type(each) is tuple and len(each) == len(values[0]) for each in values):
             return tuple(self._item(column, index) for column in zip(*values, strict=True))
-        found = self.indexed(self.tensor(values), index)
-        if not all(not is_array(each) and self.kind(each)[1] for each in values):
-            return found
-        return self.cast(found, self.float if self.kind(found)[0].kind == "f" else self.kind(found)[0], True)
+        kinds = {None if is_array(each) or not is_known(each) else self.kind(each) for each in values}
+        if len(kinds) > 1 or (kind := kinds.pop()) is None:
+            return self.picked(values, index)
+        table = self.tensor(evaluated(np.array, values, kind[0]))
+        return self.cast(table.at((index,)), *kind)
 
-    def _contains(self, value: Any, container: Any) -> Any:
-        return self._python_any([self._operator(operator.eq, value, each) for each in self.listed(container)])
-
-    def _python_len(self, value: Any) -> Any:
-        return self.items(value).length
-
-    def _python_range(self, *values: Any) -> Items:
-        values = tuple(
-            self.cast(value, INT64, True) if self.kind(value)[0].kind != "f" else range(0.0)
-            for value in values
-        )  # type: ignore[call-overload]
-        start, stop, step = (0, values[0], 1) if len(values) == 1 else (*values, 1)[:3]
-        start, step = plain(start) if isinstance(start, Captured) else start, plain(step)
-        add, times = (functools.partial(self.call_on, each) for each in (operator.add, operator.mul))
-        if is_known((start, stop)):
-            length = len(range(start, plain(stop), step))
+    def _contains(self, container: Any, value: Any) -> Any:
+        if is_array(container) and not isinstance(container, tuple | list):
+            found = [self.reduction("any", self.call(operator.eq, container, value))]
         else:
-            length = times(
-                -1,
-                self.call_on(
-                    operator.floordiv, times(add(start, times(-1, stop)), 1 if step > 0 else -1), abs(step)
-                ),
-            )
-        return Items(length, lambda index: add(start, times(index, step)))
-
-    def _python_enumerate(self, value: Any, start: Any = 0) -> Items:
-        items = self.items(value)
-        return Items(
-            items.length,
-            lambda index: (self.call_on(operator.add, index, start), items.at(index)),
-            items.rolled,
-        )
-
-    def _python_zip(self, *values: Any) -> Items:
-        parts = [self.items(value) for value in values]
-        length, rolled = min(plain(each.length) for each in parts), all(each.rolled for each in parts)
-        return Items(length, lambda index: tuple(each.at(index) for each in parts), rolled)
-
-    def _python_reversed(self, value: Any) -> Items:
-        items = self.items(value)
-        return Items(
-            last := plain(items.length),
-            lambda index: items.at(self.call_on(operator.sub, last - 1, index)),
-            items.rolled,
-        )
-
-    def _python_extreme(self, wins: Any, *values: Any) -> Any:
-        def better(best: Any, value: Any) -> Any:
-            if is_known((best, value)) or self.common(best, value)[0].kind not in "iu":
-                return self.chosen(self.truth(self.call_on(wins, value, best)), value, best)
-            pair = (
-                self.cast(each, *self.common(best, value)) for each in (best, value)
-            )  # this way keeps the bounds
-            return self.apply(np.maximum if wins is operator.gt else np.minimum, *pair, python=wins)
-
-        return functools.reduce(better, values if len(values) > 1 else self.listed(values[0]))
-
-    _python_max = functools.partialmethod(_python_extreme, operator.gt)
-    _python_min = functools.partialmethod(_python_extreme, operator.lt)
-
-    def _python_sum(self, value: Any, start: Any = 0) -> Any:
-        return functools.reduce(functools.partial(self.call_on, operator.add), self.listed(value), start)
-
-    def _python_any(self, value: Any) -> Any:
-        return self.scalar(
-            functools.reduce(operator.or_, map(self.truth, self.listed(value)), self.truth(False)), BOOL, True
-        )
-
-    def _python_all(self, value: Any) -> Any:
-        return self.scalar(
-            functools.reduce(operator.and_, map(self.truth, self.listed(value)), self.truth(True)), BOOL, True
-        )
-
-    def _python_round(self, value: Any) -> Any:
-        return self.cast(
-            self.apply(np.rint, value) if self.kind(value)[0].kind == "f" else value, INT64, True
-        )
-
-
-_BUILTINS = "len", "range", "enumerate", "zip", "reversed", "max", "min", "sum", "any", "all", "round"
+            listed = container if isinstance(container, frozenset) else self.python_list(container)
+            found = [self.call(operator.eq, value, each) for each in listed]
+        return self.python_any(found)

@@ -1,6 +1,5 @@
-"""NumPy's ufuncs by name: on nodes that have the dtypes of NumPy's loop, and on the bounds of integers."""
+"""NumPy's ufuncs by name, on nodes that have the dtypes of NumPy's loop."""
 
-import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -8,11 +7,17 @@ from typing import Any
 
 from numcol.jit.graph import functions
 from numcol.jit.graph.nodes import BOOL, Node
-from numcol.jit.tracing.values import Bounds
 
 
 def _divmod(a: Node, b: Node) -> tuple[Node, Node]:
     return functions.float_divmod(a, b) if a.is_float else functions.floor_divmod(a, b)
+
+
+def _truncated_remainder(a: Node, b: Node) -> Node:
+    if a.is_float:
+        return a.call("fmod", b)
+    rest = _divmod(a, b)[1]
+    return (rest.differs(0) & ((a < 0) ^ (b < 0))).where(rest - b, rest)
 
 
 def _shift(a: Node, b: Node, left: bool) -> Node:
@@ -62,7 +67,9 @@ ON_NODES: dict[str, Callable[..., Node]] = {
     "divide": operator.truediv,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
+    "fmod": _truncated_remainder,
     "power": _power,
+    "float_power": _power,
     "negative": operator.neg,
     "positive": lambda a: a,
     "conjugate": lambda a: a,
@@ -96,30 +103,3 @@ ON_NODES: dict[str, Callable[..., Node]] = {
     **dict.fromkeys(("degrees", "rad2deg"), lambda a: a * (180 / math.pi)),
     **dict.fromkeys(("radians", "deg2rad"), lambda a: a * (math.pi / 180)),
 }
-
-# Each of these is monotonic in either argument, where `bounds_of` lets it be used.
-_AT_CORNERS: dict[str, Callable[..., int]] = {
-    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg,
-    "maximum": max, "minimum": min, "floor_divide": operator.floordiv, "left_shift": operator.lshift,
-    "right_shift": operator.rshift, "positive": operator.pos,
-}  # fmt: skip
-
-
-def bounds_of(name: str, given: list[Bounds]) -> Bounds | None:
-    """Of the exact result, for integers within some bounds. None if they are not known."""
-    low, high = given[-1]
-    if (name in ("floor_divide", "remainder") and low <= 0) or (
-        "shift" in name and not 0 <= low <= high < 64
-    ):
-        return None
-    if name in _AT_CORNERS:
-        corners = list(itertools.starmap(_AT_CORNERS[name], itertools.product(*given)))
-        return min(corners), max(corners)
-    if name == "remainder":
-        return 0, high - 1
-    if name == "absolute":
-        return 0, max(-low, high)
-    if name.startswith("bitwise") and min(given)[0] >= 0:
-        highest = [each[1] for each in given]
-        return 0, min(highest) if name == "bitwise_and" else 2 ** max(highest).bit_length() - 1
-    return None

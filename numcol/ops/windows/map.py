@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.core.arguments import ExactNumber, Number
+from numcol.core.arguments import Number
 from numcol.core.window import Shape
 from numcol.jit.epilogue import snapshot
 from numcol.ops.halo import Halo
@@ -45,6 +45,9 @@ class MapSpec(NamedTuple):
 
 class MapWindows(OfWindows):
     name, Spec, arrays = "map_windows", MapSpec, ("image",)
+    trace: Any  # a `Trace`; or a `Refusal`, and then there is an `Untraced`
+    untraced: Any
+    numbers: Sequence[int]
 
     @classmethod
     def input_name(cls, index: int) -> str:
@@ -70,11 +73,7 @@ class MapWindows(OfWindows):
                 operand = next(operands)
                 dtypes.check_summable(f"operands[{index}]", operand.dtype)
                 broadcast_axes(f"operands[{index}]", operand.shape, shape)
-            kinds.append(
-                operand.dtype
-                if number is None
-                else (number if type(number) is ExactNumber else ExactNumber(number, (int, repr(number))),)
-            )
+            kinds.append(operand.dtype if number is None else number)
         natural = self._compile(tuple(image.dtype for image in images), tuple(kinds))
         dtype = natural if dtype is None else dtype
         dtypes.check_summable("the result (dtype or out)", dtype)
@@ -83,42 +82,40 @@ class MapWindows(OfWindows):
         return shape, dtype
 
     def _compile(self, images: tuple[np.dtype, ...], operands: tuple[Any, ...]) -> np.dtype:
-        """Sets `trace`, `compiled` and `results`, and returns the dtype of what the function gives."""
-        from numcol.ops.windows import traced, untraced
+        """Sets `trace`, `untraced`, `numbers` and `results`. Returns the dtype of what the function gives."""
+        from numcol.ops.windows import traced
 
         spec, arguments = self.spec, traced.Arguments(self.kernel, images, operands)
-        self.trace: Any = traced.trace(spec.func.snapshot, arguments)
-        self.compiled = isinstance(self.trace, traced.Refusal) and untraced.compiled(
-            spec.func.snapshot, arguments, self.trace.reason
-        )
-        found = self.compiled or self.trace
+        found = self.trace = traced.trace(spec.func.snapshot, arguments)
+        if isinstance(found, traced.Refusal):
+            from numcol.ops.windows.untraced import Untraced
+
+            self.untraced, self.numbers = Untraced.of(spec.func.snapshot, arguments, found.reason)
+            found = self.untraced.jitted
+        else:
+            self.untraced, self.numbers = None, found.numbers
         count = len(found.dtypes) * found.is_tuple
         if spec.outputs not in (None, count):
+            returns = f"a tuple of {count} numbers" if count else "one number"
             given = f"a tuple of {spec.outputs}" if spec.outputs else "one"
-            raise ValueError(
-                f"func returns {f'a tuple of {count} numbers' if count else 'one number'}, so out and dtype must match; got {given}"
-            )
+            raise ValueError(f"func returns {returns}, so out and dtype must match; got {given}")
         if count and spec.output is None:
             self.results = [spec._replace(output=index) for index in range(count)]
         return found.dtypes[spec.output or 0]
 
     def constant(self, given: np.ndarray | None) -> np.ndarray | None:
-        return (
-            None
-            if self.compiled or not self.trace.constants
-            else np.frombuffer(self.trace.constants, np.uint8)
-        )
+        has_constants = not self.untraced and self.trace.constants
+        return np.frombuffer(self.trace.constants, np.uint8) if has_constants else None
 
     def plan(self, placed: Sequence[Placed], part: int = 0) -> WindowsPlan:
-        from numcol.ops.windows import traced, untraced
+        from numcol.ops.windows.traced import Traced
 
         output = self.spec.output or 0
-        if self.compiled:
-            return self.planned(
-                placed, self.pads, untraced.Untraced(self.compiled, output, part, self.trace.reason), (), part
-            )
-        function = traced.Traced.of(self.trace, output, dtypes.real_part(self.dtype), part)
-        return self.planned(placed, self.pads, function, self.trace.numbers, part)
+        if self.untraced:
+            function = self.untraced._replace(output=output, part=part)
+        else:
+            function = Traced.of(self.trace, output, dtypes.real_part(self.dtype), part)
+        return self.planned(placed, self.pads, function, self.numbers, part)
 
     def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
         """Plans find the constant at WEIGHT, and every further input among the operands."""
@@ -130,20 +127,26 @@ class MapWindows(OfWindows):
             for plan in plans:
                 chain.add(compile(MapWindows, plan), (IMAGE, 0), constant, (RESULT, 0), *slots[:-1])
             program = chain.program()
-        return (
-            program._replace(workspace_bytes=8, on_fault=self._raise_fault)
-            if plans[0].function.can_fault
-            else program
-        )
+        if not plans[0].function.can_fault:
+            return program
+        return program._replace(workspace_bytes=max(program.workspace_bytes, 8), on_fault=self._raise_fault)
 
     def _raise_fault(self, fault: int) -> None:
-        raise IndexError(f"func reads outside its window or another array: {self.trace.faults[fault - 1]}")
+        from numcol.ops.windows.traced import error_of
+
+        if self.untraced:  # its own exception would have come by now
+            raise RuntimeError("func raised an exception on a window, but not when it got that one again")
+        raise error_of(*self.trace.faults[fault - 1])
 
     @staticmethod
     def algorithm(plan: WindowsPlan) -> Any:
-        from numcol.ops.windows import algorithm, untraced
+        from numcol.ops.windows import algorithm, traced
 
-        return (untraced if isinstance(plan.function, untraced.Untraced) else algorithm).windows(plan)
+        if isinstance(plan.function, traced.Traced):
+            return algorithm.windows(plan)
+        from numcol.ops.windows import untraced
+
+        return untraced.windows(plan)
 
     def halo(self) -> Halo:
         spec = self.spec._replace(func=FunctionOfWindows(self.spec.func.snapshot, print))

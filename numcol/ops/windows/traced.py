@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.core.arguments import recent
+from numcol.core.arguments import Number, recent, value_of
 from numcol.core.dtypes import FLOAT32, FLOAT64
 from numcol.jit.graph.expression import Expression
 from numcol.jit.graph.nodes import INT32, Graph, Node, bits_dtype, number_dtype
+from numcol.jit.tracing.arithmetic import OutOfRange
 from numcol.jit.tracing.control import Tracer
-from numcol.jit.tracing.tensors import is_array
-from numcol.jit.tracing.values import Scalar, Tensor, Untraceable, marked
+from numcol.jit.tracing.values import Scalar, Tensor, Untraceable, is_array, marked
 from numcol.ops.windows.plan import Window
 
 _SMALL_WINDOW, _SHORT_ROW, _MOST_UNROLLED = 32, 16, 1024
+_FAILURES = Untraceable, LookupError, TypeError, ValueError, ArithmeticError, NameError, AttributeError
 
 
 class Arguments(NamedTuple):
@@ -26,7 +27,12 @@ class Arguments(NamedTuple):
 
     kernel: tuple[int, ...]
     images: tuple[np.dtype, ...]
-    operands: tuple[Any, ...]  # the dtype of an array; or a number, in a tuple of its own
+    operands: tuple[np.dtype | Number, ...]  # the dtype of an array, or a number
+
+    @property
+    def stored(self) -> list[np.dtype]:
+        """The dtypes of all arrays."""
+        return [*self.images, *(each for each in self.operands if isinstance(each, np.dtype))]
 
 
 class Trace(NamedTuple):
@@ -34,7 +40,7 @@ class Trace(NamedTuple):
     dtypes: Sequence[np.dtype]
     is_tuple: bool
     fault: Node
-    faults: Sequence[str]  # the message for each, from 1 on
+    faults: Sequence[tuple[type[Exception], str]]  # from 1 on
     numbers: tuple[int, ...]
     constants: bytes
 
@@ -43,56 +49,43 @@ class Refusal(NamedTuple):
     reason: str  # completes "it ...", and ends with the line
 
 
-def _is_single(stored: Sequence[np.dtype]) -> bool:
-    return number_dtype(stored[0]) == FLOAT32 and FLOAT64 not in stored
+def error_of(kind: type[Exception], message: str) -> Exception:
+    return kind(f"func fails on a window: {message}")
 
 
 def _traced(tracer: Tracer, function: Any, arguments: Arguments) -> Trace:
-    graph, library, values = tracer.graph, tracer.library, []
+    graph, library, stored = tracer.graph, tracer.library, arguments.stored
+    if any(map(dtypes.is_complex, stored)):
+        raise Untraceable("is given complex numbers")
 
-    def tap(source: int, dtype: np.dtype, index: tuple[Node, ...]) -> Scalar:
-        if dtypes.is_complex(dtype):
-            raise Untraceable("is given complex numbers")
-        return Scalar(
-            graph.node("leaf", number_dtype(dtype), *index, detail=("tap", source)), number_dtype(dtype)
-        )
+    def tap(source: int, index: tuple[Node, ...]) -> Scalar:
+        dtype = number_dtype(stored[source])
+        return Scalar(graph.node("leaf", dtype, *index, detail=("tap", source)), dtype)
 
-    stored = list(arguments.images)
-    values += [Tensor(arguments.kernel, functools.partial(tap, *each)) for each in enumerate(stored)]
-    for operand in arguments.operands:
-        values.append(
-            marked(operand[0].value) if isinstance(operand, tuple) else tap(len(stored), operand, ())
-        )
-        stored += [operand] * isinstance(operand, np.dtype)
-    returned = tracer.call(function, values, {})
+    sources = iter(range(len(stored)))
+    windows = [Tensor(arguments.kernel, functools.partial(tap, next(sources))) for _ in arguments.images]
+    operands = [
+        tap(next(sources), ()) if isinstance(each, np.dtype) else marked(value_of(each))
+        for each in arguments.operands
+    ]
+    returned = library.call(tracer.value_of(function), *windows, *operands)
     results = returned if isinstance(returned, tuple) else (returned,)
     if not results or any(each is None or is_array(each) for each in results):
-        raise TypeError("it must return a number, or a tuple of numbers")
+        raise Untraceable("does not return a number, or a tuple of numbers")
     found = [library.kind(each)[0] for each in results]
     if FLOAT32 not in stored and len(small := set(filter(dtypes.is_small_float, stored))) == 1:
         found = [next(iter(small)) if dtype == FLOAT32 else dtype for dtype in found]
     nodes, fault = [library.own_node(each) for each in results], library.node(tracer.fault, INT32)
-    return Trace(
-        nodes,
-        found,
-        isinstance(returned, tuple),
-        fault,
-        tracer.faults,
-        tuple(library.words),
-        bytes(library.constants),
-    )
+    is_tuple, numbers = isinstance(returned, tuple), tuple(library.words)
+    return Trace(nodes, found, is_tuple, fault, tracer.faults, numbers, bytes(library.constants))
 
 
 @recent
 def trace(function: Any, arguments: Arguments) -> Trace | Refusal:
     """Of a snapshot. What fails with its loops rolled may do with them unrolled: a slice needs constants."""
+    single = number_dtype(arguments.images[0]) == FLOAT32 and FLOAT64 not in arguments.stored
     small = math.prod(arguments.kernel) <= _SMALL_WINDOW
-    single = _is_single(
-        [*arguments.images, *(each for each in arguments.operands if isinstance(each, np.dtype))]
-    )
-    with contextlib.suppress(
-        Untraceable, IndexError, TypeError, ValueError, ArithmeticError, NameError, AttributeError
-    ):
+    with contextlib.suppress(*_FAILURES):
         return _traced(
             Tracer(Graph(), single, _SMALL_WINDOW if small else _SHORT_ROW, small), function, arguments
         )
@@ -102,8 +95,12 @@ def trace(function: Any, arguments: Arguments) -> Trace | Refusal:
     except Untraceable as error:
         return Refusal(f"{error}{tracer.line}")
     except IndexError as error:
-        raise IndexError(f"func reads outside its window or another array: {error}{tracer.line}") from None
-    except (TypeError, ValueError, ArithmeticError, NameError, AttributeError) as error:
+        raise error_of(IndexError, f"{error}{tracer.line}") from None
+    except OutOfRange as error:  # Numba would widen the other number, and give what Python does not
+        raise TypeError(
+            f"func cannot be compiled: {error}. Convert with int() or astype{tracer.line}"
+        ) from None
+    except _FAILURES as error:
         return Refusal(f"fails with {type(error).__name__}: {error}{tracer.line}")
 
 
@@ -124,7 +121,7 @@ class Traced(NamedTuple):
     def build(self, windows: Sequence[Window]) -> list[tuple[Node, Node | None]]:
         roots = [self.expression.replayed(each.graph, functools.partial(_leaf, each)) for each in windows]
         return [
-            (bits, each.live.where(*fault, 0) if fault else None)
+            (bits, each.live.where(fault[0], 0) if fault else None)
             for each, (bits, *fault) in zip(windows, roots, strict=True)
         ]
 
