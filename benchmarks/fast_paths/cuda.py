@@ -12,7 +12,11 @@ from benchmarks.conv.layers import Layer
 from benchmarks.devices import Device
 from benchmarks.fast_paths import Case, FastPath, columns, convolution
 from benchmarks.timing import Call
+from benchmarks.windows.contest import Job
+from benchmarks.windows.mapped import Mapped
+from benchmarks.windows.reductions import Reduction
 from numcol.core.tiles import Unsuitable
+from numcol.cuda import paths
 from numcol.cuda.columns import (
     col2im_boxes,
     col2im_boxes_shape,
@@ -32,6 +36,8 @@ from numcol.cuda.conv.igemm import (
     weight_gradient,
 )
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch
+from numcol.cuda.windows import boxes, footprints, selecting, tiled
+from numcol.cuda.windows import direct as direct_windows
 
 Patch = tuple[object, str, object]  # an owner, one of its attributes, and what replaces that
 
@@ -99,6 +105,7 @@ _COLUMN_WINDOWS = cases.Case("7x1", 32, 64, (64, 64), (7, 1), padding=(3, 0))
 _POINTWISE = cases.Case("1x1", 64, 256, (56, 56), 1)
 _SMALL_BATCH = cases.Case("stem7x7, batch 8", 8, 3, (224, 224), 7, stride=2, padding=3)
 _EXPAND = Layer("expand", 128, 24, 144, (56, 56), 1)
+_PHOTO = 8192, 8192
 _LATE = Layer("late", 1, 512, 512, (7, 7), 3)
 
 _COLUMNS = [
@@ -260,4 +267,63 @@ _CONV = [
         _needs_hopper,
     ),
 ]
-PATHS = _COLUMNS + _CONV
+
+
+def _windows(job: Job) -> Case:
+    return Case(job.label, lambda device: job.ours(device, job.image(device)))
+
+
+def _reduction(
+    name: str, dtype: str, width: int, shape: tuple[int, ...] = _PHOTO, disk: bool = False
+) -> Case:
+    return _windows(Reduction(name, dtype, shape, width, "CuPy", disk))
+
+
+def _without(*rows: Any) -> Callable[[], Any]:
+    return lambda: mock.patch.dict(
+        paths.PATHS, {name: [row for row in table if row not in rows] for name, table in paths.PATHS.items()}
+    )
+
+
+_WINDOWS = [
+    FastPath(
+        "windows: direct",
+        _without(direct_windows.small_windows, direct_windows.any_windows),
+        [_reduction("max", "uint8", 3), _reduction("median", "float32", 3)],
+    ),
+    FastPath(
+        "windows: direct, in vectors",
+        _off(_gives(direct_windows._Blocks, "_can_widen", False)),
+        [_reduction("mean", "uint8", 3), _reduction("max", "uint16", 3, (2**26 - 1,))],
+    ),
+    FastPath(
+        "windows: minima and maxima of words",
+        _off(_gives(selecting, "has_instructions", False)),
+        [_reduction("median", "uint8", 5), _reduction("median", "float32", 3)],
+        _needs_hopper,
+    ),
+    FastPath(
+        "windows: boxes",
+        _without(boxes.schedule),
+        [_reduction("max", "uint8", 15), _reduction("var", "float32", 9)],
+    ),
+    FastPath(
+        "windows: boxes, by the totals of runs",
+        _off((boxes, "_LEAST_RUNS_IN_CORE", INDEX_LIMIT)),
+        [_reduction("max", "float32", 1001, (2**26,))],
+    ),
+    FastPath(
+        "windows: footprints", _without(footprints.schedule), [_reduction("max", "float32", 31, disk=True)]
+    ),
+    FastPath(
+        "windows: tiled",
+        _without(tiled.schedule),
+        [_reduction("median", "float32", 7), _windows(Mapped("range", "float32", _PHOTO, 15))],
+    ),
+    FastPath(
+        "windows: tiled, several for a thread",
+        _off((tiled, "_MOST_WINDOWS", 1)),
+        [_reduction("median", "float32", 7), _windows(Mapped("range", "float32", _PHOTO, 15))],
+    ),
+]
+PATHS = _COLUMNS + _CONV + _WINDOWS

@@ -12,6 +12,7 @@ from numcol.core.dtypes import Reduction, named
 from numcol.cuda import paths, simulator
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather
 from numcol.cuda.runtime.launch import Variant
+from numcol.cuda.twins.gpus import GPUS
 from numcol.jit import epilogue
 from numcol.jit.arithmetic import OutputStage, Product
 from numcol.ops.columns import algorithm as columns
@@ -22,6 +23,8 @@ from numcol.tiling import means
 from tests.conftest import SIMULATING
 from tests.jit.test_epilogue import capturing_everywhere
 from tests.support.cuda.conv_cases import ADA, AMPERE, BY_NAME, HOPPER, TURING
+from tests.support.cuda.window_launches import launches_of
+from tests.support.windows_reference import disk
 
 pytest.importorskip("numba_cuda")
 pytestmark = pytest.mark.skipif(SIMULATING, reason="the simulator replaces the compiler")
@@ -185,3 +188,27 @@ def test_the_means_of_patches_compile(dtype):
     operands = (*chosen.arguments[1:], *chosen.numbers)
     stage = OutputStage(sums, named(dtype), operands, epilogue=chosen)
     assert ".local" not in to_ptx(general_conv(stage))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "reduce", "gpu", "instruction"),
+    [
+        ("uint8", 3, "median", "9.0", "min.u16x2"),
+        ("uint8", 3, "median", "7.5", "ld.global.v4"),
+        ("bfloat16", 2, "max", "8.0", "max.NaN.bf16x2"),
+        ("float32", 101, "max", "9.0", "max.NaN.f32"),
+        ("float32", 15, "var", "7.5", "st.shared"),
+        ("float32", 15, "median", "12.0", "ld.shared.v4"),
+        ("uint16", "disk", "mean", "9.0", "ld.shared"),
+    ],
+)
+def test_a_function_of_windows_compiles_and_assembles(dtype, width, reduce, gpu, instruction):
+    from numcol.cuda.runtime import toolchain
+
+    footprint, kernel = (disk((101, 101)), (101, 101)) if width == "disk" else (None, (width, width))
+    options = {"padding": "same", "pad_mode": "reflect", "footprint": footprint, "gpu": gpu}
+    (launch,) = launches_of(numcol.reduce_windows, (1024, 1024), named(dtype), kernel, reduce, **options)
+    ptx = to_ptx(launch.variant, capability := GPUS[gpu].capability)
+    assert instruction in ptx and toolchain.assemble(ptx, capability).startswith(b"\x7fELF")
+    assert not re.search(r"\b(atom|red)\.|\b(div|rem)\.[su]64|\.local", ptx)
+    assert 8 * launch.variant.table_words <= 4096 and ptx.count("\n") < 8000  # no long loop was unrolled

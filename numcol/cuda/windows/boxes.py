@@ -91,7 +91,9 @@ class _Layout:
     @property
     def cost(self) -> float:
         """For each window, in bytes read. Those of shared memory count for half."""
-        cost = read_bytes(self.plan, reaches(self.plan, self.extents)) + read_bytes(self.plan, self.extents)
+        cost: float = read_bytes(self.plan, reaches(self.plan, self.extents)) + read_bytes(
+            self.plan, self.extents
+        )
         for each in self.passes:
             axis = self.plan.axes[each.at]
             elements = (

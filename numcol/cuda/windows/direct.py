@@ -20,6 +20,7 @@ from numcol.jit.graph.nodes import INT32, UINT32, Node, bits_dtype
 from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan
 from numcol.ops.windows.statistic import Statistic
 
+Results = dict[tuple[int, ...], tuple[Node, Node | None]]
 _MOST_PHASES = 4  # of a gradient's stride, for one thread to own them all
 _MOST_NODES = 3000  # of all a thread's windows: more take too long to compile
 _ROWS, _WINDOWS = 4, 16  # of a thread. Short vectors get more rows, to make up so many windows
@@ -68,6 +69,7 @@ class _Blocks:
         )
         while 2 * math.prod(self.extents) <= most and self._can_widen(plan):
             self.extents[self.vector] *= 2
+        others = [at for at in others if axes[at].windows > 2]
         rows = [at for at in others if axes[at].kernel > axes[at].stride] or others[-1:]
         most_rows = max(_ROWS, _WINDOWS // math.prod(self.extents))
         for at in (rows[::-1] * most_rows)[: most_rows.bit_length() - 1]:
@@ -150,9 +152,10 @@ class _Block:
         words = [is_inside.where(word, graph.pad(index, UINT32)) for word in words]
         return packed.extracted(words, piece.index(wanted or 0), source.dtype).decoded(source.dtype)
 
-    def results(self) -> dict[tuple[int, ...], tuple[Node, Node | None]]:
+    def results(self) -> Results:
         """By their places in the block."""
-        vector, found = self.blocks.vector, {}
+        vector = self.blocks.vector
+        found: Results = {}
         rows = itertools.product(
             *(range(1 if at == vector else n) for at, n in enumerate(self.blocks.extents))
         )
@@ -162,7 +165,7 @@ class _Block:
             found |= dict(zip(places, selecting.built(self.graph, windows), strict=True))
         return found
 
-    def stores(self, results: dict[tuple[int, ...], tuple[Node, Node | None]]) -> list[Node]:
+    def stores(self, results: Results) -> list[Node]:
         graph, result, blocks = self.graph, self.plan.result, self.blocks
         run = math.prod(blocks.extents[at] for at in blocks.dense)
         count = math.gcd(run, max(_alignment(self.plan, result, blocks.dense) // result.dtype.itemsize, 1))

@@ -1,7 +1,7 @@
 """Sums, means, variances, minima and maxima over a footprint, such as a disk.
 
-A block stages the states of a tile's pixels. The footprint is cut into runs down the image, and a thread slides
-each of them over a column of windows. Runs too short for that are taken a tap at a time.
+A block stages the states of a tile's pixels. The footprint is cut into runs down the image, and a thread
+slides each of them over a column of windows. Runs too short for that are taken a tap at a time.
 """
 
 import functools
@@ -47,10 +47,11 @@ class _Columns:
             down
         ]
         mask = np.transpose(plan.function.footprint.mask, [plan.axes[at].spatial for at in self.order])
-        *index, lengths = runs_of(mask).T
+        table = runs_of(mask)
+        lengths = table[:, -1]
         if not 0 < len(lengths) <= _MOST_RUNS:
             raise Unsuitable
-        runs = list(zip(np.ravel_multi_index(index, mask.shape).tolist(), lengths.tolist(), strict=True))
+        runs = [(int(np.ravel_multi_index(index, mask.shape)), length) for *index, length in table.tolist()]
         self.graph, self.shape, self.down = KernelGraph(plan, limits), mask.shape, down
         self.states = States(plan, limits, max(len(runs), int(lengths.max())))
         self.tile, self.staged = staged_tile(self.graph, self.states.fields(1))
@@ -68,7 +69,7 @@ class _Columns:
 
         def around(index: Node | int) -> State:
             """As if the core were one element."""
-            return element(index if index < start else length + (index - self.rows))  # type: ignore[truthy-bool]
+            return element(index if index < start else length + (index - self.rows))
 
         return sliding.slid(monoid, around, lambda span: core, self.rows, 1, self.rows)
 

@@ -1,10 +1,11 @@
 """Unroll-and-jam: several windows of a thread go through their function's loops together.
 
-Loops along the row are unrolled as well. Neighbouring windows then read the same taps in the same turn, and the graph
-loads and converts each only once.
+Loops along the row are unrolled as well. Neighbouring windows then read the same taps in the same turn,
+and the graph loads and converts each only once.
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,7 +69,7 @@ class _Jam:
     @staticmethod
     def _largest(copies: Copies) -> Node:
         return functools.reduce(
-            Node.__or__ if copies[0].dtype == BOOL else Node.maximum, dict.fromkeys(copies)
+            operator.or_ if copies[0].dtype == BOOL else Node.maximum, dict.fromkeys(copies)
         )
 
     def _copy(self, node: Node, at: int) -> Node:

@@ -70,7 +70,7 @@ class _InWords(NamedTuple):
     def tap(self, source: int, index: Place) -> Node:
         taps = [window.tap(source, index) for window in self.windows]
         if len(taps) == 1:
-            return taps[0].view(UINT32)  # type: ignore[no-any-return]
+            return taps[0].view(UINT32)
         return packed.word_of([packed.bytes_of(tap)[at] for tap in taps for at in (0, -1)])
 
 

@@ -1,7 +1,7 @@
 """A monoid over a run of overlapping windows, in three steps for each (van Herk; Gil and Werman).
 
-Windows that have a *core* of elements in common get the suffix of what comes before it, then it, and the prefix
-of what comes after. Nothing is subtracted, so a NaN leaves no trace outside its own windows.
+Windows that have a *core* of elements in common get the suffix of what comes before it, then it, and the
+prefix of what comes after. Nothing is subtracted, so a NaN leaves no trace outside its own windows.
 """
 
 import functools

@@ -136,7 +136,7 @@ class States:
         return [1 << (self.plan.axes[at].reach(tile.extents[at]) - 1).bit_length() for at in self._spatial]
 
     def stored(self, buffer: Buffer, state: State, checked: bool) -> list[Node]:
-        values = [*state[1:], *state[:1] * self.varies(checked)]  # type: ignore[operator]
+        values = [*state[1:], state[0]] if self.varies(checked) else state[1:]
         return [value.astype(dtype) for value, dtype in zip(values, buffer.fields, strict=False)]
 
     def stage(self, tile: Tile, buffer: Buffer) -> Stores:

@@ -1,7 +1,8 @@
 """Any function of large windows. A block stages a tile's pixels in shared memory, with their padding.
 
 A thread takes a few windows that share taps. If the function is unrolled they lie in a column, so that
-neighbouring threads read neighbouring pixels. If it loops over rows they lie in a row, which is read in vectors.
+neighbouring threads read neighbouring pixels. If it loops over rows they lie in a row, which is read in
+vectors.
 """
 
 import math

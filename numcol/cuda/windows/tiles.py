@@ -1,4 +1,4 @@
-"""A block's tile of windows: its extents, its pixels, its arrays in shared memory, and the loops over them."""
+"""A block's tile of windows: its extents and pixels, its arrays in shared memory, and loops over them."""
 
 import contextlib
 import functools
@@ -20,8 +20,8 @@ Stores = list[Node]
 _BANK_BYTES = 4
 _WINDOWS = 8  # of a tile, for each thread that a block may have
 _COPIED = 8  # elements that a thread has under way at once
-# Multiples of `Limits.shared_bytes` with which three blocks, two and one fit a large multiprocessor, and how much
-# slower each runs for that.
+# Multiples of `Limits.shared_bytes` with which three blocks, two and one fit a large multiprocessor, and how
+# much slower each runs for that.
 _ROOMS = (2.85, 1), (4.3, 1.15), (math.inf, 2)
 
 
