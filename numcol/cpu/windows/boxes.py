@@ -16,13 +16,23 @@ from typing import NamedTuple
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.windows import rows, stencil, tiling
 from numcol.cpu.windows.outline import along_lanes, outline_of, statistic_of
-from numcol.cpu.windows.states import Pixels, Readable, States, combined, lanes_for, ops_of, write_result
+from numcol.cpu.windows.states import (
+    Pixels,
+    Readable,
+    States,
+    combined,
+    lanes_for,
+    monoid_of,
+    ops_of,
+    write_result,
+)
 from numcol.cpu.windows.tile import Tile
 from numcol.jit.graph.folds import MOST_UNROLLED, State
 from numcol.jit.graph.nodes import Node
 from numcol.ops.program import Program
 from numcol.ops.windows.monoids import Monoid
 from numcol.ops.windows.plan import Axis, WindowsPlan
+from numcol.ops.windows.statistic import VALUE
 
 _ANEW, _RUNNING, _SWEPT = "anew", "running", "swept"
 _COSTS, _STAGING_COST, _MOST_ANEW = {_RUNNING: 4, _SWEPT: 7}, 2, 5  # in loads, and in slabs
@@ -64,7 +74,7 @@ class _Boxes:
         def slab(place: Node) -> _Slab:
             if outer:
                 return outer._replace(start=outer.start + place * self.pixels.pitches[at])
-            return _Slab(self.pixels, place % self.slots * self.pixels.length, 1)
+            return _Slab(self.pixels, place % self.slots * self.pixels.slot_pitch, 1)
 
         length = self.pixels.pitches[at] if outer else self.pixels.length
         way = _way(axis, self.monoid)
@@ -154,7 +164,7 @@ class _Boxes:
 
 def _monoid(plan: WindowsPlan) -> tuple[Monoid, int]:
     """And its lanes."""
-    monoid: Monoid = plan.function.monoid(1, max(axis.kernel for axis in plan.axes))
+    monoid = monoid_of(plan, max(axis.kernel for axis in plan.axes))
     return monoid, lanes_for(monoid, _BYTES_AT_ONCE)
 
 
@@ -183,8 +193,8 @@ def boxes(plan: WindowsPlan) -> Program:
     shared = next((axis.kernel for axis in reversed(plan.axes[:-1]) if axis.reach(2) < 2 * axis.kernel), 1)
     loads = (
         plan.taps * (shared + stencil.ROWS - 1) / (shared * stencil.ROWS) + shared
-        if plan.taps <= MOST_UNROLLED
-        else plan.taps
+        if plan.taps <= MOST_UNROLLED and plan.function.output == VALUE
+        else plan.taps / (1 if plan.function.output == VALUE else 2)
     )
     if _cost(plan) * math.prod(axis.reach(axis.windows) for axis in plan.axes) >= loads * plan.windows:
         raise Unsuitable

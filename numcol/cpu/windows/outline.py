@@ -8,7 +8,7 @@ import numpy as np
 from numcol.core.tiles import Unsuitable
 from numcol.ops.windows import padding
 from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan
-from numcol.ops.windows.statistic import VALUE, Statistic
+from numcol.ops.windows.statistic import Statistic
 
 VARIES = -1  # a step that is in the table
 MOST_INTERLEAVED = 4  # elements: a step up to this is compiled in, for shuffles to bridge
@@ -62,9 +62,9 @@ def outline_of(plan: WindowsPlan) -> WindowsPlan:
 
 
 def statistic_of(plan: WindowsPlan, ranks: bool) -> Statistic:
-    """Its function, if that is a quantile; or unless `ranks`, a monoid's value."""
+    """Its function, if that is a quantile; or unless `ranks`, what a monoid gives."""
     function: Any = plan.function
-    if not isinstance(function, Statistic) or function.output != VALUE or function.is_blank:
+    if not isinstance(function, Statistic) or function.is_blank:
         raise Unsuitable
     if function.is_rank != ranks or not function.taps:
         raise Unsuitable

@@ -9,7 +9,7 @@ from numcol.core.dtypes import INT64
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.windows import tiling
 from numcol.cpu.windows.outline import along_lanes, mask_of, outline_of, statistic_of
-from numcol.cpu.windows.states import Pixels, lanes_for, ops_of, write_result
+from numcol.cpu.windows.states import Pixels, lanes_for, monoid_of, ops_of, write_result
 from numcol.cpu.windows.tile import Tile
 from numcol.jit import host
 from numcol.jit.graph.folds import MOST_UNROLLED, State
@@ -32,7 +32,7 @@ def _terms(outline: WindowsPlan) -> np.ndarray:
     runs = runs_of(np.moveaxis(mask_of(outline), at, -1))
     lengths, found = runs[:, -1].astype(np.int64), []
     for level in range(int(lengths.max()).bit_length()):
-        if outline.function.monoid(1, 1).idempotent:  # two that overlap
+        if monoid_of(outline, 1).idempotent:  # two that overlap
             ways = [
                 (lengths >> level == 1, 0 * lengths),
                 ((lengths >> level == 1) & (lengths != 1 << level), lengths - (1 << level)),
@@ -48,7 +48,7 @@ def _terms(outline: WindowsPlan) -> np.ndarray:
 @functools.lru_cache(maxsize=256)
 def _method(outline: WindowsPlan) -> tiling.Method:
     terms, at = _terms(outline), _axis_of_runs(outline)
-    monoid, levels = outline.function.monoid(1, len(terms)), int(terms[:, -1].max()) + 1
+    monoid, levels = monoid_of(outline, len(terms)), int(terms[:, -1].max()) + 1
     tile = Tile(outline, lanes_for(monoid, 4 * host.VECTOR_BYTES))
     pixels = Pixels(tile, monoid, 0, stored=levels)
     pixels.fill()

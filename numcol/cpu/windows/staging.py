@@ -24,7 +24,10 @@ class Staged:
                 self.length *= tile.reach(source, at, tile.cuts[at].extent)
             if at == tile.last:  # an odd number of vectors, or rows would share a few sets of the cache
                 self.length = ((self.length + (tile.lanes - 1)) // tile.lanes | 1) * tile.lanes
-        self.address = tile.take((self.length * slots + tile.lanes * (1 + tile.axes[-1].stride)) * self.size)
+        self.slot_pitch = self.length + tile.lanes  # so that filling a slot cannot overrun into the next
+        self.address = tile.take(
+            (self.slot_pitch * slots + tile.lanes * (1 + tile.axes[-1].stride)) * self.size
+        )
 
     def is_broadcast(self, at: int) -> bool:
         return not (
@@ -41,7 +44,7 @@ class Staged:
             for at in range(self.start, tile.last + 1)
         ]
         with tile.nested(counts[:-1], [1] * (len(counts) - 1)) as inner:
-            row, shows, offset = tile.start(source), tile.constant(True, BOOL), self.length * slot
+            row, shows, offset = tile.start(source), tile.constant(True, BOOL), self.slot_pitch * slot
             for at, place in enumerate(places := [*outer, *inner]):
                 step, is_there = tile.pixel(source, at, place)
                 row, shows, offset = row + step, shows & is_there, offset + place * self.pitches[at]

@@ -1,6 +1,7 @@
 """A monoid's states in scratch memory, with an array for each field."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -10,8 +11,14 @@ from numcol.cpu.windows.tile import Lanes, Tile
 from numcol.jit import host
 from numcol.jit.graph.folds import State
 from numcol.jit.graph.nodes import BOOL, INT32, Node, Operand
-from numcol.ops.windows.monoids import Monoid
-from numcol.ops.windows.plan import PLAIN
+from numcol.ops.windows.monoids import Monoid, Winner
+from numcol.ops.windows.plan import PLAIN, WindowsPlan
+
+
+def monoid_of(plan: WindowsPlan, longest_chain: int) -> Monoid:
+    monoid: Monoid = plan.function.monoid(1, longest_chain)
+    monoid.idempotent = plan.function.overlaps(monoid)
+    return monoid
 
 
 def lanes_for(monoid: Monoid, most_bytes: int) -> int:
@@ -37,6 +44,16 @@ def counts_in_row(tile: Tile, places: Places) -> Node:
             )
             inside &= statistic.is_inside(Lanes(tile, places), axis.spatial, whole)
     return inside
+
+
+def _tap_number(tile: Tile, places: Places, lane_step: int) -> Node:
+    """Of a pixel, such that within any window it is the tap's number plus a constant."""
+    shape, number = tile.outline.function.footprint.shape, tile.constant(0, INT32)
+    for at, (axis, place) in enumerate(zip(tile.axes, places, strict=True)):
+        if axis.spatial != PLAIN:
+            steps = tile.along(at, place, INT32, lane_step) // (axis.dilation // axis.channels)
+            number += steps * math.prod(shape[axis.spatial + 1 :])
+    return number
 
 
 class Readable(Protocol):
@@ -74,24 +91,25 @@ class Pixels:
         self.tile, self.monoid, self.statistic = tile, monoid, tile.outline.function
         self.parts = [Staged(tile, part, start, slots=slots) for part in range(self.statistic.parts)]
         self.pitches, self.length = self.parts[0].pitches, self.parts[0].length
-        stored = stored or slots * self.statistic.counts_taps
-        self.states = States(tile, monoid, self.length * stored) if stored else None
+        self.slot_pitch = self.parts[0].slot_pitch
+        stored = stored or slots * (self.statistic.counts_taps or isinstance(monoid, Winner))
+        self.states = States(tile, monoid, self.slot_pitch * stored) if stored else None
 
     def fill(self, outer: Places = (), slot: Operand = 0) -> None:
         for part in self.parts:
             part.fill(outer, self._lift_row if self.states and part is self.parts[-1] else None, slot)
 
-    def _lifted(self, offset: Node, inside: Node, every: int = 1) -> State:
+    def _lifted(self, offset: Node, inside: Node, every: int = 1, *number: Node) -> State:
         parts = [part.numbers(offset, every).astype(self.statistic.number) for part in self.parts]
-        return self.monoid.lift(parts, self.statistic.counts(parts, inside))
+        return self.monoid.lift([*parts, *number], self.statistic.counts(parts, inside))
 
     def _lift_row(self, offset: Node, places: Places) -> None:
         tile = self.tile
         assert self.states
         with tile.loop(tile.reach(0, tile.last, tile.count[-1]), step=tile.lanes) as place:
-            self.states.store(
-                offset + place, self._lifted(offset + place, counts_in_row(tile, [*places, place]))
-            )
+            inside, number = counts_in_row(tile, [*places, place]), _tap_number(tile, [*places, place], 1)
+            state = self._lifted(offset + place, inside, 1, *[number] * isinstance(self.monoid, Winner))
+            self.states.store(offset + place, state)
 
     def load(self, offset: Node, taps: Operand, every: int = 1) -> State:
         if self.states:
@@ -104,4 +122,10 @@ def combined(monoid: Monoid, states: Sequence[State]) -> State:
 
 
 def write_result(tile: Tile, monoid: Monoid, index: Sequence[Node], state: State) -> None:
-    tile.write_result(index, tile.outline.function.bits_of(Lanes(tile, index), monoid, state))
+    statistic, window = tile.outline.function, Lanes(tile, index)
+    if isinstance(monoid, Winner):
+        places = [each * axis.stride for each, axis in zip(index, tile.axes, strict=True)]
+        tap = state[2] - _tap_number(tile, places, tile.axes[-1].stride)
+        tile.write_result(index, statistic.bits_of_winner(window, tap, statistic.count_of(window, state)))
+    else:
+        tile.write_result(index, statistic.bits_of(window, monoid, state))

@@ -14,6 +14,7 @@ from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled, call_address, compile_function, on_words
+from numcol.cpu.runtime.threads import launcher
 from numcol.cpu.windows.tile import COUNT, FIRST, IN_PLACE, Cut, Header, Tile, table_of
 from numcol.jit import host, memory, tables
 from numcol.jit.graph.expression import Expression
@@ -199,7 +200,7 @@ def program(plan: WindowsPlan, method: Method) -> Program:
     extra, operands = np.asarray(method.extra(*sizes), np.int64), plan.operands
     header = Header(len(plan.axes), tiler.tiles(extents), passes.ctypes.data, extra.ctypes.data)
     table = np.array(table_of(plan, header, tiler.cuts(extents)), np.int64)
-    launch = threads.launcher(_kernel(), table, scratch_bytes, header.tiles, tiler.work)
+    launch = launcher(_kernel(), table, scratch_bytes, header.tiles, tiler.work)
 
     def run(addresses: Addresses, stream: int, keep_alive: object = (passes, extra)) -> None:
         held = array.array("q", address_words(operands, addresses) if operands else addresses)

@@ -121,6 +121,33 @@ class FloatExtreme(Monoid):
         return state[2].where(np.nan, state[1]).encoded(result)
 
 
+class Winner(Monoid):
+    """Where a minimum or maximum lies: the largest key, and its tap's number. Numbers may wrap round, since
+    only their differences tell. A tap's parts are its value and that number."""
+
+    idempotent = True
+
+    def __init__(self, statistic: Any) -> None:
+        keys = selection.key_dtype(statistic.number)
+        self.statistic, self.fields = statistic, [keys if keys.itemsize >= 4 else INT32, INT32]
+        self.nan = dtypes.integer_range(self.fields[0])[1]
+
+    def _fields_of(self, parts: Sequence[Node]) -> State:
+        value, number = parts
+        if self.statistic.name == "min":
+            value = 0.0 - value if value.is_float else ~value
+        key = selection.to_key(value + 0.0 if value.is_float else value)  # so that -0.0 equals 0.0
+        return value.is_nan().where(self.nan, key.astype(self.fields[0])), number
+
+    def combine(self, first: State, second: State) -> State:
+        backwards = first[1].equals(self.nan) & (
+            self.statistic.last_nan and self.statistic.number.kind == "f"
+        )
+        ties = first[1].equals(second[1]) & ((second[2] - first[2] < 0) ^ backwards)
+        wins = (second[0] > 0) & (first[0].equals(0) | (second[1] > first[1]) | ties)
+        return first[0] + second[0], wins.where(second[1], first[1]), wins.where(second[2], first[2])
+
+
 class _Spread(Monoid):
     def __init__(self, statistic: Any) -> None:
         self.statistic = statistic

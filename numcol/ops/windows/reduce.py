@@ -144,12 +144,7 @@ class ReduceWindows(Differentiated):
             start, stop = interior[at].start, interior[at].stop
             interior[at] = range(start + -start % _GPU_VECTOR, stop - stop % _GPU_VECTOR)
         inside = plan.windows * math.prod(map(len, interior)) // math.prod(dim.windows for dim in self.dims)
-        share = 0.5 if statistic.output == VALUE else 0.95  # winners gain less from it
-        if (
-            not statistic.counts_taps
-            or statistic.skipna
-            or inside < max(_LEAST_INTERIOR, plan.windows * share)
-        ):
+        if not statistic.counts_taps or statistic.skipna or inside < max(_LEAST_INTERIOR, plan.windows // 2):
             return [plan]
         unmasked = statistic._replace(
             slides=tuple(slide._replace(masked=False) for slide in statistic.slides)

@@ -97,6 +97,12 @@ class Statistic(NamedTuple):
             and self.taps <= monoids.PowerSums.MOST_TAPS
         )
 
+    def overlaps(self, monoid: monoids.Monoid) -> bool:
+        """Whether a window may be put together from parts that overlap, which would count some taps twice."""
+        return monoid.idempotent and (
+            self.min_count <= 1 or not (self.skipna or (self.masked and self.footprint.packed))
+        )
+
     @property
     def is_blank(self) -> bool:
         """Whether it is the imaginary part of a real result."""
@@ -115,7 +121,7 @@ class Statistic(NamedTuple):
         )
         floats = FLOAT64 if wide or not dtypes.is_float(self.source) else FLOAT32
         if self.name in ("min", "max"):
-            return monoids.Extreme(self, least_itemsize)
+            return monoids.Extreme(self, least_itemsize) if self.output == VALUE else monoids.Winner(self)
         if self.name in ("sum", "mean"):
             return monoids.Sum(self, floats, least_itemsize)
         return monoids.PowerSums(self) if self._has_power_sums else monoids.Moments(self, floats)
@@ -187,9 +193,13 @@ class Statistic(NamedTuple):
             lambda a, b: [a[0] + b[0]], [graph.constant(0, INT32)],
         )[0]  # fmt: skip
 
+    def count_of(self, window: Window, state: State) -> Node:
+        """Of the taps that count, given the state of a whole window."""
+        return state[0] if self.skipna or (self.masked and self.footprint.packed) else self._count(window)
+
     def bits_of(self, window: Window, monoid: monoids.Monoid, state: State) -> Node:
         """The result, from the state of a whole window."""
-        count = state[0] if self.skipna or (self.masked and self.footprint.packed) else self._count(window)
+        count = self.count_of(window, state)
         return self.finished(monoid.bits([count, *state[1:]], self.result), count)
 
     def _by_monoid(self, window: Window) -> Node:
