@@ -23,6 +23,23 @@ def test_random_calls_with_large_windows(rng, compiled_backend, reduce):
         call.run(rng, compiled_backend, most_taps=300_000)
 
 
+@pytest.mark.parametrize(
+    ("shape", "source", "width", "reduce", "pad_mode"),
+    [
+        ((40, 2048), "uint8", 5, "var", "wrap"),
+        ((40, 2048), "int16", 15, "sum", "edge"),
+        ((12, 40, 128), "uint16", 7, "mean", "edge"),
+        ((40, 2048), "float32", 17, "max", "reflect"),
+        ((40, 2048), "uint16", 9, "median", "symmetric"),
+    ],
+)
+def test_rows_of_whole_vectors_over_several_tiles(
+    rng, compiled_backend, shape, source, width, reduce, pad_mode
+):
+    options = {"padding": "same", "pad_mode": pad_mode}
+    reference.Call(shape, source, (width,) * len(shape), reduce, options).run(rng, compiled_backend)
+
+
 @pytest.mark.parametrize("dtype", cases.DTYPES)
 def test_every_dtype_in_and_out(rng, compiled_backend, dtype):
     reduce = cases.pick(rng, REDUCTIONS[:4] if "complex" in dtype else REDUCTIONS)

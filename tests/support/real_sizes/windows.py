@@ -98,6 +98,14 @@ class Family:
         for letter, span in zip(layout.strip("NC"), spans, strict=True):
             size = pick(rng, [2 ** int(math.log2(max(side, 1))), int(side * rng.uniform(0.5, 1.3))])
             sizes[letter] = max(size + pick(rng, [0, 0, -1, 1, 3]), 1 if is_padded else span)
+        if rank > 1 and not is_layer and rng.random() < 0.4:  # rows as long as a large image's, but fewer
+            first, width = (
+                layout.strip("NC")[0],
+                pick(rng, [1024, 1920, 2048, 4096] if rank == 2 else [128, 256]),
+            )
+            rows = sizes[first] * sizes["W"] // width
+            if rows >= spans[0] and width >= spans[-1]:
+                sizes |= {first: rows, "W": width}
         return tuple(sizes[letter] for letter in layout)
 
 
