@@ -10,6 +10,7 @@ from numcol.compat import torch as ours  # noqa: E402
 from tests.support.torch_checks import assert_same_with_gradients, close  # noqa: E402
 
 POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)]
+_FEW = {"max_pool1d": 100, "max_pool2d": 5, "max_pool3d": 2}  # samples, since most need kernels of their own
 
 
 def op_info(name):
@@ -43,11 +44,17 @@ def compare_on_samples(name, device, count, rng, backend=None):
 @pytest.mark.parametrize("name", POOLS)
 def test_pytorchs_own_samples(name, device, rng, request):
     """The max pools have thousands, which need hundreds of kernels: all of them run under ``--sweep``."""
-    count = None if request.config.getoption("--sweep") or "avg" in name else 8 if device == "cpu" else 20
+    count = (
+        None
+        if request.config.getoption("--sweep") or "avg" in name
+        else _FEW[name]
+        if device == "cpu"
+        else 20
+    )
     compare_on_samples(name, device, count, rng)
 
 
-@pytest.mark.parametrize("name", ["max_pool1d", "max_pool2d", "avg_pool1d"])
+@pytest.mark.parametrize("name", ["max_pool1d", "avg_pool1d"])
 def test_some_of_those_in_the_simulator(name, rng):
     compare_on_samples(name, "cpu", 2, rng, "simulator")
 

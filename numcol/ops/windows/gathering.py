@@ -207,7 +207,7 @@ class Gathering:
     def _box_sum(self, source: np.dtype, result: np.dtype, mean: bool) -> Statistic:
         slides = tuple(Slide(1, gather.dim.dilation, CONSTANT, False) for gather in self.gathers)
         footprint, name = _flipped(self.forward.footprint), "mean" if mean else "sum"
-        return Statistic(name, source, result, footprint, slides, False, 0, 0.5, 0, VALUE, True)
+        return Statistic(name, source, result, footprint, slides, False, 0, 0.5, 0, VALUE, True, parts=1)
 
     def _pointwise(self, source: _Array, target: _Array, sharing: Sharing, second: Any = None) -> None:
         """A gather in which each pixel has one window."""

@@ -9,6 +9,7 @@ import numpy as np
 from numcol.core import dtypes, indexmath
 from numcol.core.arguments import Number
 from numcol.core.dtypes import FLOAT64, INT64, UINT64
+from numcol.core.errors import check_choice
 from numcol.core.indexmath import CONSTANT
 from numcol.core.window import Shape, Steps
 from numcol.ops.halo import Halo, Region
@@ -64,6 +65,7 @@ class ReduceWindows(Differentiated):
 
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
         (image,), spec = self.inputs, self.spec
+        check_choice("reduce", spec.reduce, REDUCTIONS)
         dtypes.check_summable("image", image.dtype)
         shape = self.lay_out(image.shape)
         if spec.footprint and spec.footprint[0] != self.kernel:

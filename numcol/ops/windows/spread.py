@@ -64,7 +64,9 @@ class Spread(NamedTuple):
     footprint: Footprint | None = None  # the constant has a byte for each of its taps
     short: bool = True  # whether positions fit 32 bits
 
-    can_fault = False  # type: ignore[misc]
+    @property
+    def can_fault(self) -> bool:
+        return False
 
     @property
     def constant_bytes(self) -> int:

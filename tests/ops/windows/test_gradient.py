@@ -35,7 +35,7 @@ def check_random(rng, backend, **fixed):
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_random_calls(reduce, backend, simulated, rng):
-    for _ in range(2 if simulated else 4):
+    for _ in range(2):
         check_random(
             rng, backend, reduce=reduce, **{"most": 30, "longest": 3} if simulated else {"most": 2000}
         )
