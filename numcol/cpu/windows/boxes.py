@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.windows import rows, stencil, tiling
-from numcol.cpu.windows.outline import along_lanes, outline_of, statistic_of
+from numcol.cpu.windows.outline import along_lanes, outline_of, shared_axis, statistic_of
 from numcol.cpu.windows.states import (
     Pixels,
     Readable,
@@ -179,9 +179,9 @@ def _cost(plan: WindowsPlan) -> int:
 def _method(outline: WindowsPlan) -> tiling.Method:
     monoid, lanes = _monoid(outline)
     _Boxes(tile := Tile(outline, lanes), monoid).along([], [], None)
-    pixels = math.prod(axis.stride for axis in outline.axes)
+    ops = _cost(outline) * ops_of(monoid) * math.prod(axis.stride for axis in outline.axes)
     return tiling.Method(
-        [tile.compile()], [1] * tile.last + [lanes], tiling.sizes_of(tile), _cost(outline) * pixels * ops_of(monoid),
+        [tile.compile()], [1] * tile.last + [lanes], tiling.sizes_of(tile), ops,
         256 << 10, repeatable=not rows.is_swept(outline.axes[-1].kernel, lanes, monoid),
     )  # fmt: skip
 
@@ -190,12 +190,11 @@ def boxes(plan: WindowsPlan) -> Program:
     if statistic_of(plan, ranks=False).footprint.packed:
         raise Unsuitable
     plan = along_lanes(plan).with_rank(2)
-    shared = next((axis.kernel for axis in reversed(plan.axes[:-1]) if axis.reach(2) < 2 * axis.kernel), 1)
-    loads = (
-        plan.taps * (shared + stencil.ROWS - 1) / (shared * stencil.ROWS) + shared
-        if plan.taps <= MOST_UNROLLED and plan.function.output == VALUE
-        else plan.taps / (1 if plan.function.output == VALUE else 2)
-    )
+    # What `stencil` would cost. It finds each window's winner apart, but with half the instructions.
+    loads = plan.taps / (1 if plan.function.output == VALUE else 2)
+    if plan.taps <= MOST_UNROLLED and plan.function.output == VALUE:
+        height = 1 if (at := shared_axis(plan)) is None else plan.axes[at].kernel
+        loads = plan.taps / height * (height + stencil.ROWS - 1) / stencil.ROWS + height
     if _cost(plan) * math.prod(axis.reach(axis.windows) for axis in plan.axes) >= loads * plan.windows:
         raise Unsuitable
     return tiling.program(plan, _method(outline_of(plan)))

@@ -11,11 +11,10 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.windows import tiling
-from numcol.cpu.windows.outline import along_lanes, outline_of, statistic_of
+from numcol.cpu.windows.outline import along_lanes, outline_of, statistic_of, suits_network
 from numcol.cpu.windows.staging import Staged
 from numcol.cpu.windows.tile import Tile
 from numcol.jit import host
-from numcol.jit.graph.folds import MOST_UNROLLED
 from numcol.jit.graph.nodes import BOOL, INT32, UINT8, Node
 from numcol.ops.program import Program
 from numcol.ops.windows.plan import WindowsPlan
@@ -93,14 +92,14 @@ def _method(outline: WindowsPlan, down: int) -> tiling.Method:
 
 def histogram(plan: WindowsPlan) -> Program:
     statistic = statistic_of(plan, ranks=True)
+    plan = along_lanes(plan).with_rank(2)
     if (
         statistic.number.itemsize > 1
         or statistic.counted
         or statistic.footprint.packed
-        or statistic.taps <= MOST_UNROLLED
+        or suits_network(plan)
     ):
         raise Unsuitable
-    plan = along_lanes(plan).with_rank(2)
     down = max(range(len(plan.axes) - 1), key=lambda at: (plan.axes[at].kernel, at))
     if plan.axes[down].kernel * plan.axes[-1].kernel < plan.taps or plan.axes[down].dilation > 1:
         raise Unsuitable

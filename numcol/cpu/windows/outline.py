@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from numcol.core.tiles import Unsuitable
+from numcol.jit.graph.folds import MOST_UNROLLED
 from numcol.ops.windows import padding
 from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan
+from numcol.ops.windows.quantiles import MOST_FULLY_SORTED, MOST_IN_NETWORK
 from numcol.ops.windows.statistic import Statistic
 
 VARIES = -1  # a step that is in the table
@@ -37,7 +39,7 @@ def along_lanes(plan: WindowsPlan, merged: bool = True) -> WindowsPlan:
 
 
 def _stand_in(axis: Axis, keeps_windows: bool) -> Axis:
-    """One axis for all that differ only in size. It tells whether there is padding, and whether that is near."""
+    """One axis for all that differ only in size. It tells whether there is padding, and if that is near."""
     if keeps_windows:
         return axis
     before = 0 if not axis.padded else 1 if padding.is_near(axis) else 2 * _FAR
@@ -69,6 +71,21 @@ def statistic_of(plan: WindowsPlan, ranks: bool) -> Statistic:
     if function.is_rank != ranks or not function.taps:
         raise Unsuitable
     return function
+
+
+def shared_axis(plan: WindowsPlan) -> int | None:
+    """The innermost axis but the lanes' along which neighbouring windows have taps in common."""
+    overlapping = [at for at, axis in enumerate(plan.axes[:-1]) if axis.reach(2) < 2 * axis.kernel]
+    return max(overlapping, default=None)
+
+
+def suits_network(plan: WindowsPlan) -> bool:
+    """Whether a sorting network finds its quantile soonest."""
+    shares = shared_axis(plan) is not None
+    return bool(
+        plan.function.taps
+        <= (MOST_FULLY_SORTED if plan.function.counted else MOST_IN_NETWORK if shares else MOST_UNROLLED)
+    )
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,4 +1,4 @@
-"""Quantiles in large windows, for any dtype and footprint. `ranks_kernel` selects them, between two graphs."""
+"""Quantiles in large windows, for any dtype and footprint. `ranks_kernel` selects them."""
 
 import functools
 import math
@@ -9,18 +9,16 @@ from numcol.core import dtypes
 from numcol.core.dtypes import INT64, UINT64
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.windows import ranks_kernel, tiling
-from numcol.cpu.windows.outline import along_lanes, mask_of, outline_of, statistic_of
+from numcol.cpu.windows.outline import along_lanes, mask_of, outline_of, statistic_of, suits_network
 from numcol.cpu.windows.ranks_kernel import DROPPED, NAN, RANKED, Arrays, Move
 from numcol.cpu.windows.staging import Places, Staged
 from numcol.cpu.windows.states import counts_in_row
 from numcol.cpu.windows.tile import Tile
 from numcol.jit import tables
 from numcol.jit.graph import selection
-from numcol.jit.graph.folds import MOST_UNROLLED
 from numcol.jit.graph.nodes import INT32, UINT8, Node, bits_dtype
 from numcol.ops.program import Program
 from numcol.ops.windows.plan import WindowsPlan
-from numcol.ops.windows.statistic import MOST_FULLY_SORTED
 
 _LANES = 8
 _SORT_OPS, _MOVE_OPS = 150, 3
@@ -29,7 +27,7 @@ _SORT_OPS, _MOVE_OPS = 150, 3
 def _moves(
     outline: WindowsPlan, pitches: list[int], result_pitches: list[int]
 ) -> tuple[list[Move], np.ndarray]:
-    """Those along each axis, cheapest last, and the offsets that they name. The first are all the window's."""
+    """One along each axis, cheapest last, and their offsets, which follow those of the whole window."""
     index = np.argwhere(mask_of(outline))
     taps = index @ [axis.dilation * pitch for axis, pitch in zip(outline.axes, pitches, strict=True)]
     moves, offsets = [], [taps]
@@ -51,7 +49,8 @@ def _method(outline: WindowsPlan) -> tiling.Method:
         pitches[at], windows = windows, windows * tile.cuts[at].extent
     arrays = Arrays(
         *(tile.take((length + 2 * ranks_kernel.BLOCK) * size) for size in (8, 1, 8, 8, 4, 1)),
-        *(tile.take((windows + _LANES) * 8) for _ in range(3)), *(tile.take(tile.integer(size)) for size in (ranks_kernel.SPARE_BYTES, 8)),
+        *(tile.take((windows + _LANES) * 8) for _ in range(3)),
+        *(tile.take(tile.integer(size)) for size in (ranks_kernel.SPARE_BYTES, 8)),
     )  # fmt: skip
 
     def make_keys(offset: Node, places: Places) -> None:
@@ -68,10 +67,13 @@ def _method(outline: WindowsPlan) -> tiling.Method:
     with tile.loop(length, step=_LANES) as offset:
         tile.write_lanes(arrays.kinds + offset, tile.constant(DROPPED, UINT8))
     staged.fill(after_row=make_keys)
-    tile.write(arrays.reached, math.prod(tile.reach(0, at, count) for at, count in enumerate(tile.count)))
+    tile.write(
+        arrays.reached,
+        tile.integer(math.prod(tile.reach(0, at, count) for at, count in enumerate(tile.count))),
+    )
     staging = tile.compile()
     with tile.vectors() as index:
-        offset = sum(each * pitch for each, pitch in zip(index, pitches, strict=True)) * 8
+        offset = sum(each * pitch for each, pitch in zip(index, pitches, strict=True)) * tile.integer(8)
         *keys, count = (
             tile.read(start + offset, INT64, 8) for start in (arrays.low, arrays.high, arrays.counts)
         )
@@ -92,8 +94,8 @@ def _method(outline: WindowsPlan) -> tiling.Method:
 
 
 def ranks(plan: WindowsPlan) -> Program:
-    statistic = statistic_of(plan, ranks=True)
-    if statistic.taps <= (MOST_FULLY_SORTED if statistic.counted else MOST_UNROLLED):
+    statistic_of(plan, ranks=True)
+    if suits_network(along_lanes(plan)):
         raise Unsuitable
     plan = along_lanes(plan, merged=False)
     return tiling.program(plan, _method(outline_of(plan)))

@@ -1,7 +1,7 @@
 """Selects a quantile in each window of a tile, by the *ordinal transform* (Weiss, 2006).
 
-The tile's pixels are sorted once, which gives each an *ordinal* of its own. A window is then a set of flags, one
-for each ordinal. It snakes through the tile, so that each move changes few flags, and the quantile stays near.
+The tile's pixels are sorted once, which gives each an *ordinal* of its own. A window is then a set of flags,
+one for each ordinal. It snakes through the tile, so that a move changes few, and the quantile stays near.
 """
 
 import functools
@@ -132,7 +132,7 @@ def _sort(header: Header, scratch: int) -> tuple[int, int]:
 
 @jitable
 def _find(flags: int, start: int, below: int, rank: int) -> tuple[int, int, int]:
-    """The ordinal of a rank, where its block starts, and the flags below that. It is given those of another."""
+    """The ordinal of a rank, where its block starts, and the flags below that. It starts from any block."""
     while below > rank:
         start -= BLOCK
         below -= _bit_count(_flags_at(flags + start))

@@ -1,7 +1,7 @@
 """Combines the taps of windows along a row, where lanes cannot pass a running sum to each other.
 
 A window is put together from a few shorter ones, which are stored, and those from still shorter ones. A very
-long one is made of windows a vector long: those lie in the same lane, so `_swept` takes any number at one cost.
+long one is made of windows a vector long: those lie in one lane, and any number of them costs the same.
 """
 
 import functools

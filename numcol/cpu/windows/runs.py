@@ -1,5 +1,8 @@
-"""Sums, variances and extremes over a footprint, such as a disk. Each run of its taps is a few *terms*: windows
-whose length is a power of two, which are stored for the whole tile, a *level* for each length."""
+"""Sums, variances and extremes over a footprint, such as a disk.
+
+Each run of its taps is a few *terms*: windows whose length is a power of two. Those are stored for the whole
+tile, in a *level* for each length.
+"""
 
 import functools
 

@@ -14,7 +14,7 @@ class Staged:
     """A source's pixels along the axes from `start` on. Vectors may overrun them, and find anything there."""
 
     def __init__(self, tile: Tile, source: int, start: int = 0, repeats: bool = True, slots: int = 1) -> None:
-        """Unless it `repeats` them, broadcast pixels are staged once. It has room for so many `slots` of them."""
+        """Unless it `repeats` them, broadcast pixels are staged once. Each of its `slots` holds a filling."""
         self.tile, self.source, self.start, self.repeats = tile, source, start, repeats
         self.dtype, self.size = tile.arrays[source].dtype, tile.arrays[source].dtype.itemsize
         self.pitches, self.length = [tile.integer(0)] * len(tile.axes), tile.integer(1)  # in elements
@@ -37,7 +37,7 @@ class Staged:
     def fill(
         self, outer: Places = (), after_row: Callable[[Node, Places], None] | None = None, slot: Operand = 0
     ) -> None:
-        """`outer` has the places along the axes before `start`. `after_row` gets a row's offset and places."""
+        """`outer` has the places along the other axes. `after_row` gets each row's offset and places."""
         tile, source = self.tile, self.source
         counts = [
             1 if self.is_broadcast(at) else tile.reach(source, at, tile.count[at])

@@ -84,8 +84,11 @@ class States:
 
 
 class Pixels:
-    """The states of single taps, along the axes from `start` on. `stored`, they are lifted once into `states`,
-    which has room for so many times as many."""
+    """The states of single taps, along the axes from `start` on.
+
+    They are made of the staged pixels at each load, unless that needs their places, or they are to be
+    `stored`. Then they are lifted once into `states`, which has room for so many times as many.
+    """
 
     def __init__(self, tile: Tile, monoid: Monoid, start: int, stored: int = 0, slots: int = 1) -> None:
         self.tile, self.monoid, self.statistic = tile, monoid, tile.outline.function

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from numcol.core.dtypes import INT64
 from numcol.cpu.windows import tiling
-from numcol.cpu.windows.outline import along_lanes, outline_of
+from numcol.cpu.windows.outline import along_lanes, outline_of, shared_axis
 from numcol.cpu.windows.staging import Staged
 from numcol.cpu.windows.tile import Lanes, Tile
 from numcol.jit import host
@@ -103,12 +103,8 @@ def _block(outline: WindowsPlan, row: int) -> tuple[list[int], float]:
         lanes = min(lanes, max(row, _LEAST_LANES))
     loads, windows = max(sum(node.op == "load" for node in nodes), 1), lanes * math.prod(shape)
     ops = len(nodes) * (max(outline.taps / loads, 1) if has_loops else 1) / windows
-    overlapping = [at for at, axis in enumerate(axes[:-1]) if axis.reach(2) < 2 * axis.kernel]
-    if overlapping and not has_loops and math.prod(shape) == 1:
-        at, sorts = (
-            overlapping[-1],
-            getattr(outline.function, "is_rank", False) and not outline.function.counted,
-        )
+    if (at := shared_axis(outline)) is not None and not has_loops and math.prod(shape) == 1:
+        sorts = getattr(outline.function, "is_rank", False) and not outline.function.counted
         pair = [*shape[:at], 2, *shape[at + 1 :]]
         if sorts or (
             len(nodes) <= _MOST_SHARING_NODES and len(_trial(outline, pair)[0]) < _LEAST_SHARING * len(nodes)

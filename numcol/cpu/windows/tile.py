@@ -70,8 +70,7 @@ def _compiled(expression: Expression, lanes: int) -> Compiled:
 
 
 class Tile(Procedure):
-    """Sources are known by their number. An *index* counts windows from the tile's first, and a *place* pixels
-    from that window's first tap."""
+    """An *index* counts windows from the tile's first, and a *place* pixels from that window's first tap."""
 
     def __init__(self, outline: WindowsPlan, lanes: int) -> None:
         super().__init__()

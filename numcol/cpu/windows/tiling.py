@@ -149,7 +149,7 @@ class _Tiler:
         return self.pixels(extents) / math.prod(extents) * (1 + _ROW_BYTES / row)
 
     def extents(self) -> list[int]:
-        """Halves whichever costs least to halve, until a tile fits the cache and there are enough to share."""
+        """Halves whichever costs least to halve, until tiles fit the cache and are enough to share."""
         plan, method = self.plan, self.method
         if (
             self.pixels(method.block) > _MOST_SCRATCH

@@ -237,7 +237,7 @@ def _flat_twins(values: Sequence[Any]) -> Iterator[Any]:
 
 @functools.cache
 def as_primitive(expression: Expression, shared: tuple[SharedPointer, Space] | None = None) -> Any:
-    """Does the expression's stores. Its arguments count as flat integers, a view as its address and strides."""
+    """Does the expression's stores. Its arguments are flattened: a view is an address and strides."""
     pointer, space = shared or (None, None)
 
     def lower(builder: Any, *arguments: Value) -> None:

@@ -85,7 +85,7 @@ class Expression:
             if node.op == "constant":
                 new[node] = graph.constant(node.detail, node.dtype)
             elif node.op == "leaf":
-                new[node] = leaf(*node.detail, args)
+                new[node] = leaf(node.detail[0], node.detail[1], args)
             elif node.op == "variable":
                 new[node] = loops[node.detail].carry(new[node.detail.starts[node]])
             elif node.op == "result":

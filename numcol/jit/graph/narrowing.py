@@ -37,7 +37,7 @@ def _result_bounds(op: str, first: Bounds, second: Bounds) -> Bounds | None:
 
 
 class Narrowing(Graph):
-    """What it narrows, it widens again by a cast. The next operation looks through that, and so it vanishes."""
+    """What it narrows, it widens again by a cast. The next operation looks through that, so it goes."""
 
     narrowest = 8  # bytes. Narrower than the image's pixels, masks would need converting
 

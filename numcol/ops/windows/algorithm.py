@@ -101,7 +101,7 @@ def as_arguments(
     plan: WindowsPlan, graph: Graph, first: int
 ) -> tuple[list[Array], Words, Callable[[int], Node]]:
     """For a primitive whose arguments, from the `first` on, are those arrays and then the words."""
-    arrays, places = arrays_of(plan), {}
+    arrays, places = arrays_of(plan), dict[int, tuple[int, int]]()
     for array in arrays:
         places.setdefault(array.slot, (first, array.start))
         first += 1 + len(array.strides)

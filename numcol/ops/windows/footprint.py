@@ -45,7 +45,7 @@ class Footprint:
         """The runs, where kernels loop over them."""
         return runs_of(self.mask) if self.packed and self.taps > folds.MOST_UNROLLED else None
 
-    def _indices(self, window: Window) -> list[Index]:
+    def indices(self, window: Window) -> list[Index]:
         return [tuple(window.graph.constant(at, INT32) for at in index) for index in np.argwhere(self.mask)]
 
     def _by_runs(
@@ -66,7 +66,7 @@ class Footprint:
         if self.packed is None:
             return folds.scanned(window.graph, self.shape, start, step)
         if self.table is None:
-            return functools.reduce(step, self._indices(window), start)
+            return functools.reduce(step, self.indices(window), start)
         fold = window.graph.fold
         return self._by_runs(
             window,
@@ -85,9 +85,7 @@ class Footprint:
         if self.packed is None:
             return folds.reduced(window.graph, self.shape, element, combine, identity)
         if self.table is None:
-            return functools.reduce(
-                combine, [element(index) for index in self._indices(window)] or [identity]
-            )
+            return functools.reduce(combine, [element(index) for index in self.indices(window)] or [identity])
 
         def add_run(length: Node, index: Callable[[Node], Index], total: State) -> State:
             return combine(

@@ -73,7 +73,7 @@ class Sum(Monoid):
             return total.encoded(result)
         if total.is_float:
             return (total / count.astype(total.dtype)).encoded(result)
-        kind = FLOAT32 if self.largest < _EXACT_QUOTIENTS and result != FLOAT64 else FLOAT64
+        kind: Any = FLOAT32 if self.largest < _EXACT_QUOTIENTS and result != FLOAT64 else FLOAT64
         total, count = total.astype(kind), count.astype(kind)
         if result.kind not in "iu" or result.itemsize > 4 or not np.can_cast(statistic.source, result):
             return (total / count).encoded(result)
@@ -203,7 +203,7 @@ class Moments(_Spread):
 
     def combine(self, first: State, second: State) -> State:
         has_first, has_both = first[0] > 0, (first[0] > 0) & (second[0] > 0)
-        count, squares, fields = first[0] + second[0], first[1] + second[1], []
+        count, squares, fields = first[0] + second[0], first[1] + second[1], list[Node]()
         share = second[0].astype(squares.dtype) / count.maximum(1).astype(squares.dtype)
         for (anchor, mean), (other, its_mean) in zip(_pairs(first), _pairs(second), strict=True):
             gap = has_both.where((other - anchor) + (its_mean - mean), 0)

@@ -81,7 +81,7 @@ class WindowFunction(Protocol):
     can_fault: bool
 
     def build(self, windows: Sequence[Window]) -> list[tuple[Node, Node | None]]:
-        """For each of some windows in a row: the result's bits, and any fault, an int32 that is 0 for none."""
+        """For each of some windows in a row: the result's bits, and any fault: an int32, 0 for none."""
 
 
 class WindowsPlan(NamedTuple):
@@ -142,7 +142,7 @@ class WindowsPlan(NamedTuple):
 
 
 class Words:
-    """Gathers a kernel's run-time numbers while its graph is built. `read(place, dtype)` makes their nodes."""
+    """Gathers a kernel's run-time numbers as its graph is built. `read(place, dtype)` makes nodes."""
 
     def __init__(self, read: Callable[[int, np.dtype], Node], *first: int) -> None:
         self.read, self.values = read, list(first)

@@ -52,9 +52,8 @@ def _neutral(reduce: str, dtype: np.dtype) -> bytes | None:
     """The pad value that leaves a reduction as it is, if there is one."""
     if reduce == "sum":
         return bytes(dtype.itemsize)
-    if reduce not in ("min", "max") or (
-        dtype.itemsize == 1 and dtypes.is_float(dtype)
-    ):  # float8 may lack infinity
+    is_float8 = dtype.itemsize == 1 and dtypes.is_float(dtype)  # which may lack infinity
+    if reduce not in ("min", "max") or is_float8:
         return None
     ends = (-math.inf, math.inf) if dtypes.is_float(dtype) else dtypes.integer_range(dtype)
     return np.array(ends[reduce == "min"], dtype).tobytes()
@@ -76,7 +75,8 @@ class ReduceWindows(Differentiated):
         dtypes.check_summable("the result (dtype or out)", dtype)
         if dtypes.is_complex(image.dtype) and spec.reduce in REDUCTIONS[4:]:
             raise TypeError(
-                f"reduce={spec.reduce!r} needs a real image, since complex numbers have no order; got {image.dtype}"
+                f"reduce={spec.reduce!r} needs a real image, since complex numbers have no order; "
+                f"got {image.dtype}"
             )
         if dtypes.is_complex(image.dtype) and spec.reduce in ("sum", "mean") and not dtypes.is_complex(dtype):
             raise TypeError(f"dtype, or out's, must be complex for a {image.dtype} image; got {dtype}")
@@ -87,7 +87,7 @@ class ReduceWindows(Differentiated):
 
     @property
     def frames(self) -> Sequence[Frame]:
-        margins = zip(self.dims, self.spec.margins or [0] * len(self.dims), strict=True)  # type: ignore[arg-type]
+        margins = zip(self.dims, self.spec.margins or [0] * len(self.dims), strict=True)
         whole = [(margin - dim.before, dim.size + 2 * margin) for dim, margin in margins]
         return [*map(Frame._make, self.spec.frames or whole)]
 
@@ -153,8 +153,8 @@ class ReduceWindows(Differentiated):
         )
         pieces, box = [], [range(dim.windows) for dim in self.dims]
         for at in (axis.spatial for axis in plan.axes if axis.spatial != PLAIN):
-            for box[at] in filter(None, (range(interior[at].start), range(interior[at].stop, box[at].stop))):
-                pieces.append(_part(plan, box))
+            borders = range(interior[at].start), range(interior[at].stop, box[at].stop)
+            pieces += [_part(plan, [*box[:at], border, *box[at + 1 :]]) for border in borders if border]
             box[at] = interior[at]
         return [_part(plan._replace(function=unmasked), box), *pieces]
 

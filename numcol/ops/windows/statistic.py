@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from numcol.core.indexmath import CONSTANT
 from numcol.jit.graph import folds, selection
 from numcol.jit.graph.folds import Index, State
 from numcol.jit.graph.nodes import BOOL, INT32, UINT8, Node, number_dtype
-from numcol.ops.windows import monoids, padding
+from numcol.ops.windows import monoids, padding, quantiles
 from numcol.ops.windows.footprint import Footprint
 from numcol.ops.windows.plan import Window
 
@@ -23,7 +23,6 @@ VALUE, INDEX, TAP = (
     "index",
     "tap",
 )  # of a minimum or maximum: it, its pixel, or its number in the window
-MOST_FULLY_SORTED = 49  # taps, where the rank differs between windows
 
 
 class Frame(NamedTuple):
@@ -56,7 +55,7 @@ class Statistic(NamedTuple):
     part: int = 0  # of the result
     last_nan: bool = False  # of several NaNs the last wins, not the first
 
-    can_fault = False  # type: ignore[misc]
+    can_fault: bool = False
 
     @property
     def taps(self) -> int:
@@ -129,9 +128,9 @@ class Statistic(NamedTuple):
     def build(self, windows: Sequence[Window]) -> list[tuple[Node, Node | None]]:
         if self.is_blank:
             return [(window.graph.constant(0, self.result).encoded(self.result), None) for window in windows]
-        if self.is_rank and not self.counted and 0 < self.taps <= folds.MOST_UNROLLED:
-            return [(bits, None) for bits in self._by_network(windows)]
-        way = self._winner if self.output != VALUE else self._by_counting if self.is_rank else self._by_monoid
+        if self.is_rank:
+            return [(bits, None) for bits in quantiles.bits_of(self, windows)]
+        way = self._by_monoid if self.output == VALUE else self._winner
         return [(way(window), None) for window in windows]
 
     def counts(self, parts: Sequence[Node], inside: Node) -> Node:
@@ -162,7 +161,7 @@ class Statistic(NamedTuple):
         first, size = self._frame(window, axis)
         return (place.astype(first.dtype) + first).is_below(size) | (not self.masks(axis))
 
-    def _tap(self, window: Window, index: Index) -> tuple[list[Node], Node]:
+    def tap(self, window: Window, index: Index) -> tuple[list[Node], Node]:
         """Its parts, and whether it counts."""
         parts, inside = (
             [window.tap(part, index).astype(self.number) for part in range(self.parts)],
@@ -180,7 +179,7 @@ class Statistic(NamedTuple):
         first, stop = ((((end - start).maximum(0) + (step - 1)) // step).minimum(length) for end in (0, size))
         return (stop - first).astype(INT32)
 
-    def _count(self, window: Window) -> Node:
+    def taps_counted(self, window: Window) -> Node:
         graph, footprint = window.graph, self.footprint
         if not self.counted:
             return graph.constant(self.taps, INT32)
@@ -189,13 +188,15 @@ class Statistic(NamedTuple):
                 operator.mul, [self._count_along(window, axis) for axis in range(len(self.slides))]
             )
         return footprint.reduced(
-            window, lambda index: [self._tap(window, index)[1].astype(INT32)],
+            window, lambda index: [self.tap(window, index)[1].astype(INT32)],
             lambda a, b: [a[0] + b[0]], [graph.constant(0, INT32)],
         )[0]  # fmt: skip
 
     def count_of(self, window: Window, state: State) -> Node:
         """Of the taps that count, given the state of a whole window."""
-        return state[0] if self.skipna or (self.masked and self.footprint.packed) else self._count(window)
+        return (
+            state[0] if self.skipna or (self.masked and self.footprint.packed) else self.taps_counted(window)
+        )
 
     def bits_of(self, window: Window, monoid: monoids.Monoid, state: State) -> Node:
         """The result, from the state of a whole window."""
@@ -208,7 +209,7 @@ class Statistic(NamedTuple):
             monoid = monoids.FloatExtreme(self)
         state = self.footprint.reduced(
             window,
-            lambda index: monoid.lift(*self._tap(window, index)),
+            lambda index: monoid.lift(*self.tap(window, index)),
             monoid.combine,
             monoid.identity(window.graph),
         )
@@ -218,7 +219,7 @@ class Statistic(NamedTuple):
         graph, shape = window.graph, self.footprint.shape
 
         def step(state: State, index: Index) -> State:
-            ((value,), counts), (best, tap, found) = self._tap(window, index), state
+            ((value,), counts), (best, tap, found) = self.tap(window, index), state
             beats = selection.beats(value, best, self.name == "min")
             if self.last_nan:
                 beats = (value < best if self.name == "min" else value > best) | value.is_nan()
@@ -231,7 +232,7 @@ class Statistic(NamedTuple):
 
         start = [graph.constant(0, dtype) for dtype in (self.number, INT32, BOOL)]
         return self.bits_of_winner(
-            window, self.footprint.scanned(window, start, step)[1], self._count(window)
+            window, self.footprint.scanned(window, start, step)[1], self.taps_counted(window)
         )
 
     def bits_of_winner(self, window: Window, tap: Node, count: Node) -> Node:
@@ -266,70 +267,3 @@ class Statistic(NamedTuple):
         return self.finished(
             (fraction.equals(0) | low.equals(high)).where(low.encoded(self.result), inexact), count
         )
-
-    def _fold(self, window: Window, start: State, step: Callable[..., State]) -> Any:
-        def with_tap(state: State, index: Index) -> State:
-            (value,), counts = self._tap(window, index)
-            return step(state, value, counts)
-
-        return self.footprint.scanned(window, start, with_tap)
-
-    def _has_nan(self, window: Window) -> Node:
-        false = window.graph.constant(False, BOOL)
-
-        def element(index: Index) -> State:
-            (value,), counts = self._tap(window, index)
-            return [value.is_nan() & counts]
-
-        return (
-            false
-            if self.skipna
-            else self.footprint.reduced(window, element, lambda a, b: [a[0] | b[0]], [false])[0]
-        )
-
-    def _keys(self, window: Window) -> list[Node]:
-        """Those of taps that do not count sort last."""
-        kind = selection.key_dtype(self.number)
-        last, kind = dtypes.integer_range(kind)[1], kind if kind.itemsize >= window.least_itemsize else INT32
-        if window.graph.for_vectors and self.number.kind == "f":  # `_has_nan` sees to what they make of NaN
-            return list(
-                self._fold(window, [], lambda keys, value, counts: [*keys, counts.where(value, math.inf)])
-            )
-        return self._fold(
-            window,
-            [],
-            lambda keys, value, counts: [*keys, counts.where(selection.to_key(value).astype(kind), last)],
-        )
-
-    def _by_network(self, windows: Sequence[Window]) -> list[Node]:
-        count, keys = self._count(windows[0]), [self._keys(window) for window in windows]
-        rank = int(self.rank(count)[0].known)
-        if len(set(keys[0])) < self.taps:  # an image without pixels
-            found = [selection.in_order(each)[rank : rank + 2] for each in keys]
-        else:
-            found = selection.ranked(keys, range(rank, rank + 1 + bool(self.rank(count)[1].known)))
-        return [
-            self.between(
-                selection.from_key(each[0], self.number),
-                selection.from_key(each[-1], self.number),
-                count,
-                self._has_nan(window),
-            )
-            for window, each in zip(windows, found, strict=True)
-        ]
-
-    def _by_counting(self, window: Window) -> Node:
-        count = self._count(window)
-        rank = self.rank(count)[0]
-        if not 0 < self.taps <= MOST_FULLY_SORTED:
-            low, high = selection.bisected(
-                window.graph, functools.partial(self._fold, window), self.number, rank
-            )
-            return self.between(low, high, count, self._has_nan(window))
-        keys = selection.in_order(self._keys(window))
-        low = high = keys[0]
-        for place, key in enumerate(keys[1:], 1):
-            low, high = (rank >= place).where(key, low), (rank >= place - 1).where(key, high)
-        return self.between(
-            *(selection.from_key(key, self.number) for key in (low, high)), count, self._has_nan(window)
-        )  # type: ignore[call-arg]

@@ -44,7 +44,7 @@ CALLS = [
     ("runs", "float32", "HW", (13, 21), "var", same("edge", footprint=disk((13, 21)), stride=(1, 2))),
     ("runs", "float32", "DHW", (3, 5, 17), "min", same("constant", footprint=disk((3, 5, 17)), min_count=99)),
     ("runs", "int16", "HWC", (9, 19), "max", same("reflect", footprint=disk((9, 19)), return_indices=True)),
-    ("histogram", "uint8", "HW", (11, 13), "median", same("edge")),
+    ("histogram", "uint8", "HW", (11, 15), "median", same("edge")),
     ("histogram", "int8", "NHWC", (18, 20), "quantile", same("reflect", q=0.9, dtype="float32")),
     ("histogram", "uint8", "HW", (130, 2), "median", same("constant", pad_value=255)),
     ("ranks", "float32", "HW", (11, 14), "median", same("reflect")),
