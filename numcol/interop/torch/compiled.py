@@ -44,6 +44,7 @@ def call(function: Any, names: tuple[str, ...], arguments: tuple[Any, ...], opti
         if (
             isinstance(named.get(names[0]), torch.Tensor)
             and not isinstance(named.get("out"), np.ndarray)
+            and not isinstance(named.get("footprint"), (np.ndarray, torch.Tensor))  # it needs real values
             and _fits_a_graph(list(named.values()))
         ):
             return _node(function.__module__, function.__name__, **named)

@@ -107,6 +107,14 @@ def test_one_compiled_graph_serves_every_size():
             assert_same_with_gradients(function(image), in_pytorch(image), [image])
 
 
+def test_a_compiled_call_follows_its_footprint():
+    footprint, signal = torch.tensor([True, False]), torch.tensor([1.0, 2.0])
+    function = compiled(lambda x: numcol.reduce_windows(x, 2, "sum", footprint=footprint))
+    assert function(signal).item() == 1
+    footprint[1] = True
+    assert function(signal).item() == 3
+
+
 def ends(first, second):
     return first.min(), second.max()
 
