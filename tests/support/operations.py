@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable
 
 import numcol
-from tests.support import conv_reference, mistakes, reference
+from tests.support import conv_reference, mistakes, reference, windows_reference
 from tests.support.cases import Case, assert_same_values, whole_numbers
 from tests.support.conv_problems import Problem
 
@@ -120,6 +120,12 @@ def _weighted_col2im_arguments(problem):
     return shapes | {"weights": problem.kernel}, options
 
 
+def _windows_grad_arguments(problem):
+    geometry = {"kernel_size": problem.kernel, "layout": problem.layout, "padding": problem.padding}
+    windows = windows_reference.Windows(problem.image_shape, **geometry)
+    return {"grad": windows.shape, "image": problem.image_shape}, geometry | {"reduce": "max"}
+
+
 def _with_one_kernel_size(function):
     """A square window goes in as one integer, which a cache might confuse with an equal float."""
 
@@ -202,6 +208,14 @@ OPERATIONS = {
     "col2im": _columns_row("col2im", _col2im_arguments, mistakes.COL2IM),
     "col2im-accumulating": _columns_row("col2im", _col2im_arguments, [], accumulates=True),
     "col2im-weighted": _columns_row("col2im", _weighted_col2im_arguments, [], anywhere=("weights",)),
+    "reduce_windows_grad": Operation(
+        _with_one_kernel_size(numcol.reduce_windows_grad),
+        windows_reference.reduce_windows_grad,
+        _windows_grad_arguments,
+        _COLUMN_SIZES,
+        mistakes.WINDOWS_GRAD,
+        lazy=True,
+    ),
     "conv": _conv_row("conv", "image weight bias", mistakes.FORWARD + mistakes.OPERANDS, lazy=True),
     "conv-residual": _conv_row(
         "conv", "image weight bias operands", [], function=_conv_with_residual, **_RESIDUAL
