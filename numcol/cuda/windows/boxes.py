@@ -22,7 +22,7 @@ from numcol.jit.graph.nodes import Node, bits_dtype
 from numcol.ops.windows.plan import Axis, WindowsPlan
 
 _LEAST_RUNS_IN_CORE = 6  # from which on the runs' totals are worth a phase
-_REGISTERS = 64
+_REGISTERS, _MORE_REGISTERS = 64, 96  # more keep more loads under way, and fewer more threads
 
 
 def _spacing(axis: Axis) -> int:
@@ -222,4 +222,5 @@ def schedule(plan: WindowsPlan, limits: Limits) -> Schedule:
         phases.append(
             tile.copy(layout.extents, lambda at: functools.partial(tile.store, at, results.load(0, at)))
         )
-    return tile.schedule(phases, _REGISTERS, layout.shared_bytes)
+    waits_for_memory = plan.sources[0].dtype.itemsize >= 4 and tile.threads <= limits.threads // 2
+    return tile.schedule(phases, _MORE_REGISTERS if waits_for_memory else _REGISTERS, layout.shared_bytes)

@@ -18,7 +18,7 @@ from numcol.cuda.windows import jamming, packed, selecting
 from numcol.cuda.windows.kernel_graph import Place, ThreadWindow
 from numcol.jit.graph.nodes import INT32, UINT32, Node, bits_dtype
 from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan
-from numcol.ops.windows.statistic import Statistic
+from numcol.ops.windows.statistic import VALUE, Statistic
 
 Results = dict[tuple[int, ...], tuple[Node, Node | None]]
 _MOST_PHASES = 4  # of a gradient's stride, for one thread to own them all
@@ -26,8 +26,9 @@ _MOST_NODES = 3000  # of all a thread's windows: more take too long to compile
 _ROWS, _WINDOWS = 4, 16  # of a thread. Short vectors get more rows, to make up so many windows
 _MOST_LOADED_BYTES = 320  # by a thread
 _MOST_TAPS = 64
-_MOST_OVERLAP = {1: 27, 2: 27, 4: 16, 8: 16}  # windows on a pixel, by its bytes
-_THREADS, _REGISTERS = 128, 64
+_MOST_OVERLAP = 27  # windows on a pixel
+_MOST_LIGHT_TAPS = 9  # for which half the registers do, so that twice the threads run
+_THREADS, _REGISTERS = 128, 128
 
 
 def _is_phase(plan: WindowsPlan, at: int) -> bool:
@@ -211,7 +212,8 @@ def _schedule(plan: WindowsPlan, limits: Limits, blocks: _Blocks, skipped: int =
         owned.append(_Block(graph, blocks, first))
     results = [block.results() for block in owned]  # before any store, which no load could move past
     stores = [store for block, each in zip(owned, results, strict=True) for store in block.stores(each)]
-    registers = _REGISTERS * (1 if isinstance(plan.function, Statistic) else 2)  # which is known to need few
+    is_light = isinstance(plan.function, Statistic) and plan.taps <= _MOST_LIGHT_TAPS
+    registers = _REGISTERS // 2 if is_light else _REGISTERS
     return graph.schedule([stores], ceil_div(total, threads * blocks.repeats), threads, registers)
 
 
@@ -229,9 +231,18 @@ def any_windows(plan: WindowsPlan, limits: Limits) -> Schedule:
     return _schedule(plan, limits, blocks)
 
 
+def _slides_faster(plan: WindowsPlan) -> bool:
+    """Whether `boxes` wins though the box is small: 5x5 of wide numbers, or with the search for a winner."""
+    function = plan.function
+    if not isinstance(function, Statistic) or function.is_rank or function.footprint.packed:
+        return False
+    long_axes = sum(axis.kernel > 4 * axis.stride for axis in plan.axes)
+    return long_axes > 1 and (function.source.itemsize >= 4 or function.output != VALUE)
+
+
 def small_windows(plan: WindowsPlan, limits: Limits) -> Schedule:
     """Those that overlap too little to be worth staging."""
     overlap = math.prod(max(axis.kernel / axis.stride, 1) for axis in plan.axes)
-    if overlap > _MOST_OVERLAP[plan.sources[0].dtype.itemsize] or plan.taps > _MOST_TAPS:
+    if overlap > _MOST_OVERLAP or plan.taps > _MOST_TAPS or _slides_faster(plan):
         raise Unsuitable
     return any_windows(plan, limits)

@@ -49,10 +49,10 @@ class _Winner(monoids.Monoid):
         self.fields, self.neutral, self.statistic = [INT64], -(2**63), statistic
 
     def _fields_of(self, parts: Sequence[Node]) -> State:
-        value, pixel = parts
-        key = selection.to_key(value + 0.0) if value.is_float else value.astype(INT32)  # -0.0 equals 0.0
+        (value, pixel), least = parts, self.statistic.name == "min"
+        key = selection.to_key(value + 0.0, least) if value.is_float else value.astype(INT32)  # -0.0 is 0.0
         key = key ^ -(2**31) if value.dtype == UINT32 else key
-        key = value.is_nan().where(self._NAN, ~key if self.statistic.name == "min" else key)
+        key = value.is_nan().where(self._NAN, ~key if least else key)
         return [key.astype(INT64) << 32 | self._counted(value.is_nan(), pixel).view(UINT32).astype(INT64)]
 
     def _counted(self, is_nan: Node, pixel: Node) -> Node:

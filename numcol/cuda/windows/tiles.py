@@ -22,7 +22,7 @@ _WINDOWS = 8  # of a tile, for each thread that a block may have
 _COPIED = 8  # elements that a thread has under way at once
 # Multiples of `Limits.shared_bytes` with which three blocks, two and one fit a large multiprocessor, and how
 # much slower each runs for that.
-_ROOMS = (2.85, 1), (4.3, 1.15), (math.inf, 2)
+_ROOMS = (2.85, 1), (4.3, 1.15), (math.inf, 1.6)
 
 
 def reaches(plan: WindowsPlan, extents: Extents) -> list[int]:

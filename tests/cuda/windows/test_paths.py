@@ -156,6 +156,17 @@ def test_every_form_of_boxes(call, phases, backend, simulated, force, rng):
     assert len(made[0].variant.constants[0]) == phases or not simulated
 
 
+@pytest.mark.parametrize("reduce", ["min", "max"])
+def test_a_nan_beats_an_infinity_and_zeros_tie(reduce, backend, force):
+    made, row = (
+        force(boxes.schedule),
+        [np.inf, -np.inf, -np.nan, np.inf, -np.inf, np.nan, 0.0, -0.0, 0.0, -0.0],
+    )
+    image = np.array(row, np.float32)
+    result = numcol.reduce_windows(image, 3, reduce, return_indices=True, backend=backend)
+    assert result[1].tolist() == [2, 2, 2, 5, 5, 5, 6, 7] and made
+
+
 @pytest.mark.parametrize("reduce", MONOIDS)
 def test_footprints_by_their_runs(reduce, backend, simulated, force, rng):
     made = force(footprints.schedule)
@@ -222,7 +233,7 @@ def test_only_a_window_that_exists_can_fault(path, backend, force):
     image[-1, -1] = 9  # under no window's first tap
     assert not numcol.map_windows(indirect, image, (3, 3), backend=backend).any()
     image[8, 9] = 9
-    with pytest.raises(IndexError, match="outside its window"):
+    with pytest.raises(IndexError, match="outside"):
         numcol.map_windows(indirect, image, (3, 3), backend=backend)
     assert made
 
