@@ -1,5 +1,6 @@
-"""A function's statements, from Numba's front end, which knows the bytecode of every Python."""
+"""Numba's front end, which knows the bytecode of every Python: its statements, and a pass over them."""
 
+import contextlib
 import functools
 import importlib
 import operator
@@ -120,3 +121,38 @@ def statements_of(code: CodeType) -> dict[int, list[Statement]]:
     if not _has_front_end():
         raise LookupError("this release of Numba shows a function's statements in another form")
     return _statements(code)
+
+
+@functools.cache
+def replace_subscripts(mark: str, replacement: Any) -> bool:
+    """Has Numba call `replacement(a, b)` for `a[b]` in functions with the global `mark`, unless b is a
+    constant or a tuple."""
+
+    def rewrite(function: Any, block: Any) -> None:
+        ir, utilities = (importlib.import_module(f"numba.core.{name}") for name in ("ir", "ir_utils"))
+        for statement in list(block.find_insts(ir.Assign)):
+            value, place = statement.value, statement.loc
+            if getattr(value, "op", None) == "getitem":
+                index = utilities.guard(utilities.get_definition, function, value.index)
+                if getattr(index, "op", None) != "build_tuple":
+                    callee = block.scope.redefine("$subscript", place)
+                    load = ir.Assign(ir.Global("subscript", replacement, place), callee, place)
+                    block.body.insert(block.body.index(statement), load)
+                    statement.value = ir.Expr.call(callee, (value.value, value.index), (), place)
+        function._definitions = utilities.build_definitions(function.blocks)
+
+    def match(self: Any, function: Any, block: Any, *unused: Any) -> bool:
+        """It changes the block in place, so there is nothing to apply."""
+        with contextlib.suppress(AttributeError, TypeError):  # every compile in the process comes here
+            if mark in function.func_id.func.__globals__:
+                rewrite(function, block)
+        return False
+
+    def subscript_pass_registers() -> bool:
+        rewrites = importlib.import_module("numba.core.rewrites")
+        rewrites.register_rewrite("before-inference")(
+            type("Subscript", (rewrites.Rewrite,), {"match": match})
+        )
+        return True
+
+    return holds(subscript_pass_registers)

@@ -362,7 +362,7 @@ def python_and_numpy_integers(w):
     x = w[0, 0] if w[1, 1] > 2 else 0
     for value in w.flat:
         x = 5 if value == 2 else x
-    return x - 1, x + w[0, 1], 100 // (x if w[2, 2] > 1 else 3)
+    return x - 1, x + w[0, 1], 100 // (w[0, 1] if w[2, 2] > 1 else 3)
 
 
 LANGUAGE = [
@@ -372,6 +372,8 @@ LANGUAGE = [
 ]  # fmt: skip
 # A variable of theirs may hold numbers of two types, and so has one that holds both.
 WIDENING = {hillshade, sigma_filter, kuwahara, entropy, python_and_numpy_integers}
+# With huge values, theirs would be sums that cancel, or would overflow in Python.
+NEED_SMALL_VALUES = {hillshade}
 
 
 def correlation(a, b):

@@ -145,6 +145,19 @@ def _of_arrays(value: Any) -> Constant | None:
     return Constant(f"{copy.dtype.str}{copy.shape}{hashlib.sha256(copy.data).hexdigest()}", copy)
 
 
+def _module(module: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...], arrays: bool) -> Module:
+    held, outer = vars(module), (*outer, module)
+    used = [key for key in names if key in held and not any(held[key] is seen for seen in outer)]
+    attributes = tuple([(key, _take(held[key], f"{name}.{key}", names, outer, arrays)) for key in used])
+    return Module(attributes, module.__name__.partition(".")[0] in _STABLE)
+
+
+@functools.lru_cache(maxsize=256)
+def _stable_module(module: Any, name: str, names: tuple[str, ...], size: int) -> Module:
+    """It changes only by growing, when a part of it is imported."""
+    return _module(module, name, names, (), False)
+
+
 def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...], arrays: bool) -> Any:
     """Of a module, only the attributes in `names` are taken. `outer` is the path here, against cycles."""
     if type(value) in (float, int):
@@ -173,10 +186,9 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...],
     elif _is_stable(value):
         return Constant(f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', value)}", value)
     elif isinstance(value, types.ModuleType):
-        held, outer = vars(value), (*outer, value)
-        used = [key for key in names if key in held and not any(held[key] is seen for seen in outer)]
-        attributes = tuple([(key, _take(held[key], f"{name}.{key}", names, outer, arrays)) for key in used])
-        return Module(attributes, value.__name__.partition(".")[0] in _STABLE)
+        if value.__name__ in _STABLE and outer and not isinstance(outer[-1], types.ModuleType):
+            return _stable_module(value, name, names, len(vars(value)))
+        return _module(value, name, names, outer, arrays)
     elif complaint := activations.complaint(value):
         raise Uncapturable(complaint)
     else:

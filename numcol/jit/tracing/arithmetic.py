@@ -11,7 +11,7 @@ import numpy as np
 
 from numcol.core.dtypes import FLOAT64, INT64, UINT64
 from numcol.jit.graph import functions
-from numcol.jit.graph.nodes import BOOL, INT32, number_dtype
+from numcol.jit.graph.nodes import BOOL, INT32, UINT32, Node, number_dtype
 from numcol.jit.tracing import ufuncs
 from numcol.jit.tracing.bounds import all_shifted, bounds_of, holds, narrowed
 from numcol.jit.tracing.numbers import Numbers, drift_of, mixed_of
@@ -100,6 +100,9 @@ class Arithmetic(Numbers):
     def _compared(self, name: str, values: Sequence[Any], loop: np.dtype, weak: bool) -> Any:
         """NumPy compares the true values of integers, whatever their dtypes."""
         given, function = [self.bounds(value) for value in values], ufuncs.ON_NODES[name]
+        short = [self._low_half(value) for value in values]
+        if loop == UINT64 and all(each is not None for each in short):
+            return self.scalar(function(*short), BOOL, weak)
         for machine in narrowed(loop, *given), INT32, INT64, UINT64:
             if holds(machine, *given):
                 return self.scalar(function(*(self.node(value, machine) for value in values)), BOOL, weak)
@@ -111,6 +114,15 @@ class Arithmetic(Numbers):
         by_signs = function(first, second) if name in ufuncs.COMPARISONS else by_bits
         return self.scalar(first.equals(second).where(by_bits, by_signs), BOOL, weak)
 
+    def _low_half(self, value: Any) -> Node | None:
+        """A uint32 that compares as a uint64 does. `w.sum() - w[1, 1]` may wrap round, but only just."""
+        low, high = self.bounds(value)
+        if 0 <= low <= high < 2**31:
+            return self.node(value, UINT32)
+        node = value.node if isinstance(value, Scalar) else self.true
+        is_extended = node.op == "cast" and node.dtype == UINT64 and node.args[0].dtype == INT32
+        return node.args[0].astype(UINT32) if is_extended else None
+
     def _on_integers(self, name: str, values: Sequence[Any], dtype: np.dtype, weak: bool) -> Any:
         given, function = [self.bounds(value) for value in values], ufuncs.ON_NODES[name]
         for value, each in zip(values, given, strict=True):
@@ -118,7 +130,9 @@ class Arithmetic(Numbers):
                 raise OutOfRange(f"Python integer {plain(value)} is out of bounds for {dtype}")
         bounds = bounds_of(name, given) if holds(dtype, *given) else None
         if bounds is None or not holds(dtype, bounds):
-            return self.scalar(function(*(self.node(value, dtype) for value in values)), dtype, weak)
+            machine = narrowed(dtype, bounds, *given) if bounds else dtype
+            node = function(*(self.node(value, machine) for value in values))
+            return self.scalar(node.astype(dtype), dtype, weak)
         if name in ("floor_divide", "remainder") and given[0][0] >= 0:
             function = operator.floordiv if name == "floor_divide" else operator.mod
         drift = {}

@@ -5,25 +5,53 @@ import re
 import types
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.extending import overload_attribute
+from numba.extending import overload, overload_attribute
 
 from numcol.internals.numba import cause_of
+from numcol.internals.numba_frontend import replace_subscripts
 from numcol.jit.epilogue import snapshot
 
 Form = tuple[tuple[int, ...], np.dtype]  # of an argument: its shape, which is () for a number, and its dtype
 
 _jit = numba.njit(error_model="numpy", boundscheck=True)
-_CHECKED_FLAT = "numcol_flat"
+_CHECKED_FLAT, _MARK = "numcol_flat", "__numcol_window_function__"
 
 
 @overload_attribute(numba.types.Array, _CHECKED_FLAT)
 def _checked_flat(array: Any) -> Any:
     """Numba checks no index into `flat`."""
-    return lambda array: array.ravel()
+
+    def flat(array: Any) -> Any:
+        return array.ravel()
+
+    return flat
+
+
+def _subscript(array: Any, index: Any) -> Any:
+    return array[index]
+
+
+def _masked(array: Any, index: Any) -> Any:
+    if array.shape != index.shape:
+        raise IndexError("a mask must have the shape of the array")
+    values, mask, kept, count = array.flat, index.flat, np.empty(array.size, array.dtype), 0
+    for at in range(array.size):
+        kept[count] = values[at]
+        count += mask[at]
+    return kept[:count]
+
+
+@overload(_subscript, jit_options={"boundscheck": True})
+def _choose_subscript(array: Any, index: Any) -> Any:
+    """Numba takes a mask of one axis only."""
+    are_arrays = isinstance(array, numba.types.Array) and isinstance(index, numba.types.Array)
+    is_mask = are_arrays and index.dtype == numba.types.bool_ and index.ndim == array.ndim
+    return _masked if is_mask else _subscript
 
 
 def _with_checked_flat(code: Any) -> Any:
@@ -56,7 +84,7 @@ def _rebuilt(part: Any) -> Any:
     cells = tuple(types.CellType(_rebuilt(cell)) for cell in part.cells)
     defaults, scope = (
         tuple(_rebuilt(given[name]) for name in last),
-        {"__name__": "func"} | _scope(part.globals),
+        {"__name__": "func", _MARK: True} | _scope(part.globals),
     )
     return _jit(types.FunctionType(code, scope, None, defaults, cells))
 
@@ -73,27 +101,26 @@ def _numba_type(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return numba.types.Array(number, len(shape), "C", readonly=True) if shape else number
 
 
+def _place_of(error: Exception) -> str:
+    """The innermost line of the user's own in Numba's report."""
+    for file, line in re.findall(r'File "([^"]+)", line ([1-9]\d*)', str(error)):
+        if file != "<string>" and not {"numba", "numcol"} & {*Path(file).parts}:
+            return f' (File "{file}", line {line})'
+    return ""
+
+
 @functools.cache
 def jitted(function: Any, forms: tuple[Form, ...], reason: str) -> Jitted:
     """Of a snapshot. `reason` is why it has no graph."""
     names = ", ".join(f"value_{at}" for at in range(len(forms)))
+    replace_subscripts(_MARK, _subscript)  # without which only a mask of several axes is refused
     try:
         call = _jit(eval(f"lambda {names}: func({names})", {"func": _rebuilt(function)}))
         with warnings.catch_warnings(action="ignore"):
             call.compile(tuple(_numba_type(*form) for form in forms))
     except Exception as error:  # Numba's errors have no common class
-        places = re.findall(r'File "([^"]+)", line (\d+)', str(error))
-        place = next(
-            (
-                f' (File "{file}", line {line})'
-                for file, line in places
-                if file not in ("<string>", "unknown location")
-            ),
-            "",
-        )
-        raise TypeError(
-            f"func cannot be compiled: it {reason}\nNor can Numba compile it: {cause_of(error)}{place}"
-        ) from None
+        cause = f"{cause_of(error)}{_place_of(error)}"
+        raise TypeError(f"func cannot be compiled: it {reason}\nNor can Numba compile it: {cause}") from None
     call.disable_compile()
     returned = call.nopython_signatures[0].return_type
     is_tuple = isinstance(returned, numba.types.BaseTuple)
