@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.windows import rows, stencil, tiling
-from numcol.cpu.windows.outline import along_lanes, outline_of, shared_axis, statistic_of
+from numcol.cpu.windows.outline import MOST_INTERLEAVED, along_lanes, outline_of, shared_axis, statistic_of
 from numcol.cpu.windows.states import (
     Pixels,
     Readable,
@@ -172,7 +172,11 @@ def _cost(plan: WindowsPlan) -> int:
     """In loads for each vector of pixels."""
     monoid, lanes = _monoid(plan)
     outer = sum(_COSTS.get(_way(axis, monoid), axis.kernel + 1) for axis in plan.axes[:-1] if axis.kernel > 1)
-    return _STAGING_COST + outer + rows.cost(plan.axes[-1].kernel, lanes, monoid)
+    return (
+        _STAGING_COST
+        + outer
+        + rows.cost(plan.axes[-1].kernel, lanes, monoid) // math.prod(axis.stride for axis in plan.axes[:-1])
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -195,6 +199,8 @@ def boxes(plan: WindowsPlan) -> Program:
     if plan.taps <= MOST_UNROLLED and plan.function.output == VALUE:
         height = 1 if (at := shared_axis(plan)) is None else plan.axes[at].kernel
         loads = plan.taps / height * (height + stencil.ROWS - 1) / stencil.ROWS + height
+    if (stride := plan.axes[-1].stride) > 1:  # its loads are shuffled, or gathered
+        loads *= 2 if stride <= MOST_INTERLEAVED else 4
     if _cost(plan) * math.prod(axis.reach(axis.windows) for axis in plan.axes) >= loads * plan.windows:
         raise Unsuitable
     return tiling.program(plan, _method(outline_of(plan)))

@@ -73,6 +73,13 @@ def statistic_of(plan: WindowsPlan, ranks: bool) -> Statistic:
     return function
 
 
+def dense_across_lanes(outline: WindowsPlan) -> int | None:
+    """The axis along which the result is dense, if its lanes lie far apart. Each would touch a cache line."""
+    *steps, last = outline.result.steps
+    size = outline.result.dtype.itemsize
+    return steps.index(size) if last == VARIES and size in steps else None
+
+
 def shared_axis(plan: WindowsPlan) -> int | None:
     """The innermost axis but the lanes' along which neighbouring windows have taps in common."""
     overlapping = [at for at, axis in enumerate(plan.axes[:-1]) if axis.reach(2) < 2 * axis.kernel]

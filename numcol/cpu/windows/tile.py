@@ -6,6 +6,7 @@ memory starts with what the tile's loop tells its passes.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 from numcol.core.dtypes import INT64
 from numcol.core.indexmath import CONSTANT
 from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
-from numcol.cpu.windows.outline import VARIES
+from numcol.cpu.windows.outline import VARIES, dense_across_lanes
 from numcol.jit import host, tables
 from numcol.jit.graph.emit import emit
 from numcol.jit.graph.expression import Expression
@@ -87,9 +88,36 @@ class Tile(Procedure):
             for field in (FIRST, COUNT)
         )
         self.scratch_bytes = self.integer(8 * FIRST_FREE)
+        self._result_steps = [self.step(RESULT_ARRAY, at) for at in range(len(self.axes))]
+        self._result = sum(map(operator.mul, self.first, self._result_steps), self.start(RESULT_ARRAY))
+        self._hand_over: Callable[[], None] | None = None
+        self._has_results = False
+        if (across := dense_across_lanes(outline)) is not None:
+            self._hand_over = functools.partial(self._transpose, across, self._result, self._result_steps)
+            self._result, self._result_steps = self._result_buffer()
+
+    def _result_buffer(self) -> tuple[Node, list[Node]]:
+        size = self.outline.result.dtype.itemsize
+        steps = [
+            self.integer(size),
+            ((self.cuts[-1].extent * size + (host.LINE - 1)) // host.LINE | 1) * host.LINE,
+        ]
+        for cut in reversed(self.cuts[:-1]):
+            steps.append(steps[-1] * cut.extent)
+        return self.take(steps.pop()), steps[::-1]
+
+    def _transpose(self, across: int, result: Node, steps: Sequence[Node]) -> None:
+        """Copies the buffer to the result, in the result's order."""
+        order = sorted(range(len(self.axes)), key=lambda at: at == across)
+        with self.nested([self.count[at] for at in order], [1] * len(order)) as found:
+            index = [found[order.index(at)] for at in range(len(order))]
+            bits = self.read(self.result_at(index), bits_dtype(self.outline.result.dtype))
+            self.write(sum(map(operator.mul, index, steps), result), bits)
 
     def compile(self, lanes: int = 0) -> Compiled:
         """The statements since the last call, as a pass."""
+        if self._hand_over and self._has_results:
+            self._hand_over()
         return _compiled(self.finish(), lanes or self.lanes)
 
     def take(self, size: Node) -> Node:
@@ -156,16 +184,15 @@ class Tile(Procedure):
         return self.nested(self.count, [1] * self.last + [self.lanes])
 
     def result_at(self, index: Sequence[Node]) -> Node:
-        offsets = ((self.first[at] + own) * self.step(RESULT_ARRAY, at) for at, own in enumerate(index))
-        return sum(offsets, self.start(RESULT_ARRAY))
+        self._has_results = True
+        return sum(map(operator.mul, index, self._result_steps), self._result)
 
     def write_result(self, index: Sequence[Node], *bits: Node, wanted: Node | None = None) -> None:
         """Of a vector of windows, or of several that interleave."""
-        count = self.count[-1] - index[-1]
-        dense = self.outline.result.steps[-1] == len(bits) * self.outline.result.dtype.itemsize
+        count, step = self.count[-1] - index[-1], self._result_steps[-1]
         self.write_lanes(
             self.result_at(index), *bits, count=count if wanted is None else wanted.where(count, 0),
-            step=None if dense else self.step(RESULT_ARRAY, self.last),
+            step=None if step.known == len(bits) * self.outline.result.dtype.itemsize else step,
         )  # fmt: skip
 
 

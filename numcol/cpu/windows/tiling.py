@@ -146,7 +146,15 @@ class _Tiler:
     def cost(self, extents: Sequence[int]) -> float:
         """Of a window."""
         row = self.plan.axes[-1].reach(extents[-1]) * self.plan.sources[0].dtype.itemsize
-        return self.pixels(extents) / math.prod(extents) * (1 + _ROW_BYTES / row)
+        result = self.plan.result
+        runs = [
+            extent * step
+            for extent, step in zip(extents[:-1], result.steps, strict=False)
+            if step == result.dtype.itemsize
+        ]
+        return (
+            self.pixels(extents) / math.prod(extents) * (1 + sum(_ROW_BYTES / each for each in (row, *runs)))
+        )
 
     def extents(self) -> list[int]:
         """Halves whichever costs least to halve, until tiles fit the cache and are enough to share."""

@@ -23,6 +23,7 @@ from numcol.ops.windows.statistic import VALUE, Frame, Slide, Statistic
 
 REDUCTIONS = "sum", "mean", "var", "std", "min", "max", "median", "quantile"
 _GPU_VECTOR = 16  # windows, at most
+_LEAST_SPLIT_ROW = 24  # windows: the pieces of a shorter row would leave most lanes idle
 _LEAST_INTERIOR = 1 << 15  # windows, for which a kernel of their own pays
 
 
@@ -145,6 +146,8 @@ class ReduceWindows(Differentiated):
         if is_gpu and (at := plan.axes[-1].spatial) != PLAIN:  # so that the interior's stores are vectors
             start, stop = interior[at].start, interior[at].stop
             interior[at] = range(start + -start % _GPU_VECTOR, stop - stop % _GPU_VECTOR)
+        if not is_gpu and plan.axes[-1].spatial != PLAIN and plan.axes[-1].windows < _LEAST_SPLIT_ROW:
+            return [plan]
         inside = plan.windows * math.prod(map(len, interior)) // math.prod(dim.windows for dim in self.dims)
         if not statistic.counts_taps or statistic.skipna or inside < max(_LEAST_INTERIOR, plan.windows // 2):
             return [plan]

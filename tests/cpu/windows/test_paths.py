@@ -84,6 +84,17 @@ def test_a_path_is_right_and_keeps_to_its_memory(taken, path, dtype, layout, ker
     assert path in taken
 
 
+@pytest.mark.parametrize(
+    ("dtype", "kernel", "reduce"),
+    [("float32", 3, "min"), ("uint8", 9, "sum"), ("uint8", 13, "median"), ("int32", 13, "median")],
+)
+def test_an_image_in_another_order_than_its_result(taken, dtype, kernel, reduce):
+    rng = np.random.default_rng(0)
+    for shape in (20, 15), (150, 70):
+        image = np.asfortranarray(reference.draw_image(rng, shape, dtype))
+        reference.check(numcol.reduce_windows(image, kernel, reduce, backend="cpu"), image, kernel, reduce)
+
+
 def _steps_to_fall(w, limit):
     steps, value = 0, w[1, 1]
     while value > limit:
