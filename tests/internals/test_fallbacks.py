@@ -120,6 +120,7 @@ def test_no_probe_fails_with_the_installed_libraries():
         importlib.import_module("numcol.internals.torch")
     for backend in "cpu", "simulator":
         numcol.im2col(np.arange(3), 2, backend=backend)
+    numcol.map_windows(lambda window: window[0], [1], 1, backend="simulator")
     assert not internals.failed_probes
 
 
@@ -173,6 +174,21 @@ def test_without_numbas_simulator_the_error_names_one_that_works(monkeypatch, fa
         numcol.im2col([1, 2, 3], 2, backend="simulator")
     monkeypatch.setenv("NUMCOL_SIMULATE", "9.0")
     assert numcol.im2col([1, 2, 3], 2, backend="simulator").tolist() == [[1, 2], [2, 3]]
+
+
+def test_without_numbas_front_end_a_function_of_windows_runs_on_the_cpu(monkeypatch, failed_probes):
+    from numcol.internals import numba_frontend
+
+    monkeypatch.setattr(numba_frontend, "_blocks", lambda function: {0: types.SimpleNamespace(body=[])})
+    monkeypatch.setattr(numba_frontend, "_has_front_end", numba_frontend._has_front_end.__wrapped__)
+
+    def rise(window):
+        return window[1] - window[0]
+
+    assert numcol.map_windows(rise, [1, 4, 9], 2).tolist() == [3, 5]
+    assert len(failed_probes) == 1
+    with pytest.raises(TypeError, match=r"needs the CPU.*this release of Numba"):
+        numcol.map_windows(rise, [1, 4, 9], 2, backend="simulator")
 
 
 def test_a_simulated_array_of_another_form_is_refused():

@@ -133,7 +133,7 @@ GRAD_WEIGHT = [
     ("weight_shape", (6, 4, -3, 3), ValueError, "-3"),
     ("weight_shape", None, TypeError, "None"),
 ]
-WINDOWS_GRAD = [
+WINDOWS = [
     *[each for each in COLUMNS if each[0] not in ("flip", "order") and each[1] != ["edge"]],
     *_RESULT_DTYPE,
 ]

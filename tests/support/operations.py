@@ -126,6 +126,29 @@ def _windows_grad_arguments(problem):
     return {"grad": windows.shape, "image": problem.image_shape}, geometry | {"reduce": "max"}
 
 
+def _reduce_arguments(problem):
+    shapes, options = _windows_grad_arguments(problem)
+    return {"image": shapes["image"]}, options
+
+
+def _map_arguments(problem):
+    shapes, options = _windows_grad_arguments(problem)
+    del options["reduce"]
+    return {"image": shapes["image"], "operands": shapes["grad"]}, options
+
+
+def top_above(window, floor):
+    return window.max() - floor
+
+
+def _map_with_operand(image, operands, **arguments):
+    return numcol.map_windows(top_above, image, operands=(operands,), **arguments)
+
+
+def _reference_of_map(operands, **arguments):
+    return windows_reference.reduce_windows(reduce="max", pad_value=0, **arguments) - operands
+
+
 def _with_one_kernel_size(function):
     """A square window goes in as one integer, which a cache might confuse with an equal float."""
 
@@ -208,12 +231,29 @@ OPERATIONS = {
     "col2im": _columns_row("col2im", _col2im_arguments, mistakes.COL2IM),
     "col2im-accumulating": _columns_row("col2im", _col2im_arguments, [], accumulates=True),
     "col2im-weighted": _columns_row("col2im", _weighted_col2im_arguments, [], anywhere=("weights",)),
+    "reduce_windows": Operation(
+        _with_one_kernel_size(numcol.reduce_windows),
+        windows_reference.reduce_windows,
+        _reduce_arguments,
+        _COLUMN_SIZES,
+        mistakes.WINDOWS,
+        lazy=True,
+    ),
+    "map_windows": Operation(
+        _with_one_kernel_size(_map_with_operand),
+        _reference_of_map,
+        _map_arguments,
+        _COLUMN_SIZES,
+        mistakes.WINDOWS + mistakes.IM2COL,
+        lazy=True,
+        differentiable=False,
+    ),
     "reduce_windows_grad": Operation(
         _with_one_kernel_size(numcol.reduce_windows_grad),
         windows_reference.reduce_windows_grad,
         _windows_grad_arguments,
         _COLUMN_SIZES,
-        mistakes.WINDOWS_GRAD,
+        mistakes.WINDOWS,
         lazy=True,
     ),
     "conv": _conv_row("conv", "image weight bias", mistakes.FORWARD + mistakes.OPERANDS, lazy=True),

@@ -51,7 +51,7 @@ class MapWindows(OfWindows):
 
     @classmethod
     def input_name(cls, index: int) -> str:
-        return "a further image or an operand" if index else "image"
+        return "one of the operands or further images" if index else "image"
 
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
         spec = self.spec

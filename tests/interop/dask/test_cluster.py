@@ -19,6 +19,7 @@ CALLS = {
     "conv": lambda image: numcol.conv(
         image, WEIGHT, padding="same", epilogue=lambda value, residual: value + residual, operands=(image,)
     ),
+    "map_windows": lambda image: numcol.map_windows(lambda w: (w * WEIGHT).max(), image, (5, 3), **WINDOW),
     "map_patches": lambda image: numcol.map_patches(
         lambda batch: batch - batch.max((1, 2), keepdims=True), image, 8, weights="hann"
     ),
