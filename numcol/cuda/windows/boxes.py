@@ -223,4 +223,5 @@ def schedule(plan: WindowsPlan, limits: Limits) -> Schedule:
             tile.copy(layout.extents, lambda at: functools.partial(tile.store, at, results.load(0, at)))
         )
     waits_for_memory = plan.sources[0].dtype.itemsize >= 4 and tile.threads <= limits.threads // 2
-    return tile.schedule(phases, _MORE_REGISTERS if waits_for_memory else _REGISTERS, layout.shared_bytes)
+    registers = max(_MORE_REGISTERS if waits_for_memory else _REGISTERS, 2 * states.words * first.run)
+    return tile.schedule(phases, registers, layout.shared_bytes)

@@ -8,15 +8,17 @@ moves back, and computes some of its neighbour's windows again.
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 
+import numpy as np
+
+from numcol.core.dtypes import UINT64
 from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.runtime.launch import CHUNK, Limits, Schedule, check_short
 from numcol.cuda.windows import jamming, packed, selecting
 from numcol.cuda.windows.kernel_graph import Place, ThreadWindow
-from numcol.jit.graph.nodes import INT32, UINT32, Node, bits_dtype
+from numcol.jit.graph.nodes import INT32, UINT32, Node
 from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan
 from numcol.ops.windows.statistic import VALUE, Statistic
 
@@ -27,7 +29,7 @@ _ROWS, _WINDOWS = 4, 16  # of a thread. Short vectors get more rows, to make up 
 _MOST_LOADED_BYTES = 320  # by a thread
 _MOST_TAPS = 64
 _MOST_OVERLAP = 27  # windows on a pixel
-_MOST_LIGHT_TAPS = 9  # for which half the registers do, so that twice the threads run
+_LIGHT_BYTES = 36  # of a window, for which half the registers do, so that twice the threads run
 _THREADS, _REGISTERS = 128, 128
 
 
@@ -99,6 +101,9 @@ class _Block:
 
     def __init__(self, graph: packed.PackedGraph, blocks: _Blocks, first: Place) -> None:
         self.graph, self.plan, self.blocks, self.first = graph, graph.plan, blocks, first
+        # Windows ask for the same pixels again and again.
+        self.pixel, self.piece = functools.cache(self._pixel), functools.cache(self._piece)
+        self.words = functools.cache(self._words)
 
     def _is_always_inside(self, axis: Axis, at: int, low: int, high: int) -> bool:
         """Whether the pixels at these offsets from a block's first are in the image, for every block."""
@@ -125,33 +130,40 @@ class _Block:
             piece = half
         return piece
 
-    def tap(self, index: int, offsets: Place) -> Node:
-        graph, source, vector = self.graph, self.plan.sources[index], self.blocks.vector
-        axes, size, wanted = self.plan.axes_of(source), source.dtype.itemsize, offsets[vector].known
-        piece = range(1) if wanted is None else self._piece(source, axes[vector], int(wanted))
-        pixels, inside = [], []
-        for at, (axis, offset) in enumerate(zip(axes, offsets, strict=True)):
-            ends = offset.known, offset.known
-            if at == vector and wanted is not None:
-                offset, ends = offset.like(piece[0]), (piece[0], piece[-1])
+    def _words(self, index: int, offsets: tuple[Node, ...], count: int) -> tuple[list[Node], Node]:
+        """Of so many pixels along the vector axis, and whether they are in the image."""
+        graph, source = self.graph, self.plan.sources[index]
+        pixels, inside = [], graph.true
+        for at, (axis, offset) in enumerate(zip(self.plan.axes_of(source), offsets, strict=True)):
             pixel = self.first[at] * axis.stride + offset
             if axis.before or axis.padded:
                 pixel -= graph.given(("before", at), axis.before)
-            if axis.padded and (ends[0] is None or not self._is_always_inside(axis, at, *map(int, ends))):
+            low, more = offset.known, (count - 1) * (at == self.blocks.vector)
+            if axis.padded and (
+                low is None or not self._is_always_inside(axis, at, int(low), int(low) + more)
+            ):
                 pixel, is_inside = graph.in_image(at, pixel)
-                inside.append(is_inside)
+                inside &= is_inside
             pixels.append(pixel)
-        address, is_inside = graph.place(source, pixels), functools.reduce(operator.and_, inside, graph.true)
-        if len(piece) == 1 or len(piece) * size < 4:
-            loaded = [graph.load(address, bits_dtype(source.dtype) if len(piece) == 1 else packed.HALF)]
+        address, size = graph.place(source, pixels), count * source.dtype.itemsize
+        if size < 4:
+            return [graph.load(address, np.dtype(f"u{size}")).astype(UINT32)], inside
+        return graph.load_words(address, size // 4), inside
+
+    def _pixel(self, index: int, *offsets: Node) -> Node:
+        """At some offsets from the block's first."""
+        graph, source, vector = self.graph, self.plan.sources[index], self.blocks.vector
+        along, at, count = offsets[vector], 0, 1
+        if along.known is not None:
+            piece = self.piece(source, self.plan.axes_of(source)[vector], int(along.known))
+            along, at, count = along.like(piece[0]), piece.index(int(along.known)), len(piece)
+        words, inside = self.words(index, (*offsets[:vector], along, *offsets[vector + 1 :]), count)
+        if source.dtype.itemsize == 8:
+            bits = inside.where(packed.extracted(words, at, source.dtype), graph.pad(index, UINT64))
         else:
-            loaded = graph.load_words(address, len(piece) * size // 4)
-        words = [word.astype(UINT32) if word.dtype.itemsize < 4 else word for word in loaded]
-        if size == 8:
-            bits = words[0] if len(piece) == 1 else packed.extracted(words, piece.index(wanted), source.dtype)
-            return is_inside.where(bits, graph.pad(index, bits.dtype)).decoded(source.dtype)
-        words = [is_inside.where(word, graph.pad(index, UINT32)) for word in words]
-        return packed.extracted(words, piece.index(wanted or 0), source.dtype).decoded(source.dtype)
+            word, at = divmod(at, 4 // source.dtype.itemsize)
+            bits = packed.extracted([inside.where(words[word], graph.pad(index, UINT32))], at, source.dtype)
+        return bits.decoded(source.dtype)
 
     def results(self) -> Results:
         """By their places in the block."""
@@ -188,7 +200,7 @@ class _Window(ThreadWindow):
     def tap(self, source: int, index: Place) -> Node:
         axes = self.graph.plan.axes_of(self.graph.plan.sources[source])
         offsets = zip(self.offsets(axes, index), self.place, axes, strict=True)
-        return self.block.tap(source, [offset + at * axis.stride for offset, at, axis in offsets])
+        return self.block.pixel(source, *(offset + at * axis.stride for offset, at, axis in offsets))
 
 
 def _schedule(plan: WindowsPlan, limits: Limits, blocks: _Blocks, skipped: int = 0) -> Schedule:
@@ -212,7 +224,10 @@ def _schedule(plan: WindowsPlan, limits: Limits, blocks: _Blocks, skipped: int =
         owned.append(_Block(graph, blocks, first))
     results = [block.results() for block in owned]  # before any store, which no load could move past
     stores = [store for block, each in zip(owned, results, strict=True) for store in block.stores(each)]
-    is_light = isinstance(plan.function, Statistic) and plan.taps <= _MOST_LIGHT_TAPS
+    is_light = (
+        isinstance(plan.function, Statistic)
+        and plan.taps * max(plan.sources[0].dtype.itemsize, 4) <= _LIGHT_BYTES
+    )
     registers = _REGISTERS // 2 if is_light else _REGISTERS
     return graph.schedule([stores], ceil_div(total, threads * blocks.repeats), threads, registers)
 

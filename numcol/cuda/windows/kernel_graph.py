@@ -37,6 +37,7 @@ class KernelGraph(Graph):
 
     def __init__(self, plan: WindowsPlan, limits: Limits) -> None:
         super().__init__()
+        self._integers: dict[tuple[int, np.dtype], Node] = {}
         if not (plan.has_pixels and plan.windows):
             raise Unsuitable
         for axis in plan.axes:
@@ -45,6 +46,14 @@ class KernelGraph(Graph):
         self.block, self.thread = self.argument(1, INT32), self.argument(2, INT32)
         self._first_word = address_count(len(plan.operands))
         self._words: dict[Hashable, tuple[int, int]] = {}  # their places and values
+
+    def constant(self, value: Any, dtype: np.dtype) -> Node:
+        """Remembers Python's integers, which take a third of the planning to convert again."""
+        if type(value) is not int:
+            return super().constant(value, dtype)
+        if (found := self._integers.get((value, dtype))) is None:
+            found = self._integers[value, dtype] = super().constant(value, dtype)
+        return found
 
     def node(self, op: str, dtype: np.dtype, *args: Node, detail: Any = None) -> Node:
         if op in ("add", "sub", "mul") and dtype == INT32 and any(arg.known is None for arg in args):

@@ -10,7 +10,6 @@ from numcol.cuda.windows.kernel_graph import KernelGraph
 from numcol.jit.graph.nodes import INT32, UINT32, Instruction, Node, bits_dtype
 
 Byte = tuple[Node, int]  # a word, and which of its bytes
-HALF = np.dtype(np.uint16)
 
 
 def _permuted(low: int, high: int, selector: int) -> int:
@@ -60,7 +59,7 @@ def joined(elements: Sequence[Node]) -> Sequence[Node]:
         return elements
     parts = [byte for element in elements for byte in bytes_of(element)]
     words = [word_of(parts[at : at + 4]) for at in range(0, len(parts), 4)]
-    return words if len(parts) > 2 else [words[0].astype(HALF)]
+    return words if len(parts) > 2 else [words[0].astype(np.dtype(np.uint16))]
 
 
 class PackedGraph(KernelGraph):

@@ -21,6 +21,8 @@ from numcol.ops.windows import monoids
 from numcol.ops.windows.plan import PLAIN, WindowsPlan
 from numcol.ops.windows.statistic import VALUE, Statistic
 
+_WORDS = 2  # of a state, from which on runs are shorter
+
 
 class _FloatExtreme(monoids.Monoid):
     """Needs no keys."""
@@ -88,9 +90,9 @@ class States:
             self._stored = [selection.key_dtype(statistic.number)]
             if statistic.number == FLOAT32 and selecting.has_instructions(FLOAT32, limits):
                 self.monoid, self._stored = _FloatExtreme(statistic.name), [FLOAT32]
+        self.words = sum(dtype.itemsize for dtype in self.monoid.fields) // 4 + statistic.skipna
         # Of windows in a thread's run, whose suffixes it holds in registers.
-        words = sum(dtype.itemsize for dtype in self.monoid.fields) // 4 + statistic.skipna
-        self.longest_run = max(limits.warp >> (words - 1).bit_length(), 2)
+        self.longest_run = max(limits.warp >> (self.words // _WORDS).bit_length(), 2)
 
     def fields(self, taps: int) -> list[np.dtype]:
         """Of a buffer of states of up to so many taps."""
