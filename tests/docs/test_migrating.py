@@ -65,6 +65,7 @@ PEERS = {
     "PyTorch": pytorch_names,
     "ONNX": onnx_names,
     "JAX": jax_names,
+    "SciPy": lambda names: {"ndimage": pytest.importorskip("scipy.ndimage")},
     "scikit-learn": lambda names: vars(pytest.importorskip("sklearn.feature_extraction.image")),
     "scikit-image": lambda names: vars(pytest.importorskip("skimage.util")),
 }

@@ -52,6 +52,7 @@ class Tracer:
         self.active = self.live = graph.node("leaf", BOOL, detail=("live", None))
         self.fault: Any = 0
         self.faults: list[tuple[type[Exception], str]] = []  # from 1 on
+        self.long_loops: set[tuple[types.CodeType, int]] = set()  # each `while` that could not be unrolled
         self.place: tuple[str, int] | None = None
 
     @property
@@ -257,10 +258,12 @@ class _Frame:
         tracer, items = self.tracer, path.variables.get(self.flow.iterators.get(header))
         room = tracer.most_unrolled // tracer.copies * (tracer.nests or self.flow.is_innermost(header))
         if items is None:  # a `while` that counts may end within the room
-            with contextlib.suppress(Untraceable):
-                exits, left = self._unrolled(header, path, outer, [(None, True)] * room)
-                if left is None:
-                    return exits
+            if (self.code, header) not in tracer.long_loops:
+                with contextlib.suppress(Untraceable):
+                    exits, left = self._unrolled(header, path, outer, [(None, True)] * room)
+                    if left is None:
+                        return exits
+                tracer.long_loops.add((self.code, header))
         elif not isinstance(items, Items):
             raise Untraceable("loops over something other than a range, a tuple, a list or an array")
         elif is_known(items.length) and (items.length <= max(room, 1) or not items.rolled):

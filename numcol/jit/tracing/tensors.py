@@ -90,6 +90,8 @@ class Tensors(Arithmetic):
         def one(a: Any, b: Any) -> Any:
             if a is UNSET or b is UNSET or is_same(a, b):
                 return b if a is UNSET else a
+            if not (is_array(a) or is_array(b)):
+                return self.chosen(condition, a, b)
             if self.tensor(a).shape != self.tensor(b).shape:
                 raise Untraceable("has a variable whose shape depends on a branch or a loop")
             return self.elementwise(functools.partial(self.chosen, condition), a, b)

@@ -1,6 +1,5 @@
 """What a traced function's variables hold. What is known while tracing stays the Python object it is."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,8 +53,14 @@ class Tensor(Symbolic):
     """An array that is never stored: `at` computes an element, for an index within the shape."""
 
     def __init__(self, shape: tuple[int, ...], at: Callable[[Index], Any], period: int = 1) -> None:
-        self.shape, self.at = shape, functools.cache(at)
+        self.shape, self._compute = shape, at
         self.period = period  # if it is a flattened array, the length of that one's rows
+        self._elements: dict[Index, Any] = {}  # or `x = x * x` would double the work each time
+
+    def at(self, index: Index) -> Any:
+        if index not in self._elements:
+            self._elements[index] = self._compute(index)
+        return self._elements[index]
 
 
 @dataclass(frozen=True, eq=False)
