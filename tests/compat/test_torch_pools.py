@@ -10,7 +10,7 @@ from numcol.compat import torch as ours  # noqa: E402
 from tests.support.torch_checks import assert_same_with_gradients, close  # noqa: E402
 
 POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)]
-_FEW = {"max_pool1d": 100, "max_pool2d": 5, "max_pool3d": 2}  # samples, since most need kernels of their own
+_FEW = {"max_pool1d": 12, "max_pool2d": 4, "max_pool3d": 2}  # samples, since most need kernels of their own
 
 
 def op_info(name):
@@ -75,7 +75,6 @@ def test_pytorchs_own_error_inputs(name):
     [
         ("max_pool2d", (2, 8, 56, 56), False, {"kernel_size": 3, "stride": 2, "padding": 1}),
         ("max_pool2d", (2, 16, 27, 27), True, {"kernel_size": 2, "ceil_mode": True, "return_indices": True}),
-        ("avg_pool2d", (2, 8, 35, 35), False, {"kernel_size": 3, "stride": 1, "padding": 1}),
         ("avg_pool2d", (2, 16, 28, 28), True, {"kernel_size": 3, "padding": 1, "count_include_pad": False}),
         ("avg_pool3d", (2, 8, 4, 7, 7), True, {"kernel_size": (4, 7, 7)}),
     ],

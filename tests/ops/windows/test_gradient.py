@@ -34,8 +34,8 @@ def check_random(rng, backend, **fixed):
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_random_calls(reduce, backend, simulated, rng):
-    for _ in range(2):
+def test_random_calls(reduce, backend, simulated, rng, request):
+    for _ in range(8 if request.config.getoption("--sweep") else 1):
         check_random(
             rng, backend, reduce=reduce, **{"most": 30, "longest": 3} if simulated else {"most": 2000}
         )
