@@ -48,7 +48,7 @@ def reduced(
             return element(index)
         if _unrolls(shape, axis):
             return functools.reduce(
-                combine, [inside((*index, graph.constant(at, INT32))) for at in range(shape[axis])]
+                combine, (inside((*index, graph.constant(at, INT32))) for at in range(shape[axis]))
             )
         return _along(
             graph, shape[axis], False, identity, lambda at, total: combine(total, inside((*index, at)))

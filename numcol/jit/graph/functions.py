@@ -12,6 +12,7 @@ from numcol.jit.graph.nodes import Node
 
 _LN2_HIGH = 355 / 512  # so short that its multiples are exact
 _LN2_LOW = -2.121944400546905827679e-4
+_TAN_EIGHTH = math.tan(math.pi / 8)
 
 
 def signed_bits(dtype: np.dtype) -> np.dtype:
@@ -73,15 +74,37 @@ def log(x: Node) -> Node:
     return ((x > 0) & (x < math.inf)).where(value, x.equals(0).where(-math.inf, (x < 0).where(math.nan, x)))
 
 
+@functools.cache
+def _economised(series: tuple[float, ...], low: float, high: float, terms: int) -> list[float]:
+    """A shorter polynomial that is as good between two bounds as the series' first terms are near zero."""
+    whole = np.polynomial.Polynomial(series).convert((low, high), np.polynomial.Chebyshev)
+    return list(whole.truncate(terms).convert(kind=np.polynomial.Polynomial).coef)
+
+
+def _small_atan(ratio: Node) -> Node:
+    """Of at most an eighth of a half turn."""
+    series, square = tuple((-1) ** at / (2 * at + 1) for at in range(1, 21)), ratio * ratio
+    shorter = _economised(series, 0, _TAN_EIGHTH**2, 4) if ratio.dtype == FLOAT32 else series
+    return _polynomial(square, shorter) * (square * ratio) + ratio
+
+
+def atan(x: Node) -> Node:
+    size = abs(x)
+    steep, turned = size > 1 / _TAN_EIGHTH, size > _TAN_EIGHTH
+    turn = turned.where(x.like(1), 0)
+    ratio = steep.where(-1, size - turn) / steep.where(size, size * turn + 1)
+    return (_small_atan(ratio) + steep.where(math.pi / 2, turn * (math.pi / 4))).call("copysign", x)
+
+
 def atan2(y: Node, x: Node) -> Node:
     steep = abs(y) > abs(x)
     low, high = steep.where(abs(x), abs(y)), steep.where(abs(y), abs(x))
     both_infinite, huge = low.equals(math.inf), high > 2.0**100
     low, high = (both_infinite.where(1, huge.where(each * 0.25, each)) for each in (low, high))
-    turned = low > high * math.tan(math.pi / 8)  # then by an eighth of a turn
-    ratio = turned.where(low - high, low) / turned.where(low + high, high.equals(0).where(1, high))
-    terms = 9 if x.dtype == FLOAT32 else 21
-    angle = ratio * _polynomial(ratio * ratio, [(-1) ** at / (2 * at + 1) for at in range(terms)])
+    turned = low > high * _TAN_EIGHTH
+    angle = _small_atan(
+        turned.where(low - high, low) / turned.where(low + high, high.equals(0).where(1, high))
+    )
     angle = turned.where(angle + math.pi / 4, angle)
     angle = steep.where(math.pi / 2 - angle, angle)
     return (x.view(signed_bits(x.dtype)) < 0).where(math.pi - angle, angle).call("copysign", y)

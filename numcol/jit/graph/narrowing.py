@@ -73,6 +73,18 @@ class Narrowing(Graph):
                         return made.astype(dtype)
         return super().node(op, dtype, *args, detail=detail)
 
+    def _simplified(self, op: str, dtype: np.dtype, args: tuple[Node, ...]) -> Node | None:
+        """`if condition: total += term` masks the term, which is quicker than choosing between two totals."""
+        if (
+            op == "select"
+            and dtype.kind in "iu"
+            and args[1].op in ("add", "or")
+            and args[1].args[0] is args[2]
+        ):
+            term = Graph.node(self, "select", dtype, args[0], args[1].args[1], args[2].like(0))
+            return Graph.node(self, args[1].op, dtype, args[2], term)
+        return super()._simplified(op, dtype, args)
+
     def _cast(self, node: Node, dtype: np.dtype) -> Node:
         bounds = self._bounds_of(node)
         if _holds(node.dtype, bounds):

@@ -16,7 +16,7 @@ from numcol.jit.graph.functions import float_for
 from numcol.jit.graph.nodes import BOOL, INT32, UINT8, Node
 from numcol.jit.tracing.bounds import Bounds, holds, narrowed
 from numcol.jit.tracing.tensors import Tensors
-from numcol.jit.tracing.values import Scalar, Tensor, plain
+from numcol.jit.tracing.values import Tensor, plain
 
 REDUCTIONS = (
     "sum", "prod", "mean", "var", "std", "any", "all", "min", "max", "argmin", "argmax", "ptp", "median",
@@ -105,17 +105,30 @@ class Reductions(Tensors):
     def _all(self, tensor: Tensor) -> Any:
         return self.scalar(self._combined(tensor, BOOL, operator.and_, True), BOOL)
 
+    def _both_extremes(self, tensor: Tensor, dtype: np.dtype) -> State:
+        """In one loop, of which only what is used remains. A float's minimum drops NaN, so that comes with a
+        sum of squares, which is NaN just where a term is."""
+        ends = (-math.inf, math.inf) if dtype.kind == "f" else dtypes.integer_range(dtype)
+        if tensor not in self._extremes:
+            self._extremes[tensor] = folds.reduced(
+                self.graph,
+                tensor.shape,
+                lambda index: [value := self.node(tensor.at(index), dtype), value, value * value],
+                lambda a, b: [a[0].minimum(b[0]), a[1].maximum(b[1]), a[2] + b[2]],
+                [self.graph.constant(start, dtype) for start in (ends[1], ends[0], 0)],
+            )
+        return self._extremes[tensor]
+
+    @functools.cached_property
+    def _extremes(self) -> dict[Tensor, State]:
+        return {}
+
     def _extreme(self, tensor: Tensor, least: bool) -> Any:
         dtype = self.dtype_of(tensor)
         bounds = self._element_bounds(tensor) if dtype.kind in "iu" else None
         machine = narrowed(dtype, bounds) if bounds else dtype
-        kind = selection.key_dtype(machine)
-        keys = Tensor(
-            tensor.shape,
-            lambda index: Scalar(selection.to_key(self.node(tensor.at(index), machine), least), kind),
-        )
-        combine, identity = Node.minimum if least else Node.maximum, dtypes.integer_range(kind)[least]
-        found = selection.from_key(self._combined(keys, kind, combine, identity), machine, least)
+        *ends, squares = self._both_extremes(tensor, UINT8 if dtype == BOOL else machine)
+        found = squares.is_nan().where(squares, ends[not least])
         return self.scalar(found.astype(machine), dtype, False, bounds)
 
     _min, _max = functools.partialmethod(_extreme, least=True), functools.partialmethod(_extreme, least=False)

@@ -97,7 +97,7 @@ ON_NODES: dict[str, Callable[..., Node]] = {
     "exp": functions.exp,
     "log": functions.log,
     "logaddexp": _log_add_exp,
-    "arctan": lambda a: functions.atan2(a, a.like(1)),
+    "arctan": functions.atan,
     "arctan2": functions.atan2,
     "hypot": functions.hypot,
     **dict.fromkeys(("degrees", "rad2deg"), lambda a: a * (180 / math.pi)),
