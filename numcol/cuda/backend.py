@@ -57,6 +57,9 @@ def _function(variant: Variant, device: int, gpu: driver.Device) -> Any:
         function = check(cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(code)), b"kernel"))
         allowed = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(cuda.cuFuncSetAttribute(function, allowed, gpu.most_shared_bytes))
+        if variant.carveout:
+            preferred = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            check(cuda.cuFuncSetAttribute(function, preferred, variant.carveout))
     return function
 
 

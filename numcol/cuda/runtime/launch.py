@@ -36,6 +36,7 @@ class Variant(NamedTuple):
     constants: tuple[Any, ...]  # the arguments of its `build`
     table_words: int
     cached: bool = True  # on disk, which is sound only if all its code is in this package
+    carveout: int = 0  # the percentage of the most shared memory that its blocks should take; 0 for any
 
     @property
     def name(self) -> str:

@@ -21,6 +21,7 @@ from numcol.ops.windows.plan import Axis, Strided, WindowsPlan
 Place = Sequence[Node]  # an int32 for each axis
 _MULTIPLY_HIGH = Instruction("mul.hi.u32", lambda a, b: int(a) * int(b) >> 32)
 _MOST_PHASES = 6
+_CARVEOUT = 85  # where blocks are many. The rest is cache, which holds the loads that are under way
 _REGISTERS = 1 << 16  # of a multiprocessor
 
 
@@ -137,7 +138,8 @@ class KernelGraph(Graph):
         resident = min(_REGISTERS // (threads * registers), self.limits.most_shared_bytes // max(shared, 1))
         constants = tuple(map(Expression, phases)), threads, max(min(resident, 1024 // threads), 1)
         words = [value for _, value in self._words.values()]
-        variant = Variant(".windows.phases_kernel", constants, self._first_word + len(words))
+        carveout = _CARVEOUT * (0 < 4 * shared <= self.limits.most_shared_bytes * _CARVEOUT / 100)
+        variant = Variant(".windows.phases_kernel", constants, self._first_word + len(words), True, carveout)
         return Schedule([Launch(variant, blocks, threads, shared, words, first_record=self._first_word)])
 
 
