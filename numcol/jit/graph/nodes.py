@@ -15,6 +15,7 @@ from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32, INT64
 
 BOOL, UINT8, INT32, UINT32 = map(np.dtype, (np.bool_, np.uint8, np.int32, np.uint32))
+ANY_FOR_NAN = "any for NaN"
 Operand: TypeAlias = "Node | int | float"  # a number takes the dtype of the node beside it
 
 # What an operation does to NumPy's scalars. `quotient` and `remainder` take no negative numbers.
@@ -111,6 +112,10 @@ class Node:
         """`first` if this is true, else `second`. One of them must be a node."""
         model: Any = first if isinstance(first, Node) else second
         return self.graph.node("select", model.dtype, self, model.like(first), model.like(second))
+
+    def extreme(self, op: str, other: "Node") -> "Node":
+        """Their "min" or "max", where a NaN on either side may give anything. A GPU then is faster."""
+        return self.graph.node(op, self.dtype, self, other, detail=ANY_FOR_NAN if self.is_float else None)
 
     def is_nan(self) -> "Node":
         return self.differs(self) if self.is_float else self.graph.constant(False, BOOL)

@@ -114,7 +114,7 @@ class Reductions(Tensors):
                 self.graph,
                 tensor.shape,
                 lambda index: [value := self.node(tensor.at(index), dtype), value, value * value],
-                lambda a, b: [a[0].minimum(b[0]), a[1].maximum(b[1]), a[2] + b[2]],
+                lambda a, b: [a[0].extreme("min", b[0]), a[1].extreme("max", b[1]), a[2] + b[2]],
                 [self.graph.constant(start, dtype) for start in (ends[1], ends[0], 0)],
             )
         return self._extremes[tensor]
