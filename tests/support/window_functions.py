@@ -339,6 +339,21 @@ def generators(w):
     )
 
 
+def sliding_slices(w):
+    best = w[0, :2].sum()
+    for i in range(len(w)):
+        for j in range(w.shape[1] - 1):
+            best = max(best, w[i, j : j + 2].sum())
+    return best
+
+
+def sum_of_rows(w):
+    total, at = w[0], 1
+    while at < len(w):
+        total, at = total + w[at], at + 1
+    return total.argmax()
+
+
 TABLE = np.arange(40, dtype=np.int16) ** 2
 Limits = collections.namedtuple("Limits", "low high")
 LIMITS = Limits(1, 2.5)
@@ -368,7 +383,7 @@ def python_and_numpy_integers(w):
 LANGUAGE = [
     reductions, moments, along_axes, shapes, first_above, break_and_continue, longest_run, counting_while,
     collatz, climb, varying_range, set_in_the_loop, helpers, comprehensions, generators, lookups,
-    python_and_numpy_integers,
+    python_and_numpy_integers, sliding_slices, sum_of_rows,
 ]  # fmt: skip
 # A variable of theirs may hold numbers of two types, and so has one that holds both.
 WIDENING = {hillshade, sigma_filter, kuwahara, entropy, python_and_numpy_integers}

@@ -54,6 +54,7 @@ class Function(NamedTuple):
     cells: tuple[Any, ...]
     defaults: Named
     by_position: int  # so many parameters come before any that is given by keyword
+    is_jitted: bool = False  # the user has decorated it with Numba's `njit`
 
 
 @dataclass(frozen=True)
@@ -195,9 +196,9 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...],
         keywords = {}
         if isinstance(value, functools.partial) and not value.args:
             value, keywords = value.func, value.keywords
-        value = getattr(value, "py_func", value)
-        if isinstance(value, types.FunctionType):
-            return _function(value, keywords, outer, arrays)
+        if isinstance(inner := getattr(value, "py_func", value), types.FunctionType):
+            taken = _function(inner, keywords, outer, arrays)
+            return taken if inner is value else taken._replace(is_jitted=True)
     more = f", and NumPy arrays of up to {_MOST_ELEMENTS} numbers" * arrays
     raise Uncapturable(
         f"uses {name!r}, of type {type(value).__name__}. It can capture numbers, functions, modules, and "

@@ -9,12 +9,12 @@ import inspect
 import linecache
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from numcol.internals.numba_frontend import Statement
 from numcol.jit.epilogue import snapshot
 from numcol.jit.graph.nodes import BOOL, Graph, Node
-from numcol.jit.tracing import lists
+from numcol.jit.tracing import lists, numba_rules
 from numcol.jit.tracing.flow import FAULT, RETURN, STATE, flow_of, is_generator
 from numcol.jit.tracing.library import Library
 from numcol.jit.tracing.loops import Rolled, Turn
@@ -32,7 +32,15 @@ from numcol.jit.tracing.values import (
 )
 
 _MOST_NODES, _MOST_NESTED_CALLS = 200_000, 30
+_MOST_COPIES = 1024  # of the body of a loop that cannot be rolled
 Lookup = Callable[[str], Any]  # from a name to its value, or `UNSET`
+
+
+class _Definition(NamedTuple):
+    code: types.CodeType
+    scope: Lookup = lambda name: UNSET
+    cells: Lookup = lambda name: UNSET
+    is_jitted: bool = False
 
 
 def _each(items: Iterable[Any]) -> Iterator[Any]:
@@ -41,10 +49,10 @@ def _each(items: Iterable[Any]) -> Iterator[Any]:
 
 
 class Tracer:
-    """`most_unrolled` copies of a loop's body are made at most; `nests`, whether of outer loops too."""
+    """It makes up to `most_unrolled` copies of an innermost loop's body, or with `nests` of any loop's."""
 
     def __init__(self, graph: Graph, single: bool, most_unrolled: int, nests: bool) -> None:
-        each = self.function(_each.__code__, lambda name: UNSET, lambda name: UNSET, {})
+        each = self.function(_Definition(_each.__code__), {})
         self.graph = graph
         self.library = Library(graph, single, self._report, lambda items: each.call([items], {}))
         self.most_unrolled, self.nests, self.copies, self.depth = most_unrolled, nests, 1, 0
@@ -87,23 +95,18 @@ class Tracer:
         code = part.code.value
         cells = zip(code.co_freevars, part.cells, strict=True)
         defaults = {name: self.value_of(entry) for name, entry in part.defaults}
-        return self.function(
-            code, self._lookup(part.globals), self._lookup(cells), defaults, part.by_position
-        )
+        definition = _Definition(code, self._lookup(part.globals), self._lookup(cells), part.is_jitted)
+        return self.function(definition, defaults, part.by_position)
 
     def _lookup(self, parts: Iterable[tuple[str, Any]]) -> Lookup:
         named = dict(parts)
         return functools.cache(lambda name: self.value_of(named[name]) if name in named else UNSET)
 
     def function(
-        self,
-        code: types.CodeType,
-        scope: Lookup,
-        cells: Lookup,
-        defaults: dict[str, Any],
-        most: int | None = None,
+        self, definition: _Definition, defaults: dict[str, Any], most: int | None = None
     ) -> Function:
         """It takes at `most` so many arguments by position."""
+        code = definition.code
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
         def call(values: list[Any], named: dict[str, Any]) -> Any:
@@ -113,7 +116,7 @@ class Tracer:
             if len(values) > (code.co_argcount if most is None else most) or given.keys() != set(names):
                 count = len(values) + len(named)
                 raise TypeError(f"{code.co_name}({', '.join(names)}) is called with {count} arguments")
-            frames = [_Frame(self, code, scope, cells, [given[name] for name in names])]
+            frames = [_Frame(self, definition, [given[name] for name in names])]
 
             def fold(state: Any, step: Callable[[Any, Any], Any]) -> Any:
                 if not frames:
@@ -122,17 +125,15 @@ class Tracer:
 
             return Generator(fold) if is_generator(code) else frames[0].run(UNSET, None)[RETURN]
 
-        return Function(call)
+        return Function(call, definition.is_jitted)
 
 
 class _Frame:
     """One call of one function."""
 
-    def __init__(
-        self, tracer: Tracer, code: types.CodeType, scope: Lookup, cells: Lookup, arguments: list[Any]
-    ) -> None:
-        self.tracer, self.library, self.code = tracer, tracer.library, code
-        self.scope, self.cells, self.arguments = scope, cells, lists.shared(arguments)
+    def __init__(self, tracer: Tracer, definition: _Definition, arguments: list[Any]) -> None:
+        self.tracer, self.library, self.arguments = tracer, tracer.library, lists.shared(arguments)
+        self.code, self.scope, self.cells, self.is_jitted = definition
         self.variables: dict[Any, Any] = {}  # on the path that is being followed
         self.turn: Turn = None, False
 
@@ -214,10 +215,13 @@ class _Frame:
                 function, *values = given
                 starred = library.python_list(values.pop()) if detail[1] else []
                 named = {name: values.pop() for name in reversed(detail[0])}
-                return library.call(function, *values, *starred, **named)
+                found = library.call(function, *values, *starred, **named)
+                leaves_numba = isinstance(function, Function) and function.is_jitted and not self.is_jitted
+                return numba_rules.boxed(library, found) if leaves_numba else found
             case "in place" if is_array(given[0]) and not isinstance(given[0], tuple):
                 raise Untraceable("changes an array or a list in place: write x = x + y, not x += y")
             case "operator" | "in place":
+                given = numba_rules.widened(library, detail, given) if self.is_jitted else given
                 return library.call(detail, *given)
             case "attribute" if detail == "append" and isinstance(given[0], lists.Growing):
                 return Function(lambda values, named: lists.append(self.variables, given[0], *values))
@@ -242,7 +246,9 @@ class _Frame:
             case "function":
                 names = detail.co_varnames[: detail.co_argcount]
                 defaults = dict(zip(reversed(names), reversed(given[0] if given else ()), strict=False))
-                return self.tracer.function(detail, self.scope, self._cell, defaults)
+                return self.tracer.function(
+                    _Definition(detail, self.scope, self._cell, self.is_jitted), defaults
+                )
             case "yield":
                 self.variables[STATE] = self.step(self.variables[STATE], *lists.shared(given))
                 return None
@@ -257,19 +263,33 @@ class _Frame:
     def _loop(self, header: int, path: Path, outer: Node) -> Exits:
         tracer, items = self.tracer, path.variables.get(self.flow.iterators.get(header))
         room = tracer.most_unrolled // tracer.copies * (tracer.nests or self.flow.is_innermost(header))
-        if items is None:  # a `while` that counts may end within the room
-            if (self.code, header) not in tracer.long_loops:
-                with contextlib.suppress(Untraceable):
-                    exits, left = self._unrolled(header, path, outer, [(None, True)] * room)
-                    if left is None:
-                        return exits
-                tracer.long_loops.add((self.code, header))
-        elif not isinstance(items, Items):
-            raise Untraceable("loops over something other than a range, a tuple, a list or an array")
-        elif is_known(items.length) and (items.length <= max(room, 1) or not items.rolled):
-            turns = [(items.at(index), True) for index in range(items.length)]
-            return self._unrolled(header, path, outer, [*turns, (None, False)])[0]
+        if items is None and (self.code, header) not in tracer.long_loops:  # one that counts may end soon
+            with contextlib.suppress(Untraceable):
+                if exits := self._whole(header, path, outer, items, room):
+                    return exits
+            tracer.long_loops.add((self.code, header))
+        elif items is not None:
+            most = max(room, 1) if items.rolled else items.length
+            if exits := self._whole(header, path, outer, items, most):
+                return exits
+        try:
+            return self._rolled(header, path, outer, items)
+        except Untraceable:  # a slice needs constants, and a list a constant length
+            if exits := self._whole(header, path, outer, items, _MOST_COPIES // tracer.copies):
+                return exits
+            raise
 
+    def _whole(self, header: int, path: Path, outer: Node, items: Items | None, most: int) -> Exits | None:
+        """Unrolls the loop, if it is sure to end within so many turns."""
+        turns: list[Turn] = [(None, True)] * most
+        if items is not None:
+            if not is_known(items.length) or items.length > most:
+                return None
+            turns = [*((items.at(index), True) for index in range(items.length)), (None, False)]
+        exits, left = self._unrolled(header, path, outer, turns)
+        return None if left else exits
+
+    def _rolled(self, header: int, path: Path, outer: Node, items: Items | None) -> Exits:
         def body(start: Path, lanes: Node, turns: list[Turn]) -> tuple[dict[int, Path], Path | None]:
             exits, left = self._unrolled(header, start, lanes, turns)
             return {label: self._merged(paths, label) for label, paths in exits.items()}, left

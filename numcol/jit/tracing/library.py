@@ -19,7 +19,7 @@ from numcol.jit.tracing.iterables import BUILTINS, Iterables
 from numcol.jit.tracing.reductions import REDUCTIONS
 from numcol.jit.tracing.values import Function, Tensor, Untraceable, evaluated, is_array, is_known, plain
 
-_OPERATORS: dict[Any, np.ufunc] = {
+OPERATORS: dict[Any, np.ufunc] = {
     operator.add: np.add, operator.sub: np.subtract, operator.mul: np.multiply, operator.truediv: np.divide,
     operator.floordiv: np.floor_divide, operator.mod: np.remainder, operator.pow: np.power, pow: np.power,
     operator.neg: np.negative, operator.pos: np.positive, operator.invert: np.invert, abs: np.absolute,
@@ -49,7 +49,7 @@ class Library(Iterables):
     @functools.cached_property
     def _functions(self) -> dict[Any, Callable[..., Any]]:
         return {
-            **{function: partial(self._operator, function) for function in _OPERATORS},
+            **{function: partial(self._operator, function) for function in OPERATORS},
             **{getattr(np, name): partial(self._ufunc, getattr(np, name)) for name in ufuncs.ON_NODES},
             **{function: partial(self._math, name) for function, name in _MATH.items()},
             **{getattr(np, name): partial(self.reduction, name) for name in REDUCTIONS},
@@ -80,7 +80,7 @@ class Library(Iterables):
             raise Untraceable(f"calls {getattr(function, '__name__', function)}")
         if is_known([*values, *named.values()]) and function not in _MAKE_ITEMS:
             # Where Python raises, a kernel gives infinity or NaN, or reports a fault if a lane gets there.
-            goes_on = function in _OPERATORS or function in _MATH or function is operator.getitem
+            goes_on = function in OPERATORS or function in _MATH or function is operator.getitem
             with contextlib.suppress(*[ArithmeticError, ValueError, IndexError] * goes_on):
                 return evaluated(function, *values, **named)
         return self._functions[function](*values, **named)
@@ -115,7 +115,7 @@ class Library(Iterables):
             return values[0] + values[1]
         if any(is_sequence) and sum(map(is_array, values)) == sum(is_sequence):
             raise Untraceable("does arithmetic on a tuple or a list")
-        return self.elementwise(partial(self.apply, _OPERATORS[function], python=function), *values)
+        return self.elementwise(partial(self.apply, OPERATORS[function], python=function), *values)
 
     def _ufunc(self, ufunc: np.ufunc, *values: Any) -> Any:
         if len(values) != ufunc.nin:

@@ -78,6 +78,7 @@ class Function(Symbolic):
     """One of the user's, or a method with its object. `call` takes a list and a dict of arguments."""
 
     call: Callable[[list[Any], dict[str, Any]], Any]
+    is_jitted: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,5 @@
 """The window function of `map_windows`: a user's function, traced into a graph."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from numcol.jit.tracing.control import Tracer
 from numcol.jit.tracing.values import Scalar, Tensor, Untraceable, is_array, marked
 from numcol.ops.windows.plan import Window
 
-_SMALL_WINDOW, _SHORT_ROW, _MOST_UNROLLED = 32, 16, 1024
+_SMALL_WINDOW, _SHORT_ROW = 32, 16  # the taps of a window, or else of a row, whose loops are unrolled
 _FAILURES = Untraceable, LookupError, TypeError, ValueError, ArithmeticError, NameError, AttributeError
 
 
@@ -82,14 +81,10 @@ def _traced(tracer: Tracer, function: Any, arguments: Arguments) -> Trace:
 
 @recent
 def trace(function: Any, arguments: Arguments) -> Trace | Refusal:
-    """Of a snapshot. What fails with its loops rolled may do with them unrolled: a slice needs constants."""
+    """Of a snapshot."""
     single = number_dtype(arguments.images[0]) == FLOAT32 and FLOAT64 not in arguments.stored
-    small = math.prod(arguments.kernel) <= _SMALL_WINDOW
-    with contextlib.suppress(*_FAILURES):
-        return _traced(
-            Tracer(Graph(), single, _SMALL_WINDOW if small else _SHORT_ROW, small), function, arguments
-        )
-    tracer = Tracer(Graph(), single, _MOST_UNROLLED, True)
+    is_small = math.prod(arguments.kernel) <= _SMALL_WINDOW
+    tracer = Tracer(Graph(), single, _SMALL_WINDOW if is_small else _SHORT_ROW, is_small)
     try:
         return _traced(tracer, function, arguments)
     except Untraceable as error:

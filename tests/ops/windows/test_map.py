@@ -4,6 +4,7 @@ import functools
 import math
 
 import ml_dtypes
+import numba
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -82,6 +83,20 @@ def ufuncs(w):
 )
 def test_numbers_wrap_and_promote_as_numpys_do(rng, func, dtype):
     check(func, draw_image(rng, (24,), dtype, wild=True), (2,), backend="simulator")
+
+
+@numba.njit
+def jitted_sums(w):
+    total = 0
+    for value in w:
+        total += value
+    return total, w[0] + w[1], (w * 300).max(), w.max()
+
+
+def test_in_a_function_that_is_jitted_integers_widen_as_in_numba():
+    image = np.uint8([200, 250, 3, 255])
+    check(lambda w: (*jitted_sums(w), jitted_sums(w)[3] + 200), image, (3,), backend="simulator")
+    assert map_windows(jitted_sums, image, 3, backend="simulator")[0].tolist() == [453, 508]
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint64", "float64"])
