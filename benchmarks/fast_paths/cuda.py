@@ -270,7 +270,8 @@ _CONV = [
 
 
 def _windows(job: Job) -> Case:
-    return Case(job.label, lambda device: job.ours(device, job.image(device)))
+    """On a tensor, since the runner captures PyTorch's stream."""
+    return Case(job.label, lambda device: job.ours(device, torch.from_dlpack(job.image(device))))
 
 
 def _reduction(

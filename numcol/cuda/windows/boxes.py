@@ -22,7 +22,7 @@ from numcol.jit.graph.nodes import Node, bits_dtype
 from numcol.ops.windows.plan import Axis, WindowsPlan
 
 _LEAST_RUNS_IN_CORE = 6  # from which on the runs' totals are worth a phase
-_REGISTERS, _MORE_REGISTERS = 64, 96  # more keep more loads under way, and fewer more threads
+_REGISTERS = 64
 
 
 def _spacing(axis: Axis) -> int:
@@ -222,6 +222,5 @@ def schedule(plan: WindowsPlan, limits: Limits) -> Schedule:
         phases.append(
             tile.copy(layout.extents, lambda at: functools.partial(tile.store, at, results.load(0, at)))
         )
-    waits_for_memory = plan.sources[0].dtype.itemsize >= 4 and tile.threads <= limits.threads // 2
-    registers = max(_MORE_REGISTERS if waits_for_memory else _REGISTERS, 2 * states.words * first.run)
+    registers = max(_REGISTERS, 2 * states.words * first.run)
     return tile.schedule(phases, registers, layout.shared_bytes)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from numcol.core.dtypes import INT64
+from numcol.core.dtypes import FLOAT32, INT64
 from numcol.core.indexmath import CONSTANT
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Schedule, Variant, check_short
 from numcol.jit import tables
 from numcol.jit.graph.expression import Expression
-from numcol.jit.graph.nodes import BOOL, INT32, UINT32, Graph, Instruction, Node
+from numcol.jit.graph.nodes import ANY_FOR_NAN, BOOL, INT32, UINT32, Graph, Instruction, Node
 from numcol.ops.algorithm import address_count
 from numcol.ops.program import FIRST_OPERAND, WEIGHT, WORKSPACE
 from numcol.ops.windows import padding
@@ -20,6 +20,7 @@ from numcol.ops.windows.plan import Axis, Strided, WindowsPlan
 
 Place = Sequence[Node]  # an int32 for each axis
 _MULTIPLY_HIGH = Instruction("mul.hi.u32", lambda a, b: int(a) * int(b) >> 32)
+_EXTREMES = {"min": Instruction("min.f32", np.fmin), "max": Instruction("max.f32", np.fmax)}
 _MOST_PHASES = 6
 _CARVEOUT = 85  # where blocks are many. The rest is cache, which holds the loads that are under way
 _REGISTERS = 1 << 16  # of a multiprocessor
@@ -57,6 +58,8 @@ class KernelGraph(Graph):
         return found
 
     def node(self, op: str, dtype: np.dtype, *args: Node, detail: Any = None) -> Node:
+        if op in _EXTREMES and detail == ANY_FOR_NAN and dtype == FLOAT32:
+            return args[0].ptx(_EXTREMES[op], args[1])
         if op in ("add", "sub", "mul") and dtype == INT32 and any(arg.known is None for arg in args):
             (first, a), (second, b) = map(split, args)
             if op != "mul" and (a or b):

@@ -15,7 +15,6 @@ from numcol.jit.graph.nodes import Node, bits_dtype
 from numcol.ops.windows.plan import WindowsPlan
 
 _MOST_NODES, _MOST_WINDOWS = 8000, 4  # of a thread
-_LONGEST_SHORT_ROW = 5  # taps, which few windows cannot share enough
 _REGISTERS = 128
 
 
@@ -33,8 +32,7 @@ class _Groups:
         columns = [at for at in sharing if at < last and plan.axes[at].dilation == 1]
         self.at = last if self.in_vectors else (columns or sharing or [0])[-1]
         most = max(min(_MOST_NODES // self.function.size, _MOST_WINDOWS), 1)
-        has_short_rows = self.in_vectors and plan.axes[last].kernel <= _LONGEST_SHORT_ROW
-        most *= 1 + (has_short_rows or selecting.takes_pairs(plan, limits))
+        most *= 1 + selecting.takes_pairs(plan, limits)
         self.count = min(1 << most.bit_length() - 1, self.tile.extents[self.at])
 
     def bits(self, source: int, pixel: Place, is_aligned: bool) -> Node:
