@@ -223,6 +223,10 @@ def moments(w):
     return w.mean(), w.var(), np.std(w, ddof=1), np.median(w[1:, 1:])
 
 
+def without_nans(w):
+    return np.nansum(w), np.nanmean(w), np.nanstd(w, ddof=1), np.nanmin(w), np.nanmax(w[0, :1])
+
+
 def along_axes(w):
     return w.max(axis=0).min(), w.sum(-1)[1], (w >= w.min(1, keepdims=True)).all(), w[0] @ w[1]
 
@@ -383,7 +387,7 @@ def python_and_numpy_integers(w):
 LANGUAGE = [
     reductions, moments, along_axes, shapes, first_above, break_and_continue, longest_run, counting_while,
     collatz, climb, varying_range, set_in_the_loop, helpers, comprehensions, generators, lookups,
-    python_and_numpy_integers, sliding_slices, sum_of_rows,
+    python_and_numpy_integers, sliding_slices, sum_of_rows, without_nans,
 ]  # fmt: skip
 # A variable of theirs may hold numbers of two types, and so has one that holds both.
 WIDENING = {hillshade, sigma_filter, kuwahara, entropy, python_and_numpy_integers}

@@ -15,6 +15,8 @@ from numcol.jit.tracing.values import (
     Generator,
     Items,
     Scalar,
+    Symbolic,
+    Tensor,
     Untraceable,
     is_array,
     is_known,
@@ -33,10 +35,20 @@ class Iterables(Reductions):
         """`each` makes a generator of items, so that they get a loop as a `for` statement's would."""
         super().__init__(graph, single, report)
         self._each = each
+        self._is_used: dict[Symbolic, bool] = {}  # of each iterator
+
+    def iterator(self, value: Any) -> Any:
+        """Notes that in Python it gives its items only once."""
+        self._is_used[value] = False
+        return value
 
     def items(self, value: Any) -> Items:
+        if isinstance(value, Symbolic) and value in self._is_used:
+            if self._is_used[value]:
+                raise Untraceable("uses an iterator twice")
+            self._is_used[value] = True
         if isinstance(value, Items):
-            return value
+            return dataclasses.replace(value)
         if isinstance(value, range):
             return self.python_range(value.start, value.stop, value.step)
         if isinstance(value, Generator):
@@ -56,7 +68,7 @@ class Iterables(Reductions):
         return tuple(self.python_list(value))
 
     def python_len(self, value: Any) -> Any:
-        return self.items(value).length
+        return value.shape[0] if isinstance(value, Tensor) else self.items(value).length
 
     def python_range(self, *values: Any) -> Items:
         if any(self.kind(value)[0].kind == "f" for value in values):

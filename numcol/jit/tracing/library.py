@@ -2,9 +2,11 @@
 
 import builtins
 import contextlib
+import copy
 import functools
 import math
 import operator
+import re
 import types
 from collections.abc import Callable
 from functools import partial
@@ -38,11 +40,21 @@ _ONLY_ON_CONSTANTS = (
     operator.is_, operator.is_not, math.comb, math.factorial, math.gcd, math.isqrt, math.prod,
 )  # fmt: skip
 _METHODS = *REDUCTIONS, "clip", "dot", "round"  # which are NumPy's functions too
-_MAKE_ITEMS = range, enumerate, zip, reversed, np.ndindex
+_MAKE_ITERATORS = enumerate, zip, reversed, np.ndindex
+_OTHER_ARGUMENTS = re.compile(r"\(\) (got an unexpected|takes|missing) ")  # in Python's TypeError
 
 
 def _on_constants(*values: Any, **named: Any) -> Any:
     return plain((*values, *named.values()))
+
+
+def _called(name: str, function: Callable[..., Any], values: Any, named: dict[str, Any]) -> Any:
+    try:
+        return function(*values, **named)
+    except TypeError as error:
+        if _OTHER_ARGUMENTS.search(str(error)):
+            raise Untraceable(f"calls {name} with such arguments") from None
+        raise
 
 
 class Library(Iterables):
@@ -60,6 +72,7 @@ class Library(Iterables):
             np.amin: partial(self.reduction, "min"), np.amax: partial(self.reduction, "max"),
             np.where: partial(self.elementwise, self._where), np.clip: self._clip, np.ravel: self._ravel,
             np.round: partial(self.elementwise, self._whole), np.transpose: self._transpose,
+            np.reshape: lambda value, shape: self.reshaped(self.tensor(value), shape),
             np.dot: self._dot, operator.matmul: self._dot, np.ndindex: self._ndindex,
             operator.getitem: self._getitem, operator.contains: self._contains,
             operator.not_: lambda value: self.scalar(~self.truth(value), BOOL, True),
@@ -78,12 +91,13 @@ class Library(Iterables):
             return function(*values)
         if not callable(function) or function not in self._functions:
             raise Untraceable(f"calls {getattr(function, '__name__', function)}")
-        if is_known([*values, *named.values()]) and function not in _MAKE_ITEMS:
+        if is_known([*values, *named.values()]) and function not in (range, *_MAKE_ITERATORS):
             # Where Python raises, a kernel gives infinity or NaN, or reports a fault if a lane gets there.
             goes_on = function in OPERATORS or function in _MATH or function is operator.getitem
             with contextlib.suppress(*[ArithmeticError, ValueError, IndexError] * goes_on):
                 return evaluated(function, *values, **named)
-        return self._functions[function](*values, **named)
+        found = _called(function.__name__, self._functions[function], values, named)
+        return self.iterator(found) if function in _MAKE_ITERATORS else found
 
     def attribute(self, value: Any, name: str) -> Any:
         is_record = name in getattr(value, "_fields", ())
@@ -95,7 +109,7 @@ class Library(Iterables):
         attributes: dict[str, Callable[[], Any]] = {
             "shape": lambda: shape, "size": lambda: math.prod(shape), "ndim": lambda: len(shape),
             "dtype": lambda: self.dtype_of(tensor), "real": lambda: value,
-            "flat": lambda: self._ravel(value), "T": lambda: self._transpose(value),
+            "flat": lambda: self.iterator(copy.copy(self._ravel(value))), "T": lambda: self._transpose(value),
         }  # fmt: skip
         methods: dict[str, Callable[..., Any]] = {
             **{each: partial(self.call, getattr(np, each), value) for each in _METHODS},
@@ -104,7 +118,7 @@ class Library(Iterables):
             "reshape": partial(self.reshaped, tensor), "transpose": partial(self._transpose, value),
         }  # fmt: skip
         if name in methods:
-            return Function(lambda values, named: methods[name](*values, **named))
+            return Function(partial(_called, name, methods[name]))
         if name not in attributes:
             raise Untraceable(f"uses the attribute {name}")
         return attributes[name]()
@@ -155,9 +169,15 @@ class Library(Iterables):
     def _transpose(self, value: Any) -> Tensor:
         return self.transposed(tensor := self.tensor(value), range(len(tensor.shape))[::-1])
 
-    def _clip(self, value: Any, low: Any = None, high: Any = None) -> Any:
+    def _clip(
+        self, value: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+    ) -> Any:
         """As in NumPy, one of Python's integers that lies beyond the dtype's range clips nothing."""
-        value = self._astype(value)
+        value, low, high = (
+            self._astype(value),
+            min if a_min is None else a_min,
+            max if a_max is None else a_max,
+        )
         dtype = self.dtype_of(self.tensor(value))
         for extreme, limit in (np.maximum, low), (np.minimum, high):
             if dtype.kind in "iu" and is_known(limit) and type(number := plain(limit)) is int:

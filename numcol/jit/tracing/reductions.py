@@ -20,7 +20,7 @@ from numcol.jit.tracing.values import Tensor, plain
 
 REDUCTIONS = (
     "sum", "prod", "mean", "var", "std", "any", "all", "min", "max", "argmin", "argmax", "ptp", "median",
-    "count_nonzero",
+    "count_nonzero", "nansum", "nanmean", "nanvar", "nanstd", "nanmin", "nanmax",
 )  # fmt: skip
 
 
@@ -88,12 +88,13 @@ class Reductions(Tensors):
         mean = self.scalar(self.node(total, kind) / math.prod(tensor.shape), kind)
         return mean if dtype is None else self.cast(mean, np.dtype(dtype))
 
-    def _var(self, tensor: Tensor, ddof: Any = 0) -> Any:
-        mean = self._mean(tensor)
-        squares = Tensor(
+    def _squared_gaps(self, tensor: Tensor, mean: Any) -> Tensor:
+        return Tensor(
             tensor.shape, lambda index: self.apply(np.square, self.apply(np.subtract, tensor.at(index), mean))
         )
-        total = self.own_node(self._sum(squares))
+
+    def _var(self, tensor: Tensor, ddof: Any = 0) -> Any:
+        total = self.own_node(self._sum(self._squared_gaps(tensor, self._mean(tensor))))
         return self.scalar(total / max(math.prod(tensor.shape) - plain(ddof), 0), total.dtype)
 
     def _std(self, tensor: Tensor, ddof: Any = 0) -> Any:
@@ -135,6 +136,48 @@ class Reductions(Tensors):
 
     def _ptp(self, tensor: Tensor) -> Any:
         return self.apply(np.subtract, self._max(tensor), self._min(tensor))
+
+    def _without_nans(self, tensor: Tensor, values: Tensor, instead: float) -> Tensor:
+        """The `values`, but `instead` where the tensor has a NaN."""
+
+        def at(index: Index) -> Any:
+            is_nan = self.own_node(tensor.at(index)).is_nan()
+            return self.scalar(is_nan.where(instead, node := self.own_node(values.at(index))), node.dtype)
+
+        return Tensor(tensor.shape, at) if self.dtype_of(tensor).kind == "f" else values
+
+    def _number_count(self, tensor: Tensor) -> Node:
+        count = self._sum(Tensor(tensor.shape, lambda index: self.apply(np.equal, *[tensor.at(index)] * 2)))
+        return self.node(count, float_for(self.dtype_of(tensor)))
+
+    def _nansum(self, tensor: Tensor) -> Any:
+        return self._sum(self._without_nans(tensor, tensor, 0))
+
+    def _nanmean(self, tensor: Tensor) -> Any:
+        count = self._number_count(tensor)
+        total = self.own_node(self._sum(self._without_nans(tensor, tensor, 0), count.dtype))
+        return self.scalar(total / count, count.dtype)
+
+    def _nanvar(self, tensor: Tensor, ddof: Any = 0) -> Any:
+        squares = self._without_nans(tensor, self._squared_gaps(tensor, self._nanmean(tensor)), 0)
+        count = self._number_count(tensor) - plain(ddof)
+        return self.scalar(
+            (count > 0).where(self.own_node(self._sum(squares)) / count, math.nan), count.dtype
+        )
+
+    def _nanstd(self, tensor: Tensor, ddof: Any = 0) -> Any:
+        return self.apply(np.sqrt, self._nanvar(tensor, ddof))
+
+    def _nan_extreme(self, tensor: Tensor, least: bool) -> Any:
+        found = self._extreme(self._without_nans(tensor, tensor, math.inf if least else -math.inf), least)
+        return (
+            self.chosen(self._number_count(tensor) > 0, found, math.nan)
+            if self.kind(found)[0].kind == "f"
+            else found
+        )
+
+    _nanmin = functools.partialmethod(_nan_extreme, least=True)
+    _nanmax = functools.partialmethod(_nan_extreme, least=False)
 
     def _place_of_extreme(self, tensor: Tensor, least: bool) -> Any:
         dtype = self.dtype_of(tensor)

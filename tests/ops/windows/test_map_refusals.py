@@ -93,6 +93,7 @@ REFUSED = {
     "writing": (calls_a_helper, r"writes to an array.*line \d+\s+w\[0, 0\] = 1"),
     "a name": (lambda w: w.sum() + missing, r"'missing' is not defined.*w\.sum\(\) \+ missing"),  # noqa: F821
     "a call": (lambda w: len(ascii(w)), r"calls ascii.*len\(ascii"),
+    "a keyword": (lambda w: w.sum(out=None), r"calls sum with such arguments.*out=None"),
     "a global": (counts_in_a_global, "assigns to TABLE"),
     "an array": (lambda w: w, "must return a number"),
     "nothing": (lambda w: None, "must return a number"),
@@ -136,6 +137,11 @@ def generator_used_twice(w):
     return sum(values) + sum(values)
 
 
+def iterator_used_twice(w):
+    values = w.flat
+    return sum(values) + sum(values)
+
+
 def catches(w):
     try:
         return w[9]
@@ -143,7 +149,9 @@ def catches(w):
         return 0
 
 
-@pytest.mark.parametrize("func", [aliased_list, assigns_from_inside, generator_used_twice, catches])
+@pytest.mark.parametrize(
+    "func", [aliased_list, assigns_from_inside, generator_used_twice, iterator_used_twice, catches]
+)
 def test_side_effects_are_never_traced(func):
     with pytest.raises(TypeError, match=r"func (needs the CPU|cannot be compiled)"):
         map_windows(func, np.ones(2), 2, backend="simulator")
