@@ -73,11 +73,19 @@ class Pooling(Job):
         return self._call(numcol.compat.torch, *image)
 
     def rivals(self, device: Device, image: Any) -> list[Rival]:
-        """A pixel can win all its windows, and PyTorch may round its gradient after each."""
+        """A pixel can win all its windows, and PyTorch may round its gradient after each.
+
+        Its result with the channels first is the judge: on the GPU, PyTorch 2.11 has a wrong gradient for
+        a padded average with the channels last.
+        """
         reduce, _, _, stride, _ = _LAYERS[self.name]
         wins = (self.direction != "forward") * (self.width / stride) ** (len(self.shape) - 2)
         tolerance = _TOLERANCE[self.dtype] * (wins if reduce == "max" else 1)
-        return [Rival(self.peer, self._call(torch.nn.functional, *image), tolerance)]
+        judge = self._call(torch.nn.functional, *(tensor.contiguous() for tensor in image))
+        return [
+            Rival(self.peer, self._call(torch.nn.functional, *image), None),
+            Rival(None, judge, tolerance),
+        ]
 
 
 def jobs(device: str, shrink: int) -> list[Pooling]:
