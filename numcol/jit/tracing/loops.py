@@ -128,6 +128,7 @@ class Rolled:
             both = Scalar(
                 library.own_node(both), dtype, weak, None if dtype.kind == "f" else library.bounds(both)
             )
+        # If each turn adds at most `step`, all turns add at most so many steps. The next pass confirms it.
         step = drift_of(then).get(now.node) if model is not UNSET else None
         if model is not UNSET and _kind(both) == _kind(now):
             is_within_step = step and model.step and hull(step, model.step) == model.step

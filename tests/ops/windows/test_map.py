@@ -138,7 +138,7 @@ def test_a_long_sum_outgrows_32_bits(compiled_backend):
 
 
 def weighted(w):
-    return (w.ravel() * np.arange(w.size)).sum()
+    return (w.ravel() * np.arange(w.size)).sum() + w.flat[w.argmax() - 1]
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3, 4])
@@ -149,7 +149,7 @@ def test_any_geometry(rng, backend, simulated, rank):
     taps = cases.reference.im2col(image, **case.options, pad_value=3)
     taps = taps.reshape(*taps.shape[:-rank], math.prod(case.kernel_size))
     named = "NGC" + "".join(letter for letter in case.layout if letter not in "NGC")
-    expected = np.einsum(f"{named}k,k->{case.layout}", taps, np.arange(taps.shape[-1]))
+    expected = np.einsum(f"{named}->{case.layout}", np.apply_along_axis(weighted, -1, taps))
     cases.assert_same_values(map_windows(weighted, image, pad_value=3, backend=backend, **options), expected)
 
 
