@@ -102,6 +102,7 @@ class Operation:
     shape: Shape  # of the result
     dtype: np.dtype
     accumulates = False  # whether it adds to what `out` holds
+    may_fail = False  # while it runs: `out` is then filled through a copy, so an error leaves it as it was
     results: Sequence[Any] = ()  # if it has several, the spec for each: the call then returns a tuple
     flops = 0  # floating-point operations, as PyTorch counts them
 

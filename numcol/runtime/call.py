@@ -89,7 +89,9 @@ class Call:
         self._exposed = [at for at, array in stored.items() if array.library is not transfer.OWN]
         is_near = backend.on_host == (first.device == HOST)
         self._reaches_inputs = is_near and all(map(self._can_address, stored.values()))
-        self._reaches_out = not target or (target.dtype.isnative and self._can_address(target))
+        self._reaches_out = not target or (
+            target.dtype.isnative and self._can_address(target) and not operation.may_fail
+        )
         others = filter(None, [*list(stored.values())[1:], target])
         alone = not first.library.waits and all(streams.shares_stream(first, other) for other in others)
         self._joins_streams = first.device != HOST and not alone

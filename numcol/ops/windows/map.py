@@ -94,6 +94,7 @@ class MapWindows(OfWindows):
             found = self.untraced.jitted
         else:
             self.untraced, self.numbers = None, found.numbers
+        self.may_fail = bool(self.untraced) or self.trace.fault.known != 0
         count = len(found.dtypes) * found.is_tuple
         if spec.outputs not in (None, count):
             returns = f"a tuple of {count} numbers" if count else "one number"

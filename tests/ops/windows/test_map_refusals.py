@@ -54,8 +54,10 @@ def test_one_in_a_long_loop_and_in_one_window_of_many(compiled_backend):
     image += 1
     assert (map_windows(by_value, image, 3, backend=compiled_backend) == 1).all()
     image[-2, -2] = np.inf
+    out = np.full((58, 298), 7, np.float32)
     with pytest.raises(IndexError):
-        map_windows(by_value, image, 3, backend=compiled_backend)
+        map_windows(by_value, image, 3, out=out, backend=compiled_backend)
+    assert (out == 7).all()
 
 
 def test_an_index_that_no_window_reaches_is_no_error(backend):
