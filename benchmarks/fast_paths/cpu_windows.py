@@ -9,10 +9,12 @@ from unittest import mock
 from benchmarks.fast_paths import Case, FastPath
 from benchmarks.windows.contest import Job
 from benchmarks.windows.mapped import Mapped
+from benchmarks.windows.pooling import Pooling
 from benchmarks.windows.reductions import Reduction
 from numcol.cpu import backend
 from numcol.cpu.windows import boxes, histogram, ranks, rows, runs, stencil
 from numcol.cpu.windows.tile import Tile
+from numcol.ops.windows import gathering
 
 _PHOTO, _SMALL, _SERIES = (2048, 2048), (512, 512), (1 << 22,)
 
@@ -80,5 +82,10 @@ PATHS = [
     ),
     FastPath("runs", _without(runs.runs), _reduction("max", "float32", 31, _SMALL, disk=True)),
     FastPath("histogram", _without(histogram.histogram), _reduction("median", "uint8", 31, _SMALL)),
+    FastPath(
+        "scatter",
+        _off(gathering, "_LEAST_SCATTERED", sys.maxsize),
+        _case(Pooling("yolo", "float32", (16, 256, 20, 20), 5, True, "backward")),
+    ),
     FastPath("ranks", _without(ranks.ranks), _reduction("median", "float32", 15, _SMALL)),
 ]

@@ -17,6 +17,7 @@ from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.windows import boxes, histogram, ranks, runs, stencil
+from numcol.cpu.windows import scatter as scatter_windows
 from numcol.jit import host
 from numcol.ops.algorithm import Algorithm
 from numcol.ops.columns.plan import Col2imPlan, Im2colPlan, Kernel, Plan
@@ -34,7 +35,14 @@ PATHS: dict[str, list[Any]] = {
     ],
     "conv": [winograd.conv, direct.conv],
     "conv_grad_weight": [weight_gradient.weight_gradient],
-    "reduce_windows": [boxes.boxes, runs.runs, histogram.histogram, ranks.ranks, stencil.stencil],
+    "reduce_windows": [
+        scatter_windows.scatter,
+        boxes.boxes,
+        runs.runs,
+        histogram.histogram,
+        ranks.ranks,
+        stencil.stencil,
+    ],
     "map_windows": [stencil.stencil],
 }
 # These are tried even after another path has taken a plan, and take it over if they can beat its cycles.

@@ -22,7 +22,11 @@ def op_info(name):
 
 def compare(name, image, *arguments, backend=None, **options):
     result = getattr(ours, name)(image, *arguments, backend=backend, **options)
-    expected = getattr(F, name)(image, *arguments, **options)
+    # On a GPU, PyTorch 2.11 has a wrong gradient for a padded average with the channels last.
+    theirs = (
+        image.contiguous() if image.is_cuda and name == "avg_pool2d" and options.get("padding") else image
+    )
+    expected = getattr(F, name)(theirs, *arguments, **options)
     if options.get("return_indices"):
         close(result[1], expected[1])
         result, expected = result[0], expected[0]
@@ -75,6 +79,8 @@ def test_pytorchs_own_error_inputs(name):
     [
         ("max_pool2d", (2, 8, 56, 56), False, {"kernel_size": 3, "stride": 2, "padding": 1}),
         ("max_pool2d", (2, 16, 27, 27), True, {"kernel_size": 2, "ceil_mode": True, "return_indices": True}),
+        ("max_pool2d", (2, 20, 11, 13), False, {"kernel_size": 5, "stride": 1, "padding": 2}),
+        ("max_pool2d", (2, 20, 11, 13), True, {"kernel_size": 9, "stride": (1, 2), "padding": 4}),
         ("avg_pool2d", (2, 16, 28, 28), True, {"kernel_size": 3, "padding": 1, "count_include_pad": False}),
         ("avg_pool3d", (2, 8, 4, 7, 7), True, {"kernel_size": (4, 7, 7)}),
     ],

@@ -33,7 +33,8 @@ _DEAREST_CUT, _DEAREST_FOR_THREADS = 1.15, 1.6  # halving a tile may add so much
 _MOST_LINES = 64
 _MOST_SPILLED = 2 << 20  # a tile up to this may stay too large for the cache
 _MOST_PIXELS_PER_TAP = 16  # beyond that, most of a staged tile would be the gaps of strides and dilations
-_CUT_WORDS, _HEADER_WORDS = len(Cut._fields), len(Header._fields)
+_USUAL_THREADS = 16  # for tiles that must not depend on the true number
+_FIRST_EXTENT = len(Header._fields) + Cut._fields.index("extent")  # among the table's words
 
 
 class Method(NamedTuple):
@@ -63,7 +64,7 @@ def _set_windows(scratch: int, at: int, first: int, stop: int) -> None:
     _put(scratch + 8 * (COUNT + 2 * at), stop - first)
 
 
-_read_header, _read_cut = tables.reader(Header), tables.reader(Cut, first=_HEADER_WORDS)
+_read_header, _read_cut = tables.reader(Header), tables.reader(Cut, first=len(Header._fields))
 
 
 @register_jitable
@@ -156,46 +157,47 @@ class _Tiler:
             self.pixels(extents) / math.prod(extents) * (1 + sum(_ROW_BYTES / each for each in (row, *runs)))
         )
 
-    def extents(self) -> list[int]:
-        """Halves whichever costs least to halve, until tiles fit the cache and are enough to share."""
-        plan, method = self.plan, self.method
-        if (
-            self.pixels(method.block) > _MOST_SCRATCH
-            or (least := self.sizes(method.block)[0]) > _MOST_SCRATCH
-        ):
-            raise Unsuitable
-        room, count = (
-            max(method.scratch_bytes, method.growth * least),
-            threads.available() if method.repeatable else 16,
-        )
-        wanted = max(min(self.work // _LEAST_TILE_WORK, 4 * count), self.work // _MOST_TILE_WORK)
-        words = {node.detail[1] for node in method.sizes.nodes if node.op == "word"}
-        held = [
-            _HEADER_WORDS + at * _CUT_WORDS + Cut._fields.index("extent") in words
-            for at in range(len(plan.axes))
+    def _halved(self, extents: list[int], only_held: bool) -> list[int] | None:
+        """Along the axis where that costs least. `only_held`, among those that the scratch grows with."""
+        read = {node.detail[1] for node in self.method.sizes.nodes if node.op == "word"}
+        ways = [
+            [*extents[:at], round_up(ceil_div(extent, 2), block), *extents[at + 1 :]]
+            for at, (extent, block) in enumerate(zip(extents, self.method.block, strict=True))
+            if extent > block and (not only_held or _FIRST_EXTENT + at * len(Cut._fields) in read)
         ]
-        extents = [round_up(axis.windows, block) for axis, block in zip(plan.axes, method.block, strict=True)]
-        if (
-            abs(plan.sources[0].steps[-1]) >= host.LINE
-        ):  # a line for each pixel of a row, which the next rows need
-            extents[-1] = min(extents[-1], round_up(_MOST_LINES, method.block[-1]))
-        size = self.sizes(extents)[0]
-        while size > room or self.tiles(extents) < wanted:
-            halved = [
-                [*extents[:at], round_up(ceil_div(extent, 2), block), *extents[at + 1 :]]
-                for at, (extent, block) in enumerate(zip(extents, method.block, strict=True))
-                if extent > block and (held[at] or size <= room)
-            ]
-            best = min(halved, key=self.cost, default=None)
-            dearest = _DEAREST_FOR_THREADS if self.tiles(extents) < min(count, wanted) else _DEAREST_CUT
-            if best is None or (
-                size <= max(room, _MOST_SPILLED) and self.cost(best) > dearest * self.cost(extents)
+        return min(ways, key=self.cost, default=None)
+
+    def _for_cache(self, extents: list[int]) -> list[int]:
+        method = self.method
+        least = math.inf if self.pixels(method.block) > _MOST_SCRATCH else self.sizes(method.block)[0]
+        if least > _MOST_SCRATCH:
+            raise Unsuitable
+        while (size := self.sizes(extents)[0]) > max(method.scratch_bytes, method.growth * least):
+            halved = self._halved(extents, only_held=True)
+            if not halved or (
+                size <= _MOST_SPILLED and self.cost(halved) > _DEAREST_CUT * self.cost(extents)
             ):
-                if size <= room or self.tiles(extents) >= wanted:
-                    break
-                room = size  # it stays as large, but may still be cut along other axes
-                continue
-            extents, size = best, size if size <= room else self.sizes(best)[0]
+                break
+            extents = halved
+        return extents
+
+    def _for_threads(self, extents: list[int]) -> list[int]:
+        count = threads.available() if self.method.repeatable else _USUAL_THREADS
+        wanted = max(min(self.work // _LEAST_TILE_WORK, 4 * count), self.work // _MOST_TILE_WORK)
+        while (tiles := self.tiles(extents)) < wanted and (halved := self._halved(extents, only_held=False)):
+            if self.cost(halved) > (_DEAREST_FOR_THREADS if tiles < count else _DEAREST_CUT) * self.cost(
+                extents
+            ):
+                break
+            extents = halved
+        return extents
+
+    def extents(self) -> list[int]:
+        plan, blocks = self.plan, self.method.block
+        extents = [round_up(axis.windows, block) for axis, block in zip(plan.axes, blocks, strict=True)]
+        if abs(plan.sources[0].steps[-1]) >= host.LINE:  # each pixel of a row has a line that later rows need
+            extents[-1] = min(extents[-1], round_up(_MOST_LINES, blocks[-1]))
+        extents = self._for_threads(self._for_cache(extents))
         if self.pixels(extents) > _MOST_PIXELS_PER_TAP * plan.taps * math.prod(extents):
             raise Unsuitable
         return extents

@@ -1,6 +1,7 @@
 """Which taps of a window count. A footprint is cut into *runs* of neighbouring taps along the last axis."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -85,7 +86,15 @@ class Footprint:
         if self.packed is None:
             return folds.reduced(window.graph, self.shape, element, combine, identity)
         if self.table is None:
-            return functools.reduce(combine, [element(index) for index in self.indices(window)] or [identity])
+            # From the middle outwards, so that a disk's short rows are parts of its neighbours' long ones.
+            rows = [
+                functools.reduce(
+                    combine,
+                    map(element, sorted(row, key=lambda index: abs(2 * index[-1].known - self.shape[-1]))),
+                )
+                for _, row in itertools.groupby(self.indices(window), lambda index: index[:-1])
+            ]
+            return functools.reduce(combine, rows or [identity])
 
         def add_run(length: Node, index: Callable[[Node], Index], total: State) -> State:
             return combine(

@@ -1,7 +1,7 @@
 """The program of `reduce_windows_grad`: a chain of plans of windows, so that all their fast paths serve it.
 
 1. For a minimum or maximum, find each window's winning tap. Where windows differ in their counts, find those.
-2. Gather: each pixel sums its shares in the windows that reach it.
+2. Gather: each pixel sums its shares in the windows that reach it. The CPU may scatter winners instead.
 3. Fold what was gathered for the padding back onto the pixels that it shows, with col2im.
 """
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.core import dtypes
+from numcol.core import dtypes, indexmath
 from numcol.core.axes import LoopDim, coalesce, contiguous_strides
 from numcol.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64
 from numcol.core.indexmath import BORDERS, CONSTANT
@@ -27,11 +27,13 @@ from numcol.ops.windows.cells import Strip
 from numcol.ops.windows.footprint import Footprint
 from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan, plain_axis
 from numcol.ops.windows.reduce import ReduceWindows
-from numcol.ops.windows.spread import COUNTS, WINNERS, Clipping, Presence, Reach, Sharing, Spread
+from numcol.ops.windows.spread import COUNTS, WINNERS, Clipping, Presence, Reach, Scatter, Sharing, Spread
 from numcol.ops.windows.statistic import TAP, VALUE, Slide, Statistic
 
 _MOST_PIECES = 8  # each is a kernel to compile. Beyond, whole cells go to the workspace and are cropped
 _LEAST_PIECED = 1 << 14  # pixels, under which that is done in any case
+_LEAST_SCATTERED, _ENOUGH_CHANNELS = 16, 16  # windows over a pixel, where that many threads have work
+_MOST_SCATTERED = 1 << 24  # pixels of a channel, which are a thread's least task
 _MOST_DIVISIONS = 4  # for a pixel. Beyond, a pass of its own divides each window's gradient once
 
 
@@ -121,6 +123,9 @@ class Gathering:
             if is_irregular and (sharing.mean or sharing.least > 1):  # positions do not tell the counts
                 second = COUNTS, self._counts(present or self._present())
                 sharing = sharing._replace(clipped=())
+        if second and self._scatters():
+            self._scatter(second[1])
+            return self.chain.program()
         for grad, result in itertools.zip_longest(self.grad.parts(), self.result.parts()):
             if grad is None:  # the imaginary part of a real gradient
                 self._pointwise(result, result, Sharing(taps=0))
@@ -129,6 +134,37 @@ class Gathering:
             if present:
                 self._pointwise(result, result, Sharing(), (COUNTS, present))
         return self.chain.program()
+
+    def _scatters(self) -> bool:
+        """Whether a thread for each channel, which adds in the result itself, beats a gather."""
+        forward, dtype, terms = self.forward, self.result.dtype, math.prod(self.terms)
+        pixels = math.prod(indexmath.reach(dim.windows, *dim[1:4]) for dim in forward.dims)
+        channels = math.prod(size for at, size in enumerate(self.result.shape) if at not in self.spatial)
+        exact = dtype == self.grad.dtype and (
+            dtype == FLOAT64 or (dtype == FLOAT32 and terms <= dtypes.LONGEST_FLOAT32_SUM)
+        )
+        return (
+            self.selects and not self.compile.is_gpu and exact and set(forward.borders) == {CONSTANT}
+            and self.result.strides[self.order[0]] == dtype.itemsize
+            and terms >= _LEAST_SCATTERED * max(_ENOUGH_CHANNELS // channels, 1)
+            and pixels <= min(_MOST_SCATTERED, math.prod(dim.windows * dim.kernel for dim in forward.dims))
+        )  # fmt: skip
+
+    def _scatter(self, taps: _Array) -> None:
+        axes, outward = [], self.order[::-1]
+        for at in outward:
+            dim = self.forward.dims[spatial := self.spatial.index(at)] if at in self.spatial else None
+            axes.append(
+                Axis(*dim[:5], dim.windows, CONSTANT, spatial) if dim else plain_axis(self.result.shape[at])
+            )
+        grad, winners, result = (
+            Strided(slot, tuple(each.strides[at] for at in outward), each.dtype)
+            for slot, each in ((IMAGE, self.grad), (FIRST_OPERAND, taps), (RESULT, self.result))
+        )
+        plan = WindowsPlan(tuple(axes), (grad, winners), result, Scatter(self.forward.kernel), (), 1)
+        self.chain.add(
+            self.compile(ReduceWindows, plan), self.grad.place, (IMAGE, 0), self.result.place, taps.place
+        )
 
     def _sharing(self) -> Sharing:
         forward, spec = self.forward, self.forward.spec

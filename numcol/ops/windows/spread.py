@@ -139,6 +139,13 @@ class Spread(NamedTuple):
         return count
 
 
+class Scatter(NamedTuple):
+    """Stands in for a window function, on the CPU alone. Its plan has the reduction's own axes: the gradient
+    and the winning taps have an element for each window, and the result one for each pixel."""
+
+    kernel: tuple[int, ...]
+
+
 class Presence(NamedTuple):
     """1 for a pixel that counts, and 0 for one that is skipped."""
 

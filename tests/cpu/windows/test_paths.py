@@ -156,3 +156,22 @@ def test_bits_do_not_depend_on_the_threads(monkeypatch, reduce):
         found.add(numcol.reduce_windows(image, 13, reduce, backend="cpu").tobytes())
     dispatch.forget_plans()
     assert len(found) == 1
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC", "WCNH"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"padding": 3, "pad_value": 1.5, "dilation": (1, 2)},
+        {"padding": ((9, 0), (0, 9)), "stride": (1, 2), "skipna": True, "min_count": 4},
+    ],
+)
+def test_scattered_gradients(taken, layout, options):
+    rng, options = np.random.default_rng(0), {"layout": layout, **options}
+    for sizes in {"N": 2, "C": 19, "H": 13, "W": 21}, {"N": 17, "C": 1, "H": 12, "W": 14}:
+        image = reference.draw_image(rng, tuple(map(sizes.get, layout)), "float64", "non-finite")
+        grad = rng.random(numcol.reduce_windows(image, (6, 7), "min", **options).shape)
+        out = fenced(np.full_like(image, np.nan), True)
+        numcol.reduce_windows_grad(grad, image, (6, 7), "min", out=out, backend="cpu", **options)
+        np.testing.assert_allclose(out, reference.reduce_windows_grad(grad, image, (6, 7), "min", **options))
+    assert "scatter" in taken
