@@ -95,7 +95,10 @@ def test_the_public_names():
         "euclid_gcd",
         "im2col",
         "map_patches",
+        "map_windows",
         "output_size",
+        "reduce_windows",
+        "reduce_windows_grad",
         "use_backend",
     ]
     assert all(getattr(numcol, name).__doc__ for name in numcol.__all__)
