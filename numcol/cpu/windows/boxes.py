@@ -1,18 +1,21 @@
 """Sums, variances and extremes over a box, one axis after the other, at much the same cost for any size.
 
-Along an outer axis, *slabs* of the axes inside it stream past, and are combined in one of three ways:
+Along an outer axis, *slabs* of the axes inside it stream past, and are combined in one of four ways:
 
 * A few are combined anew for each window.
 * Integers are exact, so their running sum takes the newest slab in and the oldest out.
 * Anything else goes by the method of van Herk, Gil and Werman, which never subtracts. Slabs come in blocks as
   long as the window, so a window is a suffix of one block and a prefix of the next.
+* A block of a huge window would not fit in memory. A tile is then shorter than the window, so all its windows
+  have a *core* in common, and only the slabs before that are kept.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.windows import rows, stencil, tiling
 from numcol.cpu.windows.outline import MOST_INTERLEAVED, along_lanes, outline_of, shared_axis, statistic_of
@@ -34,7 +37,8 @@ from numcol.ops.windows.monoids import Monoid
 from numcol.ops.windows.plan import Axis, WindowsPlan
 from numcol.ops.windows.statistic import VALUE
 
-_ANEW, _RUNNING, _SWEPT = "anew", "running", "swept"
+_ANEW, _RUNNING, _SWEPT, _CORE = "anew", "running", "swept", "core"
+_MOST_RING_BYTES = 4 << 20
 _COSTS, _STAGING_COST, _MOST_ANEW = {_RUNNING: 4, _SWEPT: 7}, 2, 5  # in loads, and in slabs
 _BYTES_AT_ONCE = 128  # of states in a turn of a loop, so that its own work does not show
 
@@ -42,7 +46,7 @@ _BYTES_AT_ONCE = 128  # of states in a turn of a loop, so that its own work does
 class _Slab(NamedTuple):
     states: Readable
     start: Node
-    taps: int  # in each state
+    taps: Any  # in each state
 
     def load(self, offset: Node) -> State:
         return self.states.load(self.start + offset, self.taps)
@@ -54,13 +58,22 @@ def _way(axis: Axis, monoid: Monoid) -> str:
     return _RUNNING if monoid.is_exact_sum else _SWEPT
 
 
+def _needs_core(outline: WindowsPlan, axis: Axis, monoid: Monoid) -> bool:
+    ring_bytes = outline.taps * sum(dtype.itemsize for dtype in monoid.fields)
+    return ring_bytes > _MOST_RING_BYTES and axis.dilation == 1 and _way(axis, monoid) != _ANEW
+
+
 class _Boxes:
     def __init__(self, tile: Tile, monoid: Monoid) -> None:
         self.tile, self.monoid = tile, monoid
         # Slabs are staged one by one along the first axis that has a window, into a ring of slots.
         self.streamed = next((at for at, axis in enumerate(tile.axes[:-1]) if axis.kernel > 1), tile.last - 1)
         axis = tile.axes[self.streamed]
-        self.slots = 1 if axis.kernel == 1 or _way(axis, monoid) == _SWEPT else axis.reach(1) + axis.dilation
+        self.ways = [_way(axis, monoid) for axis in tile.axes]
+        if _needs_core(tile.outline, axis, monoid):
+            self.ways[self.streamed] = _CORE
+        looks_back = axis.kernel > 1 and self.ways[self.streamed] in (_ANEW, _RUNNING)
+        self.slots = axis.reach(1) + axis.dilation if looks_back else 1
         self.pixels = Pixels(tile, monoid, self.streamed + 1, slots=self.slots)
 
     def along(self, index: list[Node], places: list[Node], outer: _Slab | None) -> None:
@@ -77,8 +90,12 @@ class _Boxes:
             return _Slab(self.pixels, place % self.slots * self.pixels.slot_pitch, 1)
 
         length = self.pixels.pitches[at] if outer else self.pixels.length
-        way = _way(axis, self.monoid)
-        sweep = self._sweep(at, length) if way == _SWEPT else None
+        way = self.ways[at]
+        sweep = (
+            (self._sweep if way == _SWEPT else self._round_core)(at, length)
+            if way in (_SWEPT, _CORE)
+            else None
+        )
         with tile.loop(
             tile.reach(0, at, tile.count[at]), step=axis.stride if axis.kernel == 1 else 1
         ) as place:
@@ -161,6 +178,52 @@ class _Boxes:
 
         return take_in
 
+    def _round_core(self, at: int, length: Node) -> Callable[[Node, _Slab], _Slab]:
+        """The last of the slots gathers the core, and the two after it hold the prefix and nothing."""
+        tile, monoid, kernel, stride = (
+            self.tile,
+            self.monoid,
+            self.tile.axes[at].kernel,
+            self.tile.axes[at].stride,
+        )
+        core, prefix = (tile.count[at] - 1) * stride, (tile.cuts[at].extent - 1) * stride + 1
+        slots, windows = States(tile, monoid, length * (prefix + 2)), States(tile, monoid, length)
+
+        def held(slot: Node, slabs: Node, taps: int) -> _Slab:
+            return _Slab(slots, (slabs > 0).where(slot, prefix + 1) * length, slabs * taps)
+
+        def join(target: States, start: Node, first: _Slab, second: _Slab) -> None:
+            with tile.loop(length, step=tile.lanes) as offset:
+                target.store(start + offset, monoid.combine(first.load(offset), second.load(offset)))
+
+        def take_in(place: Node, new: _Slab) -> _Slab:
+            slot, first = (place < kernel).where(place.minimum(core), prefix), place - (kernel - 1)
+            join(
+                slots,
+                slot * length,
+                held(slot, (place < kernel).where(place - slot, place - kernel), new.taps),
+                new,
+            )
+            with tile.when(first.equals(0)), tile.loop(-1, core - 1, -1) as earlier:
+                join(
+                    slots,
+                    earlier * length,
+                    _Slab(slots, earlier * length, new.taps),
+                    held(earlier + 1, kernel - 1 - earlier, new.taps),
+                )
+            with tile.when(first >= 0):
+                join(
+                    windows,
+                    tile.integer(0),
+                    held(first, kernel - first, new.taps),
+                    held(prefix, first, new.taps),
+                )
+            return _Slab(windows, tile.integer(0), new.taps * kernel)
+
+        with tile.loop(length, step=tile.lanes) as offset:
+            slots.store((prefix + 1) * length + offset, monoid.identity(tile))
+        return take_in
+
 
 def _monoid(plan: WindowsPlan) -> tuple[Monoid, int]:
     """And its lanes."""
@@ -182,12 +245,16 @@ def _cost(plan: WindowsPlan) -> int:
 @functools.lru_cache(maxsize=256)
 def _method(outline: WindowsPlan) -> tiling.Method:
     monoid, lanes = _monoid(outline)
-    _Boxes(tile := Tile(outline, lanes), monoid).along([], [], None)
-    ops = _cost(outline) * ops_of(monoid) * math.prod(axis.stride for axis in outline.axes)
-    return tiling.Method(
-        [tile.compile()], [1] * tile.last + [lanes], tiling.sizes_of(tile), ops,
+    (builder := _Boxes(tile := Tile(outline, lanes), monoid)).along([], [], None)
+    method = tiling.Method(
+        [tile.compile()], [1] * tile.last + [lanes], tiling.sizes_of(tile), ops_of(monoid) * _cost(outline),
         256 << 10, repeatable=not rows.is_swept(outline.axes[-1].kernel, lanes, monoid),
     )  # fmt: skip
+    if _CORE not in builder.ways:
+        return method
+    axis = outline.axes[builder.streamed]
+    longest = {builder.streamed: ceil_div(axis.kernel, axis.stride)}
+    return method._replace(scratch_bytes=2 * _MOST_RING_BYTES, growth=16, repeatable=False, longest=longest)
 
 
 def boxes(plan: WindowsPlan) -> Program:
@@ -201,6 +268,8 @@ def boxes(plan: WindowsPlan) -> Program:
         loads = plan.taps / height * (height + stencil.ROWS - 1) / stencil.ROWS + height
     if (stride := plan.axes[-1].stride) > 1:  # its loads are shuffled, or gathered
         loads *= 2 if stride <= MOST_INTERLEAVED else 4
-    if _cost(plan) * math.prod(axis.reach(axis.windows) for axis in plan.axes) >= loads * plan.windows:
+    pixels = math.prod(axis.reach(axis.windows) for axis in plan.axes) / plan.windows
+    if _cost(plan) * pixels >= loads:
         raise Unsuitable
-    return tiling.program(plan, _method(outline_of(plan)))
+    method = _method(outline_of(plan))
+    return tiling.program(plan, method._replace(ops=method.ops * pixels))

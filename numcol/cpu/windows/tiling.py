@@ -3,7 +3,7 @@
 import array
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from numcol.ops.program import Addresses, Program
 from numcol.ops.windows.plan import WindowsPlan
 
 _MOST_SCRATCH = 256 << 20  # for the smallest tile
+_MOST_PIXELS = 2**48  # of that tile, so that its sizes cannot overflow
 _OP_BYTES = 4  # a vector instruction takes as long as moving so many bytes
 _ROW_BYTES = 256  # starting a row takes as long as moving so many
 _LEAST_TILE_WORK, _MOST_TILE_WORK = 192 << 10, 64 << 20  # in bytes moved
@@ -49,6 +50,7 @@ class Method(NamedTuple):
     in_place: bool = False  # whether its passes can do without staging where there is no padding
     extra: Callable[..., Sequence[int] | np.ndarray] = lambda: ()
     repeatable: bool = True  # whether the bits are the same however it is tiled
+    longest: Mapping[int, int] = {}  # the most windows of a tile, along some axes
 
 
 def sizes_of(tile: Tile, *more: Node) -> Expression:
@@ -169,7 +171,7 @@ class _Tiler:
 
     def _for_cache(self, extents: list[int]) -> list[int]:
         method = self.method
-        least = math.inf if self.pixels(method.block) > _MOST_SCRATCH else self.sizes(method.block)[0]
+        least = math.inf if self.pixels(method.block) > _MOST_PIXELS else self.sizes(method.block)[0]
         if least > _MOST_SCRATCH:
             raise Unsuitable
         while (size := self.sizes(extents)[0]) > max(method.scratch_bytes, method.growth * least):
@@ -197,6 +199,7 @@ class _Tiler:
         extents = [round_up(axis.windows, block) for axis, block in zip(plan.axes, blocks, strict=True)]
         if abs(plan.sources[0].steps[-1]) >= host.LINE:  # each pixel of a row has a line that later rows need
             extents[-1] = min(extents[-1], round_up(_MOST_LINES, blocks[-1]))
+        extents = [min(extent, self.method.longest.get(at, extent)) for at, extent in enumerate(extents)]
         extents = self._for_threads(self._for_cache(extents))
         if self.pixels(extents) > _MOST_PIXELS_PER_TAP * plan.taps * math.prod(extents):
             raise Unsuitable

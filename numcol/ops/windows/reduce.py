@@ -11,7 +11,7 @@ from numcol.core.arguments import Number
 from numcol.core.dtypes import FLOAT64, INT64, UINT64
 from numcol.core.errors import check_choice
 from numcol.core.indexmath import CONSTANT
-from numcol.core.window import Shape, Steps
+from numcol.core.window import Shape, Steps, explicit_window
 from numcol.ops.halo import Halo, Region
 from numcol.ops.operation import Compiler, Placed
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Chain, Program
@@ -19,11 +19,12 @@ from numcol.ops.windows.base import PackedFootprint, Sliding, pad_bytes
 from numcol.ops.windows.derivatives import Differentiated
 from numcol.ops.windows.footprint import Footprint
 from numcol.ops.windows.plan import PLAIN, WindowsPlan
-from numcol.ops.windows.statistic import VALUE, Frame, Slide, Statistic
+from numcol.ops.windows.statistic import TAP, VALUE, Frame, Slide, Statistic
 
 REDUCTIONS = "sum", "mean", "var", "std", "min", "max", "median", "quantile"
 _GPU_VECTOR = 16  # windows, at most
 _LEAST_SPLIT_ROW = 24  # windows: the pieces of a shorter row would leave most lanes idle
+_LEAST_TRIMMED = 1 << 12  # taps. A trimmed window is compiled for each size of image
 _LEAST_INTERIOR = 1 << 15  # windows, for which a kernel of their own pays
 
 
@@ -161,7 +162,24 @@ class ReduceWindows(Differentiated):
             box[at] = interior[at]
         return [_part(plan._replace(function=unmasked), box), *pieces]
 
+    def _trimmed(self) -> ReduceSpec | None:
+        """Without the taps that never reach the image, if they do not count and are most of the window."""
+        spec, dims = self.spec, []
+        if spec.pad_value is not None or spec.footprint or spec.margins or spec.frames or spec.output == TAP:
+            return None
+        for dim, border in zip(self.dims, self.borders, strict=True):
+            low, high = dim.before - (dim.windows - 1) * dim.stride, dim.before + dim.size
+            first, stop = indexmath.steps_within(0, dim.dilation, low, high, dim.kernel)
+            before, after = dim.before - first * dim.dilation, dim.after - (dim.kernel - stop) * dim.dilation
+            can_trim = border == CONSTANT and first < stop and min(before, after) >= 0
+            dims.append(dim._replace(kernel=stop - first, before=before, after=after) if can_trim else dim)
+        if self.footprint.taps < max(2 * math.prod(dim.kernel for dim in dims), _LEAST_TRIMMED):
+            return None
+        return spec._replace(sliding=Sliding(*explicit_window(dims), self.layout, spec.sliding.pad_mode))
+
     def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
+        if trimmed := self._trimmed():
+            return ReduceWindows(trimmed, self.inputs, self.dtype).program(compile, placed)
         plans = [self.plan(placed, part) for part in range(1 + dtypes.is_complex(self.dtype))]
         programs, chain = (
             [compile(ReduceWindows, piece) for plan in plans for piece in self._pieces(plan, compile.is_gpu)],

@@ -7,7 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import numcol
-from numcol.cpu.windows import tile
+from numcol.cpu.windows import boxes, tile
 from numcol.runtime import dispatch
 from tests.support import windows_reference as reference
 from tests.support.cases import Guarded, fenced, pick
@@ -175,3 +175,22 @@ def test_scattered_gradients(taken, layout, options):
         numcol.reduce_windows_grad(grad, image, (6, 7), "min", out=out, backend="cpu", **options)
         np.testing.assert_allclose(out, reference.reduce_windows_grad(grad, image, (6, 7), "min", **options))
     assert "scatter" in taken
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kernel", "reduce", "options"),
+    [
+        ("float32", (9, 15), "var", same("reflect")),
+        ("uint8", (12, 3, 7), "sum", same("wrap", stride=(5, 1, 1))),
+        ("float64", (8, 21), "max", same("constant", skipna=True, return_indices=True)),
+    ],
+)
+def test_tiles_that_are_shorter_than_the_window(taken, monkeypatch, dtype, kernel, reduce, options):
+    monkeypatch.setattr(boxes, "_MOST_RING_BYTES", 0)
+    monkeypatch.setattr(boxes, "_method", boxes._method.__wrapped__)
+    rng = np.random.default_rng(0)
+    for rows in 2, 9, 40:
+        image = reference.draw_image(rng, (rows, *[5] * (len(kernel) - 2), 70), dtype, "spikes")
+        found = numcol.reduce_windows(image, kernel, reduce, backend="cpu", **options)
+        reference.check(found, image, kernel, reduce, **options)
+    assert "boxes" in taken

@@ -88,3 +88,11 @@ def test_long_sums_keep_their_digits(compiled_backend):
     assert ones.tolist() == [4096]
     mean = reduce_windows(np.full((1023, 1023), 0.3, np.float32), 1023, "mean", backend=compiled_backend)
     np.testing.assert_allclose(mean, 0.3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "median"])
+def test_a_window_far_wider_than_the_image(compiled_backend, reduce):
+    """Its 2e9 taps must not be visited."""
+    image = np.random.default_rng(0).random((9, 11))
+    found = reduce_windows(image, (45001, 45000), reduce, padding="same", backend=compiled_backend)
+    np.testing.assert_allclose(found, np.full(image.shape, getattr(np, reduce)(image)))
