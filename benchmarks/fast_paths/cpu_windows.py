@@ -14,6 +14,7 @@ from benchmarks.windows.reductions import Reduction
 from numcol.cpu import backend
 from numcol.cpu.windows import boxes, histogram, ranks, rows, runs, stencil
 from numcol.cpu.windows.tile import Tile
+from numcol.jit import host
 from numcol.ops.windows import gathering
 
 _PHOTO, _SMALL, _SERIES = (2048, 2048), (512, 512), (1 << 22,)
@@ -58,13 +59,16 @@ def _always_swept(axis: object, monoid: object, way: Callable[..., str] = boxes.
 PATHS = [
     FastPath("stencil", _without(stencil.stencil), _case(Mapped("sigma", "float32", _SMALL, 5))),
     FastPath(
-        "stencil in place", _off(stencil, "_reads_in_place", lambda *_: False), _reduction("max", "uint16", 3)
+        "stencil in place",
+        _off(stencil, "_reads_in_place", lambda *_: False),
+        _reduction("mean", "float32", 3)
+        + _case(Pooling("vgg", "float32", (16, 256, 56, 56), 2, False, "forward")),
     ),
     FastPath("stencil's shared rows", _off(stencil, "ROWS", 1), _reduction("median", "float32", 5)),
     FastPath(
         "stencil's wide rows",
-        _off(stencil, "_LEAST_CHAIN", sys.maxsize),
-        _case(Mapped("sigma", "float32", _PHOTO, 5)),
+        _off(stencil, "_ROW_BYTES", host.VECTOR_BYTES),
+        _case(Mapped("sigma", "float32", _SMALL, 15)) + _case(Mapped("bilateral", "float32", _SMALL, 5)),
     ),
     FastPath(
         "narrow integers",
