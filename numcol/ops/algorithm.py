@@ -120,7 +120,7 @@ def encode(value: Any, words: list[int]) -> Any:
         return int if isinstance(value, int) else Index
     if isinstance(value, Array):
         conversion = value.conversion or Conversion(value.dtype, working(value.dtype))
-        words.append(value.slot + max(value.slot - FIRST_OPERAND, 0))  # its place in `address_words`
+        words.append(address_place(value.slot))
         words += () if value.scalar else (value.start, *value.strides)
         return Stored(conversion, None if value.scalar else len(value.strides))
     if isinstance(value, tuple):
@@ -137,6 +137,11 @@ def in_threes(axes: Sequence[Axis], unit: Axis) -> tuple[Axis, ...]:
 
 def address_count(operands: int) -> int:
     return FIRST_OPERAND + 2 * operands
+
+
+def address_place(slot: int) -> int:
+    """Of a slot's address, in `address_words`."""
+    return slot + max(slot - FIRST_OPERAND, 0)
 
 
 def address_words(operands: Sequence[Any], addresses: Addresses) -> list[int]:

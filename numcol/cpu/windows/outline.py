@@ -18,11 +18,8 @@ _FEW_WINDOWS = 3
 _FAR = 2**40
 
 
-def is_phase(plan: WindowsPlan, at: int) -> bool:
-    """Whether the windows along an axis all have the same taps. Only their positions tell them apart."""
-    axis = plan.axes[at]
-    alike = axis.kernel == 1 and not axis.padded and not any(source.steps[at] for source in plan.sources)
-    return alike and axis.spatial != PLAIN and 1 < axis.windows <= MOST_INTERLEAVED
+def _is_unrolled(plan: WindowsPlan, at: int) -> bool:
+    return plan.is_phase(at) and not plan.axes[at].padded
 
 
 def along_lanes(plan: WindowsPlan, merged: bool = True) -> WindowsPlan:
@@ -33,7 +30,7 @@ def along_lanes(plan: WindowsPlan, merged: bool = True) -> WindowsPlan:
     return plan.with_innermost(
         max(
             range(len(plan.axes)),
-            key=lambda at: (not is_phase(plan, at) and plan.axes[at].windows > _FEW_WINDOWS, at),
+            key=lambda at: (not _is_unrolled(plan, at) and plan.axes[at].windows > _FEW_WINDOWS, at),
         )
     )
 
@@ -58,7 +55,7 @@ def outline_of(plan: WindowsPlan) -> WindowsPlan:
         )
         return array._replace(steps=steps, pad=array.pad and bytes(size), start=0)
 
-    axes = tuple(_stand_in(axis, at < last and is_phase(plan, at)) for at, axis in enumerate(plan.axes))
+    axes = tuple(_stand_in(axis, at < last and _is_unrolled(plan, at)) for at, axis in enumerate(plan.axes))
     sources, numbers = tuple(map(without_sizes, plan.sources)), (0,) * len(plan.numbers)
     return WindowsPlan(axes, sources, without_sizes(plan.result), plan.function, numbers, 1)
 

@@ -12,9 +12,10 @@ from numcol.cpu.windows.outline import along_lanes, outline_of, shared_axis
 from numcol.cpu.windows.staging import Staged
 from numcol.cpu.windows.tile import Lanes, Tile
 from numcol.jit import host
+from numcol.jit.arithmetic import working
 from numcol.jit.graph.expression import Expression
 from numcol.jit.graph.folds import Index
-from numcol.jit.graph.nodes import BOOL, Node, bits_dtype, number_dtype
+from numcol.jit.graph.nodes import BOOL, Node, bits_dtype
 from numcol.ops.program import WORKSPACE, Program
 from numcol.ops.windows.plan import PLAIN, WindowsPlan
 
@@ -74,7 +75,7 @@ def _windows(
 
 def _tile(outline: WindowsPlan, lanes: int) -> Tile:
     tile = Tile(outline, lanes)
-    tile.narrowest = max(number_dtype(source.dtype).itemsize for source in outline.sources)
+    tile.narrowest = max(working(source.dtype).itemsize for source in outline.sources)
     return tile
 
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.core.dtypes import INT64
 from numcol.core.indexmath import CONSTANT
 from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.cpu.windows.outline import VARIES, dense_across_lanes
@@ -23,7 +22,8 @@ from numcol.jit.graph.folds import Index
 from numcol.jit.graph.nodes import BOOL, INT32, Node, Operand, bits_dtype
 from numcol.jit.graph.procedure import Procedure
 from numcol.jit.primitives import rename
-from numcol.ops.program import FIRST_OPERAND, WEIGHT
+from numcol.ops.algorithm import address_place
+from numcol.ops.program import WEIGHT
 from numcol.ops.windows import padding
 from numcol.ops.windows.plan import Axis, WindowsPlan
 
@@ -127,7 +127,7 @@ class Tile(Procedure):
         return address
 
     def address(self, slot: int) -> Node:
-        return self.word(slot + max(slot - FIRST_OPERAND, 0), table=_ADDRESSES)
+        return self.word(address_place(slot), table=_ADDRESSES)
 
     def start(self, array: int) -> Node:
         return self.address(self.arrays[array].slot) + self._words[array][0]
@@ -216,7 +216,7 @@ class Lanes:
             live &= index < count
         return live
 
-    def position(self, spatial: int, dtype: np.dtype = INT64) -> Node:
+    def position(self, spatial: int, dtype: np.dtype) -> Node:
         tile = self.graph
         at = [axis.spatial for axis in tile.axes].index(spatial)
         is_whole = tile.axes[at].windows > 1  # an axis of phases, which no tile cuts

@@ -19,11 +19,10 @@ from numcol.cuda.runtime.launch import CHUNK, Limits, Schedule, check_short
 from numcol.cuda.windows import jamming, packed, selecting
 from numcol.cuda.windows.kernel_graph import Place, ThreadWindow
 from numcol.jit.graph.nodes import INT32, UINT32, Node
-from numcol.ops.windows.plan import PLAIN, Axis, Strided, WindowsPlan
+from numcol.ops.windows.plan import Axis, Strided, WindowsPlan
 from numcol.ops.windows.statistic import VALUE, Statistic
 
 Results = dict[tuple[int, ...], tuple[Node, Node | None]]
-_MOST_PHASES = 4  # of a gradient's stride, for one thread to own them all
 _MOST_NODES = 3000  # of all a thread's windows: more take too long to compile
 _ROWS, _WINDOWS = 4, 16  # of a thread. Short vectors get more rows, to make up so many windows
 _MOST_LOADED_BYTES = 320  # by a thread
@@ -31,12 +30,6 @@ _MOST_TAPS = 64
 _MOST_OVERLAP = 27  # windows on a pixel
 _LIGHT_BYTES = 36  # of a window, for which half the registers do, so that twice the threads run
 _THREADS, _REGISTERS = 128, 128
-
-
-def _is_phase(plan: WindowsPlan, at: int) -> bool:
-    axis = plan.axes[at]
-    is_short = axis.spatial != PLAIN and axis.kernel == 1 and 1 < axis.windows <= _MOST_PHASES
-    return is_short and not any(source.steps[at] for source in plan.sources)
 
 
 def _alignment(plan: WindowsPlan, array: Strided, dense: Sequence[int]) -> int:
@@ -51,7 +44,7 @@ class _Blocks:
 
     def __init__(self, plan: WindowsPlan, limits: Limits, single: bool = False) -> None:
         axes, result = plan.axes, plan.result
-        self.phases = [at for at in range(len(axes)) if _is_phase(plan, at)]
+        self.phases = [at for at in range(len(axes)) if plan.is_phase(at)]
         self.extents = [axis.windows if at in self.phases else 1 for at, axis in enumerate(axes)]
         others = [at for at in range(len(axes)) if at not in self.phases]
         if not others:

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from numcol.cuda.windows.kernel_graph import KernelGraph, Place, ThreadWindow
+from numcol.jit.arithmetic import working
 from numcol.jit.graph.expression import Expression
-from numcol.jit.graph.nodes import BOOL, INT32, Loop, Node, bits_dtype
+from numcol.jit.graph.nodes import BOOL, INT32, Loop, Node
 
 Copies = list[Node]  # of a node, for each window
 
@@ -26,8 +27,7 @@ class _AnyWindow(ThreadWindow):
 
     def tap(self, source: int, index: Place) -> Node:
         graph, dtype = self.graph, self.graph.plan.sources[source].dtype
-        number = graph.constant(0, bits_dtype(dtype)).decoded(dtype)
-        return graph.node("leaf", number.dtype, graph.lane(), *index, detail=("tap", source))
+        return graph.node("leaf", working(dtype), graph.lane(), *index, detail=("tap", source))
 
 
 class Function:

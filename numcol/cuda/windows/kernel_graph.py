@@ -13,8 +13,8 @@ from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Schedule, Va
 from numcol.jit import tables
 from numcol.jit.graph.expression import Expression
 from numcol.jit.graph.nodes import ANY_FOR_NAN, BOOL, INT32, UINT32, Graph, Instruction, Node
-from numcol.ops.algorithm import address_count
-from numcol.ops.program import FIRST_OPERAND, WEIGHT, WORKSPACE
+from numcol.ops.algorithm import address_count, address_place
+from numcol.ops.program import WEIGHT, WORKSPACE
 from numcol.ops.windows import padding
 from numcol.ops.windows.plan import Axis, Strided, WindowsPlan
 
@@ -39,7 +39,6 @@ class KernelGraph(Graph):
 
     def __init__(self, plan: WindowsPlan, limits: Limits) -> None:
         super().__init__()
-        self._integers: dict[tuple[int, np.dtype], Node] = {}
         if not (plan.has_pixels and plan.windows):
             raise Unsuitable
         for axis in plan.axes:
@@ -48,14 +47,6 @@ class KernelGraph(Graph):
         self.block, self.thread = self.argument(1, INT32), self.argument(2, INT32)
         self._first_word = address_count(len(plan.operands))
         self._words: dict[Hashable, tuple[int, int]] = {}  # their places and values
-
-    def constant(self, value: Any, dtype: np.dtype) -> Node:
-        """Remembers Python's integers, which take a third of the planning to convert again."""
-        if type(value) is not int:
-            return super().constant(value, dtype)
-        if (found := self._integers.get((value, dtype))) is None:
-            found = self._integers[value, dtype] = super().constant(value, dtype)
-        return found
 
     def node(self, op: str, dtype: np.dtype, *args: Node, detail: Any = None) -> Node:
         if op in _EXTREMES and detail == ANY_FOR_NAN and dtype == FLOAT32:
@@ -81,7 +72,7 @@ class KernelGraph(Graph):
         return lambda index: self.word(self._words[name, 0][0], further=index)
 
     def address(self, slot: int) -> Node:
-        return self.word(slot + max(slot - FIRST_OPERAND, 0))
+        return self.word(address_place(slot))
 
     def digits(self, flat: Node, extents: Sequence[int]) -> list[Node]:
         """Unravels an index, by extents that are not compiled in. An extent of 1 still gets its division."""

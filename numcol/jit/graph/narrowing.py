@@ -1,39 +1,24 @@
 """Computes integers in as few bits as their values need, since a vector then holds more of them."""
 
-import itertools
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from numcol.core.dtypes import integer_range
+from numcol.jit.graph.bounds import Bounds, bounds_of, holds, hull, range_of
 from numcol.jit.graph.nodes import BOOL, Graph, Node
 
-Bounds = tuple[int, int]
 _NARROW = [*map(np.dtype, ("u1", "i1", "u2", "i2", "i4"))]
-_MONOTONIC: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max,
+_UFUNCS = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "min": "minimum", "max": "maximum",
+    "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
 }  # fmt: skip
-_ORDERING, _BITWISE = ("<", "<=", "min", "max"), ("and", "or", "xor")
+_ORDERING = "<", "<=", "min", "max"
 
 
-def _holds(dtype: np.dtype, *bounds: Bounds) -> bool:
-    least, most = integer_range(dtype)
-    return all(least <= low and high <= most for low, high in bounds)
-
-
-def _result_bounds(op: str, first: Bounds, second: Bounds) -> Bounds | None:
-    if op in _MONOTONIC:
-        corners = [*itertools.starmap(_MONOTONIC[op], itertools.product(first, second))]
-        return min(corners), max(corners)
-    if op in _BITWISE and min(first[0], second[0]) >= 0:
-        return 0, 2 ** max(first[1], second[1]).bit_length() - 1
-    return (
-        (min(first[0], second[0]), max(first[1], second[1]))
-        if op in ("select", "<", "<=", "==", "!=")
-        else None
-    )
+def _result_bounds(op: str, given: list[Bounds]) -> Bounds | None:
+    if op in _UFUNCS:
+        return bounds_of(_UFUNCS[op], given)
+    return hull(*given) if op in ("select", "<", "<=", "==", "!=") else None
 
 
 class Narrowing(Graph):
@@ -51,7 +36,7 @@ class Narrowing(Graph):
         if node.known is not None:
             return int(node.known), int(node.known)
         node = self._widened.get(node, node)
-        return self._bounds.get(node) or integer_range(node.dtype)
+        return self._bounds.get(node) or range_of(node.dtype)
 
     def node(self, op: str, dtype: np.dtype, *args: Node, detail: Any = None) -> Node:
         if op == "cast" and dtype.kind in "iu" and not args[0].is_float:
@@ -59,10 +44,10 @@ class Narrowing(Graph):
         own = args[-1].dtype if len(args) > 1 else BOOL
         if own.kind in "iu" and own.itemsize > self.narrowest and detail is None:
             given = [*map(self._bounds_of, args[-2:])]
-            bounds = _result_bounds(op, *given)
-            if bounds and (op not in _ORDERING or _holds(own, *given)):
+            bounds = _result_bounds(op, given)
+            if bounds and (op not in _ORDERING or holds(own, *given)):
                 for kind in _NARROW:
-                    if self.narrowest <= kind.itemsize < own.itemsize and _holds(kind, bounds, *given):
+                    if self.narrowest <= kind.itemsize < own.itemsize and holds(kind, bounds, *given):
                         narrow = [
                             *args[:-2],
                             *(self._widened.get(each, each).astype(kind) for each in args[-2:]),
@@ -87,13 +72,13 @@ class Narrowing(Graph):
 
     def _cast(self, node: Node, dtype: np.dtype) -> Node:
         bounds = self._bounds_of(node)
-        if _holds(node.dtype, bounds):
+        if holds(node.dtype, bounds):
             node = self._widened.get(node, node)
         made = node if node.dtype == dtype else super().node("cast", dtype, node)
         if made is not node and made.known is None:
             if node.dtype.itemsize < dtype.itemsize or node.dtype == BOOL:
                 if node not in self._widened:
                     self._widened[made] = node
-            elif node not in self._widened and _holds(dtype, bounds):
+            elif node not in self._widened and holds(dtype, bounds):
                 self._bounds[made] = bounds
         return made

@@ -35,11 +35,6 @@ def bits_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"u{dtype.itemsize}")
 
 
-def number_dtype(element: np.dtype) -> np.dtype:
-    """Of the node that an array's element decodes to."""
-    return FLOAT32 if dtypes.is_small_float(element) else element
-
-
 @dataclass(frozen=True)
 class Instruction:
     """Of PTX, on 32-bit registers. `twin` does the same to NumPy's scalars."""
@@ -203,6 +198,7 @@ class Graph:
 
     def __init__(self) -> None:
         self._nodes: dict[Any, Node] = {}
+        self._integers: dict[tuple[int, np.dtype], Node] = {}
         self.size = 0
 
     def next_serial(self) -> int:
@@ -210,6 +206,14 @@ class Graph:
         return self.size
 
     def constant(self, value: Any, dtype: np.dtype) -> Node:
+        """Remembers Python's integers, which take a third of the planning to convert again."""
+        if type(value) is not int:
+            return self._converted(value, dtype)
+        if (found := self._integers.get((value, dtype))) is None:
+            found = self._integers[value, dtype] = self._converted(value, dtype)
+        return found
+
+    def _converted(self, value: Any, dtype: np.dtype) -> Node:
         if dtype.kind in "iu":
             value = np.uint64(int(value) % 2**64)
         with np.errstate(over="ignore"):

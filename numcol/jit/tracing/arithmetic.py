@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from numcol.core.dtypes import FLOAT64, INT64, UINT64
+from numcol.jit.arithmetic import working
 from numcol.jit.graph import functions
-from numcol.jit.graph.nodes import BOOL, INT32, UINT32, Node, number_dtype
+from numcol.jit.graph.bounds import all_shifted, bounds_of, holds, narrowed
+from numcol.jit.graph.nodes import BOOL, INT32, UINT32, Node
 from numcol.jit.tracing import ufuncs
-from numcol.jit.tracing.bounds import all_shifted, bounds_of, holds, narrowed
 from numcol.jit.tracing.numbers import Numbers, drift_of, mixed_of
 from numcol.jit.tracing.values import Scalar, evaluated, is_known, plain
 
@@ -66,7 +67,7 @@ class Arithmetic(Numbers):
         ]
         if all(weak for _, weak in kinds):
             given = list(map(np.dtype, given))
-        return [number_dtype(dtype) for dtype in ufunc.resolve_dtypes((*given, None))]
+        return [working(dtype) for dtype in ufunc.resolve_dtypes((*given, None))]
 
     def _python_loop(self, ufunc: np.ufunc, values: Sequence[Any]) -> list[np.dtype]:
         given = [self.kind(value)[0] for value in values]

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from numcol.core.dtypes import INT64
+from numcol.jit.graph.bounds import Bounds, all_shifted, holds, hull, narrowed, range_of, shifted
 from numcol.jit.graph.nodes import BOOL, INT32, Loop, Node
-from numcol.jit.tracing.bounds import Bounds, all_shifted, holds, hull, narrowed, range_of, shifted
 from numcol.jit.tracing.flow import FAULT
 from numcol.jit.tracing.library import Library
 from numcol.jit.tracing.numbers import drift_of

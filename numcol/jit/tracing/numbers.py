@@ -7,9 +7,10 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64
+from numcol.jit.arithmetic import working
 from numcol.jit.epilogue.captured import fits_float32
-from numcol.jit.graph.nodes import BOOL, INT32, Graph, Node, bits_dtype, number_dtype
-from numcol.jit.tracing.bounds import Bounds, holds, hull, narrowed, range_of
+from numcol.jit.graph.bounds import Bounds, holds, hull, narrowed, range_of
+from numcol.jit.graph.nodes import BOOL, INT32, Graph, Node, bits_dtype
 from numcol.jit.tracing.values import (
     Captured,
     Mixed,
@@ -49,7 +50,7 @@ class Numbers:
         number = value.value if isinstance(value, Captured) else value
         if isinstance(number, np.generic):
             if dtypes.is_integer(number.dtype) or dtypes.is_float(number.dtype):
-                return number_dtype(number.dtype), False
+                return working(number.dtype), False
         elif isinstance(number, float):
             return self.float if fits_float32(number) else FLOAT64, True
         elif isinstance(number, int) and -(2**63) <= number < 2**64:
@@ -81,7 +82,7 @@ class Numbers:
             self._offsets[data] = len(self.constants)
             self.constants += data + bytes(-len(data) % 8)
         offset = index * values.itemsize + self._offsets[data]
-        return self.graph.node("leaf", number_dtype(values.dtype), offset, detail=("constant", values.dtype))
+        return self.graph.node("leaf", working(values.dtype), offset, detail=("constant", values.dtype))
 
     def own_node(self, value: Any) -> Node:
         return value.node if isinstance(value, Scalar) else self.node(value, self.kind(value)[0])

@@ -11,10 +11,10 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT64, INT64, UINT64
 from numcol.jit.graph import folds, selection
+from numcol.jit.graph.bounds import Bounds, holds, narrowed
 from numcol.jit.graph.folds import Index, State
 from numcol.jit.graph.functions import float_for
 from numcol.jit.graph.nodes import BOOL, INT32, UINT8, Node
-from numcol.jit.tracing.bounds import Bounds, holds, narrowed
 from numcol.jit.tracing.tensors import Tensors
 from numcol.jit.tracing.values import Tensor, plain
 

@@ -11,10 +11,10 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.dtypes import INT64, UINT64
 from numcol.jit.graph import folds
+from numcol.jit.graph.bounds import holds
 from numcol.jit.graph.folds import Index
 from numcol.jit.graph.nodes import INT32, Graph, Node
 from numcol.jit.tracing.arithmetic import Arithmetic
-from numcol.jit.tracing.bounds import holds
 from numcol.jit.tracing.values import (
     UNSET,
     Scalar,

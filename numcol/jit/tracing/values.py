@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numcol.jit.graph.bounds import Bounds
 from numcol.jit.graph.folds import Index
 from numcol.jit.graph.nodes import Node
-from numcol.jit.tracing.bounds import Bounds
 
 _MOST_BITS = 256  # of a known integer, which an unrolled loop might square without end
 

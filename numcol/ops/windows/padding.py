@@ -1,14 +1,25 @@
-"""`indexmath.source_pixel`, without branches, for graphs."""
+"""The index math of padding, without branches, for graphs."""
 
 from numcol.core.indexmath import CONSTANT, EDGE, REFLECT, WRAP
 from numcol.jit.graph.functions import floor_divmod
-from numcol.jit.graph.nodes import Node
+from numcol.jit.graph.nodes import INT32, Node
 from numcol.ops.windows.plan import Axis
 
 
 def is_near(axis: Axis) -> bool:
     """Whether one reflection, or one turn, brings all the padding into the image."""
     return max(axis.before, axis.reach(axis.windows) - axis.before - axis.size) < axis.size
+
+
+def taps_before(distance: Node, dilation: int) -> Node:
+    """How many taps lie less than a distance after a window's first, if it has enough."""
+    return (distance.maximum(0) + (dilation - 1)) // dilation
+
+
+def taps_inside(start: Node, size: Node, kernel: int, dilation: int) -> Node:
+    """Of a window that starts at that position, as an int32."""
+    first, stop = (taps_before(distance, dilation).minimum(kernel) for distance in (-start, size - start))
+    return (stop - first).astype(INT32)
 
 
 def source_along(axis: Axis, position: Node, size: Node) -> Node:

@@ -14,6 +14,7 @@ from numcol.ops.program import FIRST_OPERAND
 
 PLAIN = -1
 _MOST_MERGED_CHANNELS = 15
+_MOST_PHASES = 4  # of a gradient's stride, for a kernel to unroll them
 
 
 class Axis(NamedTuple):
@@ -108,6 +109,12 @@ class WindowsPlan(NamedTuple):
     @property
     def has_pixels(self) -> bool:
         return all(axis.size for axis in self.axes)
+
+    def is_phase(self, at: int) -> bool:
+        """Whether an axis has a few windows with the same taps, so that only their positions differ."""
+        axis = self.axes[at]
+        is_short = axis.spatial != PLAIN and axis.kernel == 1 and 1 < axis.windows <= _MOST_PHASES
+        return is_short and not any(source.steps[at] for source in self.sources)
 
     def axes_of(self, array: Strided) -> tuple[Axis, ...]:
         return self.axes if array.pad is not None else tuple(plain_axis(axis.windows) for axis in self.axes)

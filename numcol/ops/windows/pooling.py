@@ -12,11 +12,13 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.window import Shape
+from numcol.jit.arithmetic import working
 from numcol.jit.graph import folds
 from numcol.jit.graph.folds import Index, State
-from numcol.jit.graph.nodes import INT32, Node, bits_dtype, number_dtype
+from numcol.jit.graph.nodes import INT32, Node, bits_dtype
 from numcol.ops.operation import Compiler, Operation, Placed, Typed
 from numcol.ops.program import Program
+from numcol.ops.windows import padding
 from numcol.ops.windows.gathering import Gathering
 from numcol.ops.windows.plan import Window, WindowsPlan, plain_axis
 from numcol.ops.windows.reduce import ReduceWindows
@@ -41,8 +43,8 @@ class MaximumAndTap(NamedTuple):
     def _first_inside(self, window: Window, axis: int) -> Node:
         if not self.padded[axis]:
             return window.graph.constant(0, INT32)
-        outside = (window.number(axis, INT32) - window.position(axis, INT32) * self.strides[axis]).maximum(0)
-        return (outside + (self.dilations[axis] - 1)) // self.dilations[axis]
+        outside = window.number(axis, INT32) - window.position(axis, INT32) * self.strides[axis]
+        return padding.taps_before(outside, self.dilations[axis])
 
     def _either(self, window: Window) -> Node:
         graph, rank = window.graph, len(self.kernel)
@@ -55,7 +57,7 @@ class MaximumAndTap(NamedTuple):
         # Padding beats nothing, so the taps need no masks. The first pixel wins if all are -inf.
         first = tuple(self._first_inside(window, axis) for axis in range(rank))
         start = (
-            graph.constant(-math.inf, number_dtype(self.dtype)),
+            graph.constant(-math.inf, working(self.dtype)),
             folds.flat_index(graph, self.kernel, first),
         )
         best, tap = folds.scanned(graph, self.kernel, start, step)

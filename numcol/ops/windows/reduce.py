@@ -8,7 +8,6 @@ import numpy as np
 
 from numcol.core import dtypes, indexmath
 from numcol.core.arguments import Number
-from numcol.core.dtypes import FLOAT64, INT64, UINT64
 from numcol.core.errors import check_choice
 from numcol.core.indexmath import CONSTANT
 from numcol.core.window import Shape, Steps, explicit_window
@@ -45,9 +44,9 @@ class ReduceSpec(NamedTuple):
 
 
 def _default_dtype(reduce: str, image: np.dtype) -> np.dtype:
-    if not dtypes.is_integer(image) or reduce in REDUCTIONS[4:]:
-        return dtypes.real_part(image) if reduce in ("var", "std") else image
-    return FLOAT64 if reduce != "sum" else UINT64 if image.kind == "u" else INT64
+    if reduce in ("var", "std"):
+        return dtypes.real_part(dtypes.default_result(image, "mean", False))
+    return dtypes.default_result(image, reduce, False) if reduce in ("sum", "mean") else image
 
 
 def _neutral(reduce: str, dtype: np.dtype) -> bytes | None:

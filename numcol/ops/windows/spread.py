@@ -13,6 +13,7 @@ from numcol.core.dtypes import INT64
 from numcol.jit.graph import folds
 from numcol.jit.graph.folds import Index, State
 from numcol.jit.graph.nodes import BOOL, INT32, UINT8, Node
+from numcol.ops.windows import padding
 from numcol.ops.windows.footprint import Footprint
 from numcol.ops.windows.plan import PLAIN, Window
 
@@ -131,11 +132,7 @@ class Spread(NamedTuple):
         for axis, kernel, stride, dilation in self.sharing.clipped:
             first, size = (window.number(2 * axis + field, kind) for field in range(2))
             first += window.position(axis, kind) * stride + index[axis].astype(kind) * self.reaches[axis].step
-            before, until = (
-                ((gap.maximum(0) + (dilation - 1)) // dilation).minimum(kernel)
-                for gap in (-first, size - first)
-            )
-            count *= (until - before).astype(INT32)
+            count *= padding.taps_inside(first, size, kernel, dilation)
         return count
 
 

@@ -11,9 +11,10 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32, FLOAT64, INT64
 from numcol.core.indexmath import CONSTANT
+from numcol.jit.arithmetic import working
 from numcol.jit.graph import folds, selection
 from numcol.jit.graph.folds import Index, State
-from numcol.jit.graph.nodes import BOOL, INT32, UINT8, Node, number_dtype
+from numcol.jit.graph.nodes import BOOL, INT32, UINT8, Node
 from numcol.ops.windows import monoids, padding, quantiles
 from numcol.ops.windows.footprint import Footprint
 from numcol.ops.windows.plan import Window
@@ -67,7 +68,7 @@ class Statistic(NamedTuple):
 
     @property
     def number(self) -> np.dtype:
-        return UINT8 if self.source == BOOL else number_dtype(self.source)
+        return UINT8 if self.source == BOOL else working(self.source)
 
     @property
     def masked(self) -> bool:
@@ -98,9 +99,12 @@ class Statistic(NamedTuple):
 
     def overlaps(self, monoid: monoids.Monoid) -> bool:
         """Whether a window may be put together from parts that overlap, which would count some taps twice."""
-        return monoid.idempotent and (
-            self.min_count <= 1 or not (self.skipna or (self.masked and self.footprint.packed))
-        )
+        return monoid.idempotent and (self.min_count <= 1 or not self._counts_by_state)
+
+    @property
+    def _counts_by_state(self) -> bool:
+        """Whether a window's position does not tell how many of its taps count."""
+        return self.skipna or (self.masked and bool(self.footprint.packed))
 
     @property
     def is_blank(self) -> bool:
@@ -176,14 +180,13 @@ class Statistic(NamedTuple):
         if not self.slides[axis].masked:
             return window.graph.constant(length, INT32)
         start, size = self._position(window, axis, window.graph.constant(0, INT32))
-        first, stop = ((((end - start).maximum(0) + (step - 1)) // step).minimum(length) for end in (0, size))
-        return (stop - first).astype(INT32)
+        return padding.taps_inside(start, size, length, step)
 
     def taps_counted(self, window: Window) -> Node:
         graph, footprint = window.graph, self.footprint
         if not self.counted:
             return graph.constant(self.taps, INT32)
-        if not (self.skipna or footprint.packed):
+        if not self._counts_by_state:
             return functools.reduce(
                 operator.mul, [self._count_along(window, axis) for axis in range(len(self.slides))]
             )
@@ -194,9 +197,7 @@ class Statistic(NamedTuple):
 
     def count_of(self, window: Window, state: State) -> Node:
         """Of the taps that count, given the state of a whole window."""
-        return (
-            state[0] if self.skipna or (self.masked and self.footprint.packed) else self.taps_counted(window)
-        )
+        return state[0] if self._counts_by_state else self.taps_counted(window)
 
     def bits_of(self, window: Window, monoid: monoids.Monoid, state: State) -> Node:
         """The result, from the state of a whole window."""

@@ -10,8 +10,9 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.arguments import Number, recent, value_of
 from numcol.core.dtypes import FLOAT32, FLOAT64
+from numcol.jit.arithmetic import working
 from numcol.jit.graph.expression import Expression
-from numcol.jit.graph.nodes import INT32, Graph, Node, bits_dtype, number_dtype
+from numcol.jit.graph.nodes import INT32, Graph, Node, bits_dtype
 from numcol.jit.tracing.arithmetic import OutOfRange
 from numcol.jit.tracing.control import Tracer
 from numcol.jit.tracing.values import Scalar, Tensor, Untraceable, is_array, marked
@@ -58,7 +59,7 @@ def _traced(tracer: Tracer, function: Any, arguments: Arguments) -> Trace:
         raise Untraceable("is given complex numbers")
 
     def tap(source: int, index: tuple[Node, ...]) -> Scalar:
-        dtype = number_dtype(stored[source])
+        dtype = working(stored[source])
         return Scalar(graph.node("leaf", dtype, *index, detail=("tap", source)), dtype)
 
     sources = iter(range(len(stored)))
@@ -82,7 +83,7 @@ def _traced(tracer: Tracer, function: Any, arguments: Arguments) -> Trace:
 @recent
 def trace(function: Any, arguments: Arguments) -> Trace | Refusal:
     """Of a snapshot."""
-    single = number_dtype(arguments.images[0]) == FLOAT32 and FLOAT64 not in arguments.stored
+    single = working(arguments.images[0]) == FLOAT32 and FLOAT64 not in arguments.stored
     is_small = math.prod(arguments.kernel) <= _SMALL_WINDOW
     tracer = Tracer(Graph(), single, _SMALL_WINDOW if is_small else _SHORT_ROW, is_small)
     try:

@@ -13,10 +13,11 @@ from numba.core import cgutils
 from numcol.core import dtypes
 from numcol.core.arguments import value_of
 from numcol.core.dtypes import INT64
+from numcol.jit.arithmetic import working
 from numcol.jit.graph.emit import as_primitive
 from numcol.jit.graph.expression import Expression
 from numcol.jit.graph.folds import Index
-from numcol.jit.graph.nodes import INT32, Graph, Node, bits_dtype, number_dtype
+from numcol.jit.graph.nodes import INT32, Graph, Node, bits_dtype
 from numcol.jit.primitives import I8, I64, compiled_only, typed
 from numcol.jit.tables import element_words
 from numcol.ops.algorithm import LoopNest
@@ -43,14 +44,14 @@ class Untraced(NamedTuple):
     @classmethod
     def of(cls, function: Any, arguments: Arguments, reason: str) -> tuple["Untraced", list[int]]:
         """With the plan's numbers."""
-        forms = [(arguments.kernel, number_dtype(dtype)) for dtype in arguments.images]
+        forms = [(arguments.kernel, working(dtype)) for dtype in arguments.images]
         words: list[int] = []
         for index, operand in enumerate(arguments.operands):
             if not isinstance(operand, np.dtype):
                 number = np.asarray(value_of(operand))
                 dtypes.check_summable(f"operands[{index}]", number.dtype)
-                words += element_words(number.astype(operand := number_dtype(number.dtype)).tobytes())
-            forms.append(((), number_dtype(operand)))
+                words += element_words(number.astype(operand := working(number.dtype)).tobytes())
+            forms.append(((), working(operand)))
         by_value = [not isinstance(each, np.dtype) for each in (*arguments.images, *arguments.operands)]
         return cls(jitted(function, tuple(forms), reason), tuple(by_value), reason), words
 
