@@ -20,6 +20,7 @@ from numcol.jit.epilogue import captured, division, snapshot
 from numcol.jit.epilogue.activations import ACTIVATIONS
 from numcol.jit.epilogue.building import Builder, compile_as
 from numcol.jit.epilogue.captured import WithNumbers
+from numcol.jit.unpatched import unpatched
 
 _FAILED = b"failed"  # in the disk cache, in place of the name of the result's dtype
 _need_constants: set[WithNumbers] = set()
@@ -64,6 +65,7 @@ class Epilogue:
     Kernels call `function` with the `arguments`, and then the captured numbers, whose dtypes are `numbers`.
     """
 
+    @unpatched()
     def __init__(self, taken: Any, arguments: tuple[np.dtype, ...]) -> None:
         self.name = taken if isinstance(taken, str) else None
         self.arguments = arguments

@@ -9,6 +9,7 @@ from numcol.core import dtypes
 from numcol.core.arguments import Number
 from numcol.core.window import Shape
 from numcol.jit.epilogue import snapshot
+from numcol.jit.unpatched import unpatched
 from numcol.ops.halo import Halo
 from numcol.ops.operation import Compiler, Placed, UserFunction, broadcast_axes
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Chain, Program
@@ -81,6 +82,7 @@ class MapWindows(OfWindows):
             raise TypeError(f"dtype, or out's, must be complex for func's {natural}; got {dtype}")
         return shape, dtype
 
+    @unpatched()
     def _compile(self, images: tuple[np.dtype, ...], operands: tuple[Any, ...]) -> np.dtype:
         """Sets `trace`, `untraced`, `numbers` and `results`. Returns the dtype of what the function gives."""
         from numcol.ops.windows import traced

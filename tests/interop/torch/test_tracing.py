@@ -211,6 +211,28 @@ def test_an_exported_graph_is_saved_and_serves_other_sizes():
     close(torch.export.load(file).module()(image), IN_PYTORCH(image) + CALLS["integers"][1](image).sum())
 
 
+def test_functions_are_first_compiled_while_export_has_replaced_max(python):
+    python("""
+        import builtins, math, numcol, torch
+
+        def clipped(w):
+            return max(w[0], min(w[1], 3.0))
+
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                patched = builtins.max
+                floored = numcol.conv(x, [1.0], epilogue=lambda v: max(v, 2.0))
+                mapped = numcol.map_windows(clipped, x, 2)
+                assert builtins.max is patched
+                return floored, mapped
+
+        x = torch.tensor([1.0, 5.0, 0.0, 2.0])
+        floored, mapped = torch.export.export(Model(), (x,), strict=False).module()(x)
+        assert floored.tolist() == [2, 5, 2, 2] and mapped.tolist() == [3, 5, 2]
+        assert numcol.map_windows(lambda w: max(math.pow(w[0], 2), 2), x, 2).tolist() == [2, 25, 2]
+    """)
+
+
 def test_a_trace_whose_pads_depend_on_the_size_refuses_another():
     traced = torch.jit.trace(CALLS["conv"][0], whole(*SHAPE))
     close(traced(whole(3, 4, 6, 6)), CALLS["conv"][1](whole(3, 4, 6, 6)))
