@@ -35,7 +35,7 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     return number
 
 
-def _is_sequence(value: Any) -> bool:
+def is_sequence(value: Any) -> bool:
     if isinstance(value, Sequence):
         return not isinstance(value, str | bytes)
     return getattr(value, "ndim", 0) > 0
@@ -43,7 +43,7 @@ def _is_sequence(value: Any) -> bool:
 
 def integers(name: str, value: Any, least: int, most_entries: int = MAX_RANK) -> int | tuple[int, ...]:
     """One integer, or a tuple of them."""
-    if not _is_sequence(value):
+    if not is_sequence(value):
         return integer(name, value, least)
     if not 1 <= len(value) <= most_entries:
         raise ValueError(f"{name} must have 1 to {most_entries} entries; got {len(value)}")
@@ -53,12 +53,12 @@ def integers(name: str, value: Any, least: int, most_entries: int = MAX_RANK) ->
 def _padding(value: Any) -> Any:
     if isinstance(value, str):
         return check_choice("padding", value, PADDING_NAMES)
-    if not _is_sequence(value):
+    if not is_sequence(value):
         return integer("padding", value, 0)
     if not 1 <= len(value) <= MAX_RANK:
         raise ValueError(f"padding must have 1 to {MAX_RANK} entries; got {len(value)}")
     for entry in value:
-        if _is_sequence(entry) and len(entry) != 2:
+        if is_sequence(entry) and len(entry) != 2:
             raise ValueError(f"an entry of padding must be an integer or (before, after); got {entry!r}")
     return tuple(integers("padding", entry, 0) for entry in value)
 
