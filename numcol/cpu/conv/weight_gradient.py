@@ -50,7 +50,6 @@ class _Planner:
         self.partial = Strided(WORKSPACE, 0, steps)
         self.work = schedule.work_of(math.prod((*self.shape, *view.windows)), plan.result.size, self.dtype)
         self.input_bytes = schedule.bytes_in(plan.image, plan.result)
-        self.row_blocks: dict[object, igemm.RowBlocks] = {}
         self._choose_extents()
 
     def _choose_extents(self) -> None:
@@ -156,7 +155,7 @@ class _Planner:
         right = self._gradient(commands, shape, gradient)
 
         pixels, key = access.first, (*shape, *counts, len(channels))
-        if key not in self.row_blocks:
+        if key not in (kept := commands.grid.row_blocks):
             region = igemm.Region(
                 outer_sum([np.arange(len(channels)) * pixels.steps[CHANNEL], *access.taps]),
                 np.arange(len(channels) * view.taps) * sums.steps[-1],
@@ -164,11 +163,11 @@ class _Planner:
                 outer_sum(np.arange(shape[axis]) * right.steps[axis] for axis in range(2, len(shape) - 1)),
             )
             terms = igemm.KLoop(counts[inner], pixels.steps[FIRST_PIXEL + inner], right.steps[-1])
-            self.row_blocks[key] = igemm.row_blocks(
+            kept[key] = igemm.row_blocks(
                 commands.grid, self.kernel, [region], terms, terms.length, igemm.KAHAN_TERMS
             )
         loops = config.loops(shape, pixels, right, sums)
-        self.row_blocks[key].multiply(commands, (pixels, right, sums), [schedule.ONCE, *loops], adds=True)
+        kept[key].multiply(commands, (pixels, right, sums), [schedule.ONCE, *loops], adds=True)
 
     def _gradient(self, commands: Commands, shape: Sequence[int], gradient: Strided) -> Strided:
         """Packs the gradient, unless a lanewise kernel, which reads it too seldom for that, can do

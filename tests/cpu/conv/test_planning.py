@@ -1,6 +1,8 @@
 """Planning a convolution stays cheap: it is counted in command lists, of about a millisecond each."""
 
 import dataclasses
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -268,3 +270,28 @@ def test_only_linux_is_asked_for_amx(monkeypatch, platform):
         patch.setattr(amx.sys, "platform", platform)
         available = amx.is_available.__wrapped__()
     assert not available
+
+
+@pytest.mark.parametrize("along", LANES)
+def test_two_threads_may_plan_the_same_dynamic_tile(rng, monkeypatch, along):
+    """Each has a table of its own, which must not point into the other's."""
+    both_missed, in_turn, plan = (
+        threading.Barrier(2, timeout=60),
+        threading.Lock(),
+        tiles.Planner._dynamic_tile,
+    )
+
+    def racing(*arguments):
+        both_missed.wait()
+        with in_turn:
+            return plan(*arguments)
+
+    monkeypatch.setattr(tiles.Planner, "_dynamic_tile", racing)
+    first = Problem("NHWC", (20, 20), (3, 3), 2, 3)
+    _, weight = factors = first.factors(rng, "conv")
+    images = random_values(rng, (2, 1, 41, 40, 2))
+    with tuned(rng, along=LANES[along]), ThreadPoolExecutor(2) as pool:
+        numcol.conv(*factors, layout="NHWC")
+        results = [*pool.map(lambda image: numcol.conv(image, weight, layout="NHWC"), images)]
+    for image, result in zip(images, results, strict=True):
+        conv_checks.assert_close(result, *conv_checks.expect("conv", image, weight, layout="NHWC"), along)

@@ -12,7 +12,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -235,6 +235,7 @@ class TileGrid:
         self.cached = {SCRATCH, TABLE}  # buffers that are not worth prefetching
         if not prefetches or bytes_in(plan.image, plan.result) <= _CACHED_BYTES:
             self.cached |= {IMAGE, RESULT}
+        self.row_blocks: dict[object, Any] = {}  # that its tiles share. They point into this table alone
         self._buffers = FIRST_OPERAND + len(plan.operands)
         self._parts = [np.zeros(_HEADER_WORDS + _ZERO_WORDS, np.int64)]
         self._words, self._scratch_bytes = len(self._parts[0]), 0

@@ -78,14 +78,13 @@ def outer_loops(
 
 
 class Multiplier:
-    """For the tiles of one grid, on the indirect GEMM with a window in each row."""
+    """For the tiles of one pass, on the indirect GEMM with a window in each row."""
 
     def __init__(self, view: PassView, panels: Panels, channels: int, skips: bool) -> None:
         """A chunk has so many `channels`. Constant padding is skipped only with `skips`."""
         self.view, self.config, self.skips = view, panels.config, skips and skips_padding(view, panels.config)
         self.shape = self.config.shape.for_sums_of(view.taps * channels, ceil_div(panels.channels, channels))
         self.is_dynamic = False  # then `dynamic_indirection` finds the regions at run time
-        self._blocks: dict[object, RowBlocks] = {}
 
     def k_loop(self, chunk: Chunk) -> KLoop:
         """Through the channels; where there is only one, runs of taps take their place."""
@@ -121,10 +120,10 @@ class Multiplier:
         windows, terms, pixels = chunk.box[FIRST_PIXEL:], self.k_loop(chunk), chunk.access.first
         places = windows if self.skips else map(len, windows)
         key = *places, terms, chunk.panels.tap_step, pixels.steps, chunk.sums.steps
-        if key not in self._blocks:
-            self._blocks[key] = self._row_blocks(commands.grid, chunk, self._regions(chunk, windows), terms)
+        if key not in (kept := commands.grid.row_blocks):
+            kept[key] = self._row_blocks(commands.grid, chunk, self._regions(chunk, windows), terms)
         operands = pixels, chunk.weights, chunk.sums
-        self._blocks[key].multiply(commands, operands, self._loops(chunk), chunk.fused, chunk.adds, call)
+        kept[key].multiply(commands, operands, self._loops(chunk), chunk.fused, chunk.adds, call)
         return chunk.sums
 
 
@@ -141,7 +140,7 @@ class PixelMultiplier(Multiplier):
             groups * filters * plane, (filters * plane, plane, *row_steps, *steps[axis:])
         )
         key = *windows, filters
-        if key not in self._blocks:
+        if key not in (kept := commands.grid.row_blocks):
             length, pixel_step, weight_step = self.k_loop(chunk)
             taps = outer_sum(self.view.tap_numbers) * chunk.panels.tap_step, outer_sum(access.taps)
             regions = []
@@ -150,8 +149,8 @@ class PixelMultiplier(Multiplier):
                 lefts = start * weights.steps[CHANNEL] + rows * shape.dtype.itemsize
                 regions.append(Region(lefts, (start + rows) * plane, *taps))
             terms = KLoop(length, weight_step, pixel_step)
-            self._blocks[key] = self._row_blocks(commands.grid, chunk, regions, terms)
+            kept[key] = self._row_blocks(commands.grid, chunk, regions, terms)
         operands = weights, access.first, sums
         outer = outer_loops(windows[:axis], groups, operands, weights)
-        self._blocks[key].multiply(commands, operands, [LoopDim(run // width, (0, width, width)), *outer])
+        kept[key].multiply(commands, operands, [LoopDim(run // width, (0, width, width)), *outer])
         return sums
