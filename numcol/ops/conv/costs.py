@@ -1,0 +1,144 @@
+"""The cost model by which `fastmath` chooses an algorithm, and the lengths of an FFT's blocks.
+
+Costs are rough seconds on one core, or on a large GPU, and serve only to be compared. They ignore the number
+of threads, since the algorithms round differently.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from numcol.core import dtypes
+from numcol.core.indexmath import round_up
+from numcol.jit import host
+from numcol.ops.conv import overlap_save
+from numcol.ops.conv.overlap_save import BlockDim, block_dim
+from numcol.ops.conv.plan import ConvPlan, PassDim
+
+
+class _Machine(NamedTuple):
+    """Seconds for float32, unless the name says otherwise."""
+
+    product: float  # in a direct filter
+    matrix_product: float  # in a direct convolution of many channels
+    copy: float  # of a number, through memory
+    fft_start: float  # for each call
+    fft_copy: float  # of a point, into a block or out of it
+    fft_axis: float  # of a point, along one axis that fits the fastest memory
+    fft_product: float  # of a point, with one channel of one filter
+    quick_length: int  # the longest such axis
+    odd_charge: float  # for a length that is not a power of two
+    cached_points: int  # larger blocks come from slower memory
+    most_axes: int
+
+
+_LANES = host.VECTOR_BYTES // 4
+_CPU = _Machine(
+    0.2e-9 / _LANES, 0.17e-9 / _LANES, 0.3e-9, 2e-4, 0.7e-9, 1.5e-9, 0.5e-9, 256, 1.04, 1 << 17, 6
+)
+_GPU = _Machine(5e-14, 2e-14, 3e-12, 7e-5, 4e-12, 3.5e-12, 2e-12, 4096, 1.25, 1 << 20, 3)
+_ODD_FACTORS = 1, 3, 5, 9, 15  # of the lengths that both libraries are quick at
+_LEAST_LENGTH, _LEAST_POINTS = 16, 1024  # smaller blocks are mostly overhead
+_LINES = 4  # NumPy transforms so many at once, in the time of one
+_MANY_FILTERS = 16  # that fill a matrix product's tiles
+_TENSOR_CORE_GAIN = 6  # on 16-bit floats
+_SMALL_BYTES, _MOST_GROWTH = 128 << 20, 4  # blocks and spectra may take this, or so many times the arrays
+_MOST_POINTS = 1 << 29  # in a block, with all its channels: the GPU counts them in 32 bits
+
+
+def _machine(is_gpu: bool) -> _Machine:
+    return _GPU if is_gpu else _CPU
+
+
+def _width(dtype: np.dtype) -> float:
+    return dtype.itemsize / dtypes.FLOAT32.itemsize
+
+
+def direct_seconds(plan: ConvPlan, is_gpu: bool) -> float:
+    machine, dtype, (_, filters, channels, *_) = _machine(is_gpu), plan.product.accumulator, plan.weight.shape
+    terms = channels * sum(math.prod(dim.kernel * dim.windows for dim in dims) for dims in plan.passes)
+    each = machine.product
+    if filters >= _MANY_FILTERS:
+        halves = is_gpu and plan.image.dtype.itemsize == plan.weight.dtype.itemsize == 2
+        each = machine.matrix_product / (_TENSOR_CORE_GAIN if halves else 1)
+    products = math.prod(plan.result.shape[:3]) * terms * (1 + dtypes.is_complex(dtype))
+    return _width(dtype) * (products * each + plan.result.size * machine.copy)
+
+
+def separable_seconds(outputs: int, kernel: Sequence[int], dtype: np.dtype, is_gpu: bool) -> float:
+    """Of one separable filter with so many taps along each axis, and sums of `dtype`."""
+    machine = _machine(is_gpu)
+    return _width(dtype) * outputs * (sum(kernel) * machine.product + machine.copy)
+
+
+def _lengths(dim: PassDim) -> list[int]:
+    """Those worth trying for a block, rising to one that holds the whole axis."""
+    if dim.kernel == 1:
+        return [1]
+    least, whole = overlap_save.span_of(dim), overlap_save.reach_of(dim)
+    every = sorted(odd << shift for odd in _ODD_FACTORS for shift in range(1, whole.bit_length() + 1))
+    return [n for n in every if max(least, _LEAST_LENGTH) <= n < whole] + [n for n in every if n >= whole][:5]
+
+
+class _FftCosts:
+    def __init__(self, plan: ConvPlan, is_gpu: bool) -> None:
+        self.machine, self.is_gpu, self.width = _machine(is_gpu), is_gpu, _width(plan.product.accumulator)
+        self.images, self.kernels = math.prod(plan.image.shape[:2]), overlap_save.kernel_count(plan)
+        self.filters, self.channels = plan.weight.shape[1:3]
+        arrays = plan.image.size + plan.weight.size + plan.result.size
+        self.room = max(_SMALL_BYTES / plan.product.accumulator.itemsize, _MOST_GROWTH * arrays)
+
+    def _axis(self, length: int) -> float:
+        machine = self.machine
+        slowdown = max(1, math.log(length, machine.quick_length))
+        return machine.fft_axis * slowdown * (machine.odd_charge if length & (length - 1) else 1)
+
+    def seconds(self, blocks: Sequence[BlockDim]) -> float:
+        machine, ends = self.machine, self.channels + self.filters
+        lengths = [block.length for block in blocks if block.length > 1]
+        points, count = math.prod(lengths), self.images * math.prod(block.count for block in blocks)
+        if points * (self.kernels + 2 * ends) > self.room or points * ends > _MOST_POINTS:
+            return math.inf
+        transforms = count * ends + self.kernels
+        if len(lengths) == 1 and not self.is_gpu:
+            transforms = round_up(count, _LINES) * ends + round_up(self.kernels, _LINES)
+        each = transforms * (machine.fft_copy + sum(map(self._axis, lengths)))
+        each += count * self.channels * self.filters * machine.fft_product
+        each *= 1 + max(0, math.log2(points * ends / 2 / machine.cached_points)) / 10
+        staged = count * self.channels * math.prod(max(block.length, block.step) for block in blocks)
+        return machine.fft_start + self.width * (
+            (points + _LEAST_POINTS / 4) * each + staged * machine.copy / 4
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def cheapest_blocks(plan: ConvPlan, is_gpu: bool) -> tuple[float, tuple[BlockDim, ...]]:
+    """The seconds of overlap-save, and its blocks. They are infinite where it does not apply."""
+    dims, exact = plan.passes[0], dtypes.is_integer(plan.product.accumulator) or plan.product.rounding
+    axes = sum(dim.kernel > 1 for dim in dims)
+    if exact or len(plan.passes) > 1 or not plan.image.size or not 0 < axes <= _machine(is_gpu).most_axes:
+        return math.inf, ()
+    if not all(dim.kernel for dim in dims):
+        return math.inf, ()
+    seconds = _FftCosts(plan, is_gpu).seconds
+    choices = [[block_dim(dim, length) for length in _lengths(dim)] for dim in dims]
+    # One axis is improved at a time. From the shortest blocks, the first axis would take all the room.
+    usual = [next((b for b in each if 2 * b.step >= b.length), each[-1]) for each in choices]
+    best = min(usual, [each[0] for each in choices], key=seconds)
+    for axis in [*reversed(range(len(dims)))] * min(axes, 2):
+        best = min(([*best[:axis], block, *best[axis + 1 :]] for block in choices[axis]), key=seconds)
+    return seconds(best), tuple(best)
+
+
+def fft_seconds(plan: ConvPlan, is_gpu: bool) -> float:
+    return cheapest_blocks(plan, is_gpu)[0]
+
+
+def prefers_fft(plan: ConvPlan, is_gpu: bool) -> bool:
+    """Most small windows are ruled out without a search for blocks."""
+    machine, direct = _machine(is_gpu), direct_seconds(plan, is_gpu)
+    each = 2 * machine.fft_axis + plan.weight.shape[2] * machine.fft_product
+    return machine.fft_start + plan.result.size * each < direct and fft_seconds(plan, is_gpu) < direct
