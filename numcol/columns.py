@@ -5,6 +5,7 @@ from typing import Any
 from numcol.core import dtypes
 from numcol.core.arguments import as_number, check_flag, check_options, whole_shape
 from numcol.core.errors import check_choice
+from numcol.core.pad_modes import PadMode
 from numcol.core.window import Padding, Sizes
 from numcol.interop import routing
 from numcol.ops.columns.geometry import Windows
@@ -24,7 +25,7 @@ def im2col(
     dilation: Sizes = 1,
     layout: str | None = None,
     order: str | None = None,
-    pad_mode: str = "constant",
+    pad_mode: PadMode = "constant",
     pad_value: Any = 0,
     flip: bool = False,
     out: Any = None,
@@ -48,10 +49,10 @@ def im2col(
         The axes of the result, from ``N``, ``G``, ``C``, ``K`` (taps) and ``L`` (windows). Parentheses merge
         axes; ``*K`` and ``*L`` keep one for each spatial axis. By default ``"N G (C K) L"``, or
         ``"N G L (K C)"`` where the layout ends in ``C``, less the letters that the layout lacks.
-    pad_mode : {"constant", "edge", "reflect", "symmetric", "wrap"}
-        As for ``numpy.pad``.
+    pad_mode : {"constant", "edge", "reflect", "symmetric", "wrap"}, or a sequence of them
+        As for ``numpy.pad``; one for all spatial axes, or one for each.
     pad_value : number
-        The padding under ``"constant"``.
+        What a tap holds outside any ``"constant"`` axis. The image's dtype must be able to hold it.
     flip : bool
         Reverses the taps along every axis.
     out : array, optional
@@ -74,7 +75,7 @@ def im2col(
     (8, 48, 64)
     """
     window = window_spec(kernel_size, stride, padding, dilation)
-    check_options(layout, order, pad_mode, flip)
+    pad_mode = check_options(layout, order, pad_mode, flip)
     windows = _record(Windows, (*window, layout, order, pad_mode, flip))
     spec = _record(Im2colSpec, (as_number("pad_value", pad_value), windows))
     return routing.call(Im2col, spec, (image,), None, out, backend)
@@ -91,7 +92,7 @@ def col2im(
     dilation: Sizes = 1,
     layout: str | None = None,
     order: str | None = None,
-    pad_mode: str = "constant",
+    pad_mode: PadMode = "constant",
     flip: bool = False,
     reduce: str = "sum",
     weights: Any = None,
@@ -145,7 +146,7 @@ def col2im(
     True
     """
     window = window_spec(kernel_size, stride, padding, dilation)
-    check_options(layout, order, pad_mode, flip)
+    pad_mode = check_options(layout, order, pad_mode, flip)
     if type(reduce) is not str:
         check_choice("reduce", reduce, dtypes.REDUCTIONS)
     if accumulate is not False:

@@ -5,8 +5,9 @@ from typing import Any
 from numpy import ndarray
 
 from numcol.core import dtypes, indexmath
-from numcol.core.arguments import whole_shape
+from numcol.core.arguments import as_number, value_of, whole_shape
 from numcol.core.errors import check_choice
+from numcol.core.pad_modes import PadMode
 from numcol.core.window import Padding, Sizes, checked_window, integers
 from numcol.interop import pickles, routing
 from numcol.interop.layer import Layer, call_layer, private
@@ -36,7 +37,8 @@ def conv(
     groups: int = 1,
     layout: str | None = None,
     weight_layout: str | None = None,
-    pad_mode: str = "constant",
+    pad_mode: PadMode = "constant",
+    pad_value: Any = 0,
     flip: bool = False,
     epilogue: Any = None,
     operands: tuple[Any, ...] = (),
@@ -56,7 +58,7 @@ def conv(
     bias : array or number, optional
         One number for each filter.
     stride, padding, dilation
-        As for `Window`. Constant padding counts as real zeros.
+        As for `Window`. Constant padding counts as real values.
     groups : int
         Splits the channels and the filters into so many independent sets.
     layout : str, optional
@@ -67,8 +69,10 @@ def conv(
         ``OI...``, or ``O...I`` where the layout ends in ``C``, after a ``G`` if the layout has one. The
         spatial letters alone name one filter for every channel, and are the default for a layout without
         ``C``.
-    pad_mode : {"constant", "edge", "reflect", "symmetric", "wrap"}
-        As for ``numpy.pad``.
+    pad_mode : {"constant", "edge", "reflect", "symmetric", "wrap"}, or a sequence of them
+        As for ``numpy.pad``; one for all spatial axes, or one for each.
+    pad_value : number
+        What a tap holds outside any ``"constant"`` axis. The image's dtype must be able to hold it.
     flip : bool
         Reverses the taps along every axis: true convolution.
     epilogue : {"relu", "gelu", "silu", "sigmoid", "tanh"} or callable, optional
@@ -108,7 +112,8 @@ def conv(
     options = as_options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
-    spec, given = ConvSpec(options, as_epilogue(epilogue)), (image, weight, bias, *as_operands(operands))
+    spec = tuple.__new__(ConvSpec, (options, as_epilogue(epilogue), as_number("pad_value", pad_value)))
+    given = image, weight, bias, *as_operands(operands)
     return routing.call(operation.Conv, spec, given, dtype, out, backend)
 
 
@@ -136,7 +141,8 @@ class Conv:
         groups: int = 1,
         layout: str | None = None,
         weight_layout: str | None = None,
-        pad_mode: str = "constant",
+        pad_mode: PadMode = "constant",
+        pad_value: Any = 0,
         flip: bool = False,
         epilogue: Any = None,
         compute_dtype: Any = None,
@@ -148,21 +154,23 @@ class Conv:
             routing.outside_graph(
                 Conv.__init__, self, weight, bias, stride=stride, padding=padding, dilation=dilation,
                 groups=groups, layout=layout, weight_layout=weight_layout, pad_mode=pad_mode, flip=flip,
-                epilogue=epilogue, compute_dtype=compute_dtype, fastmath=fastmath, dtype=dtype,
-                backend=backend,
+                pad_value=pad_value, epilogue=epilogue, compute_dtype=compute_dtype, fastmath=fastmath,
+                dtype=dtype, backend=backend,
             )  # fmt: skip
             return
         options = as_options(
             stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
         )
         checked_window(1, *options[:3])  # what can be told before there is an image
-        check_choice("pad_mode", pad_mode, indexmath.BORDERS)
+        if isinstance(pad_mode, str):
+            check_choice("pad_mode", pad_mode, indexmath.BORDERS)
+        pad_value = as_number("pad_value", pad_value)
         if dtype is not None:
             dtypes.check_summable("dtype", dtype := dtypes.as_dtype(dtype))
         if backend is not None:
             check_choice("backend", backend, selector.CHOICES)
         self._layer = Layer(
-            private(weight, "weight"), private(bias, "bias"), options, epilogue, dtype, backend
+            private(weight, "weight"), private(bias, "bias"), options, pad_value, epilogue, dtype, backend
         )
 
     def __call__(self, image: Any, *operands: Any, out: Any = None) -> Any:
@@ -183,6 +191,7 @@ class Conv:
         given = {
             "weight": weight,
             "bias": bias,
+            "pad_value": value_of(layer.pad_value),
             "epilogue": layer.epilogue,
             "dtype": layer.dtype,
             "backend": layer.backend,
@@ -214,7 +223,7 @@ def conv_transpose(
     groups: int = 1,
     layout: str | None = None,
     weight_layout: str | None = None,
-    pad_mode: str = "constant",
+    pad_mode: PadMode = "constant",
     flip: bool = False,
     epilogue: Any = None,
     operands: tuple[Any, ...] = (),
@@ -225,6 +234,8 @@ def conv_transpose(
     backend: str | None = None,
 ) -> Any:
     """The transpose of the `conv` that has the same weight and options, as in PyTorch and ONNX.
+
+    It has no `pad_value`: it reads no padding, and drops what it would write to constant padding.
 
     Parameters
     ----------
@@ -272,7 +283,8 @@ def conv_grad_image(
     groups: int = 1,
     layout: str | None = None,
     weight_layout: str | None = None,
-    pad_mode: str = "constant",
+    pad_mode: PadMode = "constant",
+    pad_value: Any = 0,
     flip: bool = False,
     compute_dtype: Any = None,
     fastmath: bool = False,
@@ -290,8 +302,8 @@ def conv_grad_image(
         A complex one enters conjugated, as in PyTorch's autograd.
     image_shape : sequence of int
         The image's whole shape, and so the result's.
-    stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip
-        Those of the `conv`.
+    stride, padding, dilation, groups, layout, weight_layout, pad_mode, pad_value, flip
+        Those of the `conv`. This gradient is the same for any `pad_value`.
     compute_dtype, fastmath, dtype, out, backend
         As for `conv`.
 
@@ -304,6 +316,8 @@ def conv_grad_image(
     options = as_options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
+    if type(pad_value) is not int:
+        as_number("pad_value", pad_value)
     spec = GradImageSpec(whole_shape("image_shape", image_shape), options)
     return routing.call(operation.GradImage, spec, (grad, weight), dtype, out, backend)
 
@@ -320,7 +334,8 @@ def conv_grad_weight(
     groups: int = 1,
     layout: str | None = None,
     weight_layout: str | None = None,
-    pad_mode: str = "constant",
+    pad_mode: PadMode = "constant",
+    pad_value: Any = 0,
     flip: bool = False,
     compute_dtype: Any = None,
     fastmath: bool = False,
@@ -338,7 +353,7 @@ def conv_grad_weight(
         A complex one enters conjugated, as in PyTorch's autograd.
     weight_shape : sequence of int
         The weight's shape, and so the result's.
-    stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip
+    stride, padding, dilation, groups, layout, weight_layout, pad_mode, pad_value, flip
         Those of the `conv`.
     compute_dtype, fastmath, dtype, out, backend
         As for `conv`.
@@ -352,5 +367,6 @@ def conv_grad_weight(
     options = as_options(
         stride, padding, dilation, groups, layout, weight_layout, pad_mode, flip, compute_dtype, fastmath
     )
-    spec = GradWeightSpec(whole_shape("weight_shape", weight_shape), options)
+    shape = whole_shape("weight_shape", weight_shape)
+    spec = tuple.__new__(GradWeightSpec, (shape, options, as_number("pad_value", pad_value)))
     return routing.call(operation.GradWeight, spec, (grad, image), dtype, out, backend)

@@ -8,7 +8,6 @@ import numpy as np
 
 from numcol.core.arguments import as_number, check_flag, check_options, fixed
 from numcol.core.errors import check_choice
-from numcol.core.indexmath import BORDERS
 from numcol.core.window import Padding, Sizes, integer
 from numcol.interop import routing
 from numcol.ops.conv.spec import as_operands
@@ -26,9 +25,7 @@ from numcol.window import Window, window_spec
 def _sliding(
     kernel_size: Any, stride: Any, padding: Any, dilation: Any, layout: Any, pad_mode: Any
 ) -> Sliding:
-    if isinstance(pad_mode, tuple | list):
-        pad_mode = tuple(check_choice("pad_mode", mode, BORDERS) for mode in pad_mode)
-    check_options(layout, None, "constant" if type(pad_mode) is tuple else pad_mode, False)
+    pad_mode = check_options(layout, None, pad_mode, False)
     return tuple.__new__(Sliding, (*window_spec(kernel_size, stride, padding, dilation), layout, pad_mode))
 
 

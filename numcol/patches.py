@@ -6,6 +6,7 @@ from typing import Any
 from numcol.core import dtypes, floors
 from numcol.core.arguments import check_flag, check_options
 from numcol.core.errors import check_choice
+from numcol.core.pad_modes import PadMode
 from numcol.core.window import Padding, Sizes, checked_window, integer, integers
 from numcol.interop import routing
 from numcol.ops.columns import weights as tapers
@@ -35,7 +36,7 @@ def map_patches(
     stride: Sizes | None = None,
     padding: Padding = "cover",
     layout: str | None = None,
-    pad_mode: str = "reflect",
+    pad_mode: PadMode = "reflect",
     weights: Any = None,
     batch_size: int | None = None,
     dtype: Any = None,
@@ -93,7 +94,7 @@ def map_patches(
     if not callable(func):
         raise TypeError(f"func must be a function of a batch of patches; got {type(func).__name__}")
     window = _window(kernel_size, stride, padding)
-    check_options(layout, None, pad_mode, False)
+    pad_mode = check_options(layout, None, pad_mode, False)
     if isinstance(weights, str):
         check_choice("weights", weights, tapers.TAPERS)
     if batch_size is not None:

@@ -75,7 +75,7 @@ PATHS = [
     FastPath("im2col joined rows", _setting(im2col, "_LONG_ROW", 0), [columns("im2col", "late7x7")]),
     FastPath(
         "im2col subsampling",
-        _setting(im2col, "_subsampled", lambda axis, border: (axis, 0)),
+        _setting(im2col, "_subsampled", lambda axis: (axis, 0)),
         [columns("im2col", "gcd2", "uint8", channels_last=True)],
     ),
     FastPath(

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from numcol.core import indexmath
-from numcol.core.errors import check_choice
 from numcol.core.layout import check_pattern
+from numcol.core.pad_modes import PadModes, as_pad_modes
 from numcol.core.window import Shape, integers
 
 _MOST_AXES = 9  # six spatial ones, with N, G and C
@@ -26,15 +25,15 @@ def is_plain(value: Any) -> bool:
     return True
 
 
-def check_options(layout: Any, order: Any, pad_mode: Any, flip: Any) -> None:
+def check_options(layout: Any, order: Any, pad_mode: Any, flip: Any) -> PadModes:
+    """Returns the pad mode, as a spec holds it."""
     if layout is not None and type(layout) is not str:
         check_pattern("layout", layout)
     if order is not None and type(order) is not str:
         check_pattern("order", order)
-    if type(pad_mode) is not str:
-        check_choice("pad_mode", pad_mode, indexmath.BORDERS)
     if type(flip) is not bool:
         check_flag("flip", flip)
+    return pad_mode if type(pad_mode) is str else as_pad_modes(pad_mode)
 
 
 def check_flag(name: str, value: Any) -> None:

@@ -72,7 +72,7 @@ def _first_sizes(*window: object) -> list[int]:
 def _is_another_size(plan: Plan) -> bool:
     """Whether the same window has come with the same channels and batch, but on other pixels."""
     kept = _first_sizes(
-        plan.border, plan.pixel_bytes, *(a.size for a in plan.plain), *(a[1:4] for a in plan.spatial)
+        plan.borders, plan.pixel_bytes, *(a.size for a in plan.plain), *(a[1:4] for a in plan.spatial)
     )
     sizes = [axis.size for axis in plan.spatial]
     kept[:] = kept or sizes

@@ -7,6 +7,7 @@ from typing import Any
 from numpy import array, ndarray
 
 from numcol.core import dtypes
+from numcol.core.arguments import Number
 from numcol.internals.numpy import address_of
 from numcol.interop import handles, routing
 from numcol.jit import epilogue
@@ -27,17 +28,32 @@ def private(value: Any, name: str) -> Any:
 
 class Layer:
     def __init__(
-        self, weight: Weights, bias: Any, options: Options, epilogue: Any, dtype: Any, backend: Any
+        self,
+        weight: Weights,
+        bias: Any,
+        options: Options,
+        pad_value: Number,
+        epilogue: Any,
+        dtype: Any,
+        backend: Any,
     ) -> None:
-        self.parameters, self.options, self.epilogue = (weight, bias), options, epilogue
+        self.parameters, self.options, self.pad_value, self.epilogue = (
+            (weight, bias),
+            options,
+            pad_value,
+            epilogue,
+        )
         self.dtype, self.backend, self.handle = dtype, backend, handles.issue(self)
         # A function is looked at in every call, since what it captures may change.
-        self._spec = None if callable(epilogue) else ConvSpec(options, as_epilogue(epilogue))
+        self._spec = None if callable(epilogue) else ConvSpec(options, as_epilogue(epilogue), pad_value)
         self._shortcuts: dict[Any, Any] = {}  # each with the dtypes of the numbers that the epilogue captures
         self._numpy_shortcuts: dict[Any, Any] = {}
 
     def call(self, image: Any, operands: Any, out: Any, autocast: str | None = None) -> Any:
-        spec, dtype = self._spec or ConvSpec(self.options, as_epilogue(self.epilogue)), self.dtype
+        spec, dtype = (
+            self._spec or ConvSpec(self.options, as_epilogue(self.epilogue), self.pad_value),
+            self.dtype,
+        )
         if (
             autocast
             and dtype is None
@@ -45,7 +61,7 @@ class Layer:
             and own != dtypes.FLOAT64
         ):
             rounding = self.options.compute_dtype or (None if autocast == "float32" else autocast)
-            spec, dtype = ConvSpec(self.options._replace(compute_dtype=rounding), spec.epilogue), autocast
+            spec, dtype = spec._replace(options=self.options._replace(compute_dtype=rounding)), autocast
         given = (image, *self.parameters, *as_operands(operands)) if operands else (image, *self.parameters)
         return routing.call(operation.Conv, spec, given, dtype, out, self.backend)
 
@@ -90,7 +106,7 @@ class Layer:
                 operands.append(NUMPY.view(array(taken.values[at], dtype), "number"))
             if (result := known[0].run(first, operands, target, out)) is not None:
                 return result
-        spec = self._spec or ConvSpec(self.options, UserFunction(taken, self.epilogue))
+        spec = self._spec or ConvSpec(self.options, UserFunction(taken, self.epilogue), self.pad_value)
         result = dispatch.run(
             operation.Conv,
             spec,

@@ -93,6 +93,8 @@ class Operation:
     name: ClassVar[str]  # selects the backends' fast paths, and names PyTorch's operator
     # A NamedTuple of hashable options. Its fields without a default are the operator's arguments.
     Spec: ClassVar[Any]
+    # Fields with a default that are the operator's last arguments, so that a graph saved without them loads.
+    keywords: ClassVar[tuple[str, ...]] = ()
     arrays: ClassVar[tuple[str, ...]]  # the names of its inputs
     optional: ClassVar[tuple[str, ...]] = ()  # of those that follow, and may be a number or None
     on_host: ClassVar[str | None] = None  # of one more that only `constant` reads; else any are operands
@@ -185,11 +187,16 @@ class Operation:
         if not cls.linear:
             raise NotImplementedError(f"{cls.name} has no derivative in forward mode")
         count = len(cls.arrays)
-        total = xp.apply(cls, spec, tangents[0], *inputs[1:count], *tangents[count:])
+        total = xp.apply(cls, cls.linear_part(spec, 0), tangents[0], *inputs[1:count], *tangents[count:])
         for at in range(1, count):
             factors = *inputs[:at], tangents[at], *inputs[at + 1 : count]
-            total = total + xp.apply(cls, spec, *factors, *[None] * len(cls.optional))
+            total = total + xp.apply(cls, cls.linear_part(spec, at), *factors, *[None] * len(cls.optional))
         return total
+
+    @classmethod
+    def linear_part(cls, spec: Any, index: int) -> Any:
+        """The spec for a change in one input: without what is constant in that input, such as a pad value."""
+        return spec
 
     @staticmethod
     def stacked(spec: Any, count: int, varying: Sequence[bool]) -> tuple[Any, Sequence[int | None]] | None:

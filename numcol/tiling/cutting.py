@@ -63,7 +63,7 @@ def boxes(counts: Sequence[int], extents: Sequence[int]) -> Iterator[Box]:
 
 
 class _Cut(Operation):
-    """An im2col into (N, G, C, *windows, *taps). Its spec has the window dimensions and the border."""
+    """An im2col into (N, G, C, *windows, *taps). Its spec has the window dimensions and their borders."""
 
     arrays = ("image",)
 
@@ -76,16 +76,16 @@ class _Cut(Operation):
         ), image.dtype
 
     def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
-        dims, border = self.spec
+        dims, borders = self.spec
         source, target = (each.strides for each in placed)
         size = self.dtype.itemsize
         plain = plain_axes(map(plain_axis, self.shape[:PLAIN], source, target))
         spatial = tuple(
-            Axis._make((*dim[:5], dim.windows, source[axis], target[axis + len(dims)], target[axis], 0, 0))
-            for axis, dim in enumerate(dims, PLAIN)
+            Axis._make((*dim[:5], dim.windows, source[at], target[at + len(dims)], target[at], 0, 0, border))
+            for at, (dim, border) in enumerate(zip(dims, borders, strict=True), PLAIN)
         )
         alignment = min(each.alignment for each in placed)
-        return compile(Im2col, Im2colPlan(Plan(plain, spatial, border, size, size), bytes(size), alignment))
+        return compile(Im2col, Im2colPlan(Plan(plain, spatial, size, size), bytes(size), alignment))
 
 
 def _mirrored(array: Array, *axes: int) -> Array:
@@ -96,11 +96,16 @@ def _mirrored(array: Array, *axes: int) -> Array:
 
 
 def cut_out(
-    image: Array, dims: Sequence[WindowDim], border: int, box: Box, patches: Array, backend: object
+    image: Array,
+    dims: Sequence[WindowDim],
+    borders: tuple[int, ...],
+    box: Box,
+    patches: Array,
+    backend: object,
 ) -> None:
     """`patches` is (N, G, C, *windows, *taps). Only the pixels that the box shows are touched."""
     image, parts = views.cut(image, 0, box.images.start, box.images.stop), []
-    for axis, (dim, windows) in enumerate(zip(dims, box.windows, strict=True), PLAIN):
+    for axis, (dim, border, windows) in enumerate(zip(dims, borders, box.windows, strict=True), PLAIN):
         start = windows.start * dim.stride - dim.before
         stop = start + indexmath.reach(len(windows), dim.kernel, dim.stride, dim.dilation)
         if start > 0 and stop > dim.size:
@@ -114,4 +119,4 @@ def cut_out(
             dim._replace(size=image.shape[axis], before=max(-start, 0), after=0, windows=len(windows))
         )
     if math.prod(patches.shape):
-        dispatch.run(_Cut, (tuple(parts), border), [image], None, patches, backend)
+        dispatch.run(_Cut, (tuple(parts), borders), [image], None, patches, backend)

@@ -82,7 +82,7 @@ class Job:
             views.clear(patches)
         else:
             with budget.repeated(self.batches):
-                cutting.cut_out(image, self.dims, self.geometry.border, box, patches, self.backend)
+                cutting.cut_out(image, self.dims, self.geometry.borders, box, patches, self.backend)
         if not self.given.dtype.isnative:
             batch.owner.byteswap(inplace=True)
         result = read_result(self.func(batch.library.export(batch)))

@@ -134,7 +134,7 @@ def map_patches(
             chunks[letter] = halo.pixel_chunks(scaled, cuts)
             piece = functools.partial(_piece, dim, scaled)
             needed: halos.Blocks = [(piece(run).positions,) for run in halo.ranges(chunks[letter])]
-            image = halos.gathered(image, axis, needed, geometry.border)
+            image = halos.gathered(image, axis, needed, geometry.borders[spatial.index(letter)])
             boxed.append(blocks.one_for_each_block(piece, chunks[letter], letter))
         elif letter == "N":
             chunks[letter] = halo.without_empty(image.chunks[axis])

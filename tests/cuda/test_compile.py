@@ -35,7 +35,8 @@ def reduction(source, result, reduce="sum", weighted=False, accumulate=False):
 
 
 def boxes(how, windows, border=indexmath.CONSTANT, pixels=8, parts=1, rotates=False, celled=False):
-    shape = col2im_boxes.Shape(how, windows, (rotates,) * len(windows), border, pixels, parts, celled)
+    borders = border if isinstance(border, tuple) else (border,) * len(windows)
+    shape = col2im_boxes.Shape(how, windows, (rotates,) * len(windows), borders, pixels, parts, celled)
     return Variant(".columns.col2im_boxes_kernel", (shape,), 500)
 
 
@@ -53,6 +54,7 @@ FAST = [
     ),
     Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(1, 4, 4, 2, indexmath.CONSTANT),), 200),
     Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(16, 1, 4, 6, indexmath.REFLECT),), 200),
+    Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(4, 1, 8, 2, im2col_gather.MIXED),), 200),
     gather(reduction("uint8", "uint8").with_taps(9), ((3, 1, 1),) * 2, batch=1, parts=16),
     gather(reduction("float16", "float16", "mean", weighted=True), ((4, 2, 3), (40, 3, 1)), rotates=True),
     gather(reduction("float32", "float32", weighted=True).with_overlap(31**2), ((31, 1, 1),) * 2, batch=2),
@@ -64,11 +66,15 @@ FAST = [
         parts=8,
         rotates=True,
     ),
-    boxes(reduction("bfloat16", "float8_e4m3fn", "max"), ((2, 3, 2),) * 3, indexmath.WRAP),
+    boxes(
+        reduction("bfloat16", "float8_e4m3fn", "max"),
+        ((2, 3, 2),) * 3,
+        (indexmath.WRAP, indexmath.CONSTANT, indexmath.REFLECT),
+    ),
     boxes(reduction("uint8", "int64", accumulate=True), ((3, 1, 1),), indexmath.EDGE, pixels=4),
     boxes(reduction("float64", "uint8", "mean"), ((4, 2, 1),) * 2, pixels=4, parts=2),
 ]
-PLAN = Plan((), (Axis(5, 3, 1, 1, 0, 3, 4, 4, 12),), indexmath.CONSTANT, 4, 4)
+PLAN = Plan((), (Axis(5, 3, 1, 1, 0, 3, 4, 4, 12),), 4, 4)
 
 
 def general(nests):

@@ -32,7 +32,7 @@ class Case:
     padding: int | str | tuple = 0
     dilation: int | tuple = 1
     order: str | None = None
-    pad_mode: str = "constant"
+    pad_mode: str | tuple = "constant"
     flip: bool = False
 
     @property
@@ -46,6 +46,12 @@ class Case:
 
 def pick(rng, choices):
     return choices[rng.integers(len(choices))]
+
+
+def draw_pad_mode(rng, rank, more_constants):
+    """One name, or in a fifth of the draws one for each axis."""
+    mode, (own,) = pick(rng, ("constant",) * more_constants + PAD_MODES), rng.spawn(1)
+    return mode if own.random() < 0.8 else tuple(pick(own, ("constant", *PAD_MODES)) for _ in range(rank))
 
 
 def draw_layout(rng, rank):
@@ -81,7 +87,7 @@ def draw(rng, most=2000, least=0, rank=None, **fixed):
     spatial = [letter for letter in layout if letter not in "NGC"]
     fixed = {
         "order": draw_order(rng, layout),
-        "pad_mode": pick(rng, ("constant",) * 3 + PAD_MODES),
+        "pad_mode": draw_pad_mode(rng, rank, 3),
         "flip": bool(rng.random() < 0.3),
         "stride": tuple(pick(rng, [1, 1, 1, 1, 2, 2, 2, 3, 4, 6]) for _ in spatial),
         "dilation": tuple(pick(rng, [1, 1, 1, 1, 1, 2, 2, 3, 4, 6]) for _ in spatial),

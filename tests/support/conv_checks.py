@@ -32,7 +32,13 @@ def expect(operation, first, second, bias=None, compute_dtype=None, on_gpu=False
     A sum of n products errs by about sqrt(n) roundings of the sum of their magnitudes. The worst case has n,
     which is loose enough to let TF32 pass for float32.
     """
-    function = functools.partial(getattr(conv_reference, operation), **keywords)
+    function = measure = count = functools.partial(getattr(conv_reference, operation), **keywords)
+    if keywords.get("pad_value", 0) != 0 and operation != "conv_grad_image":  # it is rounded as a pixel is
+        pad = np.array(keywords["pad_value"], (first if operation == "conv" else second).dtype)
+        pad = conv_reference.in_format(pad, compute_dtype) if compute_dtype else pad
+        function, measure, count = (
+            functools.partial(function, pad_value=value) for value in (pad.item(), _magnitude(pad), 1)
+        )
     double = any(factor.dtype.name in ("float64", "complex128") for factor in (first, second))
     formats = {compute_dtype} if compute_dtype else {first.dtype.name, second.dtype.name}
     if compute_dtype:
@@ -42,11 +48,11 @@ def expect(operation, first, second, bias=None, compute_dtype=None, on_gpu=False
     if exact.dtype.kind in "iu":
         return exact, 0
 
-    terms = function(np.ones(first.shape), np.ones(second.shape))
+    terms = count(np.ones(first.shape), np.ones(second.shape))
     share = (8 + 2 * np.sqrt(terms)) * float(_finfo("float64" if double else "float32").eps)
     if on_gpu and formats <= {*_TENSOR_CORE_FLOAT8}:
         share += _TENSOR_CORE_FLOAT8_ERROR
-    return exact, share * function(*map(_magnitude, arguments))
+    return exact, share * measure(*map(_magnitude, arguments))
 
 
 def assert_close(actual, exact, slack=0, note=""):

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from tests.support import conv_reference
-from tests.support.cases import PAD_MODES, PADDING_NAMES, pick
+from tests.support.cases import PADDING_NAMES, draw_pad_mode, pick
 
 OPERATIONS = ("conv", "conv_transpose", "conv_grad_image", "conv_grad_weight")
 WIDE = 9  # channels or filters in a group: with fewer of both, a GPU takes the depthwise kernel
@@ -28,8 +28,9 @@ class Problem:
     stride: int | tuple = 1
     padding: int | str | tuple = 0
     dilation: int | tuple = 1
-    pad_mode: str = "constant"
+    pad_mode: str | tuple = "constant"
     flip: bool = False
+    pad_value: complex = 0
 
     @property
     def _weight_letters(self):
@@ -85,7 +86,8 @@ class Problem:
 
     def keywords(self, operation):
         """All that an operation needs besides its two factors."""
-        return self.options | {
+        padded = {"pad_value": self.pad_value} if self.pad_value and operation != "conv_transpose" else {}
+        return self.options | padded | {
             "conv": {},
             "conv_transpose": {"output_padding": self.output_padding},
             "conv_grad_image": {"image_shape": self.image_shape},
@@ -136,7 +138,8 @@ def draw(rng, most=20_000, least=0, rank=None, **fixed):
     fixed = {
         "layout": layout,
         "weight_layout": weight_layout,
-        "pad_mode": pick(rng, ("constant",) * 6 + PAD_MODES),
+        "pad_mode": draw_pad_mode(rng, len(axes), 6),
+        "pad_value": pick(rng.spawn(1)[0], [0, 0, 0, 0, 1]),  # which every dtype holds
         "flip": bool(rng.random() < 0.3),
         "stride": tuple(pick(rng, [1, 1, 1, 1, 2, 2, 3, 4]) for _ in axes),
         "dilation": tuple(pick(rng, [1, 1, 1, 1, 1, 2, 2, 3]) for _ in axes),

@@ -9,7 +9,7 @@ import math
 import ml_dtypes
 import numpy as np
 
-from tests.support.reference import Axis, pads
+from tests.support.reference import Axis, modes, padded, pads
 
 
 def spatial_letters(layout):
@@ -100,15 +100,17 @@ class Geometry:
         plain = plain.sum(0) if self.shared else plain
         return _from_plain(plain, self.weight_layout, "GOI" + self.spatial, self.weight_shape)
 
-    def padded(self, pixels):
-        return np.pad(pixels, [(0, 0)] * 3 + [axis.pads for axis in self.axes], self.pad_mode)
+    def padded(self, pixels, pad_value=0):
+        return padded(pixels, [axis.pads for axis in self.axes], self.pad_mode, pad_value)
 
     def unpadded(self, padded):
         """The adjoint of `padded`: each position is added to the pixel that it repeats."""
         for place, axis in enumerate(self.axes, 3):
             padded = np.moveaxis(padded, place, 0)
             pixels = np.zeros((axis.size, *padded.shape[1:]), padded.dtype)
-            origins = np.pad(np.arange(1, axis.size + 1), axis.pads, self.pad_mode)
+            origins = np.pad(
+                np.arange(1, axis.size + 1), axis.pads, modes(self.pad_mode, len(self.axes))[place - 3]
+            )
             for position in np.flatnonzero(origins):
                 pixels[origins[position] - 1] += padded[position]
             padded = np.moveaxis(pixels, 0, place)
@@ -131,10 +133,10 @@ class Geometry:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def conv(image, weight, bias=None, **options):
+def conv(image, weight, bias=None, *, pad_value=0, **options):
     form = Geometry(image.shape, weight.shape, **options)
     image, weight = _widened(image, weight)
-    padded, weight = form.padded(form.plain(image)), form.plain_weight(weight)
+    padded, weight = form.padded(form.plain(image), pad_value), form.plain_weight(weight)
     sums = np.zeros((form.batch, form.groups, form.filters, *form.windows), image.dtype)
     for tap, pixels in form.landings(form.windows):
         sums += np.einsum("ngc...,goc->ngo...", padded[pixels], weight[tap])
@@ -177,16 +179,16 @@ def conv_transpose(image, weight, bias=None, *, output_padding=0, **options):
     return _scatter(image, weight, bias, shape, **options)
 
 
-def conv_grad_image(grad, weight, image_shape, **options):
+def conv_grad_image(grad, weight, image_shape, *, pad_value=0, **options):
     return _scatter(grad, _widened(weight)[0].conj(), None, image_shape, **options)
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def conv_grad_weight(grad, image, weight_shape, **options):
+def conv_grad_weight(grad, image, weight_shape, *, pad_value=0, **options):
     form = Geometry(image.shape, weight_shape, **options)
     grad, image = _widened(grad, image)
     rest = form.batch, form.groups, math.prod(form.windows)
-    grad, padded = form.plain(grad), form.padded(form.plain(image)).conj()
+    grad, padded = form.plain(grad), form.padded(form.plain(image), pad_value).conj()
     sums = np.zeros((form.groups, form.filters, form.channels, *form.taps), image.dtype)
     for tap, pixels in form.landings(form.windows):
         factors = (

@@ -40,6 +40,21 @@ class Axis(NamedTuple):
         return len(range(0, self.size + sum(self.pads) - self.dilation * (self.kernel - 1), self.stride))
 
 
+def modes(pad_mode, rank):
+    return [pad_mode] * rank if isinstance(pad_mode, str) else list(pad_mode)
+
+
+def padded(array, widths, pad_mode, pad_value=0):
+    """`numpy.pad` of the last axes, one at a time."""
+    for axis, (width, mode) in enumerate(
+        zip(widths, modes(pad_mode, len(widths)), strict=True), -len(widths)
+    ):
+        along = [(0, 0)] * array.ndim
+        along[axis] = width
+        array = np.pad(array, along, mode, **{"constant_values": pad_value} if mode == "constant" else {})
+    return array
+
+
 class Arrangement:
     """Takes images to and from (N, G, C, *spatial), and columns to and from (N, G, C, *taps, *windows)."""
 
@@ -95,8 +110,8 @@ class Arrangement:
 
     def visits(self):
         """Yields (tap, window, pixel) for every entry of one channel. In constant padding, pixel is None."""
-        outside = {"constant_values": -1} if self.pad_mode == "constant" else {}
-        origins = [np.pad(np.arange(a.size), a.pads, self.pad_mode, **outside).tolist() for a in self.axes]
+        axes = zip(self.axes, modes(self.pad_mode, len(self.axes)), strict=True)
+        origins = [padded(np.arange(axis.size), [axis.pads], mode, -1).tolist() for axis, mode in axes]
         for tap, window in itertools.product(np.ndindex(self.taps), np.ndindex(self.windows)):
             pixel = []
             for axis, origin, t, w in zip(self.axes, origins, tap, window, strict=True):
@@ -106,15 +121,14 @@ class Arrangement:
 
     def slide(self, pixels, pad_value):
         """The entries of all windows at once."""
-        outside = {"constant_values": pad_value} if self.pad_mode == "constant" else {}
-        padded = np.pad(pixels, [(0, 0)] * 3 + [axis.pads for axis in self.axes], self.pad_mode, **outside)
+        extended = padded(pixels, [axis.pads for axis in self.axes], self.pad_mode, pad_value)
         entries = np.empty(pixels.shape[:3] + self.taps + self.windows, pixels.dtype)
         for tap in np.ndindex(self.taps):
             cuts = []
             for axis, t in zip(self.axes, tap, strict=True):
                 start = (axis.kernel - 1 - t if self.flip else t) * axis.dilation
                 cuts.append(slice(start, start + axis.windows * axis.stride, axis.stride))
-            entries[:, :, :, *tap] = padded[:, :, :, *cuts]
+            entries[:, :, :, *tap] = extended[:, :, :, *cuts]
         return entries
 
 

@@ -38,7 +38,7 @@ def test_the_random_cases_reach_the_hard_geometries(rng):
     drawn = [cases.draw(rng, 600) for _ in range(200)]
     axes = [axis for case in drawn for axis in reference.Arrangement(case.shape, **case.options).axes]
     assert {len(case.kernel_size) for case in drawn} == {1, 2, 3, 4, 5, 6}
-    assert {case.pad_mode for case in drawn} == set(cases.PAD_MODES)
+    assert {case.pad_mode for case in drawn} > set(cases.PAD_MODES)
     assert {case.padding for case in drawn} >= set(cases.PADDING_NAMES)
     assert sum(max(axis.pads) > axis.size for axis in axes) > 10
     assert sum(math.gcd(a.stride, a.dilation) > 1 and min(a.kernel, a.windows) > 1 for a in axes) > 10

@@ -23,7 +23,7 @@ def most_taps(plan: Plan) -> int:
     taps = 1
     for axis in plan.spatial:
         taps *= indexmath.ceil_div(axis.kernel, indexmath.lattice(axis.stride, axis.dilation).period)
-        if plan.border != indexmath.CONSTANT:
+        if axis.border != indexmath.CONSTANT:
             taps *= 1 + axis.before + max(axis.reach - axis.before - axis.size, 0)
     return taps
 

@@ -29,7 +29,6 @@ class _Header(NamedTuple):
 
     tasks: int
     axes: int
-    border: int
     cols_start: int
 
 
@@ -55,7 +54,7 @@ def _kernel(itemsize: int) -> Compiled:
     load, store, from_table = memory.units(itemsize)
 
     def kernel(table: int, image: int, cols: int, _: int, scratch: int, thread: int, threads: int) -> None:
-        tasks, axes, border, cols_start = _read_header(table, _HEADER)
+        tasks, axes, cols_start = _read_header(table, _HEADER)
         line, pad = _read_axis(table, _AXES), from_table(table, 0)
         pieces = ceil_div(line.windows, _PIECE)
         for task in range(tasks * thread // threads, tasks * (thread + 1) // threads):
@@ -66,13 +65,13 @@ def _kernel(itemsize: int) -> Compiled:
                 axis = _read_axis(table, _AXES + index * _AXIS_WORDS)
                 its_window, its_tap = rest % axis.windows, rest // axis.windows % axis.kernel
                 position = place(its_window, its_tap, axis.stride, axis.dilation) - axis.before
-                pixel = source_pixel(position, axis.size, border)
+                pixel = source_pixel(position, axis.size, axis.border)
                 pixels += pixel * axis.pixel_step
                 entries += its_window * axis.window_step + its_tap * axis.tap_step
                 rest, inside = rest // (axis.windows * axis.kernel), inside and pixel >= 0
             for window in range(first, min(first + _PIECE, line.windows)):
                 position = place(window, tap, line.stride, line.dilation) - line.before
-                pixel = source_pixel(position, line.size, border) if inside else -1
+                pixel = source_pixel(position, line.size, line.border) if inside else -1
                 value = load(pixels + pixel * line.pixel_step) if pixel >= 0 else pad
                 store(entries + window * line.window_step, value)
 
@@ -82,7 +81,7 @@ def _kernel(itemsize: int) -> Compiled:
 def by_lines(plan: Plan, pad: bytes, alignment: int) -> Choice:
     axes = line_first(plan.axes)
     tasks = plan.entries // axes[0].windows * ceil_div(axes[0].windows, _PIECE)
-    records = tables.element_words(pad), _Header(tasks, len(axes), plan.border, plan.cols_start), axes
+    records = tables.element_words(pad), _Header(tasks, len(axes), plan.cols_start), axes
     table, work = (
         np.fromiter(tables.flatten(records), np.int64),
         plan.entries * ENTRY_COST + tasks * _LINE_COST,

@@ -43,7 +43,7 @@ def _ranges(count: int, extent: int, least: int) -> np.ndarray:
 
 
 def window_tiles(
-    axis: Axis, extents: tuple[int, int], border: int, phases: int = 1, least: tuple[int, int] = (1, 1)
+    axis: Axis, extents: tuple[int, int], phases: int = 1, least: tuple[int, int] = (1, 1)
 ) -> AxisTiles:
     """For im2col: tiles of `extents` (windows, taps), the last with at least `least`.
 
@@ -64,7 +64,7 @@ def window_tiles(
     kind, pixel = np.zeros(len(low), np.int64), np.clip(low, 0, axis.size)
     for index in np.flatnonzero(interior)[:1].tolist() + on_border:
         start = int(low[index])
-        read = segments(start, start + int(extent[index]), axis.size, border)
+        read = segments(start, start + int(extent[index]), axis.size, axis.border)
         # Counting from the first pixel read gives one kind to the tiles that lie wholly in a mirror image.
         pixel[index] = base = read[0].pixel if read else pixel[index]
         relative = tuple(
@@ -77,7 +77,7 @@ def window_tiles(
     return AxisTiles(list(kinds), kind, np.stack([pixel * axis.pixel_step, cols, 0 * cols], 1))
 
 
-def pixel_tiles(axis: Axis, extent: int, border: int, classify: Classify, least: int = 1) -> AxisTiles:
+def pixel_tiles(axis: Axis, extent: int, classify: Classify, least: int = 1) -> AxisTiles:
     """For col2im: tiles of about `extent` pixels. Those at the ends have at least `least`."""
     # Tiles start where windows do, or at fixed steps from there, so that the interior ones have few kinds.
     low = np.zeros(1, np.int64)
@@ -88,7 +88,7 @@ def pixel_tiles(axis: Axis, extent: int, border: int, classify: Classify, least:
         low = np.concatenate([[0], low[(low >= least) & (low <= axis.size - least)]])
     high = np.append(low[1:], axis.size)
 
-    stop = axis.reach - axis.before
+    stop, border = axis.reach - axis.before, axis.border
     padding = segments(-axis.before, 0, axis.size, border) + segments(axis.size, stop, axis.size, border)
     margin = max(axis.before, stop - axis.size, 0) + 1 if padding else 0  # pixels that padding may map to
     interior = low >= max(span(axis.kernel, axis.dilation) - 1 - axis.before, margin, axis.before > 0)

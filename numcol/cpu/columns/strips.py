@@ -186,14 +186,14 @@ def in_strips(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> 
     axes = lines.line_first(plan.axes)
     line = axes[0]
     segments = geometry.segments(
-        -line.before, line.reach - line.before, line.size, plan.border, _MOST_SEGMENTS
+        -line.before, line.reach - line.before, line.size, line.border, _MOST_SEGMENTS
     )
     share = ceil_div(plan.pixels, max(_LEAST_STRIPS, plan.entries // _STRIP_ENTRIES))
     length = min(line.size, share, _LONGEST_RUN * line.stride, _LONGEST_STRIP)
     strips = plan.pixels // line.size * ceil_div(line.size, length)
     header = instructions.Header(strips, 0, *instructions.header_constants(fill, reduction))
     job = _Job(length, len(axes), len(segments), plan.cols_start, plan.weights_start)
-    records = [_Record(axis, algorithm.window_axis(axis, plan.border)) for axis in axes]
+    records = [_Record(axis, algorithm.window_axis(axis)) for axis in axes]
     table = np.fromiter(tables.flatten([header, job, records, segments]), np.int64)
     scratch = 8 * _STATE_WORDS + 2 * length * reduction.accumulator.itemsize
     work = (plan.entries + plan.pixels) * lines.ENTRY_COST

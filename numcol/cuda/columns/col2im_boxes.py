@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import CONSTANT, ceil_div
+from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import col2im_boxes_shape as shapes
 from numcol.cuda.columns import widening
@@ -33,7 +33,7 @@ class Shape(NamedTuple):
     reduction: Reduction
     windows: tuple[tuple[int, int, int], ...]  # (kernel, stride, dilation) of each spatial axis
     rotates: tuple[bool, ...]  # by axis, as in `col2im_gather.Shape`
-    border: int
+    borders: tuple[int, ...]
     pixels: int  # that a thread sums at once
     parts: int  # neighbouring elements in each
     celled: bool  # see `_in_cells`
@@ -97,7 +97,7 @@ def _in_cells(plan: Plan, reduction: Reduction) -> tuple[Plan, list[Member]]:
     So that no thread idles, the plan then counts cells, and a thread fills the other members of its own.
     """
     sides = [math.gcd(axis.stride, axis.dilation) for axis in plan.spatial]
-    if not 1 < math.prod(sides) <= _MOST_MEMBERS or plan.border != CONSTANT or reduction.accumulate:
+    if not 1 < math.prod(sides) <= _MOST_MEMBERS or not plan.is_constant or reduction.accumulate:
         return plan, []
     members = []
     for corner in itertools.product(*map(range, sides)):
@@ -115,7 +115,7 @@ def _shape(plan: Plan, reduction: Reduction, parts: int, celled: bool) -> Shape:
     pixels = max(2, min(_MOST_PIXELS << single_tap, _MOST_WORDS // words, 64 // plan.pixel_bytes))
     windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in plan.spatial)
     rotates = tuple(shapes.rotates(axis, plan.spatial[-1]) for axis in plan.spatial)
-    return Shape(reduction, windows, rotates, plan.border, pixels, parts, celled)
+    return Shape(reduction, windows, rotates, plan.borders, pixels, parts, celled)
 
 
 def _places(order: list[int], ranges: list[int]) -> list[Divisor]:
@@ -134,7 +134,7 @@ def _box_axis(axis: Axis, dims: list[BoxDim], spacing: int) -> BoxAxis:
 
 
 def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
-    if plan.border == CONSTANT:
+    if plan.is_constant:
         reduction = reduction.with_taps(math.prod(axis.kernel for axis in plan.spatial))
     plan, parts = widening.with_wide_channels(plan, alignment, _MOST_WORDS // 2)
     plan, members = _in_cells(plan, reduction)

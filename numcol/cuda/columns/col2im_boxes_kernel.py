@@ -42,7 +42,7 @@ def _box_coordinate(dim: BoxDim, tile: int, thread: int, writing: bool) -> tuple
 
 def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
     """Adds the loop over one spatial axis' taps round `inner`."""
-    (kernel, *window), rotates, border = shape.windows[axis], shape.rotates[axis], shape.border
+    (kernel, *window), rotates, border = shape.windows[axis], shape.rotates[axis], shape.borders[axis]
     pixels = shape.pixels
     stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*window)
     at, most_taps = PLAIN_AXES + axis, ceil_div(kernel, period)

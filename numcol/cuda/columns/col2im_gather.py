@@ -109,7 +109,7 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
     axes = widening.slots(plan)
     places = thread_map.places([LoopDim(axis.size, (axis.pixel_step,)) for axis in axes], plan.pixel_bytes)
     longest = max(axis.reach + axis.size + axis.stride * (axis.stride + axis.dilation) for axis in axes)
-    if plan.border != indexmath.CONSTANT or not places or max(16 * longest, 2 * plan.pixels) > INDEX_LIMIT:
+    if not plan.is_constant or not places or max(16 * longest, 2 * plan.pixels) > INDEX_LIMIT:
         raise Unsuitable
 
     shape = _shape(plan, reduction, parts, axes[-1])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import thread_map, widening
 from numcol.cuda.columns.thread_map import Candidate, Iterations, Work
@@ -24,6 +24,7 @@ WORD_BYTES = 4  # the least that a thread stores; with more, a warp's loads woul
 _BATCHES = {1: 4, 2: 8, 4: 8, 8: 8, 16: 4}  # by the size of an entry: the iterations that fit the registers
 _PADDED_WORTH = 0.85  # each iteration along a padded axis must check its bounds
 _TAPS_IN_A_BLOCK = 8  # whose reads of the same pixels hit the L1 cache
+MIXED = -1  # each `Field` has its own border
 _LEAST_ROW = 2  # warps side by side in a row
 
 
@@ -34,7 +35,7 @@ class Shape(NamedTuple):
     packet: int  # neighbouring entries that a thread stores at once
     batch: int  # iterations whose loads are in flight together
     rank: int
-    border: int
+    border: int  # of all axes, or `MIXED`
 
     @property
     def most_terms(self) -> int:
@@ -88,9 +89,10 @@ class Field(NamedTuple):
     before: int
     size: int
     step: int
+    border: int
 
 
-_NO_FIELD = Field(0, 0, 0, 1, 0)
+_NO_FIELD = Field(0, 0, 0, 1, 0, CONSTANT)
 
 
 class Header(NamedTuple):
@@ -106,8 +108,9 @@ class Header(NamedTuple):
 
 def variant(plan: Plan) -> Variant:
     """For a plan whose elements have been widened."""
-    size = plan.pixel_bytes
-    shape = Shape(size, max(1, WORD_BYTES // size), _BATCHES[size], max(1, len(plan.spatial)), plan.border)
+    size, borders = plan.pixel_bytes, set(plan.borders) or {CONSTANT}
+    border = borders.pop() if len(borders) == 1 else MIXED
+    shape = Shape(size, max(1, WORD_BYTES // size), _BATCHES[size], max(1, len(plan.spatial)), border)
     records = [Header, *[Field] * shape.rank, *[Term] * shape.most_terms]
     return Variant(
         ".columns.im2col_gather_kernel", (shape,), tables.FIRST_RECORD + sum(map(tables.words_in, records))
@@ -121,7 +124,7 @@ def _fields(axes: Sequence[Axis], first: int) -> dict[int, Field]:
     used = 0
     for index in sorted(padded, key=lambda index: (index != first, -axes[index].reach)):
         axis, bits = axes[index], (axes[index].reach - 1).bit_length() * bool(found)
-        found[index] = Field(used, (1 << bits) - 1, axis.before, axis.size, axis.pixel_step)
+        found[index] = Field(used, (1 << bits) - 1, axis.before, axis.size, axis.pixel_step, axis.border)
         used = used + bits
     if used > 31:
         raise Unsuitable

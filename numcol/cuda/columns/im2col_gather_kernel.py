@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import register_jitable
 
 from numcol.core.indexmath import CONSTANT, ceil_div, source_pixel
-from numcol.cuda.columns.im2col_gather import Field, Header, Shape, Term, ThreadMap
+from numcol.cuda.columns.im2col_gather import MIXED, Field, Header, Shape, Term, ThreadMap
 from numcol.cuda.columns.thread_map import THREADS
 from numcol.cuda.primitives import dependent_launch, packets, vectors
 from numcol.cuda.primitives.int32 import Int32, i32, i64, stepped
@@ -26,6 +26,7 @@ from numcol.jit.tables import FIRST_RECORD, SOURCE, TARGET, Table, divide, reade
 _FIELDS = FIRST_RECORD + words_in(Header)
 _read_header, _read_field = reader(Header, Int32, FIRST_RECORD), reader(Field, Int32, _FIELDS)
 _NOWHERE = -INDEX_LIMIT  # a position that no iteration brings back into the image
+_FAR_OUT = _NOWHERE // 2  # nor past this
 
 
 @register_jitable
@@ -81,6 +82,9 @@ def _locator(shape: Shape) -> Callable[..., None]:
                     offset -= position * field.step
                 elif border == CONSTANT:
                     inside &= is_within(position, field.size)
+                elif border == MIXED:
+                    pixel = source_pixel(position, field.size, field.border)
+                    offset, inside = offset + (pixel - position) * field.step, inside & (pixel >= 0)
                 else:
                     offset += (source_pixel(position, field.size, i32(border)) - position) * field.step
             pixels[member] = word(table, SOURCE) + offset
@@ -106,7 +110,10 @@ def _copier(shape: Shape) -> Callable[..., None]:
                         pixels[member] += header.pixel_delta
                     else:
                         positions[member] += header.position_delta
-                        if border != CONSTANT:
+                        if border == MIXED:
+                            if position > _FAR_OUT:
+                                position = source_pixel(position, first.size, first.border)
+                        elif border != CONSTANT:
                             position = source_pixel(position, first.size, i32(border))
                         address = stepped(pixels[member], position, first.step)
                         wanted = is_within(position, first.size)

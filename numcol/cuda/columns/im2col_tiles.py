@@ -106,7 +106,7 @@ class Header(NamedTuple):
 
 def variant(plan: Plan) -> Variant:
     words = _SHORT_TABLE if len(plan.spatial) in (1, 2) else _LONG_TABLE
-    return Variant(".columns.im2col_tiles_kernel", (plan.pixel_bytes, plan.border != CONSTANT), words)
+    return Variant(".columns.im2col_tiles_kernel", (plan.pixel_bytes, not plan.is_constant), words)
 
 
 class _Tile:
@@ -153,7 +153,7 @@ class _Tile:
             axis.pixel_step == self.itemsize
             and span.unit == 1
             and (span.phases == span.jump or span.phases % packet == span.jump % packet == 0)
-            and (self.plan.border == CONSTANT or not axis.padded)
+            and not axis.pads_with_pixels
             and math.gcd(axis.size, *moves) % packet == 0
             and math.gcd(alignment, *steps) % (packet * self.itemsize) == 0
         )
@@ -216,7 +216,7 @@ class _Tile:
                 in_shared=self.layouts[index],
                 before=before + span.lead + (self.extents[2 * index + 1] - 1) * max(0, -dilation),
                 size=axis.size,
-                border=self.plan.border if axis.padded else CONSTANT,
+                border=axis.border if axis.padded else CONSTANT,
                 pixel_step=axis.pixel_step,
                 is_cut=index == self.cut_axis,
                 first_split=places[index],

@@ -93,7 +93,8 @@ def im2col_at_other_sizes(plan: Plan, alignment: int, limits: Limits) -> list[Va
         return []
     narrow = widening.with_wide_channels(widening.without_pointwise(plan), alignment)[0]
     variants = [im2col_gather.variant(narrow)]
-    last = merge_channels(plan._replace(border=CONSTANT)).spatial[-1]
+    constant = tuple(axis._replace(border=CONSTANT) for axis in plan.spatial)
+    last = merge_channels(plan._replace(spatial=constant)).spatial[-1]
     if (
         last.tap_step == plan.pixel_bytes
         and math.gcd(last.kernel, last.stride) * plan.pixel_bytes % CHUNK == 0

@@ -1,6 +1,6 @@
 """The operator ``numcol::NAME`` of each operation that has an adjoint, derived from its declaration.
 
-Its arguments are the tensors, the spec and the backend. The result has the first tensor's dtype.
+Its arguments are the tensors and then its `Constants`. The result has the first tensor's dtype.
 """
 
 import threading
@@ -16,7 +16,7 @@ from numcol.core.window import Shape, WindowDim
 from numcol.internals.torch import is_tracing
 from numcol.interop.torch import flops, opaque, sizes
 from numcol.interop.torch.registry import Rules, Tensor, register
-from numcol.interop.torch.schema import Schema
+from numcol.interop.torch.schema import Constants
 from numcol.ops import operation as declared
 from numcol.ops.operation import Operation
 from numcol.runtime import dispatch
@@ -99,17 +99,19 @@ class _Derived(Rules):
     call: Callable[..., Tensor]
 
     def __init__(self, kind: type[Operation]) -> None:
-        self.kind, self.name, self.spec = kind, kind.name, Schema(kind.Spec)
+        self.kind, self.name, self.constants = kind, kind.name, Constants(kind.Spec, kind.keywords)
         tensors = [f"Tensor {name}" for name in kind.arrays] + [f"Tensor? {name}" for name in kind.optional]
-        self.schema = f"({', '.join(filter(None, [*tensors, str(self.spec)]))}, str? backend) -> Tensor"
+        self.schema = f"({', '.join(tensors)}, {self.constants}) -> Tensor"
         self.tensors = len(tensors)
 
     def _spec(self, constants: Sequence[Any]) -> Any:
-        return constants[0] if type(constants[0]) is self.kind.Spec else self.spec.rebuild(iter(constants))
+        return self.constants.rebuild(constants)[0]
 
     def spelt_out(self, arguments: Sequence[Any]) -> Sequence[Any]:
         *tensors, spec, backend = arguments
-        return (*tensors, *self.spec.flatten(spec), backend) if type(spec) is self.kind.Spec else arguments
+        if type(spec) is not self.kind.Spec:
+            return arguments
+        return *tensors, *self.constants.flatten(spec, backend)
 
     def _checked(self, arguments: Sequence[Any]) -> Operation:
         spec = self._spec(arguments[self.tensors :])
@@ -118,8 +120,9 @@ class _Derived(Rules):
         )
 
     def run(self, *arguments: Any) -> Tensor:
-        spec, dtype = self._spec(arguments[self.tensors :]), dtypes.as_dtype(arguments[0].dtype)
-        return dispatch.run(self.kind, spec, arguments[: self.tensors], dtype, None, arguments[-1])
+        spec, backend = self.constants.rebuild(arguments[self.tensors :])
+        dtype = dtypes.as_dtype(arguments[0].dtype)
+        return dispatch.run(self.kind, spec, arguments[: self.tensors], dtype, None, backend)
 
     def fake(self, *arguments: Any) -> Tensor:
         """A tensor on the meta device sends the whole call here, and must not yield a real, unfilled one."""
@@ -138,8 +141,8 @@ class _Derived(Rules):
     def _recalled(self, context: Any) -> tuple[Namespace, Any, list[Any]]:
         saved = context.saved_tensors
         shaped = [shape if shape is None else _Shaped(shape) for shape in context.shapes[len(saved) :]]
-        spec = self._spec(context.constants)
-        return Namespace(context.constants[-1]), spec, [*saved, *shaped]
+        spec, backend = self.constants.rebuild(context.constants)
+        return Namespace(backend), spec, [*saved, *shaped]
 
     def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
         xp, spec, inputs = self._recalled(context)
@@ -149,7 +152,7 @@ class _Derived(Rules):
         return self.kind.tangent(*self._recalled(context), tangents)
 
     def batched(self, count: int, *arguments: Any) -> Tensor | None:
-        pairs, spec = arguments[: self.tensors], self._spec(arguments[self.tensors :])
+        pairs, (spec, backend) = arguments[: self.tensors], self.constants.rebuild(arguments[self.tensors :])
         if (stacked := self.kind.stacked(spec, count, [varies for _, varies in pairs])) is None:
             return None
         spec, (*axes, last) = stacked
@@ -157,7 +160,7 @@ class _Derived(Rules):
             _concatenated(tensor, varies, axis, count)
             for (tensor, varies), axis in zip(pairs, axes, strict=True)
         ]
-        result = Namespace(arguments[-1]).apply(self.kind, spec, *tensors)
+        result = Namespace(backend).apply(self.kind, spec, *tensors)
         return result.unflatten(last, (count, result.shape[last] // count)).movedim(last, 0)
 
 

@@ -1,12 +1,13 @@
 """An operation's spec as an operator's arguments, which are flat and of a few plain types."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, get_type_hints
 
 from numcol.core.arguments import Number, as_number, is_plain, value_of, whole_shape
+from numcol.core.pad_modes import PadModes
 from numcol.core.window import Pads, Shape, Steps, integer, integers
-from numcol.ops.windows.base import PackedFootprint, PadModes
+from numcol.ops.windows.base import PackedFootprint
 
 
 def _same(*arguments: Any) -> Any:
@@ -99,3 +100,32 @@ class Schema:
                 for name, each in self._fields
             ]
         )
+
+
+class Constants:
+    """What follows an operator's tensors: its spec, the backend, and then the spec's `keywords`.
+
+    PyTorch leaves out the last arguments where they have their defaults.
+    """
+
+    def __init__(self, record: Any, keywords: Sequence[str]) -> None:
+        self._record, self._schema, hints = record, Schema(record), get_type_hints(record)
+        self._keywords = {name: _TYPES[hints[name]] for name in keywords}
+        self._defaults = {name: record._field_defaults[name] for name in keywords}
+
+    def __str__(self) -> str:
+        keywords = (f"{each.name} {name}={self._defaults[name]}" for name, each in self._keywords.items())
+        return ", ".join(filter(None, [str(self._schema), "str? backend", *keywords]))
+
+    def flatten(self, spec: Any, backend: str | None) -> list[Any]:
+        keywords = (each.write(getattr(spec, name)) for name, each in self._keywords.items())
+        return [*self._schema.flatten(spec._replace(**self._defaults)), backend, *keywords]
+
+    def rebuild(self, constants: Sequence[Any]) -> Sequence[Any]:
+        """The spec and the backend, which a call that goes round the dispatcher has as they are."""
+        if type(constants[0]) is self._record:
+            return constants
+        flat = iter(constants)
+        spec, backend = self._schema.rebuild(flat), next(flat)
+        given = zip(self._keywords.items(), flat, strict=False)
+        return spec._replace(**{name: each.read(name, value) for (name, each), value in given}), backend

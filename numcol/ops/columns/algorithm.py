@@ -142,13 +142,14 @@ def _filled(plan: Plan, spatial: list[Any]) -> Plan:
     return plan._replace(plain=in_threes(plan.plain, unit), spatial=in_threes(spatial, unit))
 
 
-def window_axis(axis: Any, border: int) -> Axis:
+def window_axis(axis: Any) -> Axis:
     """Of an axis of a plan."""
-    return Axis._make((*axis[:6], axis.reach - axis.before, border, lattice(axis.stride, axis.dilation)))
+    steps = lattice(axis.stride, axis.dilation)
+    return Axis._make((*axis[:6], axis.reach - axis.before, axis.border, steps))
 
 
 def _axes(plan: Plan) -> Axes:
-    return tuple(window_axis(axis, plan.border) for axis in plan.spatial)
+    return tuple(map(window_axis, plan.spatial))
 
 
 def _image(slot: int, plan: Plan, dtype: np.dtype) -> Array:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from numcol.core import indexmath
 from numcol.core.axes import contiguous_strides
-from numcol.core.errors import check_choice
 from numcol.core.indexmath import ceil_div
 from numcol.core.layout import PLAIN_LETTERS, Atom, parse_layout, parse_order, spatial_letters
+from numcol.core.pad_modes import PadModes, borders_over, unified
 from numcol.core.window import (
     MAX_LENGTH,
     Pads,
@@ -35,7 +35,7 @@ class Windows(NamedTuple):
     dilation: Steps
     layout: str | None = None
     order: str | None = None
-    pad_mode: str = "constant"
+    pad_mode: PadModes = "constant"
     flip: bool = False
 
 
@@ -58,16 +58,12 @@ class Geometry:
         window, (layout, order, pad_mode, flip) = checked_window(*windows[:4]), windows[4:]
         rank = len(window.kernel_size) if isinstance(window.kernel_size, tuple) else None
         self.image_shape, self.flip = shape, flip
-        self.border = indexmath.BORDERS[check_choice("pad_mode", pad_mode, indexmath.BORDERS)]
         self.layout = parse_layout(layout, shape, rank)
         self.order = parse_order(order, self.layout)
         sizes = dict(zip(self.layout, shape, strict=True))
         spatial = tuple(sizes[letter] for letter in spatial_letters(self.layout))
         self.dims = tuple(map(without_idle_steps, window_dims(window, spatial)))
-        if self.border != indexmath.CONSTANT and 0 in spatial:
-            raise ValueError(
-                f"pad_mode {pad_mode!r} cannot extend an empty axis; the image's shape is {shape}"
-            )
+        self.borders = unified(borders_over(pad_mode, self.dims, shape), self.dims)
         self.extents = {(letter, 0): sizes.get(letter, 1) for letter in PLAIN_LETTERS}
         for axis, dim in enumerate(self.dims):
             self.extents["K", axis], self.extents["L", axis] = dim.kernel, dim.windows
@@ -93,7 +89,7 @@ class Geometry:
     @property
     def overlap(self) -> int:
         """About how many taps the busiest pixel gets."""
-        return math.prod(_overlap(dim, self.border) for dim in self.dims)
+        return math.prod(map(_overlap, self.dims, self.borders))
 
     def weight_repeats(self, parts: int) -> int:
         """How often each weight is stored in a row: once for every channel and part that follows a tap."""
@@ -141,10 +137,9 @@ class Geometry:
                 weights_start += (dim.kernel - 1) * weight_step
                 tap_step, weight_step = -tap_step, -weight_step
             counts = dim.size, dim.kernel, dim.stride, dim.dilation, dim.before, dim.windows
-            spatial.append(Axis(*counts, image[letter], tap_step, cols["L", axis], weight_step))
-        return Plan(
-            plain_axes(plain), tuple(spatial), self.border, pixel_bytes, cols_bytes, cols_start, weights_start
-        )
+            steps = image[letter], tap_step, cols["L", axis], weight_step
+            spatial.append(Axis(*counts, *steps, border=self.borders[axis]))
+        return Plan(plain_axes(plain), tuple(spatial), pixel_bytes, cols_bytes, cols_start, weights_start)
 
 
 def geometry_of_cols(cols_shape: Shape, image_shape: Shape, windows: Windows) -> Geometry:

@@ -11,6 +11,7 @@ from numcol.core.arguments import Number, as_number, value_of
 from numcol.core.dtypes import Reduction
 from numcol.core.errors import check_choice
 from numcol.core.indexmath import CONSTANT
+from numcol.core.pad_modes import PadModes
 from numcol.core.window import Shape, explicit_window
 from numcol.jit import arithmetic
 from numcol.ops.columns import weights as tapers
@@ -35,7 +36,7 @@ class Col2imSpec(NamedTuple):
     accumulate: bool = False
 
 
-def _element(name: str, number: Number, dtype: np.dtype) -> bytes:
+def element(name: str, number: Number, dtype: np.dtype) -> bytes:
     return bytes(dtype.itemsize) if number == 0 else dtypes.scalar_bytes(name, value_of(number), dtype)
 
 
@@ -45,7 +46,7 @@ def _explicit(geometry: Geometry, windows: Windows) -> Windows:
     )
 
 
-def _for_blocks(geometry: Geometry, pad_mode: str) -> Windows:
+def _for_blocks(geometry: Geometry, pad_mode: PadModes) -> Windows:
     window = explicit_window(geometry.dims, padded=False)
     return Windows(*window, geometry.layout, geometry.split_order, pad_mode, geometry.flip)
 
@@ -60,9 +61,9 @@ class Im2col(Operation):
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
         (image,) = self.inputs
         dtypes.check_movable("image", image.dtype)
-        pad = _element("pad_value", self.spec.pad_value, image.dtype)
+        pad = element("pad_value", self.spec.pad_value, image.dtype)
         self.geometry = Geometry(image.shape, self.spec.windows)
-        self.pad = pad if self.geometry.border == CONSTANT else bytes(len(pad))
+        self.pad = pad if CONSTANT in self.geometry.borders else bytes(len(pad))
         return self.geometry.cols_shape, image.dtype
 
     def plan(self, placed: Sequence[Placed]) -> Im2colPlan:
@@ -83,7 +84,8 @@ class Im2col(Operation):
     def halo(self) -> Halo:
         geometry, pad_value = self.geometry, np.frombuffer(self.pad, self.dtype)[0]
         windowed = {
-            ("L", at): FromPixels(dim, geometry.border, pad_value) for at, dim in enumerate(geometry.dims)
+            ("L", at): FromPixels(dim, geometry.borders[at], pad_value)
+            for at, dim in enumerate(geometry.dims)
         }
         spec = Im2colSpec(0, _for_blocks(geometry, "constant"))
         return Halo(
@@ -97,8 +99,8 @@ class Im2col(Operation):
         return xp.apply(Im2col, Im2colSpec(pad_value, _explicit(geometry, windows)), image)
 
     @classmethod
-    def tangent(cls, xp: Namespace, spec: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        return xp.apply(cls, spec._replace(pad_value=0), *tangents)
+    def linear_part(cls, spec: Any, index: int) -> Any:
+        return spec._replace(pad_value=0)
 
     @staticmethod
     def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
@@ -127,7 +129,7 @@ class Col2im(Operation):
             if self.weighted:
                 raise ValueError(f'weights apply to reduce="sum" and "mean"; got reduce={reduce!r}')
         self.geometry = geometry_of_cols(cols.shape, self.spec.image_shape, self.spec.windows)
-        self.fill = _element("fill_value", self.spec.fill_value, result)
+        self.fill = element("fill_value", self.spec.fill_value, result)
         # Kernels know only real numbers. The halves of complex ones go in one pass if they are treated alike.
         real, imaginary = self.fill[: len(self.fill) // 2], self.fill[len(self.fill) // 2 :]
         self.parts = 2 if dtypes.is_complex(cols.dtype) and real == imaginary else 1
@@ -192,7 +194,7 @@ class Col2im(Operation):
 
     def halo(self) -> Halo:
         geometry = self.geometry
-        windowed = {("L", at): FromWindows(dim, geometry.border) for at, dim in enumerate(geometry.dims)}
+        windowed = {("L", at): FromWindows(dim, geometry.borders[at]) for at, dim in enumerate(geometry.dims)}
         spec = self.spec._replace(windows=_for_blocks(geometry, self.spec.windows.pad_mode))
         return Halo(
             geometry.order, [(atom,) for atom in geometry.image_atoms], windowed, spec, geometry.extents

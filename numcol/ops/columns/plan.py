@@ -7,7 +7,7 @@ from typing import NamedTuple
 from numcol.core import indexmath
 from numcol.core.axes import LoopDim, coalesce
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import CONSTANT, ceil_div
 
 # Called with the addresses of the source, the target and the weights, and with a stream.
 Kernel = Callable[[int, int, int, int], None]
@@ -27,6 +27,7 @@ class Axis(NamedTuple):
     window_step: int  # in the columns
     tap_weight_step: int = 0
     window_weight_step: int = 0
+    border: int = CONSTANT
 
     @property
     def reach(self) -> int:
@@ -36,6 +37,10 @@ class Axis(NamedTuple):
     def padded(self) -> bool:
         """Whether any tap falls outside the image."""
         return self.before > 0 or self.reach > self.size
+
+    @property
+    def pads_with_pixels(self) -> bool:
+        return self.border != CONSTANT and self.padded
 
     def as_stored(self) -> tuple[int, int]:
         """(dilation, before) for taps counted as they lie in memory: flipped ones start at the far end."""
@@ -47,7 +52,7 @@ class Axis(NamedTuple):
         """The same entries, with the taps as windows and the windows as taps."""
         return Axis(
             self.size, self.windows, self.dilation, self.stride, self.before, self.kernel, self.pixel_step,
-            self.window_step, self.tap_step, self.window_weight_step, self.tap_weight_step,
+            self.window_step, self.tap_step, self.window_weight_step, self.tap_weight_step, self.border,
         )  # fmt: skip
 
     def thinned(self, every: int) -> "Axis":
@@ -73,7 +78,6 @@ def plain_axis(size: int, pixel_step: int, cols_step: int, weight_step: int = 0)
 class Plan(NamedTuple):
     plain: tuple[Axis, ...]  # outermost in the image first
     spatial: tuple[Axis, ...]
-    border: int
     pixel_bytes: int
     cols_bytes: int
     cols_start: int = 0  # where tap 0 lies: flipped taps step backwards
@@ -83,6 +87,15 @@ class Plan(NamedTuple):
     @property
     def axes(self) -> tuple[Axis, ...]:
         return self.plain + self.spatial
+
+    @property
+    def borders(self) -> tuple[int, ...]:
+        return tuple(axis.border for axis in self.spatial)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether all padding is the pad value, at any size of the image."""
+        return all(axis.border == CONSTANT for axis in self.spatial)
 
     @property
     def cols_low(self) -> int:
@@ -121,9 +134,7 @@ def plain_axes(plain: Iterable[Axis]) -> tuple[Axis, ...]:
 
 def copy_plan(shape: Iterable[int], source: Iterable[int], target: Iterable[int], itemsize: int) -> Plan:
     """The im2col that copies an array from one set of strides to another."""
-    return Plan(
-        plain_axes(map(plain_axis, shape, source, target)), (), indexmath.CONSTANT, itemsize, itemsize
-    )
+    return Plan(plain_axes(map(plain_axis, shape, source, target)), (), itemsize, itemsize)
 
 
 def is_aligned(plan: Plan, alignment: int) -> bool:
@@ -146,11 +157,11 @@ def merge_channels(plan: Plan) -> Plan:
     count = channels.size
     steps = channels.pixel_step, channels.window_step, channels.window_weight_step
     interleaved = (axis.pixel_step, axis.tap_step, axis.tap_weight_step) == tuple(s * count for s in steps)
-    if not interleaved or axis.dilation != 1 or (axis.padded and plan.border != indexmath.CONSTANT):
+    if not interleaved or axis.dilation != 1 or axis.pads_with_pixels:
         return plan
     merged = Axis(
         axis.size * count, axis.kernel * count, axis.stride * count, 1, axis.before * count, axis.windows,
-        steps[0], steps[1], axis.window_step, steps[2],
+        steps[0], steps[1], axis.window_step, steps[2], border=axis.border,
     )  # fmt: skip
     return plan._replace(plain=plan.plain[:-1], spatial=(*plan.spatial[:-1], merged))
 
@@ -176,12 +187,14 @@ def widen_rows(plan: Plan, factor: int) -> Plan | None:
     """The im2col whose elements are `factor` neighbours in a row, if no window or padding ever parts them."""
     plan, size = merge_channels(plan), plan.pixel_bytes
     axis = plan.spatial[-1] if plan.spatial else None
-    if axis is None or (axis.padded and plan.border != indexmath.CONSTANT):
+    if axis is None or axis.pads_with_pixels:
         return None
     lengths = axis.size, axis.kernel, axis.stride, axis.before
     if (axis.pixel_step, axis.tap_step, axis.dilation) != (size, size, 1) or math.gcd(*lengths) % factor:
         return None
     pixels, kernel, stride, before = (length // factor for length in lengths)
     size *= factor
-    joined = Axis(pixels, kernel, stride, 1, before, axis.windows, size, size, axis.window_step)
+    joined = Axis(
+        pixels, kernel, stride, 1, before, axis.windows, size, size, axis.window_step, border=axis.border
+    )
     return plan._replace(spatial=(*plan.spatial[:-1], joined), pixel_bytes=size, cols_bytes=size)

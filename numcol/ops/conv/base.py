@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 
 from numcol.core import dtypes
+from numcol.core.arguments import Number, as_number
 from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import CONSTANT
 from numcol.core.window import Shape, explicit_window
 from numcol.jit import arithmetic, epilogue
 from numcol.jit.arithmetic import OutputStage, Product, working
+from numcol.ops.columns.operation import element
+from numcol.ops.conv import padding
 from numcol.ops.conv.geometry import ConvGeometry
 from numcol.ops.conv.plan import ConvPlan, View
 from numcol.ops.conv.spec import Options
-from numcol.ops.operation import Namespace, Operation, Placed, Typed, UserFunction, broadcast_axes
+from numcol.ops.operation import Compiler, Namespace, Operation, Placed, Typed, UserFunction, broadcast_axes
+from numcol.ops.program import Program
 
 
 def _scalar_dtype(kind: Any, beside: np.dtype) -> np.dtype:
@@ -31,6 +35,7 @@ class Convolution(Operation):
     name, linear = "conv", True  # any of them may run the plan of a forward convolution
     roles: str  # of each factor, the bias and the result: an image, a weight or a bias, by its first letter
     conjugated: str | None = None  # the factor of `Product` that enters conjugated if it is complex
+    padded: int | None = None  # the factor that is padded with `spec.pad_value`
 
     def laid_out(self, first: Shape, second: Shape) -> tuple[ConvGeometry, Shape]:
         """From the factors' shapes: the geometry of the forward convolution, and the shape of this result."""
@@ -43,6 +48,8 @@ class Convolution(Operation):
         first, second, *others = self.inputs
         self.bias, operands = others[0] if others else None, others[1:]
         self.geometry, self.shape = self.laid_out(first.shape, second.shape)
+        if self.padded is not None:
+            self.pad = element("pad_value", self.spec.pad_value, self.inputs[self.padded].dtype)
         self.operand_axes = [
             broadcast_axes(f"operands[{index}]", given.shape, self.shape)
             for index, given in enumerate(operands)
@@ -155,9 +162,12 @@ class Convolution(Operation):
     def forward_plan(self, image: View, weight: View, result: View, addends: tuple[View, ...]) -> ConvPlan:
         passes, numbers = (self.geometry.forward_pass(),), (self.product, self.output_stage)
         fastmath = self.spec.options.fastmath
-        return ConvPlan(
-            image, weight, result, addends, passes, self.geometry.border, True, *numbers, fastmath
-        )
+        border = self.geometry.borders[0]  # `padded_program` sees to any others
+        return ConvPlan(image, weight, result, addends, passes, border, True, *numbers, fastmath)
+
+    def padded_program(self, compile: Compiler, plan: ConvPlan) -> Program:
+        """Of a `forward_plan`, with the pad value and each axis' border."""
+        return padding.program(compile, type(self), plan, self.geometry.borders, self.pad)
 
     def transposed_plan(self, placed: Sequence[Placed], result: View, with_padding: bool) -> ConvPlan:
         """Without addends. `with_padding` if the result has the padding among its pixels."""
@@ -195,9 +205,20 @@ class Convolution(Operation):
             options.pad_mode, bool(options.flip), options.compute_dtype, bool(options.fastmath),
         )  # fmt: skip
 
+    def promoted_pad_value(self) -> Number:
+        """As the image's own dtype has rounded it, in `common_dtype`."""
+        if self.padded is None or not any(self.pad):
+            return 0
+        value = np.frombuffer(self.pad, self.inputs[self.padded].dtype).astype(self.common_dtype)
+        return as_number("pad_value", value.item())
+
     def bare_sums(self, xp: Namespace, first: Any, second: Any) -> Any:
         """The differentiable product of factors that have one dtype."""
         return xp.apply(type(self), self.spec._replace(options=self.explicit_options()), first, second)
+
+    @classmethod
+    def linear_part(cls, spec: Any, index: int) -> Any:
+        return spec._replace(pad_value=0) if index == cls.padded else spec
 
     @functools.cached_property
     def common_dtype(self) -> np.dtype:
@@ -238,4 +259,4 @@ class Convolution(Operation):
         if cls.name == "conv":
             return spec._replace(options=options), axes
         shape = tuple(size * count if axis == axes[-1] else size for axis, size in enumerate(spec[0]))
-        return cls.Spec(shape, options), axes
+        return cls.Spec(shape, options, *spec[2:]), axes

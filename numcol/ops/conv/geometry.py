@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numcol.core import indexmath
-from numcol.core.errors import check_choice
 from numcol.core.indexmath import ceil_div, span
 from numcol.core.layout import parse_layout, spatial_letters
+from numcol.core.pad_modes import borders_over, unified
 from numcol.core.window import (
     MAX_RANK,
     Shape,
@@ -71,7 +71,6 @@ class ConvGeometry:
 
     def __init__(self, known: Shape, weight: Shape, options: Options, output_padding: Any = None) -> None:
         self.weight_shape, self.flip = weight, options.flip
-        self.border = indexmath.BORDERS[check_choice("pad_mode", options.pad_mode, indexmath.BORDERS)]
         self.layout = _layout(options.layout, known, weight)
         self.weight_layout = _weight_layout(options.weight_layout, self.layout, known, weight)
         self.spatial = spatial_letters(self.layout)
@@ -94,11 +93,8 @@ class ConvGeometry:
         else:
             self.dims = tuple(map(without_idle_steps, _transposed_dims(window, pixels, output_padding)))
         pixels = tuple(dim.size for dim in self.dims)
-        if self.border != indexmath.CONSTANT and 0 in pixels:
-            raise ValueError(
-                f"pad_mode {options.pad_mode!r} cannot extend an empty axis; the image's shape is {known}"
-            )
-        self.short_dims = tuple(_shortened(dim, self.border) for dim in self.dims)
+        self.borders = unified(borders_over(options.pad_mode, self.dims, known), self.dims)
+        self.short_dims = tuple(map(_shortened, self.dims, self.borders))
         self.batch = sizes.get("N", 1)
         self.image_shape = self.shape_of(self.channels, pixels)
         self.result_shape = self.shape_of(self.filters, [dim.windows for dim in self.dims])

@@ -1,10 +1,14 @@
-"""The convolutions, declared. Each is linear in both factors, and its adjoints are the other two."""
+"""The convolutions, declared. Each is linear in both factors, and its adjoints are the other two.
+
+A pad value is part of the image as a factor, and no part of a change in it.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from numcol.core.arguments import Number
 from numcol.core.window import Shape, explicit_window
 from numcol.ops.conv import steps
 from numcol.ops.conv.base import Convolution
@@ -26,8 +30,10 @@ def _grad_image(xp: Namespace, options: Options, grad: Any, weight: Any, shape: 
     return xp.apply(GradImage, GradImageSpec(tuple(shape), options), grad, weight)
 
 
-def _grad_weight(xp: Namespace, options: Options, grad: Any, image: Any, shape: Shape) -> Any:
-    return xp.apply(GradWeight, GradWeightSpec(tuple(shape), options), grad, image)
+def _grad_weight(
+    xp: Namespace, options: Options, grad: Any, image: Any, shape: Shape, pad_value: Number = 0
+) -> Any:
+    return xp.apply(GradWeight, GradWeightSpec(tuple(shape), options, pad_value), grad, image)
 
 
 def _geometry_of_grad(grad: Shape, image: Shape, weight: Shape, options: Options) -> ConvGeometry:
@@ -43,6 +49,7 @@ def _geometry_of_grad(grad: Shape, image: Shape, weight: Shape, options: Options
 class Conv(Convolution):
     name, Spec = "conv", ConvSpec
     arrays, optional, roles = ("image", "weight"), ("bias",), "iwbi"
+    padded, keywords = 0, ("pad_value",)
 
     def laid_out(self, first: Shape, second: Shape) -> tuple[ConvGeometry, Shape]:
         geometry = ConvGeometry(first, second, self.spec.options)
@@ -53,13 +60,16 @@ class Conv(Convolution):
         result = self.as_image(self.shape, self.dtype, placed[-1])
         return self.forward_plan(image, weight, result, self.addend_views(placed, result))
 
+    def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
+        return self.padded_program(compile, self.plan(placed))
+
     @staticmethod
     def adjoint(xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> Any:
         (image, weight, bias), options = inputs, _unrounded(spec)
         others = [axis for axis, letter in enumerate(options.layout or "") if letter != "C"]
         return [
             _grad_image(xp, options, grad, weight, image.shape) if needed[0] else None,
-            _grad_weight(xp, options, grad, image, weight.shape) if needed[1] else None,
+            _grad_weight(xp, options, grad, image, weight.shape, spec.pad_value) if needed[1] else None,
             grad.sum(others).reshape(bias.shape) if needed[2] else None,
         ]
 
@@ -67,9 +77,10 @@ class Conv(Convolution):
         geometry, options, layout = self.geometry, self.spec.options, self.geometry.layout
         apart = geometry.shared and not (self.bias and self.bias.shape)  # each channel needs no other
         source = [(letter if apart or letter not in "GC" else letter.lower(),) for letter in layout]
+        pad_value = np.frombuffer(self.pad, self.inputs[0].dtype)[0]
         windowed = {
-            letter: FromPixels(dim, geometry.border)
-            for letter, dim in zip(geometry.spatial, geometry.dims, strict=True)
+            letter: FromPixels(dim, border, pad_value)
+            for letter, dim, border in zip(geometry.spatial, geometry.dims, geometry.borders, strict=True)
         }
         _, stride, padding, dilation = explicit_window(geometry.dims, padded=False)
         groups = 1 if geometry.shared else options.groups
@@ -85,7 +96,8 @@ class Conv(Convolution):
 
     def bare_sums(self, xp: Namespace, first: Any, second: Any, bias: Any = None) -> Any:
         first = xp.padded_for(first, self.spec.options.padding, self.geometry.layout, self.geometry.dims)
-        return xp.apply(Conv, ConvSpec(self.explicit_options()), first, second, bias)
+        spec = ConvSpec(self.explicit_options(), None, self.promoted_pad_value())
+        return xp.apply(Conv, spec, first, second, bias)
 
     def differentiable(self, xp: Namespace, *inputs: Any) -> Any:
         """A plain bias stays in the kernel."""
@@ -150,6 +162,7 @@ class GradImage(_Transposed):
 class GradWeight(Convolution):
     name, Spec = "conv_grad_weight", GradWeightSpec
     arrays, roles, conjugated = ("grad", "image"), "iiw", "image"
+    padded, keywords = 1, ("pad_value",)
 
     def laid_out(self, first: Shape, second: Shape) -> tuple[ConvGeometry, Shape]:
         return _geometry_of_grad(
@@ -173,7 +186,7 @@ class GradWeight(Convolution):
         if self._sums_channels:
             return steps.summed_over_channels(self, compile, placed)
         chain = Chain()
-        chain.add(compile(GradWeight, self.plan(placed)), (WEIGHT, 0), (RESULT, 0), (IMAGE, 0))
+        chain.add(self.padded_program(compile, self.plan(placed)), (WEIGHT, 0), (RESULT, 0), (IMAGE, 0))
         return chain.program()
 
     @staticmethod
@@ -182,11 +195,14 @@ class GradWeight(Convolution):
 
         return algorithm.weight_gradient(plan)
 
+    def bare_sums(self, xp: Namespace, first: Any, second: Any) -> Any:
+        return _grad_weight(xp, self.explicit_options(), first, second, self.shape, self.promoted_pad_value())
+
     @staticmethod
     def adjoint(xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> Any:
         """`grad` has the weight's shape, and stands in for it."""
         (given, image), options = inputs, _unrounded(spec)
         return [
-            xp.apply(Conv, ConvSpec(options), image, grad, None) if needed[0] else None,
+            xp.apply(Conv, ConvSpec(options, None, spec.pad_value), image, grad, None) if needed[0] else None,
             _grad_image(xp, options, given, grad, image.shape) if needed[1] else None,
         ]

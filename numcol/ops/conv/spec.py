@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from numcol.core.arguments import check_flag, check_options, is_plain
+from numcol.core.arguments import Number, check_flag, check_options, is_plain
 from numcol.core.layout import check_pattern
+from numcol.core.pad_modes import PadModes
 from numcol.core.window import Pads, Shape, Steps, checked_window, integer
 from numcol.jit import arithmetic, epilogue
 from numcol.ops.operation import UserFunction
@@ -18,7 +19,7 @@ class Options(NamedTuple):
     groups: int
     layout: str | None
     weight_layout: str | None
-    pad_mode: str
+    pad_mode: PadModes
     flip: bool
     compute_dtype: str | None
     fastmath: bool
@@ -27,6 +28,7 @@ class Options(NamedTuple):
 class ConvSpec(NamedTuple):
     options: Options
     epilogue: str | UserFunction | None = None
+    pad_value: Number = 0
 
 
 class TransposeSpec(NamedTuple):
@@ -43,6 +45,7 @@ class GradImageSpec(NamedTuple):
 class GradWeightSpec(NamedTuple):
     weight_shape: Shape
     options: Options
+    pad_value: Number = 0
 
 
 def as_options(
@@ -53,7 +56,7 @@ def as_options(
         _, stride, padding, dilation = checked_window(1, stride, padding, dilation)
     if type(groups) is not int or groups < 1:
         groups = integer("groups", groups, 1)
-    check_options(layout, None, pad_mode, flip)
+    pad_mode = check_options(layout, None, pad_mode, flip)
     if weight_layout is not None and type(weight_layout) is not str:
         check_pattern("weight_layout", weight_layout)
     if type(fastmath) is not bool:

@@ -38,7 +38,8 @@ def one(operation: Convolution) -> np.ndarray:
 
 def _mirrors_padding(operation: Convolution) -> bool:
     geometry = operation.geometry
-    return geometry.border != CONSTANT and any(dim.before or dim.after for dim in geometry.short_dims)
+    axes = zip(geometry.short_dims, geometry.borders, strict=True)
+    return any(border != CONSTANT and (dim.before or dim.after) for dim, border in axes)
 
 
 def _prefers_columns(operation: Convolution) -> bool:
@@ -204,7 +205,7 @@ def summed_over_channels(operation: Convolution, compile: Compiler, placed: Sequ
     if groups:
         plan: ConvPlan = operation.plan(placed)  # type: ignore[assignment]
         plan = plan._replace(weight=apart, output_stage=OutputStage(dtype, dtype))
-        chain.add(compile(type(operation), plan), (WEIGHT, 0), sums, (IMAGE, 0))
+        chain.add(operation.padded_program(compile, plan), (WEIGHT, 0), sums, (IMAGE, 0))
     result = operation.as_weight(operation.dtype, placed[-1])
     result = result._replace(shape=(1, *result.shape[1:]))
     chain.add(_times_one(operation, compile, apart.transposed(1, 2, 0), result), sums, _ONE, (RESULT, 0))

@@ -5,18 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numcol.core import dtypes, indexmath
+from numcol.core import dtypes
 from numcol.core.arguments import Number, value_of
 from numcol.core.axes import LoopDim, coalesce
-from numcol.core.errors import check_choice
 from numcol.core.layout import parse_layout, spatial_letters
+from numcol.core.pad_modes import PadModes, borders_over
 from numcol.core.window import (
     Pads,
     Shape,
     Steps,
     checked_window,
     explicit_window,
-    per_axis,
     window_dims,
     without_idle_steps,
 )
@@ -26,7 +25,6 @@ from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT
 from numcol.ops.windows.plan import Axis, Strided, WindowsPlan, plain_axis
 
 MOST_TAPS = 2**31 - 1  # kernels count them in 32 bits
-PadModes = str | tuple[str, ...]  # a name, or one for each axis
 PackedFootprint = tuple[Shape, str | None] | None  # its shape, and `Footprint.packed`
 
 
@@ -61,15 +59,7 @@ class OfWindows(Operation):
         self.dims = tuple(
             map(without_idle_steps, window_dims(window, tuple(sizes[letter] for letter in self.spatial)))
         )
-        modes = per_axis("pad_mode", sliding.pad_mode, len(self.dims))
-        self.borders = [
-            indexmath.BORDERS[check_choice("pad_mode", mode, indexmath.BORDERS)] for mode in modes
-        ]
-        for mode, dim in zip(modes, self.dims, strict=True):
-            if mode != "constant" and dim.size == 0:
-                raise ValueError(
-                    f"pad_mode {mode!r} cannot extend an empty axis; the image's shape is {shape}"
-                )
+        self.borders = borders_over(sliding.pad_mode, self.dims, shape)
         self.kernel = tuple(dim.kernel for dim in self.dims)
         if np.prod(self.kernel, dtype=object) > MOST_TAPS:
             raise ValueError(f"kernel_size must give a window of under 2**31 taps; got {self.kernel}")

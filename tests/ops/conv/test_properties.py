@@ -131,11 +131,11 @@ def test_common_layers(rng, compiled_backend, operation, problem):
     check(rng, operation, problem, compiled_backend)
 
 
-@pytest.mark.parametrize("pad_mode", PAD_MODES)
+@pytest.mark.parametrize("pad_mode", [*PAD_MODES, ("constant", "wrap"), ("reflect", "edge")], ids=str)
 def test_the_adjoint_laws(rng, backend, most, rounds, pad_mode):
     """Whole numbers keep every sum exact, so the four inner products are equal."""
     for _ in range(rounds // 2):
-        problem = draw(rng, most, layout="NHWC", pad_mode=pad_mode)
+        problem = draw(rng, most, layout="NHWC", pad_mode=pad_mode, pad_value=0)
         problem = dataclasses.replace(problem, padding=tuple(axis.pads for axis in problem.geometry.axes))
         shapes = problem.image_shape, problem.weight_shape, problem.result_shape
         image, weight, grad = (whole_numbers(rng, shape) for shape in shapes)

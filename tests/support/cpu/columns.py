@@ -71,6 +71,6 @@ def usual_case(rng):
         stride=pick(rng, [1, 1, 1, 2, 2, kernel]),
         padding=pick(rng, ["same", "same", "same_lower", "full", "cover"]),
         dilation=pick(rng, [1, 1, 1, 2]),
-        pad_mode=pick(rng, ("constant",) * 6 + cases.PAD_MODES),
+        pad_mode=cases.draw_pad_mode(rng, rank, 6),
         flip=bool(rng.random() < 0.15),
     )  # fmt: skip

@@ -10,7 +10,7 @@ import numpy as np
 
 import numcol
 from tests.support import cases, conv_checks, conv_problems, conv_reference, reference
-from tests.support.cases import PAD_MODES, PADDING_NAMES, pick
+from tests.support.cases import PADDING_NAMES, pick
 from tests.support.conv_problems import Problem, random_values
 from tests.support.cpu.columns import usual_case
 
@@ -170,7 +170,8 @@ class Convolution:
             stride=pick(rng, [1, 1, 1, 2]),
             padding=pick(rng, ["same", "same", "same_lower", "full", "cover"]),
             dilation=pick(rng, [1, 1, 1, 1, 2]),
-            pad_mode=pick(rng, ("constant",) * 12 + PAD_MODES),
+            pad_mode=cases.draw_pad_mode(rng, rank, 12),
+            pad_value=pick(rng.spawn(1)[0], [0] * 7 + [3]),
         )  # fmt: skip
 
     @staticmethod

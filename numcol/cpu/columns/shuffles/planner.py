@@ -8,7 +8,7 @@ import numpy as np
 
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import CONSTANT, ceil_div, place
+from numcol.core.indexmath import ceil_div, place
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns import geometry, partition
 from numcol.cpu.columns.budget import Choice
@@ -85,7 +85,7 @@ def im2col(plan: Plan, pad: bytes, alignment: int, best_cycles: float = math.inf
     for index, axis in enumerate(axes):
         windows, taps = (chosen.get((index, is_tap), blocking.Blocking(0, 1)) for is_tap in (False, True))
         blocks, extents = zip(windows, taps, strict=True)
-        found = partition.window_tiles(axis, extents, plan.border, least=(windows.least, taps.least))
+        found = partition.window_tiles(axis, extents, least=(windows.least, taps.least))
         time.count_kinds(len(found.kinds))
         tiles.append(found._replace(kinds=[_window_kind(axis, kind, blocks, time) for kind in found.kinds]))
     problem = Problem(lanes, pad, True, (0, plan.cols_start, 0), bounds)
@@ -128,7 +128,7 @@ def col2im(
         raise Unsuitable
     axes, moved = plan.axes, geometry.moved_bytes(plan)
     # Other pad modes rule a copy out even where no tap lands on padding, so that no size needs a compile.
-    copies = reduction.only_copies and plan.border == CONSTANT and geometry.most_taps(plan) == 1
+    copies = reduction.only_copies and plan.is_constant and geometry.most_taps(plan) == 1
     kernel = interpreter.copying() if copies else interpreter.reducing(reduction)
     time = PlanningTime(plan, best_cycles, moved)
     bounds = geometry.dense_cols(plan)
@@ -144,9 +144,7 @@ def col2im(
     tiles = []
     for index, axis in enumerate(axes):
         classify = functools.partial(_pixel_kind, block=chosen[index].pattern, time=time)
-        tiles.append(
-            partition.pixel_tiles(axis, chosen[index].tile, plan.border, classify, chosen[index].least)
-        )
+        tiles.append(partition.pixel_tiles(axis, chosen[index].tile, classify, chosen[index].least))
     phased = [dim for index, dim in dims.items() if chosen[index].pattern and dim.phases > 1]
     problem = Problem(lanes, fill, copies, (plan.cols_start, 0, plan.weights_start), bounds, phased)
     return program.launcher(kernel, tiles, problem, moved, time)

@@ -13,7 +13,7 @@ import numpy as np
 
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import CONSTANT, ceil_div, lattice, place, round_up, steps_within
+from numcol.core.indexmath import ceil_div, lattice, place, round_up, steps_within
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns import budget, geometry, partition
 from numcol.cpu.columns.strided import instructions as isa
@@ -147,9 +147,9 @@ def _plane(rows: _Run, row: _Run) -> _Run:
     return _Run(0, rows.length * row.length, [masks])
 
 
-def _can_mask(axis: Axis, border: int) -> bool:
+def _can_mask(axis: Axis) -> bool:
     """Whether the entries that masks discard lie between real ones, so that dense columns hold them."""
-    if axis.padded and border != CONSTANT:
+    if axis.pads_with_pixels:
         return False
     kind, window = _kind(axis, 0, axis.size, [])
     last_tap, last = (axis.kernel - 1) * axis.tap_step, axis.size - 1
@@ -170,11 +170,11 @@ def _run_axes(plan: Plan) -> list[int]:
     if inner < len(plan.plain):
         return [inner]
     geometry.dense_cols(plan)  # or else it is unsuitable
-    if not _can_mask(row, plan.border):
+    if not _can_mask(row):
         raise Unsuitable
     if others and (rows := plan.axes[others[0]]).size * row.size <= _SMALL_PLANE:
         joins = (rows.pixel_step, rows.window_step) == (row.size * row.pixel_step, row.size * row.window_step)
-        if joins and rows.stride == row.stride == 1 and _can_mask(rows, plan.border):
+        if joins and rows.stride == row.stride == 1 and _can_mask(rows):
             return [inner, others[0]]
     return [inner]
 
@@ -272,7 +272,7 @@ def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> b
         raise Unsuitable
     writer = _Writer(plan, reduction, run_axes)
     tiles = [
-        partition.pixel_tiles(axis, extent, plan.border, _kind, 2 * writer.least if index in run_axes else 1)
+        partition.pixel_tiles(axis, extent, _kind, 2 * writer.least if index in run_axes else 1)
         for index, (axis, extent) in enumerate(zip(plan.axes, _tile_extents(plan, run_axes), strict=True))
     ]
     code = isa.assemble(tiles, writer, isa.header_constants(fill), (plan.cols_start, 0, plan.weights_start))

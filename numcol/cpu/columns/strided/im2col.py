@@ -32,11 +32,11 @@ _MOST_TAP_TILES, _GROWTH = 32, 6
 _PHASE_BYTES = 32  # of each phase of a row, to fill the vectors that split it
 
 
-def _subsampled(axis: Axis, border: int) -> tuple[Axis, int]:
+def _subsampled(axis: Axis) -> tuple[Axis, int]:
     """The axis without the pixels that lie between all taps, and the offset of the first that stays."""
     every = math.gcd(axis.stride * (axis.windows > 1), axis.dilation * (axis.kernel > 1))
     first = -axis.before % max(every, 1)
-    if every < 2 or first >= axis.size or (axis.padded and border != CONSTANT):
+    if every < 2 or first >= axis.size or axis.pads_with_pixels:
         return axis, 0
     return axis._replace(size=axis.size - first).thinned(every), first * axis.pixel_step
 
@@ -102,7 +102,7 @@ class _Writer:
 
     def __init__(self, plan: Plan, axes: Sequence[Axis], layout: TileLayout | None, pad: bytes) -> None:
         self.axes, self.layout, self.itemsize = axes, layout, plan.pixel_bytes
-        self.constant, self.pads_zeros = plan.border == CONSTANT, not any(pad)
+        self.pads_zeros = plan.is_constant and not any(pad)
         self.image_layout = TileLayout(image_order(axes))
 
     def __call__(self, asm: isa.Assembler, kinds: Sequence[WindowTile]) -> None:
@@ -141,7 +141,7 @@ class _Writer:
         start: int = 0,
     ) -> TileView:
         tile = staging.allocate(asm, start, extents, self.itemsize, layout)
-        if self.constant and not all(kind.inside for kind in kinds):
+        if any(a.border == CONSTANT and not kind.inside for a, kind in zip(self.axes, kinds, strict=True)):
             staging.fill(asm, tile, isa.ELEMENT, self.itemsize)
             asm.end_setup()
         per_axis = [
@@ -155,7 +155,7 @@ class _Writer:
         return tile
 
     def _joins_rows(self, asm: isa.Assembler, kinds: Sequence[WindowTile]) -> bool:
-        if self.layout or not (self.constant and self.pads_zeros) or len(kinds) < 2:
+        if self.layout or not self.pads_zeros or len(kinds) < 2:
             return False
         inner, outer = self.image_layout.order[:2]
         row, rows, length = self.axes[inner], self.axes[outer], self.axes[inner].size * self.itemsize
@@ -197,7 +197,7 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> budget.Choice:
     itemsize, moved = plan.pixel_bytes, geometry.moved_bytes(plan)
     # A contiguous axis keeps all its pixels: vectors split them into phases faster than a loop picks some.
     subsampled = [
-        (axis, 0) if abs(axis.pixel_step) == itemsize else _subsampled(axis, plan.border)
+        (axis, 0) if abs(axis.pixel_step) == itemsize else _subsampled(axis)
         for axis in plan.axes or (plain_axis(1, 0, 0),)
     ]
     axes = [axis for axis, _ in subsampled]
@@ -209,8 +209,7 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> budget.Choice:
         extents = _tile_extents(axes, itemsize, layout, _GROWTH)
     phases = staging.rounded_extents([1] * len(axes), layout)
     tiles = [
-        window_tiles(axis, (extents[2 * i], extents[2 * i + 1]), plan.border, phases[i])
-        for i, axis in enumerate(axes)
+        window_tiles(axis, (extents[2 * i], extents[2 * i + 1]), phases[i]) for i, axis in enumerate(axes)
     ]
     origin = sum(offset for _, offset in subsampled), plan.cols_start, 0
     write, alignment = _Writer(plan, axes, layout, pad), copies.stream_alignment(moved, alignment)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import CONSTANT, ceil_div, round_up, span, steps_within
+from numcol.core.indexmath import ceil_div, round_up, span, steps_within
 from numcol.core.tiles import Extents, Unsuitable, contiguous_bytes, shrink
 from numcol.cpu.columns import budget, geometry, partition
 from numcol.cpu.columns.strided import copies, interpreter, staging
@@ -205,7 +205,7 @@ def _tiles(plan: Plan, extents: Extents, margin: int, may_grow: bool) -> Iterato
     longest = max(plan.axes, key=lambda axis: min(axis.kernel, axis.windows), default=None)
     for axis, extent in zip(plan.axes, extents, strict=True):
         classify = functools.partial(_kind, margin=margin, may_grow=may_grow and axis is longest)
-        yield partition.pixel_tiles(axis, extent, plan.border, classify)
+        yield partition.pixel_tiles(axis, extent, classify)
 
 
 def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> budget.Choice:
@@ -225,7 +225,7 @@ def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> b
     axes, itemsize, moved = plan.axes, plan.pixel_bytes, geometry.moved_bytes(plan)
     if not reduction.only_copies or any(a.stride < span(a.kernel, a.dilation) for a in plan.spatial):
         raise Unsuitable
-    if plan.border != CONSTANT:
+    if not plan.is_constant:
         # Whether any tap lands on padding may depend on the image's size, which must never need a compile.
         interpreter.copying(itemsize)
         interpreter.reducing(reduction)

@@ -45,7 +45,7 @@ class SpaceToDepth(NamedTuple):
         steps = contiguous_strides(self.cell, itemsize)
         channels = Axis(view.shape[2], self.channels, 1, 1, 0, 1, view.strides[2], itemsize, 0)
         axes = [axis._replace(tap_step=step) for axis, step in zip(axes, steps, strict=False)]
-        plan = Plan((), (outer, *axes, channels), CONSTANT, itemsize, itemsize)
+        plan = Plan((), (outer, *axes, channels), itemsize, itemsize)
         alignment = math.gcd(view.alignment, ends[0].start)
         return im2col_gather.launch(plan, bytes(itemsize), alignment, limits)._replace(ends=ends)
 
