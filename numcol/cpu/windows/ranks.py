@@ -83,8 +83,9 @@ def _method(outline: WindowsPlan) -> tiling.Method:
 
     def table(length: int, *sizes: int) -> np.ndarray:
         moves, offsets = _moves(outline, [*sizes[:rank]], [*sizes[rank : 2 * rank]])
-        q = int(np.float64(statistic.q).view(INT64))
-        header = ranks_kernel.Header(length, signed.itemsize, statistic.taps, q, Arrays(*sizes[2 * rank :]))
+        quantile = int(np.float64(statistic.q).view(INT64)), -1 if statistic.nth is None else statistic.nth
+        own = Arrays(*sizes[2 * rank :])
+        header = ranks_kernel.Header(length, signed.itemsize, statistic.taps, *quantile, own)
         return np.concatenate([[*tables.flatten([header, moves])], offsets])
 
     ops = _SORT_OPS + _MOVE_OPS * statistic.taps / max(axis.kernel for axis in outline.axes)

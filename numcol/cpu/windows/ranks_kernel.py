@@ -46,6 +46,7 @@ class Header(NamedTuple):
     key_bytes: int
     taps: int
     q: int  # the bits of a float64
+    nth: int  # the rank, or -1 where q gives it
     arrays: Arrays
 
 
@@ -173,9 +174,10 @@ def _select(table: int, addresses: int, scratch: int) -> None:
         count = header.taps - dropped
         _longs(scratch + own.counts)[window] = -count if nans else count
         if count and not nans:
-            rank = numba.int64((count - 1) * q)
+            place = (count - 1) * q if header.nth < 0 else header.nth
+            rank = numba.int64(place)
             low, start, below = _find(scratch + own.flags, start, below, rank)
-            high = _find(scratch + own.flags, start, below, rank + 1)[0] if rank < (count - 1) * q else low
+            high = _find(scratch + own.flags, start, below, rank + 1)[0] if rank < place else low
             _longs(scratch + own.low)[window] = keys[_longs(items)[low] & _PIXEL]
             _longs(scratch + own.high)[window] = keys[_longs(items)[high] & _PIXEL]
         at = axes - 1

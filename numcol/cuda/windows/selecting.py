@@ -49,7 +49,7 @@ def _only_selects(plan: WindowsPlan, limits: Limits) -> bool:
     function = plan.function
     if not isinstance(function, Statistic) or not has_instructions(function.source, limits):
         return False
-    rank = (function.taps - 1) * function.q
+    rank = (function.taps - 1) * function.q if function.nth is None else function.nth
     selects = function.name in ("min", "max") or (function.is_rank and rank == int(rank))
     plain = function.output == VALUE and function.source == function.result
     enough = not function.counted and max(function.min_count, 1) <= function.taps

@@ -41,6 +41,7 @@ class ReduceSpec(NamedTuple):
     ddof: float = 0
     output: str = VALUE
     frames: tuple[Frame, ...] | None = None  # if the image is a block of a larger one
+    nth: int | None = None  # for a quantile of taps that all count: the rank to select, in place of q
 
 
 def _default_dtype(reduce: str, image: np.dtype) -> np.dtype:
@@ -132,7 +133,7 @@ class ReduceWindows(Differentiated):
         statistic = Statistic(
             spec.reduce, dtypes.real_part(image), dtypes.real_part(self.dtype), self.footprint, slides,
             spec.skipna and not dtypes.is_integer(image), spec.min_count, spec.q, spec.ddof, spec.output,
-            longest < 2**30, 1 + dtypes.is_complex(image), part, spec.last_nan,
+            longest < 2**30, 1 + dtypes.is_complex(image), part, spec.last_nan, spec.nth,
         )  # fmt: skip
         return self.planned(
             placed, [neutral or self.pad], statistic, [n for frame in self.frames for n in frame], part

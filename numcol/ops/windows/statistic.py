@@ -55,6 +55,7 @@ class Statistic(NamedTuple):
     parts: int = 1  # of each tap: the plan has a source for each
     part: int = 0  # of the result
     last_nan: bool = False  # of several NaNs the last wins, not the first
+    nth: int | None = None  # the rank to select: no q need land on it exactly
 
     can_fault: bool = False
 
@@ -250,6 +251,8 @@ class Statistic(NamedTuple):
 
     def rank(self, count: Node) -> tuple[Node, Node]:
         """The rank at or below the quantile, and how far beyond it that lies."""
+        if self.nth is not None:
+            return count.graph.constant(self.nth, INT32), count.graph.constant(0, FLOAT64)
         place = (count - 1).maximum(0).astype(FLOAT64) * self.q
         return place.astype(INT32), place - place.astype(INT32).astype(FLOAT64)
 
