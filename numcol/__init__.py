@@ -9,6 +9,7 @@ from numcol.core.errors import BackendError
 from numcol.filters import map_windows, reduce_windows, reduce_windows_grad
 from numcol.patches import map_patches
 from numcol.runtime.selector import available_backends, use_backend
+from numcol.separable import conv_separable
 from numcol.window import Window, euclid_gcd, output_size
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ __all__ = [
     "conv",
     "conv_grad_image",
     "conv_grad_weight",
+    "conv_separable",
     "conv_transpose",
     "euclid_gcd",
     "im2col",

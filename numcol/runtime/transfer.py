@@ -139,18 +139,23 @@ class Constant:
         self._values = NUMPY.view(values, "values")
         self._copies: dict[int, Array] = {}  # by the id of the GPU's context, which a reset changes
 
-    def address(self, device: int) -> int:
+    def on(self, device: int) -> Array:
         if device == HOST:
-            return self._values.address
+            return self._values
         key = driver.device(device).context_id
         if key not in self._copies:
             self._copies.setdefault(key, copied(self._values, device))
-        return self._copies[key].address
+        return self._copies[key]
 
 
 def constant(operation: Operation, given: np.ndarray | None) -> Constant:
     """Recent ones are kept, so that a loop checks and uploads its values once."""
     return _constant_of(operation, None if given is None else (given.shape, given.dtype, given.tobytes()))
+
+
+def uploaded(array: Array, device: int) -> Array:
+    """A copy of a small 1-D array of the host. Recent ones are kept, by their values."""
+    return _constant(array.numpy().tobytes(), array.dtype).on(device)
 
 
 @functools.lru_cache(maxsize=16)

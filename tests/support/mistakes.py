@@ -110,6 +110,7 @@ CONVOLUTIONS = [
     ("compute_dtype", "fp8", ValueError, "'float8_e4m3fn'"),
     ("compute_dtype", np.int8, ValueError, "'tf32'"),
 ]
+SEPARABLE = [*_EVERY_OPERATION, *_RESULT_DTYPE, ("fastmath", "no", TypeError, "'no'"), *IM2COL[1:]]
 _TOO_MANY_LETTERS = ("weight_layout", "GOIHW", ValueError, str(WEIGHT))
 FORWARD = [
     _TOO_MANY_LETTERS,

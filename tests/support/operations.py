@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable
 
 import numcol
-from tests.support import conv_reference, mistakes, reference, windows_reference
+from tests.support import conv_reference, mistakes, reference, separable, windows_reference
 from tests.support.cases import Case, assert_same_values, whole_numbers
 from tests.support.conv_problems import Problem
 
@@ -137,6 +137,19 @@ def _map_arguments(problem):
     return {"image": shapes["image"], "operands": shapes["grad"]}, options
 
 
+def _separable_arguments(problem):
+    return {"image": problem.image_shape, "weights": (2,)}, {
+        "layout": problem.layout,
+        "padding": problem.padding,
+    }
+
+
+def _along_both_axes(function):
+    return lambda weights, layout="NCHW", **arguments: function(
+        weights=(weights, weights), layout=layout, **arguments
+    )
+
+
 def top_above(window, floor):
     return window.max() - floor
 
@@ -255,6 +268,15 @@ OPERATIONS = {
         _COLUMN_SIZES,
         mistakes.WINDOWS,
         lazy=True,
+    ),
+    "conv_separable": Operation(
+        _along_both_axes(numcol.conv_separable),
+        _along_both_axes(separable.conv_separable),
+        _separable_arguments,
+        _COLUMN_SIZES,
+        mistakes.SEPARABLE,
+        lazy=True,
+        anywhere=("weights",),
     ),
     "conv": _conv_row("conv", "image weight bias", mistakes.FORWARD + mistakes.OPERANDS, lazy=True),
     "conv-residual": _conv_row(

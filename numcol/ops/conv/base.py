@@ -41,10 +41,13 @@ class Convolution(Operation):
         """From the factors' shapes: the geometry of the forward convolution, and the shape of this result."""
         raise NotImplementedError
 
-    def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
+    def check_dtypes(self) -> None:
         for index, given in enumerate(self.inputs):
             if given and isinstance(given.dtype, np.dtype):
                 dtypes.check_summable(self.input_name(index), given.dtype)
+
+    def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
+        self.check_dtypes()
         first, second, *others = self.inputs
         self.bias, operands = others[0] if others else None, others[1:]
         self.geometry, self.shape = self.laid_out(first.shape, second.shape)

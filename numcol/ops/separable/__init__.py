@@ -1,0 +1,1 @@
+"""Separable convolution: one 1-D filter along each spatial axis, for every channel alike."""
