@@ -16,7 +16,7 @@ _IDENTITY = np.ones(1, bool)  # it changes no dtype
 
 
 def _on_host(given: Any, name: str) -> np.ndarray:
-    values = transfer.to_numpy(arrays.read(given.compute() if arrays.is_dask(given) else given, name))
+    values = transfer.to_numpy(arrays.read(given, name))
     dtypes.check_summable(name, values.dtype)
     return values
 
@@ -32,7 +32,7 @@ def _tensors(parts: dict[str, Any]) -> Any:
 
 def _concatenated(parts: dict[str, Any]) -> Any:
     first, *others = given = list(parts.values())
-    if not others and not arrays.is_dask(first):
+    if not others:
         return first
     if any(map(arrays.is_tensor, given)):
         return _tensors(parts)
@@ -47,7 +47,9 @@ def _concatenated(parts: dict[str, Any]) -> Any:
 def joined(weights: Sequence[Any]) -> tuple[Any, Shape, Shape]:
     """The array, and the start and length of each axis's filter in it. An axis without one has length 0."""
     if not is_sequence(weights):
-        raise TypeError(f"weights must be a sequence of 1-D arrays, one for each spatial axis; got {weights!r}")
+        raise TypeError(
+            f"weights must be a sequence of 1-D arrays, one for each spatial axis; got {weights!r}"
+        )
     if not 1 <= len(weights) <= MAX_RANK:
         raise ValueError(
             f"weights must have one 1-D array for each of 1 to {MAX_RANK} spatial axes, as in (taps, taps); "

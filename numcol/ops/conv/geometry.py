@@ -94,7 +94,7 @@ class ConvGeometry:
             self.dims = tuple(map(without_idle_steps, _transposed_dims(window, pixels, output_padding)))
         pixels = tuple(dim.size for dim in self.dims)
         self.borders = unified(borders_over(options.pad_mode, self.dims, known), self.dims)
-        self.short_dims = tuple(map(_shortened, self.dims, self.borders))
+        self.short_dims = tuple(map(shortened, self.dims, self.borders))
         self.batch = sizes.get("N", 1)
         self.image_shape = self.shape_of(self.channels, pixels)
         self.result_shape = self.shape_of(self.filters, [dim.windows for dim in self.dims])
@@ -191,7 +191,7 @@ def _canonical(axes: dict[str, tuple[int, int]], letters: str) -> tuple[Shape, S
     return tuple(size for size, _ in found), tuple(stride if size > 1 else 0 for size, stride in found)
 
 
-def _shortened(dim: WindowDim, border: int) -> WindowDim:
+def shortened(dim: WindowDim, border: int) -> WindowDim:
     """With less padding where that is far wider than the image. Its taps show the same pixels."""
     size, kernel, stride, dilation, before, after, windows = dim
     if max(before, after) <= 2 * size:

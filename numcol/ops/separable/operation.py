@@ -7,14 +7,21 @@ from typing import Any
 import numpy as np
 
 from numcol.core import dtypes, pad_modes
-from numcol.core.arguments import as_number, value_of
-from numcol.core.indexmath import CONSTANT
+from numcol.core.arguments import as_number
 from numcol.core.layout import PLAIN_LETTERS, parse_layout, spatial_letters
 from numcol.core.tiles import Unsuitable, first_suitable
-from numcol.core.window import Shape, checked_window, explicit_window, window_dims, without_idle_steps
+from numcol.core.window import (
+    Shape,
+    WindowDim,
+    checked_window,
+    explicit_window,
+    window_dims,
+    without_idle_steps,
+)
 from numcol.jit.arithmetic import INT32
 from numcol.ops.columns.operation import element
 from numcol.ops.conv.base import Convolution
+from numcol.ops.conv.geometry import shortened
 from numcol.ops.conv.plan import View
 from numcol.ops.conv.spec import as_epilogue
 from numcol.ops.halo import FromPixels, Halo, Region
@@ -23,6 +30,14 @@ from numcol.ops.program import Program
 from numcol.ops.separable import derivatives, passes
 from numcol.ops.separable.plan import Axis, SeparablePlan
 from numcol.ops.separable.spec import Options, SeparableSpec
+
+
+def _short(dim: WindowDim, border: int) -> WindowDim:
+    """Without steps far longer than the image. Windows and taps can trade places, so both steps shrink."""
+    for _ in range(2):
+        size, kernel, stride, dilation, before, after, windows = shortened(dim, border)
+        dim = WindowDim(size, windows, dilation, stride, before, after, kernel)
+    return dim
 
 
 class Separable(Convolution):
@@ -74,7 +89,8 @@ class Separable(Convolution):
     def plan(self, placed: Sequence[Placed]) -> SeparablePlan:
         (image, weights, *_), (starts, lengths, options, _) = self.inputs, self.spec
         axes = []
-        for dim, border, start, length in zip(self.dims, self.borders, starts, lengths, strict=True):
+        dims = map(_short, self.dims, self.borders)
+        for dim, border, start, length in zip(dims, self.borders, starts, lengths, strict=True):
             taps = (start + length - 1, -1) if options.flip else (start, 1)
             axes.append(Axis(*dim[1:5], dim.windows, border, *(taps if length else (None, 1))))
         operands = []
