@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from unittest import mock
 
+from benchmarks.contest import Job
 from benchmarks.fast_paths import Case, FastPath
-from benchmarks.windows.contest import Job
 from benchmarks.windows.mapped import Mapped
 from benchmarks.windows.pooling import Pooling
 from benchmarks.windows.reductions import Reduction

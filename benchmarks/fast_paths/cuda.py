@@ -8,11 +8,11 @@ from unittest import mock
 import torch
 
 from benchmarks import cases
+from benchmarks.contest import Job
 from benchmarks.conv.layers import Layer
 from benchmarks.devices import Device
 from benchmarks.fast_paths import Case, FastPath, columns, convolution
 from benchmarks.timing import Call
-from benchmarks.windows.contest import Job
 from benchmarks.windows.mapped import Mapped
 from benchmarks.windows.reductions import Reduction
 from numcol.core.tiles import Unsuitable

@@ -25,10 +25,10 @@ The exit status is 1 if a result was wrong or a call failed.
 import argparse
 import sys
 
-from benchmarks import command, machine, warm
+from benchmarks import cold_calls, command, contest, machine, tables, warm
 from benchmarks.devices import Device
 from benchmarks.report import Report, stopwatch
-from benchmarks.windows import contest, first_calls, sections, tables
+from benchmarks.windows import first_calls, sections
 
 _FIRST_CALLS = "first-calls"
 _LISTS = {"--sections": (*sections.NAMES, _FIRST_CALLS), "--dtypes": sections.DTYPES}
@@ -46,7 +46,7 @@ def _measure(device: Device, options: argparse.Namespace, report: Report) -> Non
             table(device, f"{device.name} {name}", [job for job in section if job in jobs], report)
     if _FIRST_CALLS in options.sections:
         with stopwatch(f"{device.name} {_FIRST_CALLS}"):
-            first_calls.run(device.name, options.shrink, report)
+            cold_calls.run(first_calls.__name__, first_calls.CALLS, device.name, options.shrink, report)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import numcol
+from benchmarks.contest import Job, Rival, white
 from benchmarks.devices import Device
 from benchmarks.timing import Call
 from benchmarks.windows import loops
-from benchmarks.windows.contest import Job, Rival, white
 from benchmarks.windows.functions import FUNCTIONS
 
 _SCIPY_TAPS = 1e7

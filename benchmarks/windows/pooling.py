@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 import numcol.compat.torch
+from benchmarks.contest import Job, Rival
 from benchmarks.devices import Device
 from benchmarks.timing import Call
-from benchmarks.windows.contest import Job, Rival
 
 # The reduction, the image's shape on the CPU, the window, the stride and the padding.
 _LAYERS = {

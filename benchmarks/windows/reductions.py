@@ -10,9 +10,9 @@ import numba
 import numpy as np
 
 import numcol
+from benchmarks.contest import Job, Rival, white
 from benchmarks.devices import Device
 from benchmarks.timing import Call
-from benchmarks.windows.contest import Job, Rival, white
 
 MODULES = {
     "OpenCV": "cv2",
@@ -130,10 +130,7 @@ class Reduction(Job):
             "var": variance,
             "median": lambda: ndimage.median_filter(image, mode="nearest", **window),
         }[self.name]
-        region = tuple(
-            slice(part - self.width // 2 * (part < size))
-            for part, size in zip(corner, self.shape, strict=True)
-        )
+        region = self.clear_of_the_cut(corner)
         scale, on_gpu = math.prod(self.shape) / math.prod(corner), self.peer == "CuPy"
         return Rival(self.peer, call, self.tolerance, region, scale, once=not on_gpu, compiles=on_gpu)
 

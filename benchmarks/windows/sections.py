@@ -4,9 +4,9 @@ import argparse
 import importlib
 import itertools
 
+from benchmarks.contest import Job
 from benchmarks.report import say
 from benchmarks.windows import pooling
-from benchmarks.windows.contest import Job
 from benchmarks.windows.mapped import Mapped
 from benchmarks.windows.reductions import MODULES, Moving, Reduction
 

@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 import numba
 import torch
 
+from benchmarks import contest
+from benchmarks.contest import Figures, Job
 from benchmarks.devices import Device
 from benchmarks.report import Report, say
-from benchmarks.windows import contest
-from benchmarks.windows.contest import Figures, Job
 
 Value = TypeVar("Value")
 
-_LETTERS = {"sqrBoxFilter alone": "q", "copy": "m"}  # the others have their initials
+# The others have their initials.
+_LETTERS = {"sqrBoxFilter alone": "q", "copy": "m", "sepFilter2D": "v", "filter2D": "v"}
 
 
 def _letter(peer: str) -> str:
@@ -59,7 +60,17 @@ def _cell(figures: Figures) -> str:
     return " ".join([_figure(figures.seconds * 1e3), *speeds])
 
 
-def speeds(device: Device, title: str, jobs: list[Job], report: Report) -> None:
+def spread(speeds: dict[str, float], as_times: bool = False, least: float = 1) -> str:
+    """The geometric mean and the worst of speeds by case, and how many fall short."""
+    worst, mean = min(speeds, key=speeds.__getitem__), statistics.geometric_mean(speeds.values())
+    short = f"{sum(speed < least for speed in speeds.values())} of {len(speeds)}"
+    if as_times:
+        ratios = f"takes {1 / mean:.2f} times as long; worst {1 / speeds[worst]:.2f} ({worst})"
+        return ratios + f"; {short} over {1 / least:.3g}" * (least != 1)
+    return f"geometric mean {mean:.2f}; worst {speeds[worst]:.2f} ({worst}); {short} under {least:g}"
+
+
+def speeds(device: Device, title: str, jobs: list[Job], report: Report) -> dict[Job, Figures]:
     say(f"\n{title}: our ms, and speeds over the peers (*: from a corner, scaled by area)")
     found = _rows(device, jobs, report, lambda job: contest.measure(device, job), _cell)
     groups: dict[tuple[str, str], dict[str, float]] = {}
@@ -67,13 +78,9 @@ def speeds(device: Device, title: str, jobs: list[Job], report: Report) -> None:
         for peer, speed in figures.speeds.items():
             groups.setdefault((peer, getattr(job, "direction", "")), {})[job.label] = speed
     for (peer, direction), each in groups.items():
-        worst, mean = min(each, key=each.__getitem__), statistics.geometric_mean(each.values())
-        if peer == "copy":
-            measured = f"takes {1 / mean:.2f} times as long; worst {1 / each[worst]:.2f} ({worst})"
-        else:
-            slower = f"{sum(speed < 1 for speed in each.values())} of {len(each)} under 1"
-            measured = f"geometric mean {mean:.2f}; worst {each[worst]:.2f} ({worst}); {slower}"
+        measured = spread(each, as_times=peer == "copy")
         _conclude(report, f"{title} {direction}".rstrip() + f", {peer} ({_letter(peer)})", measured)
+    return found
 
 
 def taps(device: Device, title: str, jobs: list[Any], report: Report) -> None:
@@ -94,7 +101,7 @@ def taps(device: Device, title: str, jobs: list[Any], report: Report) -> None:
         )
 
 
-def memory(device: Device, title: str, jobs: list[Job], report: Report) -> None:
+def memory(device: Device, title: str, jobs: list[Job], report: Report) -> dict[Job, float]:
     def kilobytes(job: Job) -> float:
         image = job.image(device)
         # The GPU's gauge is PyTorch's allocator.
@@ -107,3 +114,4 @@ def memory(device: Device, title: str, jobs: list[Job], report: Report) -> None:
         worst = max(found, key=found.__getitem__)
         share = f", {found[worst] / numba.get_num_threads():.0f} kB a thread" * (device.name == "cpu")
         _conclude(report, title, f"worst {found[worst]:.0f} kB{share} ({worst.label})")
+    return found

@@ -40,6 +40,14 @@ class Job:
         return (self.width,) * len(self.shape)
 
     @property
+    def image_shape(self) -> Shape:
+        return self.shape
+
+    @property
+    def is_bound_by_memory(self) -> bool:
+        return self.kernel == (3, 3)
+
+    @property
     def row(self) -> str:
         return f"{self.name} {self.dtype}" + f" {len(self.shape)}-D" * (len(self.shape) != 2)
 
@@ -52,7 +60,7 @@ class Job:
         return f"{self.row} {self.column}"
 
     def image(self, device: Device) -> Any:
-        return _picture(device, self.shape, self.dtype)
+        return _picture(device, self.image_shape, self.dtype)
 
     def ours(self, device: Device, image: Any) -> Call:
         raise NotImplementedError
@@ -68,11 +76,20 @@ class Job:
             sizes[axis] = min(sizes[axis], max(fitting, least[axis]))
         return tuple(sizes)
 
+    def clear_of_the_cut(self, corner: Shape) -> tuple[slice, ...]:
+        """Where a corner's result is the whole image's, for windows round each pixel."""
+        return tuple(
+            slice(part - self.width // 2 * (part < size))
+            for part, size in zip(corner, self.shape, strict=True)
+        )
+
     def copies(self, device: Device, result_dtype: str) -> list[Rival]:
-        """The floor of a 3x3 window on the GPU: a copy that moves as many bytes."""
-        if device.name != "cuda" or self.kernel != (3, 3):
+        """The floor of a small window on the GPU: a copy that moves as many bytes."""
+        if device.name != "cuda" or not self.is_bound_by_memory:
             return []
-        moved = math.prod(self.shape) * (np.dtype(self.dtype).itemsize + np.dtype(result_dtype).itemsize)
+        moved = math.prod(self.image_shape) * (
+            np.dtype(self.dtype).itemsize + np.dtype(result_dtype).itemsize
+        )
         return [Rival("copy", call, None) for call in device.copies(moved).values()]
 
 
