@@ -63,6 +63,12 @@ def _cpu_model() -> str:
     return platform.processor() or platform.machine()
 
 
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    return f"{_cpu_model()}, {numba.get_num_threads()} threads"
+
+
 def describe(devices: list[str]) -> list[str]:
     threads = f"{numba.get_num_threads()} in use, {numba.threading_layer()}"
     lines = [f"CPU: {_cpu_model()}, {_backend('cpu')} ({threads})"]
