@@ -10,7 +10,8 @@ import pytest
 
 from numcol import Window, map_patches
 from numcol.tiling import direct, progress, views
-from tests.support.cases import PAD_MODES, pick
+from tests.support import reference
+from tests.support.cases import draw_pad_mode, pick
 
 
 def identity(batch):
@@ -20,7 +21,7 @@ def identity(batch):
 def by_loops(func, image, window, pad_mode, weights, scale=1):
     """For (N, C, *pixels), with a function that keeps the channels."""
     pads, counts = window.pads(image.shape[2:]), window.output_size(image.shape[2:])
-    padded = np.pad(image.astype(float), [(0, 0), (0, 0), *pads], pad_mode)
+    padded = reference.padded(image.astype(float), pads, pad_mode)
     sums = np.zeros((*image.shape[:2], *(scale * size for size in padded.shape[2:])))
     shares = np.zeros(sums.shape[2:])
     for corner in itertools.product(*map(range, counts)):
@@ -63,7 +64,8 @@ def test_random_geometries(least_run, backend, simulated, rng, monkeypatch):
     monkeypatch.setattr(direct, "_LEAST_RUN", least_run)
     for _ in range(1 if simulated else 50):
         shape, window, scale = random_case(rng, 4 if simulated else 30)
-        image, rank, pad_mode = rng.random(shape, np.float32), len(shape) - 2, pick(rng, PAD_MODES)
+        image, rank = rng.random(shape, np.float32), len(shape) - 2
+        pad_mode = draw_pad_mode(rng, rank, 0)
         taps = tuple(scale * size for size in window.kernel_size)
         hann = np.prod(np.meshgrid(*(np.hanning(size + 2)[1:-1] for size in taps), indexing="ij"), 0)
         given, weights = pick(rng, [(None, 1), ("hann", hann), [0.1 + rng.random(taps)] * 2])

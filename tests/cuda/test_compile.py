@@ -54,7 +54,6 @@ FAST = [
     ),
     Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(1, 4, 4, 2, indexmath.CONSTANT),), 200),
     Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(16, 1, 4, 6, indexmath.REFLECT),), 200),
-    Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(4, 1, 8, 2, im2col_gather.MIXED),), 200),
     gather(reduction("uint8", "uint8").with_taps(9), ((3, 1, 1),) * 2, batch=1, parts=16),
     gather(reduction("float16", "float16", "mean", weighted=True), ((4, 2, 3), (40, 3, 1)), rotates=True),
     gather(reduction("float32", "float32", weighted=True).with_overlap(31**2), ((31, 1, 1),) * 2, batch=2),
@@ -73,6 +72,8 @@ FAST = [
     ),
     boxes(reduction("uint8", "int64", accumulate=True), ((3, 1, 1),), indexmath.EDGE, pixels=4),
     boxes(reduction("float64", "uint8", "mean"), ((4, 2, 1),) * 2, pixels=4, parts=2),
+    Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(4, 1, 8, 2, im2col_gather.MIXED),), 200),
+    Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(1, 4, 4, 3, im2col_gather.MIXED),), 200),
 ]
 PLAN = Plan((), (Axis(5, 3, 1, 1, 0, 3, 4, 4, 12),), 4, 4)
 

@@ -9,9 +9,9 @@ import numpy as np
 from tests.support import reference
 from tests.support.cases import (
     DTYPES,
-    PAD_MODES,
     Guarded,
     assert_same_values,
+    draw_pad_mode,
     pick,
     whole_numbers,
 )
@@ -55,7 +55,7 @@ def draw_call(rng, dtype, kernels, most=MOST_ENTRIES):
         "stride": (stride,) * rank,
         "padding": pick(rng, ["cover", "cover", "same", "valid", uneven]),
         "layout": layout,
-        "pad_mode": pick(rng, PAD_MODES),
+        "pad_mode": draw_pad_mode(rng, rank, 0),
     }
     return as_users_have_it(rng, whole_numbers(rng, shape, dtype)), (kernel,) * rank, options
 
@@ -90,7 +90,8 @@ def blended(func, scale, image, kernel, weights, stride, padding, layout, pad_mo
     for at, axis in enumerate(axes):
         entry = padding if isinstance(padding, str) else padding[at]
         pads[axis] = reference.pads(image.shape[axis], kernel[at], stride[at], 1, entry)
-    padded = np.pad(image, pads, pad_mode)
+    modes = dict(zip(axes, reference.modes(pad_mode, len(axes)), strict=True))
+    padded = reference.padded(image, pads, [modes.get(axis, "constant") for axis in range(image.ndim)])
     sums = np.zeros_like(func(padded))
     shares = np.zeros([size if axis in axes else 1 for axis, size in enumerate(sums.shape)])
     weights = np.expand_dims(weights, [axis for axis in range(len(letters)) if axis not in axes])

@@ -1,6 +1,6 @@
 """A plan has one border, and zeros for constant padding. For any other padding, im2col copies the image.
 
-Where that copy would be far larger than the call's own arrays, the outputs are made a box at a time.
+Where that copy would be large, the outputs are made a box at a time, and each copies only what it reads.
 """
 
 import itertools
@@ -16,8 +16,7 @@ from numcol.ops.conv.plan import ConvPlan, PassDim, View
 from numcol.ops.operation import Compiler, Operation
 from numcol.ops.program import IMAGE, WORKSPACE, Addresses, Program, aligned, self_contained
 
-# A copy of over `_SMALL_BYTES` may have at most so many times the elements of the call's arrays.
-_MOST_GROWTH, _SMALL_BYTES = 2, 64 << 20
+_HOST_BYTES, _GPU_BYTES = 64 << 20, 256 << 20  # of a copy, unless the other factor is about as large
 _SPARSE = 2  # from so many positions for each tap, a copy leaves out those that no tap reads
 # A box is a range of the batch, the groups and the channels, and then of each axis' windows and taps in turn.
 _Box = Sequence[range]
@@ -34,7 +33,8 @@ def program(
     if 0 in plan.image.shape[:3]:
         return compile(kind, plan._replace(border=CONSTANT))
 
-    boxes, programs = list(_boxes(plan, is_gradient=kind.name != "conv")), []
+    room = (_GPU_BYTES if compile.is_gpu else _HOST_BYTES) // plan.image.dtype.itemsize
+    boxes, programs = list(_boxes(plan, room, is_gradient=kind.name != "conv")), []
     for box in boxes:
         part, offsets = _part(plan, box)
         copy, start, part = _with_copy(part, borders, pad)
@@ -74,8 +74,8 @@ def _copied_length(dim: PassDim) -> int:
     return taps if _SPARSE * taps <= reach else reach
 
 
-def _boxes(plan: ConvPlan, is_gradient: bool) -> Iterator[_Box]:
-    """No box cuts what is summed, so each writes outputs of its own."""
+def _boxes(plan: ConvPlan, room: int, is_gradient: bool) -> Iterator[_Box]:
+    """`room` counts elements. No box cuts what is summed, so each writes outputs of its own."""
     (dims,) = plan.passes
     counts = [*plan.image.shape[:3], *(count for dim in dims for count in (dim.windows, dim.kernel))]
     free = [1, 2, *range(4, len(counts), 2)] if is_gradient else [0, 1, *range(3, len(counts), 2)]
@@ -85,9 +85,10 @@ def _boxes(plan: ConvPlan, is_gradient: bool) -> Iterator[_Box]:
         lengths = (_copied_length(dim._replace(windows=windows, kernel=taps)) for dim, windows, taps in axes)
         return math.prod([*extents[:3], *lengths])
 
-    most = max(_MOST_GROWTH * sum(view.size for view in plan[:3]), _SMALL_BYTES // plan.image.dtype.itemsize)
+    least = copied([1 if at in free else count for at, count in enumerate(counts)])
+    most = max(room, 2 * least, 2 * (plan.result if is_gradient else plan.weight).size)  # each box reads that
     extents = counts
-    while copied(extents) > most:  # it ends: a box of one output copies no more than the other factor holds
+    while copied(extents) > most:
         halved = (
             [*extents[:at], ceil_div(extents[at], 2), *extents[at + 1 :]] for at in free if extents[at] > 1
         )
@@ -128,16 +129,18 @@ def _part(plan: ConvPlan, box: _Box) -> tuple[ConvPlan, list[int]]:
     return part, [*offsets[:3], 0, 0, *offsets[3:]]
 
 
-def _from_first_tap(dim: PassDim, size: int, border: int) -> tuple[int, int]:
-    """im2col passes over no pixels. So this gives a first pixel and a padding that show the same as `dim`."""
-    if dim.before >= 0:
-        return 0, dim.before
+def _from_first_tap(dim: PassDim, size: int, border: int) -> tuple[range, int]:
+    """The pixels, and the padding before them, that show what `dim` does: im2col cannot pass over any."""
+    start, reach = -dim.before, indexmath.reach(dim.windows, *dim[:3])
+    if start >= 0 and start + reach <= size:
+        return range(start, start + reach), 0
+    if start <= 0:
+        return range(size), dim.before
     if border > EDGE:
-        is_inside = indexmath.reach(dim.windows, *dim[:3]) - dim.before <= size
-        return (-dim.before, 0) if is_inside else (0, dim.before % indexmath.border_period(size, border))
-    if -dim.before < size or border == EDGE:
-        return min(-dim.before, size - 1), 0
-    return 0, indexmath.reach(dim.windows, *dim[:3])  # all of it is the pad value
+        return range(size), dim.before % indexmath.border_period(size, border)
+    if start < size or border == EDGE:
+        return range(min(start, size - 1), size), 0
+    return range(size), reach  # all of it is the pad value
 
 
 def _with_copy(plan: ConvPlan, borders: Sequence[int], pad: bytes) -> tuple[Im2colPlan, int, ConvPlan]:
@@ -150,10 +153,10 @@ def _with_copy(plan: ConvPlan, borders: Sequence[int], pad: bytes) -> tuple[Im2c
 
     start, axes, dims = 0, [], []
     for at, (dim, border) in enumerate(zip(plan.passes[0], borders, strict=True), 3):
-        first, before = _from_first_tap(dim, image.shape[at], border)
-        start += first * image.strides[at]
+        pixels, before = _from_first_tap(dim, image.shape[at], border)
+        start += pixels.start * image.strides[at]
         axis = Axis(
-            image.shape[at] - first,
+            len(pixels),
             1,
             1,
             1,

@@ -16,6 +16,7 @@ from numcol.core import dtypes, indexmath
 from numcol.core.axes import LoopDim, coalesce, contiguous_strides
 from numcol.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64
 from numcol.core.indexmath import BORDERS, CONSTANT
+from numcol.core.pad_modes import unified
 from numcol.core.window import Shape, explicit_window
 from numcol.jit.graph.nodes import INT32, UINT8, bits_dtype
 from numcol.ops.columns.geometry import Windows
@@ -143,8 +144,9 @@ class Gathering:
         exact = dtype == self.grad.dtype and (
             dtype == FLOAT64 or (dtype == FLOAT32 and terms <= dtypes.LONGEST_FLOAT32_SUM)
         )
+        borders = set(unified(forward.borders, forward.dims))
         return (
-            self.selects and not self.compile.is_gpu and exact and set(forward.borders) == {CONSTANT}
+            self.selects and not self.compile.is_gpu and exact and borders == {CONSTANT}
             and self.result.strides[self.order[0]] == dtype.itemsize
             and terms >= _LEAST_SCATTERED * max(_ENOUGH_CHANNELS // channels, 1)
             and pixels <= min(_MOST_SCATTERED, math.prod(dim.windows * dim.kernel for dim in forward.dims))

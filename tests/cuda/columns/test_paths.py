@@ -130,6 +130,22 @@ def test_every_form_of_the_gathering_im2col(gpu_backend, simulated, launches, rn
     assert any(header.mapping.threads > header.mapping.iterating for header in headers)
 
 
+@pytest.mark.parametrize("path", [1, 2], ids=["gather", "tiles"])
+@pytest.mark.parametrize(
+    "pad_mode", [("constant", "wrap"), ("reflect", "constant"), ("edge", "wrap")], ids=str
+)
+def test_a_pad_mode_for_each_axis(gpu_backend, simulated, launches, rng, path, pad_mode):
+    del paths.PATHS["im2col"][:path]
+    size = (33, 5) if simulated else (301, 260)
+    for layout, dtype in ("HW", "float32"), ("HWC", "uint8"):
+        case = Case((*size, 3)[: len(layout)], (2, 3), layout, padding=(2, (1, 3)), pad_mode=pad_mode)
+        check_im2col(rng, case, dtype, gpu_backend)
+    check_col2im(rng, case, "float32", gpu_backend, reduce="sum" if path == 1 else "max")
+    name = "im2col_gather" if path == 1 else "im2col_tiles"
+    assert [launch.variant.name for launch in launches] == [name, name, "col2im_boxes"]
+    assert path == 2 or launches[0].records[0].position_delta  # threads move along a padded axis
+
+
 GATHERS = {
     "wide channels": (Case((2, 5, 6, 8), (3, 3), "NHWC", padding=1), lambda shape, header: shape.parts > 1),
     "rotated taps": (Case((9, 11, 1), (2, 3), "HWC"), lambda shape, header: shape.rotates),

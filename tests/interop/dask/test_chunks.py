@@ -45,8 +45,12 @@ def computed(lazy):
     return lazy.compute()
 
 
+MODES = [*cases.PAD_MODES, ("constant", "wrap"), ("reflect", "constant", "edge")]
+
+
 def draw(rng, **fixed):
-    return cases.draw(rng, most=6000, least=100, rank=pick(rng, [1, 1, 2, 2, 3]), **fixed)
+    rank = pick(rng, [1, 1, 2, 2, 3]) if isinstance(fixed["pad_mode"], str) else len(fixed["pad_mode"])
+    return cases.draw(rng, most=6000, least=100, rank=rank, **fixed)
 
 
 def untouchable(shape=(8, 8), chunks=4):
@@ -62,7 +66,7 @@ def add_scaled(value, residual, scale):
     return value + residual * scale
 
 
-@pytest.mark.parametrize("pad_mode", cases.PAD_MODES)
+@pytest.mark.parametrize("pad_mode", MODES, ids=str)
 def test_im2col(rng, pad_mode):
     for _ in range(TRIALS):
         case = draw(rng, pad_mode=pad_mode)
@@ -73,7 +77,7 @@ def test_im2col(rng, pad_mode):
         )
 
 
-@pytest.mark.parametrize("pad_mode", cases.PAD_MODES)
+@pytest.mark.parametrize("pad_mode", MODES, ids=str)
 def test_col2im(rng, pad_mode):
     for _ in range(TRIALS):
         case = draw(rng, pad_mode=pad_mode)
@@ -97,12 +101,13 @@ def test_padded_taps_come_back_along_a_long_axis(rng, pad_mode, kernel, stride, 
     assert_same_values(computed(lazy), numcol.col2im(cols, 61, kernel, **options))
 
 
-@pytest.mark.parametrize("pad_mode", cases.PAD_MODES)
+@pytest.mark.parametrize("pad_mode", MODES, ids=str)
 def test_conv(rng, pad_mode):
     for _ in range(TRIALS):
         case = draw(rng, pad_mode=pad_mode)
         sizes, options = dict(zip(case.layout, case.shape, strict=True)), case.options
         del options["kernel_size"], options["order"]
+        options["pad_value"] = pick(rng, [0, 7, np.nan])
         letters, shape = "".join(letter for letter in case.layout if letter not in "NGC"), case.kernel_size
         bias = pick(rng, [None, 2.0])
         if "C" in sizes and rng.random() < 0.7:
@@ -161,7 +166,7 @@ def test_map_patches(rng, change):
             "stride": stride,
             "padding": padding,
             "layout": layout,
-            "pad_mode": pick(rng, cases.PAD_MODES),
+            "pad_mode": [pick(rng, cases.PAD_MODES) for _ in axes],
         }
         lazy, options["weights"] = chunked(rng, image, 12), pick(rng, [None, "hann"])
         actual, expected = (

@@ -30,6 +30,7 @@ def test_opcheck(random):
         (ops.im2col, (image, 0, *windows)),
         (ops.col2im, (cols, list(image.shape), "sum", *windows)),
         (ops.conv, (image, weight, random(6), *layer)),
+        (ops.conv, (image, weight, None, *layer, 2.5)),
         (ops.conv_grad_image, (grad, weight, list(image.shape), *layer)),
         (ops.conv_grad_weight, (grad, image, list(weight.shape), *layer)),
     ]:
@@ -53,6 +54,7 @@ _GROUPED = {
     "pad_mode": "wrap",
     "flip": True,
 }
+_PADDED = {"padding": (1, 2), "stride": (1, 2), "pad_mode": ["constant", "wrap"], "pad_value": 1.5}
 DIFFERENTIABLE = {
     "unfold": (lambda x: ours.unfold(x, (2, 3), 2, 1, (1, 2)), [(2, 2, 5, 6)]),
     "fold": (lambda x: ours.fold(x, (4, 5), 2, padding=1, stride=2), [(8, 9)]),
@@ -75,6 +77,10 @@ DIFFERENTIABLE = {
         [(1, 2, 4), (2, 3, 2), (3,)],
     ),
     "grad_weight": (lambda *t: numcol.conv_grad_weight(*t, (2,), stride=2), [(3,), (7,)]),
+    "padded im2col": (lambda x: numcol.im2col(x, 2, **_PADDED), [(3, 4)]),
+    "padded conv": (lambda *t: numcol.conv(*t, **_PADDED), [(2, 2, 3, 4), (3, 2, 2, 3), (3,)]),
+    "padded grad_image": (lambda *t: numcol.conv_grad_image(*t, (3, 4), **_PADDED), [(4, 3), (2, 3)]),
+    "padded grad_weight": (lambda *t: numcol.conv_grad_weight(*t, (2, 3), **_PADDED), [(4, 3), (3, 4)]),
 }
 
 
@@ -92,6 +98,41 @@ def test_complex_derivatives(random):
     tensors = [random(*shape, dtype=torch.complex128) for shape in shapes]
     assert gradcheck(function, tensors)
     assert gradgradcheck(function, tensors)
+
+
+def test_derivatives_with_a_complex_pad_value(random):
+    tensors = [random(size, dtype=torch.complex128) for size in (4, 3)]
+    function = functools.partial(numcol.conv, padding=2, pad_value=1 - 2j)
+    assert gradcheck(function, tensors)
+    assert gradgradcheck(function, tensors)
+
+
+@pytest.mark.parametrize(("dtype", "pad_value"), [(torch.uint8, 200), (torch.float16, 0.1)])
+def test_a_pad_value_is_rounded_to_the_images_dtype_first(random, device, dtype, pad_value):
+    image, weight = torch.arange(5, device=device).to(dtype), random(3)
+    padded = F.pad(image, (2, 2), value=pad_value).double()
+    results = numcol.conv(image, weight, padding=2, pad_value=pad_value), padded.unfold(0, 3, 1) @ weight
+    assert_same_with_gradients(*results, [weight])
+
+
+def test_a_nan_in_the_padding_stays_out_of_the_images_gradient(random):
+    image, weight = random(5), random(3)
+    results = (numcol.conv(image, weight, padding=1, pad_value=value).sum() for value in (torch.nan, 0))
+    close(*(torch.autograd.grad(result, image) for result in results))
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
+def test_gradients_for_each_sample_with_a_pad_value(random, axes):
+    def by_hand(image, weight):
+        padded = F.pad(F.pad(image, (2, 2, 0, 0), "circular"), (0, 0, 1, 1), value=1.5)
+        return F.conv2d(padded, weight, stride=(1, 2))
+
+    def gradients(conv):
+        return torch.vmap(torch.func.grad(lambda *t: conv(*t).square().sum(), (0, 1)), axes)(*tensors)
+
+    shapes = (2, 2, 3, 4), (3, 2, 2, 3)
+    tensors = [random(*[3] * (axis == 0), *shape) for shape, axis in zip(shapes, axes, strict=True)]
+    close(gradients(functools.partial(numcol.conv, **_PADDED)), gradients(by_hand))
 
 
 def test_taps_that_tie_share_the_gradient_of_a_maximum():

@@ -47,11 +47,23 @@ def folded(cols):
     return F.fold(cols, (6, 6), 3)
 
 
+GLOBE = {"padding": 1, "pad_mode": ["constant", "wrap"], "pad_value": 2.0}
+
+
+def round_the_globe(x):
+    return F.pad(F.pad(x, (1, 1, 0, 0), "circular"), (0, 0, 1, 1), value=2)
+
+
 # Each has numcol's call, and the same in PyTorch's terms.
 CALLS = {
     "conv": (
         lambda x: numcol.conv(x, WEIGHT, BIAS, stride=2, padding="same", epilogue="relu"),
         lambda x: F.conv2d(F.pad(x, (0, 1, 0, 1)), WEIGHT, BIAS, 2).relu(),
+    ),
+    "padded": (lambda x: numcol.conv(x, WEIGHT, **GLOBE), lambda x: F.conv2d(round_the_globe(x), WEIGHT)),
+    "padded integers": (
+        lambda x: numcol.conv_grad_weight(x.to(torch.int8), x.to(torch.int8), WEIGHT.shape, **GLOBE),
+        lambda x: torch.nn.grad.conv2d_weight(round_the_globe(x), WEIGHT.shape, x).int(),
     ),
     "transpose": (
         lambda x: numcol.conv_transpose(x, WEIGHT, 0.5, stride=2, output_padding=1),
@@ -285,7 +297,7 @@ def test_a_graph_keeps_its_conv_and_tells_it_from_another():
     )
 
 
-@pytest.mark.parametrize("name", ["conv", "transpose", "Conv"])
+@pytest.mark.parametrize("name", ["conv", "padded", "transpose", "Conv"])
 @pytest.mark.parametrize("wrapper", [lambda f: f, compiled])
 def test_autocast(name, wrapper):
     (function, reference), image = CALLS[name], whole(*SHAPE)

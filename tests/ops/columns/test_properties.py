@@ -1,5 +1,6 @@
 """Random geometries, layouts, orders and dtypes against the reference, and the laws that must hold."""
 
+import collections
 import itertools
 import math
 from typing import NamedTuple
@@ -120,6 +121,21 @@ def test_col2im_over_geometries(rng, backend, most, rounds, rank, pad_mode):
 def test_col2im_over_dtypes_and_reductions(rng, backend, most, rounds, arithmetic):
     for _ in range(rounds):
         check_col2im(rng, cases.draw(rng, most), arithmetic, backend)
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_pad_mode_for_each_axis(rng, backend, most, rounds, rank):
+    for _ in range(rounds):
+        modes = tuple(cases.pick(rng, ("constant", *cases.PAD_MODES)) for _ in range(rank))
+        case = cases.draw(rng, most, rank=rank, pad_mode=modes)
+        check_im2col(rng, case, "float32", backend)
+        check_col2im(rng, case, cases.pick(rng, ARITHMETIC[:5]), backend)
+
+
+@pytest.mark.parametrize("kind", [list, np.array, collections.deque])
+def test_pad_modes_may_be_any_sequence(kind):
+    cols = im2col([[1, 2]], 1, padding=1, pad_mode=kind(["constant", "wrap"]), pad_value=9, order="K *L")
+    assert cols.tolist() == [[[9, 9, 9, 9], [2, 1, 2, 1], [9, 9, 9, 9]]]
 
 
 @pytest.mark.parametrize("pad_mode", cases.PAD_MODES)

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import numcol
+from numcol.cpu import general
+from numcol.cuda import paths
+from numcol.cuda.simulator import SimulatedGpu
 from numcol.ops.conv import padding
-from numcol.runtime import call
+from numcol.runtime import call, dispatch
 from tests.support import conv_reference
 from tests.support.cases import PAD_MODES, assert_same_values, pick, whole_numbers
 from tests.support.conv_checks import check
@@ -37,8 +40,9 @@ def test_random_geometries(rng, backend, most, rounds, operation):
 @PADDED
 def test_a_box_at_a_time(rng, monkeypatch, backend, most, rounds, operation):
     """Each box is as small as it may ever be."""
-    monkeypatch.setattr(padding, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(padding, "_MOST_GROWTH", 1)
+    dispatch.forget_plans()
+    monkeypatch.setattr(padding, "_HOST_BYTES", 0)
+    monkeypatch.setattr(padding, "_GPU_BYTES", 0)
     for _ in range(rounds):
         modes = tuple(pick(rng, PAD_MODES) for _ in "HW")
         problem = draw(rng, most // 8, layout=pick(rng, ["NCHW", "NHWC"]), pad_mode=modes, pad_value=1.5)
@@ -119,6 +123,42 @@ def test_what_makes_no_difference_gets_the_same_plan(given, plain):
     planned = call.compiled.cache_info().misses
     numcol.conv(image, weight, **given)
     assert call.compiled.cache_info().misses == planned
+
+
+_MIXED = {"padding": "same", "pad_mode": ("constant", "wrap"), "pad_value": -2}
+REAL_SIZES = {
+    "globe": Problem("HW", (721, 1440), (5, 5), **_MIXED),
+    "photo": Problem("HWC", (300, 401), (3, 3), groups=3, weight_layout="HW", **_MIXED),
+    "planes": Problem("NCHW", (56, 56), (3, 3), 16, 24, 2, stride=2, **_MIXED),
+    "channels last": Problem("NHWC", (28, 28), (3, 3), 64, 32, 2, **_MIXED),
+    "volume": Problem("DHW", (30, 40, 50), (3, 3, 3), padding=1, pad_mode=("edge", "constant", "reflect")),
+}
+
+
+@pytest.fixture
+def fast_paths_only(monkeypatch):
+    dispatch.forget_plans()
+    monkeypatch.delattr(general, "program")
+    monkeypatch.delattr(paths, "general_launch")
+
+
+@pytest.mark.parametrize("name", REAL_SIZES)
+def test_real_sizes_take_fast_paths(rng, compiled_backend, fast_paths_only, name):
+    for operation in OPERATIONS:
+        check(rng, operation, REAL_SIZES[name], compiled_backend)
+
+
+@pytest.mark.parametrize("name", REAL_SIZES)
+def test_real_sizes_are_planned_on_a_gpus_fast_paths(rng, monkeypatch, fast_paths_only, name):
+    monkeypatch.setenv("NUMCOL_SIMULATE", "9.0")
+    launched = []
+    monkeypatch.setattr(SimulatedGpu, "execute", lambda *call: launched.append(SimulatedGpu.prepare(*call)))
+    problem = REAL_SIZES[name]
+    for operation in OPERATIONS:
+        launched.clear()
+        factors = problem.factors(rng, operation)
+        getattr(numcol, operation)(*factors, backend="simulator", **problem.keywords(operation))
+        assert len(launched) >= 2
 
 
 def test_long_steps_copy_only_the_taps(compiled_backend):
