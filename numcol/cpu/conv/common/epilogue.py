@@ -99,7 +99,7 @@ def changes_nothing(stage: OutputStage) -> bool:
 
 
 @microkernel
-def _vector_epilogue(builder: Any, record: Value, cursors: Value, stage: OutputStage) -> None:
+def vector_epilogue(builder: Any, record: Value, cursors: Value, stage: OutputStage) -> None:
     kinds = stage.accumulator, *stage.operands
 
     def compute(*bits: Value) -> Value:
@@ -153,7 +153,7 @@ def _numbers(kinds: tuple[np.dtype, ...], after: int = 0) -> Callable[..., tuple
 
 
 @functools.cache
-def _user_epilogue(stage: OutputStage) -> Compiled:
+def user_epilogue(stage: OutputStage) -> Compiled:
     single = stage.epilogue.numbers if stage.epilogue else ()
     kinds = (stage.accumulator, *map(working, stage.operands))[: 1 + len(stage.operands) - len(single)]
     read, read_single = _numbers(kinds), _numbers(single, len(kinds))
@@ -212,7 +212,7 @@ def apply(
         arrays += operands[spread:]  # the function's captured numbers, which are read once
         last = stage.returned == stage.result and tile.is_dense(result, stage.result)
         sums = result if last else tile.empty(stage.returned)
-        commands.call(_user_epilogue(stage), [sums, *arrays], [math.prod(shape)])
+        commands.call(user_epilogue(stage), [sums, *arrays], [math.prod(shape)])
         stage, operands = OutputStage(stage.returned, stage.result), []
     if changes_nothing(stage):
         if sums != result:
@@ -220,12 +220,12 @@ def apply(
         return
     if abs(sums.steps[tile.order[0]]) > SIDE * stage.accumulator.itemsize and sums != result:
         sums = tile.numbers(sums, stage.accumulator)  # transposing beats gathering
-    elementwise.apply(commands, _vector_epilogue(stage), shape, [result, sums, *operands])
+    elementwise.apply(commands, vector_epilogue(stage), shape, [result, sums, *operands])
 
 
 def adder(dtype: np.dtype) -> Compiled:
     """The microkernel that adds two arrays."""
-    return _vector_epilogue(OutputStage(dtype, dtype, (dtype,), biased=True))
+    return vector_epilogue(OutputStage(dtype, dtype, (dtype,), biased=True))
 
 
 def of_sums(

@@ -1,0 +1,71 @@
+"""The fast paths of separable and of dense filters."""
+
+import array
+import math
+
+import numpy as np
+
+from numcol.core.tiles import Unsuitable
+from numcol.cpu.conv.common import epilogue
+from numcol.cpu.runtime import threads
+from numcol.cpu.separable import kernel, problem, tiling
+from numcol.cpu.separable.calls import epilogue_calls
+from numcol.cpu.separable.problem import Problem
+from numcol.cpu.separable.stages import StagePlanner
+from numcol.cpu.separable.table import Place, Table
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Addresses, Program
+from numcol.ops.separable.plan import SeparablePlan
+
+_MOST_TAPS = 1 << 22  # of a stage, whose table lists them
+
+
+def _program(given: Problem) -> Program:
+    if max(math.prod(given.dims[at].kernel for at in axes) for axes in given.stages) > _MOST_TAPS:
+        raise Unsuitable
+    tiles, buffers = tiling.choose(given), len(given.channels.steps)
+    table, stages, calls = Table(buffers), [], []
+    source, result, *operands = (
+        Place(buffer, 0, [dim.steps[buffer] for dim in (*given.dims, given.channels)])
+        for buffer in (IMAGE, RESULT, *range(FIRST_OPERAND, buffers))
+    )
+    *earlier, last = (StagePlanner(given, tiles, index) for index in range(len(given.stages)))
+    for planner in earlier:
+        stages.append(planner.stage(table, source, source := planner.scratch_target(table, True), False))
+    if not (epilogue.changes_nothing(given.output_stage) and last.can_address(result)):
+        calls = epilogue_calls(table, last, sums := last.scratch_target(table, False), [result, *operands])
+    stages.append(last.stage(table, source, sums if calls else result, bool(calls)))
+
+    # Stages find their own pixels, so only the outer axes move the image.
+    cuts = [
+        (kernel.Cut(dim.windows, count, unit), 0, *dim.steps[1:])
+        for dim, count, unit in zip(given.dims, tiles.tiles, tiles.units, strict=True)
+    ][::-1] + [(kernel.Cut(dim.windows, dim.windows, 1), *dim.steps) for dim in given.outer]
+    count = math.prod(cut.tiles for cut, *_ in cuts)
+    header = kernel.Header(
+        count, buffers, table.frame, last.channels, last.itemsize, *table.add(*cuts), *table.add(*stages),
+        *table.add(*calls), not epilogue.is_vector_code(given.output_stage),
+    )  # fmt: skip
+    table.words[: len(header)] = header
+    whole, *parts = kernel.compiled()
+    launch = threads.launcher(whole, np.array(table.words, np.int64), table.scratch_bytes, count, tiles.work)
+    of_parts = array.array("q", [part.address for part in parts])
+
+    def run(addresses: Addresses, stream: int, keep_alive: object = table.kept) -> None:
+        held = array.array("q", addresses)
+        launch(held.buffer_info()[0], of_parts.buffer_info()[0], 0, stream)
+
+    return Program(run)
+
+
+def separable(plan: SeparablePlan) -> Program:
+    return _program(problem.of_separable(plan))
+
+
+def dense(plan: ConvPlan) -> Program:
+    given = problem.of_dense(plan)
+    if any(dim.steps[WEIGHT] for dim in (*given.dims, given.channels)):
+        raise Unsuitable
+    if not plan.real_zeros and any(dim.is_padded for dim in given.dims):
+        raise Unsuitable
+    return _program(given)
