@@ -73,12 +73,13 @@ def conv_separable(
     >>> conv_separable(photo, (blur, blur), padding="same", layout="HWC", dtype=np.uint8)[..., 0].tolist()
     [[0, 10, 20, 10, 0], [0, 20, 40, 20, 0], [0, 10, 20, 10, 0]]
     """
-    if not is_plain((stride, padding, dilation)):
-        _, stride, padding, dilation = checked_window(1, stride, padding, dilation)
+    window: Any = stride, padding, dilation
+    if not is_plain(window):
+        window = checked_window(1, *window)[1:]
     pad_mode = check_options(layout, None, pad_mode, flip)
     if type(fastmath) is not bool:
         check_flag("fastmath", fastmath)
     taps, starts, lengths = filters.joined(weights)
-    options = Options(stride, padding, dilation, layout, pad_mode, as_number("pad_value", pad_value), flip, fastmath)
+    options = Options._make((*window, layout, pad_mode, as_number("pad_value", pad_value), flip, fastmath))
     spec = SeparableSpec(starts, lengths, options, as_epilogue(epilogue))
     return routing.call(Separable, spec, (image, taps, None, *as_operands(operands)), dtype, out, backend)

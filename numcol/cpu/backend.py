@@ -16,6 +16,7 @@ from numcol.cpu.columns.strided import gather, im2col, scatter
 from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.winograd import planner as winograd
+from numcol.cpu.separable import planner as filters
 from numcol.cpu.windows import boxes, histogram, ranks, runs, stencil
 from numcol.cpu.windows import scatter as scatter_windows
 from numcol.jit import host
@@ -33,7 +34,8 @@ PATHS: dict[str, list[Any]] = {
         shuffles.col2im,
         strips.in_strips,
     ],
-    "conv": [winograd.conv, direct.conv],
+    "conv": [winograd.conv, filters.dense, direct.conv],
+    "conv_separable": [filters.separable],
     "conv_grad_weight": [weight_gradient.weight_gradient],
     "reduce_windows": [
         scatter_windows.scatter,

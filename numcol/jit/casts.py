@@ -179,16 +179,26 @@ def _round_to_integer(builder: Any, value: Value, dtype: np.dtype) -> Value:
         return builder.fcmp_ordered(comparison, left, constant(value.type, float(number)))
 
     whole = 2.0**52 if element_type(value) == F64 else 2.0**23  # from here on, every float is an integer
+    if dtype.itemsize < 4:  # the sum has the rounded number in its low bits
+        if low:
+            value = builder.select(
+                builder.fcmp_ordered("ord", value, value), value, constant(value.type, 0.0)
+            )
+        for comparison, limit in (">", low), ("<", high):
+            value = builder.select(
+                compare(value, comparison, limit), value, constant(value.type, float(limit))
+            )
+        shifted = builder.fadd(value, constant(value.type, 1.5 * whole))
+        return builder.trunc(
+            builder.bitcast(shifted, like(value, ir.IntType(64 if whole > 2.0**23 else 32))), bits
+        )
     anchor = builder.select(compare(value, "<", 0), constant(value.type, -whole), constant(value.type, whole))
     fractional = builder.and_(compare(value, ">", -whole), compare(value, "<", whole))
     rounded = builder.select(fractional, builder.fsub(builder.fadd(value, anchor), anchor), value)
     above, below = compare(rounded, ">=", high + 1), compare(rounded, "<", low)
     inside = builder.and_(compare(rounded, ">=", low), builder.not_(above))
     safe = builder.select(inside, rounded, constant(value.type, 0.0))
-    if dtype.itemsize < 4:
-        result = builder.trunc(builder.fptosi(safe, like(value, ir.IntType(32))), bits)
-    else:
-        result = (builder.fptosi if low else builder.fptoui)(safe, bits)
+    result = (builder.fptosi if low else builder.fptoui)(safe, bits)
     return builder.select(above, constant(bits, high), builder.select(below, constant(bits, low), result))
 
 

@@ -48,7 +48,9 @@ class StagePlanner:
         self.least, self.most = self._outputs(tiling.least), self._outputs(tiling.most)
         self.blocks = min(self._ways(), key=self._cost)
         self.block = self.lanes if self.blocks.rows > 1 else self.lanes * self.blocks.columns * BLOCK
-        self.fits = self.least[self.rows] >= self.blocks.rows and self.least[LINE] * self.channels >= self.block
+        self.fits = (
+            self.least[self.rows] >= self.blocks.rows and self.least[LINE] * self.channels >= self.block
+        )
         self.group = self._group()
 
     def _growth(self, at: int) -> tuple[int, int]:
@@ -59,7 +61,10 @@ class StagePlanner:
         return (0, dim.size) if self.tiling.pads_late[at] else (dim.stride, dim.span - dim.stride)
 
     def _outputs(self, windows: Sequence[int]) -> list[int]:
-        return [count * scale + extra for count, (scale, extra) in zip(windows, map(self._growth, range(3)), strict=True)]
+        return [
+            count * scale + extra
+            for count, (scale, extra) in zip(windows, map(self._growth, range(3)), strict=True)
+        ]
 
     @property
     def _period(self) -> int:
@@ -76,7 +81,9 @@ class StagePlanner:
 
     def _cost(self, blocks: _Blocks) -> float:
         numbers = self.lanes * blocks.columns * BLOCK // blocks.rows
-        outputs = round_up(self.least[self.rows], blocks.rows) * round_up(self.least[LINE] * self.channels, numbers)
+        outputs = round_up(self.least[self.rows], blocks.rows) * round_up(
+            self.least[LINE] * self.channels, numbers
+        )
         return outputs * (1 if blocks.shared and self.dims[self.along].kernel > self._period else _UNSHARED)
 
     def _group(self) -> list[int]:
@@ -105,22 +112,39 @@ class StagePlanner:
         dense = self.channels * self.itemsize, self.itemsize * (self.channels > 1)
         return self.fits and (place.steps[LINE], place.steps[_CHANNEL] * (self.channels > 1)) == dense
 
-    def _record(self, table: Table, source: Place, phase_step: int, target: Place, weights: Sequence[int]) -> int:
+    def _record(
+        self, table: Table, source: Place, phase_step: int, target: Place, weights: Sequence[int]
+    ) -> int:
         """The microkernel's."""
         blocks, (planes, rows, _) = self.blocks, self.order
-        taps = [TapDim(self.dims[at].kernel, self.dims[at].dilation, source.steps[at], weights[at]) for at in self.order]
+        taps = [
+            TapDim(self.dims[at].kernel, self.dims[at].dilation, source.steps[at], weights[at])
+            for at in self.order
+        ]
         taps[LINE] = taps[LINE]._replace(phases=self.dims[LINE].stride, phase_step=phase_step)
-        chunks = chunks_of(tuple(taps), self.order.index(self.along), self._period, blocks.shared, self._has_sections)
+        chunks = chunks_of(
+            tuple(taps), self.order.index(self.along), self._period, blocks.shared, self._has_sections
+        )
         table.kept.append(chunks)
         loops = [
-            Loop(kernel.FIRST_LENGTH + index, block, target.steps[at], source.steps[at] * self.dims[at].stride)
+            Loop(
+                kernel.FIRST_LENGTH + index, block, target.steps[at], source.steps[at] * self.dims[at].stride
+            )
             for index, (at, block) in enumerate([(planes, 1), (rows, blocks.rows)])
         ]
-        pitches = (loops[1].source_step, loops[1].target_step) if blocks.rows > 1 else (blocks.columns * host.VECTOR_BYTES,) * 2
+        pitches = (
+            (loops[1].source_step, loops[1].target_step)
+            if blocks.rows > 1
+            else (blocks.columns * host.VECTOR_BYTES,) * 2
+        )
         is_tall = self.dims[rows].reach(BLOCK) > _SHORT_COLUMN
-        loops.insert(1 if is_tall else 2, Loop(kernel.FIRST_LENGTH + 2, self.block, self.itemsize, self.itemsize))
+        loops.insert(
+            1 if is_tall else 2, Loop(kernel.FIRST_LENGTH + 2, self.block, self.itemsize, self.itemsize)
+        )
         sections = chunks.sections.ctypes.data, chunks.section_count
-        return table.add(Record(*pitches, weights[self.along] * self._period, blocks.columns, *sections), *loops)[0]
+        return table.add(
+            Record(*pitches, weights[self.along] * self._period, blocks.columns, *sections), *loops
+        )[0]
 
     @property
     def _has_sections(self) -> bool:
@@ -129,14 +153,22 @@ class StagePlanner:
     def _stage_dim(self, at: int, places: Sequence[Place]) -> kernel.StageDim:
         dim, own, late = self.problem.dims[at], self.dims[at], self.tiling.pads_late[at]
         # The first stage takes all the padding that does not wait. Later ones find it among their pixels.
-        pads = (late and at not in self.waiting and own is dim) or (self.index == 0 and not (late and at in self.waiting))
-        start, bounds = ((dim.stride, dim.before), (dim.size, dim.border)) if pads else ((0, 0), (MAX_LENGTH, CONSTANT))
+        pads = own is dim if late else self.index == 0
+        start, bounds = (
+            ((dim.stride, dim.before), (dim.size, dim.border)) if pads else ((0, 0), (MAX_LENGTH, CONSTANT))
+        )
         steps = (place.steps[at] for place in places)
-        return kernel.StageDim._make((at, *start, *self._growth(at), own.stride, own.span, *bounds, *steps, self.group[at]))
+        return kernel.StageDim._make(
+            (at, *start, *self._growth(at), own.stride, own.span, *bounds, *steps, self.group[at])
+        )
 
     def stage(self, table: Table, source: Place, target: Place, finishes: bool) -> kernel.Stage:
         product, line, is_first = self.problem.product, self.dims[LINE], source.buffer == IMAGE
-        how = Conversion(product.image, self.dtype, product.rounding) if is_first else Conversion(self.dtype, self.dtype)
+        how = (
+            Conversion(product.image, self.dtype, product.rounding)
+            if is_first
+            else Conversion(self.dtype, self.dtype)
+        )
         *reaches, _ = map(Dim.reach, self.dims, outputs := self._with_overrun(self.group))
         phase = outputs[LINE] + (line.span - 1) // line.stride
         staged = table.array([*reaches, phase * line.stride], self.order[:2], self.channels, self.itemsize)

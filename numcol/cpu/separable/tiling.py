@@ -9,7 +9,7 @@ from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import vectors
 from numcol.cpu.runtime import threads
 from numcol.cpu.separable.microkernel import BLOCK
-from numcol.cpu.separable.problem import LINE, Problem
+from numcol.cpu.separable.problem import LINE, PLANES, Problem
 
 # Cycles for a vector to go through scratch memory, by the size of that: in each level of the cache.
 _PASSAGES = (384 << 10, 1.5), (2 << 20, 3), (8 << 20, 5), (math.inf, 12)
@@ -35,17 +35,23 @@ class Tiling(NamedTuple):
 class _Tiler:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.stages, dtype = problem, problem.stages, problem.product.accumulator
-        self.lanes, self.itemsize, self.channels = vectors.lanes_of(dtype), dtype.itemsize, problem.channels.size
+        self.lanes, self.itemsize, self.channels = (
+            vectors.lanes_of(dtype),
+            dtype.itemsize,
+            problem.channels.size,
+        )
         self.outer = math.prod(dim.windows for dim in problem.outer)
         self.taps = [math.prod(problem.dims[at].kernel for at in axes) for axes in self.stages]
-        self.units = [1 if dim.stage is None else BLOCK for dim in problem.dims]
-        self.units[1:] = BLOCK, BLOCK * self.lanes // math.gcd(self.lanes, self.channels)
-        self.units = [min(unit, dim.windows) for unit, dim in zip(self.units, problem.dims, strict=True)]
+        planes = 1 if problem.dims[PLANES].kernel == 1 else BLOCK
+        units = planes, BLOCK, BLOCK * self.lanes // math.gcd(self.lanes, self.channels)
+        self.units = [min(unit, dim.windows) for unit, dim in zip(units, problem.dims, strict=True)]
 
     def pads_late(self, tiles: Sequence[int]) -> list[bool]:
         """A pad value other than zero would have to pass through the earlier stages."""
         problem = self.problem
-        converts = problem.product.image != problem.product.accumulator  # so that the first stage copies anyway
+        converts = (
+            problem.product.image != problem.product.accumulator
+        )  # so that the first stage copies anyway
         return [
             count == 1
             and dim.is_padded
@@ -58,7 +64,9 @@ class _Tiler:
         """A tile's cycles, and its scratch memory."""
         dims, late = self.problem.dims, self.pads_late(tiles)
         counts = [ceil_div(dim.windows, count) for dim, count in zip(dims, tiles, strict=True)]
-        sizes = [dim.size if own else dim.reach(count) for dim, count, own in zip(dims, counts, late, strict=True)]
+        sizes = [
+            dim.size if own else dim.reach(count) for dim, count, own in zip(dims, counts, late, strict=True)
+        ]
         products = moved = held = lines = 0.0
         for axes, taps in zip(self.stages, self.taps, strict=True):
             staged = [dims[at].reach(counts[at]) if at in axes else size for at, size in enumerate(sizes)]
@@ -66,14 +74,20 @@ class _Tiler:
             products += math.prod(sizes) * taps / 2
             moved += math.prod(staged) + math.prod(sizes)
             lines = lines or math.prod(staged[:LINE])
-            held += math.prod(staged[at] for at in {*axes, LINE}) + math.prod(sizes) * (axes != self.stages[-1])
+            held += math.prod(staged[at] for at in {*axes, LINE}) + math.prod(sizes) * (
+                axes != self.stages[-1]
+            )
         size = int(held * self.channels * self.itemsize)
         passage = next(cycles for most, cycles in _PASSAGES if size <= most)
-        return (products + moved * passage) * self.channels / self.lanes + lines * _LINE_CYCLES + _TILE_CYCLES, size
+        return (
+            products + moved * passage
+        ) * self.channels / self.lanes + lines * _LINE_CYCLES + _TILE_CYCLES, size
 
     def time(self, tiles: Sequence[int]) -> float:
         (cycles, size), count = self.cost(tiles), math.prod(tiles) * self.outer
-        sharing = threads.available() if threads.is_worth_sharing(int(cycles * count * _BYTES_PER_CYCLE)) else 1
+        sharing = (
+            threads.available() if threads.is_worth_sharing(int(cycles * count * _BYTES_PER_CYCLE)) else 1
+        )
         excess = max(size / _MOST_SCRATCH, cycles / _MOST_TILE_CYCLES, 1)
         return cycles * ceil_div(count, sharing) * excess
 

@@ -161,7 +161,7 @@ class Separable(Convolution):
         return derivatives.tangent(xp, cls, spec, *inputs[:2], *tangents[:2])
 
     @staticmethod
-    def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:  # type: ignore[override]
+    def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
         """Images join along any axis that is not spatial."""
         plain = [at for at, letter in enumerate(spec.options.layout or "") if letter in PLAIN_LETTERS]
         return (spec, [plain[0], None, None, plain[0]]) if plain and not any(varying[1:]) else None
