@@ -28,7 +28,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sweep", type=int, default=0, help="how many calls tests/real_sizes draws for each backend"
     )
-    parser.addoption("--seed", type=int, default=0, help="other seeds make those two draw others")
+    parser.addoption("--all-of-scipy", action="store_true", help="run all of SciPy's tests of its filters")
+    parser.addoption("--seed", type=int, default=0, help="other seeds make those draw others")
 
 
 def pytest_configure(config):

@@ -1,0 +1,112 @@
+"""The steps of a filter with one weight for each tap of its window."""
+
+import cmath
+from typing import Any
+
+import numpy as np
+
+from numcol.compat.ndimage import precision, steps
+from numcol.compat.ndimage.arguments import Spans
+from numcol.compat.ndimage.arrangement import Arrangement, arranged
+from numcol.compat.ndimage.precision import Task
+from numcol.compat.ndimage.steps import Step
+from numcol.core import dtypes
+from numcol.core.arguments import as_number
+from numcol.core.layout import spatial_letters
+from numcol.interop import routing
+from numcol.ops.conv.operation import Conv
+from numcol.ops.conv.spec import ConvSpec, Options
+from numcol.ops.windows.map import FunctionOfWindows, MapSpec, MapWindows
+from numcol.runtime import arrays
+
+_LEAST_WEIGHT = np.finfo(np.float64).eps  # SciPy skips any that is no larger
+_MOST_FAST_SUM = {4: 2**9, 8: 2**32}  # by the sums' bytes: `fastmath` then errs by under a thirtieth
+_LEAST_CHECKED = 64  # taps, from which waiting for a GPU to check the image pays
+
+
+def _conv(
+    arrangement: Arrangement, weights: np.ndarray, cval: Any, dtype: np.dtype, fastmath: bool
+) -> steps.Call:
+    options = Options(
+        **arrangement.options, groups=1, weight_layout=spatial_letters(arrangement.layout), flip=False,
+        compute_dtype=None, fastmath=fastmath,
+    )  # fmt: skip
+    spec = ConvSpec(options, pad_value=as_number("cval", cval))
+    return steps.Call(Conv, spec, arrangement.shape, dtype, arrangement.laid_out(weights))
+
+
+def _is_known_finite(image: Any, taps: int) -> bool:
+    """False where looking would take too long, or compute a lazy array."""
+    if type(image) is np.ndarray:
+        return np.count_nonzero(np.isfinite(image)) == image.size
+    if arrays.is_dask(image) or not hasattr(image, "sum") or not routing.is_direct(image, ()):
+        return False
+    return (taps >= _LEAST_CHECKED or arrays.view(image, "input").device == arrays.HOST) and cmath.isfinite(
+        image.sum().item()
+    )
+
+
+class _SkippingZeros:
+    """`conv` multiplies every tap, which makes NaN of a zero times a NaN or an infinity. So an image that may
+    hold one goes through a function of the other taps."""
+
+    def __init__(self, arrangement: Arrangement, weights: np.ndarray, cval: Any, dtype: np.dtype) -> None:
+        self.shape, self.dtype, self._pads_finite = arrangement.shape, dtype, cmath.isfinite(cval)
+        self._all_taps = _conv(arrangement, weights, cval if self._pads_finite else 0, dtype, False)
+        mask = arrangement.laid_out(weights != 0)
+        kept, self._taps = weights[weights != 0], weights.size
+        function = (lambda window: (window[mask] * kept).sum()) if kept.size else lambda window: 0.0
+        spec = MapSpec(arrangement.sliding, FunctionOfWindows.of(function), as_number("cval", cval), 1, ())
+        self._other_taps = steps.Call(MapWindows, spec, self.shape, dtype)
+
+    def __call__(self, image: Any, out: Any, live: Any) -> Any:
+        if self._pads_finite and _is_known_finite(image, self._taps):
+            return self._all_taps(image, out)
+        if arrays.is_tensor(image) and not routing.is_direct(image, ()):
+            # Only `conv` has a derivative. The two agree wherever the result is finite.
+            exact, plain = (
+                self._other_taps(image.detach(), None),
+                self._all_taps(image.nan_to_num(0, 0, 0), out),
+            )
+            result = plain.where(exact.isfinite(), exact)
+            return result if out is None else out.copy_(result)
+        return self._other_taps(image, out)
+
+
+def dense(task: Task, spans: Spans, weights: np.ndarray, cval: Any) -> list[Step]:
+    """`weights` are in double precision."""
+    found, task, cval = steps.padded_with(task, spans, cval)
+    parts = np.ascontiguousarray(weights).view(np.float64)  # complex ones are skipped a part at a time
+    (weights,) = precision.as_weights(
+        task, [np.where(abs(parts) > _LEAST_WEIGHT, parts, 0).view(weights.dtype)]
+    )
+    arrangement, is_integer = arranged(task.shape, spans), dtypes.is_integer(task.dtype)
+    if not is_integer and not weights.all():
+        return [*found, _SkippingZeros(arrangement, weights, cval, task.result)]
+    # The FFT's error goes with the largest result. Small floats would show it, but rounded integers do not.
+    rounds = is_integer and dtypes.is_integer(task.result)
+    fastmath = rounds and precision.largest_sum(task, [weights]) <= _MOST_FAST_SUM[weights.itemsize]
+    return [*found, _conv(arrangement, weights, cval, task.result, fastmath)]
+
+
+class _Learned:
+    """Takes the weights as a tensor, so that they get their gradient."""
+
+    def __init__(self, conv: steps.Call, flip: bool) -> None:
+        self.shape, self.dtype, self._conv, self._flip = conv.shape, conv.dtype, conv, flip
+
+    def __call__(self, image: Any, out: Any, live: Any) -> Any:
+        from numcol.runtime.arrays.torch import refuse_tracked, torch_dtype
+
+        if not arrays.is_tensor(image):
+            refuse_tracked(live, "weights")
+        like: Any = self._conv.weights
+        weights = live.flatten().flip(0) if self._flip else live.conj()
+        weights = weights.reshape(like.shape).to(image.device, torch_dtype(like.dtype))
+        return routing.call(Conv, self._conv.spec, (image, weights, None), self.dtype, out)
+
+
+def learned(task: Task, spans: Spans, weights: np.ndarray, cval: Any, flip: bool) -> list[Step]:
+    found, task, cval = steps.padded_with(task, spans, cval)
+    (weights,) = precision.as_weights(task, [weights])
+    return [*found, _Learned(_conv(arranged(task.shape, spans), weights, cval, task.result, False), flip)]
