@@ -75,7 +75,8 @@ class Sum(Monoid):
             return (total / count.astype(total.dtype)).encoded(result)
         kind: Any = FLOAT32 if self.largest < _EXACT_QUOTIENTS and result != FLOAT64 else FLOAT64
         total, count = total.astype(kind), count.astype(kind)
-        if result.kind not in "iu" or result.itemsize > 4 or not np.can_cast(statistic.source, result):
+        is_narrower = result.kind in "iu" and result.itemsize < kind.itemsize  # than the float's mantissa
+        if not is_narrower or not np.can_cast(statistic.source, result):
             return (total / count).encoded(result)
         # A mean cannot leave the image's range, and with an odd count it is never halfway between integers.
         mean = total * (1 / count) if statistic.taps % 2 and not statistic.counted else total / count

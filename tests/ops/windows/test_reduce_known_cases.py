@@ -25,6 +25,7 @@ _CASES = {
     ),
     "padding does not count": ([3, 6, 9], "f4", 3, "mean", {"padding": 1}, [4.5, 6, 7.5], "f4"),
     "a pad value counts": ([3, 6, 9], "f4", 3, "mean", {"padding": 1, "pad_value": 0}, [3, 6, 5], "f4"),
+    "a mean of bytes in 32 bits": ([-4, -6, 9], "i1", 2, "mean", {"dtype": "i4"}, [-5, 2], "i4"),
     "negative maxima": ([-3, -2], "i1", 2, "max", {"padding": 1}, [-3, -2, -2], "i1"),
     "windows in the padding": ([7], "f4", 1, "min", {"padding": 1}, [nan, 7, nan], "f4"),
     "too few integers": ([1, 2, 3], "u1", 3, "sum", {"padding": 1, "min_count": 3}, [0, 6, 0], "u8"),
