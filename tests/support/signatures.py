@@ -11,7 +11,14 @@ import runpy
 import textwrap
 from unittest import mock
 
-MODULES = "numcol", "numcol.plot", "numcol.compat.ck", "numcol.compat.clblast", "numcol.compat.torch"
+MODULES = (
+    "numcol",
+    "numcol.plot",
+    "numcol.compat.ck",
+    "numcol.compat.clblast",
+    "numcol.compat.ndimage",
+    "numcol.compat.torch",
+)
 COMMAND = "python -m numcol"
 
 

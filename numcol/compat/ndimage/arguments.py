@@ -3,7 +3,7 @@
 import numbers
 import operator
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,9 +75,10 @@ def one_axis(axis: Any, ndim: int) -> int:
 def chosen_axes(axes: Any, ndim: int) -> list[int]:
     if axes is None:
         return list(range(ndim))
-    if not (np.isscalar(axes) or isinstance(axes, Iterable)):
+    several: Any = [axes] if np.isscalar(axes) else axes
+    if not np.iterable(several):
         raise ValueError(f"axes must be an integer, a sequence of integers or None; got {axes!r}")
-    given = [whole("one of axes", axis) for axis in (axes if is_several(axes) else [axes])]
+    given = [whole("one of axes", axis) for axis in several]
     if not all(-ndim <= axis < ndim for axis in given):
         raise ValueError(f"one of axes is out of range for an input with {ndim} axes; got {given}")
     if len({axis % ndim for axis in given}) < len(given):

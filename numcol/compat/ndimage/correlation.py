@@ -27,32 +27,31 @@ def _split(weights: Any) -> tuple[np.ndarray, Any]:
     return arguments.on_host("weights", weights), weights if is_tracked else None
 
 
-def _oriented(
-    task: Task, spans: Spans, weights: np.ndarray, cval: Any, flip: bool
-) -> tuple[Task, Spans, np.ndarray, Any]:
-    """As a correlation without a conjugate, in double precision."""
+def _checked_cval(task: Task, weights: np.ndarray, cval: Any) -> Any:
     is_complex = dtypes.is_complex(task.dtype)
     if weights.dtype.kind == "c" and not is_complex and np.iscomplexobj(cval):
         raise ValueError(f"cval must be real, as the input is; got {cval!r}")
-    weights = weights.astype(np.complex128 if weights.dtype.kind == "c" else np.float64)
+    return arguments.number("cval", cval, is_complex)
+
+
+def _oriented(task: Task, spans: Spans, weights: np.ndarray, flip: int) -> tuple[Task, Spans, np.ndarray]:
+    """As a correlation without a conjugate, in double precision."""
+    is_complex = weights.dtype.kind == "c"
+    weights = weights.astype(np.complex128 if is_complex else np.float64).ravel()
     if flip:
         spans = {axis: Span(size, size - 1 - before, mode) for axis, (size, before, mode) in spans.items()}
-    task = task.with_complex_result(is_complex or weights.dtype.kind == "c")
-    return (
-        task,
-        spans,
-        np.asarray(np.flip(weights) if flip else weights.conj()),
-        arguments.number("cval", cval, is_complex),
-    )
+    task = task.with_complex_result(is_complex or dtypes.is_complex(task.dtype))
+    return task, spans, weights[::-1].copy() if flip else weights.conj()
 
 
 def _along_axis(
     task: Task, weights: np.ndarray, axis: Any, mode: Any, cval: Any, origin: Any, flip: int, is_learned: int
 ) -> list[Step]:
+    cval = _checked_cval(task, weights, cval)
     if weights.ndim != 1 or not weights.size:
         raise RuntimeError(f"weights must be 1-D, with a tap or more; got shape {weights.shape}")
     spans = arguments.line(task.ndim, len(weights), axis, origin, mode)
-    task, spans, weights, cval = _oriented(task, spans, weights, cval, bool(flip))
+    task, spans, weights = _oriented(task, spans, weights, flip)
     if is_learned:
         return learned(task, spans, weights, cval, bool(flip))
     return separable(task, spans, dict.fromkeys(spans, weights), cval)
@@ -63,7 +62,7 @@ def _along_axes(
 ) -> list[Step]:
     axes = arguments.chosen_axes(axes, task.ndim)
     spans = arguments.block("weights", weights.shape, axes, task.ndim, origin, mode)
-    given = _oriented(task, spans, weights, cval, bool(flip))
+    given = *_oriented(task, spans, weights, flip), _checked_cval(task, weights, cval)
     return learned(*given, bool(flip)) if is_learned else dense(*given)
 
 

@@ -74,9 +74,9 @@ class _SkippingZeros:
 
 
 def dense(task: Task, spans: Spans, weights: np.ndarray, cval: Any) -> list[Step]:
-    """`weights` are in double precision."""
+    """`weights` are flat, and in double precision."""
     found, task, cval = steps.padded_with(task, spans, cval)
-    parts = np.ascontiguousarray(weights).view(np.float64)  # complex ones are skipped a part at a time
+    parts = weights.view(np.float64)  # complex ones are skipped a part at a time
     (weights,) = precision.as_weights(
         task, [np.where(abs(parts) > _LEAST_WEIGHT, parts, 0).view(weights.dtype)]
     )

@@ -109,6 +109,7 @@ def gaussian_filter(
 
     Examples
     --------
+    >>> import numpy as np
     >>> gaussian_filter(np.uint8([0, 0, 100, 0, 0]), 1).tolist()
     [6, 24, 40, 24, 6]
     """

@@ -12,6 +12,7 @@ from numcol.jit.arithmetic import promote
 
 _MOST_ROUNDED = 2**12  # a float32 sum up to this errs by under a thousandth
 _MOST_EXACT = 2**24  # float32 holds every integer up to this
+_MOST_NUDGED = 8
 
 
 class Task(NamedTuple):
@@ -87,8 +88,21 @@ def _suits_float32(task: Task, weights: list[np.ndarray]) -> bool:
     return all(peak == 0 or 1e-12 < peak < 1e12 for peak in peaks)  # so that their products stay in range
 
 
+def _in_float32(weights: np.ndarray) -> np.ndarray:
+    """A smoothing filter keeps its sum: its largest weights round up or down to make up for the rest."""
+    rounded = weights.astype(np.complex64 if weights.dtype.kind == "c" else FLOAT32)
+    if weights.dtype.kind == "c" or not (weights > 0).all():
+        return rounded
+    lacking = (weights - rounded).sum()
+    for value in np.unique(rounded)[::-1][:_MOST_NUDGED]:  # equal weights stay equal
+        alike, nudged = rounded == value, np.nextafter(value, FLOAT32.type(np.copysign(np.inf, lacking)))
+        if abs(rest := lacking - (float(nudged) - float(value)) * alike.sum()) < abs(lacking):
+            rounded[alike], lacking = nudged, rest
+    return rounded
+
+
 def as_weights(task: Task, weights: list[np.ndarray]) -> list[np.ndarray]:
     """From double precision to the dtype that is to be summed in."""
     if not _suits_float32(task, weights):
         return weights
-    return [each.astype(np.complex64 if each.dtype.kind == "c" else FLOAT32) for each in weights]
+    return list(map(_in_float32, weights))
