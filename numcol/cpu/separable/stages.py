@@ -12,7 +12,7 @@ from numcol.cpu.conv.common.elementwise import Conversion
 from numcol.cpu.conv.common.schedule import dense_steps
 from numcol.cpu.separable import kernel, microkernel
 from numcol.cpu.separable.chunks import PLAIN_TERMS, TapDim, chunks_of
-from numcol.cpu.separable.microkernel import BLOCK, Loop, Record
+from numcol.cpu.separable.microkernel import BLOCK, Loop, Record, Variant
 from numcol.cpu.separable.problem import LINE, PLANES, ROWS, Dim, Problem
 from numcol.cpu.separable.table import Place, Table
 from numcol.cpu.separable.tiling import Tiling
@@ -22,6 +22,8 @@ from numcol.ops.program import IMAGE
 _GROUP_BYTES = 16 << 10  # where it is free to choose, a group's pixels stay in the first-level cache
 _UNSHARED = 1.5  # the time of taps that each load their own pixels, over that of chunks
 _SHORT_COLUMN = 24  # rows that a block reads. From more, blocks go down a column, whose lines stay cached
+_FOLDS = host.IS_AMD  # others add in the units that multiply, so folding saves them nothing
+_LEAST_FOLDED = 64  # taps down a column. Along the line, the unaligned loads take the time either way
 _CHANNEL = 3
 
 
@@ -45,6 +47,10 @@ class StagePlanner:
         self.order = PLANES + ROWS - self.rows, self.rows, LINE
         self.along = self.rows if self.dims[self.rows].kernel > 1 else LINE  # of the chunks
         self.taps = math.prod(dim.kernel for dim in self.dims)
+        self.is_tall = self.dims[self.rows].reach(BLOCK) > _SHORT_COLUMN
+        is_column = self.along != LINE and self.taps == self.dims[self.along].kernel
+        folds = _FOLDS and self.dtype.kind == "f" and is_column and self.taps >= _LEAST_FOLDED
+        self.variant = Variant(self.dtype, self.dtype == FLOAT32 and self.taps > PLAIN_TERMS, folds)
         self.least, self.most = self._outputs(tiling.least), self._outputs(tiling.most)
         self.blocks = min(self._ways(), key=self._cost)
         self.block = self.lanes if self.blocks.rows > 1 else self.lanes * self.blocks.columns * BLOCK
@@ -122,10 +128,11 @@ class StagePlanner:
             for at in self.order
         ]
         taps[LINE] = taps[LINE]._replace(phases=self.dims[LINE].stride, phase_step=phase_step)
-        chunks = chunks_of(
-            tuple(taps), self.order.index(self.along), self._period, blocks.shared, self._has_sections
-        )
-        table.kept.append(chunks)
+        grouping = tuple(taps), self.order.index(self.along), self._period, blocks.shared
+        chunks = [
+            chunks_of(*grouping, self.variant.has_sections, folded) for folded in (False, self.variant.folds)
+        ]
+        table.kept += chunks
         loops = [
             Loop(
                 kernel.FIRST_LENGTH + index, block, target.steps[at], source.steps[at] * self.dims[at].stride
@@ -137,18 +144,12 @@ class StagePlanner:
             if blocks.rows > 1
             else (blocks.columns * host.VECTOR_BYTES,) * 2
         )
-        is_tall = self.dims[rows].reach(BLOCK) > _SHORT_COLUMN
         loops.insert(
-            1 if is_tall else 2, Loop(kernel.FIRST_LENGTH + 2, self.block, self.itemsize, self.itemsize)
+            1 if self.is_tall else 2, Loop(kernel.FIRST_LENGTH + 2, self.block, self.itemsize, self.itemsize)
         )
-        sections = chunks.sections.ctypes.data, chunks.section_count
-        return table.add(
-            Record(*pitches, weights[self.along] * self._period, blocks.columns, *sections), *loops
-        )[0]
-
-    @property
-    def _has_sections(self) -> bool:
-        return self.dtype == FLOAT32 and self.taps > PLAIN_TERMS
+        sections = [word for each in chunks for word in (each.sections.ctypes.data, each.section_count)]
+        record = *pitches, weights[self.along] * self._period, blocks.columns, *sections, self.taps
+        return table.add(Record(*record), *loops)[0]
 
     def _stage_dim(self, at: int, places: Sequence[Place]) -> kernel.StageDim:
         dim, own, late = self.problem.dims[at], self.dims[at], self.tiling.pads_late[at]
@@ -179,12 +180,13 @@ class StagePlanner:
         weight_steps, size = dense_steps(kernels, order, self.itemsize)
         loops = [(kernels[at], weight_steps[at], self.dims[at].weight_step) for at in order]
         in_place = how.only_copies and line.stride == 1 and self.can_address(source)
+        in_place &= not (is_first and self.is_tall)  # the image's rows may share a few sets of the cache
         return kernel.Stage(
             *(self._stage_dim(at, (source, staged, target)) for at in self.order),
             source.steps[_CHANNEL], phase_step, *source[:2], *target[:2], staged.offset, cleared,
             elementwise.converter(how).address,
             table.add(tables.element_words(self.problem.pad if is_first else bytes(8)))[0],
-            microkernel.kernel(self.dtype, self._has_sections).address,
+            microkernel.kernel(self.variant).address,
             self._record(table, staged, phase_step, target, weight_steps),
             in_place and self._record(table, source, 0, target, weight_steps),
             finishes,
