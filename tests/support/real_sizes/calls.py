@@ -14,7 +14,7 @@ from tests.support.real_sizes import tensors
 from tests.support.real_sizes.tensors import Placed, dtype_of
 
 _SLACK = {"float32": 1e-5, "complex64": 1e-5, "float64": 1e-13, "complex128": 1e-13}  # of the largest output
-_FASTMATH_SLACK = 5e-5
+FASTMATH_SLACK = 5e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +49,17 @@ class Usage:
         return dtype_of(self.result or self.dtype)
 
 
+def padded(image, axes, pads, pad_mode, pad_value):
+    modes = (pad_mode,) * len(axes) if isinstance(pad_mode, str) else pad_mode
+    for at, widths, mode in zip(axes, pads, modes, strict=True):
+        if mode == "constant":
+            image = torch.nn.functional.pad(image, (0, 0) * (image.ndim - 1 - at) + widths, value=pad_value)
+        else:
+            origins = np.pad(np.arange(image.shape[at]), widths, mode)
+            image = image.index_select(at, torch.from_numpy(origins).to(image.device))
+    return image
+
+
 def convolved(problem, image, weight):
     """PyTorch's convolution, in the problem's layout."""
     last, form = problem.layout.endswith("C"), problem.geometry
@@ -57,20 +68,16 @@ def convolved(problem, image, weight):
         weight = weight.expand(form.groups, 1, *weight.shape)
     elif last:
         weight = weight.movedim(-1, 1)
-    for at, axis in enumerate(form.axes, 2):
-        if problem.pad_mode != "constant":
-            origins = np.pad(np.arange(axis.size), axis.pads, problem.pad_mode)
-            image = image.index_select(at, torch.from_numpy(origins).to(image.device))
-        weight = weight.flip(at) if problem.flip else weight
-    if problem.pad_mode == "constant":
-        image = torch.nn.functional.pad(image, [pad for axis in form.axes[::-1] for pad in axis.pads])
+    spatial = range(2, image.ndim)
+    image = padded(image, spatial, [axis.pads for axis in form.axes], problem.pad_mode, problem.pad_value)
+    weight = weight.flip(*spatial) if problem.flip else weight
     function = getattr(torch.nn.functional, f"conv{len(form.axes)}d")
     strides, dilations = ([getattr(axis, name) for axis in form.axes] for name in ("stride", "dilation"))
     result = function(image, weight, None, strides, 0, dilations, form.groups)
     return result.movedim(1, -1) if last else result
 
 
-class _Trial:
+class Trial:
     def __init__(self, rng, usage, place):
         self.rng, self.usage, self.place = rng, usage, place
 
@@ -102,11 +109,11 @@ class _Trial:
                 out.assert_no_stray_writes(note)
 
 
-def _with_residual(value, residual):
+def with_residual(value, residual):
     return value + residual
 
 
-class Convolutions(_Trial):
+class Convolutions(Trial):
     """A convolution and its adjoints, which share their factors and their reference."""
 
     def __init__(self, rng, problem, usage, place):
@@ -145,7 +152,7 @@ class Convolutions(_Trial):
         if "residual" in wanted:
             terms.append(self.values(shape, usage.styles[0], dtype))
             keywords |= {
-                "epilogue": _with_residual,
+                "epilogue": with_residual,
                 "operands": (self.given(terms[-1], usage.styles[0], dtype),),
             }
         if "relu" in wanted:
@@ -174,7 +181,7 @@ class Convolutions(_Trial):
             return getattr(numcol, operation)(*arguments, out=out, **keywords)
 
         def slack():
-            share = _FASTMATH_SLACK if usage.fastmath else 0 if usage.whole else _SLACK[usage.dtype]
+            share = FASTMATH_SLACK if usage.fastmath else 0 if usage.whole else _SLACK[usage.dtype]
             return share and share * max(
                 self.exact[index].abs().max().item(), math.sqrt(problem.work / math.prod(shape))
             )
@@ -190,7 +197,7 @@ class Convolutions(_Trial):
         return len(self.usage.operations)
 
 
-class Columns(_Trial):
+class Columns(Trial):
     """im2col and col2im, against NumPy."""
 
     def __init__(self, rng, case, usage, place):
@@ -205,7 +212,7 @@ class Columns(_Trial):
         case, usage, dtype = self.case, self.usage, dtype_of(self.usage.dtype)
         values = self.values(case.shape, usage.styles[0], dtype)
         image = self.given(values, usage.styles[0], dtype)
-        _Trial(self.rng, dataclasses.replace(usage, result=None), self.place).check(
+        Trial(self.rng, dataclasses.replace(usage, result=None), self.place).check(
             lambda out: numcol.im2col(
                 image, pad_value=1, out=out, backend=self.place.backend, **case.options
             ),

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from tests.support.cases import PAD_MODES, Case, draw_order, pick
+from tests.support.cases import PAD_MODES, Case, draw_order, draw_pad_mode, pick
 from tests.support.conv_problems import Problem
 from tests.support.real_sizes.calls import Usage
 from tests.support.real_sizes.tensors import STYLES
@@ -24,6 +24,11 @@ _SIZES = {
     2: (7, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256, 512),
     3: (4, 8, 16, 24, 32, 48, 64),
 }
+_LAYOUTS = {
+    1: ("W", "W", "CW", "WC", "NCW"),
+    2: ("HW", "HW", "HW", "HWC", "CHW", "NCHW", "NHWC"),
+    3: ("DHW", "DHW", "DHWC", "NCDHW"),
+}
 _FEW = 1, 1, 2, 3, 3, 3, 4, 4, 5, 6, 7
 _MANY = 8, 12, 16, 17, 24, 31, 32, 33, 40, 48, 63, 64, 64, 65, 80, 96, 127, 128, 128, 129, 192, 256, 320, 512
 
@@ -32,7 +37,7 @@ def _chance(rng, share):
     return bool(rng.random() < share)
 
 
-def _styles(rng):
+def styles(rng):
     odd = _chance(rng, 0.45)
     return tuple(pick(rng, STYLES) if odd and _chance(rng, 0.6) else "dense" for _ in range(4))
 
@@ -53,7 +58,7 @@ def _window(rng, rank):
         "stride": stride,
         "dilation": dilation,
         "padding": pick(rng, [0, 0, 1, halves, halves, halves, "same", "same", "full", causal]),
-        "pad_mode": pick(rng, ("constant",) * 14 + PAD_MODES),
+        "pad_mode": draw_pad_mode(rng, rank, 14),
         "flip": _chance(rng, 0.1),
     }
 
@@ -109,7 +114,7 @@ def conv_usage(rng, dtype):
     return Usage(
         dtype,
         ("int32" if dtype in ("int8", "uint8", "bool") else "int64") if dtype in INTEGERS else result,
-        _styles(rng),
+        styles(rng),
         whole=rounds or not inexact or _chance(rng, 0.4),
         fresh=_chance(rng, 0.4),
         finish=pick(rng, finishes),
@@ -146,6 +151,7 @@ def conv_family(rng, most_products, most_elements):
             "channels" not in depths and depths["filters"] == 1 and _chance(rng, 0.3)
         )  # one filter for all
         layout = pick(rng, ["NC{}", "N{}C"]).format(_SPATIAL[rank])
+        window["pad_value"] = pick(rng.spawn(1)[0], [0, 0, 0, 1])  # which every dtype holds
         like = Problem(
             layout, (), kernel, weight_layout=_SPATIAL[rank] if shared else None, **depths, **window
         )
@@ -162,7 +168,7 @@ def columns_usage(rng, dtype):
     return Usage(
         dtype,
         wide if reduce == "sum" or dtype == "bool" else None,
-        _styles(rng),
+        styles(rng),
         fresh=_chance(rng, 0.4),
         reduce=reduce,
         weighted=reduce in ("sum", "mean") and _chance(rng, 0.25),
@@ -190,3 +196,43 @@ def columns_family(rng, most_elements):
     while True:
         sizes = _sizes(rng, kernel, like.dilation)
         yield _shrunk(rng, build, pick(rng, [1, 1, 2, 3, 8, 32]), sizes, _spans(like), fits)
+
+
+def filter_geometry(rng, kernel):
+    modes = ("constant", *PAD_MODES)
+    return {
+        "layout": pick(rng, _LAYOUTS[len(kernel)]),
+        "stride": pick(rng, [1] * 8 + [2, 3]),
+        "dilation": pick(rng, [1] * 9 + [2]),
+        "padding": pick(rng, ["same"] * 4 + [0, "full", tuple((width - 1, 0) for width in kernel)]),
+        "pad_mode": pick(rng, modes) if rng.random() < 0.85 else tuple(pick(rng, modes) for _ in kernel),
+    }
+
+
+def image_shape(rng, kernel, geometry, most_elements, is_layer=False):
+    """Often just off a tile."""
+    layout, rank = geometry["layout"], len(kernel)
+    sizes = {
+        "N": pick(rng, [1, 2, 3, 8, 32]),
+        "C": pick(rng, [3, 16, 17, 64, 96, 256] if is_layer else [1, 2, 3, 3, 3, 4, 16, 31]),
+    }
+    sizes = {letter: sizes[letter] for letter in layout if letter in sizes}
+    spans = [geometry["dilation"] * (width - 1) + 1 for width in kernel]
+    elements = most_elements / pick(rng, [1, 1, 2, 4, 30])
+    for letter in sizes:  # each plane has about a window's pixels, or windows, at least
+        while sizes[letter] > 1 and math.prod([*sizes.values(), *spans]) > elements:
+            sizes[letter] //= 2
+    side = (elements / math.prod(sizes.values())) ** (1 / rank)
+    is_padded = geometry["padding"] in ("same", "full")
+    for letter, span in zip(layout.strip("NC"), spans, strict=True):
+        size = pick(rng, [2 ** int(math.log2(max(side, 1))), int(side * rng.uniform(0.5, 1.3))])
+        sizes[letter] = max(size + pick(rng, [0, 0, -1, 1, 3]), 1 if is_padded else span)
+    if rank > 1 and not is_layer and rng.random() < 0.4:  # rows as long as a large image's, but fewer
+        first, width = (
+            layout.strip("NC")[0],
+            pick(rng, [1024, 1920, 2048, 4096] if rank == 2 else [128, 256]),
+        )
+        rows = sizes[first] * sizes["W"] // width
+        if rows >= spans[0] and width >= spans[-1]:
+            sizes |= {first: rows, "W": width}
+    return tuple(sizes[letter] for letter in layout)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 import numcol
-from tests.support import cases
 from tests.support import windows_reference as reference
 from tests.support.cases import pick
 from tests.support.real_sizes import draws
@@ -20,11 +19,6 @@ _WIDTHS = {
     1: (2, 3, 5, 16, 31, 64, 101, 500),
     2: (2, 3, 3, 3, 4, 5, 5, 7, 9, 11, 15, 21, 31, 64, 101),
     3: (2, 3, 3, 5, 7, 11),
-}
-_LAYOUTS = {
-    1: ("W", "W", "CW", "WC", "NCW"),
-    2: ("HW", "HW", "HW", "HWC", "CHW", "NCHW", "NHWC"),
-    3: ("DHW", "DHW", "DHWC", "NCDHW"),
 }
 _POOLS = (
     (2, 2, 0),
@@ -80,33 +74,9 @@ class Family:
     styles: tuple  # of the image, and of `out`
 
     def shape(self, rng, most_elements, most_taps):
-        """Often just off a tile."""
-        layout, rank = self.geometry["layout"], len(self.kernel)
-        is_layer = self.kind in ("pooling", "gradient") and "N" in layout
-        sizes = {
-            "N": pick(rng, [1, 2, 3, 8, 32]),
-            "C": pick(rng, [3, 16, 17, 64, 96, 256] if is_layer else [1, 2, 3, 3, 3, 4, 16, 31]),
-        }
-        sizes = {letter: sizes[letter] for letter in layout if letter in sizes}
-        spans = [self.geometry["dilation"] * (width - 1) + 1 for width in self.kernel]
-        elements = min(most_elements, most_taps / math.prod(self.kernel)) / pick(rng, [1, 1, 2, 4, 30])
-        for letter in sizes:  # each plane has about a window's pixels, or windows, at least
-            while sizes[letter] > 1 and math.prod([*sizes.values(), *spans]) > elements:
-                sizes[letter] //= 2
-        side = (elements / math.prod(sizes.values())) ** (1 / rank)
-        is_padded = self.geometry["padding"] in ("same", "full")
-        for letter, span in zip(layout.strip("NC"), spans, strict=True):
-            size = pick(rng, [2 ** int(math.log2(max(side, 1))), int(side * rng.uniform(0.5, 1.3))])
-            sizes[letter] = max(size + pick(rng, [0, 0, -1, 1, 3]), 1 if is_padded else span)
-        if rank > 1 and not is_layer and rng.random() < 0.4:  # rows as long as a large image's, but fewer
-            first, width = (
-                layout.strip("NC")[0],
-                pick(rng, [1024, 1920, 2048, 4096] if rank == 2 else [128, 256]),
-            )
-            rows = sizes[first] * sizes["W"] // width
-            if rows >= spans[0] and width >= spans[-1]:
-                sizes |= {first: rows, "W": width}
-        return tuple(sizes[letter] for letter in layout)
+        is_layer = self.kind in ("pooling", "gradient") and "N" in self.geometry["layout"]
+        elements = min(most_elements, most_taps / math.prod(self.kernel))
+        return draws.image_shape(rng, self.kernel, self.geometry, elements, is_layer)
 
 
 def _geometry(rng, kind):
@@ -121,14 +91,7 @@ def _geometry(rng, kind):
         if rng.random() < 0.8
         else tuple(pick(rng, (1, *widths)) for _ in range(rank))
     )
-    modes = ("constant", *cases.PAD_MODES)
-    return kernel, {
-        "layout": pick(rng, _LAYOUTS[rank]),
-        "stride": pick(rng, [1] * 8 + [2, 3]),
-        "dilation": pick(rng, [1] * 9 + [2]),
-        "padding": pick(rng, ["same"] * 4 + [0, "full", tuple((width - 1, 0) for width in kernel)]),
-        "pad_mode": pick(rng, modes) if rng.random() < 0.85 else tuple(pick(rng, modes) for _ in kernel),
-    }
+    return kernel, draws.filter_geometry(rng, kernel)
 
 
 def draw_family(rng, kind):
