@@ -47,8 +47,8 @@ def test_every_operation_passes(capsys, backend):
     assert verify(f"{ODD} --backend {backend}") == 0
     out = capsys.readouterr().out
     assert all(f"  {operation}: float32, NHWC" in out for operation in ROLES)
-    assert (out.count("B/s"), out.count("FLOP/s"), out.count(" ok: ")) == (5, 4, 9)
-    assert out.endswith("9 of 9 checks passed.\n")
+    assert (out.count("B/s"), out.count("FLOP/s"), out.count(" ok: ")) == (6, 4, 10)
+    assert out.endswith("10 of 10 checks passed.\n")
 
 
 @pytest.mark.parametrize("operation", ROLES)
@@ -72,6 +72,18 @@ def test_each_reduction_passes(capsys, reduce, dtype):
     operations = "reduce_windows reduce_windows_grad map_windows"
     assert verify(f"{ODD} --operation {operations} --reduce {reduce} --dtype {dtype} --backend cpu") == 0
     assert capsys.readouterr().out.count(f", {reduce}\n") == 1 + (reduce in REDUCTIONS["reduce_windows_grad"])
+
+
+@pytest.mark.parametrize("case", [case for case in FILTERS if case.is_filter], ids=lambda case: case.title)
+def test_a_filter_passes_with_its_own_padding_alone(monkeypatch, case):
+    small, right = case.shrunk(), getattr(numcol, case.operation)
+    assert trial.run(small, "cpu").correct
+    monkeypatch.setattr(
+        numcol,
+        case.operation,
+        lambda *inputs, **options: right(*inputs, **options | {"pad_mode": "constant", "pad_value": 2}),
+    )
+    assert not trial.run(small, "cpu").correct
 
 
 def test_a_result_that_is_not_written_fails(capsys, monkeypatch):
@@ -150,7 +162,7 @@ def test_the_default_cases():
     cases = chosen("")
     assert {case.operation for case in cases} == set(ROLES)
     assert set(FILTERS) < set(cases)
-    assert [case.title for case in cases if len(case.size) == 3] == [
+    assert [case.title for case in cases if len(case.size) == 3 and case.convolves] == [
         f"conv: {dtype}, NDHWC 64x28x28x3x64, kernel 3x3x3, padding 1, 128 filters"
         for dtype in ("float16", "float32", "float16 as float8_e4m3fn")
     ]
@@ -161,6 +173,7 @@ def test_flags_choose_the_cases():
     assert chosen("--operation conv --dtype bfloat16") == [
         Case("conv", dtype="bfloat16"),
         replace(VOLUMES[0], dtype="bfloat16"),
+        *(replace(case, dtype="bfloat16") for case in FILTERS if case.operation == "conv"),
     ]
     assert chosen("--operation im2col conv --shape 1,2,30 --compute-dtype tf32") == [
         Case("im2col", (1, 2, 30)),

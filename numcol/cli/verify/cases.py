@@ -14,7 +14,8 @@ from numcol.window import Window
 Shape = tuple[int, ...]
 
 # Each operation's inputs and, last, its result. Features are a forward convolution's result, and statistics
-# have a number for each window of each channel.
+# have a number for each window of each channel. So has what is filtered, by one kernel for all channels, or
+# by the taps of each axis, which lie end to end.
 ROLES = {
     "im2col": ("image", "columns"),
     "col2im": ("columns", "image"),
@@ -22,6 +23,7 @@ ROLES = {
     "conv_transpose": ("features", "weight", "image"),
     "conv_grad_image": ("features", "weight", "image"),
     "conv_grad_weight": ("features", "image", "weight"),
+    "conv_separable": ("image", "taps", "filtered"),
     "reduce_windows": ("image", "statistics"),
     "reduce_windows_grad": ("statistics", "image", "image"),
     "map_windows": ("image", "statistics"),
@@ -49,10 +51,23 @@ class Case:
     dtype: str = "float32"
     compute_dtype: str | None = None
     reduce: str = "max"
+    # These are for filters alone.
+    shared_kernel: str | None = None  # "dense" or "rank-1", in place of a conv's weight
+    pad_mode: tuple[str, ...] = ("constant",)
+    pad_value: int = 0
+    fastmath: bool = False
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return ("image", "kernel", "filtered") if self.shared_kernel else ROLES[self.operation]
+
+    @property
+    def is_filter(self) -> bool:
+        return "filtered" in self.roles
 
     @property
     def of_windows(self) -> bool:
-        return "statistics" in ROLES[self.operation]
+        return "statistics" in self.roles
 
     @property
     def only_copies(self) -> bool:
@@ -66,13 +81,13 @@ class Case:
 
     @property
     def convolves(self) -> bool:
-        return "weight" in ROLES[self.operation]
+        return "weight" in self.roles
 
     @property
     def size(self) -> Shape:
         return self.shape[2:]
 
-    def per_axis(self, values: Shape) -> Shape:
+    def per_axis(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         return values * len(self.size) if len(values) == 1 else values
 
     @property
@@ -121,16 +136,22 @@ class Case:
             facts.append(f"{self.filters} filters" + (f" in {self.groups} groups" if self.groups > 1 else ""))
         if self.operation in REDUCTIONS:
             facts.append(self.reduce)
+        facts += [f"one {self.shared_kernel} filter"] * bool(self.shared_kernel)
+        facts += [" by ".join(self.pad_mode)] * (self.pad_mode != ("constant",))
+        facts += [f"pad value {self.pad_value}"] * bool(self.pad_value) + ["fastmath"] * self.fastmath
         return f"{self.operation}: {', '.join(facts)}"
 
     def _axes(self, role: str) -> list[Shape]:
         """An array's shape in memory order, with its pixels, windows or taps each as one tuple of sizes."""
         (batch, channels), kernel = self.shape[:2], self.per_axis(self.kernel)
+        if role in ("kernel", "taps"):
+            return [kernel if role == "kernel" else (sum(kernel),)]
         leading, *rest = {
             "image": [(batch,), self.size, (channels,)],
             "columns": [(batch,), self.windows, kernel, (channels,)],
             "features": [(batch,), self.windows, (self.filters,)],
             "statistics": [(batch,), self.windows, (channels,)],
+            "filtered": [(batch,), self.windows, (channels,)],
             "weight": [(self.filters,), kernel, (channels // self.groups,)],
         }[role]
         return [leading, *(rest if self.channels_last else reversed(rest))]
@@ -142,6 +163,10 @@ class Case:
         """The array with one axis for its pixels, windows or taps, and its channels last."""
         flat = array.reshape([math.prod(group) for group in self._axes(role)])
         return flat if self.channels_last else flat.transpose(0, *range(flat.ndim - 1, 0, -1))
+
+    def split(self, taps: np.ndarray) -> list[np.ndarray]:
+        """Into those of each axis."""
+        return np.split(taps, np.cumsum(self.per_axis(self.kernel))[:-1])
 
     def check(self) -> None:
         """Raises ValueError unless the case can run."""
@@ -160,7 +185,7 @@ class Case:
             )
         if self.compute_dtype and dtypes.is_integer(dtypes.named(self.dtype)):
             raise ValueError(f"a compute dtype needs a floating-point dtype; got {self.dtype}")
-        for role in ROLES[self.operation]:  # `Window` checks its own arguments here
+        for role in self.roles:  # `Window` checks its own arguments here
             if math.prod(shape := self.shape_of(role)) > _MOST_ELEMENTS:
                 raise ValueError(f"the problem is too large: its {role} would have shape {shape}")
 
@@ -170,7 +195,8 @@ class Case:
         channels, filters = (
             groups * min(indexmath.ceil_div(n, self.groups), 2) for n in (self.shape[1], self.filters)
         )
-        size = np.minimum(self.size, np.add(self.spans, self.stride)).tolist()
+        wide_padding = 2 * np.maximum(np.subtract(self.padding, 2), 0)  # which adds windows of its own
+        size = np.clip(np.add(self.spans, self.stride) - wide_padding, 1, self.size).tolist()
         return replace(self, shape=(min(self.shape[0], 2), channels, *size), filters=filters, groups=groups)
 
 
@@ -179,11 +205,21 @@ VOLUMES = tuple(
     Case("conv", (64, 64, 28, 28, 3), 128, channels_last=True, dtype=dtype, compute_dtype=compute_dtype)
     for dtype, compute_dtype in (("float16", None), ("float32", None), ("float16", "float8_e4m3fn"))
 )
-FILTERS = tuple(
-    Case(operation, (8, 3, 256, 256), kernel=(width,), padding=(width // 2,), reduce=reduce)
-    for operation, reduce, width in (
-        ("reduce_windows", "var", 7),
-        ("reduce_windows", "median", 5),
-        ("reduce_windows_grad", "mean", 5),
-    )
+
+
+def _filter(operation: str, shape: Shape, width: int, **options: Any) -> Case:
+    return Case(operation, shape, kernel=(width,), padding=(width // 2,), **options)
+
+
+_PHOTO, _SERIES = (1, 1, 1024, 1024), (1, 1, 1 << 20)
+FILTERS = (
+    _filter("reduce_windows", (8, 3, 256, 256), 7, reduce="var"),
+    _filter("reduce_windows", (8, 3, 256, 256), 5, reduce="median"),
+    _filter("reduce_windows_grad", (8, 3, 256, 256), 5, reduce="mean"),
+    _filter("conv_separable", (1, 3, 1024, 1024), 17, channels_last=True, pad_mode=("symmetric", "wrap")),
+    _filter("conv_separable", (1, 1, 64, 64, 64), 7, pad_value=1),
+    _filter("conv", _PHOTO, 5, shared_kernel="dense", pad_mode=("constant", "wrap"), pad_value=1),
+    _filter("conv", _PHOTO, 31, shared_kernel="rank-1", pad_mode=("edge",), fastmath=True),
+    _filter("conv", _PHOTO, 41, shared_kernel="dense", pad_mode=("reflect",), fastmath=True),
+    _filter("conv", _SERIES, 2001, shared_kernel="dense", fastmath=True),
 )

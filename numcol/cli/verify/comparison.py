@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.cli.verify import reference
-from numcol.cli.verify.cases import ROLES, Case
+from numcol.cli.verify.cases import Case
 from numcol.core import dtypes
 
 _SEED = 0
 _TF32_FRACTION_BITS = 10
+_FASTMATH_ROUNDINGS = 419  # of the largest output: 5e-5 in float32
 # Hopper's tensor cores keep about 13 bits in each sum of 128 products of these formats.
 _TENSOR_CORE_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _TENSOR_CORE_FLOAT8_ERROR = 2.0**-11
@@ -33,18 +34,21 @@ def random_inputs(case: Case) -> list[np.ndarray]:
     rng, dtype = np.random.default_rng(_SEED), dtypes.named(case.dtype)
 
     def draw(role: str) -> np.ndarray:
+        if role == "kernel" and case.shared_kernel == "rank-1":
+            return functools.reduce(np.multiply.outer, case.split(draw("taps")))
         if dtypes.is_integer(dtype):
-            return rng.integers(-127, 128, case.shape_of(role), dtype)
+            largest = 2 if role == "taps" else 127  # the axes' taps multiply
+            return rng.integers(-largest, largest + 1, case.shape_of(role), dtype)
         values = rng.random(case.shape_of(role), np.float64 if dtype == np.float64 else np.float32)
         return (2 * values - 1).astype(dtype, copy=False)
 
-    return [draw(role) for role in ROLES[case.operation][:-1]]
+    return [draw(role) for role in case.roles[:-1]]
 
 
 def unwritten_result(case: Case) -> np.ndarray:
     """An `out` full of a sentinel, NaN or the least integer, which shows any element that a kernel skips."""
     sentinel = np.iinfo(case.result_dtype).min if dtypes.is_integer(case.result_dtype) else np.nan
-    return np.full(case.shape_of(ROLES[case.operation][-1]), sentinel, case.result_dtype)
+    return np.full(case.shape_of(case.roles[-1]), sentinel, case.result_dtype)
 
 
 def _count_unwritten(result: np.ndarray) -> int:
@@ -75,6 +79,7 @@ def _tolerance(case: Case, on_gpu: bool, exact: np.ndarray, magnitudes: np.ndarr
     if on_gpu and case.compute_dtype in _TENSOR_CORE_FLOAT8:
         relative += _TENSOR_CORE_FLOAT8_ERROR
     slack, result = relative * np.maximum(magnitudes, np.abs(exact)), _finfo(case.result_dtype.name)
+    slack += case.fastmath * _FASTMATH_ROUNDINGS * float(accumulator.eps) * np.abs(exact).max()
     return slack + (np.abs(exact) + slack) * float(result.eps) / 2 + float(result.smallest_subnormal)
 
 
@@ -83,7 +88,7 @@ def compare(case: Case, inputs: list[np.ndarray], result: np.ndarray, on_gpu: bo
     if missed := _count_unwritten(result):
         return Verdict(False, f"MISMATCH: {missed:,} of {result.size:,} values are unwritten or not finite")
 
-    *flat_inputs, flat_result = map(case.flat_view, ROLES[case.operation], [*inputs, result])
+    *flat_inputs, flat_result = map(case.flat_view, case.roles, [*inputs, result])
     read = functools.partial(_rounded, case.compute_dtype)
     rounds = not case.only_copies and not dtypes.is_integer(result.dtype)
     checked, wrong, worst, example = 0, 0, 0.0, ""

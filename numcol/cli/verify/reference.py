@@ -3,13 +3,14 @@
 Arrays are as `Case.flat_view` gives them. An index of -1 stands for padding, or for no window.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from numcol.cli.verify.cases import ROLES, Case, Shape
+from numcol.cli.verify.cases import Case, Shape
 
 # Turns elements of an input into the float64 numbers that enter the sums.
 Read = Callable[[np.ndarray], np.ndarray]
@@ -25,16 +26,17 @@ def _coordinates(shape: Shape) -> np.ndarray:
     return np.indices(shape).reshape(len(shape), -1).T
 
 
-def _pixel_table(case: Case) -> np.ndarray:
-    """For each window and tap, the pixel under it."""
-    starts = _coordinates(case.windows) * case.stride - case.padding
-    offsets = _coordinates(case.per_axis(case.kernel)) * case.dilation
-    table = np.empty((len(starts), len(offsets)), np.intp)
-    for tap, offset in enumerate(offsets):
-        at = starts + offset
-        inside = ((at >= 0) & (at < case.size)).all(axis=1)
-        table[:, tap] = np.where(inside, np.ravel_multi_index(tuple(at.T), case.size, mode="clip"), -1)
-    return table
+def _pixel_table(case: Case, windows: np.ndarray | None = None) -> np.ndarray:
+    """For each of the windows, by default all, and each tap, the pixel under it."""
+    windows = np.arange(math.prod(case.windows)) if windows is None else windows
+    table = np.zeros((len(windows), 1, 1), np.intp)
+    options = map(case.per_axis, (case.kernel, case.stride, case.padding, case.dilation, case.pad_mode))
+    axes = zip(np.unravel_index(windows, case.windows), case.size, *options, strict=True)
+    for places, size, taps, stride, padding, dilation, mode in axes:
+        origins = np.pad(np.arange(1, size + 1), padding, mode) - 1
+        at = origins[places[:, None, None] * stride + np.arange(taps) * dilation]
+        table = np.where((table < 0) | (at < 0), -1, table * size + at).reshape(len(windows), -1, 1)
+    return table[..., 0]
 
 
 def _window_table(case: Case) -> np.ndarray:
@@ -97,24 +99,29 @@ def _of_taps(case: Case, taps: np.ndarray) -> np.ndarray:
 def _image_parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator) -> Iterator[Part]:
     """For a result with a batch axis: every channel at each sampled position."""
     source, *weights = inputs
-    to_image = ROLES[case.operation][-1] == "image"
-    table = _window_table(case) if to_image else _pixel_table(case)
+    to_image = case.roles[-1] == "image"
+    table = _window_table(case) if to_image else None
     has_winners = case.operation == "reduce_windows_grad" and case.reduce in ("max", "min")
     winners = _best_taps(case, inputs[1]) if has_winners else None
     if to_image and case.convolves:  # filters and channels trade places within each group
         weights = [np.vstack([part.T for part in np.split(weight, case.groups)]) for weight in weights]
 
     def part(images: np.ndarray, places: np.ndarray) -> Part:
-        index = table[places]
-        own_tap = (np.arange(table.shape[1]),) if case.operation == "col2im" else ()
+        index = _pixel_table(case, places) if table is None else table[places]
+        own_tap = (np.arange(case.taps),) if case.operation == "col2im" else ()
         gathered = source[images[:, None], index, *own_tap]
-        gathered[index < 0] = 0
+        gathered[index < 0] = case.pad_value
         if winners is not None:
             gathered[winners[images[:, None], index] != np.arange(case.taps)[:, None]] = 0
 
         def values(read: Read) -> np.ndarray:
             if case.convolves:
                 return _filtered(read(gathered), read(weights[0]), case.groups)
+            if case.is_filter:
+                factors = case.split(read(weights[0])) if "taps" in case.roles else [read(weights[0])]
+                return np.einsum(
+                    "ptc,t->pc", read(gathered), functools.reduce(np.multiply.outer, factors).ravel()
+                )
             if case.of_windows:
                 return _of_taps(case, read(gathered))
             return read(gathered).sum(axis=1) if to_image else read(gathered)
@@ -154,7 +161,7 @@ def parts(case: Case, inputs: list[np.ndarray], rng: np.random.Generator) -> Ite
 def longest_sum(case: Case) -> int:
     """The most terms that an element of the result can have."""
     taps = case.taps
-    if case.of_windows:
+    if case.of_windows or case.is_filter:
         return taps
     return {
         "im2col": 1,

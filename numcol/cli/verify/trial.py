@@ -7,7 +7,7 @@ from typing import Any
 import numcol
 from numcol.cli import stopwatch
 from numcol.cli.verify import comparison, reference
-from numcol.cli.verify.cases import REDUCTIONS, ROLES, Case
+from numcol.cli.verify.cases import REDUCTIONS, Case
 from numcol.cli.verify.resident import Resident
 from numcol.cuda.runtime import driver
 from numcol.runtime import selector
@@ -25,6 +25,16 @@ def _ready_call(case: Case, inputs: list[Any], out: Any, backend: str) -> Callab
     options = case.window_options
     if case.convolves:
         options |= {"groups": case.groups, "compute_dtype": case.compute_dtype}
+    elif case.is_filter:
+        options |= {"pad_mode": case.per_axis(case.pad_mode), "pad_value": case.pad_value}
+        options["fastmath"] = case.fastmath
+        if case.shared_kernel:
+            options["weight_layout"] = case.layout.strip("NC")
+        else:  # as users have them: on the host, even for a GPU
+            inputs = [
+                inputs[0],
+                case.split(inputs[1].fetch() if isinstance(inputs[1], Resident) else inputs[1]),
+            ]
     elif case.of_windows:
         options |= {"kernel_size": case.per_axis(case.kernel), "pad_value": 0}
         options |= {"reduce": case.reduce} if case.operation in REDUCTIONS else {}
@@ -34,7 +44,7 @@ def _ready_call(case: Case, inputs: list[Any], out: Any, backend: str) -> Callab
         options |= {"kernel_size": case.per_axis(case.kernel), "order": order}
     if case.operation == "conv_transpose":
         options["output_padding"] = case.output_padding
-    elif (role := ROLES[case.operation][-1]) in ("image", "weight") and not case.of_windows:
+    elif (role := case.roles[-1]) in ("image", "weight") and not case.of_windows:
         options[f"{role}_shape"] = case.shape_of(role)
     function = getattr(numcol, case.operation)
     return functools.partial(function, *inputs, layout=case.layout, out=out, backend=backend, **options)
