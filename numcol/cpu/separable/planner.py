@@ -6,18 +6,21 @@ import math
 import numpy as np
 
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv.common import epilogue
+from numcol.cpu.conv.common import epilogue, vectors
 from numcol.cpu.runtime import threads
 from numcol.cpu.separable import kernel, problem, tiling
 from numcol.cpu.separable.calls import epilogue_calls
+from numcol.cpu.separable.microkernel import BLOCK
 from numcol.cpu.separable.problem import Problem
 from numcol.cpu.separable.stages import StagePlanner
 from numcol.cpu.separable.table import Place, Table
 from numcol.ops.conv.plan import ConvPlan
-from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Addresses, Program
+from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, Addresses, Program
 from numcol.ops.separable.plan import SeparablePlan
 
 _MOST_TAPS = 1 << 22  # of a stage, whose table lists them
+_LONG_LINE = 128  # windows, that repay splitting the line into the phases of a stride
+_MANY_TAPS, _LEAST_VECTORS = 32, 3  # that repay staging each of many groups, with so long a line
 
 
 def _program(given: Problem) -> Program:
@@ -62,10 +65,22 @@ def separable(plan: SeparablePlan) -> Program:
     return _program(problem.of_separable(plan))
 
 
+def _pays(plan: ConvPlan, given: Problem) -> bool:
+    """Beside the direct kernels, which run along groups where there are many."""
+    lanes, (*others, line) = vectors.lanes_of(plan.product.accumulator), given.dims
+    taps, stride = math.prod(dim.kernel for dim in given.dims), max(dim.stride for dim in given.dims)
+    numbers = line.windows * given.channels.size
+    if taps == 1 or stride > 1 + (line.windows >= _LONG_LINE and given.channels.size == 1):
+        return False
+    if plan.weight.shape[0] >= lanes:
+        return taps >= _MANY_TAPS and numbers >= _LEAST_VECTORS * lanes
+    block = min(numbers / lanes, BLOCK) * max(dim.windows for dim in others)
+    return taps < _MANY_TAPS or (2 * numbers >= lanes and 2 * block >= BLOCK)
+
+
 def dense(plan: ConvPlan) -> Program:
     given = problem.of_dense(plan)
-    if any(dim.steps[WEIGHT] for dim in (*given.dims, given.channels)):
-        raise Unsuitable
-    if not plan.real_zeros and any(dim.is_padded for dim in given.dims):
+    # A transposed convolution's padding must add nothing, even beside a weight that is not finite.
+    if not _pays(plan, given) or (not plan.real_zeros and any(dim.is_padded for dim in given.dims)):
         raise Unsuitable
     return _program(given)

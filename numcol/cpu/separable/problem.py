@@ -4,6 +4,7 @@ Each *stage* sums along some of those three axes. Channels that come last are pa
 holds neighbouring numbers of the result. Any further axes are plain loops round the tiles.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from numcol.core.indexmath import CONSTANT
 from numcol.core.tiles import Unsuitable
 from numcol.jit.arithmetic import OutputStage, Product
 from numcol.ops.conv.plan import ConvPlan, View
-from numcol.ops.program import IMAGE, RESULT
+from numcol.ops.program import IMAGE, RESULT, WEIGHT
 from numcol.ops.separable.plan import SeparablePlan
 
 PLANES, ROWS, LINE = range(3)
@@ -65,22 +66,30 @@ def _arranged(dims: Sequence[Dim], pad: bytes, product: Product, output_stage: O
         raise Unsuitable
     dims = [dim for dim in dims if dim.stage is not None or dim.windows > 1]
     leading = RESULT if all(dim.windows > 1 for dim in dims) else IMAGE  # an axis of one window has no step
+    dims.sort(key=lambda dim: abs(dim.steps[leading]) or math.inf)
+    if dims[0].steps[WEIGHT]:  # a tile has one filter
+        raise Unsuitable
     found: list[Dim] = []  # innermost first
-    for dim in sorted(dims, key=lambda dim: abs(dim.steps[leading]) or float("inf")):
+    for dim in (dim for dim in dims if not dim.steps[WEIGHT]):
         if found and found[-1].stage is dim.stage is None:
-            loops = coalesce(LoopDim(each.size, each.steps) for each in (found.pop(), dim))
-            found += [Dim(extent, extent, steps) for extent, steps in loops]
+            merged = coalesce(LoopDim(each.size, each.steps) for each in (found.pop(), dim))
+            found += [Dim(extent, extent, steps) for extent, steps in merged]
         else:
             found.append(dim)
     channels = unit = Dim(1, 1, (0,) * len(found[0].steps))
     spare = 3 - sum(dim.stage is not None for dim in found)
-    if found[0].stage is None and found[1].stage is not None and (found[0].size <= _MOST_CHANNELS or not spare):
+    if (
+        found[0].stage is None
+        and found[1].stage is not None
+        and (found[0].size <= _MOST_CHANNELS or not spare)
+    ):
         channels = found.pop(0)
     if spare < (found[0].stage is None):
         raise Unsuitable
     outer = [at for at, dim in enumerate(found) if dim.stage is None][spare:]
     inner = [dim for at, dim in enumerate(found) if at not in outer] + [unit] * 2
-    return Problem(tuple(inner[2::-1]), channels, tuple(found[at] for at in outer), pad, product, output_stage)
+    loops = *(found[at] for at in outer), *(dim for dim in dims if dim.steps[WEIGHT])
+    return Problem(tuple(inner[2::-1]), channels, loops, pad, product, output_stage)
 
 
 def _steps(image: View, weights: Sequence[int], others: Sequence[View]) -> list[tuple[int, ...]]:

@@ -1,5 +1,6 @@
 """Separable convolution, declared."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from numcol.core import dtypes, pad_modes
 from numcol.core.arguments import as_number
 from numcol.core.layout import PLAIN_LETTERS, parse_layout, spatial_letters
-from numcol.core.tiles import Unsuitable, first_suitable
+from numcol.core.tiles import Unsuitable
 from numcol.core.window import (
     Shape,
     WindowDim,
@@ -111,8 +112,11 @@ class Separable(Convolution):
         raise Unsuitable
 
     def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
-        ways = [lambda compile, plan: compile(Separable, plan), passes.one_axis_at_a_time]
-        return first_suitable(ways, compile, self.plan(placed))
+        plan = self.plan(placed)
+        if not passes.prefers_fft(plan, compile.is_gpu):
+            with contextlib.suppress(Unsuitable):
+                return compile(Separable, plan)
+        return passes.one_axis_at_a_time(compile, plan)
 
     @property
     def flops(self) -> int:  # type: ignore[override]

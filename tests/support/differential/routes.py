@@ -12,6 +12,7 @@ from numcol.cpu import backend as cpu_paths
 from numcol.cpu.columns.shuffles import records
 from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.separable import planner as filters
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda import paths as gpu_paths
 from numcol.cuda.columns import locality
@@ -73,6 +74,7 @@ class Route:
         with self._tuning(rng), pytest.MonkeyPatch.context() as patch:
             patch.setitem(self.home.PATHS, TABLES[self.operation], [only] if self.path else [])
             patch.setattr(locality, "_TILES_START", 0)  # or no trial would be large enough for tiles
+            patch.setattr(filters, "_pays", lambda *_: True)
             if self.backend == "cuda":
                 self._limit_gpu(rng, patch, kernels)
             try:
