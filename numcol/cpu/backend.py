@@ -15,6 +15,7 @@ from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.strided import gather, im2col, scatter
 from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.conv.fft import planner as fft
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.separable import planner as filters
 from numcol.cpu.windows import boxes, histogram, ranks, runs, stencil
@@ -22,6 +23,8 @@ from numcol.cpu.windows import scatter as scatter_windows
 from numcol.jit import host
 from numcol.ops.algorithm import Algorithm
 from numcol.ops.columns.plan import Col2imPlan, Im2colPlan, Kernel, Plan
+from numcol.ops.conv import fastmath
+from numcol.ops.conv.base import Convolution
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Program
 
 # The fast paths, in order of preference. A row raises `Unsuitable` for a plan that it cannot take.
@@ -99,6 +102,13 @@ def _with_narrow_sums(plan: Col2imPlan) -> Col2imPlan:
     return plan._replace(reduction=reduction._replace(byte_sums=byte_sums))
 
 
+def _program(name: str, plan: Any, algorithm: Algorithm) -> Program:
+    with contextlib.suppress(Unsuitable):
+        directly = functools.partial(_program, "conv", algorithm=Convolution.algorithm)
+        return fastmath.by_fft(name, plan, False, lambda forward: fft.conv(forward, directly))
+    return first_suitable([*PATHS.get(name, ()), lambda plan: general.program(algorithm(plan))], plan)
+
+
 class Cpu:
     on_host = True
     is_gpu = False
@@ -116,7 +126,7 @@ class Cpu:
             plan = _with_narrow_sums(plan)
             kernel = _fastest(name, plan)
         else:
-            return first_suitable([*PATHS.get(name, ()), lambda plan: general.program(algorithm(plan))], plan)
+            return _program(name, plan, algorithm)
         if kernel is None:
             return general.program(algorithm(plan))
         return Program(lambda at, stream: kernel(at[IMAGE], at[RESULT], at[WEIGHT], stream))

@@ -11,7 +11,7 @@ from typing import Any
 from numcol.cuda import paths
 from numcol.cuda.columns.locality import im2col_at_other_sizes
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
-from numcol.cuda.runtime import driver, graphs, memory, toolkit
+from numcol.cuda.runtime import cufft, driver, graphs, memory, toolkit
 from numcol.cuda.runtime.driver import check
 from numcol.cuda.runtime.launch import Bound, Launch, Limits, Variant, limits_of
 from numcol.internals.numba import compiler_lock
@@ -119,7 +119,8 @@ class Cuda:
         if name == "im2col":
             for variant in im2col_at_other_sizes(plan.loops, plan.alignment, limits(device)):
                 _function(variant, device, toolkit.usable(device))
-        return paths.program(name, plan, algorithm, limits(device), functools.partial(bind, device=device))
+        here = functools.partial(bind, device=device), functools.partial(cufft.transform, device)
+        return paths.program(name, plan, algorithm, limits(device), *here)
 
 
 BACKEND = Cuda()

@@ -1,17 +1,20 @@
 """How a plan becomes a program on the GPU or in the simulator: by a fast path, or else by the algorithm."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from numcol.core.indexmath import ceil_div
-from numcol.core.tiles import first_suitable
+from numcol.core.tiles import Unsuitable, first_suitable
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, locality
 from numcol.cuda.conv import direct
+from numcol.cuda.conv.fft import planner as fft
 from numcol.cuda.conv.igemm import forward, weight_gradient
-from numcol.cuda.runtime.launch import Bound, Launch, Limits, Schedule, Variant
+from numcol.cuda.runtime.launch import Bound, Launch, Limits, Schedule, Transforms, Variant
 from numcol.cuda.windows import boxes, footprints, tiled
 from numcol.cuda.windows import direct as direct_windows
 from numcol.ops.algorithm import Algorithm, LoopNest, address_count, address_words, in_turn
+from numcol.ops.conv import fastmath
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Addresses, Packing, Program
 from numcol.ops.windows.plan import WindowsPlan
@@ -68,8 +71,15 @@ def _scheduled(
 
 
 def program(
-    name: str, plan: Any, algorithm: Algorithm, limits: Limits, bind: Callable[[Launch], Bound]
+    name: str,
+    plan: Any,
+    algorithm: Algorithm,
+    limits: Limits,
+    bind: Callable[[Launch], Bound],
+    transforms: Transforms,
 ) -> Program:
+    with contextlib.suppress(Unsuitable):
+        return fastmath.by_fft(name, plan, True, lambda forward: fft.conv(forward, limits, bind, transforms))
     if name == "map_windows" and (reason := getattr(plan.function, "reason", None)):  # it is `Untraced`
         raise TypeError(f"func needs the CPU, because it {reason}")
     found = choose(name, *plan, limits) if name in ("im2col", "col2im") else choose(name, plan, limits)

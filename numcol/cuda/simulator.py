@@ -15,7 +15,7 @@ from numcol.core.errors import BackendError, check_choice
 from numcol.cuda import paths
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
 from numcol.cuda.runtime.launch import Bound, Launch, Limits, limits_of
-from numcol.cuda.twins import block
+from numcol.cuda.twins import block, cufft
 from numcol.cuda.twins.gpus import GPUS, Gpu
 from numcol.jit import memory
 from numcol.ops.algorithm import Algorithm, Array
@@ -99,7 +99,7 @@ class Simulator:
         if convolves and plan.output_stage.epilogue:
             plan.output_stage.epilogue.compile()  # here, and not in a simulated thread while the others spin
         made = paths.program(
-            name, plan, algorithm, self.conv_limits if convolves else self.limits, self._bind
+            name, plan, algorithm, self.conv_limits if convolves else self.limits, self._bind, cufft.transform
         )
         ranges = [(array.slot, _range(array)) for array in _arrays(plan, algorithm)]
         ranges += (

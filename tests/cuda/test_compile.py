@@ -219,3 +219,15 @@ def test_a_function_of_windows_compiles_and_assembles(dtype, width, reduce, gpu,
     assert instruction in ptx and toolchain.assemble(ptx, capability).startswith(b"\x7fELF")
     assert not re.search(r"\b(atom|red)\.|\b(div|rem)\.[su]64|\.local", ptx)
     assert 8 * launch.variant.table_words <= 4096 and ptx.count("\n") < 8000  # no long loop was unrolled
+
+
+def test_the_steps_of_an_fft_compile_and_assemble():
+    from numcol.cuda.runtime import toolchain
+
+    options = {"layout": "DHW", "padding": "same", "dtype": "uint8", "epilogue": "relu", "fastmath": True}
+    launches = launches_of(numcol.conv, (64,) * 3, np.uint8, np.ones((31,) * 3, np.float32), 1.0, **options)
+    assert {launch.variant.name for launch in launches} == {"summary"}
+    for variant in {launch.variant for launch in launches}:
+        ptx = to_ptx(variant, HOPPER)
+        assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")
+        assert not re.search(r"\b(atom|red)\.|\b(div|rem)\.[su]64|\.local", ptx) and ptx.count("\n") < 2000

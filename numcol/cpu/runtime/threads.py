@@ -83,6 +83,11 @@ def available() -> int:
     return int(numba.config.NUMBA_NUM_THREADS)
 
 
+def allowed() -> int:
+    """The threads that a call from this thread gets, after any `numba.set_num_threads`."""
+    return int(thread_counter()()) if parallel_loop(_share_out) else 1
+
+
 def tile_bytes(total: int) -> int:
     """The largest tile for `total` bytes of work. It must not depend on the number of threads."""
     return max(total // _LEAST_TILES, _LEAST_TILE_BYTES)

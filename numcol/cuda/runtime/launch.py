@@ -80,6 +80,9 @@ class Launch(NamedTuple):
 
 
 Bound = Callable[[Sequence[int], int], None]  # called with the words of the addresses, and a stream
+Transform = Callable[[int, int, int, int], None]  # of a source, a target, a workspace and a stream
+# Plans FFTs of contiguous blocks, from their lengths, their number, their dtype, and whether they are inverse.
+Transforms = Callable[[tuple[int, ...], int, Any, bool], tuple[int, Transform]]  # with its workspace's bytes
 
 
 class Schedule(NamedTuple):

@@ -15,7 +15,7 @@ from numcol.core import dtypes, indexmath
 from numcol.ops.conv.plan import ConvPlan, PassDim, View
 
 # A transform's worst error, in roundings: for white noise, for noise in the weight's strongest band, and
-# beside a peak. Each is about twice the most that has been seen.
+# beside a peak. They leave room above what tones, steps, spikes and noise give.
 _WHITE, _NARROW, _PEAK = 20, 4, 8
 
 

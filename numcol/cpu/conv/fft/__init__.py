@@ -1,0 +1,1 @@
+"""Overlap-save convolution on the CPU, with NumPy's FFT."""

@@ -1,0 +1,70 @@
+"""Runs Python functions on as many threads as Numba has, for work that NumPy does without the GIL."""
+
+import contextlib
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from numcol.cpu.runtime import threads
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads.available() - 1, "numcol")
+
+
+if hasattr(os, "register_at_fork"):  # a child has none of the threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def in_turn(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    return [*map(function, tasks)]
+
+
+def _await(helpers: Sequence[Future[None]]) -> None:
+    """Even through Ctrl-C: they use the call's arrays by address, and those may be freed once it ends."""
+    interrupt = None
+    for helper in helpers:
+        while not (helper.cancel() or helper.done()):
+            try:
+                helper.exception()
+            except KeyboardInterrupt as error:
+                interrupt = error
+    if interrupt:
+        raise interrupt
+
+
+def in_parallel(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    """The caller takes tasks too, so it sees signals between them. Floating-point errors are silent."""
+    waiting, results, helpers = deque(enumerate(tasks)), {}, []
+
+    def work() -> None:
+        with np.errstate(all="ignore"):
+            while True:
+                try:
+                    index, task = waiting.popleft()
+                except IndexError:
+                    return
+                results[index] = function(task)
+
+    try:
+        with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
+            for _ in range(min(threads.allowed(), len(tasks)) - 1):
+                helpers.append(_pool().submit(work))
+        work()
+    finally:
+        waiting.clear()
+        _await(helpers)
+    for helper in helpers:
+        if not helper.cancelled():
+            helper.result()
+    return [results[index] for index in range(len(tasks))]

@@ -1,0 +1,1 @@
+"""Overlap-save convolution on the GPU: kernels of our own round cuFFT."""
