@@ -11,7 +11,7 @@ from numcol.cpu.conv.common import elementwise, vectors
 from numcol.cpu.conv.common.elementwise import Conversion
 from numcol.cpu.conv.common.schedule import dense_steps
 from numcol.cpu.separable import kernel, microkernel
-from numcol.cpu.separable.chunks import PLAIN_TERMS, TapDim, chunks_of
+from numcol.cpu.separable.chunks import PLAIN_TERMS, Grouping, TapDim, chunks_of
 from numcol.cpu.separable.microkernel import BLOCK, Loop, Record, Variant
 from numcol.cpu.separable.problem import LINE, PLANES, ROWS, Dim, Problem
 from numcol.cpu.separable.table import Place, Table
@@ -128,10 +128,11 @@ class StagePlanner:
             for at in self.order
         ]
         taps[LINE] = taps[LINE]._replace(phases=self.dims[LINE].stride, phase_step=phase_step)
-        grouping = tuple(taps), self.order.index(self.along), self._period, blocks.shared
-        chunks = [
-            chunks_of(*grouping, self.variant.has_sections, folded) for folded in (False, self.variant.folds)
-        ]
+        grouping = Grouping(
+            self.order.index(self.along), self._period, blocks.shared, self.variant.has_sections, False
+        )
+        plain = chunks_of(taps, grouping)
+        chunks = plain, chunks_of(taps, grouping._replace(folded=True)) if self.variant.folds else plain
         table.kept += chunks
         loops = [
             Loop(
