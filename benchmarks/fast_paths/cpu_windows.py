@@ -12,7 +12,7 @@ from benchmarks.windows.mapped import Mapped
 from benchmarks.windows.pooling import Pooling
 from benchmarks.windows.reductions import Reduction
 from numcol.cpu import backend
-from numcol.cpu.windows import boxes, histogram, ranks, rows, runs, stencil
+from numcol.cpu.windows import boxes, histogram, insertion, ranks, rows, runs, stencil
 from numcol.cpu.windows.tile import Tile
 from numcol.jit import host
 from numcol.ops.windows import gathering
@@ -85,6 +85,7 @@ PATHS = [
         "swept rows", _off(rows, "is_swept", lambda *_: False), _reduction("var", "float32", 20001, _SERIES)
     ),
     FastPath("runs", _without(runs.runs), _reduction("max", "float32", 31, _SMALL, disk=True)),
+    FastPath("insertion", _without(insertion.insertion), _reduction("median", "float32", 51, _SERIES)),
     FastPath("histogram", _without(histogram.histogram), _reduction("median", "uint8", 31, _SMALL)),
     FastPath(
         "scatter",

@@ -18,7 +18,7 @@ from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.fft import planner as fft
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.separable import planner as filters
-from numcol.cpu.windows import boxes, histogram, ranks, runs, stencil
+from numcol.cpu.windows import boxes, histogram, insertion, ranks, runs, stencil
 from numcol.cpu.windows import scatter as scatter_windows
 from numcol.jit import host
 from numcol.ops.algorithm import Algorithm
@@ -44,6 +44,7 @@ PATHS: dict[str, list[Any]] = {
         scatter_windows.scatter,
         boxes.boxes,
         runs.runs,
+        insertion.insertion,
         histogram.histogram,
         ranks.ranks,
         stencil.stencil,

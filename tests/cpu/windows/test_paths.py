@@ -95,6 +95,23 @@ def test_an_image_in_another_order_than_its_result(taken, dtype, kernel, reduce)
         reference.check(numcol.reduce_windows(image, kernel, reduce, backend="cpu"), image, kernel, reduce)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "taps", "options"),
+    [
+        ("float64", 20, same("reflect", q=0.3)),
+        ("float16", 23, same("constant", q=1, pad_value=2)),
+        ("int8", 70, {"q": 0.5, "dtype": "float32"}),
+    ],
+)
+def test_long_rows_keep_their_windows_sorted(taken, dtype, taps, options):
+    rng, options = np.random.default_rng(0), {"layout": "NW", **options}
+    for data in reference.DATA:
+        image = reference.draw_image(rng, (2, int(rng.integers(66 * taps, 200 * taps))), dtype, data)
+        found = numcol.reduce_windows(fenced(image, True), taps, "quantile", backend="cpu", **options)
+        reference.check(found, image, taps, "quantile", **options)
+    assert set(taken) == {"insertion"}
+
+
 def _steps_to_fall(w, limit):
     steps, value = 0, w[1, 1]
     while value > limit:
