@@ -16,6 +16,8 @@ from benchmarks.devices import Device
 from benchmarks.timing import Call
 
 _LONG = 0.2  # seconds: such a call is not repeated
+_SECOND_TRY = 0.1  # a quicker first call may have been mostly page faults
+_SECONDS = 1  # on the CPU, a call that was checked and took this long has been timed too
 
 
 class Rival(NamedTuple):
@@ -154,12 +156,16 @@ def _times(device: Device, calls: list[Call]) -> list[float]:
 def measure(device: Device, job: Job) -> Figures:
     image = job.image(device)
     ours, rivals = job.ours(device, image), job.rivals(device, image)
-    result, timed = ours(), []
+    result, timed, repeated = ours(), [], []
     for rival in rivals:
         judge: Callable[[object], None] = functools.partial(_check, device, result, rival=rival)
         first = timing.Peer(rival.call, (lambda _: None) if rival.tolerance is None else judge).first
-        timed += [(rival, first)] * bool(rival.peer and rival.once)
-    repeated = [rival for rival in rivals if rival.peer and not rival.once]
+        if not rival.peer:
+            continue
+        if rival.once or (first > _SECONDS and device.name == "cpu" and not rival.compiles):
+            timed.append((rival, first if first > _SECOND_TRY else min(first, timing.seconds(rival.call))))
+        else:
+            repeated.append(rival)
     seconds, *theirs = _times(device, [ours, *(rival.call for rival in repeated)])
     speeds: dict[str, float] = {}
     for rival, taken in [*timed, *zip(repeated, theirs, strict=True)]:

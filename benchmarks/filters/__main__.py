@@ -18,10 +18,10 @@ CuPy's FFT for Gaussians under sigma 5.
 
 A cell has the size, our milliseconds, and our speeds: a peer's time over ours, with that peer's letter. A
 star marks a slow peer that ran on a corner of the image, and whose time is scaled by area. SciPy's ndimage on
-a large array, and any call of over 0.2 s, is timed once. Other CPU times are the least of interleaved
-repeats. GPU times are medians of calls that were queued ahead. The summary ends with the targets.
+a large array, and any call of over 0.2 s, is timed once or twice. Other CPU times are the least of
+interleaved repeats. GPU times are medians of calls that were queued ahead.
 
-The exit status is 1 if a result was wrong or a call failed.
+The summary ends with the targets. The exit status is 1 if a result was wrong or a call failed.
 """
 
 import argparse

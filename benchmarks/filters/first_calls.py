@@ -1,7 +1,6 @@
 """What compiling costs. As a program, ``first_calls DEVICE NUMBER,SIDE``, it prints one call's seconds."""
 
 import functools
-import importlib
 import sys
 
 import numpy as np
@@ -15,8 +14,6 @@ CALLS = (
     ("conv_separable", "uint8", 161),
     ("conv", "float32", 5),
     ("conv", "float32", 63),
-    ("gaussian_filter", "float32", 17),
-    ("median_filter", "uint8", 3),
 )
 
 
@@ -28,12 +25,9 @@ def _first_call(device: str, number: int, side: int) -> float:
     )
     if name == "conv_separable":
         call = functools.partial(numcol.conv_separable, image, (np.ones(width, np.float32),) * 2, **options)
-    elif name == "conv":
+    else:
         weight = new_process.random_array(device, (width, width))
         call = functools.partial(numcol.conv, image, weight, fastmath=True, **options)
-    else:
-        function = getattr(importlib.import_module("numcol.compat.ndimage"), name)
-        call = functools.partial(function, image, width // 8 if name == "gaussian_filter" else width)
     return new_process.first_call(device, call).seconds
 
 

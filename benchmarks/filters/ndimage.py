@@ -50,7 +50,8 @@ class Function(Job):
         family, taps = self.name.removesuffix("1d"), math.prod(self.kernel)
         if family in ("correlate", "convolve"):
             weight = random_weight(self.kernel if family == self.name else self.kernel[:1])
-            return functools.partial(function, image, device.xp.asarray(weight.astype(float)))
+            dtype = "float32" if device.name == "cuda" else "float64"  # which is what each peer sums in
+            return functools.partial(function, image, device.xp.asarray(weight, dtype))
         arguments = {
             "gaussian_filter": ((self.width - 1) / 2,),
             "rank_filter": (taps // 4, self.width),

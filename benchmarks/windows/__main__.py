@@ -16,8 +16,8 @@ cupyx.scipy.ndimage. Both sides have the same border and result dtype, allocate 
 many threads. Only Bottleneck has a variance: the others' is the mean square less the squared mean.
 
 A cell has the window, our milliseconds, and our speeds: a peer's time over ours, with that peer's letter. A
-star marks a slow peer that ran on a corner of the image, and whose time is scaled by area. SciPy runs once.
-Other CPU times are the least of interleaved repeats. GPU times are medians of calls that were queued ahead.
+star marks a slow peer that ran on a corner of the image, and whose time is scaled by area. SciPy runs once or
+twice. Other CPU times are the least of interleaved repeats. GPU times are medians of calls queued ahead.
 
 The exit status is 1 if a result was wrong or a call failed.
 """
