@@ -13,7 +13,13 @@ from benchmarks.devices import DEVICES
 from benchmarks.fast_paths import runner
 from benchmarks.report import Report, say
 
-_DEVICE_OF = {"cpu_columns": "cpu", "cpu_conv": "cpu", "cpu_windows": "cpu", "cuda": "cuda"}
+_DEVICE_OF = {
+    "cpu_columns": "cpu",
+    "cpu_conv": "cpu",
+    "cpu_filters": "cpu",
+    "cpu_windows": "cpu",
+    "cuda": "cuda",
+}
 
 
 def main() -> int:

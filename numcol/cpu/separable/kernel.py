@@ -111,9 +111,8 @@ class Operand(NamedTuple):
     outer: int
 
 
-_read_header, _read_cut, _read_stage, _read_call, _read_operand = map(
-    tables.reader, (Header, Cut, Stage, Call, Operand)
-)
+_read_header, _read_cut, _read_stage = tables.reader(Header), tables.reader(Cut), tables.reader(Stage)
+_read_call, _read_operand = tables.reader(Call), tables.reader(Operand)
 _CUT_WORDS, _STAGE_WORDS, _CALL_WORDS, _OPERAND_WORDS = map(tables.words_in, (Cut, Stage, Call, Operand))
 _put = on_words(memory.emit_store)
 
@@ -148,7 +147,13 @@ def _run_of(position: int, stride: int, most: int, size: int, border: int) -> tu
 def _stage_rows(table: int, at: int, frame: int, target: int, source: int, step: int, count: int) -> None:
     """Of `count` rows, `step` apart, or of the pad value if `source` is 0. The frame has the line's part."""
     header, stage = _read_header(table, 0), _read_stage(table, at)
-    line, channels, size, start, length = stage.line, header.channels, header.itemsize, word(frame, 11), word(frame, 12)
+    line, channels, size, start, length = (
+        stage.line,
+        header.channels,
+        header.itemsize,
+        word(frame, 11),
+        word(frame, 12),
+    )
     for phase in range(line.stride):
         done = 0
         while done < length:
@@ -226,17 +231,24 @@ def _run_stage(table: int, at: int, scratch: int, stage_rows: int, finish: int) 
             deep, tall = min(planes.group, depth - plane), min(rows.group, height - row)
             source = first + z * planes.source_step + y * rows.source_step + x * line.source_step
             record = stage.in_place_record
-            if not (record and _is_inside(planes, z, deep) & _is_inside(rows, y, tall) & _is_inside(line, x, width)):
+            if not (
+                record
+                and _is_inside(planes, z, deep) & _is_inside(rows, y, tall) & _is_inside(line, x, width)
+            ):
                 source, record = scratch + stage.staged, stage.staged_record
                 _set(frame, 11, x, width + (line.span - 1) // line.stride, 0)
                 for index in range(_reach(planes, deep)):
                     shown, done = indexmath.source_pixel(z + index, planes.size, planes.border), 0
                     while done < _reach(rows, tall):
-                        pixel, step, count = _run_of(y + done, 1, _reach(rows, tall) - done, rows.size, rows.border)
+                        pixel, step, count = _run_of(
+                            y + done, 1, _reach(rows, tall) - done, rows.size, rows.border
+                        )
                         pixels = first + shown * planes.source_step + pixel * rows.source_step
                         place = source + index * planes.staged_step + done * rows.staged_step
                         pixels = 0 if shown < 0 or pixel < 0 else pixels
-                        call_address(stage_rows, table, at, frame, place, pixels, step * rows.source_step, count)
+                        call_address(
+                            stage_rows, table, at, frame, place, pixels, step * rows.source_step, count
+                        )
                         done += count
             target = word(scratch, FIRST_BASE + stage.target) + stage.target_offset
             if not stage.finishes:

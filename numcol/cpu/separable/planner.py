@@ -44,7 +44,7 @@ def _program(given: Problem) -> Program:
         (kernel.Cut(dim.windows, count, unit), 0, *dim.steps[1:])
         for dim, count, unit in zip(given.dims, tiles.tiles, tiles.units, strict=True)
     ][::-1] + [(kernel.Cut(dim.windows, dim.windows, 1), *dim.steps) for dim in given.outer]
-    count = math.prod(cut.tiles for cut, *_ in cuts)
+    count = math.prod([*tiles.tiles, *(dim.windows for dim in given.outer)])
     header = kernel.Header(
         count, buffers, table.frame, last.channels, last.itemsize, *table.add(*cuts), *table.add(*stages),
         *table.add(*calls), not epilogue.is_vector_code(given.output_stage),

@@ -182,7 +182,7 @@ class StagePlanner:
         loops = [(kernels[at], weight_steps[at], self.dims[at].weight_step) for at in order]
         in_place = how.only_copies and line.stride == 1 and self.can_address(source)
         in_place &= not (is_first and self.is_tall)  # the image's rows may share a few sets of the cache
-        return kernel.Stage(
+        return kernel.Stage._make((
             *(self._stage_dim(at, (source, staged, target)) for at in self.order),
             source.steps[_CHANNEL], phase_step, *source[:2], *target[:2], staged.offset, cleared,
             elementwise.converter(how).address,
@@ -193,4 +193,4 @@ class StagePlanner:
             finishes,
             elementwise.converter(Conversion(product.weight, self.dtype, product.rounding)).address,
             table.add(*loops)[0], sum(dim.first_weight for dim in self.dims), table.allocate(size),
-        )  # fmt: skip
+        ))  # fmt: skip
