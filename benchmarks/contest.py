@@ -17,7 +17,6 @@ from benchmarks.timing import Call
 
 _LONG = 0.2  # seconds: such a call is not repeated
 _SECOND_TRY = 0.1  # a quicker first call may have been mostly page faults
-_SECONDS = 1  # on the CPU, a call that was checked and took this long has been timed too
 
 
 class Rival(NamedTuple):
@@ -156,16 +155,13 @@ def _times(device: Device, calls: list[Call]) -> list[float]:
 def measure(device: Device, job: Job) -> Figures:
     image = job.image(device)
     ours, rivals = job.ours(device, image), job.rivals(device, image)
-    result, timed, repeated = ours(), [], []
+    result, timed = ours(), []
     for rival in rivals:
         judge: Callable[[object], None] = functools.partial(_check, device, result, rival=rival)
         first = timing.Peer(rival.call, (lambda _: None) if rival.tolerance is None else judge).first
-        if not rival.peer:
-            continue
-        if rival.once or (first > _SECONDS and device.name == "cpu" and not rival.compiles):
+        if rival.peer and rival.once:
             timed.append((rival, first if first > _SECOND_TRY else min(first, timing.seconds(rival.call))))
-        else:
-            repeated.append(rival)
+    repeated = [rival for rival in rivals if rival.peer and not rival.once]
     seconds, *theirs = _times(device, [ours, *(rival.call for rival in repeated)])
     speeds: dict[str, float] = {}
     for rival, taken in [*timed, *zip(repeated, theirs, strict=True)]:

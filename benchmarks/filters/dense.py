@@ -13,7 +13,7 @@ from benchmarks.devices import Device
 from benchmarks.filters.linear import Linear, opencv, scipys
 from benchmarks.timing import Call
 
-MOST_DIRECT_TAPS = 1100  # with more, CuPy's ndimage takes many times as long as its FFT
+_MOST_DIRECT_TAPS = 1100  # with more, CuPy's ndimage takes many times as long as its FFT
 
 
 def random_weight(shape: tuple[int, ...]) -> np.ndarray:
@@ -34,7 +34,7 @@ class Dense(Linear):
         weight = random_weight(self.kernel)
         found = self.fft_rivals(device, image, weight)
         if device.name == "cuda":
-            if math.prod(self.kernel) <= MOST_DIRECT_TAPS:
+            if math.prod(self.kernel) <= _MOST_DIRECT_TAPS:
                 correlate, weight = scipys(device, "ndimage").correlate, device.xp.asarray(weight)
                 call = functools.partial(correlate, image, self.over_channels(weight), mode="constant")
                 found.append(Rival("CuPy", call, self.tolerance()))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import scipy.fft
 
 from benchmarks.cases import Shape
 from benchmarks.contest import Job, Rival
@@ -61,13 +62,14 @@ class Linear(Job):
         xp: Any = device.xp
         flipped, axes = xp.asarray(self.over_channels(np.flip(weight)).copy()), tuple(range(weight.ndim))
 
-        def convolve(name: str) -> Any:
-            function = getattr(scipys(device, "signal"), name)
-            with importlib.import_module("scipy.fft").set_workers(numba.get_num_threads()):
+        def convolve(function: Any) -> Any:
+            with scipy.fft.set_workers(numba.get_num_threads()):
                 result = function(image.astype(np.float32, copy=False), flipped, "same", axes)
             return result if self.dtype == "float32" else xp.rint(result, out=result).astype(self.dtype)
 
         return [
-            Rival(name, functools.partial(convolve, name), self.tolerance())
+            Rival(
+                name, functools.partial(convolve, getattr(scipys(device, "signal"), name)), self.tolerance()
+            )
             for name in ("oaconvolve", "fftconvolve")
         ]
