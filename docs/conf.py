@@ -13,13 +13,15 @@ import numcol
 project = "numcol"
 release = version = numcol.__version__
 
-extensions = ["sphinx.ext.autodoc", "numpydoc"]
+extensions = ["sphinx.ext.autodoc", "numpydoc", "matplotlib.sphinxext.plot_directive"]
 default_role = "py:obj"
 autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 autodoc_mock_imports = ["torch", "numcol.interop.torch"]  # PyTorch can be a download of gigabytes
 autodoc_typehints = "none"  # the docstrings have the types
 numpydoc_show_class_members = False
+plot_formats = ["svg"]
+plot_html_show_formats = plot_html_show_source_link = False
 toc_object_entries_show_parents = "hide"
 
 html_show_copyright = False
