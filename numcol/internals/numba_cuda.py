@@ -73,3 +73,8 @@ def memory_of(simulated_array: Any) -> np.ndarray:
             "numcol cannot read this release of Numba's simulated arrays: pass their copy_to_host()"
         )
     return inner
+
+
+def emit_call(context: Any, builder: Any, function: Any, signature: Any, arguments: Any) -> Any:
+    """Calls a plain function from a primitive's LLVM code."""
+    return context.compile_internal(builder, function, signature, arguments)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from llvmlite import ir
@@ -65,9 +64,20 @@ class _Emitter:
                 continue
             loop, variable = node.detail
             if variable not in results:
-                with self.builder.if_then(self.values[loop.guard[0]]) if loop.guard else nullcontext():
-                    results |= self.loop(loop)
+                results |= self.guarded(loop) if loop.guard else self.loop(loop)
             self.values[node] = results[variable]
+
+    def guarded(self, loop: Loop) -> dict[Node, Value]:
+        builder = self.builder
+        starts = {each: self.value_for(each, loop.starts[each]) for each in self.expression.variables[loop]}
+        skipped = builder.block
+        with builder.if_then(self.values[loop.guard[0]]):
+            ends, ran = self.loop(loop), builder.block
+        results = {each: builder.phi(self.type_of(each)) for each in starts}
+        for each, result in results.items():
+            result.add_incoming(starts[each], skipped)
+            result.add_incoming(ends[each], ran)
+        return results
 
     def loop(self, loop: Loop) -> dict[Node, Value]:
         builder, variables = self.builder, self.expression.variables[loop]
@@ -111,6 +121,8 @@ class _Emitter:
             registers, letter = range(len(given) + 1), "f" if node.is_float else "r"
             text = f"{node.detail.name} {', '.join(f'${at}' for at in registers)};"
             return assembly(builder, text, "=" + ",".join(letter * len(registers)), kind, *given, pure=True)
+        if op == "extern":
+            return node.detail.emit(builder, self.arguments, *given)
         if op == "call":
             return self.function(node, given)
         if op in ("cast", "view", "decode", "encode"):

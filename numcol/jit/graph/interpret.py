@@ -45,6 +45,8 @@ def _value(node: Node, given: list[Any], arguments: Sequence[Any], shared: Any) 
         return given[0][detail]
     if op == "ptx":
         return dtype.type(detail.twin(*given))
+    if op == "extern":
+        return detail.twin(arguments, *given)
     if op == "call":
         return dtype.type(_function(detail)(*given))
     if op == "decode":
@@ -58,20 +60,20 @@ def interpret(expression: Expression, arguments: Sequence[Any], shared: Space | 
     values: dict[Node, Any] = {}
 
     def run(scope: Loop | None) -> None:
-        done: set[Loop] = set()
+        ends: dict[Loop, dict[Node, Node]] = {}
         for node in expression.bodies[scope]:
             if node.op != "result":
                 values[node] = _value(node, [values[arg] for arg in node.args], arguments, shared)
                 continue
             loop, variable = node.detail
-            if loop not in done:
-                done.add(loop)
+            if loop not in ends:
                 following, again = loop.starts, all(values[each] for each in loop.guard)
                 while again:
                     values.update({each: values[following[each]] for each in expression.variables[loop]})
                     run(loop)
                     following, again = loop.following, values[loop.again]
-            values[node] = values.get(loop.following[variable])
+                ends[loop] = following
+            values[node] = values[ends[loop][variable]]
 
     with np.errstate(all="ignore"):
         run(None)

@@ -7,7 +7,7 @@ every loop that it does not depend on. There are no branches: `where` computes b
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -41,6 +41,13 @@ class Instruction:
 
     name: str
     twin: Callable[..., Any] = field(repr=False, compare=False)
+
+
+class Extern(NamedTuple):
+    """What an "extern" node does: code that no graph could express."""
+
+    emit: Callable[..., Any]  # (builder, the graph's arguments, *values)
+    twin: Callable[..., Any]  # (the graph's arguments, *values)
 
 
 def _binary(op: str, swapped: bool = False, compares: bool = False) -> Callable[["Node", Any], "Node"]:
@@ -168,7 +175,7 @@ class Node:
 class Loop:
     """Runs at least once. `carry` its variables, build the body from them, and `close` it.
 
-    One that only stores may have a `guard`, without which it does not run at all.
+    It may have a `guard`, without which it does not run at all, and its variables keep their starts.
     """
 
     def __init__(self, graph: "Graph", *guard: Node) -> None:
