@@ -11,19 +11,22 @@ from numcol.cuda.conv import direct
 from numcol.cuda.conv.fft import planner as fft
 from numcol.cuda.conv.igemm import forward, weight_gradient
 from numcol.cuda.runtime.launch import Bound, Launch, Limits, Schedule, Transforms, Variant
+from numcol.cuda.separable import passes, shared_filter
 from numcol.cuda.windows import boxes, footprints, tiled
 from numcol.cuda.windows import direct as direct_windows
 from numcol.ops.algorithm import Algorithm, LoopNest, address_count, address_words, in_turn
 from numcol.ops.conv import fastmath
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Addresses, Packing, Program
+from numcol.ops.separable.plan import SeparablePlan
 from numcol.ops.windows.plan import WindowsPlan
 
 # In order of preference. A row raises `Unsuitable`, or makes a `Launch` for columns, or else a `Schedule`.
 PATHS: dict[str, list[Any]] = {
     "im2col": [locality.scattered_im2col, im2col_gather.launch, im2col_tiles.launch],
     "col2im": [locality.scattered_col2im, col2im_gather.launch, col2im_boxes.launch],
-    "conv": [direct.conv, forward.conv],
+    "conv": [shared_filter.conv, direct.conv, forward.conv],
+    "conv_separable": [passes.schedule],
     "conv_grad_weight": [direct.weight_gradient, weight_gradient.weight_gradient],
     "reduce_windows": [
         direct_windows.small_windows,
@@ -49,7 +52,10 @@ def general_launch(nest: LoopNest, limits: Limits) -> Launch:
 
 
 def _scheduled(
-    plan: ConvPlan | WindowsPlan, schedule: Schedule, bind: Callable[[Launch], Bound], gradient: bool
+    plan: ConvPlan | SeparablePlan | WindowsPlan,
+    schedule: Schedule,
+    bind: Callable[[Launch], Bound],
+    gradient: bool,
 ) -> Program:
     """A weight gradient's kernels get the addresses of `ConvPlan.weight_gradient_as_forward`."""
 

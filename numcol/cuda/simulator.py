@@ -21,6 +21,7 @@ from numcol.jit import memory
 from numcol.ops.algorithm import Algorithm, Array
 from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import FIRST_OPERAND, PACKED, RESULT, WEIGHT, WORKSPACE, Addresses, Program
+from numcol.ops.separable.plan import SeparablePlan
 
 # Each simulated thread is a Python thread, so blocks are small; and small tiles give small tests several.
 LIMITS = Limits(threads=16, warp=4, shared_bytes=1024, multiprocessors=1)
@@ -56,7 +57,7 @@ def _range(array: Array) -> Range:
 
 def _arrays(plan: Any, algorithm: Algorithm) -> list[Array]:
     """What any path may touch. A convolution's fast paths may read taps that are in none of its passes."""
-    if not isinstance(plan, ConvPlan):
+    if not isinstance(plan, ConvPlan | SeparablePlan):
         return [array for nest in algorithm(plan) for array in nest.arrays]
     views = [*enumerate(plan[:3]), *enumerate(plan.operands, FIRST_OPERAND)]
     return [Array(slot, *view[:3]) for slot, view in views]
@@ -95,7 +96,7 @@ class Simulator:
         return lambda words, stream: self.execute(launch, words)
 
     def program(self, name: str, plan: Any, algorithm: Algorithm, device: int) -> Program:
-        convolves = isinstance(plan, ConvPlan)
+        convolves = isinstance(plan, ConvPlan | SeparablePlan)
         if convolves and plan.output_stage.epilogue:
             plan.output_stage.epilogue.compile()  # here, and not in a simulated thread while the others spin
         made = paths.program(

@@ -18,6 +18,7 @@ from numcol.cuda import paths as gpu_paths
 from numcol.cuda.columns import locality
 from numcol.cuda.runtime import driver
 from numcol.cuda.runtime.launch import Launch
+from numcol.cuda.separable import shared_filter
 from numcol.runtime import dispatch
 from numcol.runtime.arrays import HOST
 from tests.support.cases import pick
@@ -75,6 +76,7 @@ class Route:
             patch.setitem(self.home.PATHS, TABLES[self.operation], [only] if self.path else [])
             patch.setattr(locality, "_TILES_START", 0)  # or no trial would be large enough for tiles
             patch.setattr(filters, "_pays", lambda *_: True)
+            patch.setattr(shared_filter, "_check_gains", lambda *_: None)
             if self.backend == "cuda":
                 self._limit_gpu(rng, patch, kernels)
             try:

@@ -1,0 +1,91 @@
+"""A separable filter in passes, each along as many axes as gain from being fused. Most need only one."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from numcol.core.indexmath import CONSTANT
+from numcol.cuda.runtime.launch import CHUNK, Limits, Schedule
+from numcol.cuda.separable import dense, fused
+from numcol.cuda.separable.problem import (
+    Array,
+    Axis,
+    Problem,
+    arrays_of,
+    has_few_channels,
+    in_roles,
+    innermost_first,
+    merged,
+    plain_axes,
+)
+from numcol.jit.arithmetic import OutputStage
+from numcol.ops.program import WORKSPACE, aligned
+from numcol.ops.separable.plan import SeparablePlan
+
+# Columns that neighbouring tiles both sum down, or that lie in the padding: at most so many, and past
+# `fused.UNROLLED` taps at most a share of a row.
+_WIDEST_HALO, _HALO_SHARE = 128, 1 / 8
+
+
+def _groups(axes: Sequence[Axis]) -> list[list[int]]:
+    """The axes of each pass, the last pass first. Both are innermost first."""
+    channels = merged(axes)[0].size if has_few_channels(merged(axes)) else 1
+    columns = next(at for at in range(len(axes)) if math.prod(a.size for a in axes[:at]) >= channels)
+
+    def joins(group: list[int], axis: Axis) -> bool:
+        first, outer = axes[group[0]], len(group) - (group[0] == columns)
+        halo = first.reach(1) - 1 if group[0] == columns else 0
+        if halo * channels > _WIDEST_HALO or halo > max(fused.UNROLLED, _HALO_SHARE * first.size):
+            return False
+        is_short = max(first.kernel, axis.kernel) <= fused.LONGEST
+        return is_short and (outer == 0 or (outer == 1 and fused.can_walk(axis)))
+
+    groups: list[list[int]] = []
+    for at, axis in enumerate(axes):
+        if axis.is_plain:
+            continue
+        if not groups or not joins(groups[-1], axis):
+            groups.append([])
+        groups[-1].append(at)
+    return groups
+
+
+def _axes(plan: SeparablePlan, axes: list[Axis]) -> Iterator[Axis]:
+    step = plan.weights.strides[0]
+    yield from axes[:3]
+    for axis, own in zip(axes[3:], plan.axes, strict=True):
+        yield axis._replace(
+            kernel=own.kernel * own.is_filtered, stride=own.stride, dilation=own.dilation, before=own.before,
+            border=own.border, weight_step=own.tap_stride * step, first_weight=(own.first_tap or 0) * step,
+        )  # fmt: skip
+
+
+def schedule(plan: SeparablePlan, limits: Limits) -> Schedule:
+    (arrays, views), sums = arrays_of(plan), plan.output_stage.accumulator
+    axes = innermost_first([*_axes(plan, plain_axes(views))])
+    groups, launches, workspace = _groups(axes), [], 0
+    earlier: list[Axis] = []
+    source, sizes, steps = arrays[0], [axis.size for axis in axes], [axis.steps[0] for axis in axes]
+    pad = plan.pad
+    for group in reversed(groups):
+        made = [axes[at].windows if at in group else size for at, size in enumerate(sizes)]
+        targets, stage, following = arrays[1:], plan.output_stage, [axis.steps[1:] for axis in axes]
+        if group is not groups[0]:
+            targets, stage = [Array(WORKSPACE, sums, CHUNK, start=workspace)], OutputStage(sums, sums)
+            following = [(math.prod(made[:at]) * sums.itemsize * (size > 1),) for at, size in enumerate(made)]
+            workspace += aligned(math.prod(made) * sums.itemsize)
+        own = [
+            (axis if at in group else Axis(size, size, ()))._replace(steps=(steps[at], *following[at]))
+            for at, (axis, size) in enumerate(zip(axes, sizes, strict=True))
+        ]
+        is_long = axes[group[0]].kernel > fused.LONGEST
+        kept = [axis for axis in own if axis.size > 1 or not axis.is_plain]
+        scaled = any(pad) and any(axes[at].border == CONSTANT for at in group)
+        roles = in_roles(kept, own[group[0]] if is_long else None)
+        problem = Problem(*roles, [source, *targets], plan.weights.dtype, stage, pad, earlier * scaled)
+        launches.append((dense.launch if is_long else fused.launch)(problem, limits))
+        earlier += [axes[at] for at in group if axes[at].kernel]
+        source, sizes, steps = targets[0], made, [each[0] for each in following]
+        pad = np.frombuffer(plan.pad, plan.image.dtype).astype(sums).tobytes()
+    return Schedule(launches, workspace)
