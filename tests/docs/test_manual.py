@@ -10,7 +10,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-MODULES = "numcol", "numcol.plot", "numcol.compat.ck", "numcol.compat.clblast", "numcol.compat.torch"
+MODULES = (
+    "numcol",
+    "numcol.plot",
+    "numcol.compat.ck",
+    "numcol.compat.clblast",
+    "numcol.compat.ndimage",
+    "numcol.compat.torch",
+)
 
 
 def build(source, target):

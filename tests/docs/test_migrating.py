@@ -65,9 +65,12 @@ PEERS = {
     "PyTorch": pytorch_names,
     "ONNX": onnx_names,
     "JAX": jax_names,
-    "SciPy": lambda names: {"ndimage": pytest.importorskip("scipy.ndimage")},
+    "SciPy": lambda names: {name: pytest.importorskip(f"scipy.{name}") for name in ("ndimage", "signal")},
+    "OpenCV": lambda names: {"cv2": pytest.importorskip("cv2"), "np": np},
     "scikit-learn": lambda names: vars(pytest.importorskip("sklearn.feature_extraction.image")),
-    "scikit-image": lambda names: vars(pytest.importorskip("skimage.util")),
+    "scikit-image": lambda names: (
+        vars(pytest.importorskip("skimage.util")) | {"filters": pytest.importorskip("skimage.filters")}
+    ),
 }
 
 
@@ -227,10 +230,11 @@ def our_result(library, call):
     ("library", "theirs", "ours"), LINES, ids=[re.split("[(<]", f"{line[0]} {line[1]}")[0] for line in LINES]
 )
 def test_both_sides_of_a_line_agree(library, theirs, ours):
-    expected = np.asarray(their_result(library, theirs), np.float32)
+    expected = np.asarray(their_result(library, theirs))
+    expected = expected if expected.dtype == np.uint8 else expected.astype(np.float32)
     assert ours
     for call in ours:
-        np.testing.assert_allclose(np.asarray(our_result(library, call)), expected, rtol=1e-5, strict=True)
+        np.testing.assert_allclose(np.asarray(our_result(library, call)), expected, 1e-5, 1e-6, strict=True)
 
 
 def test_every_peer_and_every_definition_has_its_line():

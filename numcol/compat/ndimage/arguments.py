@@ -39,6 +39,8 @@ def whole(name: str, value: Any) -> int:
 
 def number(name: str, value: Any, may_be_complex: bool = False) -> Any:
     """Python's own. An integer stays one, so that all 64 bits count."""
+    if arrays.is_tensor(value):
+        arrays.view(value, name)  # which refuses one that requires grad
     plain = value.item() if getattr(value, "ndim", None) == 0 else fixed(value)
     if not isinstance(plain, numbers.Complex if may_be_complex else numbers.Real):
         raise TypeError(f"{name} must be a {'' if may_be_complex else 'real '}number; got {value!r}")

@@ -19,12 +19,12 @@ def reduced(
     """The steps of any of `reduce_windows`' reductions."""
     is_complex = dtypes.is_complex(task.dtype)
     task, cval = task.with_complex_result(is_complex), arguments.number("cval", cval, is_complex)
-    selects = reduce in ("min", "max", "quantile") and "q" not in options
+    selects = reduce in ("min", "max", "quantile")
     if selects:  # rounding keeps the order, so it may come first
         cval = precision.saturated(cval, task.result)
     found, task, cval = steps.padded_with(task, spans, cval)
-    is_separable = mask is None and reduce in ("min", "max", "sum", "mean") and not options
-    *earlier, last = in_passes(task.shape, spans) if is_separable and reduce != "sum" else [spans]
+    is_separable = mask is None and reduce in ("min", "max", "mean") and not options
+    *earlier, last = in_passes(task.shape, spans) if is_separable else [spans]
     for each in earlier:
         between = task.dtype if selects else task.between_passes
         found.append(steps.reduction(arranged(task.shape, each), reduce, cval, None, between))

@@ -1,6 +1,7 @@
 """The steps of a filter with one weight for each tap of its window."""
 
 import cmath
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numcol.compat.ndimage.steps import Step
 from numcol.core import dtypes
 from numcol.core.arguments import as_number
 from numcol.core.layout import spatial_letters
+from numcol.cuda.runtime import driver
 from numcol.interop import routing
 from numcol.ops.conv.operation import Conv
 from numcol.ops.conv.spec import ConvSpec, Options
@@ -38,12 +40,15 @@ def _conv(
 def _is_known_finite(image: Any, taps: int) -> bool:
     """False where looking would take too long, or compute a lazy array."""
     if type(image) is np.ndarray:
-        return np.count_nonzero(np.isfinite(image)) == image.size
-    if arrays.is_dask(image) or not hasattr(image, "sum") or not routing.is_direct(image, ()):
+        return bool(np.count_nonzero(np.isfinite(image)) == image.size)
+    if not (routing.is_direct(image, ()) and hasattr(image, "sum") and image.dtype.itemsize > 1):
         return False
-    return (taps >= _LEAST_CHECKED or arrays.view(image, "input").device == arrays.HOST) and cmath.isfinite(
-        image.sum().item()
-    )
+    array = arrays.view(image, "input")
+    if array.device != arrays.HOST and (
+        taps < _LEAST_CHECKED or driver.is_capturing(array.device, array.library.stream(array))
+    ):
+        return False
+    return cmath.isfinite(image.sum().item())
 
 
 class _SkippingZeros:
@@ -52,24 +57,38 @@ class _SkippingZeros:
 
     def __init__(self, arrangement: Arrangement, weights: np.ndarray, cval: Any, dtype: np.dtype) -> None:
         self.shape, self.dtype, self._pads_finite = arrangement.shape, dtype, cmath.isfinite(cval)
-        self._all_taps = _conv(arrangement, weights, cval if self._pads_finite else 0, dtype, False)
-        mask = arrangement.laid_out(weights != 0)
-        kept, self._taps = weights[weights != 0], weights.size
-        function = (lambda window: (window[mask] * kept).sum()) if kept.size else lambda window: 0.0
-        spec = MapSpec(arrangement.sliding, FunctionOfWindows.of(function), as_number("cval", cval), 1, ())
-        self._other_taps = steps.Call(MapWindows, spec, self.shape, dtype)
+        self._arrangement, self._weights, self._cval = arrangement, weights, cval
+        self._all_taps = _conv(arrangement, weights, cval, dtype, False)
+
+    @functools.cached_property
+    def _other_taps(self) -> steps.Call:
+        mask, kept = self._weights != 0, self._weights[self._weights != 0]
+        function = FunctionOfWindows.of(
+            (lambda w: (w.ravel()[mask] * kept).sum()) if kept.size else lambda w: 0.0
+        )
+        spec = MapSpec(self._arrangement.sliding, function, as_number("cval", self._cval), 1, ())
+        return steps.Call(MapWindows, spec, self.shape, self.dtype)
+
+    def _differentiable(self, image: Any, out: Any) -> Any:
+        """Only `conv` has a derivative. The two agree wherever the result is finite."""
+        conv = (
+            self._all_taps
+            if self._pads_finite
+            else _conv(self._arrangement, self._weights, 0, self.dtype, False)
+        )
+        plain, exact = conv(image.nan_to_num(0, 0, 0), None), self._other_taps(image.detach(), None)
+        result = plain.where(exact.isfinite(), exact)
+        return result if out is None else out.copy_(result)
 
     def __call__(self, image: Any, out: Any, live: Any) -> Any:
-        if self._pads_finite and _is_known_finite(image, self._taps):
+        if self._pads_finite and _is_known_finite(image, self._weights.size):
+            return self._all_taps(image, out)
+        if dtypes.is_complex(self.dtype) and steps.runs_on_gpu(
+            image
+        ):  # `map_windows` needs the CPU for these
             return self._all_taps(image, out)
         if arrays.is_tensor(image) and not routing.is_direct(image, ()):
-            # Only `conv` has a derivative. The two agree wherever the result is finite.
-            exact, plain = (
-                self._other_taps(image.detach(), None),
-                self._all_taps(image.nan_to_num(0, 0, 0), out),
-            )
-            result = plain.where(exact.isfinite(), exact)
-            return result if out is None else out.copy_(result)
+            return self._differentiable(image, out)
         return self._other_taps(image, out)
 
 

@@ -19,7 +19,6 @@ from numcol.core.arguments import as_number, recent
 from numcol.interop import routing
 from numcol.ops.operation import checked
 from numcol.ops.windows.map import FunctionOfWindows, MapSpec, MapWindows
-from numcol.runtime import arrays, dispatch, selector
 
 # NumPy's functions that `reduce_windows` has, at a cost that hardly grows with the window. A function need
 # not be hashable, so they go by their ids.
@@ -61,7 +60,7 @@ def _caller(is_masked: bool, extras: int, keywords: tuple[Any, ...]) -> types.Co
     passed = [
         f"{label}extra_{at}" for at, label in enumerate([""] * extras + [f"{name}=" for name in keywords])
     ]
-    buffer = "window[mask]" if is_masked else "window.ravel()"
+    buffer = "window.ravel()" + "[mask]" * is_masked
     code: types.CodeType = eval(
         f"lambda window: function({buffer}.astype(float64), {', '.join(passed)})"
     ).__code__
@@ -91,7 +90,7 @@ class _Mapped:
             task.result,
             (arrangement.shape, task.widest, False),
         )
-        self._mask = None if mask is None else arrangement.laid_out(mask)
+        self._mask = None if mask is None else mask.ravel()
         self._sliding, self._cval = arrangement.sliding, as_number("cval", cval)
         self._interpreted = interpreted.Interpreted(arrangement, mask, cval, task.widest, task.result)
 
@@ -106,13 +105,7 @@ class _Mapped:
         if refusal:
             _warn(f"calls its function from Python, which is slow: {refusal.removeprefix('func ')}")
             return self._interpreted(image, out, live.in_python())
-        is_in_memory = needs_cpu and routing.is_direct(image, ())
-        if (
-            needs_cpu
-            and selector.select(
-                None, arrays.view(image, "input") if is_in_memory else dispatch.ON_HOST
-            ).is_gpu
-        ):
+        if needs_cpu and steps.runs_on_gpu(image):
             _warn(f"runs its function on the CPU, because it {needs_cpu}")
         return routing.call(MapWindows, spec, (image,), self.dtype, out, "cpu" if needs_cpu else None)
 
@@ -168,7 +161,7 @@ def generic_filter(
     [40, 40, 60, 60, 50]
     """
     if not (callable(function) or interpreted.is_low_level(function)):
-        raise TypeError(f"function must be callable; got {type(function).__name__}")
+        raise ValueError(f"function must be callable; got {type(function).__name__}")
     if not isinstance(extra_arguments, tuple):
         raise RuntimeError(f"extra_arguments must be a tuple; got {type(extra_arguments).__name__}")
     if not isinstance(extra_keywords, dict | None):

@@ -77,7 +77,7 @@ def _translated(
         except TypeError as error:
             raise RuntimeError(*error.args) from None
     found = translate(task, *arguments)
-    return [steps.cast(task.shape, found[-1].dtype)] if 0 in task.shape else found
+    return [steps.Empty(task.shape, found[-1].dtype)] if 0 in task.shape else found
 
 
 def _note_complex(output: Any, out: Any, wanted: np.dtype) -> None:
@@ -123,7 +123,7 @@ def filtered(
     if wanted is not None and wanted != last.dtype:
         _note_complex(output, out, wanted)
     is_copied = out is not None and (
-        last.shape != shape or (type(image) is np.ndarray and image.size <= _MOST_COPIED)
+        last.shape != shape or 0 in shape or (type(image) is np.ndarray and image.size <= _MOST_COPIED)
     )
     for step in found:
         if step.shape != current:

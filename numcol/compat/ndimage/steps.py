@@ -1,6 +1,6 @@
 """A filter is a few *steps*: calls of numcol's operations, with all but the image settled."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,8 +21,13 @@ from numcol.runtime.workspace import Weights
 
 
 class Step(Protocol):
-    shape: Shape  # in which it takes the image
-    dtype: np.dtype  # of its result
+    @property
+    def shape(self) -> Shape:
+        """In which it takes the image."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of its result."""
 
     def __call__(self, image: Any, out: Any, live: Any) -> Any:
         """`live` is the argument that no cache can keep: a user's function, or weights that require grad."""
@@ -77,6 +82,13 @@ class Call:
         return self._copies[device], None
 
 
+def runs_on_gpu(image: Any) -> bool:
+    """Or on its simulator."""
+    if routing.is_direct(image, ()):
+        return selector.select(None, arrays.view(image, "input")).is_gpu
+    return getattr(image, "is_cuda", False) or selector.select(None, dispatch.ON_HOST).is_gpu
+
+
 def reduction(
     arrangement: Arrangement, reduce: str, cval: Any, mask: np.ndarray | None, dtype: np.dtype, **options: Any
 ) -> Call:
@@ -86,8 +98,24 @@ def reduction(
 
 
 def cast(shape: Shape, dtype: np.dtype) -> Call:
-    """The sum of one tap. An empty array gets an axis that a window can slide along."""
-    return reduction(arranged((0, 1) if 0 in shape else shape, {}), "sum", 0, None, dtype)
+    """The sum of one tap."""
+    return reduction(arranged(shape, {}), "sum", 0, None, dtype)
+
+
+class Empty(NamedTuple):
+    """For an array without elements, along which no window can slide."""
+
+    shape: Shape
+    dtype: np.dtype
+
+    def __call__(self, image: Any, out: Any, live: Any) -> Any:
+        if arrays.is_dask(image):
+            return image.astype(self.dtype)
+        if arrays.is_tensor(image):
+            from numcol.runtime.arrays.torch import torch_dtype
+
+            return image.to(torch_dtype(self.dtype), copy=True)
+        return dispatch.deliver(arrays.allocate(*self, arrays.view(image, "input")), None)
 
 
 def padded_with(task: Task, spans: Spans, cval: Any) -> tuple[list[Step], Task, Any]:

@@ -40,7 +40,11 @@ class Case(NamedTuple):
         if image.ndim == 1 and self.name.startswith(("median", "rank", "percentile")):
             # SciPy's own code for one axis ignores a footprint's holes.
             window = options.pop("footprint") if "footprint" in options else np.ones(options.pop("size"))
-            options |= {"footprint": window[None], "origin": [0, *np.ravel(options["origin"])], "axes": None}
+            options |= {
+                "footprint": window[None],
+                "origin": [0, *np.ravel(options.get("origin", 0))],
+                "axes": None,
+            }
             return theirs(image[None], **options)[0]
         with warnings.catch_warnings(action="ignore"):
             return theirs(image, **options)
@@ -55,8 +59,8 @@ class Case(NamedTuple):
             ends = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
             exact, tolerance = np.nan_to_num(exact).clip(*ends), 0.505
         else:
-            terms = np.append(self.image.astype(exact.dtype), exact)
-            largest = np.abs(terms[np.isfinite(terms)]).max(initial=abs(self.options.get("cval", 0)))
+            terms = np.append([self.image.astype(exact.dtype), exact], self.options.get("cval", 0))
+            largest = np.abs(terms[np.isfinite(terms)]).max(initial=0)
             tolerance = largest * max(np.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 16), 1e-13)
         np.testing.assert_allclose(result.astype(exact.dtype), exact, 0, tolerance, err_msg=repr(self))
 
