@@ -37,12 +37,8 @@ class Layer:
         dtype: Any,
         backend: Any,
     ) -> None:
-        self.parameters, self.options, self.pad_value, self.epilogue = (
-            (weight, bias),
-            options,
-            pad_value,
-            epilogue,
-        )
+        self.parameters, self.options, self.epilogue = (weight, bias), options, epilogue
+        self.pad_value = pad_value
         self.dtype, self.backend, self.handle = dtype, backend, handles.issue(self)
         # A function is looked at in every call, since what it captures may change.
         self._spec = None if callable(epilogue) else ConvSpec(options, as_epilogue(epilogue), pad_value)
@@ -50,10 +46,8 @@ class Layer:
         self._numpy_shortcuts: dict[Any, Any] = {}
 
     def call(self, image: Any, operands: Any, out: Any, autocast: str | None = None) -> Any:
-        spec, dtype = (
-            self._spec or ConvSpec(self.options, as_epilogue(self.epilogue), self.pad_value),
-            self.dtype,
-        )
+        spec = self._spec or ConvSpec(self.options, as_epilogue(self.epilogue), self.pad_value)
+        dtype = self.dtype
         if (
             autocast
             and dtype is None

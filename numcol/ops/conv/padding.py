@@ -86,7 +86,8 @@ def _boxes(plan: ConvPlan, room: int, is_gradient: bool) -> Iterator[_Box]:
         return math.prod([*extents[:3], *lengths])
 
     least = copied([1 if at in free else count for at, count in enumerate(counts)])
-    most = max(room, 2 * least, 2 * (plan.result if is_gradient else plan.weight).size)  # each box reads that
+    other = plan.result if is_gradient else plan.weight  # the factor that every box reads again
+    most = max(room, 2 * least, 2 * other.size)
     extents = counts
     while copied(extents) > most:
         halved = (
@@ -155,18 +156,7 @@ def _with_copy(plan: ConvPlan, borders: Sequence[int], pad: bytes) -> tuple[Im2c
     for at, (dim, border) in enumerate(zip(plan.passes[0], borders, strict=True), 3):
         pixels, before = _from_first_tap(dim, image.shape[at], border)
         start += pixels.start * image.strides[at]
-        axis = Axis(
-            len(pixels),
-            1,
-            1,
-            1,
-            before,
-            shape[at],
-            image.strides[at],
-            0,
-            dense[at],
-            border=border,
-        )
+        axis = Axis(len(pixels), 1, 1, 1, before, shape[at], image.strides[at], 0, dense[at], border=border)
         if shape[at] < indexmath.reach(dim.windows, *dim[:3]):  # as columns, with the shorter step inside
             stride, dilation = (dim.kernel, 1) if dim.stride > dim.dilation else (1, dim.windows)
             axis = axis._replace(
@@ -178,8 +168,5 @@ def _with_copy(plan: ConvPlan, borders: Sequence[int], pad: bytes) -> tuple[Im2c
         dims.append(dim._replace(before=0))
     plain = plain_axes(map(plain_axis, shape[:3], image.strides, steps))
     copy = Im2colPlan(Plan(plain, tuple(axes), itemsize, itemsize), pad, math.gcd(image.alignment, start))
-    return (
-        copy,
-        start,
-        plan._replace(image=View(shape, steps, image.dtype), passes=(tuple(dims),), border=CONSTANT),
-    )
+    copied = View(shape, steps, image.dtype)
+    return copy, start, plan._replace(image=copied, passes=(tuple(dims),), border=CONSTANT)
