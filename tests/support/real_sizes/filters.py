@@ -127,9 +127,13 @@ class Trial(calls.Trial):
         self.family, layout = family, family.geometry["layout"]
         self.spatial = layout.strip("NC")
         self.axes = [layout.index(letter) for letter in self.spatial]
-        shape = draws.image_shape(rng, family.kernel, family.geometry, family.most_elements)
         options = {name: value for name, value in family.geometry.items() if name != "pad_value"}
-        self.form = conv_reference.Geometry(shape, family.kernel, weight_layout=self.spatial, **options)
+        while True:  # wide padding round many small planes would make the reference huge
+            shape = draws.image_shape(rng, family.kernel, family.geometry, family.most_elements)
+            self.form = conv_reference.Geometry(shape, family.kernel, weight_layout=self.spatial, **options)
+            growth = math.prod(1 + sum(axis.pads) / axis.size for axis in self.form.axes)
+            if math.prod(shape) * growth <= 4 * family.most_elements:
+                break
         self.data, dtype = pick(rng, _DATA), dtype_of(self.usage.dtype)
         self.pixels = self._pixels(shape, dtype) if place.computes else torch.empty(shape, device="meta")
         self.image = self.given(self.pixels, self.usage.styles[0], dtype)
