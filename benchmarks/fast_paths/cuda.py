@@ -7,11 +7,14 @@ from unittest import mock
 
 import torch
 
+import numcol
 from benchmarks import cases
 from benchmarks.contest import Job
 from benchmarks.conv.layers import Layer
 from benchmarks.devices import Device
 from benchmarks.fast_paths import Case, FastPath, columns, convolution
+from benchmarks.filters.dense import Dense, random_weight
+from benchmarks.filters.gaussians import Gaussian, width_of
 from benchmarks.timing import Call
 from benchmarks.windows.mapped import Mapped
 from benchmarks.windows.reductions import Reduction
@@ -36,6 +39,7 @@ from numcol.cuda.conv.igemm import (
     weight_gradient,
 )
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch
+from numcol.cuda.separable import forms, fused, passes, shared_filter
 from numcol.cuda.windows import boxes, footprints, selecting, tiled
 from numcol.cuda.windows import direct as direct_windows
 
@@ -327,4 +331,50 @@ _WINDOWS = [
         [_reduction("median", "float32", 7), _windows(Mapped("range", "float32", _PHOTO, 15))],
     ),
 ]
-PATHS = _COLUMNS + _CONV + _WINDOWS
+
+
+def _gaussian(dtype: str, sigma: int, shape: tuple[int, ...] = _PHOTO, channels: int = 0) -> Case:
+    return _windows(Gaussian("gaussian", dtype, shape, width_of(sigma), channels))
+
+
+def _dense(width: int, shape: tuple[int, ...], channels: int = 0) -> Case:
+    """Without fastmath, under which the FFT would take the large ones."""
+
+    def make(device: Device) -> Call:
+        image, weight = (
+            torch.from_dlpack(job.image(device)),
+            torch.from_numpy(random_weight(job.kernel)).cuda(),
+        )
+        layouts = {"layout": job.layout, "weight_layout": job.layout.removesuffix("C")}
+        return lambda: numcol.conv(image, weight, padding="same", **layouts)
+
+    job = Dense("dense", "float32", shape, width, channels)
+    return Case(job.label, make)
+
+
+_FILTERS = [
+    FastPath(
+        "filters: dense",
+        _without(shared_filter.conv),
+        [_dense(3, _PHOTO), _dense(15, (2048, 2048), 3), _dense(63, (2048, 2048)), _dense(4001, (2**22,))],
+    ),
+    FastPath(
+        "filters: separable",
+        _without(passes.schedule),
+        [_gaussian("float32", 2), _gaussian("uint8", 1, (4096, 4096), 3), _gaussian("float32", 5)],
+    ),
+    FastPath(
+        "filters: through the planes", _off((fused, "_WALKED", 0)), [_gaussian("float32", 1, (512,) * 3)]
+    ),
+    FastPath(
+        "filters: long ones in passes",
+        _off((passes, "_WIDEST_HALO", INDEX_LIMIT)),
+        [_gaussian("float32", 20, (2048, 2048), 3)],
+    ),
+    FastPath(
+        "filters: stores through shared memory",
+        _off((forms, "_DIRECT_BYTES", INDEX_LIMIT)),
+        [_gaussian("float32", 1, (8191, 8191))],
+    ),
+]
+PATHS = _COLUMNS + _CONV + _WINDOWS + _FILTERS
