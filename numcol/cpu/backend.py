@@ -13,7 +13,7 @@ from numcol.cpu import general
 from numcol.cpu.columns import budget, geometry, lines, strips
 from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.strided import gather, im2col, scatter
-from numcol.cpu.conv import weight_gradient
+from numcol.cpu.conv import low_rank, weight_gradient
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.fft import planner as fft
 from numcol.cpu.conv.winograd import planner as winograd
@@ -25,7 +25,9 @@ from numcol.ops.algorithm import Algorithm
 from numcol.ops.columns.plan import Col2imPlan, Im2colPlan, Kernel, Plan
 from numcol.ops.conv import fastmath
 from numcol.ops.conv.base import Convolution
+from numcol.ops.conv.plan import ConvPlan
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Program
+from numcol.ops.separable.operation import Separable
 
 # The fast paths, in order of preference. A row raises `Unsuitable` for a plan that it cannot take.
 PATHS: dict[str, list[Any]] = {
@@ -110,6 +112,10 @@ def _program(name: str, plan: Any, algorithm: Algorithm) -> Program:
     return first_suitable([*PATHS.get(name, ()), lambda plan: general.program(algorithm(plan))], plan)
 
 
+def _with_terms(plan: ConvPlan, otherwise: Program) -> Program:
+    return low_rank.conv(plan, otherwise, lambda term: _program(Separable.name, term, Separable.algorithm))
+
+
 class Cpu:
     on_host = True
     is_gpu = False
@@ -126,6 +132,8 @@ class Cpu:
         elif name == "col2im":
             plan = _with_narrow_sums(plan)
             kernel = _fastest(name, plan)
+        elif name == "conv":
+            return _with_terms(plan, _program(name, plan, algorithm))
         else:
             return _program(name, plan, algorithm)
         if kernel is None:

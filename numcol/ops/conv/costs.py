@@ -25,6 +25,7 @@ class _Machine(NamedTuple):
     product: float  # in a direct filter
     matrix_product: float  # in a direct convolution of many channels
     copy: float  # of a number, through memory
+    split_start: float  # to look at a weight in each call
     fft_start: float  # for each call
     fft_copy: float  # of a point, into a block or out of it
     fft_axis: float  # of a point, along one axis that fits the fastest memory
@@ -37,12 +38,13 @@ class _Machine(NamedTuple):
 
 _LANES = host.VECTOR_BYTES // 4
 _CPU = _Machine(
-    0.2e-9 / _LANES, 0.17e-9 / _LANES, 0.3e-9, 2e-4, 0.7e-9, 1.5e-9, 0.5e-9, 256, 1.04, 1 << 17, 6
+    0.2e-9 / _LANES, 0.17e-9 / _LANES, 0.3e-9, 5e-5, 2e-4, 0.7e-9, 1.5e-9, 0.5e-9, 256, 1.04, 1 << 17, 6
 )
-_GPU = _Machine(5e-14, 2e-14, 3e-12, 7e-5, 4e-12, 3.5e-12, 2e-12, 4096, 1.25, 1 << 20, 3)
+_GPU = _Machine(5e-14, 2e-14, 3e-12, 0, 7e-5, 4e-12, 3.5e-12, 2e-12, 4096, 1.25, 1 << 20, 3)
 _ODD_FACTORS = 1, 3, 5, 9, 15  # of the lengths that both libraries are quick at
 _LEAST_LENGTH, _LEAST_POINTS = 16, 1024  # smaller blocks are mostly overhead
 _LINES = 4  # NumPy transforms so many at once, in the time of one
+_CLEAR_GAIN = 0.8
 _MANY_FILTERS = 16  # that fill a matrix product's tiles
 _TENSOR_CORE_GAIN = 6  # on 16-bit floats
 _SMALL_BYTES, _MOST_GROWTH = 128 << 20, 4  # blocks and spectra may take this, or so many times the arrays
@@ -142,3 +144,15 @@ def prefers_fft(plan: ConvPlan, is_gpu: bool) -> bool:
     machine, direct = _machine(is_gpu), direct_seconds(plan, is_gpu)
     each = 2 * machine.fft_axis + plan.weight.shape[2] * machine.fft_product
     return machine.fft_start + plan.result.size * each < direct and fft_seconds(plan, is_gpu) < direct
+
+
+def affordable_terms(plan: ConvPlan, is_gpu: bool) -> int:
+    """How many separable terms clearly beat both a direct convolution and the FFT."""
+    rival = (fft_seconds if prefers_fft(plan, is_gpu) else direct_seconds)(plan, is_gpu)
+    dims, dtype = [dim for dim in plan.passes[0] if dim.kernel > 1], plan.product.accumulator
+    strided = math.prod(min(dim.stride, dim.kernel) for dim in dims[1:])  # the first pass makes more sums
+    each = separable_seconds(plan.result.size * strided, [dim.kernel for dim in dims], dtype, is_gpu)
+    further = (
+        2 * _width(dtype) * plan.result.size * _machine(is_gpu).copy
+    )  # for the partial sums, and the check
+    return max(int((_CLEAR_GAIN * rival - _machine(is_gpu).split_start + further) / (each + further)), 0)

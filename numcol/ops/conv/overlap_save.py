@@ -4,6 +4,7 @@ A *block* of the padded image is transformed, multiplied by the weight's spectru
 is a circular convolution, of which the windows that do not wrap round are kept. So blocks overlap by a span.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,10 +42,6 @@ def block_dim(dim: PassDim, length: int) -> BlockDim:
     return BlockDim(length, windows, windows * dim.stride, indexmath.ceil_div(dim.windows, windows))
 
 
-def transformed(blocks: Sequence[BlockDim]) -> list[int]:
-    return [axis for axis, block in enumerate(blocks) if block.length > 1]
-
-
 def spectrum_dtype(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.complex64)
 
@@ -54,6 +51,7 @@ def spectrum_shape(lengths: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
     return (*lengths[:-1], lengths[-1] if dtypes.is_complex(dtype) else lengths[-1] // 2 + 1)
 
 
+@functools.lru_cache(maxsize=64)
 def distinct_taps(plan: ConvPlan) -> tuple[int, View]:
     """The taps of the one pass in its order, and their offset. A filter that all groups share counts once."""
     weight, (dims,) = plan.weight, plan.passes
@@ -72,6 +70,7 @@ def tolerance(dtype: np.dtype) -> float:
     return 5e-5 if dtypes.real_part(dtype) == dtypes.FLOAT32 else 1e-10
 
 
+@functools.cache
 def precision(dtype: np.dtype) -> tuple[float, float]:
     """The relative error of a rounding, and the size under which numbers lose digits."""
     return float(np.finfo(dtype).eps) / 2, float(np.finfo(dtype).smallest_normal)

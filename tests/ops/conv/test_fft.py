@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu.conv.fft import tiles, transforms
+from numcol.cpu.conv.fft import tiling, transforms
 from numcol.cuda.conv.fft import planner as gpu_planner
 from numcol.ops.conv import costs
 from numcol.runtime import dispatch
@@ -43,7 +43,7 @@ def forced(monkeypatch, simulated):
     monkeypatch.setattr(costs, "prefers_fft", lambda *args: costs.fft_seconds(*args) < math.inf)
     monkeypatch.setattr(costs, "_LEAST_LENGTH", 4)
     monkeypatch.setattr(costs, "_lengths", lambda dim: lengths(dim)[:3])
-    monkeypatch.setattr(tiles, "_LEAST_POINTS", 256)
+    monkeypatch.setattr(tiling, "_LEAST_POINTS", 256)
     monkeypatch.setattr(transforms, "_SLAB_POINTS", 128)
     monkeypatch.setattr(gpu_planner, "_CHUNK_BYTES", 256 if simulated else 2048)
     if simulated:  # the twins' barriers are quicker than those of Numba's simulator
@@ -153,7 +153,7 @@ def test_an_epilogue_through_a_conv_object(rng, backend, forced):
 def test_large_windows_take_the_fft(rng, compiled_backend, chosen, size, kernel):
     image, weight = random_values(rng, size), random_values(rng, kernel)
     result = numcol.conv(image, weight, layout="DHW"[-len(size) :], fastmath=True, backend=compiled_backend)
-    assert chosen == [True]
+    assert chosen and all(chosen)
     assert_within_bound(result, exactly(image, weight))
 
 
@@ -161,7 +161,7 @@ def test_large_windows_take_the_fft(rng, compiled_backend, chosen, size, kernel)
 def test_small_windows_and_integers_stay_direct(rng, chosen, dtype, width):
     image, weight = random_values(rng, (200, 200), dtype), random_values(rng, (width, width), dtype)
     assert_same_bits(numcol.conv(image, weight, fastmath=True), numcol.conv(image, weight))
-    assert chosen == [False]
+    assert chosen and not any(chosen)
 
 
 def _gaussian(width, sigma):

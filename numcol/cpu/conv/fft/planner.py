@@ -12,81 +12,83 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.cpu.conv.common import schedule
-from numcol.cpu.conv.common.host_arrays import array_at, taps_at
-from numcol.cpu.conv.common.schedule import Run
-from numcol.cpu.conv.fft.tiles import Outcome, Spectra, Tile, Tiling
+from numcol.cpu.conv.common.host_arrays import array_at, empty, standalone, taps_at
+from numcol.cpu.conv.fft import tiles
+from numcol.cpu.conv.fft.tiles import Outcome, Spectra
+from numcol.cpu.conv.fft.tiling import Tile, Tiling
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.workers import in_parallel, in_turn
-from numcol.internals.numpy import address_of
 from numcol.ops.conv import costs, overlap_save
 from numcol.ops.conv.plan import ConvPlan, View
-from numcol.ops.program import (
-    PACKED,
-    WORKSPACE,
-    WORKSPACE_ALIGNMENT,
-    Addresses,
-    Packing,
-    Program,
-    aligned,
-    self_contained,
-)
+from numcol.ops.program import PACKED, WORKSPACE_ALIGNMENT, Addresses, Packing, Program
 
 _HEADER = View((2,), (8,), dtypes.FLOAT64)  # of the packed spectra: their norm and gain
 _LARGE_TILE = 1 << 19  # points: all threads share such a tile, so that each needs no memory for one
-_SHARED_TILE = 1 << 18  # and this one, if there are too few for each to have its own
+_SHARED_TILE = 3 << 16  # and this one, if there are too few for each to have its own
+_REMEMBERED_BYTES = 16 << 20  # of spectra that a function keeps, should the next call bring the same weight
 
 
-def _standalone(program: Program) -> Run:
-    """With a workspace of its own."""
-    run, size, *_ = self_contained(program)
-
-    def with_workspace(addresses: Addresses, stream: int) -> None:
-        block = np.empty(size + WORKSPACE_ALIGNMENT, np.uint8)
-        run([*addresses[:WORKSPACE], aligned(address_of(block)), *addresses[WORKSPACE + 1 :]], stream)
-
-    return with_workspace
+def _spectra(tiling: Tiling, taps: np.ndarray, dtype: np.dtype) -> Spectra:
+    return tiles.transform_weight(tiling, taps, empty(tiling.weight_spectra(dtype)), dtype, in_parallel)
 
 
-def _convolve(tiling: Tiling, tiles: Sequence[Tile], addresses: Addresses, weight: Spectra) -> list[Outcome]:
-    few = 2 * len(tiles) <= threads.allowed()
-    if tiling.points > (_SHARED_TILE if few else _LARGE_TILE):
-        return [tiling.convolve(tile, addresses, weight, in_parallel) for tile in tiles]
-    return in_parallel(lambda tile: tiling.convolve(tile, addresses, weight, in_turn), tiles)
+@functools.lru_cache(maxsize=4)
+def _remembered(tiling: Tiling, data: bytes, dtype: np.dtype) -> Spectra:
+    shape, _, given, *_ = overlap_save.distinct_taps(tiling.plan)[1]
+    return _spectra(tiling, np.frombuffer(data, given).reshape(shape), dtype)
+
+
+def _by_fft(
+    tiling: Tiling, some: Sequence[Tile], addresses: Addresses, weight: Spectra
+) -> dict[Tile, Outcome]:
+    few = 2 * len(some) <= threads.allowed()
+    shares = tiling.points > (_SHARED_TILE if few else _LARGE_TILE)
+    outer, inner = (in_turn, in_parallel) if shares else (in_parallel, in_turn)
+    outcomes = outer(lambda tile: tiles.by_fft(tiling, tile, addresses, weight, inner), some)
+    return dict(zip(some, outcomes, strict=True))
 
 
 def conv(plan: ConvPlan, directly: Callable[[ConvPlan], Program]) -> Program:
     tiling, dtype = Tiling(plan, costs.cheapest_blocks(plan, False)[1]), plan.product.accumulator
-    wider, view = np.promote_types(dtype, dtypes.FLOAT64), tiling.weight_view(dtype)
-    direct = functools.cache(lambda part: _standalone(directly(part._replace(fastmath=False))))
+    wider, view = np.promote_types(dtype, dtypes.FLOAT64), tiling.weight_spectra(dtype)
+    size, tolerance = schedule.bytes_in(view), overlap_save.tolerance(dtype)
+    direct = functools.cache(lambda part: standalone(directly(part._replace(fastmath=False))))
 
-    @np.errstate(all="ignore")
-    def pack(addresses: Addresses, stream: int) -> None:
-        values = array_at(addresses[PACKED] + WORKSPACE_ALIGNMENT, view)
-        spectra = tiling.transform_weight(taps_at(plan, addresses), values, dtype, in_parallel)
-        array_at(addresses[PACKED], _HEADER)[:] = spectra.norm, spectra.gain
+    def spectra(addresses: Addresses, dtype: np.dtype) -> Spectra:
+        taps, is_small = taps_at(plan, addresses), size <= _REMEMBERED_BYTES
+        return _remembered(tiling, taps.tobytes(), dtype) if is_small else _spectra(tiling, taps, dtype)
 
-    def widened(addresses: Addresses) -> Spectra:
-        wide = tiling.weight_view(wider)
-        values = np.ndarray(wide.shape, wide.dtype, np.empty(wide.size, wide.dtype), 0, wide.strides)
-        return tiling.transform_weight(taps_at(plan, addresses), values, wider, in_parallel)
-
-    @np.errstate(all="ignore")
-    def run(addresses: Addresses, stream: int) -> None:
-        values = array_at(addresses[PACKED] + WORKSPACE_ALIGNMENT, view)
-        weight = Spectra(values, *array_at(addresses[PACKED], _HEADER).tolist())
+    def convolve(addresses: Addresses, weight: Spectra) -> None:
         if not math.isfinite(weight.norm + weight.gain):
-            return direct(plan)(addresses, stream)
-        outcomes = dict(zip(tiling.tiles, _convolve(tiling, tiling.tiles, addresses, weight), strict=True))
+            return direct(plan)(addresses, 0)
+        outcomes = _by_fft(tiling, tiling.tiles, addresses, weight)
 
         def failures() -> list[Tile]:
-            allowed = overlap_save.tolerance(dtype) * max(0, *(each.largest for each in outcomes.values()))
+            allowed = tolerance * max(0, *(each.largest for each in outcomes.values()))
             return [tile for tile, outcome in outcomes.items() if outcome.error > allowed]
 
         if wider != dtype and (again := [tile for tile in failures() if outcomes[tile].error < math.inf]):
-            outcomes.update(zip(again, _convolve(tiling, again, addresses, widened(addresses)), strict=True))
+            outcomes.update(_by_fft(tiling, again, addresses, spectra(addresses, wider)))
         for tile in failures():
-            tiling.convolve_directly(tile, addresses, direct, in_parallel)
+            tiles.directly(tiling, tile, addresses, direct, in_parallel)
 
-    dims = tuple((dim.kernel, dim.dilation) for dim in plan.passes[0])
-    key = "fft", view, tuple(tiling.lengths), overlap_save.distinct_taps(plan), dims, plan.product.conjugated
-    return Program(run, 0, Packing(key, WORKSPACE_ALIGNMENT + schedule.bytes_in(view), pack))
+    def packed(addresses: Addresses) -> tuple[np.ndarray, np.ndarray]:
+        return array_at(addresses[PACKED], _HEADER), array_at(addresses[PACKED] + WORKSPACE_ALIGNMENT, view)
+
+    @np.errstate(all="ignore")
+    def pack(addresses: Addresses, stream: int) -> None:
+        header, values = packed(addresses)
+        header[:] = tiles.transform_weight(tiling, taps_at(plan, addresses), values, dtype, in_parallel)[1:]
+
+    @np.errstate(all="ignore")
+    def run(addresses: Addresses, stream: int) -> None:
+        header, values = packed(addresses)
+        convolve(addresses, Spectra(values, *header.tolist()))
+
+    @np.errstate(all="ignore")
+    def unpacked(addresses: Addresses, stream: int) -> None:
+        convolve(addresses, spectra(addresses, dtype))
+
+    steps = tuple(dim.dilation for dim in plan.passes[0])
+    key = "fft", view, (*tiling.lengths,), overlap_save.distinct_taps(plan), steps, plan.product.conjugated
+    return Program(run, 0, Packing(key, WORKSPACE_ALIGNMENT + size, pack), unpacked)

@@ -1,4 +1,4 @@
-"""The arithmetic of overlap-save, on arrays of blocks. Large arrays go in *slabs*, which threads may share."""
+"""The arithmetic of overlap-save, on arrays of blocks. Large ones go in *slabs*, for threads to share."""
 
 import functools
 import math
@@ -12,29 +12,31 @@ from numcol.cpu.runtime.workers import Mapper
 
 Slab = tuple[slice, ...]
 _SLAB_POINTS = 1 << 16
-_LINES = 4  # NumPy transforms so many at once
+LINES = 4  # NumPy transforms so many at once
 _SAFE_TO_SQUARE = 1e-15, 1e15
 # NumPy takes float32 through float64, at five times the cost, unless it has a factor to scale by.
 _NORM = "ortho"
 
 
 @functools.lru_cache(maxsize=256)
-def _slabs(shape: tuple[int, ...], strides: tuple[int, ...], whole: tuple[int, ...]) -> list[Slab]:
-    count = math.prod(shape) // _SLAB_POINTS
+def _slabs(
+    shape: tuple[int, ...], strides: tuple[int, ...], whole: tuple[int, ...], points: int
+) -> list[Slab]:
+    count = math.prod(shape) // points
     others = [axis for axis in range(len(shape)) if axis not in whole]
     if count < 3 or not others:
         return [(slice(None),) * len(shape)]
-    axis = max(others, key=lambda axis: (min(shape[axis], _LINES * count), abs(strides[axis])))
-    step = round_up(ceil_div(shape[axis], count), _LINES)
+    axis = max(others, key=lambda axis: (min(shape[axis], LINES * count), abs(strides[axis])))
+    step = round_up(ceil_div(shape[axis], count), LINES)
     return [
         tuple(slice(at, at + step) if each == axis else slice(None) for each in range(len(shape)))
         for at in range(0, shape[axis], step)
     ]
 
 
-def slabs(array: np.ndarray, *whole: int) -> list[Slab]:
+def slabs(array: np.ndarray, *whole: int, points: int = 0) -> list[Slab]:
     """They cut an outer axis, other than those that must stay `whole`, whatever the number of threads."""
-    return _slabs(array.shape, array.strides, whole)
+    return _slabs(array.shape, array.strides, whole, points or _SLAB_POINTS)
 
 
 def _along(
@@ -63,7 +65,8 @@ def inverse(spectra: np.ndarray, sums: np.ndarray, axes: Sequence[int], each: Ma
 
 def multiply(spectra: np.ndarray, weights: np.ndarray, products: np.ndarray, each: Mapper) -> None:
     """Of (channels, ...) and (channels, filters, ...), into (filters, ...). One channel may be in place."""
-    weights = np.broadcast_to(weights, (len(spectra), *products.shape))
+    if len(cuts := slabs(products)) > 1:
+        weights = np.broadcast_to(weights, (len(spectra), *products.shape))
 
     def add_channels(at: Slab) -> None:
         total, term = products[at], None
@@ -71,7 +74,7 @@ def multiply(spectra: np.ndarray, weights: np.ndarray, products: np.ndarray, eac
         for channel, weight in zip(spectra[1:], weights[1:], strict=True):
             total += (term := np.multiply(channel[at[1:]], weight[at], term))
 
-    each(add_channels, slabs(products))
+    each(add_channels, cuts)
 
 
 def _parts(array: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -1,0 +1,163 @@
+"""A *tile* is as many neighbouring blocks as make NumPy's calls worth their start and still fit the cache.
+
+The batch and the groups count as two more axes without taps. The channels, or the filters, come before all.
+So an array of blocks has the axes (channels, *blocks, *points).
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from numcol.core.indexmath import ceil_div, round_up
+from numcol.cpu.conv.common import epilogue, schedule
+from numcol.cpu.conv.common.schedule import Run, Strided
+from numcol.cpu.conv.fft import transforms
+from numcol.cpu.conv.fft.transforms import LINES, Slab
+from numcol.jit import host
+from numcol.ops.conv import overlap_save
+from numcol.ops.conv.overlap_save import BlockDim
+from numcol.ops.conv.plan import ConvPlan, PassDim, View
+from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT
+
+Tile = tuple[range, ...]  # its windows along each axis
+_LEAST_POINTS, _MOST_POINTS, _USUAL_TILES = 1 << 15, 1 << 17, 32
+_LONG_ROW = 16  # of an innermost axis without taps: such rows stay as they lie
+_CHANNELS_FIRST = 2, 0, 1
+
+
+class Piece(NamedTuple):
+    """A box of a tile's sums that belongs to the result."""
+
+    blocks: Slab
+    slab: Slab  # of those
+    corner: list[int]  # its first filter and windows, within the tile
+    finish: Run  # the epilogue, which takes the sums for its image
+
+
+class Form(NamedTuple):
+    """The memory of the tiles of one size."""
+
+    size: int
+    arrays: list[tuple[View, int]]  # with their offsets: pixels, their blocks, spectra, products and sums
+    pieces: list[Piece]
+
+
+def _laid_out(shape: Sequence[int], order: Sequence[int], dtype: np.dtype) -> View:
+    """`order` starts with the outermost axis."""
+    return View(tuple(shape), schedule.dense_steps(shape, order[::-1], dtype.itemsize)[0], dtype)
+
+
+class Tiling:
+    def __init__(self, plan: ConvPlan, blocks: Sequence[BlockDim]) -> None:
+        self.plan, self.image = plan, plan.image.transposed(*_CHANNELS_FIRST)
+        self.filters, self.channels = plan.weight.shape[1:3]
+        self.dims = *(PassDim(1, 1, 1, 0, size) for size in plan.image.shape[:2]), *plan.passes[0]
+        self.blocks = *(BlockDim(1, 1, 1, size) for size in plan.image.shape[:2]), *blocks
+        self.lengths = [block.length for block in self.blocks]
+        self.ends = self.channels, *(overlap_save.reach_of(dim) - dim.before for dim in self.dims)
+
+        rank, strides = len(self.dims), self.image.strides[1:]
+        inward = sorted(range(rank), key=lambda axis: -abs(strides[axis]) or -math.inf)
+        taps = [axis for axis in inward if self.lengths[axis] > 1]
+        counts = self._counts(inward, len(taps))
+        self.points = math.prod(self.lengths) * math.prod(counts) * (self.channels + self.filters) // 2
+        self.tiles = self._tiles(counts)
+
+        rows = [axis for axis in inward[-1:] if axis not in taps and counts[axis] >= _LONG_ROW]
+        self.axes = [1 + rank + axis for axis in taps]  # that are transformed
+        inner = [*(1 + axis for axis in taps), *self.axes, *(1 + axis for axis in rows)]
+        self._block_order = [*(axis for axis in range(1 + 2 * rank) if axis not in inner), *inner]
+        self._pixel_order = [0, *(1 + axis for axis in sorted(inward, key=(taps + rows).__contains__))]
+
+        slots = RESULT, *range(FIRST_OPERAND, FIRST_OPERAND + len(plan.operands))
+        self.outputs = [*map(self._output, slots, (plan.result, *plan.operands))]
+        self.form, self._finisher = functools.cache(self._form), functools.cache(self._finish)
+
+    def _counts(self, inward: Sequence[int], transformed: int) -> list[int]:
+        """A tile's blocks along each axis."""
+        each = math.prod(max(b.length, b.step) for b in self.blocks) * (self.channels + self.filters) // 2
+        total = each * math.prod(block.count for block in self.blocks)
+        room = min(max(total // _USUAL_TILES, _LEAST_POINTS), _MOST_POINTS) // each
+        room, counts = max(room, LINES if transformed == 1 or self.channels > 1 else 1), [1] * len(inward)
+        for axis in reversed(inward):
+            count = self.blocks[axis].count
+            counts[axis] = min(count, schedule.even_extent(count, room, LINES if room >= LINES else 1))
+            room = max(room // counts[axis], 1)
+        return counts
+
+    def _tiles(self, counts: Sequence[int]) -> list[Tile]:
+        steps = (count * block.windows for count, block in zip(counts, self.blocks, strict=True))
+        axes = (
+            [range(dim.windows)[at : at + step] for at in range(0, dim.windows, step)]
+            for dim, step in zip(self.dims, steps, strict=True)
+        )
+        return [*itertools.product(*axes)]
+
+    def _output(self, slot: int, view: View) -> Strided:
+        """The result or an operand, as (filters, *windows)."""
+        first, *strides = view.transposed(*_CHANNELS_FIRST).strides
+        axes = list(zip(self.dims, strides, strict=True))
+        start = sum(dim.first_output * step for dim, step in axes)
+        return Strided(slot, start, (first, *(dim.output_stride * step for dim, step in axes)))
+
+    def pixels(self, extents: Sequence[int], dtype: np.dtype) -> View:
+        return _laid_out([self.channels, *extents], self._pixel_order, dtype)
+
+    def _blocks(self, first: int, counts: Sequence[int], dtype: np.dtype) -> View:
+        return _laid_out([first, *counts, *self.lengths], self._block_order, dtype)
+
+    def _spectra(self, first: int, counts: Sequence[int], dtype: np.dtype) -> View:
+        shape, last = [first, *counts, *self.lengths], self.axes[-1]
+        (shape[last],) = overlap_save.spectrum_shape([shape[last]], dtype)
+        return _laid_out(shape, self._block_order, overlap_save.spectrum_dtype(dtype))
+
+    def weight_spectra(self, dtype: np.dtype) -> View:
+        """Its first axis counts the channels and the filters."""
+        groups = overlap_save.distinct_taps(self.plan)[1].shape[0]
+        return self._spectra(self.channels * self.filters, [1, groups, *[1] * (len(self.dims) - 2)], dtype)
+
+    def _form(self, windows: tuple[int, ...], dtype: np.dtype) -> Form:
+        """The sums take the place of the pixels, and one filter's products that of one channel's spectra."""
+        counts = [ceil_div(count, block.windows) for count, block in zip(windows, self.blocks, strict=True)]
+        extents = [(n - 1) * block.step + block.length for n, block in zip(counts, self.blocks, strict=True)]
+        pixels, sums = self.pixels(extents, dtype), self._blocks(self.filters, counts, dtype)
+        first, *steps = pixels.strides
+        jumps = (block.step * step for block, step in zip(self.blocks, steps, strict=True))
+        blocks = View((self.channels, *counts, *self.lengths), (first, *jumps, *steps), dtype)
+        spectra, products = (self._spectra(n, counts, dtype) for n in (self.channels, self.filters))
+        second = round_up(max(map(schedule.bytes_in, (pixels, sums))), host.LINE)
+        third = second + round_up(schedule.bytes_in(spectra), host.LINE) * (self.channels * self.filters > 1)
+        arrays = [(pixels, 0), (blocks, 0), (spectra, second), (products, third), (sums, 0)]
+        pieces = self._pieces(windows, self._blocks(self.filters, counts, self.plan.product.accumulator))
+        return Form(third + schedule.bytes_in(products), arrays, pieces)
+
+    def _pieces(self, windows: Sequence[int], sums: View) -> list[Piece]:
+        """Each axis has whole blocks, and perhaps a part of one."""
+        axes, pieces = [], []
+        for count, block, dim in zip(windows, self.blocks, self.dims, strict=True):
+            whole, rest = divmod(count, block.windows)
+            parts = (slice(0, whole), block.windows * bool(whole)), (slice(whole, whole + 1), rest)
+            axes.append([(blocks, slice(0, n * dim.stride, dim.stride)) for blocks, n in parts if n])
+        # It is only sliced, for its shapes and strides.
+        outline = np.lib.stride_tricks.as_strided(np.empty(1, sums.dtype), sums.shape, sums.strides)
+        for box in itertools.product(*axes):
+            blocks, points = zip(*box, strict=True)
+            kept = outline[at := (slice(None), *blocks, *points)]
+            for slab in transforms.slabs(kept):
+                filter, *starts = (own.start or 0 for own in slab)
+                moves = zip(blocks, self.blocks, starts, starts[len(windows) :], strict=False)
+                corner = [filter, *((own.start + i) * block.windows + j for own, block, i, j in moves)]
+                pieces.append(Piece(at, slab, corner, self._finisher(kept[slab].shape, kept[slab].strides)))
+        return pieces
+
+    def _finish(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Run:
+        outputs, sums = [], Strided(IMAGE, 0, strides)
+        for slot, _, (first, *steps) in self.outputs:
+            jumps = (block.windows * step for block, step in zip(self.blocks, steps, strict=True))
+            outputs.append(Strided(slot, 0, (first, *jumps, *steps)))
+        # Without work to share, it stays on the thread that calls it.
+        return epilogue.of_sums(self.plan, shape, outputs, lambda _, box: sums.within(box), sums, terms=0)
