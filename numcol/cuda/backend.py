@@ -13,7 +13,7 @@ from numcol.cuda.columns.locality import im2col_at_other_sizes
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
 from numcol.cuda.runtime import cufft, driver, graphs, memory, toolkit
 from numcol.cuda.runtime.driver import check
-from numcol.cuda.runtime.launch import Bound, Launch, Limits, Variant, limits_of
+from numcol.cuda.runtime.launch import Bound, Launch, Limits, Runtime, Variant, limits_of
 from numcol.internals.numba import compiler_lock
 from numcol.jit import cache
 from numcol.ops.algorithm import Algorithm
@@ -119,8 +119,13 @@ class Cuda:
         if name == "im2col":
             for variant in im2col_at_other_sizes(plan.loops, plan.alignment, limits(device)):
                 _function(variant, device, toolkit.usable(device))
-        here = functools.partial(bind, device=device), functools.partial(cufft.transform, device)
-        return paths.program(name, plan, algorithm, limits(device), *here)
+        runtime = Runtime(
+            functools.partial(bind, device=device),
+            functools.partial(cufft.transform, device),
+            lambda source, target, size, stream: memory.download(source, target, size, device, stream),
+            lambda source, target, size, stream: memory.upload(source, target, size, device, stream),
+        )
+        return paths.program(name, plan, algorithm, limits(device), runtime)
 
 
 BACKEND = Cuda()

@@ -1,16 +1,17 @@
 """How a plan becomes a program on the GPU or in the simulator: by a fast path, or else by the algorithm."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable, first_suitable
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, locality
-from numcol.cuda.conv import direct
+from numcol.cuda.conv import direct, low_rank
 from numcol.cuda.conv.fft import planner as fft
 from numcol.cuda.conv.igemm import forward, weight_gradient
-from numcol.cuda.runtime.launch import Bound, Launch, Limits, Schedule, Transforms, Variant
+from numcol.cuda.runtime.launch import Bound, Launch, Limits, Runtime, Schedule, Variant
 from numcol.cuda.separable import passes, shared_filter
 from numcol.cuda.windows import boxes, footprints, tiled
 from numcol.cuda.windows import direct as direct_windows
@@ -76,16 +77,10 @@ def _scheduled(
     return Program(runner(schedule.launches), schedule.workspace_bytes, packing)
 
 
-def program(
-    name: str,
-    plan: Any,
-    algorithm: Algorithm,
-    limits: Limits,
-    bind: Callable[[Launch], Bound],
-    transforms: Transforms,
-) -> Program:
+def _program(name: str, plan: Any, algorithm: Algorithm, limits: Limits, runtime: Runtime) -> Program:
     with contextlib.suppress(Unsuitable):
-        return fastmath.by_fft(name, plan, True, lambda forward: fft.conv(forward, limits, bind, transforms))
+        return fastmath.by_fft(name, plan, True, lambda forward: fft.conv(forward, limits, runtime))
+    bind = runtime.bind
     if name == "map_windows" and (reason := getattr(plan.function, "reason", None)):  # it is `Untraced`
         raise TypeError(f"func needs the CPU, because it {reason}")
     found = choose(name, *plan, limits) if name in ("im2col", "col2im") else choose(name, plan, limits)
@@ -95,3 +90,17 @@ def program(
         return _scheduled(plan, found, bind, name == "conv_grad_weight")
     kernel = bind(found)
     return Program(lambda at, stream: kernel((at[IMAGE], at[RESULT], at[WEIGHT]), stream))
+
+
+def _separable(plan: SeparablePlan, bind: Callable[[Launch], Bound], limits: Limits) -> Program:
+    if (schedule := choose("conv_separable", plan, limits)) is None:
+        raise Unsuitable
+    return _scheduled(plan, schedule, bind, False)
+
+
+def program(name: str, plan: Any, algorithm: Algorithm, limits: Limits, runtime: Runtime) -> Program:
+    made, term = (
+        _program(name, plan, algorithm, limits, runtime),
+        functools.partial(_separable, limits=limits),
+    )
+    return low_rank.conv(plan, made, runtime, term) if name == "conv" else made

@@ -5,6 +5,7 @@ Numba's simulator runs them. With NUMCOL_SIMULATE they are a real GPU's, and `tw
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -14,7 +15,7 @@ from typing import Any
 from numcol.core.errors import BackendError, check_choice
 from numcol.cuda import paths
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
-from numcol.cuda.runtime.launch import Bound, Launch, Limits, limits_of
+from numcol.cuda.runtime.launch import Bound, Launch, Limits, Runtime, limits_of
 from numcol.cuda.twins import block, cufft
 from numcol.cuda.twins.gpus import GPUS, Gpu
 from numcol.jit import memory
@@ -75,6 +76,10 @@ def confined(
         yield
 
 
+def _copy(source: int, target: int, size: int, stream: int) -> None:
+    ctypes.memmove(target, source, size)
+
+
 class Simulator:
     """With the quick, portable kernels."""
 
@@ -99,9 +104,8 @@ class Simulator:
         convolves = isinstance(plan, ConvPlan | SeparablePlan)
         if convolves and plan.output_stage.epilogue:
             plan.output_stage.epilogue.compile()  # here, and not in a simulated thread while the others spin
-        made = paths.program(
-            name, plan, algorithm, self.conv_limits if convolves else self.limits, self._bind, cufft.transform
-        )
+        runtime = Runtime(self._bind, cufft.transform, _copy, _copy)
+        made = paths.program(name, plan, algorithm, self.conv_limits if convolves else self.limits, runtime)
         ranges = [(array.slot, _range(array)) for array in _arrays(plan, algorithm)]
         ranges += (
             (PACKED, (0, made.packing.size if made.packing else 0)),
@@ -114,7 +118,8 @@ class Simulator:
                 run(addresses, stream)
 
         packing = made.packing and made.packing._replace(run=functools.partial(checked, made.packing.run))
-        return made._replace(run=functools.partial(checked, made.run), packing=packing)
+        unpacked = made.unpacked and functools.partial(checked, made.unpacked)
+        return made._replace(run=functools.partial(checked, made.run), packing=packing, unpacked=unpacked)
 
 
 class SimulatedGpu(Simulator):

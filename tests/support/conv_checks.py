@@ -14,6 +14,7 @@ from tests.support.reference import rounded
 # Hopper's tensor cores keep about 13 bits inside each run of 128 products of these.
 _TENSOR_CORE_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _TENSOR_CORE_FLOAT8_ERROR = 2.0**-11
+FASTMATH_BOUND = 5e-5  # of the largest output
 
 
 def _finfo(dtype):
@@ -71,6 +72,10 @@ def assert_close(actual, exact, slack=0, note=""):
         at = tuple(np.argwhere(~good)[0].tolist())
         found = f"{at} is {actual[at]}, not from {low[at]} to {high[at]}"
         raise AssertionError(f"{np.count_nonzero(~good)} of {good.size} are wrong: {found}; {note}")
+
+
+def assert_within_bound(actual, exact, bound=FASTMATH_BOUND, note=""):
+    assert_close(actual, exact, bound * np.abs(exact[np.isfinite(exact)]).max(initial=0), note)
 
 
 def check(

@@ -1,6 +1,7 @@
 """Runs a weight of low rank as separable terms, where the image lets them keep the bound of `fastmath`."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,12 +15,12 @@ from numcol.cpu.conv.fft import transforms
 from numcol.cpu.runtime.workers import in_parallel
 from numcol.internals.numpy import address_of
 from numcol.ops.conv import overlap_save
-from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.conv.plan import ConvPlan, View
 from numcol.ops.program import IMAGE, WEIGHT, Addresses, Program
 from numcol.ops.separable import low_rank
 from numcol.ops.separable.plan import SeparablePlan
 
-_SAMPLES = 32
+_LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLED_TAPS = 8, 128, 1 << 16
 _SCAN_POINTS = 1 << 19  # for a thread to look through
 
 
@@ -30,16 +31,21 @@ def _terms(
     return low_rank.split(np.frombuffer(data, given).reshape(shape), most, dtype)
 
 
-def _samples(plan: ConvPlan) -> list[tuple[int | slice, ...]]:
-    """The pixels of a few scattered windows that have no tap in the padding."""
-    rng, axes = np.random.default_rng(0), []
-    for dim, size in zip(plan.passes[0], plan.image.shape[3:], strict=True):
-        span = overlap_save.span_of(dim)
-        low, high = windows_inside(dim, size - span + 1)
-        starts = rng.integers(low, high, _SAMPLES) * dim.stride - dim.before if high > low else ()
-        axes.append([slice(start, start + span, dim.dilation) for start in starts])
-    plain = rng.integers(plan.image.shape[:3], size=(_SAMPLES, 3)).tolist()
-    return [(*first, *others) for first, *others in zip(plain, *axes, strict=False)]
+def _sampler(plan: ConvPlan) -> Callable[[int], np.ndarray]:
+    """From the image's address to the pixels of a few scattered windows that have no tap in the padding."""
+    (dims,), (shape, strides, dtype, *_) = plan.passes, plan.image
+    axes = list(zip(dims, shape[3:], strides[3:], strict=True))
+    inside = [range(*windows_inside(dim, size - overlap_save.span_of(dim) + 1)) for dim, size, _ in axes]
+    starts = zip(axes, inside, strict=True)
+    first = sum((own.start * dim.stride - dim.before) * step for (dim, _, step), own in starts)
+    counts, kernel = (*shape[:3], *map(len, inside)), tuple(dim.kernel for dim in dims)
+    if not all(counts):
+        return lambda address: np.empty((0, *kernel), dtype)
+    steps = (*(dim.stride * step for dim, _, step in axes), *(dim.dilation * step for dim, _, step in axes))
+    windows = View((*counts, *kernel), (*strides[:3], *steps), dtype)
+    count = min(max(_SAMPLED_TAPS // math.prod(kernel), _LEAST_SAMPLES), _MOST_SAMPLES)
+    chosen = tuple(np.random.default_rng(0).integers(counts, size=(count, len(counts))).T)
+    return lambda address: array_at(address + first, windows)[chosen]
 
 
 def _largest_pixel(image: np.ndarray) -> float:
@@ -54,7 +60,8 @@ def conv(plan: ConvPlan, otherwise: Program, separable: Callable[[SeparablePlan]
     """It looks at the weight in every call. `otherwise` runs those that do not split."""
     if not (most := low_rank.most_terms(plan, is_gpu=False)):
         return otherwise
-    dtype, samples = plan.product.accumulator, functools.cache(lambda: _samples(plan))
+    dtype, sampler = plan.product.accumulator, functools.cache(lambda: _sampler(plan))
+    most_checked = low_rank.most_terms(plan, is_gpu=False, checked=True)
 
     @functools.cache
     def summed(count: int) -> Run | None:
@@ -64,21 +71,20 @@ def conv(plan: ConvPlan, otherwise: Program, separable: Callable[[SeparablePlan]
             return None
 
     @np.errstate(all="ignore")
-    def keeps_bound(error: float, taps: np.ndarray, addresses: Addresses) -> bool:
+    def serve(terms: low_rank.Terms, taps: np.ndarray, address: int) -> bool:
         """Terms may cancel, or miss a weight's tails. The largest sum is at least that of the samples."""
-        image, weight = array_at(addresses[IMAGE], plan.image), taps[0, 0, 0].astype(float)
-        largest = np.abs([(image[window] * weight).sum() for window in samples()]).max(initial=0)
-        return bool(error * _largest_pixel(image) < overlap_save.tolerance(dtype) * largest < np.inf)
+        if terms.is_safe or len(terms.taps) > most_checked:
+            return terms.is_safe
+        products = sampler()(address) * taps[0, 0].astype(float)
+        largest = np.abs(products.sum(tuple(range(1, products.ndim)))).max(initial=0)
+        allowed = overlap_save.tolerance(dtype) * largest
+        return bool(terms.error * _largest_pixel(array_at(address, plan.image)) < allowed < np.inf)
 
     def or_else(other: Run) -> Run:
         def run(addresses: Addresses, stream: int) -> None:
             taps = taps_at(plan, addresses)
             terms = _terms(taps.tobytes(), taps.shape, taps.dtype, most, dtype)
-            if (
-                terms
-                and (terms.is_safe or keeps_bound(terms.error, taps, addresses))
-                and (own := summed(len(terms.taps)))
-            ):
+            if terms and serve(terms, taps, addresses[IMAGE]) and (own := summed(len(terms.taps))):
                 return own([addresses[IMAGE], address_of(terms.taps), *addresses[WEIGHT + 1 :]], stream)
             return other(addresses, stream)
 

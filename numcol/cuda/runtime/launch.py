@@ -81,8 +81,18 @@ class Launch(NamedTuple):
 
 Bound = Callable[[Sequence[int], int], None]  # called with the words of the addresses, and a stream
 Transform = Callable[[int, int, int, int], None]  # of a source, a target, a workspace and a stream
-# Plans FFTs of contiguous blocks, from their lengths, their number, their dtype, and whether they are inverse.
+# Plans FFTs of contiguous blocks, from their lengths, number and dtype, and whether they are inverse.
 Transforms = Callable[[tuple[int, ...], int, Any, bool], tuple[int, Transform]]  # with its workspace's bytes
+Copy = Callable[[int, int, int, int], None]  # from a source to a target, so many bytes, on a stream. It waits
+
+
+class Runtime(NamedTuple):
+    """What a program needs of the GPU, or of the simulator."""
+
+    bind: Callable[[Launch], Bound]
+    transforms: Transforms
+    download: Copy
+    upload: Copy
 
 
 class Schedule(NamedTuple):

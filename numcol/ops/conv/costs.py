@@ -38,9 +38,15 @@ class _Machine(NamedTuple):
 
 _LANES = host.VECTOR_BYTES // 4
 _CPU = _Machine(
-    0.2e-9 / _LANES, 0.17e-9 / _LANES, 0.3e-9, 5e-5, 2e-4, 0.7e-9, 1.5e-9, 0.5e-9, 256, 1.04, 1 << 17, 6
-)
-_GPU = _Machine(5e-14, 2e-14, 3e-12, 0, 7e-5, 4e-12, 3.5e-12, 2e-12, 4096, 1.25, 1 << 20, 3)
+    product=0.2e-9 / _LANES, matrix_product=0.17e-9 / _LANES, copy=0.45e-9, split_start=5e-5,
+    fft_start=2e-4, fft_copy=1.2e-9, fft_axis=1.8e-9, fft_product=0.6e-9,
+    quick_length=256, odd_charge=1.04, cached_points=1 << 17, most_axes=6,
+)  # fmt: skip
+_GPU = _Machine(
+    product=5e-14, matrix_product=2e-14, copy=3e-12, split_start=0,
+    fft_start=7e-5, fft_copy=4e-12, fft_axis=3.5e-12, fft_product=2e-12,
+    quick_length=4096, odd_charge=1.25, cached_points=1 << 20, most_axes=3,
+)  # fmt: skip
 _ODD_FACTORS = 1, 3, 5, 9, 15  # of the lengths that both libraries are quick at
 _LEAST_LENGTH, _LEAST_POINTS = 16, 1024  # smaller blocks are mostly overhead
 _LINES = 4  # NumPy transforms so many at once, in the time of one
@@ -146,13 +152,13 @@ def prefers_fft(plan: ConvPlan, is_gpu: bool) -> bool:
     return machine.fft_start + plan.result.size * each < direct and fft_seconds(plan, is_gpu) < direct
 
 
-def affordable_terms(plan: ConvPlan, is_gpu: bool) -> int:
-    """How many separable terms clearly beat both a direct convolution and the FFT."""
+def affordable_terms(plan: ConvPlan, is_gpu: bool, checked: bool) -> int:
+    """How many separable terms clearly beat the other algorithms. The image is `checked` first, or not."""
+    machine, dtype = _machine(is_gpu), plan.product.accumulator
     rival = (fft_seconds if prefers_fft(plan, is_gpu) else direct_seconds)(plan, is_gpu)
-    dims, dtype = [dim for dim in plan.passes[0] if dim.kernel > 1], plan.product.accumulator
+    dims, copy = [dim for dim in plan.passes[0] if dim.kernel > 1], _width(dtype) * machine.copy
     strided = math.prod(min(dim.stride, dim.kernel) for dim in dims[1:])  # the first pass makes more sums
     each = separable_seconds(plan.result.size * strided, [dim.kernel for dim in dims], dtype, is_gpu)
-    further = (
-        2 * _width(dtype) * plan.result.size * _machine(is_gpu).copy
-    )  # for the partial sums, and the check
-    return max(int((_CLEAR_GAIN * rival - _machine(is_gpu).split_start + further) / (each + further)), 0)
+    start = machine.split_start + checked * (machine.fft_start + plan.image.size * copy)
+    between = 2 * plan.result.size * copy  # two terms, for the partial sums
+    return max(int((_CLEAR_GAIN * rival - start + between) / (each + between)), 0)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.core import indexmath
+from numcol.core.axes import contiguous_strides
 from numcol.jit.arithmetic import OutputStage, Product
 
 
@@ -29,6 +30,17 @@ class View(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def inward(self) -> list[int]:
+        """Its axes as they lie in memory, the outermost first."""
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]) or -math.inf)
+
+    def dense(self, shape: tuple[int, ...], dtype: np.dtype) -> "View":
+        """An array without gaps, whose axes lie in the order of this one's."""
+        order = self.inward
+        steps = dict(zip(order, contiguous_strides([shape[a] for a in order], dtype.itemsize), strict=True))
+        return View(shape, tuple(steps[axis] * (size > 1) for axis, size in enumerate(shape)), dtype)
 
     def transposed(self, *plain: int) -> "View":
         """With the three plain axes in another order."""

@@ -1,4 +1,4 @@
-"""Under `fastmath`, a weight of low rank is a sum of separable *terms*, each the outer product of 1-D filters."""
+"""Under `fastmath`, a weight of low rank is a sum of separable *terms*: outer products of 1-D filters."""
 
 import functools
 import math
@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.core.axes import contiguous_strides
 from numcol.jit.arithmetic import OutputStage
 from numcol.ops.conv import costs, overlap_save
 from numcol.ops.conv.plan import ConvPlan, View
@@ -16,16 +15,13 @@ from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Chain, Plac
 from numcol.ops.separable.plan import Axis, SeparablePlan
 
 _Term = list[np.ndarray]
-_ROUNDINGS = (
-    32  # by which a weight may differ from its terms: it was rounded itself, and perhaps several times
-)
+_ROUNDINGS = 32  # by which a weight may differ from its terms: it has been through several itself
 _MOST_TERMS = 8
 
 
 class Terms(NamedTuple):
     taps: np.ndarray  # a row for each term, with its axes' taps one after another
-    # One term whose products have one sign, each as the weight's but for rounding. It errs as a direct sum does.
-    is_safe: bool
+    is_safe: bool  # one term of one sign, and right at every tap: it errs no more than a direct sum
     error: float  # of a sum at most, where no pixel's magnitude is over 1
 
 
@@ -33,8 +29,8 @@ def _kernel(plan: ConvPlan) -> tuple[int, ...]:
     return tuple(dim.kernel for dim in plan.passes[0] if dim.kernel != 1)
 
 
-def most_terms(plan: ConvPlan, is_gpu: bool) -> int:
-    """How many would be cheaper than any other algorithm; 0 if the plan allows none."""
+def most_terms(plan: ConvPlan, is_gpu: bool, checked: bool = False) -> int:
+    """How many are cheaper than any other algorithm, perhaps with a look at the image; 0 if none apply."""
     dims, dtype = plan.passes[0], plan.product.accumulator
     if not (plan.fastmath and dtypes.is_float(dtype) and len(plan.passes) == 1) or plan.product.rounding:
         return 0
@@ -44,7 +40,7 @@ def most_terms(plan: ConvPlan, is_gpu: bool) -> int:
         dim.before < 0 or not dim.kernel or (dim.first_output, dim.output_stride) != (0, 1) for dim in dims
     ):
         return 0
-    return min(costs.affordable_terms(plan, is_gpu), _MOST_TERMS)
+    return min(costs.affordable_terms(plan, is_gpu, checked), _MOST_TERMS)
 
 
 def _crosses(weight: np.ndarray, most: int, slack: float) -> list[_Term] | None:
@@ -54,7 +50,8 @@ def _crosses(weight: np.ndarray, most: int, slack: float) -> list[_Term] | None:
     """
     if weight.ndim == 1:
         return [[weight]]
-    rest, terms = weight.reshape(len(weight), -1).copy(), []
+    rest = weight.reshape(len(weight), -1).copy()
+    terms: list[_Term] = []
     allowed = slack * np.abs(rest).sum()
     while (sizes := np.abs(rest)).sum() > allowed:
         row, column = np.unravel_index(sizes.argmax(), sizes.shape)
@@ -86,14 +83,6 @@ def split(taps: np.ndarray, most: int, dtype: np.dtype) -> Terms | None:
     return Terms(rows, bool(is_safe), float(error)) if np.isfinite(error) else None
 
 
-def _partial_sums(plan: ConvPlan) -> View:
-    """Dense, with its axes in the result's order."""
-    (shape, strides, *_), dtype = plan.result, plan.output_stage.value
-    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
-    dense = dict(zip(order, contiguous_strides([shape[axis] for axis in order], dtype.itemsize), strict=True))
-    return View(shape, tuple(dense[axis] * (size > 1) for axis, size in enumerate(shape)), dtype)
-
-
 def program(plan: ConvPlan, count: int, separable: Callable[[SeparablePlan], Program]) -> Program:
     """For so many terms, whose `taps` it takes for its weight. Each term is the bias of the next."""
     dtype, stage, axes, length = plan.product.accumulator, plan.output_stage, [], 0
@@ -102,7 +91,7 @@ def program(plan: ConvPlan, count: int, separable: Callable[[SeparablePlan], Pro
         length += dim.kernel * (dim.kernel > 1)
     taps, pad = View((length,), (dtype.itemsize,), dtype, dtype.itemsize), bytes(plan.image.dtype.itemsize)
     given: list[tuple[View, Place]] = [(v, (at, 0)) for at, v in enumerate(plan.operands, FIRST_OPERAND)]
-    chain, sums, bias = Chain(), _partial_sums(plan), given[: stage.biased]
+    chain, sums, bias = Chain(), plan.result.dense(plan.result.shape, stage.value), given[: stage.biased]
     scratch = [chain.scratch(sums.size * sums.dtype.itemsize) for _ in range(min(count - 1, 2))]
     for term in range(count):
         is_last = term == count - 1

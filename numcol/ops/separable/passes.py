@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import CONSTANT
 from numcol.jit.arithmetic import OutputStage
 from numcol.ops.conv import costs, padding
@@ -25,11 +24,8 @@ def _scratch(
     chain: Chain, like: View, source: View, dims: list[PassDim], dtype: np.dtype
 ) -> tuple[Place, View]:
     """A dense array for a pass's sums, whose axes lie in the order of `like`."""
-    shape = *source.shape[:3], *(dim.windows for dim in dims)
-    order = sorted(range(len(shape)), key=lambda axis: -abs(like.strides[axis]))
-    dense = dict(zip(order, contiguous_strides([shape[axis] for axis in order], dtype.itemsize), strict=True))
-    strides = tuple(dense[axis] * (size > 1) for axis, size in enumerate(shape))
-    return chain.scratch(math.prod(shape) * dtype.itemsize), View(shape, strides, dtype)
+    sums = like.dense((*source.shape[:3], *(dim.windows for dim in dims)), dtype)
+    return chain.scratch(sums.size * dtype.itemsize), sums
 
 
 def _depthwise(view: View, has_groups: bool) -> View:

@@ -8,10 +8,9 @@ import pytest
 import numcol
 from tests.support import conv_reference
 from tests.support.cases import Guarded, assert_same_bits
-from tests.support.conv_checks import assert_close
+from tests.support.conv_checks import assert_within_bound
 from tests.support.conv_problems import OPERATIONS, Problem, random_values
 
-BOUND = 5e-5  # of the largest output
 LAYER = Problem("NHWC", (19, 22), (3, 3), 65, 65, batch=2, padding=1)
 VARIANTS = {
     "plain": {},
@@ -25,10 +24,6 @@ VARIANTS = {
     "grouped": {"groups": 2, "channels": 32, "filters": 33},
     "strided and dilated": {"stride": (1, 2), "dilation": (2, 1)},
 }
-
-
-def assert_within_bound(actual, exact):
-    assert_close(actual, exact, BOUND * np.abs(exact).max())
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

@@ -15,11 +15,10 @@ from numcol.ops.conv import costs
 from numcol.runtime import dispatch
 from tests.support import conv_problems, conv_reference
 from tests.support.cases import Guarded, assert_same_bits, pick, random_bits
-from tests.support.conv_checks import assert_close
+from tests.support.conv_checks import FASTMATH_BOUND, assert_within_bound
 from tests.support.conv_problems import OPERATIONS, Problem, random_values
 
 signal = pytest.importorskip("scipy.signal")
-BOUND = 5e-5  # of the largest output
 
 
 def _forget_plans():
@@ -54,10 +53,6 @@ def forced(monkeypatch, simulated):
     _forget_plans()
 
 
-def assert_within_bound(actual, exact, bound=BOUND, note=""):
-    assert_close(actual, exact, bound * np.abs(exact[np.isfinite(exact)]).max(initial=0), note)
-
-
 def check(rng, operation, problem, backend, dtype="float32", second=None, result=None):
     values, keywords = [*problem.factors(rng, operation, dtype, second)], problem.keywords(operation)
     if operation in ("conv", "conv_transpose") and rng.random() < 0.5:
@@ -67,7 +62,9 @@ def check(rng, operation, problem, backend, dtype="float32", second=None, result
     *inputs, out = (Guarded(rng, array, rng.random() < 0.3) for array in arrays)
     function = getattr(numcol, operation)
     function(*(each.array for each in inputs), out=out.array, fastmath=True, backend=backend, **keywords)
-    assert_within_bound(out.array, exact, 1e-10 if dtype in ("float64", "complex128") else BOUND, problem)
+    assert_within_bound(
+        out.array, exact, 1e-10 if dtype in ("float64", "complex128") else FASTMATH_BOUND, problem
+    )
     assert out.intact(), problem
 
 

@@ -60,8 +60,7 @@ class Tiling:
         self.lengths = [block.length for block in self.blocks]
         self.ends = self.channels, *(overlap_save.reach_of(dim) - dim.before for dim in self.dims)
 
-        rank, strides = len(self.dims), self.image.strides[1:]
-        inward = sorted(range(rank), key=lambda axis: -abs(strides[axis]) or -math.inf)
+        rank, inward = len(self.dims), [axis - 1 for axis in self.image.inward if axis]
         taps = [axis for axis in inward if self.lengths[axis] > 1]
         counts = self._counts(inward, len(taps))
         self.points = math.prod(self.lengths) * math.prod(counts) * (self.channels + self.filters) // 2

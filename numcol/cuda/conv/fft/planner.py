@@ -16,7 +16,7 @@ from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv.fft import steps
 from numcol.cuda.conv.fft.steps import AT_ONCE, FIELDS, Extent, Source, Spacing
-from numcol.cuda.runtime.launch import Bound, Launch, Limits, Transforms, Variant, check_short
+from numcol.cuda.runtime.launch import Bound, Launch, Limits, Runtime, Variant, check_short
 from numcol.jit import scalars
 from numcol.jit.scalars import Conversion
 from numcol.jit.tables import divisor, flatten
@@ -76,10 +76,8 @@ class _Memory:
 
 
 class _Planner:
-    def __init__(
-        self, plan: ConvPlan, limits: Limits, bind: Callable[[Launch], Bound], transforms: Transforms
-    ) -> None:
-        self.plan, self.limits, self.bind, self.transforms = plan, limits, bind, transforms
+    def __init__(self, plan: ConvPlan, limits: Limits, runtime: Runtime) -> None:
+        self.plan, self.limits, self.runtime = plan, limits, runtime
         (self.dims,), self.blocks = plan.passes, costs.cheapest_blocks(plan, True)[1]
         self.dtype, self.threads = plan.product.accumulator, min(_THREADS, limits.threads)
         self.spectrum = overlap_save.spectrum_dtype(self.dtype)
@@ -115,7 +113,7 @@ class _Planner:
         first, count = (rows.start * each, len(rows) * each) if rows else (0, nest.size)
         (signature, words), at = nest.encoded(), address_count(len(self.plan.operands))
         variant = Variant(".conv.fft.summary_kernel", (signature, at, bool(summaries)), at + 2 + len(words))
-        return self.bind(
+        return self.runtime.bind(
             Launch(variant, count, threads, 8 * FIELDS * threads, [first, threads, words], 0, at)
         )
 
@@ -128,7 +126,7 @@ class _Planner:
 
     def _transform(self, source: Array, target: Array, count: int, inverse: bool, memory: _Memory) -> Bound:
         """Its own workspace goes at the end of `memory`."""
-        size, transform = self.transforms(self.lengths, count, self.dtype, inverse)
+        size, transform = self.runtime.transforms(self.lengths, count, self.dtype, inverse)
         slot, work = memory.slot, memory.array(np.dtype(np.uint8), size).start
         return lambda at, stream: transform(
             at[slot] + source.start, at[slot] + target.start, at[slot] + work, stream
@@ -271,12 +269,11 @@ class _Planner:
         return Program(run, memory.size, packing)
 
 
-def conv(plan: ConvPlan, limits: Limits, bind: Callable[[Launch], Bound], transforms: Transforms) -> Program:
-    strides = plan.image.strides[3:]
-    axes = list(range(len(strides)))
-    for axis in sorted(axes, key=lambda axis: -abs(strides[axis]) or -math.inf):  # as they lie in the image
+def conv(plan: ConvPlan, limits: Limits, runtime: Runtime) -> Program:
+    axes = [*range(3, len(plan.image.shape))]
+    for axis in [axis for axis in plan.image.inward if axis in axes]:  # as they lie in the image
         plan = plan.with_last_axis(axes.index(axis))
         axes.append(axes.pop(axes.index(axis)))
     if costs.fft_seconds(plan, is_gpu=True) == math.inf:
         raise Unsuitable
-    return _Planner(plan, limits, bind, transforms).program()
+    return _Planner(plan, limits, runtime).program()
