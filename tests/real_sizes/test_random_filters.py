@@ -3,6 +3,7 @@
 python -m pytest tests/real_sizes -n auto --sweep 3000 --seed 1 -m gpu -k filters
 """
 
+import itertools
 from typing import NamedTuple
 
 import pytest
@@ -31,9 +32,13 @@ _SHARE = 5
 
 def pytest_generate_tests(metafunc):
     calls, families = metafunc.config.getoption("--sweep"), []
+    of_layers = metafunc.function is test_layers_of_large_filters
+    kinds = ["layers"] if of_layers else filters.KINDS
     for place, scale in (_SCALES | {"cpu": _SWEPT_CPU} if calls else _SCALES).items():
-        for number in range(-(-calls // (_SHARE * _CALLS * scale.images)) or scale.families):
-            kind = filters.KINDS[number % len(filters.KINDS)]
+        count = -(-calls // (_SHARE * _CALLS * scale.images)) or scale.families
+        if of_layers:  # which are too large to simulate
+            count = 0 if place.startswith("simulated") else -(-count // len(filters.KINDS))
+        for number, kind in zip(range(count), itertools.cycle(kinds)):
             families.append(pytest.param(place, kind, scale, id=f"{place}-{number}-{kind}"))
     metafunc.parametrize("place, kind, scale", families, indirect=["place"])
 
@@ -45,3 +50,7 @@ def test_filters(place, kind, scale, seeded, tally):
         for _ in range(_CALLS):
             trial.run()
         tally(f"filters, {kind}", _CALLS)
+
+
+def test_layers_of_large_filters(place, kind, scale, seeded, tally):
+    tally(f"filters, {kind}", filters.Layers(seeded, scale.elements // 4, place).run())

@@ -60,8 +60,8 @@ def padded(image, axes, pads, pad_mode, pad_value):
     return image
 
 
-def convolved(problem, image, weight):
-    """PyTorch's convolution, in the problem's layout."""
+def convolved(problem, image, weight, function=None):
+    """PyTorch's convolution, or a function with its arguments, in the problem's layout."""
     last, form = problem.layout.endswith("C"), problem.geometry
     image = image.movedim(-1, 1) if last else image
     if form.shared:
@@ -71,7 +71,7 @@ def convolved(problem, image, weight):
     spatial = range(2, image.ndim)
     image = padded(image, spatial, [axis.pads for axis in form.axes], problem.pad_mode, problem.pad_value)
     weight = weight.flip(*spatial) if problem.flip else weight
-    function = getattr(torch.nn.functional, f"conv{len(form.axes)}d")
+    function = function or getattr(torch.nn.functional, f"conv{len(form.axes)}d")
     strides, dilations = ([getattr(axis, name) for axis in form.axes] for name in ("stride", "dilation"))
     result = function(image, weight, None, strides, 0, dilations, form.groups)
     return result.movedim(1, -1) if last else result
@@ -116,6 +116,8 @@ def with_residual(value, residual):
 class Convolutions(Trial):
     """A convolution and its adjoints, which share their factors and their reference."""
 
+    reference_function = None
+
     def __init__(self, rng, problem, usage, place):
         super().__init__(rng, usage, place)
         self.problem, shapes = problem, (problem.image_shape, problem.weight_shape, problem.result_shape)
@@ -129,7 +131,7 @@ class Convolutions(Trial):
         """The result, and the gradients of the image and the weight."""
         image, weight = (each.clone().requires_grad_() for each in self.factors[:2])
         with torch.backends.cudnn.flags(enabled=False):  # whose FFTs would round
-            result = convolved(self.problem, image, weight)
+            result = convolved(self.problem, image, weight, self.reference_function)
             return result.detach(), *torch.autograd.grad(result, (image, weight), self.factors[2])
 
     def to_channels_last(self):

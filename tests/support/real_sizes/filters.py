@@ -10,6 +10,7 @@ import torch
 import numcol
 from tests.support import conv_reference
 from tests.support.cases import pick
+from tests.support.conv_problems import Problem
 from tests.support.real_sizes import calls, draws, tensors
 from tests.support.real_sizes.tensors import dtype_of, is_integer
 
@@ -19,6 +20,7 @@ _WIDTHS = {
     2: (2, 3, 3, 4, 5, 5, 7, 9, 9, 11, 15, 17, 25, 31, 32, 41, 63, 81, 127, 161, 255),
     3: (2, 3, 3, 5, 7, 9, 15, 17, 41),
 }
+_LARGE_WIDTHS = {1: (256, 1001, 4001), 2: (16, 21, 31, 63), 3: (7, 9, 12)}
 # Of the image, the weights and the result.
 _DTYPES = (
     *[("float32", "float32", "float32")] * 10,
@@ -104,10 +106,13 @@ def _weight_values(rng, kind, shape):
 
 def _correlated(values, weight, axes, dilation=1):
     """At every place where the window fits. The lengths are few, since each costs a GPU a plan."""
-    spans = [dilation * (taps - 1) + 1 for taps in weight.shape]
-    spread = values.new_zeros(spans, dtype=weight.dtype)
-    spread[(slice(None, None, dilation),) * weight.ndim] = weight.flip(tuple(range(weight.ndim)))
-    spread = spread.reshape([spans[axes.index(at)] if at in axes else 1 for at in range(values.ndim)])
+    spans = [dilation * (weight.shape[at] - 1) + 1 for at in axes]
+    spread = weight.new_zeros(
+        [spans[axes.index(at)] if at in axes else n for at, n in enumerate(weight.shape)]
+    )
+    spread[tuple(slice(None, None, dilation if at in axes else 1) for at in range(weight.ndim))] = (
+        weight.flip(axes)
+    )
     lengths = [min(odd << (-(-values.shape[at] // odd) - 1).bit_length() for odd in (1, 3, 5)) for at in axes]
     is_complex = values.is_complex() or weight.is_complex()
     forward, inverse = (
@@ -117,6 +122,30 @@ def _correlated(values, weight, axes, dilation=1):
     for at, span in zip(axes, spans, strict=True):
         result = result.narrow(at, span - 1, values.shape[at] - span + 1)
     return result
+
+
+class Layers(calls.Convolutions):
+    """A few channels under large windows with fastmath, whose columns PyTorch could not hold."""
+
+    def __init__(self, rng, most_elements, place):
+        rank = pick(rng, [1, 2, 2, 3])
+        kernel = tuple(pick(rng, _LARGE_WIDTHS[rank]) for _ in range(rank))
+        counts = {name: pick(rng, [1, 1, 2, 3]) for name in ("batch", "groups", "channels", "filters")}
+        side = (most_elements / math.prod(counts.values())) ** (1 / rank)
+        geometry = draws.filter_geometry(rng, kernel) | {
+            "layout": pick(rng, ["NC{}", "N{}C"]).format("DHW"[-rank:])
+        }
+        size = tuple(max(int(side * rng.uniform(0.5, 1)), geometry["dilation"] * taps) for taps in kernel)
+        geometry |= {"pad_value": pick(rng, [0, 0, 1]), "flip": bool(rng.random() < 0.3)}
+        usage = draws.conv_usage(rng, pick(rng, ["float32", "float32", "float64", "complex64"]))
+        usage = dataclasses.replace(usage, result=None, compute_dtype=None, fastmath=True)
+        super().__init__(rng, Problem(size=size, kernel=kernel, **counts, **geometry), usage, place)
+
+    @staticmethod
+    def reference_function(image, weight, bias, strides, padding, dilations, groups):
+        image, weight = image.unflatten(1, (groups, 1, -1)), weight.unflatten(0, (1, groups, -1))
+        result = _correlated(image, weight, [*range(4, image.ndim)], dilations[0]).sum(3).flatten(1, 2)
+        return result[(..., *(slice(None, None, stride) for stride in strides))]
 
 
 class Trial(calls.Trial):
@@ -176,7 +205,10 @@ class Trial(calls.Trial):
             pixels, self.axes, [axis.pads for axis in axes], geometry["pad_mode"], pad_value
         )
         for weight, along in factors:
-            weight = weight.flip(tuple(range(weight.ndim))) if geometry["flip"] else weight
+            weight = weight.reshape(
+                [weight.shape[along.index(at)] if at in along else 1 for at in range(values.ndim)]
+            )
+            weight = weight.flip(along) if geometry["flip"] else weight
             values = _correlated(values, weight.to(values.device), along, geometry["dilation"])
         steps = dict(zip(self.axes, (axis.stride for axis in axes), strict=True))
         return values[tuple(slice(None, None, steps.get(at)) for at in range(values.ndim))]
