@@ -55,7 +55,8 @@ def _on_windows(windows: np.ndarray, function: Callable[..., Any], mask: np.ndar
     result, count = np.empty(math.prod(shape)), max(_BATCH // mask.size, 1)
     for start in range(0, result.size, count):
         index = np.unravel_index(np.arange(start, min(start + count, result.size)), shape)
-        buffers = np.ascontiguousarray(windows[index][:, mask], np.float64)
+        taps = windows[index].reshape(-1, mask.size).compress(mask.ravel(), axis=1)
+        buffers = np.ascontiguousarray(taps, np.float64)
         result[start : start + count] = list(map(float, map(function, buffers)))
     return result.reshape(shape)
 
