@@ -85,6 +85,14 @@ def _inspected(code: types.CodeType) -> tuple[Constant, tuple[str, ...], tuple[s
          [constant for constant in part.co_consts if not isinstance(constant, types.CodeType)])
         for part in parts
     ]  # fmt: skip
+    for part in parts:
+        outer = {*part.co_freevars} & {*code.co_freevars}
+        if stored := [
+            op.argval
+            for op in dis.get_instructions(part)
+            if op.opname == "STORE_DEREF" and op.argval in outer
+        ]:
+            raise Uncapturable(f"assigns to the nonlocal {stored[0]!r}, but a kernel keeps no state")
     loaded = {op.argval for part in parts for op in dis.get_instructions(part) if op.opname == "LOAD_GLOBAL"}
     names = {name for part in parts for name in part.co_names}
     digest = hashlib.sha256(repr(meaning).encode()).hexdigest()

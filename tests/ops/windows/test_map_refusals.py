@@ -91,12 +91,24 @@ def recursive(w):
 
 
 MASKED, SETTINGS = np.ma.ones(3), {"scale": 2}
+
+
+def counter(calls=0):
+    def count(w):
+        nonlocal calls
+        calls += 1
+        return calls
+
+    return count
+
+
 REFUSED = {
     "writing": (calls_a_helper, r"writes to an array.*line \d+\s+w\[0, 0\] = 1"),
     "a name": (lambda w: w.sum() + missing, r"'missing' is not defined.*w\.sum\(\) \+ missing"),  # noqa: F821
     "a call": (lambda w: len(ascii(w)), r"calls ascii.*len\(ascii"),
     "a keyword": (lambda w: w.sum(out=None), r"calls sum with such arguments.*out=None"),
     "a global": (counts_in_a_global, "assigns to TABLE"),
+    "a nonlocal": (counter(), "assigns to the nonlocal 'calls'"),
     "an array": (lambda w: w, "must return a number"),
     "nothing": (lambda w: None, "must return a number"),
     "parameters": (lambda w, scale: 0, r"\(w, scale\) is called with 1"),
