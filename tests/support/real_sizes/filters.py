@@ -65,7 +65,7 @@ def draw_family(rng, kind, most_elements, most_products):
     most_products *= _FFT_GAIN if fastmath and most_elements > 1 << 16 and "int" not in weight_dtype else 1
     while True:
         rank = pick(rng, [1, 2, 2, 2, 2, 3])
-        kernel = (pick(rng, _WIDTHS[rank]),) * rank
+        kernel = (max(pick(rng, _WIDTHS[rank]) for _ in range(1 + 2 * fastmath)),) * rank  # the FFT's sizes
         if rng.random() < 0.3:
             kernel = tuple(pick(rng, (1, 1, 1, *_WIDTHS[rank])) for _ in kernel)
         geometry, cost = draws.filter_geometry(rng, kernel), (sum if separable else math.prod)(kernel)
