@@ -22,6 +22,6 @@ def test_the_signatures_are_those_listed(name):
 def test_the_exported_names():
     assert numcol.__all__ == [
         "BackendError", "Conv", "Window", "available_backends", "col2im", "conv", "conv_grad_image",
-        "conv_grad_weight", "conv_transpose", "euclid_gcd", "im2col", "map_patches", "map_windows",
-        "output_size", "reduce_windows", "reduce_windows_grad", "use_backend",
+        "conv_grad_weight", "conv_separable", "conv_transpose", "euclid_gcd", "im2col", "map_patches",
+        "map_windows", "output_size", "reduce_windows", "reduce_windows_grad", "use_backend",
     ]  # fmt: skip

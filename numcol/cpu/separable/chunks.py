@@ -9,8 +9,8 @@ import numpy as np
 from numcol.cpu.separable.microkernel import CHUNK_WORDS, FOLDED, PLAIN
 from numcol.internals.numpy import address_of
 
-# A float32 sum of up to the first is not split. Sections have about the second: see `jit.kahan`.
-PLAIN_TERMS, _SECTION_TERMS = 512, 256
+# A float32 sum of up to the first is not split. A longer one has sections of about the second.
+PLAIN_TERMS, _SECTION_TERMS = 512, 64
 
 
 class TapDim(NamedTuple):

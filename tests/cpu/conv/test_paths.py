@@ -196,7 +196,7 @@ def test_python_threads_share_a_program(rng, operation):
         (Problem("NHWC", (56, 56), (3, 3), 64, 64), ALONG_FILTERS),
         (Problem("NCHW", (224, 224), (7, 7), 3, 64, stride=2), ALONG_FILTERS),
         (Problem("NHWC", (56, 56), (3, 3), groups=128), ALONG_GROUPS),
-        (Problem("HW", (256, 256), (7, 7)), ALONG_PIXELS),
+        (Problem("NCHW", (256, 256), (7, 7), 3), ALONG_PIXELS),
     ],
 )
 def test_usual_layers_take_their_own_paths(rng, problem, along, monkeypatch):
