@@ -5,7 +5,7 @@ import functools
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,8 +18,9 @@ Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads.available() - 1, "numcol")
+def _pool() -> futures.Executor:
+    """The class is looked up only now: its import fails while the interpreter exits."""
+    return futures.ThreadPoolExecutor(threads.available() - 1, "numcol")
 
 
 if hasattr(os, "register_at_fork"):  # a child has none of the threads
@@ -30,7 +31,7 @@ def in_turn(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[R
     return [*map(function, tasks)]
 
 
-def _await(helpers: Sequence[Future[None]]) -> None:
+def _await(helpers: Sequence[futures.Future[None]]) -> None:
     """Even through Ctrl-C: they use the call's arrays by address, and those may be freed once it ends."""
     interrupt = None
     for helper in helpers:
