@@ -8,7 +8,7 @@ import numpy as np
 
 import numcol
 from benchmarks.devices import Device
-from benchmarks.fast_paths import Case, FastPath
+from benchmarks.fast_paths import Case, FastPath, fastmath
 from benchmarks.timing import Call
 from numcol.cpu import backend
 from numcol.cpu.separable import planner, stages, tiling
@@ -16,7 +16,9 @@ from numcol.cpu.separable import planner, stages, tiling
 _PHOTO, _VOLUME = (2048, 2048), (128, 128, 128)
 
 
-def _case(shape: tuple[int, ...], dtype: str, width: int, axes: int | None = None, dense: bool = False) -> Case:
+def _case(
+    shape: tuple[int, ...], dtype: str, width: int, axes: int | None = None, dense: bool = False
+) -> Case:
     """A box along the first `axes`."""
 
     def make(device: Device) -> Call:
@@ -24,7 +26,9 @@ def _case(shape: tuple[int, ...], dtype: str, width: int, axes: int | None = Non
         options = {"padding": "same", "pad_mode": "reflect", "out": np.empty(shape, np.float32)}
         if dense:
             return functools.partial(numcol.conv, image, np.ones([width] * len(shape), np.float32), **options)
-        weights = [np.ones(width, np.float32) if at < (axes or len(shape)) else None for at in range(len(shape))]
+        weights = [
+            np.ones(width, np.float32) if at < (axes or len(shape)) else None for at in range(len(shape))
+        ]
         return functools.partial(numcol.conv_separable, image, weights, **options)
 
     return Case(f"{'conv' if dense else 'conv_separable'} {len(shape)}-D {dtype} {width}", make)
@@ -57,4 +61,5 @@ PATHS = [
         lambda: mock.patch.object(tiling._Tiler, "pads_late", lambda *_: [False] * 3),
         [_case(_VOLUME, "float32", 65)],
     ),
+    *fastmath.ON_CPU,
 ]

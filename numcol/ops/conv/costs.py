@@ -24,6 +24,7 @@ class _Machine(NamedTuple):
 
     product: float  # in a direct filter
     matrix_product: float  # in a direct convolution of many channels
+    tap: float  # at least, where one thread sums all of a window
     copy: float  # of a number, through memory
     split_start: float  # to look at a weight in each call
     fft_start: float  # for each call
@@ -38,22 +39,24 @@ class _Machine(NamedTuple):
 
 _LANES = host.VECTOR_BYTES // 4
 _CPU = _Machine(
-    product=0.2e-9 / _LANES, matrix_product=0.17e-9 / _LANES, copy=0.45e-9, split_start=5e-5,
+    product=0.2e-9 / _LANES, matrix_product=0.17e-9 / _LANES, tap=0, copy=0.45e-9, split_start=5e-5,
     fft_start=2e-4, fft_copy=1.2e-9, fft_axis=1.8e-9, fft_product=0.6e-9,
     quick_length=256, odd_charge=1.04, cached_points=1 << 17, most_axes=6,
 )  # fmt: skip
 _GPU = _Machine(
-    product=5e-14, matrix_product=2e-14, copy=3e-12, split_start=0,
+    product=5e-14, matrix_product=2e-14, tap=6e-9, copy=3e-12, split_start=0,
     fft_start=7e-5, fft_copy=4e-12, fft_axis=3.5e-12, fft_product=2e-12,
     quick_length=4096, odd_charge=1.25, cached_points=1 << 20, most_axes=3,
 )  # fmt: skip
 _ODD_FACTORS = 1, 3, 5, 9, 15  # of the lengths that both libraries are quick at
 _LEAST_LENGTH, _LEAST_POINTS = 16, 1024  # smaller blocks are mostly overhead
-_LINES = 4  # NumPy transforms so many at once, in the time of one
+LINES = 4  # NumPy transforms so many at once, in the time of one
 _CLEAR_GAIN = 0.8
 _MANY_FILTERS = 16  # that fill a matrix product's tiles
+_FEW_WINDOWS = 256  # as in a weight gradient, whose long sums the threads share
 _TENSOR_CORE_GAIN = 6  # on 16-bit floats
 _SMALL_BYTES, _MOST_GROWTH = 128 << 20, 4  # blocks and spectra may take this, or so many times the arrays
+_USUAL_BLOCK = 2.25  # kernels along each axis: so much is allowed in any case
 _MOST_POINTS = 1 << 29  # in a block, with all its channels: the GPU counts them in 32 bits
 
 
@@ -73,7 +76,9 @@ def direct_seconds(plan: ConvPlan, is_gpu: bool) -> float:
         halves = is_gpu and plan.image.dtype.itemsize == plan.weight.dtype.itemsize == 2
         each = machine.matrix_product / (_TENSOR_CORE_GAIN if halves else 1)
     products = math.prod(plan.result.shape[:3]) * terms * (1 + dtypes.is_complex(dtype))
-    return _width(dtype) * (products * each + plan.result.size * machine.copy)
+    is_split = filters >= _MANY_FILTERS or math.prod(plan.result.shape[3:]) < _FEW_WINDOWS
+    latency = 0 if is_split else math.prod(plan.weight.shape[3:]) * machine.tap
+    return max(_width(dtype) * (products * each + plan.result.size * machine.copy), latency)
 
 
 def separable_seconds(outputs: int, kernel: Sequence[int], dtype: np.dtype, is_gpu: bool) -> float:
@@ -96,8 +101,11 @@ class _FftCosts:
         self.machine, self.is_gpu, self.width = _machine(is_gpu), is_gpu, _width(plan.product.accumulator)
         self.images, self.kernels = math.prod(plan.image.shape[:2]), overlap_save.kernel_count(plan)
         self.filters, self.channels = plan.weight.shape[1:3]
-        arrays = plan.image.size + plan.weight.size + plan.result.size
-        self.room = max(_SMALL_BYTES / plan.product.accumulator.itemsize, _MOST_GROWTH * arrays)
+        given = plan.image.size + plan.weight.size + plan.result.size
+        arrays = self.kernels + 2 * (self.channels + self.filters)  # of a block's size, at one time
+        taps = math.prod(_USUAL_BLOCK * dim.kernel for dim in plan.passes[0] if dim.kernel > 1)
+        small = _SMALL_BYTES / plan.product.accumulator.itemsize
+        self.most_points = max(max(small, _MOST_GROWTH * given) / arrays, taps)
 
     def _axis(self, length: int) -> float:
         machine = self.machine
@@ -108,14 +116,13 @@ class _FftCosts:
         machine, ends = self.machine, self.channels + self.filters
         lengths = [block.length for block in blocks if block.length > 1]
         points, count = math.prod(lengths), self.images * math.prod(block.count for block in blocks)
-        if points * (self.kernels + 2 * ends) > self.room or points * ends > _MOST_POINTS:
+        if points > self.most_points or (self.is_gpu and points * ends > _MOST_POINTS):
             return math.inf
-        transforms = count * ends + self.kernels
-        if len(lengths) == 1 and not self.is_gpu:
-            transforms = round_up(count, _LINES) * ends + round_up(self.kernels, _LINES)
+        lines = LINES if len(lengths) == 1 and not self.is_gpu else 1
+        transforms = round_up(count, lines) * ends + round_up(self.kernels, lines)
         each = transforms * (machine.fft_copy + sum(map(self._axis, lengths)))
         each += count * self.channels * self.filters * machine.fft_product
-        each *= 1 + max(0, math.log2(points * ends / 2 / machine.cached_points)) / 10
+        each *= 1 + max(0, math.log2(lines * points * ends / 2 / machine.cached_points)) / 10
         staged = count * self.channels * math.prod(max(block.length, block.step) for block in blocks)
         return machine.fft_start + self.width * (
             (points + _LEAST_POINTS / 4) * each + staged * machine.copy / 4

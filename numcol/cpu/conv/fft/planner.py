@@ -25,6 +25,7 @@ from numcol.ops.program import PACKED, WORKSPACE_ALIGNMENT, Addresses, Packing, 
 _HEADER = View((2,), (8,), dtypes.FLOAT64)  # of the packed spectra: their norm and gain
 _LARGE_TILE = 1 << 19  # points: all threads share such a tile, so that each needs no memory for one
 _SHARED_TILE = 3 << 16  # and this one, if there are too few for each to have its own
+_LONG_LINES = 1 << 23  # of a tile with one transformed axis, which is shared badly
 _REMEMBERED_BYTES = 16 << 20  # of spectra that a function keeps, should the next call bring the same weight
 
 
@@ -42,7 +43,7 @@ def _by_fft(
     tiling: Tiling, some: Sequence[Tile], addresses: Addresses, weight: Spectra
 ) -> dict[Tile, Outcome]:
     few = 2 * len(some) <= threads.allowed()
-    shares = tiling.points > (_SHARED_TILE if few else _LARGE_TILE)
+    shares = tiling.points > (_LONG_LINES if len(tiling.axes) == 1 else _SHARED_TILE if few else _LARGE_TILE)
     outer, inner = (in_turn, in_parallel) if shares else (in_parallel, in_turn)
     outcomes = outer(lambda tile: tiles.by_fft(tiling, tile, addresses, weight, inner), some)
     return dict(zip(some, outcomes, strict=True))

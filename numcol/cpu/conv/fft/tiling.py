@@ -16,9 +16,10 @@ from numcol.core.indexmath import ceil_div, round_up
 from numcol.cpu.conv.common import epilogue, schedule
 from numcol.cpu.conv.common.schedule import Run, Strided
 from numcol.cpu.conv.fft import transforms
-from numcol.cpu.conv.fft.transforms import LINES, Slab
+from numcol.cpu.conv.fft.transforms import Slab
 from numcol.jit import host
 from numcol.ops.conv import overlap_save
+from numcol.ops.conv.costs import LINES
 from numcol.ops.conv.overlap_save import BlockDim
 from numcol.ops.conv.plan import ConvPlan, PassDim, View
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT

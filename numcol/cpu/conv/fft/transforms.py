@@ -9,10 +9,10 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div, round_up
 from numcol.cpu.runtime.workers import Mapper
+from numcol.ops.conv.costs import LINES
 
 Slab = tuple[slice, ...]
 _SLAB_POINTS = 1 << 16
-LINES = 4  # NumPy transforms so many at once
 _SAFE_TO_SQUARE = 1e-15, 1e15
 # NumPy takes float32 through float64, at five times the cost, unless it has a factor to scale by.
 _NORM = "ortho"
