@@ -75,7 +75,7 @@ def arranged(shape: Shape, spans: Spans) -> Arrangement:
     return Arrangement(sizes, layout, spatial, tuple(spans.get(axis, alone) for axis in spatial))
 
 
-def in_passes(shape: Shape, spans: Spans, most: int = MAX_RANK) -> list[Spans]:
+def in_passes(shape: Shape, spans: Spans, most: int) -> list[Spans]:
     """Shares the axes of a separable filter among as few calls as can take them, at `most` each."""
     most = most if _fits(shape, spans) else min(most, _ALWAYS_FIT)
     given = list(spans.items())

@@ -1,5 +1,6 @@
 """The uniform, minimum and maximum filters, which over a box go one axis at a time."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from numcol.compat.ndimage.precision import Task
 from numcol.compat.ndimage.running import filtered
 from numcol.compat.ndimage.steps import Step
 from numcol.core import dtypes
+from numcol.core.window import MAX_RANK
+from numcol.ops.windows.base import MOST_TAPS
 
 
 def reduced(
@@ -24,7 +27,8 @@ def reduced(
         cval = precision.saturated(cval, task.result)
     found, task, cval = steps.padded_with(task, spans, cval)
     is_separable = mask is None and reduce in ("min", "max", "mean") and not options
-    *earlier, last = in_passes(task.shape, spans) if is_separable else [spans]
+    most = MAX_RANK if math.prod(span.size for span in spans.values()) <= MOST_TAPS else 1
+    *earlier, last = in_passes(task.shape, spans, most) if is_separable else [spans]
     for each in earlier:
         between = task.dtype if selects else task.between_passes
         found.append(steps.reduction(arranged(task.shape, each), reduce, cval, None, between))

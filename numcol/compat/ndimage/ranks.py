@@ -12,7 +12,7 @@ from numcol.compat.ndimage.steps import Step
 
 def _rank_among(taps: int, rank: Any, percentile: Any) -> int:
     if percentile is not None:
-        if not -100 <= (percentile := arguments.number("percentile", percentile)) <= 100:
+        if not -100 <= percentile <= 100:
             raise RuntimeError(f"percentile must be from -100 to 100; got {percentile}")
         rank = min(int(taps * float(percentile + 100 * (percentile < 0)) / 100), taps - 1)
     if not -taps <= (rank := arguments.whole("rank", rank)) < taps:
@@ -98,4 +98,5 @@ def percentile_filter(
 ) -> Any:
     """`rank_filter` at rank ``int(taps * percentile / 100)``. A negative one counts down from 100."""
     footprint = arguments.footprint_of(size, footprint)
+    percentile = arguments.number("percentile", percentile)
     return filtered(_ranked, input, output, (None, percentile, size, footprint, mode, cval, origin, axes))

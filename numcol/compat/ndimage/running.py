@@ -87,7 +87,7 @@ def _note_complex(output: Any, out: Any, wanted: np.dtype) -> None:
 
 
 def _copy(result: Any, out: Any) -> Any:
-    if type(result) is type(out) is np.ndarray:
+    if type(result) is type(out) is np.ndarray and out.flags.writeable:
         np.copyto(out, result)
         return out
     if arrays.is_dask(result):

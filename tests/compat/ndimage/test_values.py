@@ -36,6 +36,7 @@ def test_random_calls(name, rng, request):
         ("gaussian_filter", (60, 70, 80), "float32", {"sigma": 2, "order": (0, 1, 0)}),
         ("convolve", (300, 400), "uint8", {"weights": np.kron(DISK, np.ones((3, 3))) / 729}),
         ("uniform_filter", (512, 520), "float32", {"size": 31}),
+        ("uniform_filter", (5, 6), "float64", {"size": 50_001}),  # over 2**31 taps
         ("median_filter", (100_000,), "float64", {"size": 50, "origin": 7}),
         ("rank_filter", (150, 200), "float32", {"rank": 1, "size": (5, 10)}),  # 1 / 49 * 49 is below 1
         ("percentile_filter", (100, 120), "uint8", {"percentile": 30, "size": 14}),
