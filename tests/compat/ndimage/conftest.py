@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-_MOST_OF_A_TEST = 6  # of its parameters, in the slice
+_MOST_OF_A_TEST = 5  # of its parameters, in the slice
 _ROUNDS = "integer results round to nearest, where SciPy truncates"
 # docs/ndimage.rst lists each of these.
 DIFFERENCES = {

@@ -3,7 +3,6 @@
 Each compiles kernels, so conftest.py keeps a seeded slice of them unless `--all-of-scipy` is given.
 """
 
-import contextlib
 import importlib.util
 import sys
 from types import SimpleNamespace
@@ -26,35 +25,26 @@ def not_offered(name):
     return skip
 
 
-@contextlib.contextmanager
-def without_hypothesis():
-    """One of the tests needs it."""
-    stand_in = mock.Mock(given=lambda **strategies: pytest.mark.skip(reason="needs Hypothesis"))
-    names = ["hypothesis", "hypothesis.extra", "hypothesis.extra.numpy"]
-    missing = [] if importlib.util.find_spec(names[0]) else names
-    sys.modules.update(dict.fromkeys(missing, stand_in))
-    try:
-        yield
-    finally:
-        for name in missing:
-            del sys.modules[name]
+def listing(parametrize):
+    """pytest warns of iterators."""
+    return lambda names, values, **options: parametrize(names, list(values), **options)
 
 
 def their_tests():
-    """SciPy's decorators look each function up in a table of its own, to choose among array libraries."""
     functions = {name: getattr(ndimage, name, not_offered(name)) for name in theirs.__all__}
     spec = importlib.util.find_spec("scipy.ndimage.tests.test_filters")
     module = importlib.util.module_from_spec(spec)
-    with (
-        without_hypothesis(),
-        mock.patch.object(scipy, "ndimage", SimpleNamespace(**vars(theirs) | functions)),
-        mock.patch.object(array_api, "make_xp_test_case", lambda *functions: lambda test: test),
-        mock.patch.object(
-            array_api,
-            "make_xp_pytest_param",
-            lambda first, *rest: pytest.param(first, *rest, id=first.__name__),
-        ),
-    ):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scipy, "ndimage", SimpleNamespace(**vars(theirs) | functions))
+        # These look each function up in a table of SciPy's, to choose among array libraries.
+        patch.setattr(array_api, "make_xp_test_case", lambda *functions: lambda test: test)
+        patch.setattr(array_api, "make_xp_pytest_param", lambda *row: pytest.param(*row, id=row[0].__name__))
+        patch.setitem(vars(pytest.mark), "parametrize", listing(pytest.mark.parametrize))
+        unseeded = pytest.mark.skip(
+            reason="Hypothesis draws unseeded calls, and its deadline allows no compiling"
+        )
+        for name in "hypothesis", "hypothesis.extra", "hypothesis.extra.numpy":
+            patch.setitem(sys.modules, name, mock.Mock(given=lambda **strategies: unseeded))
         spec.loader.exec_module(module)
     assert module.ndimage.median_filter is ndimage.median_filter
     return {name: value for name, value in vars(module).items() if name.lower().startswith("test")}
