@@ -1,5 +1,6 @@
 """Graphs, resets, and drivers or GPUs that cannot serve, on a mock. test_lifetimes.py has a real GPU's."""
 
+import contextlib
 import gc
 import importlib
 import sys
@@ -12,7 +13,7 @@ import numcol
 from numcol import BackendError
 from numcol.cli.main import main
 from numcol.cuda import backend as gpu_backend
-from numcol.cuda.runtime import driver, graphs, toolkit
+from numcol.cuda.runtime import cufft, driver, graphs, toolkit
 from numcol.runtime import dispatch
 from numcol.runtime import selector as backend
 from tests.support.cuda import mock_driver
@@ -237,3 +238,58 @@ def test_a_compiler_that_changes_on_disk_is_noticed(monkeypatch, tmp_path):
     assert toolkit.installed.__wrapped__().key == first.key
     (tmp_path / "nvJitLink").write_text("the next release")
     assert toolkit.installed.__wrapped__().key != first.key
+
+
+class Cufft:
+    """Stands for the library. To make or destroy a plan is to allocate or free."""
+
+    def __init__(self, mock):
+        self.mock, self.plans, self.runs = mock, set(), 0
+
+    def cufftCreate(self, handle):
+        handle._obj.value = max(self.plans, default=0) + 1
+        self.plans.add(handle._obj.value)
+        return int(bool(self.mock._unsafe()))
+
+    def cufftDestroy(self, handle):
+        self.plans.remove(handle.value)
+
+    def cufftExecR2C(self, handle, source, target):
+        assert handle.value in self.plans and self.mock.context_id
+        assert self.mock.allocation_at(source.value) and self.mock.allocation_at(target.value)
+        self.runs += 1
+        return 0
+
+    cufftExecC2R = cufftExecR2C
+    cufftSetAutoAllocation = cufftMakePlanMany = cufftSetStream = staticmethod(lambda *arguments: 0)
+
+
+def large_window(cupy):
+    return numcol.conv(*halves(cupy, (1000, 1000), (99, 99)), fastmath=True)
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_an_ffts_plans_outlive_their_cache_only_for_a_graph(mock, cupy, monkeypatch, captured):
+    library = Cufft(mock)
+    monkeypatch.setattr(cufft, "_library", lambda: library)
+    monkeypatch.setattr(cufft, "_captured", set())
+    with mock.capture(STREAM) if captured else contextlib.nullcontext():
+        large_window(cupy)
+    assert library.runs == 3
+    made = set(library.plans)
+    dispatch.forget_plans()
+    cufft._plan.cache_clear()
+    gc.collect()
+    assert library.plans == (made if captured else set())
+    cufft._captured.clear()
+
+
+def test_without_cufft_a_large_window_is_direct_and_warns(mock, cupy, monkeypatch):
+    def missing(name):
+        raise RuntimeError(name)
+
+    monkeypatch.setattr("cuda.pathfinder.load_nvidia_dynamic_lib", missing)
+    monkeypatch.setattr(cufft, "_library", cufft._library.__wrapped__)
+    with pytest.warns(RuntimeWarning, match="without cuFFT.*cu13"):
+        large_window(cupy)
+    assert mock.launches
