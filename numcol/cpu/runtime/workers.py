@@ -27,10 +27,6 @@ if hasattr(os, "register_at_fork"):  # a child has none of the threads
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def in_turn(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
-    return [*map(function, tasks)]
-
-
 def _await(helpers: Sequence[futures.Future[None]]) -> None:
     """Even through Ctrl-C: they use the call's arrays by address, and those may be freed once it ends."""
     interrupt = None
@@ -44,8 +40,11 @@ def _await(helpers: Sequence[futures.Future[None]]) -> None:
         raise interrupt
 
 
-def in_parallel(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
-    """The caller takes tasks too, so it sees signals between them. Floating-point errors are silent."""
+def in_parallel(function: Callable[[Task], Result], tasks: Sequence[Task], most: int = 0) -> list[Result]:
+    """On at `most` so many threads, by default all. The caller is one: it sees signals between its tasks, and
+    a task may call this in turn. The others ignore floating-point errors."""
+    if len(tasks) < 2 or (most := most or threads.allowed()) < 2:
+        return [*map(function, tasks)]
     waiting, results, helpers = deque(enumerate(tasks)), {}, []
 
     def work() -> None:
@@ -59,7 +58,7 @@ def in_parallel(function: Callable[[Task], Result], tasks: Sequence[Task]) -> li
 
     try:
         with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
-            for _ in range(min(threads.allowed(), len(tasks)) - 1):
+            for _ in range(min(most, len(tasks)) - 1):
                 helpers.append(_pool().submit(work))
         work()
     finally:

@@ -29,9 +29,11 @@ class _Machine(NamedTuple):
     split_start: float  # to look at a weight in each call
     fft_start: float  # for each call
     fft_copy: float  # of a point, into a block or out of it
+    fft_crossing: float  # more for that, where the image's rows cross the blocks
     fft_axis: float  # of a point, along one axis that fits the fastest memory
     fft_product: float  # of a point, with one channel of one filter
     quick_length: int  # the longest such axis
+    steepness: float  # of the slowdown beyond it
     odd_charge: float  # for a length that is not a power of two
     cached_points: int  # larger blocks come from slower memory
     most_axes: int
@@ -40,13 +42,13 @@ class _Machine(NamedTuple):
 _LANES = host.VECTOR_BYTES // 4
 _CPU = _Machine(
     product=0.2e-9 / _LANES, matrix_product=0.17e-9 / _LANES, tap=0, copy=0.45e-9, split_start=5e-5,
-    fft_start=2e-4, fft_copy=1.2e-9, fft_axis=1.8e-9, fft_product=0.6e-9,
-    quick_length=256, odd_charge=1.04, cached_points=1 << 17, most_axes=6,
+    fft_start=2e-4, fft_copy=1.2e-9, fft_crossing=1e-9, fft_axis=1.8e-9, fft_product=0.6e-9,
+    quick_length=256, steepness=1, odd_charge=1.04, cached_points=1 << 17, most_axes=6,
 )  # fmt: skip
 _GPU = _Machine(
-    product=5e-14, matrix_product=2e-14, tap=6e-9, copy=3e-12, split_start=0,
-    fft_start=7e-5, fft_copy=4e-12, fft_axis=3.5e-12, fft_product=2e-12,
-    quick_length=4096, odd_charge=1.25, cached_points=1 << 20, most_axes=3,
+    product=4e-14, matrix_product=2e-14, tap=6e-9, copy=2.5e-12, split_start=0,
+    fft_start=9e-5, fft_copy=4e-12, fft_crossing=1.2e-11, fft_axis=3.5e-12, fft_product=2e-12,
+    quick_length=8192, steepness=4, odd_charge=1.4, cached_points=1 << 18, most_axes=3,
 )  # fmt: skip
 _ODD_FACTORS = 1, 3, 5, 9, 15  # of the lengths that both libraries are quick at
 _LEAST_LENGTH, _LEAST_POINTS = 16, 1024  # smaller blocks are mostly overhead
@@ -54,6 +56,7 @@ LINES = 4  # NumPy transforms so many at once, in the time of one
 _CLEAR_GAIN = 0.8
 _MANY_FILTERS = 16  # that fill a matrix product's tiles
 _FEW_WINDOWS = 256  # as in a weight gradient, whose long sums the threads share
+_FEW_CHANNELS = 4  # that come last, and hardly slow a copy
 _TENSOR_CORE_GAIN = 6  # on 16-bit floats
 _SMALL_BYTES, _MOST_GROWTH = 128 << 20, 4  # blocks and spectra may take this, or so many times the arrays
 _USUAL_BLOCK = 2.25  # kernels along each axis: so much is allowed in any case
@@ -101,6 +104,9 @@ class _FftCosts:
         self.machine, self.is_gpu, self.width = _machine(is_gpu), is_gpu, _width(plan.product.accumulator)
         self.images, self.kernels = math.prod(plan.image.shape[:2]), overlap_save.kernel_count(plan)
         self.filters, self.channels = plan.weight.shape[1:3]
+        inner, kernel = plan.image.inward[-1], (1, 1, 1, *(dim.kernel for dim in plan.passes[0]))
+        crosses = kernel[inner] == 1 and plan.image.shape[inner] > _FEW_CHANNELS
+        self.copy = self.machine.fft_copy + crosses * self.machine.fft_crossing
         given = plan.image.size + plan.weight.size + plan.result.size
         arrays = self.kernels + 2 * (self.channels + self.filters)  # of a block's size, at one time
         taps = math.prod(_USUAL_BLOCK * dim.kernel for dim in plan.passes[0] if dim.kernel > 1)
@@ -109,7 +115,7 @@ class _FftCosts:
 
     def _axis(self, length: int) -> float:
         machine = self.machine
-        slowdown = max(1, math.log(length, machine.quick_length))
+        slowdown = max(1, math.log(length, machine.quick_length)) ** machine.steepness
         return machine.fft_axis * slowdown * (machine.odd_charge if length & (length - 1) else 1)
 
     def seconds(self, blocks: Sequence[BlockDim]) -> float:
@@ -120,7 +126,7 @@ class _FftCosts:
             return math.inf
         lines = LINES if len(lengths) == 1 and not self.is_gpu else 1
         transforms = round_up(count, lines) * ends + round_up(self.kernels, lines)
-        each = transforms * (machine.fft_copy + sum(map(self._axis, lengths)))
+        each = transforms * (self.copy + sum(map(self._axis, lengths)))
         each += count * self.channels * self.filters * machine.fft_product
         each *= 1 + max(0, math.log2(lines * points * ends / 2 / machine.cached_points)) / 10
         staged = count * self.channels * math.prod(max(block.length, block.step) for block in blocks)

@@ -36,14 +36,17 @@ def chosen(monkeypatch):
 
 
 @pytest.fixture
-def forced(monkeypatch, simulated):
+def forced(monkeypatch, request):
     """Small problems take the FFT, in many blocks, tiles, slabs and chunks."""
-    lengths = costs._lengths
+    lengths, simulated = (
+        costs._lengths,
+        "backend" in request.fixturenames and request.getfixturevalue("simulated"),
+    )
     monkeypatch.setattr(costs, "prefers_fft", lambda *args: costs.fft_seconds(*args) < math.inf)
     monkeypatch.setattr(costs, "_LEAST_LENGTH", 4)
     monkeypatch.setattr(costs, "_lengths", lambda dim: lengths(dim)[:3])
-    monkeypatch.setattr(tiling, "_LEAST_POINTS", 256)
-    monkeypatch.setattr(transforms, "_SLAB_POINTS", 128)
+    monkeypatch.setattr(tiling, "_LEAST_POINTS", 512)
+    monkeypatch.setattr(transforms, "_SLAB_POINTS", 32)
     monkeypatch.setattr(gpu_planner, "_CHUNK_BYTES", 256 if simulated else 2048)
     if simulated:  # the twins' barriers are quicker than those of Numba's simulator
         monkeypatch.setenv("NUMCOL_SIMULATE", "9.0")
@@ -97,6 +100,11 @@ def test_dtypes(rng, backend, forced, dtype, second, result):
     check(rng, "conv", problem, backend, dtype, second, result)
 
 
+@pytest.mark.parametrize("kernel", [(1, 5), (5, 1)])
+def test_one_filtered_axis(rng, compiled_backend, forced, kernel):
+    check(rng, "conv", Problem("HW", (70, 90), kernel, padding="same", pad_mode="edge"), compiled_backend)
+
+
 @pytest.mark.parametrize("operation", ["conv_grad_image", "conv_grad_weight"])
 def test_a_complex_gradient_is_conjugated(rng, backend, forced, operation):
     check(rng, operation, Problem("NCW", (9,), (3,), 2, 2, padding=1), backend, "complex64")
@@ -144,7 +152,7 @@ def test_an_epilogue_through_a_conv_object(rng, backend, forced):
         ((1100, 900), (63, 47)),
         ((600, 700), (255, 255)),
         ((2_000_000,), (4001,)),
-        ((80, 90, 100), (15, 17, 19)),
+        ((100, 110, 120), (25, 27, 29)),
     ],
 )
 def test_large_windows_take_the_fft(rng, compiled_backend, chosen, size, kernel):

@@ -84,7 +84,8 @@ def test_the_epilogue_follows_the_last_term(rng, ran, forced):
     assert ran == [2]
 
 
-def test_a_conv_splits_its_weight_on_every_backend(rng, backend, ran, forced):
+@pytest.mark.parametrize("backend", ["cpu", "simulator"])
+def test_only_a_conv_splits_its_weight_on_a_gpu(rng, backend, ran, forced):
     image, bell = random_values(rng, (6, 9)), gaussian(1, 3, 5) * np.float32([1, 2, 3, 4, 5])
     image[0, 0] = np.nan
     for weight in bell, bell + np.eye(3, 5, dtype="f4"):
@@ -92,6 +93,15 @@ def test_a_conv_splits_its_weight_on_every_backend(rng, backend, ran, forced):
         assert_within_bound(numcol.Conv(weight, flip=True, fastmath=True, backend=backend)(image), exact)
         assert_within_bound(numcol.conv(image, weight, flip=True, fastmath=True, backend=backend), exact)
     assert ran == [1] * (2 if backend == "cpu" else 1)
+
+
+def test_a_conv_on_a_real_gpu(rng, gpu, ran):
+    torch = pytest.importorskip("torch")
+    image, bell = random_values(rng, (300, 400)), gaussian(5, 31, 31)
+    for weight in bell, bell + np.eye(31, dtype="f4"):
+        result = numcol.Conv(torch.tensor(weight).cuda(), fastmath=True)(torch.tensor(image).cuda())
+        assert_within_bound(result.cpu().numpy(), conv_reference.conv(image, weight, layout="HW"))
+    assert ran == [1]
 
 
 @pytest.mark.parametrize("corner", [1e9, np.inf])

@@ -17,15 +17,13 @@ from numcol.cpu.conv.fft import tiles
 from numcol.cpu.conv.fft.tiles import Outcome, Spectra
 from numcol.cpu.conv.fft.tiling import Tile, Tiling
 from numcol.cpu.runtime import threads
-from numcol.cpu.runtime.workers import in_parallel, in_turn
+from numcol.cpu.runtime.workers import in_parallel
 from numcol.ops.conv import costs, overlap_save
 from numcol.ops.conv.plan import ConvPlan, View
 from numcol.ops.program import PACKED, WORKSPACE_ALIGNMENT, Addresses, Packing, Program
 
 _HEADER = View((2,), (8,), dtypes.FLOAT64)  # of the packed spectra: their norm and gain
-_LARGE_TILE = 1 << 19  # points: all threads share such a tile, so that each needs no memory for one
-_SHARED_TILE = 3 << 16  # and this one, if there are too few for each to have its own
-_LONG_LINES = 1 << 23  # of a tile with one transformed axis, which is shared badly
+_MOST_POINTS = 1 << 23  # in the tiles that are under way at one time
 _REMEMBERED_BYTES = 16 << 20  # of spectra that a function keeps, should the next call bring the same weight
 
 
@@ -42,10 +40,11 @@ def _remembered(tiling: Tiling, data: bytes, dtype: np.dtype) -> Spectra:
 def _by_fft(
     tiling: Tiling, some: Sequence[Tile], addresses: Addresses, weight: Spectra
 ) -> dict[Tile, Outcome]:
-    few = 2 * len(some) <= threads.allowed()
-    shares = tiling.points > (_LONG_LINES if len(tiling.axes) == 1 else _SHARED_TILE if few else _LARGE_TILE)
-    outer, inner = (in_turn, in_parallel) if shares else (in_parallel, in_turn)
-    outcomes = outer(lambda tile: tiles.by_fft(tiling, tile, addresses, weight, inner), some)
+    """Where the tiles are few or large, several threads share each."""
+    allowed = threads.allowed()
+    at_once = min(len(some), allowed, max(_MOST_POINTS // tiling.points, 1))
+    each = functools.partial(in_parallel, most=allowed // at_once)
+    outcomes = in_parallel(lambda tile: tiles.by_fft(tiling, tile, addresses, weight, each), some, at_once)
     return dict(zip(some, outcomes, strict=True))
 
 

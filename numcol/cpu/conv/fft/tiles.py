@@ -87,16 +87,14 @@ def by_fft(tiling: Tiling, tile: Tile, addresses: Addresses, weight: Spectra, ea
     size, arrays, pieces = tiling.form(tuple(map(len, tile)), dtype)
     memory = np.empty(size + host.LINE, np.uint8)  # malloc keeps one block mapped, and would not several
     first = -address_of(memory) % host.LINE
-    pixels, blocks, spectra, products, sums = (
+    pixels, *stages, sums = (
         np.ndarray(view.shape, view.dtype, memory, first + start, view.strides) for view, start in arrays
     )
     if not math.isfinite(rms := _stage(tiling, pixels, tile, addresses, each)):
         return _NOT_FINITE
-    transforms.forward(blocks, spectra, tiling.axes, each)
     weights = weights[:, :, tile[1].start : tile[1].stop] if weights.shape[2] > 1 else weights
-    transforms.multiply(spectra, weights.reshape(tiling.channels, -1, *weights.shape[1:]), products, each)
-    transforms.inverse(products, sums, tiling.axes, each)
-    peak = max(each(lambda at: transforms.peak(sums[at]), transforms.slabs(sums)))
+    weights = weights.reshape(tiling.channels, -1, *weights.shape[1:])
+    peak = transforms.convolve((*stages, sums), weights, tiling.axes, each)
     error = overlap_save.block_error(rms, peak, weight.norm, weight.gain, *overlap_save.precision(dtype))
     if not math.isfinite(error):
         return _NOT_FINITE

@@ -39,42 +39,60 @@ def slabs(array: np.ndarray, *whole: int, points: int = 0) -> list[Slab]:
     return _slabs(array.shape, array.strides, whole, points or _SLAB_POINTS)
 
 
+def _forward(source: np.ndarray, target: np.ndarray, axis: int) -> None:
+    (np.fft.fft if source.dtype.kind == "c" else np.fft.rfft)(source, None, axis, _NORM, target)
+
+
+def _inverse(source: np.ndarray, target: np.ndarray, axis: int) -> None:
+    (np.fft.ifft if target.dtype.kind == "c" else np.fft.irfft)(
+        source, target.shape[axis], axis, _NORM, target
+    )
+
+
 def _along(
-    transform: Callable[..., object], source: np.ndarray, target: np.ndarray, axis: int, each: Mapper
+    transform: Callable[..., None], source: np.ndarray, target: np.ndarray, axis: int, each: Mapper
 ) -> None:
-    length = max(source.shape[axis], target.shape[axis])
-    each(lambda at: transform(source[at], length, axis, _NORM, target[at]), slabs(source, axis))
+    each(lambda at: transform(source[at], target[at], axis), slabs(source, axis))
 
 
 def forward(blocks: np.ndarray, spectra: np.ndarray, axes: Sequence[int], each: Mapper) -> None:
-    """`blocks` may be short along all axes but the last, if `spectra` holds zeros."""
+    """`blocks` may be short along all of the axes but the last, if `spectra` holds zeros."""
     filled = [slice(length) if axis in axes[:-1] else slice(None) for axis, length in enumerate(blocks.shape)]
-    first = np.fft.fft if dtypes.is_complex(blocks.dtype) else np.fft.rfft
-    _along(first, blocks, spectra[tuple(filled)], axes[-1], each)
-    for axis in reversed(axes[:-1]):
+    for axis in reversed(axes):
         filled[axis] = slice(None)
-        _along(np.fft.fft, spectra[tuple(filled)], spectra[tuple(filled)], axis, each)
+        part = spectra[tuple(filled)]
+        _along(_forward, blocks if axis == axes[-1] else part, part, axis, each)
 
 
-def inverse(spectra: np.ndarray, sums: np.ndarray, axes: Sequence[int], each: Mapper) -> None:
-    """It overwrites `spectra`."""
-    for axis in axes[:-1]:
-        _along(np.fft.ifft, spectra, spectra, axis, each)
-    _along(np.fft.ifft if dtypes.is_complex(sums.dtype) else np.fft.irfft, spectra, sums, axes[-1], each)
+def convolve(arrays: Sequence[np.ndarray], weights: np.ndarray, axes: Sequence[int], each: Mapper) -> float:
+    """From blocks through spectra and products to sums, whose `peak` it returns.
 
-
-def multiply(spectra: np.ndarray, weights: np.ndarray, products: np.ndarray, each: Mapper) -> None:
-    """Of (channels, ...) and (channels, filters, ...), into (filters, ...). One channel may be in place."""
-    if len(cuts := slabs(products)) > 1:
+    `weights` are (channels, filters, ...). The sums may lie where the blocks do, and for one channel and
+    filter the products where the spectra do.
+    """
+    (blocks, spectra, products, sums), (first, *others) = arrays, axes
+    if len(cuts := slabs(products, 0, first)) > 1:
         weights = np.broadcast_to(weights, (len(spectra), *products.shape))
 
-    def add_channels(at: Slab) -> None:
-        total, term = products[at], None
-        np.multiply(spectra[0][at[1:]], weights[0][at], total)
-        for channel, weight in zip(spectra[1:], weights[1:], strict=True):
-            total += (term := np.multiply(channel[at[1:]], weight[at], term))
+    def there_and_back(at: Slab) -> None:
+        """Along the first axis, while the slab is in the cache."""
+        channels, total, term = spectra[at], products[at], None
+        _forward(channels if others else blocks[at], channels, first)
+        np.multiply(channels[0], weights[0][at], total)
+        for channel in range(1, len(channels)):
+            total += (term := np.multiply(channels[channel], weights[channel][at], term))
+        if others:
+            _inverse(total, total, first)
 
-    each(add_channels, cuts)
+    def last_axis(at: Slab) -> float:
+        _inverse(products[at], sums[at], axes[-1])
+        return peak(sums[at])
+
+    forward(blocks, spectra, others, each)
+    each(there_and_back, cuts)
+    for axis in others[:-1]:
+        _along(_inverse, products, products, axis, each)
+    return float(max(each(last_axis, slabs(sums, axes[-1]))))
 
 
 def _parts(array: np.ndarray) -> tuple[np.ndarray, ...]:

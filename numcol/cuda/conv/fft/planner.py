@@ -155,9 +155,11 @@ class _Planner:
             for place, dim in zip(self.places, self.dims, strict=True)
         )
         staging = self.weight, blocks, (0,) * len(axes), axes, extent
-        scaling = spectra, staged, parts, np.float64(1 / self.points), bin_extent
+        totals = memory.summaries(kernels)
+        scaling = spectra, totals, np.float64(1 / self.points), bin_extent
         run = self._in_turn([
             self._step(steps.stage_weight, (kernels, parts), staged, *staging),
+            self._fold(staged, count, totals),
             self._transform(blocks, spectra, count, False, memory),
             self._step(steps.scale_spectrum, (kernels, bin_parts), scaled, *scaling),
             self._fold(scaled, 1, summary),

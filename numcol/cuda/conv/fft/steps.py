@@ -147,8 +147,7 @@ def scale_spectrum(
     thread: int,
     threads: int,
     spectra: View,
-    staged: View,
-    parts: int,
+    taps: View,
     scale: float,
     extent: Extent,
 ) -> Summary:
@@ -162,11 +161,7 @@ def scale_spectrum(
         if point < extent.points:
             real, imaginary = np.float64(spectra[kernel, point].real), np.float64(spectra[kernel, point].imag)
             if point == 0:
-                real = imaginary = np.float64(0)
-                for each in rolled(parts):
-                    squares += staged[kernel, each, SQUARES]
-                    real += staged[kernel, each, REAL]
-                    imaginary += staged[kernel, each, IMAGINARY]
+                squares, real, imaginary = taps[kernel, SQUARES], taps[kernel, REAL], taps[kernel, IMAGINARY]
             gain = max(gain, real * real + imaginary * imaginary)
             spectra[kernel, point] = complex(real * scale, -imaginary * scale)
     return squares, 0.0, 0.0, gain, squares
@@ -274,12 +269,12 @@ def finisher(stage: OutputStage) -> Step:
 
 def fold(index: Any, thread: int, threads: int, summaries: View, count: int) -> Summary:
     """Of one row of summaries."""
-    squares = real = peak = kept = 0.0
+    squares = real = imaginary = peak = kept = 0.0
     for turn in rolled((count - thread + threads - 1) // threads):
         each = summaries[index, turn * threads + thread]
-        squares, real = squares + each[SQUARES], real + each[REAL]
+        squares, real, imaginary = squares + each[SQUARES], real + each[REAL], imaginary + each[IMAGINARY]
         peak, kept = max(peak, each[PEAK]), max(kept, each[KEPT])
-    return squares, real, 0.0, peak, kept
+    return squares, real, imaginary, peak, kept
 
 
 def judge(
