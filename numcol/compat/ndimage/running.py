@@ -86,6 +86,15 @@ def _note_complex(output: Any, out: Any, wanted: np.dtype) -> None:
     warnings.warn("promoting specified output dtype to complex", UserWarning, stacklevel=4)
 
 
+def _reshaped(image: Any, shape: Shape) -> Any:
+    if not hasattr(image, "bind"):
+        return image.reshape(shape)
+    # Numba's device arrays reshape without regard to the order of their memory, and forget their stream.
+    if not image.is_c_contiguous():
+        raise ValueError(f"input, a Numba device array of {image.ndim} axes, must be C-contiguous")
+    return image.reshape(shape).bind(image.stream)
+
+
 def _copy(result: Any, out: Any) -> Any:
     if type(result) is type(out) is np.ndarray and out.flags.writeable:
         np.copyto(out, result)
@@ -127,8 +136,8 @@ def filtered(
     )
     for step in found:
         if step.shape != current:
-            image = image.reshape(current := step.shape)
+            image = _reshaped(image, current := step.shape)
         image = step(image, out if step is last and not is_copied else None, live)
     if current != shape:
-        image = image.reshape(shape)
+        image = _reshaped(image, shape)
     return _copy(image, out) if is_copied else image
