@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Final
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from numcol.ops.conv.costs import LINES
 
 Slab = tuple[slice, ...]
 _SLAB_POINTS = 1 << 16
+_LEAST_RUN, _LARGEST_NUMBER = 32, 16  # the numbers of a slab along the innermost axis, and the bytes of one
 _SAFE_TO_SQUARE = 1e-15, 1e15
 # NumPy takes float32 through float64, at five times the cost, unless it has a factor to scale by.
-_NORM = "ortho"
+_NORM: Final = "ortho"
 
 
 @functools.lru_cache(maxsize=256)
@@ -26,8 +28,10 @@ def _slabs(
     others = [axis for axis in range(len(shape)) if axis not in whole]
     if count < 3 or not others:
         return [(slice(None),) * len(shape)]
-    axis = max(others, key=lambda axis: (min(shape[axis], LINES * count), abs(strides[axis])))
-    step = round_up(ceil_div(shape[axis], count), LINES)
+    least = [_LEAST_RUN if abs(step) <= _LARGEST_NUMBER else LINES for step in strides]
+    cuts = {axis: max(min(shape[axis] // least[axis], count), 1) for axis in others}
+    axis = max(others, key=lambda axis: (cuts[axis], abs(strides[axis])))
+    step = round_up(ceil_div(shape[axis], cuts[axis]), LINES)
     return [
         tuple(slice(at, at + step) if each == axis else slice(None) for each in range(len(shape)))
         for at in range(0, shape[axis], step)
