@@ -6,6 +6,7 @@ from typing import Any, get_type_hints
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin
 
@@ -19,14 +20,14 @@ from numcol.jit.graph.emit import emit
 from numcol.jit.graph.expression import Expression
 from numcol.jit.graph.interpret import Space, interpret
 from numcol.jit.graph.nodes import BOOL, INT32, UINT32, Extern, Graph, Instruction, Loop, Node, Operand
-from numcol.jit.primitives import Value, assembly, declare
+from numcol.jit.primitives import Value, assembly, call, declare
 from numcol.jit.tables import Table
 
 _MULTIPLY_HIGH = Instruction("mul.hi.u32", lambda a, b: int(a) * int(b) >> 32)
 _SHARED = Space(block.load_shared, block.store_shared)
 # The graph's last argument is Numba's context in the compiler, and `cuda` in the simulator.
 _BARRIER = Extern(
-    lambda builder, *_: assembly(builder, "bar.sync 0;", "~{memory}", []),
+    lambda builder, *_: call(builder, "llvm.nvvm.barrier0", ir.VoidType()),
     lambda arguments, _: arguments[-1].syncthreads(),
 )
 _PREFETCH = Extern(
@@ -80,12 +81,19 @@ class BlockGraph(Graph):
 
     def read(self, address: Node, dtype: np.dtype, count: int = 1, shared: bool = False) -> list[Node]:
         """Neighbouring numbers, in one access."""
-        whole = self.node("load", dtype, address, self._after, detail=(shared, count, 0))
-        return [self.node("part", dtype, whole, detail=at) for at in range(count)] if count > 1 else [whole]
+        return self.parts(self.node("load", dtype, address, self._after, detail=(shared, count, 0)), count)
+
+    def parts(self, whole: Node, count: int) -> list[Node]:
+        """Of a node that stands for a vector."""
+        return (
+            [self.node("part", whole.dtype, whole, detail=at) for at in range(count)]
+            if count > 1
+            else [whole]
+        )
 
     def write(self, address: Node, *values: Node, wanted: Node | None = None, shared: bool = False) -> None:
         store = self.store(address, *values, wanted=wanted, shared=shared)
-        self._add(Node(self, "store", BOOL, (*store.args,), shared))
+        self._add(Node(self, "store", BOOL, store.args, shared))
 
     def prefetch(self, address: Node) -> None:
         self._add(Node(self, "extern", BOOL, (address,), _PREFETCH))

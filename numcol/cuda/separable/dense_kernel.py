@@ -10,7 +10,7 @@ from typing import Any
 from numcol.cuda.separable import elements
 from numcol.cuda.separable.block_graph import divide
 from numcol.cuda.separable.records import COLUMNS, PLANES, ROWS, Form, TapBlocks
-from numcol.cuda.separable.staging_device import Row, Strips, stage
+from numcol.cuda.separable.staging_device import copies, stage
 from numcol.cuda.separable.tile_device import Later, Numbers, Tile
 from numcol.jit.graph.nodes import Node
 
@@ -34,13 +34,10 @@ class _DenseTile(Tile):
             own = self.weight(start, (left + column).minimum(columns.kernel - 1), columns.weight_step)
             return functools.partial(elements.share, graph, index * self.dtype.itemsize, [own])
 
-        def copied(row: Row, lanes: int) -> list[Numbers]:
-            return [row(graph.integer(below)) for below in range(form.strip)]
-
         self.sweep(self.blocks.rows * self.blocks.row_length.value, weight)
         first = zip(self.corner, (plane, top, left * form.channels), form.taps, strict=True)
         corner = [start + tap * taps.dilation for start, tap, taps in first]
-        stage(self, corner, self.layout.pixels_at, Strips(copied, form.strip, form.strip))
+        stage(self, corner, self.layout.pixels_at, copies(form.strip))
 
     def add_block(self, index: Node, sums: Numbers) -> Numbers:
         blocks, layout, (_, down, along) = self.blocks, self.layout, self.form.taps

@@ -35,23 +35,27 @@ def _packing(dtype: np.dtype) -> Instruction:
     )
 
 
-def numbers(
-    graph: BlockGraph, address: Node, dtype: np.dtype, count: int, target: np.dtype,
-    padding: tuple[Node, Node] | None = None,
-) -> list[Node]:  # fmt: skip
-    """`padding` is whether the elements are in the image, and else the bits that stand for them, repeated."""
-    size, total = dtype.itemsize, dtype.itemsize * count
-    unit = max(size, min(total, 4))
-    words = graph.read(address, np.dtype(f"u{unit}"), total // unit)
-    if padding:
-        words = [padding[0].where(word, padding[1].astype(word.dtype)) for word in words]
+def words_at(
+    graph: BlockGraph, address: Node, total: int, least: int = 1, shared: bool = False
+) -> list[Node]:
+    """So many bytes, in words of four, or of `least`. Fewer are one word."""
+    unit = max(least, min(total, 4))
+    return graph.read(address, np.dtype(f"u{unit}"), total // unit, shared)
+
+
+def decoded(words: Sequence[Node], dtype: np.dtype, target: np.dtype) -> list[Node]:
+    size, unit = dtype.itemsize, words[0].dtype.itemsize
 
     def number(word: Node, shift: int) -> Node:
         if dtype.kind == "u" and size < unit and target == FLOAT32:
             return word.astype(UINT32).ptx(_FIELD, shift, 8 * size).ptx(_TO_FLOAT).view(target)
         return (word >> shift).astype(bits_dtype(dtype)).decoded(dtype).astype(target)
 
-    return [number(words[at // unit], at % unit * 8) for at in range(0, total, size)]
+    return [number(word, 8 * at) for word in words for at in range(0, unit, size)]
+
+
+def numbers(graph: BlockGraph, address: Node, dtype: np.dtype, count: int, target: np.dtype) -> list[Node]:
+    return decoded(words_at(graph, address, count * dtype.itemsize, dtype.itemsize), dtype, target)
 
 
 def encoded(numbers: Sequence[Node], dtype: np.dtype) -> Sequence[Node]:

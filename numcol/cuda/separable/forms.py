@@ -51,6 +51,7 @@ def form_of(problem: Problem, work: Work, taps: Sequence[Taps], staged_often: bo
         arrays=(image, result, *operands),
         weight=problem.weight,
         stage=problem.stage,
+        staged=problem.stage.accumulator,
         batch_axes=len(problem.batch),
         channels=channels,
         shift=-columns.before * channels % image.lanes,

@@ -23,7 +23,9 @@ def _work(problem: Problem) -> Work:
     lanes, is_narrow = CHUNK // size, problem.arrays[1].dtype.itemsize < 4
     if planes.kernel:
         run = min(1 << (_HELD_BYTES // (planes.kernel * size)).bit_length() - 1, 16 if columns.kernel else 8)
-        return Work(255, lanes if run == 16 else 2, 8, run)
+        return Work(
+            255 if 2 * run * planes.kernel * size > _HELD_BYTES else 168, lanes if run == 16 else 2, 8, run
+        )
     if rows.windows == 1:  # runs of an odd number of chunks lie in different banks
         return Work(80, 8, 1, 24, 4) if problem.arrays[0].dtype.itemsize == 1 else Work(64, lanes, 1, 12, 4)
     if problem.access(0, lanes, lanes).lanes == 1:

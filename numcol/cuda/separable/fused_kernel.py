@@ -20,24 +20,19 @@ from numcol.jit.graph.nodes import Node
 class _FusedTile(Tile):
     def weights(self) -> list[Weight]:
         """Of each axis. They are copied to shared memory, where the caller's barrier publishes them."""
-        found, start = [], self.graph.integer(0)
-        for axis, (taps, span) in enumerate(zip(self.form.taps, self.spans, strict=True)):
+        found, start, size = [], self.graph.integer(0), self.dtype.itemsize
 
-            def copy(tap: Node, axis: int = axis, start: Node = start) -> Later:
-                weight = self.own_weight(axis, tap)
-                return functools.partial(
-                    elements.share, self.graph, start + tap * self.dtype.itemsize, [weight]
-                )
+        def copy(axis: int, start: Node, tap: Node) -> Later:
+            return functools.partial(
+                elements.share, self.graph, start + tap * size, [self.own_weight(axis, tap)]
+            )
 
-            if taps.unrolled:
-                self.sweep(span.kernel, copy)
+        for axis, span in enumerate(self.spans):
+            if self.form.taps[axis].unrolled:
+                self.sweep(span.kernel, functools.partial(copy, axis, start))
             found.append(self.shared_weights(start))
-            start += span.kernel * self.dtype.itemsize + (CHUNK - 1) & -CHUNK
+            start += (span.kernel * size + (CHUNK - 1)) & -CHUNK
         return found
-
-    def own_weight(self, axis: int, tap: Node) -> Node:
-        span, step = self.spans[axis], self.form.taps[axis].weight_step
-        return self.weight(span.first_weight, tap, tap.like(step) if step else span.weight_step)
 
     def stage(self, corner: list[Node], start: Node, weight: Weight) -> None:
         taps, strip = self.form.taps[ROWS], self.form.strip
@@ -70,7 +65,7 @@ class _FusedTile(Tile):
         if self.form.taps[ROWS].looped:
             graph.barrier()
         else:  # so that the image's loads need not wait for a barrier
-            own = [self.own_weight(ROWS, graph.integer(tap)) for tap in range(self.form.taps[ROWS].unrolled)]
+            own = [self.own_weight(ROWS, tap) for tap in range(self.form.taps[ROWS].unrolled)]
             down = lambda first, tap: own[tap]  # noqa: E731
         self.stage(self.corner, start, down)
         graph.barrier()

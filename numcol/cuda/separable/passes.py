@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from numcol.core.indexmath import CONSTANT
+from numcol.core.tiles import first_suitable
 from numcol.cuda.runtime.launch import CHUNK, Limits, Schedule
-from numcol.cuda.separable import dense, fused
+from numcol.cuda.separable import dense, fused, toeplitz
 from numcol.cuda.separable.problem import (
     Array,
     Axis,
@@ -84,7 +85,8 @@ def schedule(plan: SeparablePlan, limits: Limits) -> Schedule:
         scaled = any(pad) and any(axes[at].border == CONSTANT for at in group)
         roles = in_roles(kept, own[group[0]] if is_long else None)
         problem = Problem(*roles, [source, *targets], plan.weights.dtype, stage, pad, earlier * scaled)
-        launches.append((dense.launch if is_long else fused.launch)(problem, limits))
+        kernels = [dense.launch] if is_long else [toeplitz.launch, fused.launch]
+        launches.append(first_suitable(kernels, problem, limits))
         earlier += [axes[at] for at in group if axes[at].kernel]
         source, sizes, steps = targets[0], made, [each[0] for each in following]
         pad = np.frombuffer(plan.pad, plan.image.dtype).astype(sums).tobytes()

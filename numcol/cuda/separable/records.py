@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numcol.core.indexmath import reach
+from numcol.core.indexmath import ceil_div, reach
 from numcol.jit.arithmetic import OutputStage
 from numcol.jit.tables import Divisor
 
 PLANES, ROWS, COLUMNS = range(3)
+BAND = 16  # rows and columns in a block of a banded matrix, for the tensor cores
+BAND_BYTES = 4 * BAND**2  # of a block
 
 
 class Taps(NamedTuple):
@@ -39,6 +41,7 @@ class Form(NamedTuple):
     arrays: tuple[Access, ...]  # the image, the result and the operands
     weight: np.dtype
     stage: OutputStage
+    staged: np.dtype  # in shared memory: that of the sums, or else the image's own
     batch_axes: int
     channels: int
     shift: int  # staged columns before the first that is needed, so that their vectors are aligned
@@ -58,6 +61,13 @@ class Form(NamedTuple):
         """By so many neighbouring outputs."""
         stride, dilation = self.taps[COLUMNS][2:4]
         return self.shift + reach(columns, taps, stride, dilation * self.channels)
+
+    @property
+    def band_blocks(self) -> tuple[int, int]:
+        """That a block of results reads, down the columns and along the rows. The latter start at a word."""
+        _, down, along = self.taps
+        columns = self.columns_read(BAND, along.unrolled) - self.shift // 4 * 4
+        return ceil_div(reach(BAND, down.unrolled, 1, down.dilation), BAND), ceil_div(columns, BAND)
 
 
 class Span(NamedTuple):

@@ -16,7 +16,7 @@ from numcol.jit.graph.functions import floor_divmod
 from numcol.jit.graph.nodes import Node, Operand
 from numcol.ops.windows.padding import source_pixel
 
-Row = Callable[[Node], Numbers]  # the vector that lies so many rows below a strip's first
+Row = Callable[[Operand], Numbers]  # the vector that lies so many rows below a strip's first
 
 
 class Strips(NamedTuple):
@@ -40,37 +40,30 @@ class _Stage:
         last window asks for positions past the padding, and gets any pixel."""
         taps, size = self.form.taps[axis], self.tile.spans[axis].size
         size //= self.form.channels if axis == COLUMNS else 1
-        pixel = (
-            position
-            if taps.border in (CONSTANT, EDGE)
-            else source_pixel(position, size, taps.border, taps.near)
-        )
+        is_folded = taps.border not in (CONSTANT, EDGE)
+        pixel = source_pixel(position, size, taps.border, taps.near) if is_folded else position
         return source_pixel(pixel, size, EDGE), position.is_below(size) | (taps.border != CONSTANT)
 
     def strip(self, index: Node, at: Node, column: Node, lanes: int, inside: Node, checked: bool) -> Later:
         """Of the image's `column`, for the column `at` in shared memory."""
-        tile, graph, pitch = self.tile, self.graph, self.layout.pitch
+        tile, graph, pitch, dtype = self.tile, self.graph, self.layout.pitch, self.image.dtype
         address, step = tile.address(0, self.plane, column), tile.places[0].row_step
         top = self.top + index * self.strips.apart
 
-        def row(below: Node) -> Numbers:
+        def row(distance: Operand) -> Numbers:
+            below = graph.integer(distance)
+            own, shows = address.stepped(top, step).stepped(below, step), inside
             if checked:
                 pixel, has_row = self.shown(ROWS, top + below)
                 own, shows = address.stepped(pixel, step), inside & self.has_plane & has_row
-            else:
-                own, shows = address.stepped(top, step).stepped(below, step), inside
-            if (
-                below.known is not None
-                and int(below.known) in self.strips.prefetched
-                and lanes == self.image.lanes
-            ):
+            if lanes == self.image.lanes and below.known in self.strips.prefetched:
                 graph.prefetch(own + self.ahead)
-            return elements.numbers(graph, own, self.image.dtype, lanes, tile.dtype, (shows, tile.pad))
+            words = elements.words_at(graph, own, lanes * dtype.itemsize, dtype.itemsize)
+            words = [shows.where(word, tile.pad.astype(word.dtype)) for word in words]
+            return elements.decoded(words, dtype, tile.dtype) if self.form.staged == tile.dtype else words
 
-        rows, first = (
-            self.strips.made(row, lanes),
-            self.start + index * self.form.strip * pitch + at * tile.dtype.itemsize,
-        )
+        rows = self.strips.made(row, lanes)
+        first = self.start + index * self.form.strip * pitch + at * self.form.staged.itemsize
 
         def store(wanted: Node) -> None:
             for below, numbers in enumerate(rows):
@@ -80,10 +73,8 @@ class _Stage:
 
     def single(self, index: Node, at: Node, checked: bool) -> Later:
         """One column, which may be padding."""
-        channels = self.form.channels
-        pixel, channel = (
-            floor_divmod(self.left + at, at.like(channels)) if channels > 1 else (self.left + at, 0)
-        )
+        channels, position = self.form.channels, self.left + at
+        pixel, channel = floor_divmod(position, at.like(channels)) if channels > 1 else (position, 0)
         pixel, inside = self.shown(COLUMNS, pixel)
         return self.strip(index, at, pixel * channels + channel, 1, inside, checked)
 
@@ -112,9 +103,13 @@ class _Stage:
             at, index = divide(item, strips)
             return self.single(index, (at < before).where(at, at + inner), True)
 
-        self.tile.sweep(
-            strips.value * (width - inner), outer, backwards=True
-        )  # the last threads are the least busy
+        # The last threads are the least busy with vectors.
+        self.tile.sweep(strips.value * (width - inner), outer, backwards=True)
+
+
+def copies(count: int) -> Strips:
+    """Of rows that are staged as they are."""
+    return Strips(lambda row, lanes: [row(below) for below in range(count)], count, count)
 
 
 def stage(tile: Tile, corner: Sequence[Node], start: Node, strips: Strips) -> None:

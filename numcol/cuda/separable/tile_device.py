@@ -1,7 +1,7 @@
 """What both kernels do with a tile: share its work among the threads, sum along staged rows, and store."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,11 @@ class Tile:
         address = (self.graph.word(address_place(WEIGHT)) + start) + tap.astype(INT64) * step.astype(INT64)
         return elements.numbers(self.graph, address, self.form.weight, 1, self.dtype)[0]
 
+    def own_weight(self, axis: int, tap: Operand) -> Node:
+        """Of a separable filter."""
+        span, step, integer = self.spans[axis], self.form.taps[axis].weight_step, self.graph.integer
+        return self.weight(span.first_weight, integer(tap), integer(step if step else span.weight_step))
+
     def _total(self, weights: Any) -> Node:
         wide = np.dtype(f"{self.dtype.kind}8")
 
@@ -102,9 +107,8 @@ class Tile:
                 store(wanted)
             return []
 
-        graph.repeat(
-            count, [], several, threads - 1 - graph.thread if backwards else graph.thread, threads * together
-        )
+        start = threads - 1 - graph.thread if backwards else graph.thread
+        graph.repeat(count, [], several, start, threads * together)
 
     def address(self, array: int, plane: Node, column: Node) -> Node:
         where, channels = self.places[array], self.form.channels
@@ -161,19 +165,19 @@ class Tile:
     def finish(self, plane: Node, row: Node, column: Node, sums: Numbers, wanted: Node) -> None:
         """Of a run. `exchange` must follow."""
         if self.form.exchanges:
-            elements.share(self.graph, self._sums_at(row, column), sums, wanted)
+            elements.share(self.graph, self.sums_at(row, column), sums, wanted)
         else:
             self._finished(plane, row, column, sums)(wanted)
 
-    def _sums_at(self, row: Node, column: Node) -> Node:
-        return self.layout.sums_at + row * self.layout.sums_pitch + column * self.dtype.itemsize
+    def sums_at(self, row: Node, column: Node) -> Node:
+        return self.layout.sums_at + row * self.layout.sums_pitch + column * self.form.staged.itemsize
 
     def exchange(self, plane: Node) -> None:
         lanes = self.form.arrays[_RESULT].lanes
 
         def vector(item: Node) -> Later:
             row, at = divide(item, self.layout.stores)
-            start, count = self._sums_at(row, at * lanes), min(lanes, CHUNK // self.dtype.itemsize)
+            start, count = self.sums_at(row, at * lanes), min(lanes, CHUNK // self.dtype.itemsize)
             places = [start + first * self.dtype.itemsize for first in range(0, lanes, count)]
             sums = [each for at in places for each in self.graph.read(at, self.dtype, count, shared=True)]
             return self._finished(plane, row, at * lanes, sums)
@@ -183,16 +187,16 @@ class Tile:
             self.sweep(self.spans[ROWS].tile * self.layout.stores.value, vector, _EXCHANGED)
 
     def _finished(self, plane: Node, row: Node, column: Node, sums: Numbers) -> Later:
-        graph, form, (_, rows, columns) = self.graph, self.form, self.spans
-        row, column, result = self.first[ROWS] + row, self.first[COLUMNS] + column, form.arrays[_RESULT]
+        graph, form, (_, rows, columns), result = self.graph, self.form, self.spans, self.form.arrays[_RESULT]
+        top, left = self.first[ROWS] + row, self.first[COLUMNS] + column
 
         @functools.cache
         def operand(array: int, at: int) -> Numbers:
             slot, dtype, lanes = form.arrays[array]
             if not lanes:
                 return [graph.word(address_place(slot), dtype)]
-            address = self.address(array, plane, (column + at).minimum(columns.windows - lanes))
-            address = address.stepped(row.minimum(rows.windows - 1), self.places[array].row_step)
+            address = self.address(array, plane, (left + at).minimum(columns.windows - lanes))
+            address = address.stepped(top.minimum(rows.windows - 1), self.places[array].row_step)
             return elements.numbers(graph, address, dtype, lanes, working(dtype))
 
         numbers = []
@@ -203,15 +207,22 @@ class Tile:
 
         def store(wanted: Node) -> None:
             for at in range(0, len(sums), result.lanes):
-                address = self.address(_RESULT, plane, column + at * (result.lanes == 1))
-                address = address.stepped(row, self.places[_RESULT].row_step)
-                address += at * result.dtype.itemsize * (result.lanes > 1)
-                exists = wanted & (row < rows.windows) & (column < columns.windows - at)
-                graph.write(
-                    address, *elements.encoded(numbers[at : at + result.lanes], result.dtype), wanted=exists
-                )
+                values = elements.encoded(numbers[at : at + result.lanes], result.dtype)
+                self.store(plane, row, column, at, values, wanted)
 
         return store
+
+    def store(
+        self, plane: Node, row: Node, column: Node, at: int, values: Sequence[Node], wanted: Node
+    ) -> None:
+        """A vector of results, `at` columns after a place in the tile, unless it is past the last window."""
+        (_, rows, columns), (_, dtype, lanes) = self.spans, self.form.arrays[_RESULT]
+        row, column = self.first[ROWS] + row, self.first[COLUMNS] + column
+        address = self.address(_RESULT, plane, column + at * (lanes == 1)).stepped(
+            row, self.places[_RESULT].row_step
+        )
+        exists = wanted & (row < rows.windows) & (column < columns.windows - at)
+        self.graph.write(address + at * dtype.itemsize * (lanes > 1), *values, wanted=exists)
 
     def kernel(self) -> Any:
         return self.graph.kernel(self.form.threads, self.form.blocks)

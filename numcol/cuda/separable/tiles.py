@@ -14,13 +14,16 @@ from numcol.jit import tables
 from numcol.jit.tables import divisor
 from numcol.ops.algorithm import address_count
 
-# In instructions: what a thread takes to start, and to load an element; and a row's ends, in elements.
-_START, _LOAD, _ROW_ENDS = 100, 4, 12
+_RESERVED_BYTES = 1024  # of shared memory, for each block
+# The model of a tile's cost, in instructions of one thread. Fitted to timings of 250 kernels on an H100.
+_START, _LATENCY = 64, 480  # of a thread, and of each turn in which it loads
+_ELEMENT, _ROW_ENDS = 6, 15  # of loading or storing an element; and of a row's ends, in elements
+_CROWDING = 0.1  # how much slower all runs if shared memory leaves no room for the cache
 
 
 def _pitch(length: int, form: Form) -> int:
     """Of rows in shared memory: neighbours start in different banks."""
-    return (ceil_div(length * form.stage.accumulator.itemsize, CHUNK) | 1) * CHUNK
+    return (ceil_div(length * form.staged.itemsize, CHUNK) | 1) * CHUNK
 
 
 class Staging(NamedTuple):
@@ -54,38 +57,31 @@ class Tiling:
         self.shared_bytes = self.sums_at + form.exchanges * height * _pitch(width, form)
 
     def cost(self, limits: Limits) -> float:
-        """Roughly, the instructions of the busiest multiprocessor."""
-        form, staging, (planes, rows, _), (depth, height, width) = (
-            self.form,
-            self.staging,
-            self.problem.axes,
-            self.extents,
-        )
+        """Of the busiest multiprocessor: the work of its blocks, and the time that each round waits."""
+        form, staging, (depth, height, width) = self.form, self.staging, self.extents
+        (planes, rows, _), lanes = self.problem.axes, form.arrays[0].lanes
+        loaders, runs = ceil_div(self.strips * self.vectors, form.together), height * width // form.run
+        loaded = self.strips * (form.strip if staging.row_taps else rows.reach(form.strip))
 
-        def busy(items: int) -> float:
-            """Threads. Those that wait at a barrier cost less than those in a warp that works."""
-            return 0.7 * round_up(items, limits.warp) + 0.3 * round_up(items, form.threads)
+        def instructions(unit: int) -> float:
+            staged = round_up(loaders, unit) * form.together * lanes * form.strip
+            return staged * staging.staged_cost + round_up(runs, unit) * form.run * staging.result_cost
 
-        loads = form.strip if staging.row_taps else rows.reach(form.strip)
-        lanes, items = form.arrays[0].lanes, self.strips * self.vectors
-        each = (
-            busy(ceil_div(items, form.together))
-            * form.together
-            * lanes
-            * (form.strip * staging.staged_cost + _LOAD * loads)
+        stages = 1 if staging.row_taps else planes.reach(depth)
+        traffic = _ELEMENT * (self.vectors * lanes + _ROW_ENDS) * (loaded + height)
+        work = stages * (instructions(limits.warp) + traffic) + _START * form.threads
+        wait = stages * (instructions(form.threads) + _LATENCY * round_up(loaders, form.threads))
+        each, share = (
+            ceil_div(self.blocks, limits.multiprocessors),
+            self.shared_bytes / limits.most_shared_bytes,
         )
-        each += busy(height * width // form.run) * form.run * staging.result_cost
-        each += _LOAD * (self.vectors * lanes + _ROW_ENDS) * (rows.reach(height, staging.row_taps) + height)
-        each = each * (1 if staging.row_taps else planes.reach(depth)) + _START * form.threads
-        resident = max(min(limits.most_shared_bytes // (self.shared_bytes + 1024), form.blocks), 1)
-        turns = ceil_div(self.blocks, limits.multiprocessors)
-        return (
-            each
-            * (turns + self.blocks / limits.multiprocessors / 4 + (form.blocks - min(resident, turns)) / 8)
-            * (form.blocks / resident) ** 0.5
+        resident = max(
+            min(limits.most_shared_bytes // (self.shared_bytes + _RESERVED_BYTES), form.blocks, each), 1
         )
+        busiest = (3 * each + self.blocks / limits.multiprocessors) / 4
+        return (work * busiest + wait * ceil_div(each, resident)) * (1 + _CROWDING * resident * share)
 
-    def launch(self, module: str, more: Any = ()) -> Launch:
+    def launch(self, module: str, more: Any = (), *constants: int) -> Launch:
         problem, form, (_, _, width) = self.problem, self.form, self.extents
         pad = problem.pad * (8 // len(problem.pad or b"0"))
         layout = Layout(
@@ -109,11 +105,11 @@ class Tiling:
             [Weights(axis.kernel, axis.first_weight, axis.weight_step) for axis in problem.earlier], more,
         )  # fmt: skip
         first, words = address_count(len(problem.stage.operands)), [*tables.flatten(records)]
-        variant = Variant(module, (form,), first + len(words))
+        variant = Variant(module, (form, *constants), first + len(words))
         return Launch(variant, self.blocks, form.threads, self.shared_bytes, words, first_record=first)
 
 
-def _evened(count: int, most: int, unit: int) -> int:
+def evened(count: int, most: int, unit: int) -> int:
     """The least extent that needs no more tiles than `most` does."""
     return round_up(ceil_div(count, ceil_div(count, most)), unit)
 
@@ -128,11 +124,11 @@ def _extents(problem: Problem, form: Form, staging: Staging, one_run: bool) -> I
         if staging.buffers == 1
         else {ceil_div(planes.windows, n) for n in (1, 2, 3, 4, 6, 8, 16, 32, 64, 256)}
     )
-    for height in {_evened(rows.windows, unit << bits, unit) for bits in range(8)}:
+    for height in {evened(rows.windows, unit << bits, unit) for bits in range(8)}:
         runs = [form.threads * turns // height for turns in ((1,) if one_run else (1, 2, 4, 8))]
         runs += [((lanes << bits) - halo) // (columns.stride * form.run) for bits in range(4, 12)]
         runs += [runs[0] // 2, runs[0] // 4]
-        widths = {_evened(columns.windows * form.channels, n * form.run, form.run) for n in runs if n > 0}
+        widths = {evened(columns.windows * form.channels, n * form.run, form.run) for n in runs if n > 0}
         fitting = [width for width in widths if not one_run or height * width <= form.threads * form.run]
         yield from itertools.product(depths, [height], fitting)
 

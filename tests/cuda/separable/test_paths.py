@@ -5,7 +5,7 @@ import pytest
 
 import numcol
 from numcol.cuda import paths, simulator
-from numcol.cuda.separable import passes, shared_filter
+from numcol.cuda.separable import forms, passes, shared_filter, toeplitz
 from numcol.runtime import dispatch
 from tests.support import conv_checks, separable
 from tests.support.cases import PAD_MODES, Guarded
@@ -186,3 +186,26 @@ def test_long_sums_keep_their_accuracy(backend):
     side = 63 if backend == "simulator" else 1023
     image, box = np.full((side, side + 3), 0.3, np.float32), np.full((side, side), side**-2.0, np.float32)
     np.testing.assert_allclose(numcol.conv(image, box, backend=backend), 0.3, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "lengths", "scale", "options"),
+    [
+        ((18, 32, 1), (17, 9), 1, {"pad_mode": "symmetric"}),
+        ((9, 12, 3), (4, 7), 30, {"pad_value": 200, "flip": True}),
+        ((9, 16, 1), (3, 7), 1e-6, {"pad_mode": "wrap"}),
+    ],
+    ids=["grey", "channels", "without tensor cores"],
+)
+def test_bytes_by_banded_matrices(shape, lengths, scale, options, backend, launches, rng, monkeypatch):
+    if backend == "simulator":  # one warp of a GPU with tensor cores, and small tiles
+        monkeypatch.setenv("NUMCOL_SIMULATE", "8.0")
+        monkeypatch.setattr(forms, "threads", lambda limits: 32)
+        monkeypatch.setattr(toeplitz, "_HEIGHT", 16)
+        monkeypatch.setattr(toeplitz, "_WIDTH", 48)
+    down, along = (rng.random(length) - 0.2 for length in lengths)
+    weights = np.float32(down / down.sum() * scale), np.float32(along / along.sum() / scale)
+    check_separable(
+        rng, image_of(rng, shape, "HWC", backend, "uint8"), weights, backend, layout="HWC", **options
+    )
+    assert features(launches) == {"toeplitz"} or backend == "cuda"

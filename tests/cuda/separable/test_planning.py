@@ -64,7 +64,8 @@ def test_a_real_gpus_tiles(gpu, rng, monkeypatch):
 @pytest.mark.parametrize(
     ("gpu", "arguments", "options", "instruction"),
     [
-        ("9.0", ("HWC", (1080, 1920, 3), 5, "uint8"), {}, "cvt.pack.sat.u8"),
+        ("9.0", ("HWC", (1080, 1920, 3), 3, "uint8"), {}, "cvt.pack.sat.u8"),
+        ("8.0", ("HW", (1080, 1920), 17, "uint8"), {}, "mma.sync.aligned.m16n8k16"),
         ("7.5", ("HW", (1001, 1001), 3, "uint16"), {"epilogue": "gelu"}, "cvt.pack.sat.u16"),
         ("9.0", ("DHW", (64, 64, 64), 3), {"pad_mode": "constant"}, "prefetch.global.L2"),
         ("12.0", ("W", (1 << 20,), 49, "float64"), {}, "fma.rn.f64"),
