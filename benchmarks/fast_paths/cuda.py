@@ -39,7 +39,7 @@ from numcol.cuda.conv.igemm import (
     weight_gradient,
 )
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch
-from numcol.cuda.separable import forms, fused, passes, shared_filter
+from numcol.cuda.separable import forms, fused, passes, shared_filter, toeplitz
 from numcol.cuda.windows import boxes, footprints, selecting, tiled
 from numcol.cuda.windows import direct as direct_windows
 
@@ -365,6 +365,11 @@ _FILTERS = [
     ),
     FastPath(
         "filters: through the planes", _off((fused, "_WALKED", 0)), [_gaussian("float32", 1, (512,) * 3)]
+    ),
+    FastPath(
+        "filters: bytes on tensor cores",
+        _off(_gives(toeplitz, "_suits", False)),
+        [_gaussian("uint8", 2), _gaussian("uint8", 4), _gaussian("uint8", 4, (4096, 4096), 3)],
     ),
     FastPath(
         "filters: long ones in passes",

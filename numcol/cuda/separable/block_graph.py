@@ -85,11 +85,9 @@ class BlockGraph(Graph):
 
     def parts(self, whole: Node, count: int) -> list[Node]:
         """Of a node that stands for a vector."""
-        return (
-            [self.node("part", whole.dtype, whole, detail=at) for at in range(count)]
-            if count > 1
-            else [whole]
-        )
+        if count == 1:
+            return [whole]
+        return [self.node("part", whole.dtype, whole, detail=at) for at in range(count)]
 
     def write(self, address: Node, *values: Node, wanted: Node | None = None, shared: bool = False) -> None:
         store = self.store(address, *values, wanted=wanted, shared=shared)

@@ -44,4 +44,6 @@ def launch(problem: Problem, limits: Limits) -> Launch:
     length = round_up(width, CHUNK // sums.itemsize)
     staging = tiles.Staging(height * length * sums.itemsize, height, width, 1, 1, 1.1 * height * width)
     blocks = TapBlocks(count, divisor(down), divisor(across), height, turns, divisor(length))
-    return tiles.fitted(problem, form, staging, limits, True).launch(".separable.dense_kernel", blocks)
+    return tiles.fitted(problem, form, staging, limits, True).launch(
+        ".separable.dense_kernel", limits, blocks
+    )

@@ -61,9 +61,7 @@ def form_of(problem: Problem, work: Work, taps: Sequence[Taps], staged_often: bo
         strip=min(work.strip, tall),
         together=work.together,
         run=run,
-        interleaved=math.gcd(
-            run * columns.stride * size // CHUNK, _BANK_CHUNKS, _power_of_two(rows.windows), limits.warp
-        ),
+        interleaved=math.gcd(run * columns.stride * size // CHUNK, _BANK_CHUNKS, tall),
         exchanges=exchanges,
         batch_first=problem.has_batch_inside,
         staged_often=staged_often,

@@ -47,4 +47,4 @@ def launch(problem: Problem, limits: Limits) -> Launch:
     weight_bytes = sum(round_up(axis.kernel * size, CHUNK) for axis in problem.axes)
     costs = rows.kernel + 1, columns.kernel + planes.kernel + 4
     staging = tiles.Staging(weight_bytes, None, columns.kernel, 1 + walks, *costs)
-    return tiles.fitted(problem, form, staging, limits, walks).launch(".separable.fused_kernel")
+    return tiles.fitted(problem, form, staging, limits, walks).launch(".separable.fused_kernel", limits)

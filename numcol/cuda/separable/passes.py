@@ -1,4 +1,7 @@
-"""A separable filter in passes, each along as many axes as gain from being fused. Most need only one."""
+"""A separable filter in passes, each along as many axes as gain from being fused. Most need only one.
+
+Between two passes lies a whole image of sums, in the workspace.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,7 +33,7 @@ _WIDEST_HALO, _HALO_SHARE = 128, 1 / 8
 
 
 def _groups(axes: Sequence[Axis]) -> list[list[int]]:
-    """The axes of each pass, the last pass first. Both are innermost first."""
+    """The axes of each pass, innermost first. Those that shrink the image most go first, else the outer."""
     channels = merged(axes)[0].size if has_few_channels(merged(axes)) else 1
     columns = next(at for at in range(len(axes)) if math.prod(a.size for a in axes[:at]) >= channels)
 
@@ -49,7 +52,8 @@ def _groups(axes: Sequence[Axis]) -> list[list[int]]:
         if not groups or not joins(groups[-1], axis):
             groups.append([])
         groups[-1].append(at)
-    return groups
+    groups.reverse()
+    return sorted(groups, key=lambda group: math.prod(axes[at].windows / axes[at].size for at in group))
 
 
 def _axes(plan: SeparablePlan, axes: list[Axis]) -> Iterator[Axis]:
@@ -69,10 +73,10 @@ def schedule(plan: SeparablePlan, limits: Limits) -> Schedule:
     earlier: list[Axis] = []
     source, sizes, steps = arrays[0], [axis.size for axis in axes], [axis.steps[0] for axis in axes]
     pad = plan.pad
-    for group in reversed(groups):
+    for group in groups:
         made = [axes[at].windows if at in group else size for at, size in enumerate(sizes)]
         targets, stage, following = arrays[1:], plan.output_stage, [axis.steps[1:] for axis in axes]
-        if group is not groups[0]:
+        if group is not groups[-1]:
             targets, stage = [Array(WORKSPACE, sums, CHUNK, start=workspace)], OutputStage(sums, sums)
             following = [(math.prod(made[:at]) * sums.itemsize * (size > 1),) for at, size in enumerate(made)]
             workspace += aligned(math.prod(made) * sums.itemsize)
@@ -82,6 +86,7 @@ def schedule(plan: SeparablePlan, limits: Limits) -> Schedule:
         ]
         is_long = axes[group[0]].kernel > fused.LONGEST
         kept = [axis for axis in own if axis.size > 1 or not axis.is_plain]
+        # The earlier passes would have filtered this one's constant padding too.
         scaled = any(pad) and any(axes[at].border == CONSTANT for at in group)
         roles = in_roles(kept, own[group[0]] if is_long else None)
         problem = Problem(*roles, [source, *targets], plan.weights.dtype, stage, pad, earlier * scaled)

@@ -116,7 +116,8 @@ class Problem(NamedTuple):
         """The widest aligned vectors of an array, which divide `count`."""
         array, size = self.arrays[index], self.arrays[index].dtype.itemsize
         dense = [(self.channels, size), (self.axes[-1], size * self.channels.size)]
-        if array.scalar or any(axis.steps[index] != step for axis, step in dense if axis.size > 1):
+        has_gaps = any(axis.steps[index] != step for axis, step in dense if max(axis.size, axis.windows) > 1)
+        if array.scalar or has_gaps:
             return Access(array.slot, array.dtype, int(not array.scalar))
         steps = [axis.steps[index] for axis in (*self.axes[:-1], *self.batch)]
         aligned = max(math.gcd(array.alignment, array.start, *steps) // size, 1)
@@ -137,10 +138,8 @@ def in_roles(
     is_next = columns is None or rest[1:2] == [columns]
     channels = rest.pop(0) if has_few_channels(rest) and is_next else unit
     along = rest.pop(0 if columns is None else rest.index(columns))
-    rows, planes, *batch = (
-        *sorted(rest, key=lambda axis: (axis.is_plain, not axis.kernel)),
-        *[unit] * (2 - len(rest)),
-    )
+    rest.sort(key=lambda axis: (axis.is_plain, not axis.kernel))
+    rows, planes, *batch = rest + [unit] * (2 - len(rest))
     if not all(axis.is_plain for axis in batch):
         raise Unsuitable
     return (planes, rows, along), channels, batch

@@ -14,8 +14,9 @@ from numcol.jit import tables
 from numcol.jit.tables import divisor
 from numcol.ops.algorithm import address_count
 
+_PLANE_PARTS = 1, 2, 3, 4, 6, 8, 16, 32, 64, 256  # among which blocks that walk may divide the planes
 _RESERVED_BYTES = 1024  # of shared memory, for each block
-# The model of a tile's cost, in instructions of one thread. Fitted to timings of 250 kernels on an H100.
+# The model of a tile's cost, in instructions of one thread. Fitted to timings on an H100.
 _START, _LATENCY = 64, 480  # of a thread, and of each turn in which it loads
 _ELEMENT, _ROW_ENDS = 6, 15  # of loading or storing an element; and of a row's ends, in elements
 _CROWDING = 0.1  # how much slower all runs if shared memory leaves no room for the cache
@@ -38,6 +39,8 @@ class Staging(NamedTuple):
 
 
 class Tiling:
+    """Of a problem, by tiles of so many planes, rows and columns."""
+
     def __init__(self, problem: Problem, form: Form, staging: Staging, extents: Sequence[int]) -> None:
         self.problem, self.form, self.staging, self.extents = problem, form, staging, extents
         (_, rows, _), (_, height, width), lanes = problem.axes, extents, form.arrays[0].lanes
@@ -47,9 +50,8 @@ class Tiling:
             for axis, scale, extent in zip(problem.axes, self.scales, extents, strict=True)
         ]
         self.blocks = math.prod(self.counts) * math.prod(axis.size for axis in problem.batch)
-        self.strips = ceil_div(
-            rows.reach(height, staging.row_taps) if staging.row_taps else height, form.strip
-        )
+        staged_rows = rows.reach(height, staging.row_taps) if staging.row_taps else height
+        self.strips = ceil_div(staged_rows, form.strip)
         self.vectors = ceil_div(form.columns_read(width, max(staging.column_taps, 1)), lanes)
         self.pitch = _pitch(self.vectors * lanes, form)
         self.buffer_bytes = self.strips * form.strip * self.pitch
@@ -71,17 +73,14 @@ class Tiling:
         traffic = _ELEMENT * (self.vectors * lanes + _ROW_ENDS) * (loaded + height)
         work = stages * (instructions(limits.warp) + traffic) + _START * form.threads
         wait = stages * (instructions(form.threads) + _LATENCY * round_up(loaders, form.threads))
-        each, share = (
-            ceil_div(self.blocks, limits.multiprocessors),
-            self.shared_bytes / limits.most_shared_bytes,
-        )
-        resident = max(
-            min(limits.most_shared_bytes // (self.shared_bytes + _RESERVED_BYTES), form.blocks, each), 1
-        )
+        each, room = ceil_div(self.blocks, limits.multiprocessors), limits.most_shared_bytes
+        resident = max(min(room // (self.shared_bytes + _RESERVED_BYTES), form.blocks, each), 1)
+        slowness = 1 + _CROWDING * resident * self.shared_bytes / room
         busiest = (3 * each + self.blocks / limits.multiprocessors) / 4
-        return (work * busiest + wait * ceil_div(each, resident)) * (1 + _CROWDING * resident * share)
+        return (work * busiest + wait * ceil_div(each, resident)) * slowness
 
-    def launch(self, module: str, more: Any = (), *constants: int) -> Launch:
+    def launch(self, module: str, limits: Limits, more: Any = (), *constants: int) -> Launch:
+        """The kernel's own records are `more`, and its `constants` follow the form."""
         problem, form, (_, _, width) = self.problem, self.form, self.extents
         pad = problem.pad * (8 // len(problem.pad or b"0"))
         layout = Layout(
@@ -106,7 +105,8 @@ class Tiling:
         )  # fmt: skip
         first, words = address_count(len(problem.stage.operands)), [*tables.flatten(records)]
         variant = Variant(module, (form, *constants), first + len(words))
-        return Launch(variant, self.blocks, form.threads, self.shared_bytes, words, first_record=first)
+        early = not form.staged_often or self.blocks > form.blocks * limits.multiprocessors
+        return Launch(variant, self.blocks, form.threads, self.shared_bytes, words, 0, first, early=early)
 
 
 def evened(count: int, most: int, unit: int) -> int:
@@ -119,11 +119,7 @@ def _extents(problem: Problem, form: Form, staging: Staging, one_run: bool) -> I
     (planes, rows, columns), lanes = problem.axes, form.arrays[0].lanes
     unit = math.lcm(form.interleaved, 1 if staging.row_taps else form.strip)
     halo = form.columns_read(0, max(staging.column_taps, 1)) + columns.stride - 1
-    depths = (
-        [1]
-        if staging.buffers == 1
-        else {ceil_div(planes.windows, n) for n in (1, 2, 3, 4, 6, 8, 16, 32, 64, 256)}
-    )
+    depths = {ceil_div(planes.windows, parts) for parts in _PLANE_PARTS} if staging.buffers > 1 else {1}
     for height in {evened(rows.windows, unit << bits, unit) for bits in range(8)}:
         runs = [form.threads * turns // height for turns in ((1,) if one_run else (1, 2, 4, 8))]
         runs += [((lanes << bits) - halo) // (columns.stride * form.run) for bits in range(4, 12)]

@@ -130,6 +130,12 @@ def test_dtypes(source, weight, result, width, backend, rng):
     check_separable(rng, image, taps_of(rng, (3, 3), weight), backend, result, layout="HW", pad_value=1)
 
 
+def test_one_pixel_spreads_over_a_strided_result(backend, rng):
+    image, taps, out = np.float32([3]), random_values(rng, 8), np.zeros(16, np.float32)
+    numcol.conv_separable(image, [taps], padding="full", flip=True, out=out[::2], backend=backend)
+    np.testing.assert_array_equal(out.reshape(8, 2).T, [3 * taps, np.zeros(8)])
+
+
 def test_integer_weights_are_exact(backend, rng):
     image, taps = image_of(rng, (5, 8), "HW", backend, "uint8"), random_values(rng, 3, "int8")
     check_separable(rng, image, [taps, taps], backend, "int64", layout="HW")
@@ -201,11 +207,12 @@ def test_bytes_by_banded_matrices(shape, lengths, scale, options, backend, launc
     if backend == "simulator":  # one warp of a GPU with tensor cores, and small tiles
         monkeypatch.setenv("NUMCOL_SIMULATE", "8.0")
         monkeypatch.setattr(forms, "threads", lambda limits: 32)
-        monkeypatch.setattr(toeplitz, "_HEIGHT", 16)
+        monkeypatch.setattr(toeplitz, "_HEIGHTS", (16, 16))
         monkeypatch.setattr(toeplitz, "_WIDTH", 48)
+    monkeypatch.setattr(toeplitz, "_LEAST_TAPS_IN_BLOCK", 1)
     down, along = (rng.random(length) - 0.2 for length in lengths)
     weights = np.float32(down / down.sum() * scale), np.float32(along / along.sum() / scale)
     check_separable(
         rng, image_of(rng, shape, "HWC", backend, "uint8"), weights, backend, layout="HWC", **options
     )
-    assert features(launches) == {"toeplitz"} or backend == "cuda"
+    assert features(launches) == {"toeplitz"}
