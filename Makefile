@@ -27,7 +27,8 @@ SPREAD := -n auto --maxprocesses 4 --dist worksteal
 PYTEST := $(BIN)/python -m pytest $(SPREAD)
 # The first pass has run the kernels in the simulator; these show that Numba's own switch gets there too.
 WITH_CUDASIM := tests/runtime/test_selector.py tests/operations/test_backends.py tests/ops/*/test_known_cases.py
-EVERY_FAMILY := tests/cuda/columns/test_paths.py tests/cuda/conv/test_paths.py tests/cuda/windows/test_paths.py
+EVERY_FAMILY := tests/cuda/columns/test_paths.py tests/cuda/conv/test_paths.py tests/cuda/windows/test_paths.py \
+	tests/cuda/separable/test_paths.py
 ON_ARM := tests/differential tests/ops/*/test_known_cases.py tests/ops/columns/test_sums.py \
 	tests/ops/columns/test_broadcast.py
 PACKAGING := setup.cfg pyproject.toml
