@@ -90,11 +90,11 @@ def separable_seconds(outputs: int, kernel: Sequence[int], dtype: np.dtype, is_g
     return _width(dtype) * outputs * (sum(kernel) * machine.product + machine.copy)
 
 
-def _lengths(dim: PassDim) -> list[int]:
+def _lengths(dim: PassDim, whole: int) -> list[int]:
     """Those worth trying for a block, rising to one that holds the whole axis."""
     if dim.kernel == 1:
         return [1]
-    least, whole = overlap_save.span_of(dim), overlap_save.reach_of(dim)
+    least = overlap_save.span_of(dim)
     every = sorted(odd << shift for odd in _ODD_FACTORS for shift in range(1, whole.bit_length() + 1))
     return [n for n in every if max(least, _LEAST_LENGTH) <= n < whole] + [n for n in every if n >= whole][:5]
 
@@ -145,10 +145,14 @@ def cheapest_blocks(plan: ConvPlan, is_gpu: bool) -> tuple[float, tuple[BlockDim
     if not all(dim.kernel for dim in dims):
         return math.inf, ()
     seconds = _FftCosts(plan, is_gpu).seconds
-    choices = [[block_dim(dim, length) for length in _lengths(dim)] for dim in dims]
+    choices = []
+    for dim, size in zip(dims, plan.image.shape[3:], strict=True):
+        whole = overlap_save.whole_length(dim, size, plan.border)
+        choices.append([block_dim(dim, length, whole) for length in _lengths(dim, whole)])
     # One axis is improved at a time. From the shortest blocks, the first axis would take all the room.
     usual = [next((b for b in each if 2 * b.step >= b.length), each[-1]) for each in choices]
-    best = min(usual, [each[0] for each in choices], key=seconds)
+    single = [next(block for block in each if block.count == 1 or block is each[-1]) for each in choices]
+    best = min(usual, single, [each[0] for each in choices], key=seconds)
     for axis in [*reversed(range(len(dims)))] * min(axes, 2):
         best = min(([*best[:axis], block, *best[axis + 1 :]] for block in choices[axis]), key=seconds)
     return seconds(best), tuple(best)

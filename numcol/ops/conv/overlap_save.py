@@ -37,8 +37,16 @@ def reach_of(dim: PassDim) -> int:
     return indexmath.reach(dim.windows, dim.kernel, dim.stride, dim.dilation)
 
 
-def block_dim(dim: PassDim, length: int) -> BlockDim:
-    windows = min(indexmath.window_count(length, dim.kernel, dim.stride, dim.dilation), dim.windows)
+def whole_length(dim: PassDim, size: int, border: int) -> int:
+    """Of one block for the whole axis. Its last windows may wrap round into the zeros before the image."""
+    if border != indexmath.CONSTANT:
+        return reach_of(dim)
+    least = span_of(dim), (dim.windows - 1) * dim.stride + 1, size + dim.before, reach_of(dim) - dim.before
+    return min(max(least), reach_of(dim))
+
+
+def block_dim(dim: PassDim, length: int, whole: int) -> BlockDim:
+    windows = dim.windows if length >= whole else indexmath.window_count(length, *dim[:3])
     return BlockDim(length, windows, windows * dim.stride, indexmath.ceil_div(dim.windows, windows))
 
 

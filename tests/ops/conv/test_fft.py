@@ -44,7 +44,7 @@ def forced(monkeypatch, request):
     )
     monkeypatch.setattr(costs, "prefers_fft", lambda *args: costs.fft_seconds(*args) < math.inf)
     monkeypatch.setattr(costs, "_LEAST_LENGTH", 4)
-    monkeypatch.setattr(costs, "_lengths", lambda dim: lengths(dim)[:3])
+    monkeypatch.setattr(costs, "_lengths", lambda *axis: lengths(*axis)[:3])
     monkeypatch.setattr(tiling, "_LEAST_POINTS", 512)
     monkeypatch.setattr(transforms, "_SLAB_POINTS", 32)
     monkeypatch.setattr(gpu_planner, "_CHUNK_BYTES", 256 if simulated else 2048)
