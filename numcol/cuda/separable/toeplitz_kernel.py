@@ -148,7 +148,7 @@ class _ToeplitzTile(Tile):
                 sums = self.product(
                     (band[part], pixels[at]) for part in (_LOW, _HIGH) for at, band in enumerate(along)
                 )
-                return [_split(*sums[:2]), _split(*sums[2:])]
+                return [_split(sums[at], sums[at + 1]) for at in (0, 2)]
 
             def down_columns(top: int, half: int) -> Numbers:
                 sums = self.product(
