@@ -11,7 +11,7 @@ import numcol
 from benchmarks.devices import Device
 from benchmarks.fast_paths import Case, FastPath
 from benchmarks.timing import Call
-from numcol.cpu.conv.fft import planner, transforms
+from numcol.cpu.conv.fft import planner, slabs
 from numcol.ops.conv import costs
 
 _PHOTO = 2048, 2048
@@ -52,6 +52,6 @@ ON_CPU = [
     FastPath(
         "fastmath: remembered spectra", _setting(planner, "_REMEMBERED_BYTES", 0), [_case((768, 768), 255)]
     ),
-    FastPath("fastmath: slabs", _setting(transforms, "_SLAB_POINTS", 1 << 62), [_case((640, 640), 255)]),
+    FastPath("fastmath: slabs", _setting(slabs, "_LEAST_SLABS", 1 << 62), [_case((640, 640), 255)]),
 ]
 ON_GPU = [_FFT, FastPath("fastmath: separable term", _NO_TERMS, [_case(_PHOTO, 31, rank=1, layer=True)])]

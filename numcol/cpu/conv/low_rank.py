@@ -12,7 +12,7 @@ from numcol.cpu.conv.common.geometry import windows_inside
 from numcol.cpu.conv.common.host_arrays import array_at, standalone, taps_at
 from numcol.cpu.conv.common.schedule import Run
 from numcol.cpu.conv.fft import transforms
-from numcol.cpu.runtime.workers import in_parallel
+from numcol.cpu.conv.fft.slabs import Slabs
 from numcol.internals.numpy import address_of
 from numcol.ops.conv import overlap_save
 from numcol.ops.conv.plan import ConvPlan, View
@@ -21,7 +21,7 @@ from numcol.ops.separable import low_rank
 from numcol.ops.separable.plan import SeparablePlan
 
 _LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLED_TAPS = 8, 128, 1 << 16
-_SCAN_POINTS = 1 << 19  # for a thread to look through
+_SCAN = Slabs(1 << 20)
 
 
 @functools.lru_cache(maxsize=16)
@@ -51,9 +51,7 @@ def _sampler(plan: ConvPlan) -> Callable[[int], np.ndarray]:
 def _largest_pixel(image: np.ndarray) -> float:
     if image.dtype.itemsize == 1 and image.dtype.kind in "iu":
         return dtypes.integer_range(image.dtype)[1] + 1
-    return max(
-        in_parallel(lambda at: transforms.peak(image[at]), transforms.slabs(image, points=_SCAN_POINTS))
-    )
+    return max(_SCAN.map(lambda at: transforms.peak(image[at]), image))
 
 
 def conv(plan: ConvPlan, otherwise: Program, separable: Callable[[SeparablePlan], Program]) -> Program:

@@ -1,7 +1,7 @@
 """The cost model by which `fastmath` chooses an algorithm, and the lengths of an FFT's blocks.
 
-Costs are rough seconds on one core, or on a large GPU, and serve only to be compared. They ignore the number
-of threads, since the algorithms round differently.
+Costs are rough seconds on one core, or on a large GPU, and serve only to be compared. They depend on the
+machine but not on the threads that a call gets, since the algorithms round differently.
 """
 
 import functools
@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numba
 import numpy as np
 
 from numcol.core import dtypes
@@ -40,6 +41,8 @@ class _Machine(NamedTuple):
 
 
 _LANES = host.VECTOR_BYTES // 4
+# The CPU's FFT is driven from Python, so it gains less from many cores than a direct kernel does.
+_GIL_CHARGE = min(max(math.sqrt(numba.config.NUMBA_DEFAULT_NUM_THREADS / 4), 1), 2)
 _CPU = _Machine(
     product=0.2e-9 / _LANES, matrix_product=0.17e-9 / _LANES, tap=0, copy=0.45e-9, split_start=5e-5,
     fft_start=2e-4, fft_copy=1.2e-9, fft_crossing=1e-9, fft_axis=1.8e-9, fft_product=0.6e-9,
@@ -155,7 +158,7 @@ def cheapest_blocks(plan: ConvPlan, is_gpu: bool) -> tuple[float, tuple[BlockDim
     best = min(usual, single, [each[0] for each in choices], key=seconds)
     for axis in [*reversed(range(len(dims)))] * min(axes, 2):
         best = min(([*best[:axis], block, *best[axis + 1 :]] for block in choices[axis]), key=seconds)
-    return seconds(best), tuple(best)
+    return seconds(best) * (1 if is_gpu else _GIL_CHARGE), tuple(best)
 
 
 def fft_seconds(plan: ConvPlan, is_gpu: bool) -> float:

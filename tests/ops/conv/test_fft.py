@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cpu.conv.fft import tiling, transforms
+from numcol.cpu.conv.fft import planner as cpu_planner
+from numcol.cpu.conv.fft import tiling
 from numcol.cuda.conv.fft import planner as gpu_planner
 from numcol.ops.conv import costs
 from numcol.runtime import dispatch
@@ -45,8 +46,8 @@ def forced(monkeypatch, request):
     monkeypatch.setattr(costs, "prefers_fft", lambda *args: costs.fft_seconds(*args) < math.inf)
     monkeypatch.setattr(costs, "_LEAST_LENGTH", 4)
     monkeypatch.setattr(costs, "_lengths", lambda *axis: lengths(*axis)[:3])
-    monkeypatch.setattr(tiling, "_LEAST_POINTS", 512)
-    monkeypatch.setattr(transforms, "_SLAB_POINTS", 32)
+    monkeypatch.setattr(tiling, "_MOST_POINTS", 64)
+    monkeypatch.setattr(cpu_planner, "_THREAD_POINTS", 1)
     monkeypatch.setattr(gpu_planner, "_CHUNK_BYTES", 256 if simulated else 2048)
     if simulated:  # the twins' barriers are quicker than those of Numba's simulator
         monkeypatch.setenv("NUMCOL_SIMULATE", "9.0")
@@ -149,7 +150,7 @@ def test_an_epilogue_through_a_conv_object(rng, backend, forced):
 @pytest.mark.parametrize(
     ("size", "kernel"),
     [
-        ((1100, 900), (63, 47)),
+        ((1300, 1100), (83, 67)),
         ((600, 700), (255, 255)),
         ((2_000_000,), (4001,)),
         ((100, 110, 120), (25, 27, 29)),
@@ -183,7 +184,7 @@ def _ramp(rng, image, weight):
 
 def _hot_corner(rng, image, weight):
     image[0, 0] = 1e9
-    return image, _gaussian(len(weight), 3) * (2 + weight / 4)
+    return image, _gaussian(len(weight), 5) * (2 + weight / 4)
 
 
 def _stop_band(rng, image, weight):
@@ -201,7 +202,7 @@ def _near_overflow(rng, image, weight):
 
 @pytest.mark.parametrize("spoil", [_offset, _ramp, _hot_corner, _stop_band, _near_underflow, _near_overflow])
 def test_the_bound_where_an_fft_would_lose_it(rng, compiled_backend, chosen, spoil):
-    factors = spoil(rng, rng.standard_normal((500, 600)), rng.standard_normal((101, 101)))
+    factors = spoil(rng, rng.standard_normal((600, 700)), rng.standard_normal((151, 151)))
     image, weight = (each.astype(np.float32) for each in factors)
     result = numcol.conv(image, weight, fastmath=True, backend=compiled_backend)
     assert chosen[0]
@@ -209,9 +210,9 @@ def test_the_bound_where_an_fft_would_lose_it(rng, compiled_backend, chosen, spo
 
 
 def test_a_nan_stays_local_at_a_real_size(rng, compiled_backend, chosen):
-    image, weight = random_values(rng, (1000, 1200)), random_values(rng, (63, 63))
+    image, weight = random_values(rng, (1000, 1200)), random_values(rng, (91, 91))
     exact = exactly(image, weight)
-    image[500, 20], exact[438:501, :21] = np.nan, np.nan
+    image[500, 20], exact[410:501, :21] = np.nan, np.nan
     assert_within_bound(numcol.conv(image, weight, fastmath=True, backend=compiled_backend), exact)
     assert chosen[0]
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from numcol.core import dtypes
+from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.common import schedule
 from numcol.cpu.conv.common.host_arrays import array_at, empty, standalone, taps_at
 from numcol.cpu.conv.fft import tiles
@@ -24,11 +25,12 @@ from numcol.ops.program import PACKED, WORKSPACE_ALIGNMENT, Addresses, Packing, 
 
 _HEADER = View((2,), (8,), dtypes.FLOAT64)  # of the packed spectra: their norm and gain
 _MOST_POINTS = 1 << 23  # in the tiles that are under way at one time
+_THREAD_POINTS = 100_000  # that repay waking one more
 _REMEMBERED_BYTES = 16 << 20  # of spectra that a function keeps, should the next call bring the same weight
 
 
 def _spectra(tiling: Tiling, taps: np.ndarray, dtype: np.dtype) -> Spectra:
-    return tiles.transform_weight(tiling, taps, empty(tiling.weight_spectra(dtype)), dtype, in_parallel)
+    return tiles.transform_weight(tiling, taps, empty(tiling.weight_spectra(dtype)), dtype, tiling.slabs)
 
 
 @functools.lru_cache(maxsize=4)
@@ -41,10 +43,10 @@ def _by_fft(
     tiling: Tiling, some: Sequence[Tile], addresses: Addresses, weight: Spectra
 ) -> dict[Tile, Outcome]:
     """Where the tiles are few or large, several threads share each."""
-    allowed = threads.allowed()
+    allowed = min(threads.allowed(), ceil_div(tiling.total, _THREAD_POINTS))
     at_once = min(len(some), allowed, max(_MOST_POINTS // tiling.points, 1))
-    each = functools.partial(in_parallel, most=allowed // at_once)
-    outcomes = in_parallel(lambda tile: tiles.by_fft(tiling, tile, addresses, weight, each), some, at_once)
+    slabs = tiling.slabs._replace(threads=allowed // at_once)
+    outcomes = in_parallel(lambda tile: tiles.by_fft(tiling, tile, addresses, weight, slabs), some, at_once)
     return dict(zip(some, outcomes, strict=True))
 
 
@@ -70,7 +72,7 @@ def conv(plan: ConvPlan, directly: Callable[[ConvPlan], Program]) -> Program:
         if wider != dtype and (again := [tile for tile in failures() if outcomes[tile].error < math.inf]):
             outcomes.update(_by_fft(tiling, again, addresses, spectra(addresses, wider)))
         for tile in failures():
-            tiles.directly(tiling, tile, addresses, direct, in_parallel)
+            tiles.directly(tiling, tile, addresses, direct, tiling.slabs)
 
     def packed(addresses: Addresses) -> tuple[np.ndarray, np.ndarray]:
         return array_at(addresses[PACKED], _HEADER), array_at(addresses[PACKED] + WORKSPACE_ALIGNMENT, view)
@@ -78,7 +80,7 @@ def conv(plan: ConvPlan, directly: Callable[[ConvPlan], Program]) -> Program:
     @np.errstate(all="ignore")
     def pack(addresses: Addresses, stream: int) -> None:
         header, values = packed(addresses)
-        header[:] = tiles.transform_weight(tiling, taps_at(plan, addresses), values, dtype, in_parallel)[1:]
+        header[:] = tiles.transform_weight(tiling, taps_at(plan, addresses), values, dtype, tiling.slabs)[1:]
 
     @np.errstate(all="ignore")
     def run(addresses: Addresses, stream: int) -> None:

@@ -1,4 +1,7 @@
-"""Convolves one tile: by FFT, or directly. `each` maps a function over slabs, on one thread or on all."""
+"""Convolves one tile: by FFT, or directly.
+
+Each call of NumPy hands the GIL over, which with many threads takes longer than a pass over the tile.
+"""
 
 import math
 import operator
@@ -11,8 +14,9 @@ from numcol.core.indexmath import CONSTANT, reach
 from numcol.cpu.conv.common.host_arrays import array_at, empty
 from numcol.cpu.conv.common.schedule import Run
 from numcol.cpu.conv.fft import staging, transforms
+from numcol.cpu.conv.fft.slabs import Slab, Slabs
 from numcol.cpu.conv.fft.tiling import Piece, Tile, Tiling
-from numcol.cpu.runtime.workers import Mapper
+from numcol.cpu.runtime.workers import in_parallel
 from numcol.internals.numpy import address_of
 from numcol.jit import host
 from numcol.ops.conv import overlap_save
@@ -33,11 +37,12 @@ class Outcome(NamedTuple):
     largest: float  # of the tile's sums, at least
 
 
+_FEW_BLOCKS = 16
 _NOT_FINITE = Outcome(math.inf, 0)
 
 
 def transform_weight(
-    tiling: Tiling, taps: np.ndarray, values: np.ndarray, dtype: np.dtype, each: Mapper
+    tiling: Tiling, taps: np.ndarray, values: np.ndarray, dtype: np.dtype, slabs: Slabs
 ) -> Spectra:
     """Fills `values`. A cross-correlation multiplies by the conjugate spectrum of the conjugate weight."""
     dims, outer, last = tiling.dims, values.shape[: 1 + len(tiling.dims)], tiling.axes[-1]
@@ -48,28 +53,31 @@ def transform_weight(
     shape[last] = tiling.lengths[last - len(outer)]
     spread = np.zeros(shape, dtype)
     spread[places] = kernels * math.sqrt(math.prod(tiling.lengths))  # the transforms are orthonormal
-    each(lambda at: values[at].fill(0), transforms.slabs(values))
-    transforms.forward(spread, values, tiling.axes, each)
-    gains = each(lambda at: np.abs(np.conj(values[at], values[at])).max(), transforms.slabs(values))
+    slabs.map(lambda at: values[at].fill(0), values)
+    transforms.forward(spread, values, tiling.axes, slabs)
+    gains = slabs.map(lambda at: np.abs(np.conj(values[at], values[at])).max(), values)
     norm = np.sqrt(np.square(np.abs(kernels), dtype=float).sum(tuple(tiling.axes)).max())
     return Spectra(values, float(norm), float(np.max(gains)))
 
 
-def _stage(tiling: Tiling, pixels: np.ndarray, tile: Tile, addresses: Addresses, each: Mapper) -> float:
+def _stage(tiling: Tiling, pixels: np.ndarray, tile: Tile, addresses: Addresses, slabs: Slabs) -> float:
     """Returns a bound on the root of any block's mean square, summed over the channels."""
     image, plan = array_at(addresses[IMAGE], tiling.image), tiling.plan
     starts = 0, *(own.start * dim.stride - dim.before for own, dim in zip(tile, tiling.dims, strict=True))
 
-    def copy(at: transforms.Slab) -> tuple[float, float]:
+    def copy(at: Slab) -> float:
         part, corner = pixels[at], [start + (own.start or 0) for start, own in zip(starts, at, strict=True)]
         staging.stage(part, image, corner, tiling.ends, plan.border)
         if plan.product.conjugated == "image":
             np.conj(part, part)
-        return (largest := transforms.peak(part)), transforms.norm(part, largest)
+        return transforms.norm(part)
 
-    peaks, norms = zip(*each(copy, transforms.slabs(pixels)), strict=True)
-    most = max(peaks) * math.sqrt(tiling.channels * (1 + (pixels.dtype.kind == "c")))
-    return min(most, math.hypot(*norms) / math.sqrt(math.prod(tiling.lengths)))
+    points = math.prod(tiling.lengths)
+    rms = math.hypot(*slabs.map(copy, pixels)) / math.sqrt(points)  # if one block had it all
+    if pixels.size <= _FEW_BLOCKS * points * tiling.channels:
+        return rms
+    peak = max(slabs.map(lambda at: transforms.peak(pixels[at]), pixels))
+    return min(rms, peak * math.sqrt(tiling.channels * (1 + (pixels.dtype.kind == "c"))))
 
 
 def _moved(tiling: Tiling, addresses: Addresses, image: np.ndarray, corner: Sequence[int]) -> list[int]:
@@ -80,7 +88,7 @@ def _moved(tiling: Tiling, addresses: Addresses, image: np.ndarray, corner: Sequ
     return moved
 
 
-def by_fft(tiling: Tiling, tile: Tile, addresses: Addresses, weight: Spectra, each: Mapper) -> Outcome:
+def by_fft(tiling: Tiling, tile: Tile, addresses: Addresses, weight: Spectra, slabs: Slabs) -> Outcome:
     """In the precision of the weight's spectra. It writes nothing if a number is not finite."""
     accumulator, weights = tiling.plan.product.accumulator, weight.values
     dtype = weights.real.dtype if accumulator.kind == "f" else weights.dtype
@@ -90,11 +98,11 @@ def by_fft(tiling: Tiling, tile: Tile, addresses: Addresses, weight: Spectra, ea
     pixels, *stages, sums = (
         np.ndarray(view.shape, view.dtype, memory, first + start, view.strides) for view, start in arrays
     )
-    if not math.isfinite(rms := _stage(tiling, pixels, tile, addresses, each)):
+    if not math.isfinite(rms := _stage(tiling, pixels, tile, addresses, slabs)):
         return _NOT_FINITE
     weights = weights[:, :, tile[1].start : tile[1].stop] if weights.shape[2] > 1 else weights
     weights = weights.reshape(tiling.channels, -1, *weights.shape[1:])
-    peak = transforms.convolve((*stages, sums), weights, tiling.axes, each)
+    peak = transforms.convolve((*stages, sums), weights, tiling.axes, slabs)
     error = overlap_save.block_error(rms, peak, weight.norm, weight.gain, *overlap_save.precision(dtype))
     if not math.isfinite(error):
         return _NOT_FINITE
@@ -103,9 +111,14 @@ def by_fft(tiling: Tiling, tile: Tile, addresses: Addresses, weight: Spectra, ea
     def finish(piece: Piece) -> float:
         kept = sums[piece.blocks][piece.slab]
         piece.finish(_moved(tiling, addresses, kept, [*map(operator.add, starts, piece.corner)]), 0)
-        return transforms.peak(kept)
+        sampled = transforms.peak(kept[piece.sample])
+        return (
+            sampled
+            if error < overlap_save.tolerance(accumulator) * (sampled - error)
+            else transforms.peak(kept)
+        )
 
-    return Outcome(error, min(max(each(finish, pieces)), peak) - error)
+    return Outcome(error, min(max(in_parallel(finish, pieces, slabs.threads)), peak) - error)
 
 
 def _part(view: View, shape: Sequence[int], steps: Sequence[int]) -> View:
@@ -116,13 +129,13 @@ def _part(view: View, shape: Sequence[int], steps: Sequence[int]) -> View:
 
 
 def directly(
-    tiling: Tiling, tile: Tile, addresses: Addresses, runner: Callable[[ConvPlan], Run], each: Mapper
+    tiling: Tiling, tile: Tile, addresses: Addresses, runner: Callable[[ConvPlan], Run], slabs: Slabs
 ) -> None:
     """On a padded copy of its pixels, so that all tiles of one size have one plan."""
     plan, dtype = tiling.plan, tiling.plan.product.accumulator
     extents = [reach(len(own), *dim[:3]) for own, dim in zip(tile, tiling.dims, strict=True)]
     pixels = empty(view := tiling.pixels(extents, dtype))
-    _stage(tiling, pixels, tile, addresses, each)
+    _stage(tiling, pixels, tile, addresses, slabs)
     image = _part(view, view.shape, view.strides).transposed(1, 2, 0)
     weight = _part(plan.weight, (len(tile[1]), *plan.weight.shape[1:]), plan.weight.strides)
     result, *operands = (

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core.indexmath import ceil_div, round_up
+from numcol.core.tiles import shrink
 from numcol.cpu.conv.common import epilogue, schedule
 from numcol.cpu.conv.common.schedule import Run, Strided
-from numcol.cpu.conv.fft import transforms
-from numcol.cpu.conv.fft.transforms import Slab
+from numcol.cpu.conv.fft.slabs import Slab, Slabs
 from numcol.jit import host
 from numcol.ops.conv import overlap_save
 from numcol.ops.conv.costs import LINES
@@ -25,7 +25,8 @@ from numcol.ops.conv.plan import ConvPlan, PassDim, View
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT
 
 Tile = tuple[range, ...]  # its windows along each axis
-_LEAST_POINTS, _MOST_POINTS, _USUAL_TILES = 1 << 15, 1 << 17, 32
+_LEAST_POINTS, _MOST_POINTS, _USUAL_TILES = 1 << 16, 1 << 18, 20  # and as many for a slab
+_SAMPLES = 256  # NumPy keeps the GIL over so few
 _LONG_ROW = 16  # of an innermost axis without taps: such rows stay as they lie
 _CHANNELS_FIRST = 2, 0, 1
 
@@ -35,6 +36,7 @@ class Piece(NamedTuple):
 
     blocks: Slab
     slab: Slab  # of those
+    sample: Slab  # a few of its sums, which mostly show that the tile is accurate
     corner: list[int]  # its first filter and windows, within the tile
     finish: Run  # the epilogue, which takes the sums for its image
 
@@ -52,6 +54,11 @@ def _laid_out(shape: Sequence[int], order: Sequence[int], dtype: np.dtype) -> Vi
     return View(tuple(shape), schedule.dense_steps(shape, order[::-1], dtype.itemsize)[0], dtype)
 
 
+def _sample(shape: Sequence[int]) -> Slab:
+    counts = shrink(shape, lambda counts: math.prod(counts) <= _SAMPLES, max)
+    return tuple(slice(None, None, ceil_div(size, count)) for size, count in zip(shape, counts, strict=True))
+
+
 class Tiling:
     def __init__(self, plan: ConvPlan, blocks: Sequence[BlockDim]) -> None:
         self.plan, self.image = plan, plan.image.transposed(*_CHANNELS_FIRST)
@@ -63,7 +70,11 @@ class Tiling:
 
         rank, inward = len(self.dims), [axis - 1 for axis in self.image.inward if axis]
         taps = [axis for axis in inward if self.lengths[axis] > 1]
-        counts = self._counts(inward, len(taps))
+        each = math.prod(max(b.length, b.step) for b in self.blocks) * (self.channels + self.filters) // 2
+        self.total = each * math.prod(block.count for block in self.blocks)  # of points
+        self.slabs = Slabs(min(max(self.total // _USUAL_TILES, _LEAST_POINTS), _MOST_POINTS))
+        least = LINES if len(taps) == 1 or self.channels > 1 else 1
+        counts = self._counts(inward, max(self.slabs.points // each, least))
         self.points = math.prod(self.lengths) * math.prod(counts) * (self.channels + self.filters) // 2
         self.tiles = self._tiles(counts)
 
@@ -77,12 +88,9 @@ class Tiling:
         self.outputs = [*map(self._output, slots, (plan.result, *plan.operands))]
         self.form, self._finisher = functools.cache(self._form), functools.cache(self._finish)
 
-    def _counts(self, inward: Sequence[int], transformed: int) -> list[int]:
-        """A tile's blocks along each axis."""
-        each = math.prod(max(b.length, b.step) for b in self.blocks) * (self.channels + self.filters) // 2
-        total = each * math.prod(block.count for block in self.blocks)
-        room = min(max(total // _USUAL_TILES, _LEAST_POINTS), _MOST_POINTS) // each
-        room, counts = max(room, LINES if transformed == 1 or self.channels > 1 else 1), [1] * len(inward)
+    def _counts(self, inward: Sequence[int], room: int) -> list[int]:
+        """A tile's blocks along each axis, of about so many in all."""
+        counts = [1] * len(inward)
         for axis in reversed(inward):
             count = self.blocks[axis].count
             counts[axis] = min(count, schedule.even_extent(count, room, LINES if room >= LINES else 1))
@@ -147,11 +155,12 @@ class Tiling:
         for box in itertools.product(*axes):
             blocks, points = zip(*box, strict=True)
             kept = outline[at := (slice(None), *blocks, *points)]
-            for slab in transforms.slabs(kept):
+            for slab in self.slabs.of(kept):
                 filter, *starts = (own.start or 0 for own in slab)
                 moves = zip(blocks, self.blocks, starts, starts[len(windows) :], strict=False)
                 corner = [filter, *((own.start + i) * block.windows + j for own, block, i, j in moves)]
-                pieces.append(Piece(at, slab, corner, self._finisher(kept[slab].shape, kept[slab].strides)))
+                shape, strides = kept[slab].shape, kept[slab].strides
+                pieces.append(Piece(at, slab, _sample(shape), corner, self._finisher(shape, strides)))
         return pieces
 
     def _finish(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Run:
