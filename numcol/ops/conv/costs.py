@@ -54,9 +54,10 @@ _GPU = _Machine(
     quick_length=8192, steepness=4, odd_charge=1.4, cached_points=1 << 18, most_axes=3,
 )  # fmt: skip
 _ODD_FACTORS = 1, 3, 5, 9, 15  # of the lengths that both libraries are quick at
-_LEAST_LENGTH, _LEAST_POINTS = 16, 1024  # smaller blocks are mostly overhead
+_LEAST_LENGTH = 16
+_BLOCK_START = 256  # points: a block takes as long as so many more
 LINES = 4  # NumPy transforms so many at once, in the time of one
-_CLEAR_GAIN = 0.8
+_CLEAR_GAIN = 0.8  # of separable terms, whose costs are the roughest
 _MANY_FILTERS = 16  # that fill a matrix product's tiles
 _FEW_WINDOWS = 256  # as in a weight gradient, whose long sums the threads share
 _FEW_CHANNELS = 4  # that come last, and hardly slow a copy
@@ -133,9 +134,8 @@ class _FftCosts:
         each += count * self.channels * self.filters * machine.fft_product
         each *= 1 + max(0, math.log2(lines * points * ends / 2 / machine.cached_points)) / 10
         staged = count * self.channels * math.prod(max(block.length, block.step) for block in blocks)
-        return machine.fft_start + self.width * (
-            (points + _LEAST_POINTS / 4) * each + staged * machine.copy / 4
-        )
+        moving = staged * machine.copy / 4  # a long stride makes this more than the blocks' points
+        return machine.fft_start + self.width * ((points + _BLOCK_START) * each + moving)
 
 
 @functools.lru_cache(maxsize=64)

@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
     largest: float  # of the tile's sums, at least
 
 
-_FEW_BLOCKS = 16
+_FEW_BLOCKS = 16  # in a tile: with more, its norm says too little about each
 _NOT_FINITE = Outcome(math.inf, 0)
 
 
@@ -112,11 +112,8 @@ def by_fft(tiling: Tiling, tile: Tile, addresses: Addresses, weight: Spectra, sl
         kept = sums[piece.blocks][piece.slab]
         piece.finish(_moved(tiling, addresses, kept, [*map(operator.add, starts, piece.corner)]), 0)
         sampled = transforms.peak(kept[piece.sample])
-        return (
-            sampled
-            if error < overlap_save.tolerance(accumulator) * (sampled - error)
-            else transforms.peak(kept)
-        )
+        suffices = error < overlap_save.tolerance(accumulator) * (sampled - error)
+        return sampled if suffices else transforms.peak(kept)
 
     return Outcome(error, min(max(in_parallel(finish, pieces, slabs.threads)), peak) - error)
 

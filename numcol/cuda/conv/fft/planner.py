@@ -253,14 +253,21 @@ class _Planner:
             for size, dim in zip(plan.image.shape[3:], self.dims, strict=True)
         )
         factors = *map(_channels_last, (self.image, self.weight), conversions), taps, self.channels
-        parts, extent = self._parts(self.points, self.count * self.filters)
+        busy, counts = _BLOCKS_EACH * self.limits.multiprocessors, [*flatten(self.units)]
+        parts = min(ceil_div(self.points, self.threads), ceil_div(busy, self.filters))
+        lanes = min(ceil_div(busy, parts * self.filters), self.count)
+        places = zip(contiguous_strides(counts, 1), counts, strict=True)
+        digits = tuple(Spacing(divisor(place), divisor(1), count, count) for place, count in places)
+        search = steps.Search(
+            lanes, self.count, digits, (0,) * len(digits), self.points, parts * self.threads
+        )
         tolerance = np.float64(overlap_save.tolerance(self.dtype))
-        repairing = _reshaped(errors, self.units), verdict, tolerance, factors, *self._outputs(), extent
+        repairing = errors, verdict, tolerance, search, factors, *self._outputs()
         return [
             self._fold(summaries, self.count, blocks),
             self._step(steps.judge, (1,), _reshaped(verdict, 1, FIELDS), *judging),
             self._step(
-                steps.repairer(plan.output_stage, wide), (*self.units, self.filters, parts), None, *repairing
+                steps.repairer(plan.output_stage, wide), (lanes, self.filters, parts), None, *repairing
             ),
         ]
 

@@ -77,6 +77,22 @@ class Extent(NamedTuple):
     turns: int  # of a part
 
 
+class Search(NamedTuple):
+    """For the blocks to repair. Each *lane* looks at every so many."""
+
+    lanes: int
+    units: int
+    axes: tuple[Spacing, ...]  # of their numbers: the batch, the blocks and the group
+    origin: tuple[int, ...]
+    points: int
+    threads: int  # of a lane and a filter
+
+
+@inlined()
+def _turns(first: int, step: int, stop: int) -> int:
+    return (stop - first + step - 1) // step
+
+
 @inlined()
 def _first_point(part: int, turn: int, thread: int, threads: int, extent: Extent) -> int:
     return (part * extent.turns + turn) * AT_ONCE * threads + thread
@@ -270,7 +286,7 @@ def finisher(stage: OutputStage) -> Step:
 def fold(index: Any, thread: int, threads: int, summaries: View, count: int) -> Summary:
     """Of one row of summaries."""
     squares = real = imaginary = peak = kept = 0.0
-    for turn in rolled((count - thread + threads - 1) // threads):
+    for turn in rolled(_turns(thread, threads, count)):
         each = summaries[index, turn * threads + thread]
         squares, real, imaginary = squares + each[SQUARES], real + each[REAL], imaginary + each[IMAGINARY]
         peak, kept = max(peak, each[PEAK]), max(kept, each[KEPT])
@@ -281,15 +297,17 @@ def judge(
     index: Any, thread: int, threads: int, blocks: View, weight: View, errors: View, count: int,
     points: float, precision: Any,
 ) -> Summary:  # fmt: skip
-    """Notes each block's error. What it keeps is the largest sum that is known to be no error itself."""
-    norm, gain, largest = math.sqrt(weight[KEPT]), math.sqrt(weight[PEAK]), 0.0
-    for turn in rolled((count - thread + threads - 1) // threads):
+    """Notes each block's error, and their peak. It keeps the largest sum that cannot be an error itself."""
+    norm, gain, worst, largest = math.sqrt(weight[KEPT]), math.sqrt(weight[PEAK]), 0.0, 0.0
+    for turn in rolled(_turns(thread, threads, count)):
         own = blocks[turn * threads + thread]
         error = block_error(math.sqrt(own[SQUARES] / points), own[PEAK], norm, gain, *precision)
-        errors[turn * threads + thread] = error = error + 0 * (own[REAL] + weight[SQUARES])
+        if not math.isfinite(error + own[REAL] + weight[SQUARES]):  # the maxima pass over NaN
+            error = math.inf
+        errors[turn * threads + thread], worst = error, max(worst, error)
         if own[KEPT] - error > largest:
             largest = own[KEPT] - error
-    return 0.0, 0.0, 0.0, 0.0, largest
+    return 0.0, 0.0, 0.0, worst, largest
 
 
 @functools.cache
@@ -299,20 +317,24 @@ def repairer(stage: OutputStage, wide: np.dtype) -> Step:
     activate, narrow = scalars.activator(stage), stage.accumulator.type
 
     def repair(
-        index: Any, thread: int, threads: int, errors: View, verdict: View, tolerance: float, factors: Any,
-        result: View, operands: Any, axes: Any, extent: Extent,
+        index: Any, thread: int, threads: int, errors: View, verdict: View, tolerance: float, search: Search,
+        factors: Any, result: View, operands: Any, axes: Any,
     ) -> Summary:  # fmt: skip
-        (n, block, group, filter, part), (image, weight, taps, channels) = index, factors
-        is_accurate = errors[n, block, group] <= tolerance * verdict[KEPT]
-        for turn in rolled(i32(0) if is_accurate else extent.turns * AT_ONCE):
-            point = _first_point(part, i32(0), thread, threads, extent) + turn * threads
-            window, kept = _window(block, point, axes)
-            if kept & (point < extent.points):
-                total = add_products(
-                    empty, window, image[n, group], weight[group, filter], taps, channels, True
-                )
-                output = n, group, filter, window
-                result[output] = activate(narrow(value_of(total)), elements_at(operands, output))
+        """All parts share each bad block of their lane, so that even a single one fills the GPU."""
+        (lane, filter, part), (image, weight, taps, channels) = index, factors
+        allowed, first = tolerance * verdict[KEPT], part * threads + thread
+        units = i32(0) if verdict[PEAK] <= allowed else search.units
+        for visit in rolled(_turns(lane, search.lanes, units)):
+            unit = visit * search.lanes + lane
+            place = _window(search.origin, unit, search.axes)[0]
+            n, block, group = place[0], place[1:-1], place[-1]
+            points = i32(0) if errors[unit] <= allowed else search.points
+            for turn in rolled(_turns(first, search.threads, points)):
+                window, kept = _window(block, turn * search.threads + first, axes)
+                if kept:
+                    own, output = weight[group, filter], (n, group, filter, window)
+                    total = value_of(add_products(empty, window, image[n, group], own, taps, channels, True))
+                    result[output] = activate(narrow(total), elements_at(operands, output))
         return 0.0, 0.0, 0.0, 0.0, 0.0
 
     return rename(repair, stage)
