@@ -136,6 +136,15 @@ def test_a_huge_pixel_in_the_margin(rng, backend, forced):
     )
 
 
+@pytest.mark.parametrize("offset", [0, 1e5])
+def test_the_gpu_needs_no_repair_for_an_offset(rng, forced, monkeypatch, offset):
+    monkeypatch.setenv("NUMCOL_SIMULATE", "9.0")
+    monkeypatch.setattr(gpu_planner._Planner, "_checks", lambda *arguments: [])
+    image, weight = random_values(rng, 40) + offset, np.float32([1, -3, 3, -1])
+    result = numcol.conv(image, weight, fastmath=True, backend="simulator")
+    assert_within_bound(result, conv_reference.conv(image, weight, layout="W"))
+
+
 def test_an_epilogue_through_a_conv_object(rng, backend, forced):
     problem = Problem("NCW", (17,), (5,), 2, 3, padding="same")
     weight, bias = random_values(rng, problem.weight_shape), random_values(rng, 3)

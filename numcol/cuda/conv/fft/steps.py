@@ -30,6 +30,7 @@ Summary = tuple[float, float, float, float, float]
 SQUARES, REAL, IMAGINARY, PEAK, KEPT = range(5)  # its fields: three sums, and two maxima
 SUMS, FIELDS = 3, 5
 AT_ONCE = 4  # points that a thread loads in a turn, so that their latencies overlap
+_CLEAR_OFFSET = 8.0  # times the spread of its samples: any less may be noise, and add to the error
 Step = Callable[..., Summary]
 
 
@@ -196,7 +197,10 @@ def image_stager(dtype: np.dtype) -> Step:
         (n, block, group, channel, part), squares = index, 0.0
         pixels, target = image[n, group, channel], blocks[n, block, group, channel]
         first, second = _pixel(pixels, block, samples[0], axes)[0], _pixel(pixels, block, samples[1], axes)[0]
-        offset = _median(first, second, _pixel(pixels, block, samples[2], axes)[0])
+        third = _pixel(pixels, block, samples[2], axes)[0]
+        offset = _median(first, second, third)
+        if _square(offset) < _CLEAR_OFFSET**2 * (_square(first - second) + _square(second - third)):
+            offset = zero
         if (part == 0) & (thread == 0):
             offsets[n, block, group, channel] = offset
         values, inside, used = new_values(), new_inside(), new_used()
