@@ -6,14 +6,14 @@ machine but not on the threads that a call gets, since the algorithms round diff
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numba
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.core.indexmath import round_up
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.jit import host
 from numcol.ops.conv import overlap_save
 from numcol.ops.conv.overlap_save import BlockDim, block_dim
@@ -57,6 +57,8 @@ _ODD_FACTORS = 1, 3, 5, 9, 15  # of the lengths that both libraries are quick at
 _LEAST_LENGTH = 16
 _BLOCK_START = 256  # points: a block takes as long as so many more
 LINES = 4  # NumPy transforms so many at once, in the time of one
+SUMMED_ROWS = 6  # of spectra, whose sums fill the CPU's registers
+_SUMMED_PRODUCTS = 2.5  # of a direct filter, for a point and a tap of a summed axis
 _CLEAR_GAIN = 0.8  # of separable terms, whose costs are the roughest
 _MANY_FILTERS = 16  # that fill a matrix product's tiles
 _FEW_WINDOWS = 256  # as in a weight gradient, whose long sums the threads share
@@ -103,11 +105,22 @@ def _lengths(dim: PassDim, whole: int) -> list[int]:
     return [n for n in every if max(least, _LEAST_LENGTH) <= n < whole] + [n for n in every if n >= whole][:5]
 
 
+def _summed(dim: PassDim) -> list[BlockDim]:
+    """The blocks worth trying for an axis that is not transformed. They cut it evenly."""
+    counts = dict.fromkeys(
+        ceil_div(dim.windows, SUMMED_ROWS * n) for n in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
+    )
+    return [
+        BlockDim(each + overlap_save.span_of(dim) - 1, each, each, ceil_div(dim.windows, each), True)
+        for each in (round_up(ceil_div(dim.windows, count), SUMMED_ROWS) for count in counts)
+    ]
+
+
 class _FftCosts:
     def __init__(self, plan: ConvPlan, is_gpu: bool) -> None:
         self.machine, self.is_gpu, self.width = _machine(is_gpu), is_gpu, _width(plan.product.accumulator)
         self.images, self.kernels = math.prod(plan.image.shape[:2]), overlap_save.kernel_count(plan)
-        self.filters, self.channels = plan.weight.shape[1:3]
+        (self.filters, self.channels), (self.dims,) = plan.weight.shape[1:3], plan.passes
         inner, kernel = plan.image.inward[-1], (1, 1, 1, *(dim.kernel for dim in plan.passes[0]))
         crosses = kernel[inner] == 1 and plan.image.shape[inner] > _FEW_CHANNELS
         self.copy = self.machine.fft_copy + crosses * self.machine.fft_crossing
@@ -124,18 +137,36 @@ class _FftCosts:
 
     def seconds(self, blocks: Sequence[BlockDim]) -> float:
         machine, ends = self.machine, self.channels + self.filters
-        lengths = [block.length for block in blocks if block.length > 1]
-        points, count = math.prod(lengths), self.images * math.prod(block.count for block in blocks)
+        lengths = [block.length for block in blocks if block.length > 1 and not block.is_summed]
+        points = math.prod(block.length for block in blocks)
+        count = self.images * math.prod(block.count for block in blocks)
         if points > self.most_points or (self.is_gpu and points * ends > _MOST_POINTS):
             return math.inf
-        lines = LINES if len(lengths) == 1 and not self.is_gpu else 1
-        transforms = round_up(count, lines) * ends + round_up(self.kernels, lines)
-        each = transforms * (self.copy + sum(map(self._axis, lengths)))
-        each += count * self.channels * self.filters * machine.fft_product
+        lines = LINES if points in lengths and not self.is_gpu else 1
+        transforms: float = round_up(count, lines) * ends + round_up(self.kernels, lines)
+        product = self.channels * self.filters * machine.fft_product
+        for block, dim in zip(blocks, self.dims, strict=True):
+            if block.is_summed:  # only its windows are summed, and transformed back
+                share = block.windows / block.length
+                transforms = count * (1 + share) + 1 - share
+                product = share * dim.kernel * _SUMMED_PRODUCTS * machine.product
+        each = transforms * (self.copy + sum(map(self._axis, lengths))) + count * product
         each *= 1 + max(0, math.log2(lines * points * ends / 2 / machine.cached_points)) / 10
         staged = count * self.channels * math.prod(max(block.length, block.step) for block in blocks)
         moving = staged * machine.copy / 4  # a long stride makes this more than the blocks' points
         return machine.fft_start + self.width * ((points + _BLOCK_START) * each + moving)
+
+
+def _cheapest(
+    choices: Sequence[list[BlockDim]], seconds: Callable[[list[BlockDim]], float]
+) -> list[BlockDim]:
+    """One axis is improved at a time. From the shortest blocks, the first axis would take all the room."""
+    usual = [next((b for b in each if 2 * b.step >= b.length), each[-1]) for each in choices]
+    single = [next(block for block in each if block.count == 1 or block is each[-1]) for each in choices]
+    best = min(usual, single, [each[0] for each in choices], key=seconds)
+    for axis in [*reversed(range(len(choices)))] * min(len(choices), 2):
+        best = min(([*best[:axis], block, *best[axis + 1 :]] for block in choices[axis]), key=seconds)
+    return best
 
 
 @functools.lru_cache(maxsize=64)
@@ -152,12 +183,11 @@ def cheapest_blocks(plan: ConvPlan, is_gpu: bool) -> tuple[float, tuple[BlockDim
     for dim, size in zip(dims, plan.image.shape[3:], strict=True):
         whole = overlap_save.whole_length(dim, size, plan.border)
         choices.append([block_dim(dim, length, whole) for length in _lengths(dim, whole)])
-    # One axis is improved at a time. From the shortest blocks, the first axis would take all the room.
-    usual = [next((b for b in each if 2 * b.step >= b.length), each[-1]) for each in choices]
-    single = [next(block for block in each if block.count == 1 or block is each[-1]) for each in choices]
-    best = min(usual, single, [each[0] for each in choices], key=seconds)
-    for axis in [*reversed(range(len(dims)))] * min(axes, 2):
-        best = min(([*best[:axis], block, *best[axis + 1 :]] for block in choices[axis]), key=seconds)
+    best = _cheapest(choices, seconds)
+    outer = next(axis - 3 for axis in plan.image.inward if axis >= 3 and dims[axis - 3].kernel > 1)
+    if not is_gpu and axes > 1 and overlap_save.kernel_count(plan) == dims[outer].stride == 1:
+        choices[outer] = _summed(dims[outer])
+        best = min(best, _cheapest(choices, seconds), key=seconds)
     return seconds(best) * (1 if is_gpu else _GIL_CHARGE), tuple(best)
 
 

@@ -27,6 +27,7 @@ class BlockDim(NamedTuple):
     windows: int  # that a block yields
     step: int  # pixels from one block to the next
     count: int  # type: ignore[assignment]
+    is_summed: bool = False  # its taps are summed directly, between the transforms of the other axes
 
 
 def span_of(dim: PassDim) -> int:

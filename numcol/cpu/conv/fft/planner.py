@@ -92,5 +92,13 @@ def conv(plan: ConvPlan, directly: Callable[[ConvPlan], Program]) -> Program:
         convolve(addresses, spectra(addresses, dtype))
 
     steps = tuple(dim.dilation for dim in plan.passes[0])
-    key = "fft", view, (*tiling.lengths,), overlap_save.distinct_taps(plan), steps, plan.product.conjugated
+    key = (
+        "fft",
+        view,
+        (*tiling.axes,),
+        tiling.transform_points,
+        overlap_save.distinct_taps(plan),
+        steps,
+        plan.product.conjugated,
+    )
     return Program(run, 0, Packing(key, WORKSPACE_ALIGNMENT + size, pack), unpacked)

@@ -13,7 +13,7 @@ import numpy as np
 from numcol.core.indexmath import CONSTANT, reach
 from numcol.cpu.conv.common.host_arrays import array_at, empty
 from numcol.cpu.conv.common.schedule import Run
-from numcol.cpu.conv.fft import staging, transforms
+from numcol.cpu.conv.fft import row_sums, staging, transforms
 from numcol.cpu.conv.fft.slabs import Slab, Slabs
 from numcol.cpu.conv.fft.tiling import Piece, Tile, Tiling
 from numcol.cpu.runtime.workers import in_parallel
@@ -52,16 +52,20 @@ def transform_weight(
     places = *map(slice, outer), *(slice(0, overlap_save.span_of(dim), dim.dilation) for dim in dims)
     shape[last] = tiling.lengths[last - len(outer)]
     spread = np.zeros(shape, dtype)
-    spread[places] = kernels * math.sqrt(math.prod(tiling.lengths))  # the transforms are orthonormal
+    spread[places] = kernels * math.sqrt(tiling.transform_points)  # the transforms are orthonormal
     slabs.map(lambda at: values[at].fill(0), values)
     transforms.forward(spread, values, tiling.axes, slabs)
-    gains = slabs.map(lambda at: np.abs(np.conj(values[at], values[at])).max(), values)
-    norm = np.sqrt(np.square(np.abs(kernels), dtype=float).sum(tuple(tiling.axes)).max())
-    return Spectra(values, float(norm), float(np.max(gains)))
+    # Along a summed axis the rows' errors may all add up, and the sum has its own.
+    summed, growth = (
+        ((tiling.summed[0],), 1 + math.sqrt(tiling.summed[1].kernel) / 4) if tiling.summed else ((), 1)
+    )
+    gains = slabs.map(lambda at: np.abs(np.conj(values[at], values[at])).sum(summed).max(), values, *summed)
+    norms = np.sqrt(np.square(np.abs(kernels), dtype=float).sum(tuple(tiling.axes), keepdims=True))
+    return Spectra(values, float(norms.sum(summed).max()), growth * float(np.max(gains)))
 
 
 def _stage(tiling: Tiling, pixels: np.ndarray, tile: Tile, addresses: Addresses, slabs: Slabs) -> float:
-    """Returns a bound on the root of any block's mean square, summed over the channels."""
+    """Returns a bound on the root of any transform's mean square, summed over the channels."""
     image, plan = array_at(addresses[IMAGE], tiling.image), tiling.plan
     starts = 0, *(own.start * dim.stride - dim.before for own, dim in zip(tile, tiling.dims, strict=True))
 
@@ -72,8 +76,8 @@ def _stage(tiling: Tiling, pixels: np.ndarray, tile: Tile, addresses: Addresses,
             np.conj(part, part)
         return transforms.norm(part)
 
-    points = math.prod(tiling.lengths)
-    rms = math.hypot(*slabs.map(copy, pixels)) / math.sqrt(points)  # if one block had it all
+    points = tiling.transform_points
+    rms = math.hypot(*slabs.map(copy, pixels)) / math.sqrt(points)  # if one had it all
     if pixels.size <= _FEW_BLOCKS * points * tiling.channels:
         return rms
     peak = max(slabs.map(lambda at: transforms.peak(pixels[at]), pixels))
@@ -101,8 +105,15 @@ def by_fft(tiling: Tiling, tile: Tile, addresses: Addresses, weight: Spectra, sl
     if not math.isfinite(rms := _stage(tiling, pixels, tile, addresses, slabs)):
         return _NOT_FINITE
     weights = weights[:, :, tile[1].start : tile[1].stop] if weights.shape[2] > 1 else weights
-    weights = weights.reshape(tiling.channels, -1, *weights.shape[1:])
-    peak = transforms.convolve((*stages, sums), weights, tiling.axes, slabs)
+    if tiling.summed:
+        (axis, dim), (blocks, spectra, _) = tiling.summed, stages
+        transforms.forward(blocks, spectra, tiling.axes, slabs)
+        row_sums.correlate(spectra, weights, axis, dim.dilation, slabs)
+        rows = (*[slice(None)] * axis, slice(spectra.shape[axis] - weights.shape[axis] + 1))
+        peak = transforms.inverse(spectra[rows], sums[rows], tiling.axes, slabs)
+    else:
+        weights = weights.reshape(tiling.channels, -1, *weights.shape[1:])
+        peak = transforms.convolve((*stages, sums), weights, tiling.axes, slabs)
     error = overlap_save.block_error(rms, peak, weight.norm, weight.gain, *overlap_save.precision(dtype))
     if not math.isfinite(error):
         return _NOT_FINITE

@@ -78,9 +78,12 @@ class Tiling:
         self.points = math.prod(self.lengths) * math.prod(counts) * (self.channels + self.filters) // 2
         self.tiles = self._tiles(counts)
 
-        rows = [axis for axis in inward[-1:] if axis not in taps and counts[axis] >= _LONG_ROW]
-        self.axes = [1 + rank + axis for axis in taps]  # that are transformed
-        inner = [*(1 + axis for axis in taps), *self.axes, *(1 + axis for axis in rows)]
+        is_summed, within = self.blocks[taps[0]].is_summed, [1 + rank + axis for axis in taps]
+        self.summed = (within[0], self.dims[taps[0]]) if is_summed else None
+        self.axes = within[is_summed:]  # that are transformed
+        self.transform_points = math.prod(self.lengths[axis] for axis in taps[is_summed:])
+        rows = [a for a in inward[-1:] if a not in taps and counts[a] >= _LONG_ROW and not is_summed]
+        inner = [*(1 + axis for axis in taps), *within, *(1 + axis for axis in rows)]
         self._block_order = [*(axis for axis in range(1 + 2 * rank) if axis not in inner), *inner]
         self._pixel_order = [0, *(1 + axis for axis in sorted(inward, key=(taps + rows).__contains__))]
 
@@ -118,15 +121,18 @@ class Tiling:
     def _blocks(self, first: int, counts: Sequence[int], dtype: np.dtype) -> View:
         return _laid_out([first, *counts, *self.lengths], self._block_order, dtype)
 
-    def _spectra(self, first: int, counts: Sequence[int], dtype: np.dtype) -> View:
-        shape, last = [first, *counts, *self.lengths], self.axes[-1]
+    def _spectra(self, shape: list[int], dtype: np.dtype) -> View:
+        last = self.axes[-1]
         (shape[last],) = overlap_save.spectrum_shape([shape[last]], dtype)
         return _laid_out(shape, self._block_order, overlap_save.spectrum_dtype(dtype))
 
     def weight_spectra(self, dtype: np.dtype) -> View:
         """Its first axis counts the channels and the filters."""
         groups = overlap_save.distinct_taps(self.plan)[1].shape[0]
-        return self._spectra(self.channels * self.filters, [1, groups, *[1] * (len(self.dims) - 2)], dtype)
+        shape = [self.channels * self.filters, 1, groups, *[1] * (len(self.dims) - 2), *self.lengths]
+        if self.summed:
+            shape[self.summed[0]] = overlap_save.span_of(self.summed[1])
+        return self._spectra(shape, dtype)
 
     def _form(self, windows: tuple[int, ...], dtype: np.dtype) -> Form:
         """The sums take the place of the pixels, and one filter's products that of one channel's spectra."""
@@ -136,7 +142,9 @@ class Tiling:
         first, *steps = pixels.strides
         jumps = (block.step * step for block, step in zip(self.blocks, steps, strict=True))
         blocks = View((self.channels, *counts, *self.lengths), (first, *jumps, *steps), dtype)
-        spectra, products = (self._spectra(n, counts, dtype) for n in (self.channels, self.filters))
+        spectra, products = (
+            self._spectra([n, *counts, *self.lengths], dtype) for n in (self.channels, self.filters)
+        )
         second = round_up(max(map(schedule.bytes_in, (pixels, sums))), host.LINE)
         third = second + round_up(schedule.bytes_in(spectra), host.LINE) * (self.channels * self.filters > 1)
         arrays = [(pixels, 0), (blocks, 0), (spectra, second), (products, third), (sums, 0)]

@@ -39,6 +39,18 @@ def forward(blocks: np.ndarray, spectra: np.ndarray, axes: Sequence[int], slabs:
         _along(_forward, blocks if axis == axes[-1] else part, part, axis, slabs)
 
 
+def inverse(spectra: np.ndarray, sums: np.ndarray, axes: Sequence[int], slabs: Slabs) -> float:
+    """It overwrites `spectra`, and returns the sums' `peak`."""
+
+    def last_axis(at: Slab) -> float:
+        _inverse(spectra[at], sums[at], axes[-1])
+        return peak(sums[at])
+
+    for axis in axes[:-1]:
+        _along(_inverse, spectra, spectra, axis, slabs)
+    return max(slabs.map(last_axis, sums, axes[-1]))
+
+
 def convolve(arrays: Sequence[np.ndarray], weights: np.ndarray, axes: Sequence[int], slabs: Slabs) -> float:
     """From blocks through spectra and products to sums, whose `peak` it returns.
 
@@ -59,15 +71,9 @@ def convolve(arrays: Sequence[np.ndarray], weights: np.ndarray, axes: Sequence[i
         if others:
             _inverse(total, total, first)
 
-    def last_axis(at: Slab) -> float:
-        _inverse(products[at], sums[at], axes[-1])
-        return peak(sums[at])
-
     forward(blocks, spectra, others, slabs)
     slabs.map(there_and_back, products, 0, first)
-    for axis in others[:-1]:
-        _along(_inverse, products, products, axis, slabs)
-    return max(slabs.map(last_axis, sums, axes[-1]))
+    return inverse(products, sums, others or axes, slabs)
 
 
 def _parts(array: np.ndarray) -> tuple[np.ndarray, ...]:
