@@ -48,6 +48,7 @@ _FFT = FastPath(
 _NO_TERMS = _setting(costs, "affordable_terms", lambda *_: 0)
 ON_CPU = [
     _FFT,
+    FastPath("fastmath: summed rows", _setting(costs, "_SUMMED_PRODUCTS", 1e9), [_case(_PHOTO, 35)]),
     FastPath("fastmath: separable terms", _NO_TERMS, [_case(_PHOTO, 9, rank=1), _case(_PHOTO, 31, rank=2)]),
     FastPath(
         "fastmath: remembered spectra", _setting(planner, "_REMEMBERED_BYTES", 0), [_case((768, 768), 255)]

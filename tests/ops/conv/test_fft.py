@@ -106,6 +106,16 @@ def test_one_filtered_axis(rng, compiled_backend, forced, kernel):
     check(rng, "conv", Problem("HW", (70, 90), kernel, padding="same", pad_mode="edge"), compiled_backend)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_an_axis_that_is_summed_between_the_transforms(rng, forced, monkeypatch, dtype):
+    monkeypatch.setattr(costs, "_SUMMED_PRODUCTS", -100)
+    for _ in range(8):
+        problem = conv_problems.draw(
+            rng, 50_000, 5000, pick(rng, [2, 3]), channels=1, filters=1, groups=1, stride=1
+        )
+        check(rng, "conv", problem, "cpu", dtype)
+
+
 @pytest.mark.parametrize("operation", ["conv_grad_image", "conv_grad_weight"])
 def test_a_complex_gradient_is_conjugated(rng, backend, forced, operation):
     check(rng, operation, Problem("NCW", (9,), (3,), 2, 2, padding=1), backend, "complex64")
@@ -179,10 +189,6 @@ def test_small_windows_and_integers_stay_direct(rng, chosen, dtype, width):
     assert chosen and not any(chosen)
 
 
-def _gaussian(width, sigma):
-    return np.exp(-np.add.outer(*[(np.arange(width) - width // 2) ** 2] * 2) / (2 * sigma**2))
-
-
 def _offset(rng, image, weight):
     return image + 1e5, weight - weight.mean()
 
@@ -193,7 +199,8 @@ def _ramp(rng, image, weight):
 
 def _hot_corner(rng, image, weight):
     image[0, 0] = 1e9
-    return image, _gaussian(len(weight), 5) * (2 + weight / 4)
+    squares = np.add.outer(*(np.linspace(-6, 6, count) ** 2 for count in weight.shape))
+    return image, np.exp(-squares / 2) * (2 + weight / 4)
 
 
 def _stop_band(rng, image, weight):
@@ -210,8 +217,12 @@ def _near_overflow(rng, image, weight):
 
 
 @pytest.mark.parametrize("spoil", [_offset, _ramp, _hot_corner, _stop_band, _near_underflow, _near_overflow])
-def test_the_bound_where_an_fft_would_lose_it(rng, compiled_backend, chosen, spoil):
-    factors = spoil(rng, rng.standard_normal((600, 700)), rng.standard_normal((151, 151)))
+@pytest.mark.parametrize(
+    ("compiled_backend", "rows"), [("cpu", 35), ("cpu", 151), ("cuda", 151)], indirect=["compiled_backend"]
+)
+def test_the_bound_where_an_fft_would_lose_it(rng, compiled_backend, chosen, spoil, rows):
+    """With few rows of taps, the CPU transforms along one axis only."""
+    factors = spoil(rng, rng.standard_normal((600, 700)), rng.standard_normal((rows, 151)))
     image, weight = (each.astype(np.float32) for each in factors)
     result = numcol.conv(image, weight, fastmath=True, backend=compiled_backend)
     assert chosen[0]

@@ -68,17 +68,18 @@ def _stage(tiling: Tiling, pixels: np.ndarray, tile: Tile, addresses: Addresses,
     """Returns a bound on the root of any transform's mean square, summed over the channels."""
     image, plan = array_at(addresses[IMAGE], tiling.image), tiling.plan
     starts = 0, *(own.start * dim.stride - dim.before for own, dim in zip(tile, tiling.dims, strict=True))
+    rows = [tiling.summed[0] - len(tile)] if tiling.summed else []  # each has transforms of its own
 
     def copy(at: Slab) -> float:
         part, corner = pixels[at], [start + (own.start or 0) for start, own in zip(starts, at, strict=True)]
         staging.stage(part, image, corner, tiling.ends, plan.border)
         if plan.product.conjugated == "image":
             np.conj(part, part)
-        return transforms.norm(part)
+        return transforms.norm(part, rows)
 
     points = tiling.transform_points
     rms = math.hypot(*slabs.map(copy, pixels)) / math.sqrt(points)  # if one had it all
-    if pixels.size <= _FEW_BLOCKS * points * tiling.channels:
+    if pixels.size <= _FEW_BLOCKS * points * math.prod(pixels.shape[axis] for axis in (0, *rows)):
         return rms
     peak = max(slabs.map(lambda at: transforms.peak(pixels[at]), pixels))
     return min(rms, peak * math.sqrt(tiling.channels * (1 + (pixels.dtype.kind == "c"))))

@@ -86,9 +86,12 @@ def peak(array: np.ndarray) -> float:
     return math.inf if math.isnan(sum(ends)) else max(ends)
 
 
-def norm(array: np.ndarray) -> float:
-    """The 2-norm, or an upper bound where squares leave the dtype's range. Infinite if any number is NaN."""
+def norm(array: np.ndarray, apart: Sequence[int]) -> float:
+    """The largest 2-norm, over all axes but those kept `apart`. Infinite if any number is NaN.
+
+    It is only an upper bound where squares leave the dtype's range.
+    """
     axes, parts = [*range(array.ndim)], _parts(array)
-    squares = sum(float(np.einsum(part, axes, part, axes, [])) for part in parts)
+    squares = sum(float(np.einsum(part, axes, part, axes, [*apart]).max()) for part in parts)
     is_sound = _LEAST_SQUARES < squares < math.inf
     return math.sqrt(squares) if is_sound else peak(array) * math.sqrt(array.size * len(parts))
