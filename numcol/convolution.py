@@ -85,7 +85,7 @@ def conv(
         ``"float8_e4m3fn"``, ``"float8_e4m3fnuz"``, ``"float8_e5m2"`` or ``"float8_e5m2fnuz"``.
     fastmath : bool
         Takes the cheapest of direct sums, Winograd's algorithm, separable terms and the FFT. Turn it on for
-        floats from about 20x20 taps, or 500 along one axis; for a smaller weight that is an outer product,
+        floats from about 20x20 taps, or 400 along one axis; for a smaller weight that is an outer product,
         such as a Gaussian; and for 3x3 layers of many channels. A float32 result may err by 5e-5 of the
         largest output, so small outputs lose digits, and a NaN may reach its neighbours.
     dtype : dtype, optional

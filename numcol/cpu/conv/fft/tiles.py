@@ -55,10 +55,8 @@ def transform_weight(
     spread[places] = kernels * math.sqrt(tiling.transform_points)  # the transforms are orthonormal
     slabs.map(lambda at: values[at].fill(0), values)
     transforms.forward(spread, values, tiling.axes, slabs)
-    # Along a summed axis the rows' errors may all add up, and the sum has its own.
-    summed, growth = (
-        ((tiling.summed[0],), 1 + math.sqrt(tiling.summed[1].kernel) / 4) if tiling.summed else ((), 1)
-    )
+    summed = tiling.summed[:1] if tiling.summed else ()  # along which the rows' errors may all add up
+    growth = 1 + math.sqrt(tiling.summed[1].kernel) / 3 if tiling.summed else 1  # for that sum's own error
     gains = slabs.map(lambda at: np.abs(np.conj(values[at], values[at])).sum(summed).max(), values, *summed)
     norms = np.sqrt(np.square(np.abs(kernels), dtype=float).sum(tuple(tiling.axes), keepdims=True))
     return Spectra(values, float(norms.sum(summed).max()), growth * float(np.max(gains)))
