@@ -60,7 +60,13 @@ class _Plan:
     """It has no workspace of its own, so streams may share it. Threads take turns to queue their work."""
 
     def __init__(
-        self, lengths: tuple[int, ...], count: int, dtype: np.dtype, inverse: bool, device: int, gpu: driver.Device
+        self,
+        lengths: tuple[int, ...],
+        count: int,
+        dtype: np.dtype,
+        inverse: bool,
+        device: int,
+        gpu: driver.Device,
     ) -> None:
         library, (name, kind), size = _library(), _KINDS[dtype.name][inverse], ctypes.c_size_t()
         self.handle, self.device, self.gpu, self.lock = ctypes.c_int(), device, gpu, threading.Lock()
