@@ -74,7 +74,9 @@ class Call:
         self._has_constant = self._reads_on_host or operation.constant(None) is not None
         self._numbers = [index for index, each in enumerate(types) if each and each[-1]]
         self._uploads = kind.uploads_weights and signatures[WEIGHT][-1] == HOST != first.device
-        self._has_extras = bool(self._has_constant or self._numbers or self._uploads or operation.captured(spec))
+        self._has_extras = bool(
+            self._has_constant or self._numbers or self._uploads or operation.captured(spec)
+        )
         self._absent = [index for index, each in enumerate(types) if each is None][::-1]
 
         stored: dict[int, Array] = {}  # the inputs on the first one's device, by their place in `_launch`

@@ -155,7 +155,7 @@ def constant(operation: Operation, given: np.ndarray | None) -> Constant:
 
 def uploaded(array: Array, device: int) -> Array:
     """A copy of a small 1-D array of the host. Recent ones are kept, by their values."""
-    return _constant(array.numpy().tobytes(), array.dtype).on(device)
+    return _constant(to_numpy(array).tobytes(), array.dtype).on(device)
 
 
 @functools.lru_cache(maxsize=16)

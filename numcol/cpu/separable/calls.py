@@ -21,12 +21,15 @@ def epilogue_calls(table: Table, last: StagePlanner, sums: Place, outputs: Seque
     records: list[Any] = []
 
     def call(kernel: Compiled, *places: Place) -> None:
-        loops = [(CHANNELS, -1), (PIXELS, LINE)][:: 1 if channels >= SIDE else -1] + [(ROW_COUNT, rows)]
+        inner = (CHANNELS, -1), (PIXELS, LINE)
+        loops = [*(inner if channels >= SIDE else reversed(inner)), (ROW_COUNT, rows)]
         if channels == 1 or all(place.steps[LINE] == channels * place.steps[-1] for place in places):
             loops = [(NUMBERS, LINE if channels == 1 else -1), (ROW_COUNT, rows), (ONE, rows)]
         records.append(Call(kernel.address, len(places), *(length for length, _ in loops)))
         for buffer, offset, steps in places:
-            records.append(Operand(buffer, offset, steps[planes], steps[rows], *(steps[at] for _, at in loops)))
+            records.append(
+                Operand(buffer, offset, steps[planes], steps[rows], *(steps[at] for _, at in loops))
+            )
 
     def line_of(dtype: np.dtype) -> Place:
         place = table.array([1, 1, last.group[LINE]], (PLANES, ROWS), channels, dtype.itemsize)

@@ -5,7 +5,6 @@ Specs here have their options spelt out for each axis. `kind` is the operation's
 
 from typing import Any
 
-from numcol.core.arguments import value_of
 from numcol.core.indexmath import CONSTANT, span
 from numcol.core.layout import PLAIN_LETTERS
 from numcol.core.pad_modes import borders
@@ -57,7 +56,9 @@ def of_image(xp: Namespace, kind: Any, spec: Any, grad: Any, shape: Shape, weigh
     options, rank = spec.options, len(spec.lengths)
     axes = zip(spec.lengths, options.dilation, options.padding, strict=True)
     rest = tuple(tuple(span(length or 1, step) - 1 - pad for pad in pads) for length, step, pads in axes)
-    mirrors = [b != CONSTANT for b, p in zip(borders(options.pad_mode, rank), options.padding, strict=True) if any(p)]
+    mirrors = [
+        b != CONSTANT for b, p in zip(borders(options.pad_mode, rank), options.padding, strict=True) if any(p)
+    ]
     if set(options.stride) == {1} and min(map(min, rest)) >= 0 and not any(mirrors):
         flipped = options._replace(padding=rest, pad_mode="constant", pad_value=0, flip=not options.flip)
         return xp.apply(kind, spec._replace(options=flipped), grad, xp.conj(weights), None)
@@ -80,7 +81,10 @@ def of_weights(xp: Namespace, kind: Any, spec: Any, grad: Any, image: Any, weigh
             options = spec.options._replace(stride=_with(spec.options.stride, at, 1))
             others = spec._replace(lengths=_with(spec.lengths, at, 0), options=options)
             partial, (own, kernel) = xp.apply(kind, others, image, weights, None), _along(spec, [at], False)
-        taps, start = xp.apply(GradWeight, GradWeightSpec(kernel, own, spec.options.pad_value), grad, partial), spec.starts[at]
+        taps, start = (
+            xp.apply(GradWeight, GradWeightSpec(kernel, own, spec.options.pad_value), grad, partial),
+            spec.starts[at],
+        )
         total = total + xp.pad_to(xp.cat([xp.zeros_like(weights[:start]), taps.reshape(-1)]), weights.shape)
     return total
 

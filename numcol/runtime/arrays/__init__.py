@@ -44,8 +44,8 @@ def _library_of(value: Any, name: str) -> Library:
         return library
     if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
         raise TypeError(
-            f"{name} must be in memory; got a Dask collection: call its compute() first. A call is lazy only "
-            "where its image or cols is a Dask array, and never for conv_transpose or a convolution's gradients"
+            f"{name} must be in memory; got a Dask collection: call its compute() first. A call is lazy "
+            "only where its image or cols is a Dask array, and never for conv_transpose or conv's gradients"
         )
     return NUMPY
 
