@@ -40,7 +40,7 @@ def conv_separable(
     image : array
         NumPy (or what ``numpy.asarray`` takes), PyTorch, CuPy, JAX, Numba or Dask.
     weights : sequence of 1-D arrays or None
-        One for each spatial axis. None is the filter ``[1]``. They may be on the host for an image on a GPU.
+        One for each spatial axis. None is the filter ``[1]``. They need not be on the image's device.
     stride, padding, dilation
         As for `Window`.
     layout : str, optional

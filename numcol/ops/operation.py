@@ -99,7 +99,7 @@ class Operation:
     optional: ClassVar[tuple[str, ...]] = ()  # of those that follow, and may be a number or None
     on_host: ClassVar[str | None] = None  # of one more that only `constant` reads; else any are operands
     linear: ClassVar[bool] = False  # in each of `arrays`, to which `optional` is added
-    uploads_weights: ClassVar[bool] = False  # its second array is small, and may always be on the host
+    small_weights: ClassVar[bool] = False  # then its second array may be on any device
     instead: ClassVar[str] = ""  # for a call without a derivative: what does have one
 
     shape: Shape  # of the result

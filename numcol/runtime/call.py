@@ -73,15 +73,17 @@ class Call:
         self._reads_on_host = bool(kind.on_host) and len(types) > len(kind.arrays + kind.optional)
         self._has_constant = self._reads_on_host or operation.constant(None) is not None
         self._numbers = [index for index, each in enumerate(types) if each and each[-1]]
-        self._uploads = kind.uploads_weights and signatures[WEIGHT][-1] == HOST != first.device
+        self._moves_weights = kind.small_weights and signatures[WEIGHT][-1] != first.device
         self._has_extras = bool(
-            self._has_constant or self._numbers or self._uploads or operation.captured(spec)
+            self._has_constant or self._numbers or self._moves_weights or operation.captured(spec)
         )
         self._absent = [index for index, each in enumerate(types) if each is None][::-1]
 
         stored: dict[int, Array] = {}  # the inputs on the first one's device, by their place in `_launch`
         for index, each in enumerate(signatures[: len(types) - self._reads_on_host]):
-            if each and index not in self._numbers and not (self._uploads and index == WEIGHT):
+            if self._moves_weights and index == WEIGHT:
+                stored |= {WEIGHT: first} if first.device == HOST else {}  # a GPU's copy is numcol's own
+            elif each and index not in self._numbers:
                 stored[index - types[:index].count(None)] = array = Array(None, *each)
                 if array.device != first.device:
                     raise ValueError(
@@ -151,8 +153,10 @@ class Call:
     def _take_extras(self, spec: Any, inputs: list[Any]) -> Constant | None:
         """Makes arrays of the numbers, and returns the operation's constant."""
         given = transfer.to_numpy(inputs.pop()) if self._reads_on_host else None
-        if self._uploads and not self.backend.on_host:
-            inputs[WEIGHT] = transfer.uploaded(inputs[WEIGHT], inputs[0].device)
+        if self._moves_weights:
+            inputs[WEIGHT] = transfer.kept_copy(
+                inputs[WEIGHT], HOST if self.backend.on_host else inputs[0].device
+            )
         for index in self._numbers:
             inputs[index] = NUMPY.view(self.operation.number(index, inputs[index]), "number")
         for number in self.operation.captured(spec):

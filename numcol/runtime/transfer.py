@@ -153,8 +153,8 @@ def constant(operation: Operation, given: np.ndarray | None) -> Constant:
     return _constant_of(operation, None if given is None else (given.shape, given.dtype, given.tobytes()))
 
 
-def uploaded(array: Array, device: int) -> Array:
-    """A copy of a small 1-D array of the host. Recent ones are kept, by their values."""
+def kept_copy(array: Array, device: int) -> Array:
+    """Of a small 1-D array. Recent ones are kept, by their values."""
     return _constant(to_numpy(array).tobytes(), array.dtype).on(device)
 
 

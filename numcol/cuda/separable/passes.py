@@ -1,6 +1,6 @@
 """A separable filter in passes, each along as many axes as gain from being fused. Most need only one.
 
-Between two passes lies a whole image of sums, in the workspace.
+Between two passes lie sums in the workspace. A large image goes in *slabs*, so that they stay few.
 """
 
 import math
@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from numcol.core.indexmath import CONSTANT
+from numcol.core.indexmath import CONSTANT, ceil_div, round_up
 from numcol.core.tiles import first_suitable
-from numcol.cuda.runtime.launch import CHUNK, Limits, Schedule
+from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Schedule
 from numcol.cuda.separable import dense, fused, toeplitz
 from numcol.cuda.separable.problem import (
     Array,
@@ -30,6 +30,9 @@ from numcol.ops.separable.plan import SeparablePlan
 # Columns that neighbouring tiles both sum down, or that lie in the padding: at most so many, and past
 # `fused.UNROLLED` taps at most a share of a row.
 _WIDEST_HALO, _HALO_SHARE = 128, 1 / 8
+# A slab's sums take so many bytes, which is long beside a launch; or more, if there would be too many.
+_SLAB_BYTES, _MOST_SLABS = 64 << 20, 64
+_SLAB_UNIT = 16  # windows, so that all slabs are aligned alike and share their kernels
 
 
 def _groups(axes: Sequence[Axis]) -> list[list[int]]:
@@ -66,10 +69,32 @@ def _axes(plan: SeparablePlan, axes: list[Axis]) -> Iterator[Axis]:
         )  # fmt: skip
 
 
-def schedule(plan: SeparablePlan, limits: Limits) -> Schedule:
-    (arrays, views), sums = arrays_of(plan), plan.output_stage.accumulator
-    axes = innermost_first([*_axes(plan, plain_axes(views))])
-    groups, launches, workspace = _groups(axes), [], 0
+def _slabs(
+    axes: list[Axis], arrays: list[Array], free: Sequence[int], most: int
+) -> Iterator[tuple[list[Axis], list[Array]]]:
+    """Of about `most` windows, cut along the last of the `free` axes. No later pass may sum along those."""
+    total = math.prod(axis.windows for axis in axes)
+    if total <= most or not free:
+        yield axes, arrays
+        return
+    axis = axes[at := free[-1]]
+    extent = ceil_div(axis.windows, ceil_div(total, most))
+    extent = round_up(extent, _SLAB_UNIT) if extent > _SLAB_UNIT or not axis.is_plain else extent
+    for first in range(0, axis.windows, extent):
+        count, moves = min(extent, axis.windows - first), [first * step for step in axis.steps]
+        part = axis._replace(size=count, windows=count)
+        if not axis.is_plain:  # its taps reach into the other slabs
+            moves[0], before = 0, axis.before - first * axis.stride
+            part = axis._replace(windows=count, before=before, whole_padding=axis.padding)
+        moved = [array._replace(start=array.start + move) for array, move in zip(arrays, moves, strict=True)]
+        yield from _slabs([*axes[:at], part, *axes[at + 1 :]], moved, free[:-1] if count == 1 else (), most)
+
+
+def _passes(
+    plan: SeparablePlan, groups: list[list[int]], axes: list[Axis], arrays: list[Array], limits: Limits
+) -> tuple[list[Launch], int]:
+    """With their workspace."""
+    sums, launches, workspace = plan.output_stage.accumulator, [], 0
     earlier: list[Axis] = []
     source, sizes, steps = arrays[0], [axis.size for axis in axes], [axis.steps[0] for axis in axes]
     pad = plan.pad
@@ -95,4 +120,14 @@ def schedule(plan: SeparablePlan, limits: Limits) -> Schedule:
         earlier += [axes[at] for at in group if axes[at].kernel]
         source, sizes, steps = targets[0], made, [each[0] for each in following]
         pad = np.frombuffer(plan.pad, plan.image.dtype).astype(sums).tobytes()
-    return Schedule(launches, workspace)
+    return launches, workspace
+
+
+def schedule(plan: SeparablePlan, limits: Limits) -> Schedule:
+    arrays, views = arrays_of(plan)
+    axes = innermost_first([*_axes(plan, plain_axes(views))])
+    groups = _groups(axes)
+    free = [at for at, axis in enumerate(axes) if len(groups) > 1 and (axis.is_plain or at in groups[0])]
+    most = max(_SLAB_BYTES // plan.output_stage.accumulator.itemsize, plan.result.size // _MOST_SLABS)
+    slabs = [_passes(plan, groups, *slab, limits) for slab in _slabs(axes, arrays, free, most)]
+    return Schedule([launch for launches, _ in slabs for launch in launches], max(size for _, size in slabs))

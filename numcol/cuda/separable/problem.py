@@ -30,6 +30,12 @@ class Axis(NamedTuple):
     border: int = EDGE
     weight_step: int = 0
     first_weight: int = 0
+    whole_padding: int = 0  # of the axis that this is a slab of
+
+    @property
+    def padding(self) -> int:
+        """At the end that has more."""
+        return max(self.before, self.reach(self.windows) - self.before - self.size, self.whole_padding)
 
     @property
     def is_plain(self) -> bool:
@@ -41,12 +47,11 @@ class Axis(NamedTuple):
 
     def taps(self, unrolled: int, looped: int, weight: np.dtype) -> Taps:
         """At most `unrolled` taps go without a loop."""
-        padding = max(self.before, self.reach(self.windows) - self.before - self.size)
         looped *= self.kernel > unrolled
         rest = (self.kernel - 1) % looped + 1 if looped else self.kernel
-        border = self.border if padding > 0 else EDGE
+        border = self.border if self.padding > 0 else EDGE
         step = self.weight_step * (abs(self.weight_step) == weight.itemsize)
-        return Taps(looped, rest, self.stride, self.dilation, step, border, padding < self.size)
+        return Taps(looped, rest, self.stride, self.dilation, step, border, self.padding < self.size)
 
 
 class Array(NamedTuple):

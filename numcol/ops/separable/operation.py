@@ -46,7 +46,7 @@ class Separable(Convolution):
 
     name, Spec, linear = "conv_separable", SeparableSpec, False
     arrays, optional, roles = ("image", "weights"), ("bias",), "iwbi"
-    uploads_weights = True
+    small_weights = True
 
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
         self.check_dtypes()

@@ -17,7 +17,7 @@ DIFFERENCES = {
 
 
 def pytest_configure(config):
-    for name in "skip_xp_backends", "xfail_xp_backends":
+    for name in "skip_xp_backends", "xfail_xp_backends", "uses_xp_capabilities":
         config.addinivalue_line("markers", f"{name}: SciPy's, for other array libraries than NumPy")
 
 

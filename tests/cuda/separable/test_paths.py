@@ -106,6 +106,22 @@ def test_a_separable_filter(layout, shape, lengths, options, has, backend, launc
     assert set(has.split()) <= features(launches) or backend == "cuda"
 
 
+@pytest.mark.parametrize(
+    ("layout", "shape", "lengths", "options"),
+    [
+        ("HW", (9, 4), (3, 50), {"pad_mode": "wrap"}),
+        ("NHWC", (2, 5, 3, 2), (4, 40), {"pad_value": 2, "stride": (2, 1)}),
+        ("DHW", (5, 2, 4), (18, 2, 2), {"pad_mode": "symmetric", "flip": True}),
+    ],
+)
+def test_passes_go_in_slabs(layout, shape, lengths, options, backend, launches, rng, monkeypatch):
+    image = image_of(rng, shape, layout, backend)
+    monkeypatch.setattr(passes, "_SLAB_BYTES", image.nbytes // 6)
+    monkeypatch.setattr(passes, "_SLAB_UNIT", 2)
+    check_separable(rng, image, taps_of(rng, lengths), backend, layout=layout, **options)
+    assert len(launches) >= 6
+
+
 @pytest.mark.parametrize("pad_mode", PAD_MODES)
 def test_padding_near_and_far(pad_mode, backend, rng):
     for shape, lengths in ((6, 8), (3, 4)), ((2, 4), (7, 11)):

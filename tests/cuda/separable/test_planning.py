@@ -50,9 +50,9 @@ def test_a_dense_filter_needs_room_and_overlap(layout, shape, options, kernel):
     assert kernel in features(planned(layout, shape, 3, dense=True, **options))
 
 
-@pytest.mark.parametrize("gpu", ["7.5", "9.0"])
-def test_a_real_gpus_tiles(gpu, rng, monkeypatch):
-    monkeypatch.setenv("NUMCOL_SIMULATE", gpu)
+@pytest.mark.parametrize("capability", ["7.5", "9.0"])
+def test_a_real_gpus_tiles(capability, rng, monkeypatch):
+    monkeypatch.setenv("NUMCOL_SIMULATE", capability)
     image, taps = rng.integers(0, 256, (18, 32), np.uint8), np.float32([0.2, 0.5, 0.4])
     options = {"layout": "HW", "padding": 1, "pad_mode": "reflect"}
     result = numcol.conv_separable(image, [taps, taps], dtype=np.uint8, backend="simulator", **options)
