@@ -36,7 +36,7 @@ _EVERY_OPERATION = [
     ("pad_mode", (), ValueError, "got 0"),
     ("pad_mode", ("wrap", "nearest"), ValueError, "'edge'"),
     ("pad_mode", ("wrap", ["edge"]), TypeError, "['edge']"),
-    ("pad_mode", {"wrap", "edge"}, TypeError, "'wrap'"),
+    ("pad_mode", {"wrap"}, TypeError, "'wrap'"),
     ("layout", list("NCHW"), TypeError, "string"),
     ("layout", "HWC", ValueError, "'HWC'"),
     ("flip", "no", TypeError, "'no'"),
