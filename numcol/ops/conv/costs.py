@@ -40,9 +40,10 @@ class _Machine(NamedTuple):
     most_axes: int
 
 
+CORES = numba.config.NUMBA_DEFAULT_NUM_THREADS  # the machine's, whatever the number of threads in use
 _LANES = host.VECTOR_BYTES // 4
 # The CPU's FFT is driven from Python, so it gains less from many cores than a direct kernel does.
-_GIL_CHARGE = min(max(math.sqrt(numba.config.NUMBA_DEFAULT_NUM_THREADS / 4), 1), 2)
+_GIL_CHARGE = min(max(math.sqrt(CORES / 4), 1), 2)
 _CPU = _Machine(
     product=0.2e-9 / _LANES, matrix_product=0.17e-9 / _LANES, tap=0, copy=0.45e-9, split_start=5e-5,
     fft_start=2e-4, fft_copy=1.2e-9, fft_crossing=1e-9, fft_axis=1.8e-9, fft_product=0.6e-9,
@@ -59,6 +60,7 @@ _BLOCK_START = 256  # points: a block takes as long as so many more
 LINES = 4  # NumPy transforms so many at once, in the time of one
 SUMMED_ROWS = 6  # of spectra, whose sums fill the CPU's registers
 _SUMMED_PRODUCTS = 2.5  # of a direct filter, for a point and a tap of a summed axis
+_MOST_SUMMED_TAPS = 160  # the rows of more no longer stay in the cache
 _CLEAR_GAIN = 0.8  # of separable terms, whose costs are the roughest
 _MANY_FILTERS = 16  # that fill a matrix product's tiles
 _FEW_WINDOWS = 256  # as in a weight gradient, whose long sums the threads share
@@ -185,7 +187,8 @@ def cheapest_blocks(plan: ConvPlan, is_gpu: bool) -> tuple[float, tuple[BlockDim
         choices.append([block_dim(dim, length, whole) for length in _lengths(dim, whole)])
     best = _cheapest(choices, seconds)
     outer = next(axis - 3 for axis in plan.image.inward if axis >= 3 and dims[axis - 3].kernel > 1)
-    if not is_gpu and axes > 1 and overlap_save.kernel_count(plan) == dims[outer].stride == 1:
+    is_short = dims[outer].kernel <= _MOST_SUMMED_TAPS
+    if not is_gpu and axes > 1 and is_short and overlap_save.kernel_count(plan) == dims[outer].stride == 1:
         choices[outer] = _summed(dims[outer])
         best = min(best, _cheapest(choices, seconds), key=seconds)
     return seconds(best) * (1 if is_gpu else _GIL_CHARGE), tuple(best)

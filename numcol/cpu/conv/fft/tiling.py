@@ -19,13 +19,14 @@ from numcol.cpu.conv.common.schedule import Run, Strided
 from numcol.cpu.conv.fft.slabs import Slab, Slabs
 from numcol.jit import host
 from numcol.ops.conv import overlap_save
-from numcol.ops.conv.costs import LINES
+from numcol.ops.conv.costs import CORES, LINES
 from numcol.ops.conv.overlap_save import BlockDim
 from numcol.ops.conv.plan import ConvPlan, PassDim, View
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT
 
 Tile = tuple[range, ...]  # its windows along each axis
-_LEAST_POINTS, _MOST_POINTS, _USUAL_TILES = 1 << 16, 1 << 18, 20  # and as many for a slab
+# Of a tile, and of a slab. With many cores, tiles queue for the GIL, which costs more than missing the cache.
+_LEAST_POINTS, _MOST_POINTS, _USUAL_TILES = (1 << 17, 1 << 20, 8) if CORES >= 8 else (1 << 16, 1 << 18, 20)
 _SAMPLES = 256  # NumPy keeps the GIL over so few
 _LONG_ROW = 16  # of an innermost axis without taps: such rows stay as they lie
 _CHANNELS_FIRST = 2, 0, 1
