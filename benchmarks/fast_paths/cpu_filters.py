@@ -54,7 +54,7 @@ PATHS = [
     FastPath(
         "arrays in place",
         lambda: mock.patch.object(stages.StagePlanner, "can_address", lambda *_: False),
-        [_case(_PHOTO, "float32", 5), _case((1 << 22,), "float32", 9)],
+        [_case((2000, 2000), "float32", 5), _case((1 << 22,), "float32", 9)],
     ),
     FastPath(
         "late padding",

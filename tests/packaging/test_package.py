@@ -91,6 +91,7 @@ def test_the_public_names():
         "conv",
         "conv_grad_image",
         "conv_grad_weight",
+        "conv_separable",
         "conv_transpose",
         "euclid_gcd",
         "im2col",

@@ -22,6 +22,9 @@ from numcol.ops.program import WEIGHT, WORKSPACE
 # loop over, and each buffer's address. The scratch memory itself is the buffer WORKSPACE.
 ONE, CHANNELS, PIXELS, NUMBERS, ROW_COUNT, FIRST_BASE = range(6, 12)
 FIRST_LENGTH = 3  # among the microkernel's cursors: those of the planes, the rows and the line
+_LINE_PART = (
+    2 + 3 * OWN_LOOPS
+)  # in the frame, past a converter's words: the first position to stage, and the count
 
 
 class Header(NamedTuple):
@@ -65,6 +68,13 @@ class StageDim(NamedTuple):
     group: int
 
 
+class Way(NamedTuple):
+    """A microkernel, and where its record is."""
+
+    kernel: int = 0
+    record: int = 0
+
+
 class Stage(NamedTuple):
     """Its rows are the axis along which a block's sums may lie, which can be the problem's planes."""
 
@@ -81,14 +91,23 @@ class Stage(NamedTuple):
     cleared: int  # so many numbers there, since stale bits may be subnormal, which is slow
     converter: int
     pad: int
-    kernel: int
-    staged_record: int
-    in_place_record: int  # or 0
+    from_staged: Way
+    in_place: Way  # if there is one
+    least_width: int  # of a block, in pixels
     finishes: int
     weight_converter: int
     weight_record: int
     first_weight: int
     weights: int
+
+
+class _Parts(NamedTuple):
+    """The addresses of the functions below. Compiled apart, they take less time than as one."""
+
+    run_stage: int
+    stage_group: int
+    stage_rows: int
+    finish: int
 
 
 class Call(NamedTuple):
@@ -112,7 +131,7 @@ class Operand(NamedTuple):
 
 
 _read_header, _read_cut, _read_stage = tables.reader(Header), tables.reader(Cut), tables.reader(Stage)
-_read_call, _read_operand = tables.reader(Call), tables.reader(Operand)
+_read_call, _read_operand, _read_parts = tables.reader(Call), tables.reader(Operand), tables.reader(_Parts)
 _CUT_WORDS, _STAGE_WORDS, _CALL_WORDS, _OPERAND_WORDS = map(tables.words_in, (Cut, Stage, Call, Operand))
 _put = on_words(memory.emit_store)
 
@@ -147,13 +166,8 @@ def _run_of(position: int, stride: int, most: int, size: int, border: int) -> tu
 def _stage_rows(table: int, at: int, frame: int, target: int, source: int, step: int, count: int) -> None:
     """Of `count` rows, `step` apart, or of the pad value if `source` is 0. The frame has the line's part."""
     header, stage = _read_header(table, 0), _read_stage(table, at)
-    line, channels, size, start, length = (
-        stage.line,
-        header.channels,
-        header.itemsize,
-        word(frame, 11),
-        word(frame, 12),
-    )
+    line, channels, size = stage.line, header.channels, header.itemsize
+    start, length = word(frame, _LINE_PART), word(frame, _LINE_PART + 1)
     for phase in range(line.stride):
         done = 0
         while done < length:
@@ -218,46 +232,68 @@ def _is_inside(dim: StageDim, position: int, outputs: int) -> bool:
     return position >= 0 and position + _reach(dim, outputs) <= dim.size
 
 
-def _run_stage(table: int, at: int, scratch: int, stage_rows: int, finish: int) -> None:
-    header, stage = _read_header(table, 0), _read_stage(table, at)
+def _stage_group(
+    table: int, at: int, scratch: int, z: int, deep: int, y: int, tall: int, stage_rows: int
+) -> None:
+    """For so many outputs from the positions (z, y) on."""
+    stage, frame = _read_stage(table, at), scratch + _read_header(table, 0).frame
+    planes, rows, first = (
+        stage.planes,
+        stage.rows,
+        word(scratch, FIRST_BASE + stage.source) + stage.source_offset,
+    )
+    for index in range(_reach(planes, deep)):
+        plane, done = indexmath.source_pixel(z + index, planes.size, planes.border), 0
+        while done < _reach(rows, tall):
+            row, step, count = _run_of(y + done, 1, _reach(rows, tall) - done, rows.size, rows.border)
+            source = (
+                0 if plane < 0 or row < 0 else first + plane * planes.source_step + row * rows.source_step
+            )
+            target = scratch + stage.staged + index * planes.staged_step + done * rows.staged_step
+            call_address(stage_rows, table, at, frame, target, source, step * rows.source_step, count)
+            done += count
+
+
+@register_jitable
+def _interior(stage: Stage, position: int, width: int) -> tuple[int, int]:
+    """The outputs of a line that are read in place. What is left at either end holds a block too."""
+    low, high = -position, stage.line.size - stage.line.span + 1 - position
+    low = max(low, stage.least_width) if low > 0 else 0
+    high = min(high, width - stage.least_width) if high < width else width
+    return (low, high) if stage.in_place.kernel and high - low >= stage.least_width else (width, width)
+
+
+def _run_stage(table: int, at: int, scratch: int, parts: int) -> None:
+    header, stage, calls = _read_header(table, 0), _read_stage(table, at), _read_parts(parts, 0)
     planes, rows, line, frame = stage.planes, stage.rows, stage.line, scratch + header.frame
     (z_start, depth), (y_start, height) = _extent(scratch, planes), _extent(scratch, rows)
     x, width = _extent(scratch, line)
+    low, high = _interior(stage, x, width)
     _set(scratch, CHANNELS, header.channels, width, width * header.channels)
-    first = word(scratch, FIRST_BASE + stage.source) + stage.source_offset
     for plane in range(0, depth, planes.group):
         for row in range(0, height, rows.group):
             z, y = z_start + plane * planes.stride, y_start + row * rows.stride
             deep, tall = min(planes.group, depth - plane), min(rows.group, height - row)
-            source = first + z * planes.source_step + y * rows.source_step + x * line.source_step
-            record = stage.in_place_record
-            if not (
-                record
-                and _is_inside(planes, z, deep) & _is_inside(rows, y, tall) & _is_inside(line, x, width)
-            ):
-                source, record = scratch + stage.staged, stage.staged_record
-                _set(frame, 11, x, width + (line.span - 1) // line.stride, 0)
-                for index in range(_reach(planes, deep)):
-                    shown, done = indexmath.source_pixel(z + index, planes.size, planes.border), 0
-                    while done < _reach(rows, tall):
-                        pixel, step, count = _run_of(
-                            y + done, 1, _reach(rows, tall) - done, rows.size, rows.border
-                        )
-                        pixels = first + shown * planes.source_step + pixel * rows.source_step
-                        place = source + index * planes.staged_step + done * rows.staged_step
-                        pixels = 0 if shown < 0 or pixel < 0 else pixels
-                        call_address(
-                            stage_rows, table, at, frame, place, pixels, step * rows.source_step, count
-                        )
-                        done += count
+            is_inside, done = _is_inside(planes, z, deep) & _is_inside(rows, y, tall), 0
             target = word(scratch, FIRST_BASE + stage.target) + stage.target_offset
             if not stage.finishes:
                 target += plane * planes.target_step + row * rows.target_step
-            _set(frame, 0, target, source, scratch + stage.weights)
-            _set(frame, FIRST_LENGTH, deep, tall, width * header.channels)
-            call_address(stage.kernel, table + 8 * record, frame)
+            while done < width:
+                if is_inside and done == low:
+                    way, stop = stage.in_place, high
+                    source = word(scratch, FIRST_BASE + stage.source) + stage.source_offset
+                    source += z * planes.source_step + y * rows.source_step + (x + done) * line.source_step
+                else:
+                    way, stop = stage.from_staged, low if is_inside and done < low else width
+                    source = scratch + stage.staged
+                    _set(frame, _LINE_PART, x + done, stop - done + (line.span - 1) // line.stride, 0)
+                    call_address(calls.stage_group, table, at, scratch, z, deep, y, tall, calls.stage_rows)
+                _set(frame, 0, target + done * line.target_step, source, scratch + stage.weights)
+                _set(frame, FIRST_LENGTH, deep, tall, (stop - done) * header.channels)
+                call_address(way.kernel, table + 8 * way.record, frame)
+                done = stop
             if stage.finishes:
-                call_address(finish, table, scratch, plane, deep, row, tall)
+                call_address(calls.finish, table, scratch, plane, deep, row, tall)
 
 
 def _run(table: int, addresses: int, parts: int, _: int, scratch: int, thread: int, threads: int) -> None:
@@ -290,11 +326,13 @@ def _run(table: int, addresses: int, parts: int, _: int, scratch: int, thread: i
                 _set(frame, 3, header.itemsize, 0, 1)
                 _set(frame, 6, 0, 0, 1)
                 call_address(stage.converter, frame + 16, frame)
-            call_address(word(parts, 0), table, at, scratch, word(parts, 1), word(parts, 2))
+            call_address(_read_parts(parts, 0).run_stage, table, at, scratch, parts)
         weights = word(bases, WEIGHT)
 
 
 @functools.cache
 def compiled() -> list[Compiled]:
     """The kernel, and then the parts whose addresses it is called with."""
-    return [compile_function(each, light=True) for each in (_run, _run_stage, _stage_rows, _finish)]
+    return [
+        compile_function(each, light=True) for each in (_run, _run_stage, _stage_group, _stage_rows, _finish)
+    ]

@@ -19,7 +19,6 @@ from numcol.cpu.conv.common import vectors
 from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.primitives.loops import advanced, changed_if, fold, repeat
 from numcol.cpu.primitives.words import Word, variables
-from numcol.jit import host
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value, constant, splat
 from numcol.jit.tables import words_at
@@ -37,6 +36,7 @@ class Variant(NamedTuple):
     dtype: np.dtype
     has_sections: bool
     folds: bool
+    target: np.dtype
 
 
 class Record(NamedTuple):
@@ -145,10 +145,8 @@ def kernel(builder: Any, address: Value, cursors: Value, variant: Variant) -> No
     """The cursors are the target, the source and the weights, and then the loops' lengths."""
     count, each = len(Record._fields), len(Loop._fields)
     words = words_at(builder, address, count + 3 * each)
-    record, loops = (
-        Record(*words[:count]),
-        [Loop(*words[at : at + each]) for at in range(count, len(words), each)],
-    )
+    record = Record(*words[:count])
+    loops = [Loop(*words[at : at + each]) for at in range(count, len(words), each)]
     *places, weights = words_at(builder, cursors, 3)
     lengths = [Word(builder, cursors)[Word(builder, loop.length)] for loop in loops]
     turns = [length.in_steps(Word(builder, loop.block)) for length, loop in zip(lengths, loops, strict=True)]
@@ -158,13 +156,14 @@ def kernel(builder: Any, address: Value, cursors: Value, variant: Variant) -> No
             last = (length - Word(builder, loop.block)).at_least(0)
             (at,) = stack.enter_context(repeat(builder, times.value, [I64(0)], [loop.block]))
             places = advanced(builder, places, loop[2:], Word(builder, at).at_most(last).value)
-        target, source = stack.enter_context(
-            repeat(builder, record.columns, places, [I64(host.VECTOR_BYTES)] * 2)
-        )
+        steps = [
+            I64(vectors.lanes_of(variant.dtype) * each.itemsize) for each in (variant.target, variant.dtype)
+        ]
+        target, source = stack.enter_context(repeat(builder, record.columns, places, steps))
         if variant.folds:
             sums = _folded_sums(builder, record, variant, symmetric, [weights, source])
         else:
             sums = _sums(builder, record, variant, PLAIN, [weights, source])
         for total in sums:
-            emit_store(builder, target, total)
+            emit_store(builder, target, vectors.encode(builder, total, variant.dtype, variant.target))
             target = builder.add(target, record.target_pitch)

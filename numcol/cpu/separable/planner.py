@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from numcol.core import dtypes
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import epilogue, vectors
 from numcol.cpu.runtime import threads
@@ -33,11 +34,18 @@ def _program(given: Problem) -> Program:
         for buffer in (IMAGE, RESULT, *range(FIRST_OPERAND, buffers))
     )
     *earlier, last = (StagePlanner(given, tiles, index) for index in range(len(given.stages)))
+    stage = given.output_stage
     for planner in earlier:
-        stages.append(planner.stage(table, source, source := planner.scratch_target(table, True), False))
-    if not (epilogue.changes_nothing(given.output_stage) and last.can_address(result)):
-        calls = epilogue_calls(table, last, sums := last.scratch_target(table, False), [result, *operands])
-    stages.append(last.stage(table, source, sums if calls else result, bool(calls)))
+        target = planner.scratch_target(table, whole=True)
+        stages.append(planner.stage(table, source, target, stage.accumulator, finishes=False))
+        source = target
+    only_rounds = not (stage.operands or stage.epilogue or dtypes.is_complex(stage.result))
+    if only_rounds and last.can_address(result, stage.result):
+        stages.append(last.stage(table, source, result, stage.result, finishes=False))
+    else:
+        sums = last.scratch_target(table, whole=False)
+        calls = epilogue_calls(table, last, sums, [result, *operands])
+        stages.append(last.stage(table, source, sums, stage.accumulator, finishes=True))
 
     # Stages find their own pixels, so only the outer axes move the image.
     cuts = [

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from numcol.core.dtypes import FLOAT32
 from numcol.core.indexmath import CONSTANT, ceil_div, round_up
 from numcol.core.window import MAX_LENGTH
@@ -22,6 +24,7 @@ from numcol.ops.program import IMAGE
 _GROUP_BYTES = 16 << 10  # where it is free to choose, a group's pixels stay in the first-level cache
 _UNSHARED = 1.5  # the time of taps that each load their own pixels, over that of chunks
 _SHORT_COLUMN = 24  # rows that a block reads. From more, blocks go down a column, whose lines stay cached
+_SET_PERIOD, _FREE_WAYS = 4096, 4  # of the first-level cache: lines so far apart share a set
 _FOLDS = host.IS_AMD  # others add in the units that multiply, so folding saves them nothing
 _LEAST_FOLDED = 64  # taps down a column. Along the line, the unaligned loads take the time either way
 _CHANNEL = 3
@@ -48,9 +51,7 @@ class StagePlanner:
         self.along = self.rows if self.dims[self.rows].kernel > 1 else LINE  # of the chunks
         self.taps = math.prod(dim.kernel for dim in self.dims)
         self.is_tall = self.dims[self.rows].reach(BLOCK) > _SHORT_COLUMN
-        is_column = self.along != LINE and self.taps == self.dims[self.along].kernel
-        folds = _FOLDS and self.dtype.kind == "f" and is_column and self.taps >= _LEAST_FOLDED
-        self.variant = Variant(self.dtype, self.dtype == FLOAT32 and self.taps > PLAIN_TERMS, folds)
+        self.is_column = self.along != LINE and self.taps == self.dims[self.along].kernel
         self.least, self.most = self._outputs(tiling.least), self._outputs(tiling.most)
         self.blocks = min(self._ways(), key=self._cost)
         self.block = self.lanes if self.blocks.rows > 1 else self.lanes * self.blocks.columns * BLOCK
@@ -113,44 +114,51 @@ class StagePlanner:
         shape = self._with_overrun(self.most if whole else self.group)
         return table.array(shape, (PLANES, ROWS) if whole else self.order[:2], self.channels, self.itemsize)
 
-    def can_address(self, place: Place) -> bool:
-        """Whether blocks stay within an array of the sums' dtype, and find their vectors whole."""
-        dense = self.channels * self.itemsize, self.itemsize * (self.channels > 1)
+    def can_address(self, place: Place, dtype: np.dtype) -> bool:
+        """Whether blocks stay within an array, and find their vectors whole."""
+        dense = self.channels * dtype.itemsize, dtype.itemsize * (self.channels > 1)
         return self.fits and (place.steps[LINE], place.steps[_CHANNEL] * (self.channels > 1)) == dense
 
-    def _record(
-        self, table: Table, source: Place, phase_step: int, target: Place, weights: Sequence[int]
-    ) -> int:
-        """The microkernel's."""
-        blocks, (planes, rows, _) = self.blocks, self.order
+    def _way(
+        self,
+        table: Table,
+        variant: Variant,
+        source: Place,
+        phase_step: int,
+        target: Place,
+        weights: Sequence[int],
+    ) -> kernel.Way:
+        blocks, (planes, rows, _), dims = self.blocks, self.order, self.dims
         taps = [
-            TapDim(self.dims[at].kernel, self.dims[at].dilation, source.steps[at], weights[at])
-            for at in self.order
+            TapDim(dims[at].kernel, dims[at].dilation, source.steps[at], weights[at]) for at in self.order
         ]
-        taps[LINE] = taps[LINE]._replace(phases=self.dims[LINE].stride, phase_step=phase_step)
-        grouping = Grouping(
-            self.order.index(self.along), self._period, blocks.shared, self.variant.has_sections, False
+        taps[LINE] = taps[LINE]._replace(phases=dims[LINE].stride, phase_step=phase_step)
+        along = self.order.index(self.along)
+        plain = chunks_of(
+            taps, grouping := Grouping(along, self._period, blocks.shared, variant.has_sections, False)
         )
-        plain = chunks_of(taps, grouping)
-        chunks = plain, chunks_of(taps, grouping._replace(folded=True)) if self.variant.folds else plain
+        chunks = plain, chunks_of(taps, grouping._replace(folded=True)) if variant.folds else plain
         table.kept += chunks
-        loops = [
-            Loop(
-                kernel.FIRST_LENGTH + index, block, target.steps[at], source.steps[at] * self.dims[at].stride
-            )
+
+        outer, across = (
+            Loop(kernel.FIRST_LENGTH + index, block, target.steps[at], source.steps[at] * dims[at].stride)
             for index, (at, block) in enumerate([(planes, 1), (rows, blocks.rows)])
-        ]
-        pitches = (
-            (loops[1].source_step, loops[1].target_step)
-            if blocks.rows > 1
-            else (blocks.columns * host.VECTOR_BYTES,) * 2
         )
-        loops.insert(
-            1 if self.is_tall else 2, Loop(kernel.FIRST_LENGTH + 2, self.block, self.itemsize, self.itemsize)
-        )
+        line = Loop(kernel.FIRST_LENGTH + LINE, self.block, variant.target.itemsize, self.itemsize)
+        stepped, count = (across, 1) if blocks.rows > 1 else (line, blocks.columns * self.lanes)
+        pitches = count * stepped.source_step, count * stepped.target_step, weights[self.along] * self._period
         sections = [word for each in chunks for word in (each.sections.ctypes.data, each.section_count)]
-        record = *pitches, weights[self.along] * self._period, blocks.columns, *sections, self.taps
-        return table.add(Record(*record), *loops)[0]
+        loops = (outer, line, across) if self.is_tall else (outer, across, line)
+        record, _ = table.add(Record._make((*pitches, blocks.columns, *sections, self.taps)), *loops)
+        return kernel.Way(microkernel.kernel(variant).address, record)
+
+    def _reads_in_place(self, source: Place, how: Conversion) -> bool:
+        """A block's rows in the image must not crowd into a few sets of the cache."""
+        rows = self.dims[self.rows].reach(self.blocks.rows)
+        crowded = rows * math.gcd(source.steps[self.rows], _SET_PERIOD) > _FREE_WAYS * _SET_PERIOD
+        if self.dims[LINE].stride > 1 or (source.buffer == IMAGE and (self.is_tall or crowded)):
+            return False
+        return how.only_copies and self.can_address(source, self.dtype)
 
     def _stage_dim(self, at: int, places: Sequence[Place]) -> kernel.StageDim:
         dim, own, late = self.problem.dims[at], self.dims[at], self.tiling.pads_late[at]
@@ -164,7 +172,10 @@ class StagePlanner:
             (at, *start, *self._growth(at), own.stride, own.span, *bounds, *steps, self.group[at])
         )
 
-    def stage(self, table: Table, source: Place, target: Place, finishes: bool) -> kernel.Stage:
+    def stage(
+        self, table: Table, source: Place, target: Place, dtype: np.dtype, finishes: bool
+    ) -> kernel.Stage:
+        """`dtype` is the target's."""
         product, line, is_first = self.problem.product, self.dims[LINE], source.buffer == IMAGE
         how = (
             Conversion(product.image, self.dtype, product.rounding)
@@ -180,17 +191,18 @@ class StagePlanner:
         kernels, order = [dim.kernel for dim in self.dims], sorted(range(3), key=lambda at: at != self.along)
         weight_steps, size = dense_steps(kernels, order, self.itemsize)
         loops = [(kernels[at], weight_steps[at], self.dims[at].weight_step) for at in order]
-        in_place = how.only_copies and line.stride == 1 and self.can_address(source)
-        in_place &= not (is_first and self.is_tall)  # the image's rows may share a few sets of the cache
+        folds = _FOLDS and self.dtype.kind == "f" and self.is_column and self.taps >= _LEAST_FOLDED
+        variant = Variant(self.dtype, self.dtype == FLOAT32 and self.taps > PLAIN_TERMS, folds, dtype)
+        in_place = kernel.Way()
+        if self._reads_in_place(source, how):
+            in_place = self._way(table, variant, source, 0, target, weight_steps)
         return kernel.Stage._make((
             *(self._stage_dim(at, (source, staged, target)) for at in self.order),
             source.steps[_CHANNEL], phase_step, *source[:2], *target[:2], staged.offset, cleared,
             elementwise.converter(how).address,
             table.add(tables.element_words(self.problem.pad if is_first else bytes(8)))[0],
-            microkernel.kernel(self.variant).address,
-            self._record(table, staged, phase_step, target, weight_steps),
-            in_place and self._record(table, source, 0, target, weight_steps),
-            finishes,
+            self._way(table, variant, staged, phase_step, target, weight_steps), in_place,
+            ceil_div(self.block, self.channels), finishes,
             elementwise.converter(Conversion(product.weight, self.dtype, product.rounding)).address,
             table.add(*loops)[0], sum(dim.first_weight for dim in self.dims), table.allocate(size),
         ))  # fmt: skip

@@ -13,7 +13,7 @@ from numcol.cpu.separable.problem import LINE, PLANES, Problem
 
 # Cycles for a vector to go through scratch memory, by the size of that: in each level of the cache.
 _PASSAGES = (384 << 10, 1.5), (2 << 20, 3), (8 << 20, 5), (math.inf, 12)
-_LINE_CYCLES, _TILE_CYCLES = 60, 600  # to start on a line of the image, and on a tile
+_LINE_CYCLES, _TILE_CYCLES = 200, 600  # to start on a line of the image, and on a tile
 _MOST_SCRATCH, _MOST_TILE_CYCLES = 256 << 20, 1 << 28  # Ctrl-C is seen only between tiles
 _SMALL_CYCLES = 1 << 15  # no more are worth cutting up
 _MOST_GAPS = 8  # pixels staged for each tap: more are mostly the gaps of strides and dilations
@@ -49,14 +49,8 @@ class _Tiler:
     def pads_late(self, tiles: Sequence[int]) -> list[bool]:
         """A pad value other than zero would have to pass through the earlier stages."""
         problem = self.problem
-        converts = (
-            problem.product.image != problem.product.accumulator
-        )  # so that the first stage copies anyway
         return [
-            count == 1
-            and dim.is_padded
-            and not (dim.border == CONSTANT and any(problem.pad))
-            and not (converts and dim.span * (self.taps[0] + 4) < 2 * dim.windows)
+            count == 1 and dim.is_padded and not (dim.border == CONSTANT and any(problem.pad))
             for count, dim in zip(tiles, problem.dims, strict=True)
         ]
 
