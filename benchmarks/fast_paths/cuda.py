@@ -334,7 +334,9 @@ _WINDOWS = [
 
 
 def _gaussian(dtype: str, sigma: int, shape: tuple[int, ...] = _PHOTO, channels: int = 0) -> Case:
-    return _windows(Gaussian("gaussian", dtype, shape, width_of(sigma), channels))
+    """Sums that round differently may fall on either side of a half, so bytes may differ by one."""
+    case = _windows(Gaussian("gaussian", dtype, shape, width_of(sigma), channels))
+    return case._replace(tolerance=0.01) if dtype == "uint8" else case
 
 
 def _dense(width: int, shape: tuple[int, ...], channels: int = 0) -> Case:
