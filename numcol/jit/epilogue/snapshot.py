@@ -75,6 +75,20 @@ def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _with_nested(constant)
 
 
+def _computes_with_text(code: types.CodeType) -> bool:
+    """Whether it formats a value, other than in a statement that raises or prints."""
+    has_text = False
+    for op in dis.get_instructions(code):
+        is_called = op.opname == "LOAD_GLOBAL" and (op.arg or 0) & 1
+        if op.opname.startswith("FORMAT_") or (is_called and op.argval in ("str", "repr")):
+            has_text = True
+        elif op.opname in ("RAISE_VARARGS", "POP_TOP"):
+            has_text = False
+        elif has_text and op.opname.startswith(("STORE_", "RETURN_", "YIELD_", "POP_JUMP", "LIST_APPEND")):
+            return True
+    return False
+
+
 @functools.lru_cache(maxsize=256)
 def _inspected(code: types.CodeType) -> tuple[Constant, tuple[str, ...], tuple[str, ...]]:
     """A digest of the code that ignores its file and lines, the globals it loads, and all its names."""
@@ -86,6 +100,8 @@ def _inspected(code: types.CodeType) -> tuple[Constant, tuple[str, ...], tuple[s
         for part in parts
     ]  # fmt: skip
     for part in parts:
+        if _computes_with_text(part):
+            raise Uncapturable("makes text of a value, for which Numba has only a placeholder")
         outer = {*part.co_freevars} & {*code.co_freevars}
         if stored := [
             op.argval

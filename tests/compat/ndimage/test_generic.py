@@ -96,3 +96,10 @@ def test_a_low_level_callable():
         assert generic_filter([1, 2, 3], function, 3).tolist() == [12, 13, 13]
         with pytest.raises(RuntimeError, match="returned 0"):
             generic_filter([-1], function, 3)
+
+
+def test_a_function_that_formats_its_taps_runs_in_python():
+    """Compiled, `str` would give the name of the type."""
+    with pytest.warns(RuntimeWarning, match="text"):
+        result = generic_filter(np.float64([1, 22.5, 333]), lambda buffer: len(f"{buffer[0]}"), 1)
+    assert result.tolist() == [3, 4, 5]
