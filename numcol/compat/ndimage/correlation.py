@@ -15,16 +15,16 @@ from numcol.core import dtypes
 from numcol.runtime import arrays
 
 
-def _split(weights: Any) -> tuple[np.ndarray, Any]:
-    """Their values, and the tensor itself if it requires grad."""
+def _with_weights(weights: Any, *options: Any) -> tuple[tuple[Any, ...], Any]:
+    """The arguments of `_along_axis` or `_along_axes`, and the tensor itself if it requires grad."""
     if type(weights) is np.ndarray:
-        return weights, None
+        return (weights, *options, 0), None
     is_tracked = False
     if arrays.is_tensor(weights):
         from numcol.runtime.arrays.torch import tracks_gradients
 
         is_tracked = tracks_gradients(weights)
-    return arguments.on_host("weights", weights), weights if is_tracked else None
+    return (arguments.on_host("weights", weights), *options, int(is_tracked)), weights if is_tracked else None
 
 
 def _checked_cval(task: Task, weights: np.ndarray, cval: Any) -> Any:
@@ -76,10 +76,7 @@ def correlate1d(
     origin: int = 0,
 ) -> Any:
     """`correlate` with 1-D weights, along one axis. Here a weight of zero does not hide a NaN."""
-    values, live = _split(weights)
-    return filtered(
-        _along_axis, input, output, (values, axis, mode, cval, origin, 0, int(live is not None)), live
-    )
+    return filtered(_along_axis, input, output, *_with_weights(weights, axis, mode, cval, origin, 0))
 
 
 def convolve1d(
@@ -92,10 +89,7 @@ def convolve1d(
     origin: int = 0,
 ) -> Any:
     """`convolve` with 1-D weights, along one axis. Here a weight of zero does not hide a NaN."""
-    values, live = _split(weights)
-    return filtered(
-        _along_axis, input, output, (values, axis, mode, cval, origin, 1, int(live is not None)), live
-    )
+    return filtered(_along_axis, input, output, *_with_weights(weights, axis, mode, cval, origin, 1))
 
 
 def correlate(
@@ -117,10 +111,7 @@ def correlate(
     >>> correlate([1, 2, 3], [1, 10, 100], mode="constant").tolist()
     [210, 321, 32]
     """
-    values, live = _split(weights)
-    return filtered(
-        _along_axes, input, output, (values, axes, mode, cval, origin, 0, int(live is not None)), live
-    )
+    return filtered(_along_axes, input, output, *_with_weights(weights, axes, mode, cval, origin, 0))
 
 
 def convolve(
@@ -140,7 +131,4 @@ def convolve(
     >>> convolve([1, 2, 3], [1, 10, 100], mode="constant").tolist()
     [12, 123, 230]
     """
-    values, live = _split(weights)
-    return filtered(
-        _along_axes, input, output, (values, axes, mode, cval, origin, 1, int(live is not None)), live
-    )
+    return filtered(_along_axes, input, output, *_with_weights(weights, axes, mode, cval, origin, 1))

@@ -22,9 +22,8 @@ from numcol.ops.program import WEIGHT, WORKSPACE
 # loop over, and each buffer's address. The scratch memory itself is the buffer WORKSPACE.
 ONE, CHANNELS, PIXELS, NUMBERS, ROW_COUNT, FIRST_BASE = range(6, 12)
 FIRST_LENGTH = 3  # among the microkernel's cursors: those of the planes, the rows and the line
-_LINE_PART = (
-    2 + 3 * OWN_LOOPS
-)  # in the frame, past a converter's words: the first position to stage, and the count
+# In the frame, past a converter's words: the first position to stage, and the count.
+_LINE_PART = 2 + 3 * OWN_LOOPS
 
 
 class Header(NamedTuple):
@@ -224,7 +223,7 @@ def _extent(scratch: int, dim: StageDim) -> tuple[int, int]:
 
 @register_jitable
 def _reach(dim: StageDim, outputs: int) -> int:
-    return (outputs - 1) * dim.stride + dim.span
+    return indexmath.reach(outputs, dim.span, dim.stride, 1)
 
 
 @register_jitable

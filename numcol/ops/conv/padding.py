@@ -148,7 +148,7 @@ def _with_copy(plan: ConvPlan, borders: Sequence[int], pad: bytes) -> tuple[Im2c
     """The im2col that pads, the offset of its first pixel, and the convolution of its result."""
     image, itemsize = plan.image, plan.image.dtype.itemsize
     shape = *image.shape[:3], *map(_copied_length, plan.passes[0])
-    order = sorted(range(len(shape)), key=lambda axis: -abs(image.strides[axis]) or -math.inf)
+    order = image.inward
     dense = dict(zip(order, contiguous_strides([shape[axis] for axis in order], itemsize), strict=True))
     steps = tuple(dense[axis] * (length > 1) for axis, length in enumerate(shape))
 

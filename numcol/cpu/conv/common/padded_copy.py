@@ -1,13 +1,12 @@
 """Pads the whole image beforehand, where too many tiles touch the padding to plan each."""
 
-import math
 from collections.abc import Callable
-from types import SimpleNamespace
 
 import numpy as np
 
 from numcol.core import indexmath
 from numcol.core.tiles import Unsuitable
+from numcol.cpu.conv.common.host_arrays import array_at
 from numcol.cpu.conv.common.schedule import Run, bytes_in, dense_steps
 from numcol.internals.numpy import address_of
 from numcol.ops.conv.plan import ConvPlan
@@ -29,7 +28,7 @@ def with_copy(plan: ConvPlan) -> tuple[ConvPlan, Callable[[Run], Run]]:
     image = plan.image
     pads = [(0, 0)] * 3 + [_pads(plan, axis) for axis in range(len(image.shape) - 3)]
     shape = tuple(size + sum(pad) for size, pad in zip(image.shape, pads, strict=True))
-    order = sorted(range(len(shape)), key=lambda axis: -abs(image.strides[axis]) or -math.inf)
+    order = image.inward
     steps, size = dense_steps(shape, order[::-1], image.dtype.itemsize)
     if shape == image.shape or size > max(_MOST_GROWTH * bytes_in(image, plan.result), _SMALL_BYTES):
         raise Unsuitable
@@ -39,12 +38,11 @@ def with_copy(plan: ConvPlan) -> tuple[ConvPlan, Callable[[Run], Run]]:
     )
     strides = tuple(step * (length > 1) for step, length in zip(steps, shape, strict=True))
     bits = np.dtype(f"u{image.dtype.itemsize}") if image.dtype.itemsize <= 8 else image.dtype
-    interface = {"version": 3, "shape": image.shape, "strides": image.strides, "typestr": bits.str}
+    as_bits = image._replace(dtype=bits)
 
     def copying(runner: Run) -> Run:
         def run(addresses: Addresses, stream: int) -> None:
-            owner = SimpleNamespace(__array_interface__=interface | {"data": (addresses[IMAGE], True)})
-            pixels = np.asarray(owner).transpose(order)
+            pixels = array_at(addresses[IMAGE], as_bits).transpose(order)
             copy = np.pad(pixels, [pads[axis] for axis in order], _MODES[plan.border])  # type: ignore[call-overload]
             copy = np.ascontiguousarray(copy)
             runner([address_of(copy), *addresses[IMAGE + 1 :]], stream)

@@ -1,6 +1,5 @@
 """Sums the taps of one axis directly, over rows of spectra. For a short window that beats two more FFTs."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from numcol.cpu.runtime.workers import in_parallel
 from numcol.internals.numpy import address_of
 from numcol.jit import host
 from numcol.jit.memory import emit_load, emit_store
-from numcol.jit.primitives import I64, Value, call, shuffle
+from numcol.jit.primitives import I64, Value, shuffle
 from numcol.ops.conv.costs import SUMMED_ROWS
 
 
 def _emit_rows(builder: Any, first: Word, weights: Word, record: Word, kind: Any) -> None:
     """For one vector of bins in `SUMMED_ROWS` rows. Real and imaginary weights have sums of their own."""
     row_step, tap_step, taps = record[4], record[5], record[6]
-    fused = functools.partial(call, builder, f"llvm.fmuladd.v{kind.count}{kind.element.intrinsic_name}", kind)
 
     def add_tap(tap: Value, *sums: Value) -> list[Value]:
         offset = Word(builder, tap) * tap_step
@@ -32,7 +30,9 @@ def _emit_rows(builder: Any, first: Word, weights: Word, record: Word, kind: Any
         ]
         rows = (emit_load(builder, (row + offset).value, kind) for row in starts)
         products = ((row, part) for row in rows for part in parts)
-        return [fused(*factors, total) for factors, total in zip(products, sums, strict=True)]
+        return [
+            vectors.multiply_add(builder, *pair, total) for pair, total in zip(products, sums, strict=True)
+        ]
 
     starts = [first + row_step * row for row in range(SUMMED_ROWS)]
     sums = fold(builder, I64(0), taps.value, 1, [kind(None)] * 2 * SUMMED_ROWS, add_tap)
