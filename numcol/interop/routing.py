@@ -19,11 +19,16 @@ from numcol.runtime import arrays, dispatch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _on_data(kind: type[Operation], spec: Any, given: Sequence[Any], *options: Any) -> Any:
+    """A DataArray takes the route of the array inside it."""
+    return call(kind, spec, (arrays.data_of(given[0], kind.arrays[0]), *given[1:]), *options)
+
+
 class _Routes(dict[type, Callable[..., Any]]):
     """By an array's class. A library is imported only once one of its arrays has been seen."""
 
     def __missing__(self, kind: type) -> Callable[..., Any]:
-        route: Callable[..., Any] = dispatch.run
+        route: Callable[..., Any] = _on_data if issubclass(kind, arrays.xarray_classes()) else dispatch.run
         for library, base, ours in ("torch", "Tensor", "torch.route"), ("dask.array", "Array", "dask.route"):
             if issubclass(kind, getattr(modules.get(library), base, ())):
                 floors.require(library.partition(".")[0])

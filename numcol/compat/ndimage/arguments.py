@@ -51,7 +51,7 @@ def on_host(name: str, value: Any) -> np.ndarray:
     """The values of a small array of any library."""
     if type(value) is np.ndarray:
         return value
-    if arrays.is_tensor(value):
+    if arrays.is_tensor(value := arrays.data_of(value, name)):
         value = value.detach()
     return transfer.to_numpy(arrays.read(value.compute() if arrays.is_dask(value) else value, name))
 

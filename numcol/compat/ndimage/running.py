@@ -42,7 +42,7 @@ def _kept(*key: Any) -> list[Step]:
 
 def _described(value: Any, name: str) -> tuple[Any, Shape, np.dtype, np.dtype]:
     """An array as its library has it, its shape and dtype, and the widest float of that library."""
-    if arrays.is_dask(value):
+    if arrays.is_dask(value := arrays.data_of(value, name)):
         from numcol.interop.dask.inputs import outline
 
         array = outline(value, name)

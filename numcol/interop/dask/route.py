@@ -12,7 +12,7 @@ from numcol.interop.dask.inputs import as_dask, backend_in_force, host_copy, out
 from numcol.ops.halo import Axes, Chunks, FromPixels, Halo, ranges, without_empty
 from numcol.ops.operation import Operation, Typed
 from numcol.runtime import dispatch
-from numcol.runtime.arrays import Array, is_dask
+from numcol.runtime.arrays import Array, data_of, is_dask
 from numcol.runtime.call import typed
 
 
@@ -76,6 +76,7 @@ def call(
 ) -> da.Array:
     if kind.halo is Operation.halo:
         return dispatch.run(kind, spec, given, dtype, out, backend)  # which says that it needs memory
+    given = [data_of(value, kind.input_name(index)) for index, value in enumerate(given)]
     first = outline(given[0], kind.arrays[0], out)
     others = [
         outline(value, kind.input_name(index))

@@ -27,6 +27,11 @@ class _AsTheyAre(Library):
         return value
 
 
+class _Labelled(Library):
+    def view(self, value: Any, name: str) -> Array:
+        return view(data_of(value, name), name)
+
+
 AS_THEY_ARE = _AsTheyAre()
 _libraries: dict[type, Library] = {np.ndarray: NUMPY, Array: AS_THEY_ARE}
 _PLAUSIBLE_BYTES = 1 << 30
@@ -39,6 +44,8 @@ def _library_of(value: Any, name: str) -> Library:
                 floors.require(theirs)
             library: Library = getattr(importlib.import_module(f"{__name__}.{ours}"), attribute)
             return _libraries.setdefault(type(value), library)
+    if is_xarray(value):
+        return _libraries.setdefault(type(value), _Labelled())
     if hasattr(value, "__cuda_array_interface__"):
         library = importlib.import_module(f"{__name__}.numba").LIBRARY
         return library
@@ -61,6 +68,35 @@ def is_tensor(value: Any) -> bool:
 
 def is_dask(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def xarray_classes() -> tuple[type, ...]:
+    xarray = sys.modules.get("xarray")
+    return tuple(getattr(xarray, name) for name in ("DataArray", "Dataset") if hasattr(xarray, name))
+
+
+def is_xarray(value: Any) -> bool:
+    return "xarray" in sys.modules and isinstance(value, xarray_classes())
+
+
+def refuse_dataset(value: Any, name: str) -> None:
+    if isinstance(value, getattr(sys.modules.get("xarray"), "Dataset", ())):
+        raise TypeError(f"{name} must be one array; got a Dataset: pass one of its variables, or use its map")
+
+
+def data_of(value: Any, name: str) -> Any:
+    """The array inside a DataArray, which is loaded if it lies in a file. Any other value stays as it is."""
+    if not is_xarray(value):
+        return value
+    from numcol.internals.xarray import is_in_file
+
+    refuse_dataset(value, name)
+    if name == "out" and is_in_file(value):
+        raise TypeError(
+            "out is a DataArray that lies in a file, to which xarray does not write: load() it, "
+            "or give map_patches the Zarr or HDF5 array itself"
+        )
+    return value.data
 
 
 def view(value: Any, name: str) -> Array:
