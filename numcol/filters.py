@@ -8,8 +8,8 @@ import numpy as np
 
 from numcol.core.arguments import as_number, check_flag, check_options, fixed
 from numcol.core.errors import check_choice
-from numcol.core.window import Padding, Sizes, integer
-from numcol.interop import routing
+from numcol.core.window import ByName, Padding, Sizes, integer
+from numcol.interop import routing, xarray
 from numcol.ops.conv.spec import as_operands
 from numcol.ops.windows.base import Sliding
 from numcol.ops.windows.derivatives import DIFFERENTIABLE
@@ -87,14 +87,14 @@ def _apart_from(outs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
 @routing.public()
 def reduce_windows(
     image: Any,
-    kernel_size: Sizes | Window,
+    kernel_size: Sizes | Window | ByName,
     reduce: str,
     *,
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    dilation: Sizes = 1,
+    stride: Sizes | ByName = 1,
+    padding: Padding | ByName = 0,
+    dilation: Sizes | ByName = 1,
     layout: str | None = None,
-    pad_mode: str | Sequence[str] = "constant",
+    pad_mode: str | Sequence[str] | ByName = "constant",
     pad_value: Any = None,
     footprint: Any = None,
     skipna: bool = False,
@@ -114,7 +114,8 @@ def reduce_windows(
     Parameters
     ----------
     image, kernel_size, stride, padding, dilation, layout, backend
-        As for `im2col`. To take in the channels, make their axis spatial.
+        As for `im2col`. To take in the channels, make their axis spatial. With an ``xarray.DataArray``,
+        `kernel_size` and the options that go by axis may be dicts by dimension name, for a DataArray result.
     reduce : {"sum", "mean", "var", "std", "min", "max", "median", "quantile"}
         What to compute.
     pad_mode : str or sequence of str
@@ -154,6 +155,8 @@ def reduce_windows(
     >>> values.tolist(), indices.tolist()
     ([5, 8], [1, 3])
     """
+    if isinstance(kernel_size, dict):
+        return xarray.reduce_windows(reduce_windows, **locals())
     sliding = _sliding(kernel_size, stride, padding, dilation, layout, pad_mode)
     spec = _reduce_spec(sliding, reduce, pad_value, footprint, skipna, min_count, q, ddof)
     check_flag("return_indices", return_indices)
@@ -230,13 +233,13 @@ def reduce_windows_grad(
 def map_windows(
     func: Callable[..., Any],
     image: Any,
-    kernel_size: Sizes | Window,
+    kernel_size: Sizes | Window | ByName,
     *,
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    dilation: Sizes = 1,
+    stride: Sizes | ByName = 1,
+    padding: Padding | ByName = 0,
+    dilation: Sizes | ByName = 1,
     layout: str | None = None,
-    pad_mode: str | Sequence[str] = "constant",
+    pad_mode: str | Sequence[str] | ByName = "constant",
     pad_value: Any = 0,
     operands: Sequence[Any] = (),
     dtype: Any = None,
@@ -254,7 +257,8 @@ def map_windows(
     image : array, or tuple of arrays
         With a tuple of images of one shape, `func` gets a window of each.
     kernel_size, stride, padding, dilation, layout, pad_value, backend
-        As for `im2col`.
+        As for `im2col`. With an ``xarray.DataArray``, `kernel_size` and the options that go by axis may be
+        dicts by dimension name. The window's axes are then in the dict's order, and the result a DataArray.
     pad_mode : str or sequence of str
         As for `im2col`, or one for each spatial axis.
     operands : tuple of arrays or numbers
@@ -285,6 +289,8 @@ def map_windows(
     >>> map_windows(peak, [1, 5, 2, 8, 3], 3, padding=1, operands=(6,)).tolist()
     [False, False, False, True, False]
     """
+    if isinstance(kernel_size, dict):
+        return xarray.map_windows(map_windows, **locals())
     has_several = type(image) is tuple and bool(image) and all(getattr(each, "ndim", 0) for each in image)
     given, numbers_given = list(image) if has_several else [image], []
     images = len(given)

@@ -4,8 +4,8 @@ from typing import Any
 
 from numcol.core.arguments import as_number, check_flag, check_options, is_plain
 from numcol.core.pad_modes import PadMode
-from numcol.core.window import Padding, Sizes, checked_window
-from numcol.interop import filters, routing
+from numcol.core.window import ByName, Padding, Sizes, checked_window
+from numcol.interop import filters, routing, xarray
 from numcol.ops.conv.spec import as_epilogue, as_operands
 from numcol.ops.separable.operation import Separable
 from numcol.ops.separable.spec import Options, SeparableSpec
@@ -16,11 +16,11 @@ def conv_separable(
     image: Any,
     weights: Any,
     *,
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    dilation: Sizes = 1,
+    stride: Sizes | ByName = 1,
+    padding: Padding | ByName = 0,
+    dilation: Sizes | ByName = 1,
     layout: str | None = None,
-    pad_mode: PadMode = "constant",
+    pad_mode: PadMode | ByName = "constant",
     pad_value: Any = 0,
     flip: bool = False,
     epilogue: Any = None,
@@ -41,6 +41,8 @@ def conv_separable(
         NumPy (or what ``numpy.asarray`` takes), PyTorch, CuPy, JAX, Numba or Dask.
     weights : sequence of 1-D arrays or None
         One for each spatial axis. None is the filter ``[1]``. They need not be on the image's device.
+        With an ``xarray.DataArray``, this and the options that go by axis may be dicts by dimension name,
+        for a DataArray result.
     stride, padding, dilation
         As for `Window`.
     layout : str, optional
@@ -73,6 +75,8 @@ def conv_separable(
     >>> conv_separable(photo, (blur, blur), padding="same", layout="HWC", dtype=np.uint8)[..., 0].tolist()
     [[0, 10, 20, 10, 0], [0, 20, 40, 20, 0], [0, 10, 20, 10, 0]]
     """
+    if isinstance(weights, dict):
+        return xarray.conv_separable(conv_separable, **locals())
     window: Any = stride, padding, dilation
     if not is_plain(window):
         window = checked_window(1, *window)[1:]

@@ -15,12 +15,17 @@ Padding = str | SupportsIndex | Sequence[SupportsIndex | Sequence[SupportsIndex]
 Steps = int | tuple[int, ...]
 Pads = str | int | tuple[int | tuple[int, int], ...]
 Shape = tuple[int, ...]
+ByName = dict[Any, Any]  # an option with entries for some of a DataArray's dimensions
 
 MAX_RANK = 6
 # Kernels add a few places together and double a size; from here they cannot overflow 64 bits.
 MAX_LENGTH = 2**60
 _LONG_STEP = 2**31
 PADDING_NAMES = ("valid", "same", "same_lower", "full", "cover")
+_BY_NAME = (
+    ". Only reduce_windows, map_windows, conv_separable and map_patches take dicts by dimension name, "
+    "with a DataArray, and where kernel_size (or conv_separable's weights) is one too"
+)
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
@@ -29,7 +34,8 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
             raise TypeError
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} takes integers; got {value!r}") from None
+        advice = _BY_NAME if isinstance(value, dict) else ""
+        raise TypeError(f"{name} takes integers; got {value!r}{advice}") from None
     if least is not None and number < least:
         raise ValueError(f"{name} must be at least {least}; got {number}")
     return number

@@ -32,7 +32,7 @@ def test_without_a_gpu_its_backend_raises_and_nothing_falls_back(python):
 
 
 def test_importing_numcol_imports_nothing_heavy():
-    heavy = "{'torch', 'dask', 'matplotlib', 'numba.cuda'}"
+    heavy = "{'torch', 'dask', 'matplotlib', 'numba.cuda', 'xarray', 'zarr'}"
     program = f"import sys, numcol, numcol.compat; sys.exit(sorted({heavy} & set(sys.modules)) or None)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
