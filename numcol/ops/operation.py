@@ -100,6 +100,7 @@ class Operation:
     on_host: ClassVar[str | None] = None  # of one more that only `constant` reads; else any are operands
     linear: ClassVar[bool] = False  # in each of `arrays`, to which `optional` is added
     small_weights: ClassVar[bool] = False  # then its second array may be on any device
+    has_places: ClassVar[bool] = False  # then its second array holds indices, and may be on any device
     instead: ClassVar[str] = ""  # for a call without a derivative: what does have one
 
     shape: Shape  # of the result

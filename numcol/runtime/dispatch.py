@@ -41,6 +41,8 @@ def run(kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out:
             signatures.append(None)
         else:
             value = read(kind, len(inputs), value)
+            if kind.has_places and len(inputs) == 1 and value.device != first.device:
+                value = transfer.beside(value, first)
             signatures.append(value.signature() if type(value) is Array else signature(value))
         inputs.append(value)
     target = None if out is None else arrays.view(out, "out")

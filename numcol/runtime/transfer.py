@@ -125,6 +125,19 @@ def copied(array: Array, device: int) -> Array:
     return duplicate
 
 
+def beside(array: Array, first: Array) -> Array:
+    """A copy on the device of `first`, from the pool of its library, which frees it in stream order."""
+    shape, dtype = array.shape, array.dtype
+    dtypes.check_movable("at", dtype)
+    if first.device == HOST:
+        return copied(array, HOST)
+    block = first.library.empty((math.prod(shape) * dtype.itemsize,), np.dtype(np.uint8), first)
+    strides = contiguous_strides(shape, dtype.itemsize)
+    moved = Array(block.owner, block.library, block.address, shape, strides, dtype, first.device)
+    copy(array if array.device == HOST else copied(array, HOST), moved)
+    return moved
+
+
 def to_numpy(array: Array) -> np.ndarray:
     """An array's values on the host: the array itself if it is there."""
     if array.library is NUMPY:
