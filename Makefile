@@ -9,7 +9,7 @@
 #   make lint                                ruff, mypy and import-linter
 #   make docs                                the manual, in build/html; a warning is an error
 #   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, geometries, autograd,
-#                                            windows, filters, patches, chunked, clblast, conv.low_precision,
+#                                            places, windows, filters, patches, chunked, clblast, conv.low_precision,
 #                                            fast_paths with ARGS=PART, or compare with ARGS=OTHER_CHECKOUT
 
 PYTHON ?= python3

@@ -10,6 +10,7 @@ from numcol.core.window import Padding, Sizes
 from numcol.interop import routing
 from numcol.ops.columns.geometry import Windows
 from numcol.ops.columns.operation import Col2im, Col2imSpec, Im2col, Im2colSpec
+from numcol.ops.places.operation import Col2imAt, Im2colAt
 from numcol.window import Window, window_spec
 
 _record = tuple.__new__  # half the time of a NamedTuple's constructor
@@ -28,6 +29,7 @@ def im2col(
     pad_mode: PadMode = "constant",
     pad_value: Any = 0,
     flip: bool = False,
+    at: Any = None,
     out: Any = None,
     backend: str | None = None,
 ) -> Any:
@@ -55,6 +57,11 @@ def im2col(
         What a tap holds outside any ``"constant"`` axis. The image's dtype must be able to hold it.
     flip : bool
         Reverses the taps along every axis.
+    at : array of int, optional
+        Puts the windows at chosen places, in place of `stride` and `padding`: shape (L, n) for n spatial
+        axes, or (N, L, n) for places of each image's own. A place is the pixel at which a window starts.
+        Places may repeat, and may lie outside the image, where `pad_mode` supplies the taps. ``*L`` is then
+        one axis. `at` may be on any device; the image must be in memory.
     out : array, optional
         Receives the result. It has the image's dtype and device; it may be strided, and overlap the image.
     backend : {"auto", "cpu", "cuda", "simulator"}, optional
@@ -73,11 +80,15 @@ def im2col(
     >>> import numpy as np
     >>> im2col(np.zeros((8, 3, 32, 32)), 4, stride=4).shape
     (8, 48, 64)
+    >>> im2col([1, 2, 3, 4], 2, at=[[2], [-1], [2]], order="L K").tolist()
+    [[3, 4], [0, 1], [3, 4]]
     """
     window = window_spec(kernel_size, stride, padding, dilation)
     pad_mode = check_options(layout, order, pad_mode, flip)
     windows = _record(Windows, (*window, layout, order, pad_mode, flip))
     spec = _record(Im2colSpec, (as_number("pad_value", pad_value), windows))
+    if at is not None:
+        return routing.call(Im2colAt, spec, (image, at), None, out, backend)
     return routing.call(Im2col, spec, (image,), None, out, backend)
 
 
@@ -97,6 +108,7 @@ def col2im(
     reduce: str = "sum",
     weights: Any = None,
     fill_value: Any = 0,
+    at: Any = None,
     dtype: Any = None,
     out: Any = None,
     accumulate: bool = False,
@@ -112,7 +124,7 @@ def col2im(
         Columns, shaped as `im2col` returns them for the same arguments. A Dask array gives a lazy result.
     image_shape : sequence of int
         The image's whole shape, with its batch and channel axes.
-    kernel_size, stride, padding, dilation, layout, order, pad_mode, flip, backend
+    kernel_size, stride, padding, dilation, layout, order, pad_mode, flip, at, backend
         As for `im2col`. Under a `pad_mode` other than ``"constant"``, a padded tap goes back to the pixel
         that it came from.
     reduce : {"sum", "mean", "max", "min"}
@@ -160,4 +172,6 @@ def col2im(
     )
     fill = 0 if reduce == "sum" else as_number("fill_value", fill_value)
     spec = _record(Col2imSpec, (shape, reduce, windows, taper, fill, bool(accumulate)))
+    if at is not None:
+        return routing.call(Col2imAt, spec, (cols, at, *given[1:]), dtype, out, backend)
     return routing.call(Col2im, spec, given, dtype, out, backend)

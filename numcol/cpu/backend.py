@@ -17,6 +17,9 @@ from numcol.cpu.conv import low_rank, weight_gradient
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.fft import planner as fft
 from numcol.cpu.conv.winograd import planner as winograd
+from numcol.cpu.places import col2im as col2im_at
+from numcol.cpu.places import im2col as im2col_at
+from numcol.cpu.places import sorting
 from numcol.cpu.separable import planner as filters
 from numcol.cpu.windows import boxes, histogram, insertion, ranks, runs, stencil
 from numcol.cpu.windows import scatter as scatter_windows
@@ -39,6 +42,9 @@ PATHS: dict[str, list[Any]] = {
         shuffles.col2im,
         strips.in_strips,
     ],
+    "im2col_at": [im2col_at.in_blocks],
+    "sort_places": [sorting.counting],
+    "col2im_at": [col2im_at.in_tiles],
     "conv": [winograd.conv, filters.dense, direct.conv],
     "conv_separable": [filters.separable],
     "conv_grad_weight": [weight_gradient.weight_gradient],

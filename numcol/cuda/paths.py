@@ -11,6 +11,8 @@ from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2c
 from numcol.cuda.conv import direct, low_rank
 from numcol.cuda.conv.fft import planner as fft
 from numcol.cuda.conv.igemm import forward, weight_gradient
+from numcol.cuda.places import col2im as col2im_at
+from numcol.cuda.places import im2col as im2col_at
 from numcol.cuda.runtime.launch import Bound, Launch, Limits, Runtime, Schedule, Variant
 from numcol.cuda.separable import passes, shared_filter
 from numcol.cuda.windows import boxes, footprints, tiled
@@ -26,6 +28,8 @@ from numcol.ops.windows.plan import WindowsPlan
 PATHS: dict[str, list[Any]] = {
     "im2col": [locality.scattered_im2col, im2col_gather.launch, im2col_tiles.launch],
     "col2im": [locality.scattered_col2im, col2im_gather.launch, col2im_boxes.launch],
+    "im2col_at": [im2col_at.schedule],
+    "col2im_at": [col2im_at.schedule],
     "conv": [shared_filter.conv, direct.conv, forward.conv],
     "conv_separable": [passes.schedule],
     "conv_grad_weight": [direct.weight_gradient, weight_gradient.weight_gradient],

@@ -12,7 +12,7 @@ import numcol
 from numcol.cli import stopwatch
 from numcol.cli.main import main
 from numcol.cli.verify import command, comparison, reference, trial
-from numcol.cli.verify.cases import FILTERS, LAYERS, REDUCTIONS, ROLES, VOLUMES, Case
+from numcol.cli.verify.cases import FILTERS, LAYERS, PLACES, REDUCTIONS, ROLES, VOLUMES, Case
 from numcol.cli.verify.resident import Resident
 from numcol.jit.arithmetic import ROUNDINGS
 from numcol.runtime import selector as backends
@@ -158,6 +158,14 @@ def test_a_gpu_is_timed_on_resident_arrays_and_waited_for(monkeypatch):
     assert waits == [(HOST, 2)] * len(ROLES)
 
 
+@pytest.mark.parametrize("case", PLACES, ids=lambda case: case.operation)
+def test_places_pass_only_where_they_are(monkeypatch, backend, simulated, case):
+    case, right = case.shrunk() if simulated else case, getattr(numcol, case.operation)
+    assert trial.run(case, backend).correct
+    monkeypatch.setattr(numcol, case.operation, lambda *given, at, **rest: right(*given, at=at + 1, **rest))
+    assert not trial.run(case, backend).correct
+
+
 def test_the_default_cases():
     cases = chosen("")
     assert {case.operation for case in cases} == set(ROLES)
@@ -169,7 +177,7 @@ def test_the_default_cases():
 
 
 def test_flags_choose_the_cases():
-    assert chosen("--operation col2im") == [Case("col2im")]
+    assert chosen("--operation col2im") == [Case("col2im"), PLACES[1]]
     assert chosen("--operation conv --dtype bfloat16") == [
         Case("conv", dtype="bfloat16"),
         replace(VOLUMES[0], dtype="bfloat16"),

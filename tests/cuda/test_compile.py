@@ -221,6 +221,18 @@ def test_a_function_of_windows_compiles_and_assembles(dtype, width, reduce, gpu,
     assert 8 * launch.variant.table_words <= 4096 and ptx.count("\n") < 8000  # no long loop was unrolled
 
 
+def test_windows_at_places_compile_and_assemble():
+    from numcol.cuda.runtime import toolchain
+
+    options = {"at": np.zeros((99, 2), np.int32), "layout": "HWC", "pad_mode": "reflect", "dilation": 2}
+    launches = launches_of(numcol.im2col, (64, 64, 3), np.uint8, 4, **options)
+    launches += launches_of(numcol.col2im, (99, 48), np.float16, (64, 64, 3), 4, weights="hann", **options)
+    for variant in {launch.variant for launch in launches}:
+        ptx = to_ptx(variant, HOPPER)
+        assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")
+        assert not re.search(r"\b(atom|red)\.|\.local", ptx)
+
+
 def test_the_steps_of_an_fft_compile_and_assemble():
     from numcol.cuda.runtime import toolchain
 

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable
 
 import numcol
-from tests.support import conv_reference, mistakes, reference, separable, windows_reference
+from tests.support import conv_reference, mistakes, places, reference, separable, windows_reference
 from tests.support.cases import Case, assert_same_values, whole_numbers
 from tests.support.conv_problems import Problem
 
@@ -228,6 +228,18 @@ def _columns_row(name, arguments, own_mistakes, **fields):
     )
 
 
+def _places_row(name, arguments, own_mistakes, **fields):
+    def with_places(problem):
+        shapes, options = arguments(problem)
+        at = [[index % problem.size[0] - 1, index % 3] for index in range(max(problem.size) // 2 + 1)]
+        options = {key: options[key] for key in options.keys() & {"kernel_size", "layout", "image_shape"}}
+        form = places.Arrangement(problem.image_shape, problem.kernel, at=at, layout=problem.layout)
+        return shapes | {"cols": form.cols_shape} if "cols" in shapes else shapes, options | {"at": at}
+
+    function, exact = _with_one_kernel_size(getattr(numcol, name)), getattr(places, name)
+    return Operation(function, exact, with_places, _COLUMN_SIZES, own_mistakes, **fields)
+
+
 def _conv_row(name, array_names, own_mistakes, **fields):
     fields = {"function": getattr(numcol, name), "reference": getattr(conv_reference, name), **fields}
     arguments = _conv_arguments(name, *array_names.split())
@@ -244,6 +256,10 @@ OPERATIONS = {
     "col2im": _columns_row("col2im", _col2im_arguments, mistakes.COL2IM),
     "col2im-accumulating": _columns_row("col2im", _col2im_arguments, [], accumulates=True),
     "col2im-weighted": _columns_row("col2im", _weighted_col2im_arguments, [], anywhere=("weights",)),
+    "im2col-at": _places_row("im2col", _im2col_arguments, mistakes.IM2COL),
+    "col2im-at": _places_row(
+        "col2im", _weighted_col2im_arguments, [], anywhere=("weights",), accumulates=True
+    ),
     "reduce_windows": Operation(
         _with_one_kernel_size(numcol.reduce_windows),
         windows_reference.reduce_windows,

@@ -88,10 +88,16 @@ class Arrangement:
         for word in re.findall(r"\(.*?\)|\*?[A-Z]", order):
             merged = [place for letter in word if letter in places for place in places[letter]]
             groups += [[place] for place in merged] if word[0] == "*" else [merged]
-        self._extents = self.plain + self.taps + self.windows
-        self.cols_shape = tuple(math.prod(self._extents[place] for place in group) for group in groups)
-        named = [place for group in groups for place in group]
+        self._groups, named = groups, [place for group in groups for place in group]
         self._cols_axes = named + [place for place in range(3) if place not in named]
+
+    @property
+    def _extents(self):
+        return self.plain + self.taps + self.windows
+
+    @property
+    def cols_shape(self):
+        return tuple(math.prod(self._extents[place] for place in group) for group in self._groups)
 
     def from_image(self, image):
         return image.transpose(self._image_axes).reshape(self.plain + self.sizes)
@@ -186,14 +192,24 @@ def rounded(values, dtype):
     return np.array(whole, dtype).reshape(values.shape)
 
 
-def fast_im2col(image, kernel_size, *, pad_value=0, **options):
-    form = Arrangement(image.shape, kernel_size, **options)
+def fast_im2col(image, kernel_size, *, pad_value=0, arrangement=Arrangement, **options):
+    form = arrangement(image.shape, kernel_size, **options)
     return form.to_cols(form.slide(form.from_image(image), pad_value))
 
 
-def fast_col2im(cols, image_shape, kernel_size, *, reduce="sum", weights=None, fill_value=0, **options):
+def fast_col2im(
+    cols,
+    image_shape,
+    kernel_size,
+    *,
+    reduce="sum",
+    weights=None,
+    fill_value=0,
+    arrangement=Arrangement,
+    **options,
+):
     """In float64, or complex128."""
-    form = Arrangement(image_shape, kernel_size, **options)
+    form = arrangement(image_shape, kernel_size, **options)
     entries = form.from_cols(cols).astype(np.complex128 if cols.dtype.kind == "c" else np.float64)
     count = math.prod(image_shape)
     homes = form.slide(np.arange(count).reshape(form.plain + form.sizes), count)  # padding has a spare slot

@@ -51,6 +51,7 @@ class Case:
     dtype: str = "float32"
     compute_dtype: str | None = None
     reduce: str = "max"
+    places: int = 0  # for columns: so many windows at random places, some of them in the padding
     # These are for filters alone.
     shared_kernel: str | None = None  # "dense" or "rank-1", in place of a conv's weight
     pad_mode: tuple[str, ...] = ("constant",)
@@ -99,8 +100,20 @@ class Case:
         return tuple(map(indexmath.span, self.per_axis(self.kernel), self.per_axis(self.dilation)))
 
     @property
-    def windows(self) -> Shape:
+    def _grid(self) -> Shape:
         return Window(self.per_axis(self.kernel), **self.window_options).output_size(self.size)
+
+    @property
+    def windows(self) -> Shape:
+        return (self.places,) if self.places else self._grid
+
+    def corners(self, windows: Any = ...) -> np.ndarray:
+        """Where some windows start, counted from the start of the padding. No place repeats."""
+        if self.places:
+            windows = np.random.default_rng(0).choice(math.prod(self._grid), self.places, replace=False)[
+                windows
+            ]
+        return np.transpose(np.unravel_index(windows, self._grid)) * self.stride
 
     @property
     def output_padding(self) -> list[int]:
@@ -136,6 +149,7 @@ class Case:
             facts.append(f"{self.filters} filters" + (f" in {self.groups} groups" if self.groups > 1 else ""))
         if self.operation in REDUCTIONS:
             facts.append(self.reduce)
+        facts += [f"at {self.places} places"] * bool(self.places)
         facts += [f"one {self.shared_kernel} filter"] * bool(self.shared_kernel)
         facts += [" by ".join(self.pad_mode)] * (self.pad_mode != ("constant",))
         facts += [f"pad value {self.pad_value}"] * bool(self.pad_value) + ["fastmath"] * self.fastmath
@@ -197,10 +211,15 @@ class Case:
         )
         wide_padding = 2 * np.maximum(np.subtract(self.padding, 2), 0)  # which adds windows of its own
         size = np.clip(np.add(self.spans, self.stride) - wide_padding, 1, self.size).tolist()
-        return replace(self, shape=(min(self.shape[0], 2), channels, *size), filters=filters, groups=groups)
+        shape, places = (min(self.shape[0], 2), channels, *size), min(self.places, 3)
+        return replace(self, shape=shape, filters=filters, groups=groups, places=places)
 
 
 LAYERS = tuple(Case(operation, stride=(2,) if operation == "conv_transpose" else (1,)) for operation in ROLES)
+PLACES = tuple(
+    Case(operation, (2, 3, 256, 256), kernel=(5,), padding=(4,), channels_last=True, places=20_000)
+    for operation in ("im2col", "col2im")
+)
 VOLUMES = tuple(
     Case("conv", (64, 64, 28, 28, 3), 128, channels_last=True, dtype=dtype, compute_dtype=compute_dtype)
     for dtype, compute_dtype in (("float16", None), ("float32", None), ("float16", "float8_e4m3fn"))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from numcol.cli import CommandError, info
 from numcol.cli.verify import trial
-from numcol.cli.verify.cases import FILTERS, LAYERS, REDUCTIONS, ROLES, VOLUMES, Case, Shape
+from numcol.cli.verify.cases import FILTERS, LAYERS, PLACES, REDUCTIONS, ROLES, VOLUMES, Case, Shape
 from numcol.core.errors import BackendError
 from numcol.jit.arithmetic import ROUNDINGS
 from numcol.runtime import selector
@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group(
         "the problem",
-        "Any of these changes the 2-D layer and leaves out the 3-D convolutions and the filters. The "
+        "Any of these changes the 2-D layer and leaves out the places, the 3-D convolutions and the filters. "
+        "The "
         "window's flags take one number, or one for each axis, as in 3x5. The simulator shrinks the problem "
         "and keeps the window.",
     ).add_argument
@@ -54,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def chosen_cases(options: argparse.Namespace) -> list[Case]:
     flags = vars(options)
     changes = {name: flags[name] for name in _GEOMETRY if flags[name] is not None}
-    defaults = LAYERS if changes else LAYERS + VOLUMES + FILTERS
+    defaults = LAYERS if changes else LAYERS + PLACES + VOLUMES + FILTERS
     if options.dtype:
         changes |= {"dtype": options.dtype, "compute_dtype": None}
     if options.compute_dtype:

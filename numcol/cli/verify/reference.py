@@ -30,11 +30,11 @@ def _pixel_table(case: Case, windows: np.ndarray | None = None) -> np.ndarray:
     """For each of the windows, by default all, and each tap, the pixel under it."""
     windows = np.arange(math.prod(case.windows)) if windows is None else windows
     table = np.zeros((len(windows), 1, 1), np.intp)
-    options = map(case.per_axis, (case.kernel, case.stride, case.padding, case.dilation, case.pad_mode))
-    axes = zip(np.unravel_index(windows, case.windows), case.size, *options, strict=True)
-    for places, size, taps, stride, padding, dilation, mode in axes:
+    options = map(case.per_axis, (case.kernel, case.padding, case.dilation, case.pad_mode))
+    axes = zip(case.corners(windows).T, case.size, *options, strict=True)
+    for places, size, taps, padding, dilation, mode in axes:
         origins = np.pad(np.arange(1, size + 1), padding, mode) - 1
-        at = origins[places[:, None, None] * stride + np.arange(taps) * dilation]
+        at = origins[places[:, None, None] + np.arange(taps) * dilation]
         table = np.where((table < 0) | (at < 0), -1, table * size + at).reshape(len(windows), -1, 1)
     return table[..., 0]
 

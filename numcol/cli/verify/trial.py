@@ -42,6 +42,8 @@ def _ready_call(case: Case, inputs: list[Any], out: Any, backend: str) -> Callab
     else:
         order = "N *L *K C" if case.channels_last else "N C *K *L"
         options |= {"kernel_size": case.per_axis(case.kernel), "order": order}
+        if case.places:
+            options |= {"stride": 1, "padding": 0, "at": case.corners() - case.padding}
     if case.operation == "conv_transpose":
         options["output_padding"] = case.output_padding
     elif (role := case.roles[-1]) in ("image", "weight") and not case.of_windows:

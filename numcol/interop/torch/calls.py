@@ -23,6 +23,8 @@ from numcol.runtime.workspace import Weights
 
 def _input(kind: type[Operation], index: int, value: Any, first: Tensor) -> Any:
     """A tensor. Past the operation's arrays, None and Python's numbers stay as they are."""
+    if kind.has_places and index == 1:
+        return as_tensor(value, kind.input_name(index)).to(first.device)
     if isinstance(value, torch.Tensor | Weights):
         return value
     value = fixed(value)

@@ -3,6 +3,7 @@
 Its arguments are the tensors and then its `Constants`. The result has the first tensor's dtype.
 """
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -136,13 +137,17 @@ class _Derived(Rules):
         return first.new_empty(operation.shape, dtype=torch_dtype(operation.dtype))
 
     def saved(self, *arguments: Any) -> Sequence[Tensor]:
+        if self.kind.has_places:  # it is linear in the other
+            return None, arguments[1]
         return arguments[: self.kind.inputs_to_keep(self._spec(arguments[self.tensors :]))]
 
     def _recalled(self, context: Any) -> tuple[Namespace, Any, list[Any]]:
-        saved = context.saved_tensors
-        shaped = [shape if shape is None else _Shaped(shape) for shape in context.shapes[len(saved) :]]
+        inputs = [
+            _Shaped(shape) if saved is None and shape is not None else saved
+            for saved, shape in itertools.zip_longest(context.saved_tensors, context.shapes)
+        ]
         spec, backend = self.constants.rebuild(context.constants)
-        return Namespace(backend), spec, [*saved, *shaped]
+        return Namespace(backend), spec, inputs
 
     def backward(self, context: Any, grad: Tensor) -> Sequence[Tensor]:
         xp, spec, inputs = self._recalled(context)
@@ -156,6 +161,10 @@ class _Derived(Rules):
         if (stacked := self.kind.stacked(spec, count, [varies for _, varies in pairs])) is None:
             return None
         spec, (*axes, last) = stacked
+        if self.kind.has_places and pairs[1][0].ndim - pairs[1][1] < 3:  # all the images share them
+            if pairs[1][1]:
+                return None
+            axes[1] = None
         tensors = [
             _concatenated(tensor, varies, axis, count)
             for (tensor, varies), axis in zip(pairs, axes, strict=True)

@@ -110,14 +110,14 @@ def col2im_pixel(reduction: Reduction) -> Callable[..., None]:
 
 # What remains tells the backends what to run these loops on.
 
-_BITS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}  # a copy needs no dtype
+BITS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}  # a copy needs no dtype
 _STEPS_TO_FIND_A_TAP = 4
 
 
 def im2col(plan: Im2colPlan) -> list[LoopNest]:
     # Threads share out the windows. Taps and windows enter the formula alike, so the more numerous play them.
     spatial = [axis.transposed() if axis.kernel > axis.windows else axis for axis in plan.loops.spatial]
-    loops, bits = _filled(plan.loops, spatial), np.dtype(_BITS[plan.loops.pixel_bytes])
+    loops, bits = _filled(plan.loops, spatial), np.dtype(BITS[plan.loops.pixel_bytes])
     image, cols = _image(IMAGE, loops, bits), _cols(RESULT, loops, bits)
     windows = tuple(axis.windows for axis in loops.plain), tuple(axis.windows for axis in loops.spatial)
     arguments = image, cols, _axes(loops), np.frombuffer(plan.pad, bits)[0]

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from numcol.core import indexmath
@@ -16,6 +16,7 @@ from numcol.core.window import (
     Shape,
     Steps,
     WindowDim,
+    WindowSpec,
     checked_window,
     window_dims,
     without_idle_steps,
@@ -62,8 +63,7 @@ class Geometry:
         self.order = parse_order(order, self.layout)
         sizes = dict(zip(self.layout, shape, strict=True))
         spatial = tuple(sizes[letter] for letter in spatial_letters(self.layout))
-        self.dims = tuple(map(without_idle_steps, window_dims(window, spatial)))
-        self.borders = unified(borders_over(pad_mode, self.dims, shape), self.dims)
+        self._lay_out(window, spatial, pad_mode)
         self.extents = {(letter, 0): sizes.get(letter, 1) for letter in PLAIN_LETTERS}
         for axis, dim in enumerate(self.dims):
             self.extents["K", axis], self.extents["L", axis] = dim.kernel, dim.windows
@@ -73,6 +73,10 @@ class Geometry:
             raise ValueError(
                 f"kernel_size and padding give columns of shape {self.cols_shape}, too large to index"
             )
+
+    def _lay_out(self, window: WindowSpec, sizes: Shape, pad_mode: PadModes) -> None:
+        self.dims = tuple(map(without_idle_steps, window_dims(window, sizes)))
+        self.borders = unified(borders_over(pad_mode, self.dims, self.image_shape), self.dims)
 
     @property
     def image_atoms(self) -> list[Atom]:
@@ -100,6 +104,14 @@ class Geometry:
         count = parts * math.prod(self.extents[atom] for atom in inside)
         return count if 0 < count <= _MOST_REPEATS else 1
 
+    def cols_steps(self, strides: Sequence[int]) -> dict[Atom, int]:
+        steps: dict[Atom, int] = {}
+        for atoms, stride in zip(self.order, strides, strict=True):
+            steps.update(
+                zip(atoms, contiguous_strides([self.extents[a] for a in atoms], stride), strict=True)
+            )
+        return steps
+
     def plan(
         self,
         image_strides: Sequence[int],
@@ -108,12 +120,11 @@ class Geometry:
         cols_bytes: int,
         weight_bytes: int = 0,
         parts: int = 1,
+        *,
+        letters: str = PLAIN_LETTERS,
     ) -> Plan:
-        """`parts` is 2 for complex numbers, whose halves then form a last plain axis."""
-        image = dict(zip(self.layout, image_strides, strict=True))
-        cols: dict[Atom, int] = {}
-        for atoms, stride in zip(self.order, cols_strides, strict=True):
-            cols.update(zip(atoms, contiguous_strides([self.extents[a] for a in atoms], stride), strict=True))
+        """`parts` is 2 for complex numbers, whose halves then form a plain axis after those of `letters`."""
+        image, cols = dict(zip(self.layout, image_strides, strict=True)), self.cols_steps(cols_strides)
 
         repeats = self.weight_repeats(parts)
         weights: dict[Atom, int] = {}
@@ -124,7 +135,7 @@ class Geometry:
                 step *= self.extents[atom]
 
         plain = [plain_axis(parts, pixel_bytes, cols_bytes, weight_bytes if repeats > 1 else 0)]
-        for letter in PLAIN_LETTERS:
+        for letter in letters:
             if letter in image:
                 atom = letter, 0
                 plain.append(plain_axis(self.extents[atom], image[letter], cols[atom], weights.get(atom, 0)))
@@ -137,17 +148,20 @@ class Geometry:
                 weights_start += (dim.kernel - 1) * weight_step
                 tap_step, weight_step = -tap_step, -weight_step
             counts = dim.size, dim.kernel, dim.stride, dim.dilation, dim.before, dim.windows
-            steps = image[letter], tap_step, cols["L", axis], weight_step
+            steps = image[letter], tap_step, cols.get(("L", axis), 0), weight_step
             spatial.append(Axis(*counts, *steps, border=self.borders[axis]))
         return Plan(plain_axes(plain), tuple(spatial), pixel_bytes, cols_bytes, cols_start, weights_start)
 
 
-def geometry_of_cols(cols_shape: Shape, image_shape: Shape, windows: Windows) -> Geometry:
+MakeGeometry = Callable[[Shape, Windows], Geometry]
+
+
+def geometry_of_cols(cols_shape: Shape, image_shape: Shape, windows: Windows, make: MakeGeometry) -> Geometry:
     """The image's geometry, which must yield these columns."""
     try:
-        geometry = Geometry(image_shape, windows)
+        geometry = make(image_shape, windows)
     except ValueError as error:
-        if _completed_shape(cols_shape, image_shape, windows) is None:
+        if _completed_shape(cols_shape, image_shape, windows, make) is None:
             raise
         problem = str(error)
     else:
@@ -156,7 +170,7 @@ def geometry_of_cols(cols_shape: Shape, image_shape: Shape, windows: Windows) ->
         problem = (
             f"cols must have shape {geometry.cols_shape} for image_shape {image_shape}; got {cols_shape}"
         )
-    whole = _completed_shape(cols_shape, image_shape, windows)
+    whole = _completed_shape(cols_shape, image_shape, windows, make)
     if whole is not None:
         problem += (
             ". image_shape is the image's whole shape, not its spatial sizes alone as in PyTorch's fold: "
@@ -165,7 +179,7 @@ def geometry_of_cols(cols_shape: Shape, image_shape: Shape, windows: Windows) ->
     raise ValueError(problem)
 
 
-def _completed_shape(cols_shape: Shape, sizes: Shape, windows: Windows) -> Shape | None:
+def _completed_shape(cols_shape: Shape, sizes: Shape, windows: Windows, make: MakeGeometry) -> Shape | None:
     """The image shape that was meant, if `sizes` holds only the spatial sizes of a batch with channels."""
     letters = windows.layout or "NC" + "abcdef"[: len(sizes)]
     spatial = spatial_letters(letters)
@@ -175,7 +189,7 @@ def _completed_shape(cols_shape: Shape, sizes: Shape, windows: Windows) -> Shape
 
     def cols_shape_for(channels: int) -> Shape:
         known["C"] = channels
-        return Geometry(tuple(map(known.__getitem__, letters)), windows).cols_shape
+        return make(tuple(map(known.__getitem__, letters)), windows).cols_shape
 
     with contextlib.suppress(ValueError, ZeroDivisionError):
         if cols_shape_for(math.prod(cols_shape) // math.prod(cols_shape_for(1))) == cols_shape:

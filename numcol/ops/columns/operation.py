@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from numcol.core.pad_modes import PadModes
 from numcol.core.window import Shape, explicit_window
 from numcol.jit import arithmetic
 from numcol.ops.columns import weights as tapers
-from numcol.ops.columns.geometry import Geometry, Windows, geometry_of_cols
+from numcol.ops.columns.geometry import Geometry, MakeGeometry, Windows, geometry_of_cols
 from numcol.ops.columns.plan import Col2imPlan, Im2colPlan
 from numcol.ops.halo import FromPixels, FromWindows, Halo, Region
 from numcol.ops.operation import Compiler, Namespace, Operation, Placed
@@ -55,14 +55,34 @@ def _batch_comes_first(windows: Windows) -> bool:
     return (windows.layout or "?")[0] == (windows.order or "N").lstrip()[0] == "N"
 
 
-class Im2col(Operation):
-    name, Spec, arrays, linear = "im2col", Im2colSpec, ("image",), True
+class Columns(Operation):
+    """With `at`, the places follow the first input, and go along into every derivative."""
+
+    linear = True
+    opposite: ClassVar[type["Columns"]]  # its adjoint
+
+    @property
+    def _geometry_type(self) -> MakeGeometry:
+        return Geometry
+
+    @classmethod
+    def _backward(cls, xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any]) -> list[Any]:
+        return [xp.apply(cls.opposite, spec, grad, *inputs[1:]), *[None] * cls.has_places]
+
+    @classmethod
+    def tangent(cls, xp: Namespace, spec: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        return xp.apply(cls, cls.linear_part(spec, 0), tangents[0], *inputs[1:])
+
+
+class Im2col(Columns):
+    name, Spec = "im2col", Im2colSpec
+    arrays: ClassVar[tuple[str, ...]] = ("image",)
 
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
-        (image,) = self.inputs
+        image = self.inputs[0]
         dtypes.check_movable("image", image.dtype)
         pad = element("pad_value", self.spec.pad_value, image.dtype)
-        self.geometry = Geometry(image.shape, self.spec.windows)
+        self.geometry = self._geometry_type(image.shape, self.spec.windows)
         self.pad = pad if CONSTANT in self.geometry.borders else bytes(len(pad))
         return self.geometry.cols_shape, image.dtype
 
@@ -77,9 +97,11 @@ class Im2col(Operation):
 
         return algorithm.im2col(plan)
 
-    @staticmethod
-    def adjoint(xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> Any:
-        return [xp.apply(Col2im, Col2imSpec(tuple(inputs[0].shape), "sum", spec.windows), grad)]
+    @classmethod
+    def adjoint(
+        cls, xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any], needed: Sequence[bool]
+    ) -> Any:
+        return cls._backward(xp, Col2imSpec(tuple(inputs[0].shape), "sum", spec.windows), grad, inputs)
 
     def halo(self) -> Halo:
         geometry, pad_value = self.geometry, np.frombuffer(self.pad, self.dtype)[0]
@@ -96,7 +118,7 @@ class Im2col(Operation):
         geometry, windows = self.geometry, self.spec.windows
         pad_value = as_number("pad_value", np.frombuffer(self.pad, self.dtype).item())
         image = xp.padded_for(inputs[0], windows.padding, geometry.layout, geometry.dims)
-        return xp.apply(Im2col, Im2colSpec(pad_value, _explicit(geometry, windows)), image)
+        return xp.apply(type(self), Im2colSpec(pad_value, _explicit(geometry, windows)), image, *inputs[1:])
 
     @classmethod
     def linear_part(cls, spec: Any, index: int) -> Any:
@@ -104,19 +126,20 @@ class Im2col(Operation):
 
     @staticmethod
     def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
-        return (spec, (0, 0)) if _batch_comes_first(spec.windows) else None
+        return (spec, (0,) * (len(varying) + 1)) if _batch_comes_first(spec.windows) else None
 
 
-class Col2im(Operation):
-    name, Spec, arrays, on_host, linear = "col2im", Col2imSpec, ("cols",), "weights", True
+class Col2im(Columns):
+    name, Spec, on_host = "col2im", Col2imSpec, "weights"
+    arrays: ClassVar[tuple[str, ...]] = ("cols",)
 
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
         cols, reduce = self.inputs[0], check_choice("reduce", self.spec.reduce, dtypes.REDUCTIONS)
-        self.weighted = len(self.inputs) > 1 or self.spec.taper is not None
+        self.weighted = len(self.inputs) > len(self.arrays) or self.spec.taper is not None
         self.accumulates = self.spec.accumulate
         result = dtypes.default_result(cols.dtype, reduce, self.weighted) if dtype is None else dtype
-        for index, given in enumerate(self.inputs):
-            dtypes.check_summable(self.input_name(index), given.dtype)
+        for index in 0, *range(len(self.arrays), len(self.inputs)):
+            dtypes.check_summable(self.input_name(index), self.inputs[index].dtype)
         dtypes.check_summable("the result (dtype or out)", result)
         if dtypes.is_complex(cols.dtype) and not dtypes.is_complex(result):
             raise TypeError(f"dtype, or out's, must be complex for {cols.dtype} cols; got {result}")
@@ -128,7 +151,9 @@ class Col2im(Operation):
                 )
             if self.weighted:
                 raise ValueError(f'weights apply to reduce="sum" and "mean"; got reduce={reduce!r}')
-        self.geometry = geometry_of_cols(cols.shape, self.spec.image_shape, self.spec.windows)
+        self.geometry = geometry_of_cols(
+            cols.shape, self.spec.image_shape, self.spec.windows, self._geometry_type
+        )
         self.fill = element("fill_value", self.spec.fill_value, result)
         # Kernels know only real numbers. The halves of complex ones go in one pass if they are treated alike.
         real, imaginary = self.fill[: len(self.fill) // 2], self.fill[len(self.fill) // 2 :]
@@ -153,29 +178,37 @@ class Col2im(Operation):
         repeats = self.geometry.weight_repeats(self.parts)
         return weights.repeat(repeats) if repeats > 1 else weights
 
-    def plan(self, placed: Sequence[Placed]) -> Col2imPlan:
-        (cols, image), reduction = placed, self.reduction
-        pixel_bytes, cols_bytes = reduction.result.itemsize, reduction.source.itemsize
+    @property
+    def _element_sizes(self) -> tuple[int, int, int, int]:
+        """The bytes of a pixel, an entry and a weight, and then the parts: as `Geometry.plan` takes them."""
+        reduction = self.reduction
         weight_bytes = reduction.accumulator.itemsize if reduction.weighted else 0
-        loops = self.geometry.plan(
-            image.strides, cols.strides, pixel_bytes, cols_bytes, weight_bytes, self.parts
-        )
-        return Col2imPlan(loops, reduction, self.fill[:pixel_bytes], min(cols.alignment, image.alignment))
+        return reduction.result.itemsize, reduction.source.itemsize, weight_bytes, self.parts
+
+    def _halves(self) -> list[tuple[Reduction, bytes, int, int]]:
+        """For each pass over real numbers: its reduction, its fill value, and its offsets in both arrays."""
+        reduction, (pixel_bytes, cols_bytes, *_) = self.reduction, self._element_sizes
+        real = reduction, self.fill[:pixel_bytes], 0, 0
+        if self.parts == 2 or not dtypes.is_complex(self.dtype):
+            return [real]
+        is_complex = dtypes.is_complex(self.inputs[0].dtype)
+        imaginary = reduction._replace(imaginary=not is_complex)
+        return [real, (imaginary, self.fill[pixel_bytes:], cols_bytes * is_complex, pixel_bytes)]
+
+    def plan(self, placed: Sequence[Placed]) -> Col2imPlan:
+        cols, image = placed
+        loops = self.geometry.plan(image.strides, cols.strides, *self._element_sizes)
+        fill = self.fill[: loops.pixel_bytes]
+        return Col2imPlan(loops, self.reduction, fill, min(cols.alignment, image.alignment))
 
     def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
-        plan = self.plan(placed)
-        if self.parts == 2 or not dtypes.is_complex(self.dtype):
+        plan, halves, chain = self.plan(placed), self._halves(), Chain()
+        if len(halves) == 1:
             return compile(Col2im, plan)
-        pixel_bytes, cols_bytes = plan.loops.pixel_bytes, plan.loops.cols_bytes
-        real, chain = plan._replace(alignment=min(plan.alignment, pixel_bytes, cols_bytes)), Chain()
-        is_complex = dtypes.is_complex(self.inputs[0].dtype)
-        imaginary = real._replace(
-            reduction=plan.reduction._replace(imaginary=not is_complex), fill=self.fill[pixel_bytes:]
-        )
-        chain.add(compile(Col2im, real), (IMAGE, 0), (WEIGHT, 0), (RESULT, 0))
-        chain.add(
-            compile(Col2im, imaginary), (IMAGE, cols_bytes * is_complex), (WEIGHT, 0), (RESULT, pixel_bytes)
-        )
+        alignment = min(plan.alignment, plan.loops.pixel_bytes, plan.loops.cols_bytes)
+        for reduction, fill, source, target in halves:
+            half = compile(Col2im, Col2imPlan(plan.loops, reduction, fill, alignment))
+            chain.add(half, (IMAGE, source), (WEIGHT, 0), (RESULT, target))
         return chain.program()
 
     @staticmethod
@@ -184,13 +217,15 @@ class Col2im(Operation):
 
         return algorithm.col2im(plan)
 
-    @staticmethod
-    def adjoint(xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> Any:
+    @classmethod
+    def adjoint(
+        cls, xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any], needed: Sequence[bool]
+    ) -> Any:
         if spec.reduce != "sum":
             raise ValueError(
-                f"numcol::col2im differentiates only a sum: call numcol.col2im for {spec.reduce!r}"
+                f"numcol::{cls.name} differentiates only a sum: call numcol.col2im for {spec.reduce!r}"
             )
-        return [xp.apply(Im2col, Im2colSpec(0, spec.windows), grad)]
+        return cls._backward(xp, Im2colSpec(0, spec.windows), grad, inputs)
 
     def halo(self) -> Halo:
         geometry = self.geometry
@@ -207,11 +242,12 @@ class Col2im(Operation):
 
     def differentiable(self, xp: Namespace, *inputs: Any) -> Any:
         """Every reduction is a weighted sum: the taps that tie for a maximum share its gradient evenly."""
-        (cols, *weights), given, reduce = inputs, self.inputs[0].dtype, self.spec.reduce
+        (cols, *places), weights = inputs[: len(self.arrays)], inputs[len(self.arrays) :]
+        given, reduce = self.inputs[0].dtype, self.spec.reduce
         windows = _explicit(self.geometry, self.spec.windows)
 
         def reduced(entries: Any, how: str = "sum") -> Any:
-            return xp.apply(Col2im, Col2imSpec(self.shape, how, windows), entries)
+            return xp.apply(type(self), Col2imSpec(self.shape, how, windows), entries, *places)
 
         if reduce == "sum" and not self.weighted and self.dtype == given:
             return reduced(cols)
@@ -220,7 +256,7 @@ class Col2im(Operation):
         shares = self._shares(xp, cols, dtypes.real_part(working), *weights)
         if reduce in ("max", "min"):
             exact = reduced(xp.stop_gradient(cols), reduce)
-            ties = cols == xp.apply(Im2col, Im2colSpec(0, windows), exact)
+            ties = cols == xp.apply(self.opposite, Im2colSpec(0, windows), exact, *places)
             # These zeros carry the derivatives, and leave the value as it is, even an infinite one.
             carriers = xp.where(ties, xp.where(xp.isinf(cols), 0, xp.stop_gradient(cols)) - cols, 0)
             tied = reduced(xp.astype(ties, working))
@@ -253,4 +289,8 @@ class Col2im(Operation):
     def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
         if not _batch_comes_first(spec.windows):
             return None
-        return spec._replace(image_shape=(count * spec.image_shape[0], *spec.image_shape[1:])), (0, 0)
+        shape = count * spec.image_shape[0], *spec.image_shape[1:]
+        return spec._replace(image_shape=shape), (0,) * (len(varying) + 1)
+
+
+Im2col.opposite, Col2im.opposite = Col2im, Im2col

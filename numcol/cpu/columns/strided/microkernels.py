@@ -133,6 +133,22 @@ def copy(builder: Any, args: Args) -> None:
     _copy_bytes(builder, args, 2, lambda count, target, source: _bytes(builder, source, count))
 
 
+def copy_from_afar(builder: Any, args: Args) -> None:
+    """As `copy`, from runs that the processor cannot foresee: it prefetches even the shortest."""
+
+    def compute(count: int, target: Value, source: Value) -> Value:
+        prefetch(builder, args, 1, source, count)
+        return _bytes(builder, source, count)
+
+    _copy_bytes(builder, args, 2, compute)
+
+
+def copy_elements(builder: Any, args: Args, itemsize: int) -> None:
+    """One for each turn of the loops."""
+    with nest(builder, args.loops, args.addresses[:2]) as (target, source):
+        emit_store(builder, target, _bytes(builder, source, itemsize))
+
+
 def copy_masked(builder: Any, args: Args) -> None:
     """Copies the bytes that are set in `extra`, and zeroes the others. The run counts bytes."""
 
