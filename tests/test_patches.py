@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from numcol import Window, map_patches
-from numcol.tiling import direct, progress, views
+from numcol.tiling import progress, recipe, site
 from tests.support import reference
 from tests.support.cases import draw_pad_mode, pick
 
@@ -59,9 +59,9 @@ def random_case(rng, longest):
     return (pick(rng, [1, 3]), pick(rng, [1, 2]), *size), window, scale
 
 
-@pytest.mark.parametrize("least_run", [1, 1000], ids=["direct", "band"])
+@pytest.mark.parametrize("least_run", [1, 1000], ids=["large", "small"])
 def test_random_geometries(least_run, backend, simulated, rng, monkeypatch):
-    monkeypatch.setattr(direct, "_LEAST_RUN", least_run)
+    monkeypatch.setattr(recipe, "_LEAST_RUN", least_run)
     for _ in range(1 if simulated else 50):
         shape, window, scale = random_case(rng, 4 if simulated else 30)
         image, rank = rng.random(shape, np.float32), len(shape) - 2
@@ -161,7 +161,7 @@ def test_a_sum_may_exceed_what_its_dtype_holds(dtype, value, batch_size, backend
 
 
 @pytest.mark.parametrize("weights", [None, "gaussian", "array"])
-@pytest.mark.parametrize(("kernel", "stride"), [(6, 1), (48, 20)], ids=["band", "direct"])
+@pytest.mark.parametrize(("kernel", "stride"), [(6, 1), (48, 20)], ids=["small", "large"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_ends_of_the_range_among_ordinary_numbers(dtype, kernel, stride, weights, compiled_backend, rng):
     """They first appear in a late batch."""
@@ -255,7 +255,7 @@ def test_memory_maps_take_little_heap(order, tmp_path, rng, monkeypatch):
         tracemalloc.stop()
     np.testing.assert_array_equal(out, -image)
 
-    monkeypatch.setattr(views, "_MOST_HEAP_BYTES", 0)
+    monkeypatch.setattr(site, "_MOST_HEAP_BYTES", 0)
     map_patches(
         lambda batch: -batch[:, ::-1], out[:99], (5, 8), stride=5, pad_mode="wrap", batch_size=9, out=out[:99]
     )

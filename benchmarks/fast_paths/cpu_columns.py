@@ -20,7 +20,7 @@ from numcol.cpu.columns import lines, strips
 from numcol.cpu.columns.shuffles import blocking, loads, records
 from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.strided import copies, gather, im2col, instructions, scatter, transpose
-from numcol.tiling import direct
+from numcol.tiling import recipe
 
 Off = Callable[[], AbstractContextManager[object]]
 _NEVER = sys.maxsize
@@ -156,8 +156,8 @@ PATHS = [
         _needs_shuffles,
     ),
     FastPath(
-        "direct blend",
-        _setting(direct, "suits", lambda *arguments: False),
+        "blending large patches in the result",
+        _setting(recipe, "_LEAST_RUN", _NEVER),
         [Case("map_patches 256x256 on 3x2048x2048", _large_patches)],
     ),
 ]

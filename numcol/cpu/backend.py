@@ -10,6 +10,7 @@ import numba
 from numcol.core.errors import BackendError
 from numcol.core.tiles import Unsuitable, first_suitable
 from numcol.cpu import general
+from numcol.cpu.blend import adding, settling
 from numcol.cpu.columns import budget, geometry, lines, strips
 from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.strided import gather, im2col, scatter
@@ -58,6 +59,8 @@ PATHS: dict[str, list[Any]] = {
         stencil.stencil,
     ],
     "map_windows": [stencil.stencil],
+    "blend": [adding.blend],
+    "settle": [settling.settle],
 }
 # These are tried even after another path has taken a plan, and take it over if they can beat its cycles.
 _CHALLENGERS = shuffles.im2col, shuffles.col2im

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, get_type_hints
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import register_jitable
@@ -28,7 +29,7 @@ _RECORDS_KEPT = 64  # every simulated thread reads the same few
 
 
 def flatten(record: Any) -> Iterator[int]:
-    if isinstance(record, int):
+    if isinstance(record, int | np.integer):
         yield int(record)
     else:
         for field in record:

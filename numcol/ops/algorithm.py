@@ -39,6 +39,7 @@ class Array(NamedTuple):
     start: int = 0  # bytes from its address to its first element
     conversion: Conversion | None = None  # to the body's numbers: by default, small floats become float32
     scalar: bool = False  # a further input that is a number in host memory. The body gets that number
+    literal: bool = False  # the same for an int64 that the call passes in place of an address
 
 
 class Signature(NamedTuple):
@@ -121,8 +122,10 @@ def encode(value: Any, words: list[int]) -> Any:
     if isinstance(value, Array):
         conversion = value.conversion or Conversion(value.dtype, working(value.dtype))
         words.append(address_place(value.slot))
-        words += () if value.scalar else (value.start, *value.strides)
-        return Stored(conversion, None if value.scalar else len(value.strides))
+        if value.scalar or value.literal:
+            return Stored(conversion, None)
+        words += value.start, *value.strides
+        return Stored(conversion, len(value.strides))
     if isinstance(value, tuple):
         return Group(type(value), tuple(encode(part, words) for part in value))
     number = np.asarray(value)

@@ -1,176 +1,251 @@
-"""One call of `map_patches`: batch after batch, from the image through the user's function to the canvas."""
+"""One call of `map_patches`: batch after batch, from the image through the user's function to the result.
 
+Only the first batch tells how large the results are, and so how large regions may be. It has the first windows
+in row-major order, and its results wait until the regions of those windows come.
+"""
+
+import bisect
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from numcol.core import dtypes
-from numcol.core.axes import contiguous_strides
-from numcol.core.indexmath import ceil_div
-from numcol.core.layout import spatial_letters
-from numcol.core.window import WindowDim
-from numcol.cpu.backend import BACKEND as CPU
-from numcol.cpu.columns import budget
-from numcol.ops.columns import weights as tapers
-from numcol.ops.columns.geometry import Geometry, Windows
-from numcol.runtime import arrays, dispatch, transfer
-from numcol.runtime import selector as backends
-from numcol.runtime.arrays import HOST, Array
-from numcol.tiling import cutting, direct, views
+from numcol.core.indexmath import WRAP
+from numcol.core.window import Shape
+from numcol.runtime import arrays, dispatch
+from numcol.runtime.arrays import Array
 from numcol.tiling import progress as bars
+from numcol.tiling import regions, sizes, stored
+from numcol.tiling.background import Background
+from numcol.tiling.batches import Batch
 from numcol.tiling.canvas import Canvas
-from numcol.tiling.cutting import Box
-from numcol.tiling.outcome import outcome, read_result
+from numcol.tiling.grid import Grid
+from numcol.tiling.heads import Head, head_of, read_result
+from numcol.tiling.options import Options, Structure, structure_of
+from numcol.tiling.recipe import recipe_for
+from numcol.tiling.regions import Index, Regions, box_at
+from numcol.tiling.sink import Sink, Wishes
+from numcol.tiling.site import Site
+from numcol.tiling.sources import Source
+from numcol.tiling.stored import Store
+from numcol.tiling.tour import Stretch, Tour
 
-# Of a batch, unless the user says: one that the CPU's cache holds, or that keeps a GPU busy.
-_HOST_BYTES, _GPU_BYTES = 8 << 20, 64 << 20
+_RESULT = "func's result"
+_FIRST_REGION_PIXELS = 1 << 22
 
 
-def _as_windows(batch: Array, letters: str, counts: tuple[int, ...]) -> Array:
-    """From (B, *patch), whose axes but the first `letters` names, to (N, G, C, *windows, *taps)."""
-    steps = contiguous_strides(counts, batch.strides[0])
-    patch = views.in_order(batch, "N" + letters, "GC" + spatial_letters(letters))
-    shape = counts[0], *patch.shape[:2], *counts[1:], *patch.shape[2:]
-    return views.restrided(batch, shape, (steps[0], *patch.strides[:2], *steps[1:], *patch.strides[2:]))
+class Results(NamedTuple):
+    """What the function has returned for a batch of that shape."""
+
+    given: Shape
+    structure: Structure
+    arrays: list[Array]
 
 
-def _from_first_window(result: Array, dims: Sequence[WindowDim]) -> tuple[Array, tuple[WindowDim, ...]]:
-    """Clears the pixels before the first window that is cut, and returns the rest with their windows."""
-    rest = []
-    for axis, dim in enumerate(map(cutting.on_image, dims), cutting.PLAIN):
-        if dim.before < 0:
-            views.clear(views.cut(result, axis, 0, -dim.before))
-            result = views.cut(result, axis, -dim.before, dim.size)
-            dim = dim._replace(size=result.shape[axis], before=0)
-        rest.append(dim)
-    return result, tuple(rest)
+def _read(given: Shape, returned: Any, like: Structure | None = None) -> Results:
+    structure = structure_of(returned)
+    if like and not like.matches(structure):
+        raise ValueError(f"func returned {structure}; after its first batch it must return {like}")
+    if not (structure := like or structure).keys:
+        raise ValueError(f"func must return at least one batch; got {structure}")
+    return Results(
+        given, structure, list(map(read_result, structure.split(returned), structure.names(_RESULT)))
+    )
+
+
+def heads_of(grid: Grid, options: Options, first: Results) -> list[Head]:
+    reduces = first.structure.spread("reduce", options.reduce, "mean")
+    if options.weights is not None and "mean" not in reduces:
+        raise ValueError(f'weights apply to reduce="mean"; got reduce={options.reduce!r}')
+    each = zip(first.arrays, reduces, first.structure.names(_RESULT), strict=True)
+    return [head_of(grid, first.given, *own) for own in each]
 
 
 class Job:
     def __init__(
-        self,
-        func: Callable[[Any], Any],
-        image: Array,
-        geometry: Geometry,
-        batch_size: int | None,
-        backend: Any,
-    ) -> None:
-        self.func, self.given, self.geometry, self.backend = func, image, geometry, backend
-        self.on_cpu = backends.select(backend, image) is CPU and image.device == HOST
-        self.letters, self.spatial = geometry.layout.replace("N", ""), spatial_letters(geometry.layout)
-        self.image = views.in_order(views.whole(image), geometry.layout, "NGC" + self.spatial)
-        sizes = dict(zip(geometry.layout, image.shape, strict=True))
-        sizes |= dict(zip(self.spatial, geometry.kernel_shape, strict=True))
-        self.patch_shape = tuple(sizes[letter] for letter in self.letters)
-        self.dims = tuple(map(cutting.on_image, geometry.dims))
-        self.counts = self.image.shape[0], *(dim.windows for dim in self.dims)
-        room = _HOST_BYTES if image.device == HOST else _GPU_BYTES
-        patch_bytes = math.prod(self.patch_shape) * image.dtype.itemsize
-        self.extents = cutting.box_extents(self.counts, batch_size or max(1, room // max(patch_bytes, 1)))
-        self.batches = math.prod(map(ceil_div, self.counts, self.extents))
-
-    def _mapped(self, box: Box) -> tuple[tuple[int, ...], Array]:
-        """The shape of a box's batch, and what the function makes of it. Each batch is a new array."""
-        shape, dtype = (math.prod(box.counts), *self.patch_shape), dtypes.native(self.given.dtype)
-        arrays.check_room("a batch", shape, dtype, self.given)
-        batch = arrays.allocate(shape, dtype, self.given)
-        image, patches = self.image, _as_windows(views.whole(batch), self.letters, box.counts)
-        image = views.retyped(image, batch.dtype)  # in the other byte order, they move first and swap after
-        if 0 in self.counts:
-            views.clear(patches)
-        else:
-            with budget.repeated(self.batches):
-                cutting.cut_out(image, self.dims, self.geometry.borders, box, patches, self.backend)
-        if not self.given.dtype.isnative:
-            batch.owner.byteswap(inplace=True)
-        result = read_result(self.func(batch.library.export(batch)))
-        return batch.shape, result if result.device == batch.device else transfer.copied(result, batch.device)
-
-    def _tapers(self, weights: Any, shape: tuple[int, ...]) -> Any:
-        if weights is None:
-            return [np.ones(size) for size in shape]
-        if isinstance(weights, str):
-            return [tapers.taper(weights, (size,), dtypes.FLOAT64) for size in shape]
-        return tapers.checked_weights(
-            transfer.to_numpy(arrays.read(weights, "weights")), shape, dtypes.FLOAT64
+        self, func: Callable[..., Any], images: Sequence[Array | Store], grid: Grid, options: Options,
+        background: Background,
+    ) -> None:  # fmt: skip
+        """`images` has the image, and then the operands."""
+        self.func, self.grid, self.options, self.background = func, grid, options, background
+        self.home = images[0] if isinstance(images[0], Array) else dispatch.ON_HOST
+        self.site = Site(
+            self.home if options.like is None else arrays.view(options.like, "like"), options.backend
         )
+        self.sources = [Source(each, grid, options.pad_value, self.site, background) for each in images]
+        self.total = grid.count(grid.all_windows)
+        self.batch_size = options.batch_size or sizes.default_batch(
+            self.sources, self.site, options.finish is not None
+        )
+        self.early = min(self.batch_size, self.total)  # patches in the first batch
+        self.whole = Tour(grid, self._first_rows())
 
-    def run(
-        self, weights: Any, dtype: np.dtype | None, target: Array | None, done: Callable[[int], Any]
-    ) -> Array:
-        """Returns the target, which it makes if there is none. `done` is told of each batch's patches."""
-        boxes, geometry = cutting.boxes(self.counts, self.extents), self.geometry
-        # Where no patch touches the image, one of zeros tells the result's shape. An empty batch has none.
-        box = next(boxes, None) or Box(range(min(self.counts[0], 1)), (range(1),) * len(self.dims))
-        given, first = self._mapped(box)
-        layout, shape, dims = outcome(geometry.layout, self.given.shape, geometry.dims, given, first.shape)
-        patch_shape, patch_dtype = first.shape[1:], first.dtype
-        if dtype is None:
-            dtype = (
-                self.given.library.default_dtype(patch_dtype)
-                if target is None
-                else dtypes.native(target.dtype)
-            )
-        if dtypes.is_complex(patch_dtype) and not dtypes.is_complex(dtype):
-            raise TypeError(f"dtype, or out's, must be complex for func's {patch_dtype}; got {dtype}")
-        shares = self._tapers(weights, tuple(dim.kernel for dim in dims))
-        if target is None:
-            arrays.check_room("the result", shape, dtype, self.given)
-            target = arrays.allocate(shape, dtype, self.given)
-        else:
-            arrays.check_out(shape, dtype, self.given, target)
-        result = views.in_order(views.whole(target), layout, "NGC" + self.spatial)
-        if 0 in shape or 0 in self.counts:
-            views.clear(result)
-            return target
-        if 0 not in self.given.shape and target.overlaps(self.given):
-            image, self.image = self.image, views.scratch(self.image.shape, self.image.dtype, self.image)
-            views.copy(image, self.image)
+    def _first_rows(self) -> tuple[range, ...]:
+        """A box with the first batch's windows, and not many more."""
+        images, rows, *others = box = self.grid.all_windows
+        if not self.total:
+            return box
+        if (each := self.total // len(images)) < self.early:
+            return images[: -(-self.early // each)], rows, *others
+        stop = bisect.bisect_left(
+            rows, self.early, key=lambda row: self.grid.count((images[:1], rows[: row + 1], *others))
+        )
+        return images[:1], rows[: stop + 1], *others
 
-        result, dims = _from_first_window(result, dims)
-        canvas: Canvas | direct.DirectCanvas
-        if self.on_cpu and isinstance(shares, list) and direct.suits(result, dims, patch_dtype):
-            canvas = direct.DirectCanvas(result, dims, shares, self.extents)
+    def first(self, like: Structure | None = None) -> Results:
+        """Where no patch is run, one of zeros tells the result's shape. An empty batch has none."""
+        batch = Batch(self.sources, self.site, self.early or min(self.grid.dims[0].size, 1))
+        if not self.early:
+            batch.clear()
+        elif all(source.is_at_hand for source in self.sources):
+            batch.cut(self._pixels(self.whole.box), self.whole, 0, self.early)
         else:
-            canvas = Canvas(
-                result,
-                dims,
-                self.extents,
-                shares,
-                patch_dtype,
-                layout[-1] == "C",
-                self.backend,
-                self.on_cpu,
-            )
-        letters, mapped = layout.replace("N", ""), first
-        del first
-        while True:
-            with budget.repeated(self.batches):
-                canvas.add(box, _as_windows(views.whole(mapped), letters, box.counts))
-            done(given[0])
-            del mapped  # so that the next batch reuses its memory, which is in the cache
-            if (following := next(boxes, None)) is None:
-                canvas.finish()
-                return target
-            box, (given, mapped) = following, self._mapped(following)
-            if (mapped.shape, mapped.dtype) != ((given[0], *patch_shape), patch_dtype):
+            pixels = math.prod(max(dim.stride, dim.dilation) for dim in self.grid.dims)
+            taps = math.prod(dim.kernel for dim in self.grid.with_halo)
+            for first, stop, box in self.whole.compact(
+                0, self.early, taps, max(_FIRST_REGION_PIXELS // pixels, 1)
+            ):
+                batch.cut(self._pixels(box), self.whole, first, stop)
+        return _read(batch.shape, batch.mapped(self.func, self.options.pass_at), like)
+
+    def _pixels(self, windows: tuple[range, ...]) -> list[Any]:
+        return [next(source.feed(regions.only(windows), ahead=False)) for source in self.sources]
+
+    def run(self, first: Results, heads: Sequence[Head], out: Any, done: Callable[[int], Any]) -> Any:
+        """`done` is told of each batch's patches. `first` loses its arrays, once they have been blended."""
+        structure, options, site = first.structure, self.options, self.site
+        outs, names = structure.spread("out", out, is_shared=False), structure.names("out")
+        targets = [
+            each if each is None else self._target(each, name) for each, name in zip(outs, names, strict=True)
+        ]
+        wishes = map(
+            Wishes, names, targets, structure.spread("dtype", options.dtype),
+            structure.spread("fill_value", options.fill_value, 0), structure.spread("finish", options.finish),
+        )  # fmt: skip
+        sinks = [
+            Sink(head, own, self.home, site, self.background) for head, own in zip(heads, wishes, strict=True)
+        ]
+        recipes = [
+            recipe_for(sink.head, self.grid, options.weights, sink.dtype, site.backend.is_gpu)
+            for sink in sinks
+        ]
+        divided = sizes.regions_for(self.grid, self.sources, sinks, recipes)
+        self.canvases = [
+            self.background.enter_context(Canvas(*each, self.grid, divided))
+            if all(each[0].head.shape)
+            else None
+            for each in zip(sinks, recipes, strict=True)
+        ]
+        self.structure, self.heads = structure, heads
+        self.waiting = self._patches(first) if self.early else []
+        self.latest: list[Any] = []
+        self.waiting_patches = self.early
+        first.arrays.clear()
+        done(self.early)
+        self._work(divided, done)
+        self.background.catch_up()
+        return structure.join([sink.result(each) for sink, each in zip(sinks, outs, strict=True)])
+
+    def _target(self, out: Any, name: str) -> Array | Store:
+        """An image in memory that it overlaps is copied."""
+        target = stored.opened(out, name)
+        dtypes.check_summable(name, dtypes.native(target.dtype))
+        if isinstance(target, Store):
+            is_image = any(getattr(each.image, "value", None) is out for each in self.sources)
+            if is_image and WRAP in self.grid.borders:
                 raise ValueError(
-                    f"func was given a batch of shape {given} and returned {mapped.dtype} of shape "
-                    f"{mapped.shape}; after its first batch it must return {patch_dtype} of shape "
-                    f"{(given[0], *patch_shape)}"
+                    f'{name} cannot be the stored image itself under pad_mode="wrap": give it another store'
                 )
+            return target
+        if target.device != self.home.device and isinstance(self.sources[0].image, Array):
+            raise ValueError(
+                f"{name} must be on {self.home.where}, like the input; got an array on {target.where}"
+            )
+        for source in self.sources:
+            if (
+                isinstance(image := source.image, Array)
+                and self.early < self.total
+                and target.overlaps(image)
+            ):
+                own = Site(image, "auto")
+                own.copy(image, kept := own.empty(image.shape, image.dtype, may_page=True))
+                source.image = kept
+        return target
+
+    def _patches(self, results: Results) -> list[Any]:
+        for array, head, name in zip(results.arrays, self.heads, self.structure.names(_RESULT), strict=True):
+            if (array.shape, array.dtype) != (
+                shape := (results.given[0], *head.patch_shape),
+                head.patch_dtype,
+            ):
+                raise ValueError(
+                    f"func was given a batch of shape {results.given} and {name} was {array.dtype} of shape "
+                    f"{array.shape}; after its first batch it must return {head.patch_dtype} of shape {shape}"
+                )
+        return [
+            canvas and canvas.patches(array)
+            for canvas, array in zip(self.canvases, results.arrays, strict=True)
+        ]
+
+    def _work(self, divided: Regions, done: Callable[[int], Any]) -> None:
+        left, batch = self.total - self.early, None
+        feeds = [
+            source.feed(divided, ahead=True) if left else itertools.repeat(None) for source in self.sources
+        ]
+        steps: list[Callable[[], None]] = []  # they wait for the batch that is being filled
+        for index, *pixels in zip(divided, *feeds, strict=False):
+            tour = Tour(self.grid, box_at(divided.windows, index))
+            early = self.whole.first_of(tour, self.early)
+            steps.append(functools.partial(self._open, index, tour, early))
+            slot = early[-1].stop if early else 0
+            while slot < len(tour):
+                if batch is None:
+                    _take(steps)  # so that the first batch's results may go
+                    batch = Batch(self.sources, self.site, min(self.batch_size, left))
+                stop = min(slot + batch.size - batch.filled, len(tour))
+                steps.append(functools.partial(self._add, batch.cut(pixels, tour, slot, stop)))
+                slot = stop
+                if batch.filled == batch.size:
+                    self.latest = self._patches(
+                        _read(batch.shape, batch.mapped(self.func, self.options.pass_at), self.structure)
+                    )
+                    _take(steps)
+                    done(batch.size)
+                    # The next batch reuses their memory, which is in the cache.
+                    left, batch, self.latest = left - batch.size, None, []
+            steps += [functools.partial(canvas.close, index) for canvas in filter(None, self.canvases)]
+            if batch is None:
+                _take(steps)
+
+    def _open(self, index: Index, tour: Tour, early: Sequence[Stretch]) -> None:
+        for canvas in filter(None, self.canvases):
+            canvas.open(index, tour)
+        for stretch in early:
+            self._add(stretch, self.waiting)
+            self.waiting_patches -= stretch.stop - stretch.first
+        if not self.waiting_patches:
+            self.waiting = []
+
+    def _add(self, stretch: Stretch, patches: Sequence[Any] = ()) -> None:
+        for canvas, own in zip(self.canvases, patches or self.latest, strict=True):
+            if canvas:
+                canvas.add(own, stretch)
+
+
+def _take(steps: list[Callable[[], None]]) -> None:
+    for step in steps:
+        step()
+    steps.clear()
 
 
 def map_patches(
-    func: Callable[[Any], Any], image: Any, windows: Windows, weights: Any, batch_size: int | None,
-    dtype: np.dtype | None, out: Any, progress: bool | None, backend: Any,
+    func: Callable[..., Any], images: Sequence[Array | Store], grid: Grid, options: Options, out: Any,
+    progress: bool | None,
 ) -> Any:  # fmt: skip
-    source, target = arrays.view(image, "image"), None if out is None else arrays.view(out, "out")
-    dtypes.check_movable("image", source.dtype)
-    if target is not None:
-        dtypes.check_summable("out", dtypes.native(target.dtype))
-    job = Job(func, source, Geometry(source.shape, windows), batch_size, backend)
-    with bars.bar(math.prod(job.counts), progress) as bar:
-        return dispatch.deliver(job.run(weights, dtype, target, bar.update), out)
+    with Background() as background:
+        job = Job(func, images, grid, options, background)
+        bar = background.enter_context(bars.bar(job.total, progress))
+        first = job.first()
+        return job.run(first, heads_of(grid, options, first), out, bar.update)

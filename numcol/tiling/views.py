@@ -1,17 +1,21 @@
-"""Parts of any library's arrays, as arguments of numcol's own functions, and memory to work in."""
+"""Parts of any library's arrays, as arguments of numcol's own functions.
+
+In *standard order*, an image's axes are (G, C, N, *pixels), and those of a batch (G, C, patch, *taps).
+"""
 
 import functools
-import math
-import tempfile
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from numcol.core.axes import contiguous_strides
-from numcol.runtime import streams, transfer
+from numcol.core.layout import spatial_letters
 from numcol.runtime.arrays import HOST, NUMPY, Array, Library
+from numcol.tiling.grid import Box
 
-_MOST_HEAP_BYTES = 64 << 20  # a larger buffer on the host is a temporary file
+PLAIN = 2  # axes before N
 
 
 class _Borrowed(Library):
@@ -36,9 +40,18 @@ def whole(array: Array) -> Array:
     return Array(array.owner, library, array.address, array.shape, array.strides, array.dtype, array.device)
 
 
+def of_numpy(values: np.ndarray) -> Array:
+    return whole(NUMPY.view(values, "values"))
+
+
 def restrided(array: Array, shape: Any, strides: Any, offset: int = 0) -> Array:
     address = array.address + offset
     return Array(array.owner, array.library, address, tuple(shape), tuple(strides), array.dtype, array.device)
+
+
+def reshaped(array: Array, shape: Sequence[int]) -> Array:
+    """Of a contiguous array, or of its first elements."""
+    return restrided(array, shape, contiguous_strides(shape, array.dtype.itemsize))
 
 
 def retyped(array: Array, dtype: np.dtype) -> Array:
@@ -50,44 +63,35 @@ def cut(array: Array, axis: int, start: int, stop: int) -> Array:
     return restrided(array, shape, array.strides, start * array.strides[axis])
 
 
+def taken(array: Array, axis: int, index: int) -> Array:
+    shape, strides = ((*each[:axis], *each[axis + 1 :]) for each in (array.shape, array.strides))
+    return restrided(array, shape, strides, index * array.strides[axis])
+
+
+def boxed(array: Array, box: Box, within: Box | None = None) -> Array:
+    """A box of an image in standard order, which may hold only another box."""
+    corner = [run.start for run in box]
+    if within is not None:
+        corner = [at - run.start for at, run in zip(corner, within, strict=True)]
+    offset = sum(map(operator.mul, corner, array.strides[PLAIN:]))
+    return restrided(array, (*array.shape[:PLAIN], *map(len, box)), array.strides, offset)
+
+
+@functools.cache
+def _sources(letters: str, wanted: str) -> Any:
+    return [*map(letters.find, wanted)]
+
+
 def in_order(array: Array, letters: str, wanted: str) -> Array:
     """With its axes, which `letters` names, in another order. Those that it lacks have length 1."""
-    axes = dict(zip(letters, zip(array.shape, array.strides, strict=True), strict=True))
-    shape, strides = zip(*[axes.get(letter, (1, 0)) for letter in wanted], strict=True)
-    return restrided(array, shape, strides)
+    axes, shape, strides = _sources(letters, wanted), (*array.shape, 1), (*array.strides, 0)
+    return restrided(array, [shape[at] for at in axes], [strides[at] for at in axes])
 
 
-def scratch(shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
-    size = math.prod(shape) * dtype.itemsize
-    if like.device != HOST:  # as bytes, since JAX may have no 64-bit dtypes
-        block = retyped(like.library.empty((size,), np.dtype(np.uint8), like), dtype)
-        return restrided(block, shape, contiguous_strides(shape, dtype.itemsize))
-    if size <= _MOST_HEAP_BYTES:
-        return like.library.empty(shape, dtype, like)
-    with tempfile.TemporaryFile() as file:
-        return whole(NUMPY.view(np.memmap(file, dtype, "w+", shape=shape), "scratch"))
+@functools.cache
+def standard_letters(layout: str) -> str:
+    return "GCN" + spatial_letters(layout)
 
 
-def from_host(values: np.ndarray, like: Array) -> Array:
-    """A copy, on the device of `like`."""
-    if like.device == HOST:
-        return whole(NUMPY.view(np.array(values, order="C"), "values"))
-    there = scratch((values.size,), values.dtype, like)
-    transfer.copy(NUMPY.view(values.ravel(), "values"), there)
-    return restrided(there, values.shape, contiguous_strides(values.shape, values.itemsize))
-
-
-def clear(array: Array) -> None:
-    if array.device == HOST:
-        array.numpy()[...] = 0
-    elif 0 not in array.shape:
-        zero = from_host(np.zeros((), array.dtype), array)
-        copy(restrided(zero, array.shape, [0] * len(array.shape)), array)
-
-
-def copy(source: Array, target: Array) -> None:
-    """On a GPU the work is only queued."""
-    if target.device == HOST:
-        transfer.queue_copy(source, target, 0)
-    elif 0 not in target.shape:
-        streams.run_in_order(source, [target], functools.partial(transfer.queue_copy, source, target))
+def standard(array: Array, layout: str) -> Array:
+    return in_order(array, layout, standard_letters(layout))

@@ -5,6 +5,7 @@ import functools
 import os
 import shutil
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -223,3 +224,24 @@ def wait_for(ordinal: int, stream: int, other: int) -> None:
             check(cuda.cuStreamWaitEvent(stream, event, 0))
         finally:
             cuda.cuEventDestroy(event)
+
+
+class Event:
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+
+def record(ordinal: int, stream: int) -> Event:
+    """An event behind what is now queued on a stream. Any thread may wait to `reach` it."""
+    with using(ordinal) as cuda:
+        check_waitable(ordinal, stream)
+        flags = cuda.CUevent_flags
+        event = Event(check(cuda.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)))
+        weakref.finalize(event, cuda.cuEventDestroy, event.handle).atexit = False
+        check(cuda.cuEventRecord(event.handle, stream))
+        return event
+
+
+def reach(ordinal: int, event: Event) -> None:
+    with using(ordinal) as cuda:
+        check(cuda.cuEventSynchronize(event.handle))

@@ -87,6 +87,13 @@ def upload(source: int, target: int, size: int, device: int, stream: int) -> Non
             check(cuda.cuStreamSynchronize(stream))
 
 
+def queue_upload(source: int, target: int, size: int, device: int, stream: int) -> None:
+    """From pageable memory, which the driver has copied by the time that this returns."""
+    driver.check_waitable(device, stream)
+    with driver.using(device) as cuda:
+        check(cuda.cuMemcpyHtoDAsync(target, source, size, stream))
+
+
 def download(source: int, target: int, size: int, device: int, stream: int) -> None:
     driver.check_waitable(device, stream)
     with _staging_lock, driver.using(device) as cuda:

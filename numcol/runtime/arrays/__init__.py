@@ -99,6 +99,17 @@ def data_of(value: Any, name: str) -> Any:
     return value.data
 
 
+def is_stored(value: Any) -> bool:
+    """Whether it is an array that gives its values only by slicing. pandas slices by label."""
+    known = tuple(getattr(sys.modules.get(theirs), kind, ()) for theirs, kind, *_ in _KNOWN)
+    in_memory = "__array_function__", "__dlpack__", "__array_interface__", "__cuda_array_interface__", "iloc"
+    return (
+        not isinstance(value, known)
+        and not any(hasattr(value, name) for name in in_memory)
+        and all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__"))
+    )
+
+
 def view(value: Any, name: str) -> Array:
     """An argument as it lies in memory."""
     return (_libraries.get(type(value)) or _library_of(value, name)).view(value, name)

@@ -1,0 +1,1 @@
+"""The CPU's kernels for `map_patches`, a contiguous row at a time."""

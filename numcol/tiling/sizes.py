@@ -1,0 +1,67 @@
+"""How large batches and regions are."""
+
+import math
+from collections.abc import Sequence
+
+from numcol.runtime.arrays import HOST
+from numcol.tiling import regions
+from numcol.tiling.canvas import is_in_place
+from numcol.tiling.grid import Grid
+from numcol.tiling.recipe import Recipe
+from numcol.tiling.regions import Budget, Regions
+from numcol.tiling.sink import Sink
+from numcol.tiling.site import Site
+from numcol.tiling.sources import Source
+from numcol.tiling.stored import Store
+
+_MB = 1 << 20
+# Of a batch, unless the user says: one that the CPU's cache holds, or that keeps a GPU busy.
+_HOST_BATCH, _GPU_BATCH = 8 * _MB, 64 * _MB
+_FINISH_GROWTH = 8  # a result that needs `finish` has many times the channels of its image
+# Of a region: its canvases and the pixels that are brought to it.
+_LEAST_BYTES, _CACHED_BYTES, _MOST_BYTES = _MB // 2, 8 * _MB, 48 * _MB
+_GPU_ROOM = 8  # times as much, for what stays on a GPU
+_STAGES = 16  # so many regions keep the copies beside the function for nearly all of the time
+_WINDOW_BYTES = 16  # in a tour's tables
+
+
+def default_batch(sources: Sequence[Source], site: Site, finishes: bool) -> int:
+    room = (_HOST_BATCH if site.like.device == HOST else _GPU_BATCH) // (_FINISH_GROWTH if finishes else 1)
+    return max(room // max(sum(math.prod(each.patch_shape) * each.dtype.itemsize for each in sources), 1), 1)
+
+
+def regions_for(
+    grid: Grid, sources: Sequence[Source], sinks: Sequence[Sink], recipes: Sequence[Recipe]
+) -> Regions:
+    site, pixels = sinks[0].site, max(math.prod(dim.size for dim in grid.dims), 1)
+    stores = [each.image for each in sources if isinstance(each.image, Store)]
+    streams = bool(stores) or any(isinstance(sink.target, Store) for sink in sinks)
+    on_gpu, held = site.device != HOST, False
+    cost = _WINDOW_BYTES * math.prod(dim.windows for dim in grid.dims) / pixels
+    for source in sources:
+        cost += math.prod(source.channels) * source.dtype.itemsize * (not source.is_at_hand)
+    chunks = [1] * len(grid.dims)
+    for sink, recipe in zip(sinks, recipes, strict=True):
+        in_place, head = is_in_place(sink, recipe), sink.head
+        size = math.prod([*head.channels, *(dim.size for dim in head.dims)]) * recipe.dtype.itemsize / pixels
+        if (
+            in_place
+        ):  # only the CPU's cache gains from small regions then, and only if it passes over them again
+            size *= not on_gpu and (recipe.divides or not recipe.covers)
+        cost += size / _GPU_ROOM if on_gpu and streams and sink.finish else size
+        held |= not in_place
+        for axis, (dim, given) in enumerate(zip(head.dims, grid.dims, strict=True)):
+            if sink.chunks[axis] > 1:
+                chunks[axis] = max(chunks[axis], sink.chunks[axis] * given.stride // dim.stride)
+    for store in stores:
+        own = dict(zip(grid.layout, store.chunks, strict=True))
+        chunks = [max(chunk, own.get(letter, 1)) for chunk, letter in zip(chunks, grid.letters, strict=True)]
+
+    most = _MOST_BYTES * (_GPU_ROOM if on_gpu and not streams else 1)
+    travels = streams or any(each.image.device != site.device for each in sources)  # type: ignore[union-attr]
+    wanted = most if on_gpu or streams else _CACHED_BYTES
+    if travels or (held and not on_gpu):
+        wanted = min(max(cost * pixels / _STAGES, _LEAST_BYTES * (_STAGES if travels else 1)), wanted)
+    is_free = travels or any(sink.finish for sink in sinks)
+    budget = Budget(cost, wanted, most if held or travels else wanted, not is_free, grid.chosen is not None)
+    return regions.divided(grid.dims, grid.with_halo, chunks, budget)
