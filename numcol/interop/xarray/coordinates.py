@@ -25,8 +25,8 @@ def _as_slice(pixels: np.ndarray) -> Any:
 
 def _has_distances(variable: Any) -> bool:
     """Numbers and times do. Text, flags and categories do not."""
-    if variable.dtype.kind == "O":  # cftime's dates, for other calendars
-        return bool(variable.size) and hasattr(variable[(0,) * variable.ndim].item(), "calendar")
+    if variable.dtype.kind == "O" and isinstance(data := variable.data, np.ndarray) and data.size:
+        return hasattr(data.flat[0], "calendar")  # cftime's dates
     return variable.dtype.kind in "iufcmM"
 
 

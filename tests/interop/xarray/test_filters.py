@@ -78,6 +78,8 @@ def test_other_indexes_are_kept(cube):
     zoned = cube.assign_coords(time=cube.indexes["time"].tz_localize("UTC"))
     found = numcol.reduce_windows(zoned, {"time": 3}, "max", padding="full")
     assert found.indexes["time"][1:-1].equals(zoned.indexes["time"]) and found.indexes["time"].is_unique
+    kinds = cube.assign_coords(x=pytest.importorskip("pandas").CategoricalIndex(list("ab" * 6)))
+    assert "".join(numcol.reduce_windows(kinds, {"x": 3}, "max", padding=2).x.values) == "a" + "ab" * 6 + "b"
     single = numcol.reduce_windows(cube[:1], {"time": 3}, "max", padding="full")
     assert (single.time == cube.time.values[0]).all()
 
