@@ -7,6 +7,7 @@ from numcol.core import dtypes, floors
 from numcol.core.arguments import as_number, check_flag
 from numcol.core.errors import check_choice
 from numcol.core.window import MAX_LENGTH, Steps, integer
+from numcol.interop.xarray import unloaded
 from numcol.ops.columns import weights as tapers
 from numcol.ops.columns.geometry import Windows
 from numcol.runtime import arrays, transfer
@@ -29,7 +30,7 @@ def images(image: Any, operands: Any, out: Any) -> list[Array | Store]:
         raise TypeError(f"operands must be a tuple of images; got {type(operands).__name__}: pass (operand,)")
     found, names = [], ["image", *(f"operands[{at}]" for at in range(len(operands)))]
     for value, name in zip((image, *operands), names, strict=True):
-        if arrays.is_dask(value := arrays.data_of(value, name)):
+        if arrays.is_dask(value := unloaded(value, name)):
             floors.require("dask")
             from numcol.interop.dask.inputs import outline
 

@@ -38,7 +38,7 @@ def check_rank(name: str, windowed: Dims) -> None:
 
 def in_order(name: str, value: Any, windowed: Dims, default: Any) -> Any:
     """An option that goes by axis, as a call without names takes it. `default` may go by axis too."""
-    if not isinstance(value, dict):
+    if not isinstance(value, Mapping):
         return value
     check_known(name, value, windowed, "the window's")
     return tuple(map(value.get, windowed, per_axis(name, default, len(windowed))))
@@ -53,7 +53,7 @@ def laid_over(window: WindowSpec, windowed: Dims, sizes: Sizes) -> dict[Hashable
 
 def padding_in_order(value: Any, default: Any, window: WindowSpec, windowed: Dims, sizes: Sizes) -> Any:
     """Only a dict can give a padding's name to some of the axes, so that name becomes numbers here."""
-    if not isinstance(value, dict):
+    if not isinstance(value, Mapping):
         return value
     pads = list(in_order("padding", value, windowed, default))
     if all(isinstance(pad, str) and pad == pads[0] for pad in pads):

@@ -1,7 +1,7 @@
 """map_patches by dimension name. Its layout is N for all batch dimensions, the dict's, and then C."""
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,22 +16,22 @@ from numcol.ops.conv.spec import as_operands
 from numcol.runtime import arrays
 
 
-def _entries(structure: Any) -> dict[Any, Any]:
+def _entries(structure: Any) -> Mapping[Any, Any]:
     """The arrays of a dict or a tuple by their keys, or a single one under None."""
-    if isinstance(structure, dict):
+    if isinstance(structure, Mapping):
         return structure
     return dict(enumerate(structure)) if isinstance(structure, tuple) else {None: structure}
 
 
 def _entry(option: Any, key: Any, default: Any = None) -> Any:
-    return _entries(option).get(key, default) if isinstance(option, dict | tuple) else option
+    return _entries(option).get(key, default) if isinstance(option, Mapping | tuple) else option
 
 
 def _mapped(function: Callable[[Any, Any], Any], structure: Any) -> Any:
     """The same structure, of `function(key, array)`."""
     done = {key: function(key, each) for key, each in _entries(structure).items()}
     if not isinstance(structure, tuple):
-        return done if isinstance(structure, dict) else done[None]
+        return done if isinstance(structure, Mapping) else done[None]
     return getattr(structure, "_make", tuple)(done.values())
 
 
@@ -50,7 +50,7 @@ class _Watched:
 
 class _Call:
     def __init__(
-        self, func: Any, image: Any, kernel_size: dict[Hashable, Any], options: dict[str, Any]
+        self, func: Any, image: Any, kernel_size: Mapping[Hashable, Any], options: dict[str, Any]
     ) -> None:
         arguments.check_call(image, "kernel_size", kernel_size, options["layout"])
         self.image, self.given, self.func = image, options, _Watched(func) if callable(func) else func
@@ -68,13 +68,11 @@ class _Call:
             self.cut(f"operands[{at}]", each) for at, each in enumerate(as_operands(options["operands"]))
         ]
         kernel = dict(zip(self.windowed, self.kernel_size, strict=True))
-        self.options["weights"] = _mapped(
-            lambda _, each: axes.over_window("weights", each, self.windowed, kernel), options["weights"]
-        )
+        self.options["weights"] = axes.over_window("weights", options["weights"], self.windowed, kernel)
         self.options["where"] = axes.over_window("where", options["where"], self.windowed, {})
         self.options["out"] = _mapped(self._target, options["out"])
 
-    def _window(self, kernel_size: dict[Hashable, Any]) -> dict[str, Any]:
+    def _window(self, kernel_size: Mapping[Hashable, Any]) -> dict[str, Any]:
         """The options that go by axis."""
         given, windowed = self.given, self.windowed
         self.kernel_size = tuple(integer("kernel_size", kernel_size[dim], 1) for dim in windowed)
@@ -148,9 +146,9 @@ class _Call:
 
     def result(self, key: Any, data: Any) -> Any:
         out = _entry(self.given["out"], key)
-        if arrays.is_xarray(out) or regions.is_stored(out):
+        if arrays.is_xarray(out) or arrays.is_stored(out):
             return out
-        wanted, dims = self._result_dims(key, data.ndim - len(self.leading))
+        wanted, dims = self._result_dims(key, len(data.shape) - len(self.leading))
         data = axes.split(data, wanted, dims, self.sizes) if out is None else out
         counts = dict(zip(dims, data.shape, strict=True))
         places = self._pixels(key, counts) if self._is_blended(key) else self._centres(counts)
@@ -162,7 +160,7 @@ def map_patches(
     function: Callable[..., Any],
     func: Any,
     image: Any,
-    kernel_size: dict[Hashable, Any],
+    kernel_size: Mapping[Hashable, Any],
     options: dict[str, Any],
 ) -> Any:
     call = _Call(func, image, kernel_size, options)

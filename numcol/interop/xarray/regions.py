@@ -1,8 +1,6 @@
 """Shows `map_patches` an array on other axes without reading it."""
 
-import contextlib
 import math
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +10,8 @@ from numcol.interop.xarray import axes
 from numcol.interop.xarray.arguments import Dims, Sizes
 from numcol.interop.xarray.axes import Axes
 from numcol.runtime import arrays
+
+Chunks = tuple[int, ...]
 
 
 class Regions:
@@ -23,15 +23,11 @@ class Regions:
         self.own = dict(zip(dims, stored.shape, strict=True))
         self.sizes = {dim: sizes.get(dim, self.own.get(dim, 1)) for dim in axes.flattened(wanted)}
         self.shape = tuple(math.prod(self.sizes[dim] for dim in axis) for axis in wanted)
-        self.ndim = len(wanted)
         self.chunks = tuple(chunks.get(axis[-1], 1) for axis in wanted) if chunks else None
-        # Regions that share none of these chunks may still share the store's, across a merged axis.
-        self._writing = threading.Lock() if wanted[0][1:] else contextlib.nullcontext()
 
-    def _boxes(self, key: Any) -> Iterator[dict[Any, range]]:
+    def _boxes(self, key: tuple[slice, ...]) -> Iterator[dict[Any, range]]:
         """The region, as boxes of the dimensions that follow each other along the first axis."""
-        slices = (*(key if isinstance(key, tuple) else (key,)), *[slice(None)] * self.ndim)
-        first, *others = (range(size)[each] for size, each in zip(self.shape, slices, strict=False))
+        first, *others = (range(size)[each] for size, each in zip(self.shape, key, strict=True))
         length, start = self.sizes[self.axes[0][-1]], first.start
         while start < first.stop:
             *rows, at = map(int, np.unravel_index(start, [self.sizes[dim] for dim in self.axes[0]]))
@@ -46,46 +42,58 @@ class Regions:
             for dim, size in self.own.items()
         )
 
-    def __getitem__(self, key: Any) -> np.ndarray:
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         parts = []
         for box in self._boxes(key):
             lengths = {dim: len(run) for dim, run in box.items()}
             parts.append(axes.merged(np.asarray(self.stored[self._key(box)]), self.dims, self.axes, lengths))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def __setitem__(self, key: Any, values: np.ndarray) -> None:
+    def __setitem__(self, key: tuple[slice, ...], values: np.ndarray) -> None:
         for box in self._boxes(key):
             lengths = {dim: len(run) for dim, run in box.items()}
             part, values = np.split(values, [lengths[self.axes[0][-1]]])
-            with self._writing:
-                self.stored[self._key(box)] = axes.split(part, self.axes, self.dims, lengths)
+            self.stored[self._key(box)] = axes.split(part, self.axes, self.dims, lengths)
 
 
-def unread(value: Any, name: str) -> tuple[Any, tuple[int, ...] | None]:
-    """An array with NumPy's methods and None; or a stored array and its chunks, () if it has none."""
-    if arrays.is_xarray(value):
-        from numcol.internals.xarray import is_in_file
-
-        arrays.refuse_dataset(value, name)
-        if name != "out" and value.ndim and is_in_file(value):
-            preferred = value.encoding.get("preferred_chunks", {})
-            chunks = tuple(preferred.get(dim) for dim in value.dims)
-            return value.variable, chunks if all(isinstance(each, int) for each in chunks) else ()
-    elif is_stored(value):
-        return value, tuple(getattr(value, "shards", None) or getattr(value, "chunks", None) or ())
-    return axes.as_array(value, name), None
+def unread(value: Any, name: str) -> tuple[Any, Chunks | None]:
+    """A stored array with its chunks, or () if it has none. Or an array with NumPy's methods, and None."""
+    if arrays.is_stored(value):
+        shards = getattr(value, "shards", None) if name == "out" else None  # each is written as a whole
+        return value, tuple(shards or getattr(value, "chunks", None) or ())
+    if not _is_in_file(value, name):
+        return axes.as_array(value, name), None
+    chunks = tuple(map(value.encoding.get("preferred_chunks", {}).get, value.dims))
+    return value.variable, chunks if all(isinstance(each, int) for each in chunks) else ()
 
 
-def is_stored(value: Any) -> bool:
-    is_sliced = all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__"))
-    in_memory = "__array_function__", "__dlpack__", "__cuda_array_interface__"
-    return is_sliced and not any(hasattr(value, name) for name in in_memory)
+def _is_in_file(value: Any, name: str) -> bool:
+    if not arrays.is_xarray(value) or name == "out":
+        return False
+    from numcol.internals.xarray import is_in_file
+
+    arrays.refuse_dataset(value, name)
+    return bool(value.ndim) and is_in_file(value)
 
 
-def on_axes(data: Any, chunks: tuple[int, ...] | None, dims: Dims, wanted: Axes, sizes: Sizes) -> Any:
-    """What `unread` gave, for `map_patches`. Nothing is read, and no NumPy array copied."""
+def on_axes(data: Any, chunks: Chunks | None, dims: Dims, wanted: Axes, sizes: Sizes) -> Any:
+    """What `unread` gave, on other axes. Nothing is read, and no NumPy array is copied."""
+    flat = axes.flattened(wanted)
     if chunks is None:
-        unmerged = axes.merged(data, dims, axes.apart(axes.flattened(wanted)), sizes)
-        if type(data) is not np.ndarray or axes.merges_in_place(unmerged, axes.flattened(wanted), wanted[0]):
+        unmerged = axes.merged(data, dims, axes.apart(flat), sizes)
+        if type(data) is not np.ndarray or axes.merges_in_place(unmerged, flat, wanted[0]):
             return axes.merged(data, dims, wanted, sizes)
-    return Regions(data, dims, wanted, sizes, dict(zip(dims, chunks or (), strict=False)))
+    regions = Regions(data, dims, wanted, sizes, dict(zip(dims, chunks or (), strict=False)))
+    # `map_patches` knows which libraries may be read while they are written, but not through a wrapper.
+    is_same = wanted == axes.apart(dims) and (regions.shape, regions.chunks) == (
+        data.shape,
+        getattr(data, "chunks", None),
+    )
+    return data if is_same else regions
+
+
+def unloaded(value: Any, name: str) -> Any:
+    """As `arrays.data_of`, but a DataArray that lies in a file becomes a stored array."""
+    if not _is_in_file(value, name):
+        return arrays.data_of(value, name)
+    return on_axes(*unread(value, name), value.dims, axes.apart(value.dims), {})

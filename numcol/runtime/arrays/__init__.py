@@ -91,9 +91,9 @@ def data_of(value: Any, name: str) -> Any:
     from numcol.internals.xarray import is_in_file
 
     refuse_dataset(value, name)
-    if name == "out" and is_in_file(value):
+    if name.startswith("out") and is_in_file(value):
         raise TypeError(
-            "out is a DataArray that lies in a file, to which xarray does not write: load() it, "
+            f"{name} is a DataArray that lies in a file, to which xarray does not write: load() it, "
             "or give map_patches the Zarr or HDF5 array itself"
         )
     return value.data
@@ -104,7 +104,7 @@ def is_stored(value: Any) -> bool:
     known = tuple(getattr(sys.modules.get(theirs), kind, ()) for theirs, kind, *_ in _KNOWN)
     in_memory = "__array_function__", "__dlpack__", "__array_interface__", "__cuda_array_interface__", "iloc"
     return (
-        not isinstance(value, known)
+        not isinstance(value, known + xarray_classes())
         and not any(hasattr(value, name) for name in in_memory)
         and all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__"))
     )
