@@ -22,6 +22,7 @@ _PACKAGES = (
     "opencv-python-headless",
     "bottleneck",
     "monai",
+    "zarr",
     "cupy",
     "cupy-cuda12x",
     "cupy-cuda13x",

@@ -14,22 +14,30 @@ import numpy as np
 _CHECKOUT = Path(__file__).parent.parent
 
 
-def figures_of(module: str, device: str, state: str, cache_directory: str, folder: Path = _CHECKOUT) -> Any:
-    """Runs ``python -m module device state``, whose last line is JSON, on the numcol in `folder`."""
-    # The driver keeps a cache of its own, which would hide the time that assembling takes.
-    caches = {"NUMCOL_CACHE_DIR": f"{cache_directory}/numcol", "CUDA_CACHE_PATH": f"{cache_directory}/driver"}
-    environment = os.environ | caches | {"PYTHONPATH": os.pathsep.join(map(str, (folder, _CHECKOUT)))}
+def last_line(
+    command: list[str], variables: dict[str, str], timeout: float | None, folder: Path = _CHECKOUT
+) -> Any:
+    """Runs ``python -m *command``, whose last line is JSON, on the numcol in `folder`."""
+    path = os.pathsep.join(map(str, filter(None, (folder, _CHECKOUT, os.environ.get("PYTHONPATH")))))
+    environment = os.environ | variables | {"PYTHONPATH": path}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or every import would include compiling the source
     child = subprocess.run(
-        [sys.executable, "-P", "-m", module, device, state],  # -P keeps the current folder off the path
+        [sys.executable, "-P", "-m", *command],  # -P keeps the current folder off the path
         env=environment,
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=timeout,
     )
     if child.returncode:
         raise RuntimeError(f"exit status {child.returncode}: {child.stderr[-500:]}")
     return json.loads(child.stdout.splitlines()[-1])
+
+
+def figures_of(module: str, device: str, state: str, cache_directory: str, folder: Path = _CHECKOUT) -> Any:
+    """The `last_line` of ``python -m module device state``, with caches of its own."""
+    # The driver keeps a cache of its own, which would hide the time that assembling takes.
+    caches = {"NUMCOL_CACHE_DIR": f"{cache_directory}/numcol", "CUDA_CACHE_PATH": f"{cache_directory}/driver"}
+    return last_line([module, device, state], caches, 120, folder)
 
 
 def _wait(device: str) -> None:

@@ -42,6 +42,11 @@ class Report:
     def add(self, what: str, measured: str) -> None:
         self.summary.append((what, measured))
 
+    def conclude(self, what: str, measured: str) -> None:
+        """Prints it now, and again in the summary."""
+        say(f"{what}: {measured}")
+        self.add(what, measured)
+
     def summarise(self) -> None:
         if self.summary:
             say("\nSummary")

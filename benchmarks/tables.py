@@ -47,11 +47,6 @@ def _rows(
     return found
 
 
-def _conclude(report: Report, what: str, measured: str) -> None:
-    say(f"{what}: {measured}")
-    report.add(what, measured)
-
-
 def _cell(figures: Figures) -> str:
     speeds = (
         f"{_figure(speed)}{_letter(peer)}{'*' * (peer in figures.cropped)}"
@@ -79,7 +74,7 @@ def speeds(device: Device, title: str, jobs: list[Job], report: Report) -> dict[
             groups.setdefault((peer, getattr(job, "direction", "")), {})[job.label] = speed
     for (peer, direction), each in groups.items():
         measured = spread(each, as_times=peer == "copy")
-        _conclude(report, f"{title} {direction}".rstrip() + f", {peer} ({_letter(peer)})", measured)
+        report.conclude(f"{title} {direction}".rstrip() + f", {peer} ({_letter(peer)})", measured)
     return found
 
 
@@ -96,9 +91,7 @@ def taps(device: Device, title: str, jobs: list[Any], report: Report) -> None:
     ]
     if rises:
         mean, (rise, where) = statistics.geometric_mean(found.values()), max(rises)
-        _conclude(
-            report, title, f"geometric mean {_figure(mean)} ps; rises at most {rise:.2f} times ({where})"
-        )
+        report.conclude(title, f"geometric mean {_figure(mean)} ps; rises at most {rise:.2f} times ({where})")
 
 
 def memory(device: Device, title: str, jobs: list[Job], report: Report) -> dict[Job, float]:
@@ -113,5 +106,5 @@ def memory(device: Device, title: str, jobs: list[Job], report: Report) -> dict[
     if found := _rows(device, jobs, report, kilobytes, _figure):
         worst = max(found, key=found.__getitem__)
         share = f", {found[worst] / numba.get_num_threads():.0f} kB a thread" * (device.name == "cpu")
-        _conclude(report, title, f"worst {found[worst]:.0f} kB{share} ({worst.label})")
+        report.conclude(title, f"worst {found[worst]:.0f} kB{share} ({worst.label})")
     return found

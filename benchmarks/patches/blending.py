@@ -1,12 +1,10 @@
-"""Measures map_patches on the CPU: its heap memory, its growth with the image, and its speed beside peers.
+"""Cutting and blending alone, on the CPU: the heap's peak, growth with the image, and speed beside peers.
 
-Memory is tracemalloc's peak beside the input and the result; NumPy reports its arrays there. The memory maps
-are files in the temporary directory, which needs 1.5 GB.
+Memory is tracemalloc's peak beside the input and the result; NumPy reports its arrays there.
 """
 
 import argparse
 import functools
-import sys
 import tempfile
 import tracemalloc
 from pathlib import Path
@@ -16,7 +14,7 @@ import numpy as np
 import torch
 
 import numcol
-from benchmarks import cases, command, timing
+from benchmarks import cases, timing
 from benchmarks import peers as column_peers
 from benchmarks.devices import Device
 from benchmarks.report import Report, say
@@ -46,18 +44,20 @@ def _traced(image: np.ndarray, out: np.ndarray, kernel: int, stride: int | None)
     return peak / 1e6, seconds
 
 
-def _dense(shrink: int, report: Report) -> None:
-    image = _photo(4096 // shrink, 4096)
+def dense(device: Device, options: argparse.Namespace, report: Report) -> None:
+    image = _photo(4096 // options.shrink, 4096)
     megabytes, seconds = _traced(image, np.empty_like(image), 8, 1)
-    report.add("8x8 at stride 1", f"{megabytes:.0f} MB, {seconds:.2f} s")
+    report.conclude("8x8 at stride 1", f"{megabytes:.0f} MB, {seconds:.2f} s")
 
 
-def _mapped(shrink: int, report: Report) -> None:
+def mapped(device: Device, options: argparse.Namespace, report: Report) -> None:
     each = []
     with tempfile.TemporaryDirectory() as folder:
         for side in 4096, 12953:
             image, out = (
-                np.memmap(Path(folder, f"{name}{side}"), np.float32, "w+", shape=(side // shrink, side))
+                np.memmap(
+                    Path(folder, f"{name}{side}"), np.float32, "w+", shape=(side // options.shrink, side)
+                )
                 for name in "ab"
             )
             for start in range(0, len(image), 1024):
@@ -65,8 +65,8 @@ def _mapped(shrink: int, report: Report) -> None:
             megabytes, seconds = _traced(image, out, 256, None)
             each.append(seconds / image.size)
             say(f"map {image.shape}: {megabytes:.0f} MB, {seconds:.2f} s, {each[-1] * 1e9:.1f} ns a pixel")
-    report.add("a large memory map", f"{megabytes:.0f} MB")
-    report.add("its time for a pixel, over the small one's", f"{each[1] / each[0]:.2f}")
+    report.conclude("a large memory map", f"{megabytes:.0f} MB")
+    report.conclude("its time for a pixel, over the small one's", f"{each[1] / each[0]:.2f}")
 
 
 def _race(name: str, ours: timing.Call, peers: dict[str, timing.Call], report: Report) -> None:
@@ -76,13 +76,13 @@ def _race(name: str, ours: timing.Call, peers: dict[str, timing.Call], report: R
     times = timing.even_race({"numcol": ours, **peers})
     speeds = {peer: times[peer] / times["numcol"] for peer in sorted(peers, key=times.__getitem__)}
     measured = "; ".join(f"{speed:.1f} over {peer}" for peer, speed in speeds.items())
-    report.add(name, f"{measured}; numcol takes {times['numcol'] * 1e3:.1f} ms")
+    report.conclude(name, f"{measured}; numcol takes {times['numcol'] * 1e3:.1f} ms")
 
 
-def _small_patches(shrink: int, report: Report) -> None:
+def small_patches(device: Device, options: argparse.Namespace, report: Report) -> None:
     from sklearn.feature_extraction.image import extract_patches_2d, reconstruct_from_patches_2d
 
-    image = _photo(512 // shrink, 512)
+    image = _photo(512 // options.shrink, 512)
     case, tensor = cases.Case("patches", 1, 1, image.shape, 8), torch.from_numpy(image)[None, None]
 
     def there_and_back(way: str, values: torch.Tensor) -> torch.Tensor:
@@ -99,12 +99,12 @@ def _small_patches(shrink: int, report: Report) -> None:
     _race("8x8 on 512x512", ours, peers, report)
 
 
-def _monai(shrink: int, report: Report) -> None:
+def monai(device: Device, options: argparse.Namespace, report: Report) -> None:
     from monai.inferers import SlidingWindowInferer
 
     for shape, tile in (
-        ((1, 3, 2048 // shrink, 2048), (256, 256)),
-        ((1, 1, 256, 256 // min(shrink, 4), 256), (64, 64, 64)),
+        ((1, 3, 2048 // options.shrink, 2048), (256, 256)),
+        ((1, 1, 256, 256 // min(options.shrink, 4), 256), (64, 64, 64)),
     ):
         image = torch.from_numpy(_photo(*shape))
         peers = {
@@ -119,18 +119,3 @@ def _monai(shrink: int, report: Report) -> None:
             numcol.map_patches, torch.neg, image, tile, weights="gaussian", progress=False
         )
         _race(f"MONAI, {len(tile)}-D", ours, peers, report)
-
-
-_SECTIONS = {"dense": _dense, "mapped": _mapped, "small": _small_patches, "monai": _monai}
-
-
-def _measure(device: Device, options: argparse.Namespace, report: Report) -> None:
-    for name in options.sections if device.name == "cpu" else ():
-        with report.attempt(name):
-            _SECTIONS[name](options.shrink, report)
-
-
-if __name__ == "__main__":
-    sys.exit(
-        command.run(command.parser("benchmarks.patches", __doc__, {"--sections": tuple(_SECTIONS)}), _measure)
-    )
