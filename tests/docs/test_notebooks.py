@@ -46,6 +46,7 @@ def test_it_is_stored_after_one_clean_run(notebook):
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert any(pictures_per_cell(notebook))
     for output in (output for cell in cells for output in cell.outputs):
-        assert output.output_type != "error" and output.get("name") != "stderr"
+        assert output.output_type != "error"
         text = output.get("text") or output.data["text/plain"]
-        assert not re.search(r"\r|/\w+/\w+", text), "a progress bar or a path"
+        assert output.get("name") != "stderr" or re.fullmatch(r"100%\|.*\n", text), "a warning"
+        assert not re.search(r"\r|/\w+/\w+", text), "an unfinished progress bar or a path"
