@@ -17,7 +17,7 @@ from numcol.core.patch_dim import PatchDim, pixels_under, start_of
 from numcol.ops.blend.plan import SLOT, Piece, has_rows, row_parts
 from numcol.runtime.arrays import Array
 from numcol.tiling import grid as grids
-from numcol.tiling import kernels, shares, views
+from numcol.tiling import kernels, shares, sliding, views
 from numcol.tiling import weights as weighing
 from numcol.tiling.grid import Box, Grid
 from numcol.tiling.kernels import Blender, Filler
@@ -83,6 +83,7 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
         self.blender = Blender(site, recipe.method, self.dims, self.layers[0], chosen)
         self.parts = 0 if site.backend.is_gpu else row_parts(kernels.in_parts(self.layers[0]))
         self.taps = math.prod([*self.head.channels, *(dim.kernel for dim in self.dims)])
+        self.taper = recipe.method.weights.product() if recipe.slides else None
         self.clear = Filler(site, recipe.start, recipe.dtype)
 
         # Shares divide a sum, and tell which pixels no patch has served.
@@ -128,7 +129,7 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
 
     def open(self, index: Index, tour: Tour) -> None:
         if self.in_place:
-            if not self.recipe.covers:  # the pixels that no earlier region has reached
+            if not self.recipe.method.overwrites:  # the pixels that no earlier region has reached
                 new = (
                     range(each[at - 1].stop if at else 0, each[at].stop)
                     for each, at in zip(self.reached, index, strict=True)
@@ -138,7 +139,7 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
         self.held = box_at(self.reached if tour else self.own, index)
         is_used = bool(tour) or self._is_served(self.held)
         for number, layer in enumerate(self.layers):
-            if is_used and not self.recipe.covers:
+            if is_used and not self.recipe.method.overwrites:
                 self.clear(self._part(layer, self.held))
             for cell in self.cells.of(self.held):
                 if is_used and (number, cell) in self.stash:
@@ -147,19 +148,19 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
 
     def add(self, patches: Array, stretch: Stretch) -> None:
         tour, first, stop, offset = stretch
+        terms = (patches, _low_halves(patches)) if self.recipe.is_long else (patches,)
+        parts = tour.by_rows(first, stop, sliding.LEAST_WINDOWS) if self.recipe.slides else [(first, stop, None)]
+        for low, high, box in parts:
+            for layer, own in zip(self.layers, terms, strict=True):
+                if not (box and sliding.add(self.site, self.dims, box, layer, self.held, self.taper, own, offset + low - first)):
+                    self._gather(own, tour, Piece(low, high, first - offset, tour.is_masked), layer)
+
+    def _gather(self, patches: Array, tour: Tour, piece: Piece, layer: Array) -> None:
         if tour.is_masked and "slots" not in tour.tables:
             tour.tables["slots"] = self.site.table(tour.slots())
-        slots, taps = tour.tables.get("slots"), self.taps
-        for low, high, windows in tour.compact(first, stop, taps):
-            piece, pixels = (
-                Piece(low, high, first - offset, tour.is_masked),
-                tuple(map(pixels_under, self.dims, windows)),
-            )
-            self.blender.add(patches, piece, slots, tour.box, pixels, self.layers[0], self.held)
-            if self.recipe.is_long:
-                self.blender.add(
-                    _low_halves(patches), piece, slots, tour.box, pixels, self.layers[1], self.held
-                )
+        for first, stop, windows in tour.compact(piece.first, piece.stop, self.taps):
+            pixels, slots = tuple(map(pixels_under, self.dims, windows)), tour.tables.get("slots")
+            self.blender.add(patches, Piece(first, stop, *piece[2:]), slots, tour.box, pixels, layer, self.held)
 
     def close(self, index: Index) -> None:
         own = box_at(self.own, index)

@@ -11,7 +11,7 @@ from numcol.ops.columns.operation import Im2colSpec
 from numcol.ops.places.operation import Im2colAt
 from numcol.runtime import dispatch
 from numcol.runtime.arrays import Array
-from numcol.tiling import views
+from numcol.tiling import sliding, views
 from numcol.tiling.sources import Pixels, Source
 from numcol.tiling.tour import Stretch
 from numcol.tiling.views import PLAIN
@@ -40,10 +40,21 @@ def _places(source: Source, pixels: Pixels, stretch: Stretch) -> Array:
 def cut(source: Source, pixels: Pixels, stretch: Stretch, batch: Array) -> None:
     """The batch is in standard order."""
     tour, first, stop, offset = stretch
-    grid, image, places = source.grid, pixels.array, _places(source, pixels, stretch)
-    batch = views.cut(batch, PLAIN, offset, offset + stop - first)
     if 0 in batch.shape:
         return
+    if not source.slides:
+        _at_places(source, pixels, stretch, batch)
+        return
+    for low, high, box in tour.by_rows(first, stop, sliding.LEAST_WINDOWS):
+        at = offset + low - first
+        if not (box and sliding.cut(source.site, source.grid, box, *pixels, source.pad_value, batch, at)):
+            _at_places(source, pixels, Stretch(tour, low, high, at), batch)
+
+
+def _at_places(source: Source, pixels: Pixels, stretch: Stretch, batch: Array) -> None:
+    tour, first, stop, offset = stretch
+    grid, image, places = source.grid, pixels.array, _places(source, pixels, stretch)
+    batch = views.cut(batch, PLAIN, offset, offset + stop - first)
     if len(tour.box[0]) > 1 and len(grid.dims) <= MAX_RANK:  # N counts as one more spatial axis
         shape = *batch.shape[: PLAIN + 1], 1, *batch.shape[PLAIN + 1 :]
         batch = views.restrided(batch, shape, (*batch.strides[: PLAIN + 1], 0, *batch.strides[PLAIN + 1 :]))

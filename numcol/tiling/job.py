@@ -131,7 +131,7 @@ class Job:
             recipe_for(sink.head, self.grid, options.weights, sink.dtype, site.backend.is_gpu)
             for sink in sinks
         ]
-        divided = sizes.regions_for(self.grid, self.sources, sinks, recipes)
+        divided = sizes.regions_for(self.grid, self.sources, sinks, recipes, self.batch_size)
         self.canvases = [
             self.background.enter_context(Canvas(*each, self.grid, divided))
             if all(each[0].head.shape)

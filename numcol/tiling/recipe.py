@@ -9,6 +9,7 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.patch_dim import covers, depth
 from numcol.jit import arithmetic
+from numcol.tiling import sliding
 from numcol.tiling import weights as weighing
 from numcol.tiling.grid import Grid
 from numcol.tiling.heads import Head
@@ -25,6 +26,7 @@ class Recipe(NamedTuple):
     terms: int  # the most patches on a pixel
     covers: bool  # whether every pixel gets one
     is_long: bool = False  # 64-bit integers, whose low halves are summed apart
+    slides: bool = False  # whether `col2im` adds whole rows of patches
 
     @property
     def divides(self) -> bool:
@@ -77,6 +79,7 @@ def recipe_for(head: Head, grid: Grid, weights: Any, result: np.dtype, is_gpu: b
     dtype = _accumulator(given, result, terms)
     parts = head.channels[1] if head.layout[-1] == "C" else 1
     is_large = dims[-1].kernel * parts >= _LEAST_RUN
+    slides = sliding.suits(grid) and (not is_large or any(dim.dilation > 1 for dim in dims))
     if chosen.smallest < _LEAST_FLOAT32_WEIGHT or (_can_overflow(given, dtype) and not is_large):
         dtype = arithmetic.promote(dtype, dtypes.FLOAT64)
     # Normalised weights save a pass, at the cost of a rounding. A GPU's kernel can find them as it goes.
@@ -84,6 +87,7 @@ def recipe_for(head: Head, grid: Grid, weights: Any, result: np.dtype, is_gpu: b
     by_table = covered and all(dim.windows * dim.kernel * parts <= _MOST_FACTORS for dim in dims)
     normalised = (
         is_large
+        and not slides
         and not dtypes.is_integer(given)
         and not dtypes.is_integer(result)
         and (by_table if is_product else is_gpu and chosen.least > 0)
@@ -91,4 +95,4 @@ def recipe_for(head: Head, grid: Grid, weights: Any, result: np.dtype, is_gpu: b
     if not normalised and _can_overflow(given, dtype):  # a sum may overflow though its mean would not
         chosen = chosen.scaled(0.5 ** (terms.bit_length() + 1))
     is_long = all(kind in (dtypes.INT64, dtypes.UINT64) for kind in (given, result))
-    return Recipe(Method("sum", chosen, covered, normalised), dtype, terms, covered, is_long)
+    return Recipe(Method("sum", chosen, covered and not slides, normalised), dtype, terms, covered, is_long, slides)

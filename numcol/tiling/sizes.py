@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from numcol.runtime.arrays import HOST
-from numcol.tiling import regions
+from numcol.tiling import regions, sliding
 from numcol.tiling.canvas import is_in_place
 from numcol.tiling.grid import Grid
 from numcol.tiling.recipe import Recipe
@@ -27,11 +27,12 @@ _WINDOW_BYTES = 16  # in a tour's tables
 
 def default_batch(sources: Sequence[Source], site: Site, finishes: bool) -> int:
     room = (_HOST_BATCH if site.like.device == HOST else _GPU_BATCH) // (_FINISH_GROWTH if finishes else 1)
-    return max(room // max(sum(math.prod(each.patch_shape) * each.dtype.itemsize for each in sources), 1), 1)
+    most = max(room // max(sum(math.prod(each.patch_shape) * each.dtype.itemsize for each in sources), 1), 1)
+    return sliding.batch_size(sources[0].grid, most) if sources[0].slides else most
 
 
 def regions_for(
-    grid: Grid, sources: Sequence[Source], sinks: Sequence[Sink], recipes: Sequence[Recipe]
+    grid: Grid, sources: Sequence[Source], sinks: Sequence[Sink], recipes: Sequence[Recipe], batch: int
 ) -> Regions:
     site, pixels = sinks[0].site, max(math.prod(dim.size for dim in grid.dims), 1)
     stores = [each.image for each in sources if isinstance(each.image, Store)]
@@ -56,6 +57,9 @@ def regions_for(
     for store in stores:
         own = dict(zip(grid.layout, store.chunks, strict=True))
         chunks = [max(chunk, own.get(letter, 1)) for chunk, letter in zip(chunks, grid.letters, strict=True)]
+    for axis in (0, 1) if sources[0].slides and not streams else ():  # so that no batch is split
+        rows = batch // math.prod(dim.windows for dim in grid.dims[axis + 1 :])
+        chunks[axis] = max(rows * grid.dims[axis].stride, 1)
 
     most = _MOST_BYTES * (_GPU_ROOM if on_gpu and not streams else 1)
     travels = streams or any(each.image.device != site.device for each in sources)  # type: ignore[union-attr]

@@ -12,7 +12,7 @@ from numcol.core.arguments import as_number
 from numcol.core.indexmath import CONSTANT
 from numcol.ops.columns.operation import element
 from numcol.runtime.arrays import HOST, Array
-from numcol.tiling import reading, views
+from numcol.tiling import reading, sliding, views
 from numcol.tiling.background import Background
 from numcol.tiling.grid import Box, Grid
 from numcol.tiling.regions import Regions, box_at
@@ -40,6 +40,7 @@ class Source:
         sizes |= {letter: dim.kernel for letter, dim in zip(grid.letters, grid.with_halo, strict=True)}
         self.batch_layout = "N" + grid.layout.replace("N", "")
         self.patch_shape = tuple(sizes[letter] for letter in self.batch_layout[1:])
+        self.slides = sliding.suits(grid)
         is_padded = CONSTANT in grid.borders[1:]
         self.pad_value = as_number("pad_value", pad_value) if is_padded else 0
         element("pad_value", self.pad_value, self.dtype)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.core.axes import contiguous_strides
+from numcol.core.indexmath import ceil_div
 from numcol.ops.blend.plan import SLOT
 from numcol.tiling.grid import Box, Grid, lengths, slices, starts
 
@@ -72,6 +73,21 @@ class Tour:
         middle = bisect.bisect_left(self.order, (low // step + (other - one + 1) // 2) * step, first, stop)
         yield from self.compact(first, middle, taps, most)
         yield from self.compact(middle, stop, taps, most)
+
+    def by_rows(self, first: int, stop: int, least: int) -> Iterator[tuple[int, int, Box | None]]:
+        """Splits some slots into boxes of whole rows with at least so many windows, and the rest."""
+        for axis, step in enumerate(self.steps[: max(len(self.steps) - 1, 2)]):
+            low = ceil_div(first, step)
+            count = min(stop // step - low, self.shape[axis] - low % self.shape[axis])
+            if count * step >= least:
+                corner = np.unravel_index(low * step, self.shape)
+                box = [run[at : at + 1] for run, at in zip(self.box[:axis], corner, strict=False)]
+                yield from self.by_rows(first, low * step, least)
+                yield low * step, (low + count) * step, (*box, self.box[axis][corner[axis] :][:count], *self.box[axis + 1 :])
+                yield from self.by_rows((low + count) * step, stop, least)
+                return
+        if first < stop:
+            yield first, stop, None
 
     def first_of(self, tour: "Tour", count: int) -> list["Stretch"]:
         """Where this one's first windows are in another tour, which starts with them. Its box starts at zero."""

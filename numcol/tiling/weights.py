@@ -1,5 +1,6 @@
 """The weights of a mean, and their sum on each pixel: its *share*."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -28,6 +29,11 @@ class Weights(NamedTuple):
     @property
     def has_zeros(self) -> bool:
         return self.array is not None and self.least <= 0 and not self.array.all()
+
+    def product(self) -> np.ndarray | None:
+        """Over the spatial axes; None if it is all ones."""
+        weights = functools.reduce(np.multiply.outer, self.tapers)[0] * (1 if self.array is None else self.array)
+        return None if (weights == 1).all() else weights
 
     def scaled(self, factor: float) -> "Weights":
         return self._replace(tapers=[self.tapers[0] * factor, *self.tapers[1:]])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from numcol.tiling import recipe, sizes, stash
+from numcol.tiling import recipe, sizes, sliding, stash
 from tests.support import patches
 from tests.support.cases import pick
 
@@ -16,6 +16,7 @@ def shrink(monkeypatch, rng):
         for name in "_HOST_BYTES", "_GPU_BYTES":
             monkeypatch.setattr(stash, name, pick(rng, [0, 200, 1 << 20]))
         monkeypatch.setattr(recipe, "_LEAST_RUN", pick(rng, [1, 1000]))
+        monkeypatch.setattr(sliding, "LEAST_WINDOWS", pick(rng, [3, 1000, 1000, 1000]))
 
     return draw
 
