@@ -149,10 +149,17 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
     def add(self, patches: Array, stretch: Stretch) -> None:
         tour, first, stop, offset = stretch
         terms = (patches, _low_halves(patches)) if self.recipe.is_long else (patches,)
-        parts = tour.by_rows(first, stop, sliding.LEAST_WINDOWS) if self.recipe.slides else [(first, stop, None)]
+        parts = (
+            tour.by_rows(first, stop, sliding.LEAST_WINDOWS) if self.recipe.slides else [(first, stop, None)]
+        )
         for low, high, box in parts:
             for layer, own in zip(self.layers, terms, strict=True):
-                if not (box and sliding.add(self.site, self.dims, box, layer, self.held, self.taper, own, offset + low - first)):
+                if not (
+                    box
+                    and sliding.add(
+                        self.site, self.dims, box, layer, self.held, self.taper, own, offset + low - first
+                    )
+                ):
                     self._gather(own, tour, Piece(low, high, first - offset, tour.is_masked), layer)
 
     def _gather(self, patches: Array, tour: Tour, piece: Piece, layer: Array) -> None:
@@ -160,7 +167,9 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
             tour.tables["slots"] = self.site.table(tour.slots())
         for first, stop, windows in tour.compact(piece.first, piece.stop, self.taps):
             pixels, slots = tuple(map(pixels_under, self.dims, windows)), tour.tables.get("slots")
-            self.blender.add(patches, Piece(first, stop, *piece[2:]), slots, tour.box, pixels, layer, self.held)
+            self.blender.add(
+                patches, Piece(first, stop, *piece[2:]), slots, tour.box, pixels, layer, self.held
+            )
 
     def close(self, index: Index) -> None:
         own = box_at(self.own, index)

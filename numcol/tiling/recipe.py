@@ -95,4 +95,6 @@ def recipe_for(head: Head, grid: Grid, weights: Any, result: np.dtype, is_gpu: b
     if not normalised and _can_overflow(given, dtype):  # a sum may overflow though its mean would not
         chosen = chosen.scaled(0.5 ** (terms.bit_length() + 1))
     is_long = all(kind in (dtypes.INT64, dtypes.UINT64) for kind in (given, result))
-    return Recipe(Method("sum", chosen, covered and not slides, normalised), dtype, terms, covered, is_long, slides)
+    return Recipe(
+        Method("sum", chosen, covered and not slides, normalised), dtype, terms, covered, is_long, slides
+    )

@@ -30,7 +30,10 @@ def suits(grid: Grid) -> bool:
     return (
         grid.chosen is None
         and grid.count(grid.all_windows) >= LEAST_WINDOWS
-        and (math.prod(dim.kernel for dim in grid.dims) <= _MOST_TAPS or any(dim.dilation > 1 for dim in grid.dims))
+        and (
+            math.prod(dim.kernel for dim in grid.dims) <= _MOST_TAPS
+            or any(dim.dilation > 1 for dim in grid.dims)
+        )
     )
 
 
@@ -46,32 +49,47 @@ def batch_size(grid: Grid, most: int) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _placed(dims: tuple[PatchDim, ...], borders: Shape, windows: Box, held: Box) -> tuple[Box, Windows] | None:
+def _placed(
+    dims: tuple[PatchDim, ...], borders: Shape, windows: Box, held: Box
+) -> tuple[Box, Windows] | None:
     """The pixels under some windows, and those windows over just these pixels, if they are evenly spaced."""
     pixels, pads = [], []
     for dim, border, run, own in zip(dims, borders, windows, held, strict=True):
         low, high = start_of(dim, run[0]), end_of(dim, run[-1])
         pixels.append(inside := range(max(low, own.start), min(high, own.stop)))
         pads.append((inside.start - low, high - inside.stop))
-        shown = math.inf if border in (CONSTANT, EDGE) or inside == own else 0 if border == WRAP else len(inside) - 1
+        shown = (
+            math.inf
+            if border in (CONSTANT, EDGE) or inside == own
+            else 0
+            if border == WRAP
+            else len(inside) - 1
+        )
         if not inside or start_of(dim, run[-1]) - low != (len(run) - 1) * dim.stride or max(pads[-1]) > shown:
             return None
     _, kernel, stride, dilation, *_ = zip(*dims[1:], strict=True)
-    modes, layout = tuple(list(BORDERS)[border] for border in borders[1:]), "GCN" + SPATIAL_LETTERS[: len(kernel)]
+    modes, layout = (
+        tuple(list(BORDERS)[border] for border in borders[1:]),
+        "GCN" + SPATIAL_LETTERS[: len(kernel)],
+    )
     return tuple(pixels), Windows(kernel, stride, tuple(pads[1:]), dilation, layout, "G C N *L *K", modes)
 
 
 def _as_windows(patches: Array, first: int, windows: Box) -> Array:
     counts, (*plain, step), taps = lengths(windows), patches.strides[: PLAIN + 1], slice(PLAIN + 1, None)
     shape = *patches.shape[:PLAIN], *counts, *patches.shape[taps]
-    return views.restrided(patches, shape, (*plain, *contiguous_strides(counts, step), *patches.strides[taps]), first * step)
+    return views.restrided(
+        patches, shape, (*plain, *contiguous_strides(counts, step), *patches.strides[taps]), first * step
+    )
 
 
 def _repeats(dims: Sequence[PatchDim], windows: Box) -> int:
     return math.prod(dim.windows for dim in dims) // math.prod(lengths(windows))
 
 
-def cut(site: Site, grid: Grid, windows: Box, image: Array, held: Box, pad_value: object, batch: Array, first: int) -> bool:
+def cut(
+    site: Site, grid: Grid, windows: Box, image: Array, held: Box, pad_value: object, batch: Array, first: int
+) -> bool:
     """Into a batch from its patch `first` on, if it can. The image has the pixels `held`."""
     if (placed := _placed(grid.with_halo, grid.borders, windows, held)) is None:
         return False

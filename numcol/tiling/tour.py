@@ -83,7 +83,11 @@ class Tour:
                 corner = np.unravel_index(low * step, self.shape)
                 box = [run[at : at + 1] for run, at in zip(self.box[:axis], corner, strict=False)]
                 yield from self.by_rows(first, low * step, least)
-                yield low * step, (low + count) * step, (*box, self.box[axis][corner[axis] :][:count], *self.box[axis + 1 :])
+                yield (
+                    low * step,
+                    (low + count) * step,
+                    (*box, self.box[axis][corner[axis] :][:count], *self.box[axis + 1 :]),
+                )
                 yield from self.by_rows((low + count) * step, stop, least)
                 return
         if first < stop:

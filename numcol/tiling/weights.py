@@ -32,7 +32,9 @@ class Weights(NamedTuple):
 
     def product(self) -> np.ndarray | None:
         """Over the spatial axes; None if it is all ones."""
-        weights = functools.reduce(np.multiply.outer, self.tapers)[0] * (1 if self.array is None else self.array)
+        weights = functools.reduce(np.multiply.outer, self.tapers)[0] * (
+            1 if self.array is None else self.array
+        )
         return None if (weights == 1).all() else weights
 
     def scaled(self, factor: float) -> "Weights":

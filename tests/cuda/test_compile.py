@@ -19,7 +19,6 @@ from numcol.ops.columns import algorithm as columns
 from numcol.ops.columns.plan import Axis, Col2imPlan, Im2colPlan, Plan
 from numcol.ops.conv import algorithm
 from numcol.ops.conv.plan import ConvPlan, PassDim, View
-from numcol.tiling import means
 from tests.conftest import SIMULATING
 from tests.jit.test_epilogue import capturing_everywhere
 from tests.support.cuda.conv_cases import ADA, AMPERE, BY_NAME, HOPPER, TURING
@@ -186,15 +185,25 @@ def test_an_epilogues_numbers_fit_a_kernels_parameters(name, monkeypatch):
         assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "uint64"])
-def test_the_means_of_patches_compile(dtype):
-    whole = dtype == "uint64"
-    sums = named("float64" if whole else dtype)
-    function = means.of_long_integers(named(dtype), 16) if whole else means.of_floats(sums)
-    chosen = epilogue.specialise(epilogue.take(function), (sums,) * (3 + whole))
-    operands = (*chosen.arguments[1:], *chosen.numbers)
-    stage = OutputStage(sums, named(dtype), operands, epilogue=chosen)
-    assert ".local" not in to_ptx(general_conv(stage))
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float16", {"weights": np.ones(32)}),
+        ("uint64", {"where": [True, False], "fill_value": 1}),
+        ("uint8", {"reduce": "nearest"}),
+    ],
+)
+def test_the_blending_of_patches_compiles_and_assembles(dtype, options, monkeypatch):
+    from numcol.cuda.runtime import toolchain
+
+    variants = set()
+    monkeypatch.setattr(simulator.Simulator, "execute", lambda _, launch, words: variants.add(launch.variant))
+    numcol.map_patches(lambda batch: batch, np.ones(64, dtype), 32, backend="simulator", **options)
+    blending = [variant for variant in variants if "numcol.ops.blend" in repr(variant)]
+    assert blending
+    for ptx in map(to_ptx, blending):
+        assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")
+        assert not re.search(r"\b(atom|red)\.|\.local", ptx)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba.extending import register_jitable
 
 from numcol.core import dtypes
 from numcol.core.axes import LoopDim
@@ -30,6 +31,12 @@ def _mean_of_floats(dtype: np.dtype) -> Callable[..., Any]:
     return mean
 
 
+@register_jitable
+def _nearest(number: float) -> float:
+    """`numpy.rint`, which a GPU's compiler lacks. Large floats are whole already."""
+    return float(round(number)) if abs(number) < 2.0**52 else number
+
+
 def _mean_of_long_integers(dtype: np.dtype) -> Callable[..., Any]:
     """float64 lacks their last digits. Those come from `low`, the sum of their low 32 bits.
 
@@ -40,9 +47,9 @@ def _mean_of_long_integers(dtype: np.dtype) -> Callable[..., Any]:
     last = float(np.nextafter(stop, 0))
 
     def whole(total: Any, share: Any, low: Any, terms: int) -> Any:
-        mean = np.rint(total / share)
+        mean = _nearest(total / share)
         near = min(max(mean, start), last)
-        apart = np.int64(np.rint(low / share)) - (np.int64(kind(near)) & 0xFFFFFFFF)
+        apart = np.int64(_nearest(low / share)) - (np.int64(kind(near)) & 0xFFFFFFFF)
         gap = np.float64(((apart + 0x80000000) & 0xFFFFFFFF) - 0x80000000)
         gap = gap if abs(gap) <= (2 * terms + 8) * 2.0**-52 * abs(near) else mean - near
         return kind(near) + kind(np.int64(min(max(gap, start - near), stop - near - 1)))
