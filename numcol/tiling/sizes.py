@@ -16,7 +16,7 @@ from numcol.tiling.stored import Store
 
 _MB = 1 << 20
 # Of a batch, unless the user says: one that the CPU's cache holds, or that keeps a GPU busy.
-_HOST_BATCH, _GPU_BATCH = 8 * _MB, 64 * _MB
+_HOST_BATCH, _GPU_BATCH = 8 * _MB, 16 * _MB
 _FINISH_GROWTH = 8  # a result that needs `finish` has many times the channels of its image
 # Of a region: its canvases and the pixels that are brought to it.
 _LEAST_BYTES, _CACHED_BYTES, _MOST_BYTES = _MB // 2, 8 * _MB, 48 * _MB
