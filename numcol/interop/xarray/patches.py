@@ -35,6 +35,11 @@ def _mapped(function: Callable[[Any, Any], Any], structure: Any) -> Any:
     return getattr(structure, "_make", tuple)(done.values())
 
 
+def _shape(batch: Any) -> tuple[int, ...]:
+    """A list's patches are not stacked for this: they may be on a GPU, or unequal."""
+    return (len(batch), *_shape(batch[0])) if isinstance(batch, list) and batch else np.shape(batch)
+
+
 class _Watched:
     """The user's function. It notes the shapes of its results, since an image's sizes round their scale."""
 
@@ -44,7 +49,7 @@ class _Watched:
 
     def __call__(self, *batches: Any, **at: Any) -> Any:
         returned = self.func(*batches, **at)
-        self.shapes = self.shapes or {key: np.shape(each) for key, each in _entries(returned).items()}
+        self.shapes = self.shapes or {key: _shape(each) for key, each in _entries(returned).items()}
         return returned
 
 
@@ -93,7 +98,17 @@ class _Call:
         dims = arguments.dims_of(name, value, data.shape, tuple(self.image.dims), "the image's")
         arguments.check_sizes(name, dict(zip(dims, data.shape, strict=True)), self.sizes)
         arguments.check_aligned(name, value, self.sizes, self.image)
+        if type(data) is np.ndarray and self.image.chunks is not None:
+            from numcol.interop.dask.inputs import as_dask
+
+            data = as_dask(arrays.view(data, name))  # which copies it, so before it is broadcast
+        elif type(data) is np.ndarray and self._is_overwritten(data):
+            data = data.copy()  # `map_patches` would not see that through `Regions`
         return regions.on_axes(data, chunks, dims, self.leading + axes.apart(self.channels), self.sizes)
+
+    def _is_overwritten(self, data: np.ndarray) -> bool:
+        outs = (arrays.data_of(out, "out") for out in _entries(self.given["out"]).values())
+        return any(isinstance(out, np.ndarray) and np.may_share_memory(out, data) for out in outs)
 
     def _is_blended(self, key: Any) -> bool:
         return _entry(self.given["reduce"], key, "mean") is not None

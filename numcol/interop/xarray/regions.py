@@ -23,6 +23,7 @@ class Regions:
         self.own = dict(zip(dims, stored.shape, strict=True))
         self.sizes = {dim: sizes.get(dim, self.own.get(dim, 1)) for dim in axes.flattened(wanted)}
         self.shape = tuple(math.prod(self.sizes[dim] for dim in axis) for axis in wanted)
+        self.ndim = len(wanted)
         self.chunks = tuple(chunks.get(axis[-1], 1) for axis in wanted) if chunks else None
 
     def _boxes(self, key: tuple[slice, ...]) -> Iterator[dict[Any, range]]:
@@ -47,6 +48,8 @@ class Regions:
         for box in self._boxes(key):
             lengths = {dim: len(run) for dim, run in box.items()}
             parts.append(axes.merged(np.asarray(self.stored[self._key(box)]), self.dims, self.axes, lengths))
+        if not parts:
+            return np.broadcast_to(np.zeros((), self.dtype), self.shape)[key].copy()
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def __setitem__(self, key: tuple[slice, ...], values: np.ndarray) -> None:

@@ -65,6 +65,23 @@ def test_operands_where_and_weights_go_by_name(cube, held):
     xr.testing.assert_allclose(found.compute(), cube.copy(data=expected))
 
 
+def test_a_lazy_image_takes_operands_from_anywhere(cube, held):
+    pytest.importorskip("dask")
+    image, other = cube.expand_dims(run=2).chunk(5), held(cube)
+    xr.testing.assert_allclose(numcol.map_patches(np.add, image, TILE, operands=(other,)), 2 * image)
+    found = numcol.map_patches(np.add, image[0], (4, 6), layout="NHW", operands=(other,))
+    np.testing.assert_allclose(found, 2 * cube)
+
+
+def test_out_may_be_the_image(cube):
+    image = xr.concat([cube, -cube], "run").transpose("time", "y", "run", "x").copy()
+    expected = image.roll(y=-1).values
+    numcol.map_patches(
+        lambda batch: batch[:, 2:], image, {"y": 2}, halo=1, pad_mode="wrap", batch_size=7, out=image[::-1]
+    )
+    np.testing.assert_array_equal(image[::-1], expected)
+
+
 def test_at_counts_through_the_batch_dimensions_and_then_follows_the_dict(cube):
     image = xr.concat([cube, -cube], "run").transpose("time", "y", "run", "x")
 
