@@ -49,9 +49,8 @@ def _race(device: Device, shape: tuple[int, ...], side: int, batch_size: int) ->
 
 
 def measure(device: Device, options: argparse.Namespace, report: Report) -> None:
-    # PyTorch's default, since a slower model would hide more of the tiling.
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
-        for shape, side, batch_size in _CASES:
-            shape = tuple(max(side, round(size / options.shrink ** (1 / len(shape)))) for size in shape)
-            with report.attempt(title := f"{device.name} U-Net, {shape} in patches of {side}"):
-                report.conclude(title, _race(device, shape, side, batch_size))
+    torch.backends.cudnn.allow_tf32 = True  # PyTorch's default: a slower model would hide more of the tiling
+    for shape, side, batch_size in _CASES:
+        shape = tuple(max(side, round(size / options.shrink ** (1 / len(shape)))) for size in shape)
+        with report.attempt(title := f"{device.name} U-Net, {shape} in patches of {side}"):
+            report.conclude(title, _race(device, shape, side, batch_size))
