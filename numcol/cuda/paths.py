@@ -13,6 +13,7 @@ from numcol.cuda.conv.fft import planner as fft
 from numcol.cuda.conv.igemm import forward, weight_gradient
 from numcol.cuda.places import col2im as col2im_at
 from numcol.cuda.places import im2col as im2col_at
+from numcol.cuda.places import launching
 from numcol.cuda.runtime.launch import Bound, Launch, Limits, Runtime, Schedule, Variant
 from numcol.cuda.separable import passes, shared_filter
 from numcol.cuda.windows import boxes, footprints, tiled
@@ -29,6 +30,7 @@ PATHS: dict[str, list[Any]] = {
     "im2col": [locality.scattered_im2col, im2col_gather.launch, im2col_tiles.launch],
     "col2im": [locality.scattered_col2im, col2im_gather.launch, col2im_boxes.launch],
     "im2col_at": [im2col_at.schedule],
+    "sort_places": [launching.sort],
     "col2im_at": [col2im_at.schedule],
     "conv": [shared_filter.conv, direct.conv, forward.conv],
     "conv_separable": [passes.schedule],

@@ -31,9 +31,14 @@ class OnGpu:
         }
         self.names = [name for name in values if name not in (*call.operation.kept, *anywhere)]
         self.tensors = [self.arrays[name] for name in self.names]
+        self._places = (
+            {"at": torch.tensor(call.places).cuda()} if call.places else {}
+        )  # a graph cannot upload
 
     def __call__(self, *tensors, **options):
-        return self._call(self.arrays | dict(zip(self.names, tensors, strict=True)), **options)
+        return self._call(
+            self.arrays | dict(zip(self.names, tensors, strict=True)), **self._places, **options
+        )
 
 
 @pytest.fixture

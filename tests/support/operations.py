@@ -67,6 +67,10 @@ class Call:
     def _values(self, name):
         return whole_numbers(self._rng, self.shapes[name], self.dtype)
 
+    @property
+    def places(self):
+        return self._options.get("at")
+
     def draw(self):
         """New values for the arrays, by name."""
         return {name: self._kept[name] if name in self._kept else self._values(name) for name in self.shapes}

@@ -1,4 +1,5 @@
 """col2im at chosen places, as a gather. A thread owns one pixel in a few channels, and a warp a *brick*.
+In a large image of one channel, a thread owns a few rows instead.
 
 A brick's threads go through the same sorted records together, so each record is one load for all of them,
 and they read neighbouring taps. Several records' loads are in flight at a time.
@@ -22,13 +23,15 @@ from numcol.jit.arguments import View, address_of
 from numcol.jit.primitives import inlined, is_within, rename
 from numcol.jit.sums import Totals, sums
 from numcol.jit.tables import Divisor, TableDim, coordinate, divide, divisor, element_words
+from numcol.ops.algorithm import LoopNest
 from numcol.ops.columns.algorithm import Ints
 from numcol.ops.places import algorithm
 from numcol.ops.places.plan import CHANNELS_OF_A_THREAD, WORD, Axis, Col2imAtPlan
 from numcol.ops.places.positions import load_word
 from numcol.ops.places.sorting import Grids
 
-_LOADS = 4  # that a thread has in flight, at least
+_MOST_RECORDS, _LOADS = 4, 8  # that a thread has in flight
+_BLOCKS_FOR_ROWS = 16  # of the largest, on each multiprocessor: with fewer pixels, each needs its own thread
 
 
 class Shape(NamedTuple):
@@ -36,7 +39,8 @@ class Shape(NamedTuple):
 
     reduction: Reduction
     rank: int
-    channels: int  # of a thread
+    owned: int  # a thread's channels, or rows
+    in_rows: bool
     dilated: bool
     folds: bool  # whether any padding shows pixels
 
@@ -46,6 +50,7 @@ class Bricks(NamedTuple):
 
     within: TableDim
     among: TableDim
+    length: int  # of a brick
     size: int
 
 
@@ -61,9 +66,9 @@ def _pixel_of(thread: int, bricks: Any) -> Any:
     """The pixel, where its brick starts and where that ends, and whether it is in the image."""
     if len(bricks) == 0:
         return (), (), (), True
-    (within, among, size), (pixel, low, high, inside) = bricks[0], _pixel_of(thread, bricks[1:])
-    first = coordinate(thread, among) * within.extent.value
-    own, stop = first + coordinate(thread, within), min(first + within.extent.value, size)
+    (within, among, length, size), (pixel, low, high, inside) = bricks[0], _pixel_of(thread, bricks[1:])
+    first = coordinate(thread, among) * length
+    own, stop = first + coordinate(thread, within), min(first + length, size)
     return (own,) + pixel, (first,) + low, (stop,) + high, inside & (own < size)  # noqa: RUF005 (for Numba)
 
 
@@ -98,22 +103,27 @@ def _tap_finder(shape: Shape) -> Callable[..., Any]:
 
 @functools.cache
 def _gather(shape: Shape) -> Callable[..., None]:
-    reduction, rank, channels, _, folds = shape
-    start, add, finish, store, _ = sums(reduction, channels, 1, Int32)
-    find, add_taps, within = _tap_finder(shape), algorithm.tap_adder(add, shape), mask_within(channels)
-    weighted, together = reduction.weighted, ceil_div(_LOADS, channels)
+    reduction, rank, owned, in_rows, _, folds = shape
+    start, add, finish, store, _ = sums(reduction, owned, 1, Int32)
+    find, add_taps, within = _tap_finder(shape), algorithm.tap_adder(add, shape), mask_within(owned)
+    weighted, together = reduction.weighted, min(_LOADS // owned, _MOST_RECORDS)
     record_bytes = (1 + rank + weighted) * WORD
 
     @inlined(shape)
     def add_records(
         total: Totals, begin: int, end: int, records: int, cols: int, step: int, mask: int, weights: int,
-        pixel: Ints, grids: Grids, dilations: Any,
+        apart: int, pixel: Ints, grids: Grids, dilations: Any,
     ) -> Totals:  # fmt: skip
         first, stop, any_folded = i32(begin), i32(end), False
         while first < stop:
             for turn in unrolled(together):
                 record = stepped(records, min(first + turn, stop - 1), i32(record_bytes))
-                entry, weight, covers, folded = find(record, pixel, grids, dilations)
+                if in_rows:
+                    entry, weight, covers, folded = find(record + WORD, pixel[1:], grids[1:], dilations[1:])
+                    axis, tap = grids[0].piece, pixel[0] - i32(load_word(record + WORD))
+                    entry, mask = entry + tap * axis.tap_step, within(tap, apart, axis.span)
+                else:
+                    entry, weight, covers, folded = find(record, pixel, grids, dilations)
                 covers, any_folded = covers & (not folded) & (first + turn < stop), any_folded | folded
                 weight += load_word(record + record_bytes - WORD) if weighted else 0
                 entry += cols + load_word(record)
@@ -130,15 +140,18 @@ def _gather(shape: Shape) -> Callable[..., None]:
     add_cells = algorithm.cell_walker(add_records, shape)
 
     def gather(
-        thread: int, cols: View, weights: View, image: View, starts: View, records: View, images: TableDim,
+        index: Any, cols: View, weights: View, image: View, starts: View, records: View, images: TableDim,
         plain: Any, bricks: Any, grids: Grids, dilations: Any, fill: int,
     ) -> None:  # fmt: skip
+        (thread,) = index
         pixel, low, high, inside = _pixel_of(thread, bricks)
         if inside:
-            own, channel, (axis, threads) = coordinate(thread, images), _channels_of(thread, plain), plain[0]
-            apart = threads.extent.value
-            mask, entries = within(channel[0], apart, axis.size), address_of(cols[0, 0, channel, ...])
-            taps = address_of(records), entries, apart * axis.tap_step, mask, address_of(weights)
+            own, channel = coordinate(thread, images), _channels_of(thread, plain)
+            axis, first, apart = plain[0].axis, channel[0], plain[0].threads.extent.value
+            if in_rows:
+                axis, first, apart = grids[0].piece, pixel[0], bricks[0].within.extent.value
+            mask, entries = within(first, apart, axis.size), address_of(cols[0, 0, channel, ...])
+            taps = address_of(records), entries, apart * axis.tap_step, mask, address_of(weights), apart
             total = add_cells(start(), own, low, high, grids, starts, (*taps, pixel, grids, dilations))
             target, step = address_of(image[own, channel, pixel, ...]), apart * axis.pixel_step
             store(finish(total, target, step, mask, int(fill)), target, step, mask)
@@ -169,12 +182,19 @@ def schedule(plan: Col2imAtPlan, limits: Limits) -> Schedule:
     levels = [(0 if last else 3, abs(axis.pixel_step)) for axis, last in zip(plain, are_last, strict=True)]
     levels += [*((level, -at) for level in (1, 2) for at in range(rank)), (4, 0)]
     brick = _brick(grids, limits.warp // math.prod(itertools.compress(owners, are_last)))
-    extents = [*owners, *brick, *map(ceil_div, sizes, brick), loops.places.images]
-    (*dims, images), threads = launching.thread_dims(extents, levels)
-    channels, bricks = map(Channels, plain, dims), map(Bricks, dims[-2 * rank :], dims[-rank:], sizes)
     dilations, fill = tuple(divisor(grid.piece.dilation) for grid in grids), element_words(plan.fill).low
+    dilated, folds = any(each.value > 1 for each in dilations), not loops.is_constant
+    is_large = loops.pixels >= _BLOCKS_FOR_ROWS * limits.threads * limits.multiprocessors
+    in_rows = is_large and not (loops.plain or dilated or folds or plan.reduction.weighted)
+    owned = CHANNELS_OF_A_THREAD if in_rows else ceil_div(plain[0].size, owners[0])
+    lengths = [brick[0] * owned, *brick[1:]] if in_rows else brick
+    extents = [*owners, *brick, *map(ceil_div, sizes, lengths), loops.places.images]
+    (*dims, images), threads = launching.thread_dims(extents, levels)
+    channels, bricks = (
+        map(Channels, plain, dims),
+        map(Bricks, dims[-2 * rank :], dims[-rank:], lengths, sizes),
+    )
     arrays = algorithm.col2im_arrays(plan, plain)
     arguments = *arrays, images, tuple(channels), tuple(bricks), grids, dilations, np.int64(fill)
-    dilated = any(each.value > 1 for each in dilations)
-    shape = Shape(plan.reduction, rank, ceil_div(plain[0].size, owners[0]), dilated, not loops.is_constant)
-    return launching.schedule(_gather(shape), threads, arguments, len(plan.operands), limits)
+    body = _gather(Shape(plan.reduction, rank, owned, in_rows, dilated, folds))
+    return Schedule([launching.launch(LoopNest(body, (threads,), arguments), limits)])

@@ -17,19 +17,20 @@ from numcol.cuda.places import launching
 from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import unrolled
-from numcol.cuda.runtime.launch import CHUNK, Limits, Schedule, check_short
+from numcol.cuda.runtime.launch import CHUNK, SECTOR, Limits, Schedule, check_short
 from numcol.jit import scalars
 from numcol.jit.arguments import View, address_of
 from numcol.jit.memory import Opaque, unit_type
 from numcol.jit.primitives import inlined, is_within, primitive, rename, typed
 from numcol.jit.tables import TableDim, coordinate
+from numcol.ops.algorithm import LoopNest
 from numcol.ops.columns.algorithm import BITS
 from numcol.ops.places.plan import Axis, Im2colAtPlan, Loops, Places
 from numcol.ops.places.positions import first_position
 from numcol.ops.program import IMAGE, RESULT, WEIGHT
 
 _BATCH, _BATCH_BYTES = 8, 64  # loads that a thread has in flight, at most
-_LONGEST_LINE = 32  # taps, which hide the cost of finding them
+_SHORTEST_LINE, _LONGEST_LINE = 2, 32  # taps, which hide the cost of finding them
 _THREADS_PER_MULTIPROCESSOR = 4096  # lines are shortened while there are fewer
 
 
@@ -71,16 +72,10 @@ def _copier(itemsize: int, is_constant: bool) -> Callable[..., None]:
         return bytes(number.tobytes())
 
     def copy(
-        thread: int,
-        image: View,
-        cols: View,
-        at: View,
-        places: Places,
-        windows: Any,
-        line: Line,
-        dims: Any,
+        index: Any, image: View, cols: View, at: View, places: Places, windows: Any, line: Line, dims: Any,
         pad: Any,
-    ) -> None:
+    ) -> None:  # fmt: skip
+        (thread,) = index
         own, window, axis = coordinate(thread, windows[0]), coordinate(thread, windows[1]), line.dim.axis
         place, first = address_of(at[own, window, ...]), coordinate(thread, line.dim.threads) * line.spacing
         start = address_of(image[own, ...]), address_of(cols[own, window, ...]) + first * axis.tap_step
@@ -133,6 +128,8 @@ def schedule(plan: Im2colAtPlan, limits: Limits) -> Schedule:
     axis = others.pop(_line_axis(loops))
     spare = loops.windows * loops.taps // (limits.multiprocessors * _THREADS_PER_MULTIPROCESSOR)
     lines = ceil_div(axis.kernel, min(max(spare // _BATCH, 1) * _BATCH, _LONGEST_LINE))
+    if abs(axis.tap_step) == size:  # then neighbouring lines must fill a sector between them
+        lines = max(lines, min(SECTOR // size, ceil_div(axis.kernel, _SHORTEST_LINE)))
     count = ceil_div(axis.kernel, lines)
     spacing, step = (count, 1) if loops.is_tap_major else (1, lines)
     check_short(_BATCH * step * axis.dilation + axis.size + axis.span)  # a last batch runs past the window
@@ -140,14 +137,8 @@ def schedule(plan: Im2colAtPlan, limits: Limits) -> Schedule:
     steps = *(other.tap_step for other in others), places.image_cols_step, places.window_step, axis.tap_step
     (*windows, along), threads = launching.thread_dims(extents, [*map(abs, steps)])
     bits, dims = np.dtype(BITS[size]), tuple(map(Dim, others, windows))
-    arrays = (
-        loops.image_array(IMAGE, bits, ()),
-        loops.cols_array(RESULT, bits, ()),
-        loops.places_array(WEIGHT),
-    )
-    line, pad = (
-        Line(Dim(axis, along), spacing, step, count),
-        np.frombuffer(plan.pad * (size // len(plan.pad)), bits),
-    )
-    arguments = *arrays, places, tuple(windows[-2:]), line, dims, pad[0]
-    return launching.schedule(_copier(size, axis.border == CONSTANT), threads, arguments, 0, limits)
+    image, cols = loops.image_array(IMAGE, bits, ()), loops.cols_array(RESULT, bits, ())
+    line, (pad,) = Line(Dim(axis, along), spacing, step, count), np.frombuffer(plan.pad * CHUNK, bits, 1)
+    arguments = image, cols, loops.places_array(WEIGHT), places, tuple(windows[-2:]), line, dims, pad
+    nest = LoopNest(_copier(size, axis.border == CONSTANT), (threads,), arguments)
+    return Schedule([launching.launch(nest, limits)])

@@ -1,8 +1,8 @@
-"""What the two planners share: arguments in 32 bits, and the threads' coordinates."""
+"""Launches loop nests with integers of 32 bits, and gives threads their coordinates."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from numcol.core.indexmath import ceil_div
 from numcol.cuda.runtime.launch import Launch, Limits, Schedule, Variant, check_short
 from numcol.jit.tables import Long, TableDim, table_dim
-from numcol.ops.algorithm import Array, Signature, address_count, encode
-from numcol.ops.places.plan import Loops
+from numcol.ops.algorithm import Array, LoopNest, Signature, address_count, encode
+from numcol.ops.places import sorting
+from numcol.ops.places.plan import WORD, Loops, SortPlan
 
 THREADS = 128
 _WAVES = 16  # so that the blocks of a crowded region do not end long after the others
@@ -49,14 +50,17 @@ def thread_dims(extents: Sequence[int], keys: Sequence[Any]) -> tuple[list[Table
     return [dims[index] for index in range(len(extents))], place
 
 
-def schedule(
-    body: Callable[..., None], count: int, arguments: Any, operands: int, limits: Limits
-) -> Schedule:
-    """For `body(thread, *arguments)`."""
+def launch(nest: LoopNest, limits: Limits) -> Launch:
+    """Of a nest with a single loop."""
     words: list[int] = []
-    signature, first = Signature(body, encode(_with_longs(arguments), words)), address_count(operands)
-    variant, threads = (
-        Variant(".places.threads_kernel", (signature, first), first + 1 + len(words)),
-        min(THREADS, limits.threads // 4),
-    )
-    return Schedule([Launch(variant, ceil_div(count, threads), threads, 0, [count, words], _WAVES, first)])
+    signature = Signature(nest.body, encode(_with_longs(nest.arguments), words))
+    first, threads = address_count(len(nest.operands)), min(THREADS, limits.threads // 4)
+    variant = Variant(".places.narrow_kernel", (signature, first), first + 1 + len(words))
+    return Launch(variant, ceil_div(nest.size, threads), threads, 0, [nest.size, words], _WAVES, first)
+
+
+def sort(plan: SortPlan, limits: Limits) -> Schedule:
+    """The algorithm itself, which is several times as fast in 32 bits."""
+    check_positions(plan.loops)
+    check_short(plan.pieces * WORD, plan.cells)
+    return Schedule([launch(nest, limits) for nest in sorting.sort(plan) if nest.size])

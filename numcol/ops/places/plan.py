@@ -130,6 +130,10 @@ class SortPlan(NamedTuple):
     weighted: bool  # if not, a record ends with its positions
 
     @property
+    def operands(self) -> tuple[Array, ...]:
+        return ()
+
+    @property
     def pieces(self) -> int:
         return self.loops.windows * math.prod(grid.pieces for grid in self.grids)
 

@@ -31,11 +31,24 @@ def test_random_calls(rng, backend, simulated, rank):
 
 
 def test_the_algorithm_alone(rng, backend, monkeypatch, replanned):
-    for name in "im2col_at", "col2im_at":
+    for name in ("im2col_at", "col2im_at", "sort_places")[: 2 + (backend != "cpu")]:
         monkeypatch.setitem((cpu if backend == "cpu" else paths).PATHS, name, [])
     for mode in places.MODES:
         options = {"kernel_size": (3,), "dilation": 2, "layout": "NTC", "pad_mode": mode, "flip": True}
         places.check(rng, (2, 7, 2), options | {"at": rng.integers(-12, 12, (2, 5, 1))}, backend, reduction=2)
+
+
+@pytest.mark.parametrize("shape", [(70,), (19, 5), (9, 2, 3)])
+def test_a_gpu_thread_that_owns_rows(rng, backend, monkeypatch, replanned, shape):
+    monkeypatch.setattr("numcol.cuda.places.col2im._BLOCKS_FOR_ROWS", 0)
+    at = rng.integers(-2, shape, (9, len(shape)))
+    options = {
+        "kernel_size": (3,) * len(shape),
+        "layout": "DHW"[: len(shape)],
+        "at": at,
+        "flip": len(shape) == 2,
+    }
+    places.check(rng, shape, options, backend, reduction=len(shape) % 2)
 
 
 def test_columns_that_are_transposed_first(rng, backend, monkeypatch, replanned):

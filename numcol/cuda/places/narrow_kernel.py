@@ -1,4 +1,4 @@
-"""Calls a function for each thread, as the general kernel does, but with integers of 32 bits."""
+"""Runs a nest of one loop, as the general kernel does, but with integers of 32 bits."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ from numcol.ops.algorithm import Signature
 
 @functools.cache
 def build(signature: Signature, at: int) -> Any:
-    """After `at` words of addresses, the table has the number of threads, and then the arguments."""
+    """After `at` words of addresses, the table has the number of indices, and then the arguments."""
     body, unpack = jitable(signature.body), unpacker(signature.kind, Int32)
 
     def kernel(table: Table) -> None:
@@ -23,7 +23,7 @@ def build(signature: Signature, at: int) -> Any:
             return
         thread = i32(cuda.grid(1))
         while thread < i32(word(table, at)):
-            body(thread, *unpack(table, at + 1, table, i32(0)))
+            body((thread,), *unpack(table, at + 1, table, i32(0)))
             thread += i32(cuda.gridsize(1))
 
     return jit(kernel, THREADS, blocks=8)
