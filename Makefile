@@ -28,7 +28,7 @@ PYTEST := $(BIN)/python -m pytest $(SPREAD)
 # The first pass has run the kernels in the simulator; these show that Numba's own switch gets there too.
 WITH_CUDASIM := tests/runtime/test_selector.py tests/operations/test_backends.py tests/ops/*/test_known_cases.py
 EVERY_FAMILY := tests/cuda/columns/test_paths.py tests/cuda/conv/test_paths.py tests/cuda/windows/test_paths.py \
-	tests/cuda/separable/test_paths.py
+	tests/cuda/separable/test_paths.py tests/ops/places/test_values.py
 ON_ARM := tests/differential tests/ops/*/test_known_cases.py tests/ops/columns/test_sums.py \
 	tests/ops/columns/test_broadcast.py
 PACKAGING := setup.cfg pyproject.toml

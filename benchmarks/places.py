@@ -192,8 +192,9 @@ def _measure(device: Device, options: argparse.Namespace, report: Report) -> Non
     scale = (_GPU_SCALE if device.name == "cuda" else 1) / options.shrink
     jobs = [job for name in options.sections for job in _jobs(_SECTIONS[name], scale)]
     jobs = [job for job in jobs if any(text in job.label for text in options.cases)]
-    with stopwatch(f"compiling {len(jobs)} cases side by side"):
-        jobs = warm.survivors(device.name, _call_once, jobs, report) if jobs else []
+    if jobs and device.name == "cuda":  # the CPU has few kernels
+        with stopwatch(f"compiling {len(jobs)} cases side by side"):
+            jobs = warm.survivors(device.name, _call_once, jobs, report)
     for name in options.sections:
         with stopwatch(f"{device.name} {name}"):
             tables.speeds(

@@ -12,7 +12,7 @@ import numpy as np
 import numcol
 from benchmarks import cases
 from benchmarks.devices import Device
-from benchmarks.fast_paths import Case, FastPath, columns
+from benchmarks.fast_paths import Case, FastPath, columns, places
 from benchmarks.timing import Call
 from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend
@@ -160,4 +160,5 @@ PATHS = [
         _setting(recipe, "_LEAST_RUN", _NEVER),
         [Case("map_patches 256x256 on 3x2048x2048", _large_patches)],
     ),
+    *places.ON_CPU,
 ]

@@ -1,13 +1,14 @@
 """im2col and col2im at chosen places, declared. Their checks and derivatives are those of sliding windows."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import ceil_div
 from numcol.ops.columns.operation import Col2im, Col2imSpec, Columns, Im2col, Im2colSpec
-from numcol.ops.columns.plan import Im2colPlan, copy_plan
+from numcol.ops.columns.plan import Im2colPlan, copy_plan, plain_axis
 from numcol.ops.halo import Halo
 from numcol.ops.operation import Compiler, Operation, Placed
 from numcol.ops.places.geometry import PlacesGeometry
@@ -26,7 +27,7 @@ from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Chain, Plac
 _CELLS = {True: (32, 32), False: (1024, 256)}
 # Columns that keep each tap's windows together would be read an element to a cache line. So from a size
 # that outgrows the nearer caches, they are transposed first.
-_LEAST_TRANSPOSED_BYTES = {True: 8 << 20, False: 512 << 10}
+_LEAST_TRANSPOSED_BYTES = {True: 8 << 20, False: 1 << 20}
 
 
 class _AtPlaces(Columns):
@@ -73,15 +74,18 @@ class SortPlaces(Operation):
 def _transposed(loops: Loops, alignment: int) -> tuple[Loops, Im2colPlan]:
     """The loops for a copy of the columns in which each window lies as in the image, and that copy's plan."""
     axes, places, size = loops.axes[::-1], loops.places, loops.cols_bytes
-    shape = places.images, places.length, *(axis.kernel for axis in axes)
-    source = places.image_cols_step, places.window_step, *(axis.tap_step for axis in axes)
-    image_step, window_step, *steps = target = contiguous_strides(shape, size)
+    shape = places.images, *(axis.kernel for axis in axes)
+    source = places.image_cols_step, *(axis.tap_step for axis in axes)
+    image_step, window_step, *steps = contiguous_strides((shape[0], places.length, *shape[1:]), size)
+    # The windows are its spatial axis: planners expect the size of that to change from call to call.
+    windows = plain_axis(places.length, places.window_step, window_step)
+    copy = copy_plan(shape, source, (image_step, *steps), size)._replace(spatial=(windows,))
     copied = loops._replace(
         axes=tuple(axis._replace(tap_step=step) for axis, step in zip(axes, steps, strict=True))[::-1],
         places=places._replace(image_cols_step=image_step, window_step=window_step),
         cols_start=0,
     )
-    return copied, Im2colPlan(copy_plan(shape, source, target, size), bytes(size), alignment)
+    return copied, Im2colPlan(copy, bytes(size), alignment)
 
 
 class Col2imAt(_AtPlaces, Col2im):
@@ -89,11 +93,12 @@ class Col2imAt(_AtPlaces, Col2im):
 
     def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
         loops, chain = self.geometry.loops(placed[::-1], *self._element_sizes), Chain()
+        halves = self._halves()
         size, inner = loops.windows * loops.taps * loops.cols_bytes, loops.axes[0]
         transposes = loops.is_tap_major and size >= _LEAST_TRANSPOSED_BYTES[compile.is_gpu]
         if transposes:
-            start = loops.cols_start
-            loops, copy = _transposed(loops, loops.cols_bytes if start else placed[0].alignment)
+            start, offsets = loops.cols_start, (source for _, _, source, _ in halves)
+            loops, copy = _transposed(loops, math.gcd(placed[0].alignment, start, *offsets))
             copied, copier = chain.scratch(size), compile(Im2col, copy)
 
         elements, most_dilation = _CELLS[compile.is_gpu]
@@ -101,7 +106,7 @@ class Col2imAt(_AtPlaces, Col2im):
         sort = sort_plan(loops, self.weighted, elements // channels, most_dilation)
         records, weights = chain.scratch(sort.size), [(FIRST_OPERAND, 0)] * self.weighted
         chain.add(compile(SortPlaces, sort), (WEIGHT, 0), (WEIGHT, 0), records)
-        for reduction, fill, source, target in self._halves():
+        for reduction, fill, source, target in halves:
             cols: Place = IMAGE, source
             if transposes:
                 chain.add(copier, (IMAGE, source + start), (WEIGHT, 0), cols := copied)
