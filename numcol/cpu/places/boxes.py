@@ -88,12 +88,10 @@ def wrap_in_loop(box: int, count: int, pixel_step: int, tap_step: int, weight_st
     else:
         header.loops += 1
         loop = _loop(box, header.loops)
-        loop.count, loop.pixel_step, loop.tap_step, loop.weight_step = (
-            count,
-            pixel_step,
-            tap_step,
-            weight_step,
-        )
+        loop.count = count
+        loop.pixel_step = pixel_step
+        loop.tap_step = tap_step
+        loop.weight_step = weight_step
     if header.loops > _INNER_LOOPS:
         header.turns *= count
 
@@ -195,7 +193,7 @@ class Form(NamedTuple):
 def microkernel(forms: Sequence[Form], source: int, *constants: object) -> Compiled:
     """The first form that suits a box runs it. It gets all the inner loops, and a run of one element.
 
-    `source` is the operand to prefetch.
+    `source` is the operand to prefetch: 0 for the pixels, or 1 for the columns.
     """
 
     def emit(

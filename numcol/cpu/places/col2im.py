@@ -33,7 +33,7 @@ from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Program
 _MOST_FETCHED = 8 * LINE  # the microkernel prefetches the rest as it goes
 _BLOCK = 256  # records that are classed at a time
 _TILE_BYTES = 256 << 10  # of sums and counts, which must stay in the L2 cache
-_ALIASING_BYTES = 1024
+_ALIASING_BYTES = 1024  # rows a multiple of this apart would fight for the same sets of the cache
 _COUNTS = _TILE_BYTES + 17 * LINE  # from a sum to its count: not a multiple of a page
 _NEAR_BYTES = 16 << 10  # of a tile that stays in the L1 cache, which is best for few windows
 # Rough costs: to test a record, to start a further box, and a row of one; to start a tile, and a run of it in
@@ -70,10 +70,8 @@ class _Cut(NamedTuple):
 
 
 _JOB = _FETCHED = tables.words_in(instructions.Header)
-_read_job, _read_cut = (
-    tables.reader(_Job, first=_JOB),
-    tables.reader(_Cut, first=_JOB + tables.words_in(_Job)),
-)
+_read_job = tables.reader(_Job, first=_JOB)
+_read_cut = tables.reader(_Cut, first=_JOB + tables.words_in(_Job))
 _IDENTITY, _ONE = instructions.IDENTITY[1], instructions.ONE[1]
 _reach, _ = boxes.variables("first", "count")  # of the cells along an axis
 _margins, _MARGINS_BYTES = boxes.variables("pixels", "inside", "near", "record")
@@ -183,11 +181,9 @@ def _add_records(
         own = _margins(margins, number)
         own.pixels, own.inside, own.near = start, 0, 0
     for index in range(job.axes):
-        (grid, _, at), low, high = (
-            _read_cut(table, index),
-            cursor(scratch, index).low,
-            cursor(scratch, index).high,
-        )
+        grid, _, at = _read_cut(table, index)
+        low = cursor(scratch, index).low
+        high = cursor(scratch, index).high
         axis = grid.piece
         for number in range(count if at else 0):
             own, position = _margins(margins, number), word(first + number * size, at)
@@ -246,10 +242,8 @@ def _sum(table: int, addresses: int, _: int, __: int, scratch: int, thread: int,
         number, touched = 0, False
         while number < reaching:
             cell, count = _cells_from(table, scratch, number)
-            first, stop = (
-                word(starts, image * job.cells + cell),
-                word(starts, image * job.cells + cell + count),
-            )
+            first = word(starts, image * job.cells + cell)
+            stop = word(starts, image * job.cells + cell + count)
             for start in range(first, stop, _BLOCK):
                 touched |= _add_records(
                     table, scratch, records + start * size, min(_BLOCK, stop - start), totals - corner,
@@ -300,14 +294,12 @@ def in_tiles(plan: Col2imAtPlan) -> Program:
     numbered = [spatial.pop() if axis.spatial else (0, Grid(axis, axis, 1, 0, 1)) for axis in loops.axes]
     work = sort.pieces * boxes.WINDOW_BYTES + (loops.windows * loops.taps + loops.pixels) * size
     share = 2 << (loops.pixels * threads.tile_bytes(work) // work).bit_length()
-    pieces, pixel_bytes = (
-        1 << (sort.pieces // loops.places.images).bit_length(),
-        size * (1 + reduction.counted),
-    )
+    pieces = 1 << (sort.pieces // loops.places.images).bit_length()
+    pixel_bytes = size * (1 + reduction.counted)
     most, cached = min(_TILE_BYTES // pixel_bytes, share), _NEAR_BYTES // pixel_bytes
     extents = _tile(tuple(_without_steps(grid) for _, grid in numbered), pieces // 2, most, cached)
     steps = [size]
-    for extent in extents:  # rows a power of two apart would fight for the same sets of the cache
+    for extent in extents:
         steps.append(steps[-1] * extent + LINE * (steps[-1] * extent % _ALIASING_BYTES == 0))
     cuts = [
         _Cut(grid._replace(piece=grid.piece._replace(pixel_step=step)), extent, at)

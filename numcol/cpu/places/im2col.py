@@ -1,4 +1,4 @@
-"""im2col at chosen places. A task copies the same *piece* of each of a block of windows.
+"""im2col at chosen places. A task copies the same *part* of each of a block of windows.
 
 Windows inside the image all have one box, which is worked out once. Where the columns keep each tap's windows
 together, a block is staged in scratch memory and then transposed.
@@ -38,7 +38,7 @@ class _Job(NamedTuple):
 
     places: Places
     axes: int
-    pieces: int  # of a window
+    parts: int  # of a window
     block: int
     cols_start: int
     staged_step: int  # between windows in scratch memory, or 0 if they go straight to the columns
@@ -49,16 +49,14 @@ class _Job(NamedTuple):
 
 class _Cut(NamedTuple):
     axis: Axis  # with the steps of the staged block, if there is one
-    taps: int  # of a piece
+    taps: int  # of a part
     cols_step: int
 
 
 _JOB = tables.words_in(tables.Element)
-_read_job, _read_cut = (
-    tables.reader(_Job, first=_JOB),
-    tables.reader(_Cut, first=_JOB + tables.words_in(_Job)),
-)
-_piece, _ = boxes.variables("first")
+_read_job = tables.reader(_Job, first=_JOB)
+_read_cut = tables.reader(_Cut, first=_JOB + tables.words_in(_Job))
+_part, _ = boxes.variables("first")
 # Scratch memory starts with the cursors and their box.
 _WHOLE, _PADDING, _UNSTAGE, _FIRSTS = (CURSORS_BYTES + index * BOX_BYTES for index in range(1, 5))
 _ORIGINS = _FIRSTS + CURSORS_BYTES
@@ -95,7 +93,7 @@ def _microkernel(size: int) -> Compiled:
 
 
 @register_jitable
-def _start_piece(table: int, scratch: int, piece: int, windows: int) -> int:
+def _start_part(table: int, scratch: int, part: int, windows: int) -> int:
     """Sets the cursors and the boxes that a block's windows share. Returns the offset in the columns."""
     job = _read_job(table)
     offset, whole, padding, unstage = job.cols_start, scratch + _WHOLE, scratch + _PADDING, scratch + _UNSTAGE
@@ -104,10 +102,10 @@ def _start_piece(table: int, scratch: int, piece: int, windows: int) -> int:
     boxes.wrap_in_loop(unstage, windows, job.staged_step, job.places.window_step, 0)
     for index in range(job.axes):
         axis, most, cols_step = _read_cut(table, index)
-        pieces = ceil_div(axis.kernel, most)
-        piece, first = piece // pieces, piece % pieces * most
+        parts = ceil_div(axis.kernel, most)
+        part, first = part // parts, part % parts * most
         taps, offset = min(most, axis.kernel - first), offset + first * cols_step
-        _piece(scratch + _FIRSTS, index).first = first * axis.dilation
+        _part(scratch + _FIRSTS, index).first = first * axis.dilation
         boxes.aim(cursor(scratch, index), axis, 0, taps, 0, axis.size)
         boxes.wrap_in_loop(whole, taps, axis.dilation * axis.pixel_step, axis.tap_step, 0)
         boxes.wrap_in_loop(padding, taps, 0, axis.tap_step, 0)
@@ -125,7 +123,7 @@ def _copy_block(
     for window in range(windows):
         origin(origins, window).pixels, origin(origins, window).cols = pixels, 0
     for index in range(job.axes):  # meanwhile `cols` counts the axes along which a window may stick out
-        axis, first = _read_cut(table, index).axis, _piece(scratch + _FIRSTS, index).first
+        axis, first = _read_cut(table, index).axis, _part(scratch + _FIRSTS, index).first
         for window in range(windows):
             own, position = origin(origins, window), 0
             if axis.spatial:
@@ -142,7 +140,7 @@ def _copy_block(
         for index in range(job.axes):
             axis, at = _read_cut(table, index).axis, cursor(scratch, index)
             at.position = first_position(place + window * places.place_step, places, axis)
-            at.position += _piece(scratch + _FIRSTS, index).first
+            at.position += _part(scratch + _FIRSTS, index).first
             last = at.position + (at.taps - 1) * axis.dilation
             padded |= axis.border == CONSTANT and (at.position < 0 or last >= axis.size)
         if padded:
@@ -155,15 +153,15 @@ def _copy(table: int, addresses: int, _: int, __: int, scratch: int, thread: int
     job = _read_job(table)
     places = job.places
     blocks = ceil_div(places.length, job.block)
-    tasks = places.images * blocks * job.pieces
+    tasks = places.images * blocks * job.parts
     for task in range(tasks * thread // threads, tasks * (thread + 1) // threads):
-        image, own = divmod(task, blocks * job.pieces)
+        image, own = divmod(task, blocks * job.parts)
         # A thread writes on where it left off.
-        block, piece = divmod(own, blocks)[::-1] if job.staged_step else divmod(own, job.pieces)
+        block, part = divmod(own, blocks)[::-1] if job.staged_step else divmod(own, job.parts)
         first = block * job.block
         windows = min(job.block, places.length - first)
         cols = word(addresses, RESULT) + image * places.image_cols_step + first * places.window_step
-        cols += _start_piece(table, scratch, piece, windows)
+        cols += _start_part(table, scratch, part, windows)
         pixels = word(addresses, IMAGE) + image * places.image_pixel_step
         place = word(addresses, WEIGHT) + image * places.list_step + first * places.place_step
         target, step = (scratch + _STAGE, job.staged_step) if job.staged_step else (cols, places.window_step)
@@ -193,30 +191,15 @@ def in_blocks(plan: Im2colAtPlan) -> Program:
     for axis in axes:  # the inner axes stay whole
         taps.append(ceil_div(axis.kernel, ceil_div(axis.kernel, max(most // math.prod(taps), 1))))
     cuts = [_Cut(axis, count, axis.tap_step) for axis, count in zip(axes, taps, strict=True)]
-    piece_bytes, pieces = (
-        math.prod(taps) * size,
-        math.prod(ceil_div(cut.axis.kernel, cut.taps) for cut in cuts),
-    )
-    if staged:
-        steps = contiguous_strides(taps[::-1], size)[::-1]
-        cuts = [
-            cut._replace(axis=cut.axis._replace(tap_step=step)) for cut, step in zip(cuts, steps, strict=True)
-        ]
-    step = (
-        piece_bytes + LINE * (piece_bytes % (2 * LINE) == 0)
-    ) * staged  # which spreads over the cache's sets
-    code = _microkernel(size).address, boxes.walker().address
-    job = _Job(
-        loops.places,
-        len(axes),
-        pieces,
-        block,
-        loops.cols_start,
-        step,
-        boxes.windows_ahead(piece_bytes),
-        *code,
-    )
-    tasks = loops.places.images * ceil_div(loops.places.length, block) * pieces
-    return boxes.program(
-        _kernel(), [tables.element_words(plan.pad), job, cuts], _STAGE + block * step, tasks, work
-    )
+    part_bytes = math.prod(taps) * size
+    parts = math.prod(ceil_div(cut.axis.kernel, cut.taps) for cut in cuts)
+    step = 0
+    if staged:  # an odd number of lines between windows spreads them over the cache's sets
+        step = (ceil_div(part_bytes, LINE) | 1) * LINE
+        for index, tap_step in enumerate(contiguous_strides(taps[::-1], size)[::-1]):
+            cuts[index] = cuts[index]._replace(axis=axes[index]._replace(tap_step=tap_step))
+    ahead, code = boxes.windows_ahead(part_bytes), (_microkernel(size).address, boxes.walker().address)
+    job = _Job(loops.places, len(axes), parts, block, loops.cols_start, step, ahead, *code)
+    records = tables.element_words(plan.pad), job, cuts
+    tasks = loops.places.images * ceil_div(loops.places.length, block) * parts
+    return boxes.program(_kernel(), records, _STAGE + block * step, tasks, work)

@@ -47,17 +47,13 @@ def _locate(table: int, at: int, first: int, stop: int, scratch: int) -> int:
     """Takes pieces from `first` on, all of one list of places, and returns how many. Scratch memory gets a
     row with their cells, negative outside the image, and then one for each word of their records."""
     job = _read_job(table, 0)
-    places, window, image = (
-        job.places,
-        first % job.places.length,
-        first // job.places.length % job.places.images,
-    )
+    places = job.places
+    window = first % job.places.length
+    image = first // job.places.length % job.places.images
     count, part = min(stop - first, places.length - window, _BLOCK), first // places.length // places.images
-    place, entry, weight = (
-        at + image * places.list_step + window * places.place_step,
-        image * places.image_cols_step,
-        0,
-    )
+    place = at + image * places.list_step + window * places.place_step
+    entry = image * places.image_cols_step
+    weight = 0
     for number in range(count):
         _word(scratch, number).value = image
     for index in range(job.rank):

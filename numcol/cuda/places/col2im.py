@@ -190,10 +190,8 @@ def schedule(plan: Col2imAtPlan, limits: Limits) -> Schedule:
     lengths = [brick[0] * owned, *brick[1:]] if in_rows else brick
     extents = [*owners, *brick, *map(ceil_div, sizes, lengths), loops.places.images]
     (*dims, images), threads = launching.thread_dims(extents, levels)
-    channels, bricks = (
-        map(Channels, plain, dims),
-        map(Bricks, dims[-2 * rank :], dims[-rank:], lengths, sizes),
-    )
+    channels = map(Channels, plain, dims)
+    bricks = map(Bricks, dims[-2 * rank :], dims[-rank:], lengths, sizes)
     arrays = algorithm.col2im_arrays(plan, plain)
     arguments = *arrays, images, tuple(channels), tuple(bricks), grids, dilations, np.int64(fill)
     body = _gather(Shape(plan.reduction, rank, owned, in_rows, dilated, folds))

@@ -62,10 +62,8 @@ def _locate(thread: int, place: int, places: Places, dims: Any, pixel: int, entr
 def _copier(itemsize: int, is_constant: bool) -> Callable[..., None]:
     batch, bits = min(_BATCH, _BATCH_BYTES // itemsize), np.dtype(BITS[itemsize])
     load, store = vectors.accesses(itemsize, 1, keeps=True)[:2]
-    new_units, encode = (
-        vectors.unit_registers(itemsize, batch),
-        functools.partial(scalars.emit_encode, source=bits, dtype=bits),
-    )
+    new_units = vectors.unit_registers(itemsize, batch)
+    encode = functools.partial(scalars.emit_encode, source=bits, dtype=bits)
 
     @primitive(typed(Opaque(unit_type(itemsize)), numba.from_dtype(bits)), encode)
     def unit_of(number: Any) -> bytes:

@@ -163,8 +163,6 @@ def col2im(plan: Col2imAtPlan) -> list[LoopNest]:
     loops, grids = plan.sort.loops, plan.sort.grids
     arrays = col2im_arrays(plan, plain := in_threes(loops.plain, SINGLE))
     shape = loops.places.images, tuple(axis.size for axis in plain), tuple(grid.whole.size for grid in grids)
-    arguments, steps = (
-        (*arrays, grids, element_words(plan.fill).low),
-        loops.windows * loops.taps + loops.pixels,
-    )
+    arguments = (*arrays, grids, element_words(plan.fill).low)
+    steps = loops.windows * loops.taps + loops.pixels
     return [LoopNest(_gather(plan.reduction), shape, arguments, steps, arrays[2].strides)]
