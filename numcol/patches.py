@@ -59,7 +59,8 @@ def map_patches(
         Takes a new ``(B, *patch)``, where a patch has the layout's axes less ``N``, and returns a patch for
         each. It may change the number of channels, add a last axis of channels where the layout lacks ``C``,
         and scale the spatial axes by a whole factor. It sees each patch once. If it returns a dict or a tuple
-        of batches, the result has that structure; `reduce`, `fill_value`, `finish`, `dtype` and `out` may too.
+        of batches, the result has that structure, and so may `reduce`, `fill_value`, `finish`, `dtype` and
+        `out`.
     image : array
         As for `im2col`; a Dask array; or a *stored* array, such as Zarr's or h5py's: anything with ``shape``,
         ``dtype`` and slicing. That is read a region at a time.
@@ -69,8 +70,8 @@ def map_patches(
     stride : int or sequence of int, optional
         By default half the patch, and at least 1. With a halo, the whole patch.
     padding : int, sequence or str
-        As for `im2col`; or ``"shift"``, which moves the last patch of an axis inward to end on its last pixel.
-        Results that fall in the padding are dropped.
+        As for `im2col`; or ``"shift"``, which moves the last patch of an axis inward to end on its last
+        pixel. Results that fall in the padding are dropped.
     layout, pad_mode, pad_value, backend
         As for `im2col`.
     halo : int or sequence of int
@@ -96,8 +97,8 @@ def map_patches(
         Takes each finished region in the result's layout, before it is stored. It may change or drop the
         channel axis, and the dtype.
     batch_size : int, optional
-        The patches in every batch but the last. By default as many as fill 8 MB, or on a GPU 16 MB; with
-        `finish`, an eighth of that.
+        The patches in every batch but the last. By default as many as fill 4 MB, or on a GPU 16 MB; with
+        `finish`, a quarter of that.
     dtype : dtype, optional
         By default that of `out`, else that of the results of `finish` or `func`. Integers round and saturate.
     out : array, optional
@@ -123,9 +124,9 @@ def map_patches(
     """
     options = {
         "stride": stride, "padding": padding, "layout": layout, "pad_mode": pad_mode, "pad_value": pad_value,
-        "halo": halo, "operands": operands, "where": where, "pass_at": pass_at, "like": like, "reduce": reduce,
-        "weights": weights, "fill_value": fill_value, "finish": finish, "batch_size": batch_size,
-        "dtype": dtype, "out": out, "progress": progress, "backend": backend,
+        "halo": halo, "operands": operands, "where": where, "pass_at": pass_at, "like": like,
+        "reduce": reduce, "weights": weights, "fill_value": fill_value, "finish": finish,
+        "batch_size": batch_size, "dtype": dtype, "out": out, "progress": progress, "backend": backend,
     }  # fmt: skip
     if routing.is_compiling():  # its loop over batches is no graph
         return routing.outside_graph(map_patches, func, image, kernel_size, **options)

@@ -1,5 +1,6 @@
 """Where `map_patches` puts its windows along one axis. Kernels compile these formulas too."""
 
+import functools
 from typing import NamedTuple
 
 from numba.extending import register_jitable
@@ -52,6 +53,7 @@ def nearest_from(dim: PatchDim, window: int) -> int:
     return (start_of(dim, window - 1) + end_of(dim, window) + 1) // 2
 
 
+@functools.lru_cache(maxsize=1024)
 def pixels_under(dim: PatchDim, windows: range) -> range:
     """From the first tap to the last, without the padding."""
     low = min(max(start_of(dim, windows[0]), 0), dim.size)

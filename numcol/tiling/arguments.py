@@ -61,8 +61,8 @@ def grid(
             own != size for letter, own, size in sizes if letter not in "GC"
         ):
             raise ValueError(
-                f"operands[{at}] must have the image's layout {made.layout!r}, and its shape {shape} but for the "
-                f"channels; got shape {operand.shape}"
+                f"operands[{at}] must have the image's layout {made.layout!r}, and its shape {shape} but for "
+                f"the channels; got shape {operand.shape}"
             )
     return made
 

@@ -27,6 +27,16 @@ def _pieces(values: np.ndarray, address: int) -> Iterator[tuple[np.ndarray, int]
         yield from _pieces(values[at : at + count] if count > 1 else values[at, ...], address + at * row)
 
 
+@contextlib.contextmanager
+def reader() -> Iterator[ThreadPoolExecutor]:
+    """A thread whose waiting tasks are dropped at the end."""
+    thread = ThreadPoolExecutor(1, "numcol-read")
+    try:
+        yield thread
+    finally:
+        thread.shutdown(cancel_futures=True)
+
+
 class Background(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
@@ -36,12 +46,6 @@ class Background(contextlib.ExitStack):
             ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COPIERS), "numcol-copy")
         )
         self._writer = self.enter_context(ThreadPoolExecutor(1, "numcol-write"))
-
-    def reader(self) -> ThreadPoolExecutor:
-        """A thread of its own, whose waiting tasks are dropped at the end."""
-        thread = ThreadPoolExecutor(1, "numcol-read")
-        self.callback(thread.shutdown, cancel_futures=True)
-        return thread
 
     def write(self, task: Callable[[], None]) -> None:
         """Raises what an earlier one has raised."""

@@ -1,11 +1,10 @@
 """Blends one head, region by region.
 
 A region's *canvas* has its own pixels and the *skirt* by which its patches reach into later regions. When the
-region is done, its own pixels are final, and the skirt is handed on. A new result that can hold the sums itself
-is the canvas of every region.
+region is done, its own pixels are final, and the skirt is handed on. A new result that can hold the sums
+itself is the canvas of every region.
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
 
@@ -14,13 +13,14 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.axes import contiguous_strides
 from numcol.core.patch_dim import PatchDim, pixels_under, start_of
+from numcol.core.window import Shape
 from numcol.ops.blend.plan import SLOT, Piece, has_rows, row_parts
 from numcol.runtime.arrays import Array
 from numcol.tiling import grid as grids
 from numcol.tiling import kernels, shares, sliding, views
 from numcol.tiling import weights as weighing
 from numcol.tiling.grid import Box, Grid
-from numcol.tiling.kernels import Blender, Filler
+from numcol.tiling.kernels import Blender, Filler, Longs
 from numcol.tiling.recipe import Recipe
 from numcol.tiling.regions import Cells, Index, Regions, box_at, runs
 from numcol.tiling.sink import Sink
@@ -61,7 +61,7 @@ def is_in_place(sink: Sink, recipe: Recipe) -> bool:
     )
 
 
-class Canvas(contextlib.AbstractContextManager["Canvas"]):
+class Canvas:
     """Each region is opened, gets its patches, and is closed."""
 
     def __init__(self, sink: Sink, recipe: Recipe, grid: Grid, regions: Regions) -> None:
@@ -84,6 +84,7 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
         self.parts = 0 if site.backend.is_gpu else row_parts(kernels.in_parts(self.layers[0]))
         self.taps = math.prod([*self.head.channels, *(dim.kernel for dim in self.dims)])
         self.taper = recipe.method.weights.product() if recipe.slides else None
+        self._patches: dict[tuple[Shape, Shape], tuple[Shape, Shape, int]] = {}  # views, by a batch's form
         self.clear = Filler(site, recipe.start, recipe.dtype)
 
         # Shares divide a sum, and tell which pixels no patch has served.
@@ -97,9 +98,6 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
             else:
                 self.shares = shares.Summed(site, weights, self.dims, real, chosen, largest, recipe.covers)
 
-    def __exit__(self, *exception: object) -> None:
-        self.stash.__exit__()
-
     def _empty(self, lengths: Sequence[int], dtype: np.dtype, may_page: bool = False) -> Array:
         """With the channels last if the result has them so."""
         groups, channels = self.head.channels
@@ -112,14 +110,21 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
     def patches(self, batch: Array) -> Array:
         """What the function has returned, as the kernels want it."""
         batch = self.site.taken(batch)
-        if self.head.reduce is None and batch.strides[1:] != contiguous_strides(
-            batch.shape[1:], batch.dtype.itemsize
-        ):
+        if (known := self._patches.get(form := (batch.shape, batch.strides))) is not None:
+            return views.restrided(batch, *known)
+        dense = contiguous_strides(batch.shape, batch.dtype.itemsize)
+        if self.head.reduce is None and batch.strides[1:] != dense[1:]:
             self.site.copy(batch, batch := self.site.empty(batch.shape, batch.dtype))
         patches = self.head.patches(batch)
         if self.parts and not has_rows(kernels.in_parts(patches), self.parts):
-            self.site.copy(patches, patches := self._empty(patches.shape[views.PLAIN :], patches.dtype))
+            return self.copied(patches)
+        if batch.strides == form[1]:
+            self._patches[form] = patches.shape, patches.strides, patches.address - batch.address
         return patches
+
+    def copied(self, patches: Array) -> Array:
+        self.site.copy(patches, copy := self._empty(patches.shape[views.PLAIN :], patches.dtype))
+        return copy
 
     def _is_served(self, box: Box) -> bool:
         return all(box) and (self.recipe.covers or self.grid.count(grids.crossing(self.dims, box)) > 0)
@@ -147,32 +152,37 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
                 self.stash.drop((number, cell))
 
     def add(self, patches: Array, stretch: Stretch) -> None:
-        tour, first, stop, offset = stretch
-        terms = (patches, _low_halves(patches)) if self.recipe.is_long else (patches,)
-        parts = (
-            tour.by_rows(first, stop, sliding.LEAST_WINDOWS) if self.recipe.slides else [(first, stop, None)]
-        )
-        for low, high, box in parts:
-            for layer, own in zip(self.layers, terms, strict=True):
-                if not (
-                    box
-                    and sliding.add(
-                        self.site, self.dims, box, layer, self.held, self.taper, own, offset + low - first
-                    )
-                ):
-                    self._gather(own, tour, Piece(low, high, first - offset, tour.is_masked), layer)
+        self._add(patches, stretch, self.layers[0])
+        if self.recipe.is_long:
+            self._add(_low_halves(patches), stretch, self.layers[1])
 
-    def _gather(self, patches: Array, tour: Tour, piece: Piece, layer: Array) -> None:
+    def _add(self, patches: Array, stretch: Stretch, layer: Array) -> None:
+        if not self.recipe.slides:
+            self._gather(patches, stretch, layer)
+            return
+        tour, first, stop, offset = stretch
+        for low, high, box in tour.by_rows(first, stop, sliding.LEAST_WINDOWS):
+            at = offset + low - first
+            if not (
+                box and sliding.add(self.site, self.dims, box, layer, self.held, self.taper, patches, at)
+            ):
+                self._gather(patches, Stretch(tour, low, high, at), layer)
+
+    def _gather(self, patches: Array, stretch: Stretch, layer: Array) -> None:
+        tour, first, stop, offset = stretch
         if tour.is_masked and "slots" not in tour.tables:
             tour.tables["slots"] = self.site.table(tour.slots())
-        for first, stop, windows in tour.compact(piece.first, piece.stop, self.taps):
-            pixels, slots = tuple(map(pixels_under, self.dims, windows)), tour.tables.get("slots")
-            self.blender.add(
-                patches, Piece(first, stop, *piece[2:]), slots, tour.box, pixels, layer, self.held
+        for low, high, windows in tour.compact(first, stop, self.taps) if self.taps else ():
+            piece, pixels = (
+                Piece(low, high, first - offset, tour.is_masked),
+                tuple(map(pixels_under, self.dims, windows)),
             )
+            self.blender.add(patches, piece, tour.tables.get("slots"), tour.box, pixels, layer, self.held)
 
     def close(self, index: Index) -> None:
         own = box_at(self.own, index)
+        if not self.taps:  # there are no channels
+            return
         if self._is_served(own):
             self._settle(own)
         elif all(own) and not (self.in_place and self.sink.fill.element == self.recipe.start):
@@ -189,6 +199,6 @@ class Canvas(contextlib.AbstractContextManager["Canvas"]):
                 kernels.settle(self.site, self._part(self.layers[0], own), result)
             for box, found in self.shares.over(own) if self.shares else ():
                 sums, *lows = (self._part(layer, box) for layer in self.layers)
-                longs = (*lows, recipe.terms, self.head.patch_dtype.kind == "i") if lows else ()
+                longs = Longs(lows[0], recipe.terms, self.head.patch_dtype.kind == "i") if lows else None
                 target = views.boxed(result, box, own)
-                kernels.settle(self.site, sums, target, found, self.sink.fill.element, recipe.divides, *longs)
+                kernels.settle(self.site, sums, target, found, self.sink.fill.element, recipe.divides, longs)

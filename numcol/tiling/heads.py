@@ -16,6 +16,8 @@ from numcol.runtime.arrays import Array
 from numcol.tiling import views
 from numcol.tiling.grid import Box, Grid
 
+RESULT = "func's result"
+
 
 def read_result(returned: Any, name: str) -> Array:
     if arrays.is_tensor(returned) and returned.requires_grad and sys.modules["torch"].is_grad_enabled():
@@ -49,7 +51,7 @@ class Head(NamedTuple):
         return sizes.get("G", 1), sizes.get("C", 1)
 
     def layout_of(self, ndim: int) -> str | None:
-        """Of a finished result with so many axes, if there can be one. Further channels are question marks."""
+        """Of a finished result with so many axes, if there can be one. Further axes are question marks."""
         bare = self.layout.replace("C", "")
         if self.reduce is None:
             return bare.ljust(ndim, "?") if ndim >= len(bare) else None
@@ -71,7 +73,7 @@ class Head(NamedTuple):
         """Under `reduce=None` it must be contiguous."""
         if self.reduce is None:
             result = views.reshaped(result, (*result.shape[: len(self.layout) - 1], self.channels[1]))
-        return views.standard(views.whole(result), self.layout)
+        return views.standard(result, self.layout)
 
     def patches(self, batch: Array) -> Array:
         """In standard order, and without the halo. Under `reduce=None` a patch must be contiguous."""
@@ -113,8 +115,9 @@ def head_of(grid: Grid, given: Shape, returned: Array, reduce: str | None, name:
     """From the shape of a batch, and what was returned for it."""
     letters, spatial = grid.layout.replace("N", ""), grid.letters[1:]
     added = "C" * ("C" not in letters and len(returned.shape) == len(given) + 1)
-    key = name.removeprefix("func's result")
-    problem = f"func was given a batch of shape {given} and returned one of shape {returned.shape}{key and ' as ' + key}"
+    key = name.removeprefix(RESULT)
+    problem = f"func was given a batch of shape {given} and returned one of shape {returned.shape}"
+    problem += key and f" as {key}"
     if returned.shape[:1] != given[:1]:
         raise ValueError(f"{problem}: it must return one entry for each patch")
     if reduce is None:
@@ -136,8 +139,8 @@ def head_of(grid: Grid, given: Shape, returned: Array, reduce: str | None, name:
         if (found := _scaled(dim, 0 if is_cropped else halo, made[letter])) is None:
             raise ValueError(
                 f"{problem}: unless that has kernel_size, it may scale axis {letter} only by a whole factor, "
-                f"without dilation, and shrink it only by one that divides the stride, {dim.stride}, the halo, "
-                f"{halo}, and the places of the first and the last patch, {dim.first} and {dim.last}"
+                f"without dilation, and shrink it only by one that divides the stride, {dim.stride}, the "
+                f"halo, {halo}, and the places of the first and the last patch, {dim.first} and {dim.last}"
             )
         dims.append(found[0])
         crop.append(found[1])

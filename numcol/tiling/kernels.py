@@ -102,6 +102,14 @@ class Shares(NamedTuple):
     inner: Array
 
 
+class Longs(NamedTuple):
+    """For a mean of 64-bit integers."""
+
+    lows: Array  # the sums of their low halves
+    terms: int
+    signed: bool
+
+
 def _steps(array: Array, rank: int) -> list[int]:
     steps = [step * (size > 1) for size, step in zip(array.shape, array.strides, strict=True)]
     return [0] * (rank - len(steps)) + steps
@@ -115,7 +123,7 @@ def _loops(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[LoopDim, 
 
 def settle(
     site: Site, source: Array, result: Array, shares: Shares | None = None, fill: bytes = b"",
-    divides: bool = False, lows: Array | None = None, terms: int = 0, signed: bool = False,
+    divides: bool = False, longs: Longs | None = None,
 ) -> None:  # fmt: skip
     """Rounds the source into the result, whose axes may be any. See `SettlePlan`."""
     if 0 in result.shape:
@@ -132,9 +140,9 @@ def settle(
                 shares, fill[part * size :][:size], divides,
             )  # fmt: skip
         return
-    if real == wanted and not divides and not lows:
+    if real == wanted and not divides:
         real = wanted = _unsigned(size)  # no bit changes
-    rank = len(result.shape)
+    rank, (lows, terms, signed) = len(result.shape), longs or (None, 0, False)
     steps = [_steps(each, rank) for each in (source, result, *(shares or ()))] + [[0] * rank] * 2
     halves = real.itemsize, size, 0, 0
     loops = _loops(

@@ -90,7 +90,7 @@ class _Task(NamedTuple):
         ]
 
     def tried(self) -> "_Task":
-        """With the results' shapes and dtypes, from one patch of zeros. That checks the other arguments too."""
+        """With the results' shapes and dtypes, from a patch of zeros. That checks other arguments too."""
         windows = tuple(run[:1] for run in self.grid.all_windows)
         grid = self._grid(_Block(windows, (), None))
         with Background() as background, np.errstate(all="ignore"):  # the zeros are not the user's data
@@ -120,8 +120,10 @@ class _Task(NamedTuple):
                 raise ValueError(
                     f"func was given a batch of shape {first.given} and returned {array.dtype} of shape "
                     f"{array.shape}, but the Dask array was declared from its result for one patch of zeros, "
-                    f"{head.patch_dtype} of shape {(1, *head.patch_shape)}: it must return {head.patch_dtype} of "
-                    f"shape {shape}" + ", unless dtype is given" * (array.shape == shape)
+                    f"{head.patch_dtype} of shape {(1, *head.patch_shape)}: it must return "
+                    f"{head.patch_dtype} of shape {shape}"
+                    + ", unless dtype is given"
+                    * (array.shape == shape)
                 )
             heads.append(head._replace(patch_dtype=array.dtype))
         return heads
@@ -141,8 +143,8 @@ class _Task(NamedTuple):
         ):
             if (each.shape, each.dtype) != (head.shape_of(pixels, shape), dtype):
                 raise ValueError(
-                    f"finish made a block {each.dtype} of shape {each.shape}, but the Dask array was declared from "
-                    f"its result for zeros: it must make it {dtype} of shape {head.shape_of(pixels, shape)}"
+                    f"finish made a block {each.dtype} of shape {each.shape}, but the Dask array was "
+                    f"declared from its result for zeros, as {dtype} of shape {shape}"
                 )
         return made
 
@@ -248,7 +250,7 @@ def map_patches(
             tuple(map(len, along[letter])) if letter in along else (size,)
             for letter, size in zip(layout, shape, strict=True)
         )
-        arguments = blocks.name, blocks.numblocks, number, grid.letters, layout
-        results.append(layers.deferred("result", _head_tasks, arguments, sizes, dtype, blocks))
+        which = blocks.name, blocks.numblocks, number, grid.letters, layout
+        results.append(layers.deferred("result", _head_tasks, which, sizes, dtype, blocks))
     assert task.structure
     return task.structure.join(results)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Options(NamedTuple):
-    """`reduce`, `fill_value`, `finish` and `dtype` may be a dict or a tuple, with an entry for each result."""
+    """`reduce`, `fill_value`, `finish` and `dtype` may have an entry for each of several results."""
 
     pad_value: Any
     pass_at: bool
@@ -56,12 +56,15 @@ class Structure(NamedTuple):
         raise ValueError(f"{name} must have the structure of func's result, {self}; got {given}")
 
 
+_SINGLE = Structure(None, (None,))
+
+
 def structure_of(value: Any) -> Structure:
     if isinstance(value, Mapping):
         return Structure(dict, tuple(value))
     if isinstance(value, tuple):
         return Structure(type(value) if hasattr(value, "_make") else tuple, tuple(range(len(value))))
-    return Structure(None, (None,))
+    return _SINGLE
 
 
 def each_entry(name: str, option: Any, check: Callable[[str, Any], Any]) -> Any:

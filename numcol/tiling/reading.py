@@ -69,13 +69,13 @@ def _periods(run: range, size: int) -> list[range]:
 
 
 def regions_of(image: Array | Store, grid: Grid, regions: Regions) -> Generator[Array | None, None, None]:
-    """For each region, the pixels that are `needed`, in standard order. One that runs no patch may get None."""
+    """For each region, the pixels `needed`, in standard order. One that runs no patch may get None."""
     if isinstance(image, Store):
         yield from _Reader(image, grid, regions)
     elif WRAP in grid.borders:
         yield from _Reader(Store(transfer.to_numpy(image), "image"), grid, regions)
     else:
-        whole, needs = views.standard(views.whole(image), grid.layout), needed(grid, regions)
+        whole, needs = views.standard(image, grid.layout), needed(grid, regions)
         yield from (views.boxed(whole, box_at(needs, index)) for index in regions)
 
 

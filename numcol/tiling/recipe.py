@@ -14,6 +14,7 @@ from numcol.tiling import weights as weighing
 from numcol.tiling.grid import Grid
 from numcol.tiling.heads import Head
 from numcol.tiling.kernels import Method
+from numcol.tiling.site import Site
 
 _LEAST_FLOAT32_WEIGHT = 2.0**-60  # beside a largest of 1
 _LEAST_RUN = 32  # elements in a row of a *large* patch, where memory sets the speed and digits are dear
@@ -65,7 +66,7 @@ def _can_overflow(given: np.dtype, sums: np.dtype) -> bool:
     return real == dtypes.real_part(sums)
 
 
-def recipe_for(head: Head, grid: Grid, weights: Any, result: np.dtype, is_gpu: bool) -> Recipe:
+def recipe_for(head: Head, grid: Grid, weights: Any, result: np.dtype, site: Site) -> Recipe:
     dims, given = head.dims, head.patch_dtype
     terms, covered = math.prod(map(depth, dims)), grid.chosen is None and all(map(covers, dims))
     chosen = weighing.even(dims)
@@ -90,7 +91,7 @@ def recipe_for(head: Head, grid: Grid, weights: Any, result: np.dtype, is_gpu: b
         and not slides
         and not dtypes.is_integer(given)
         and not dtypes.is_integer(result)
-        and (by_table if is_product else is_gpu and chosen.least > 0)
+        and (by_table if is_product else site.backend.is_gpu and chosen.least > 0)
     )
     if not normalised and _can_overflow(given, dtype):  # a sum may overflow though its mean would not
         chosen = chosen.scaled(0.5 ** (terms.bit_length() + 1))

@@ -1,4 +1,4 @@
-"""Divides an image into regions, which are worked in row-major order. A window belongs to that of its start."""
+"""Divides an image into regions, which are worked in row-major order. A window belongs where it starts."""
 
 import bisect
 import itertools

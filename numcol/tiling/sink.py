@@ -49,7 +49,7 @@ class Sink:
         self.name, self.target, wanted, fill_value, self.finish = wishes
         self.is_new, given = self.target is None, head.patch_dtype
         self.wanted = dtypes.native(self.target.dtype) if wanted is None and self.target else wanted
-        # The dtype of a region, before any `finish`. A mean of integers keeps its fraction for a float result.
+        # The dtype of a region, before `finish`. A mean of integers keeps its fraction for a float result.
         keeps_fraction = (
             dtypes.is_integer(given) and self.wanted is not None and not dtypes.is_integer(self.wanted)
         )
@@ -70,7 +70,8 @@ class Sink:
                 self.direct = head.standard(target)
         elif self.target and not self._is_like_the_image(self.target.shape):
             raise ValueError(
-                f"{self.name} must have shape {head.shape}, but for what finish makes of the channels; got {self.target.shape}"
+                f"{self.name} must have shape {head.shape}, but for what finish makes of the channels; "
+                f"got {self.target.shape}"
             )
         self.chunks = [1] * len(head.dims)
         if isinstance(self.target, Store):
@@ -122,18 +123,14 @@ class Sink:
             )
 
     def _empty(self, box: Box) -> Array:
-        shape, like = self.head.shape_of(box, self.head.shape), self.site.like
-        if self.finish and like.device == self.site.device:
-            return arrays.allocate(shape, self.dtype, like)
-        return self.site.empty(shape, self.dtype)
+        empty = self.site.for_user if self.finish else self.site.empty
+        return empty(self.head.shape_of(box, self.head.shape), self.dtype)
 
     def _finished(self, box: Box, region: Array) -> Array:
         """It is a copy, since the function may use its result's memory again."""
         finish: Any = self.finish
-        if region.device != self.site.like.device:
-            transfer.copy(region, region := arrays.allocate(region.shape, region.dtype, self.site.like))
-        made = read_result(finish(region.library.export(region)), "finish's result")
-        problem = f"finish was given a region of shape {region.shape} and returned {made.dtype} of shape {made.shape}"
+        made = read_result(finish(self.site.handed(region)), "finish's result")
+        problem = f"finish was given shape {region.shape} and returned {made.dtype} of shape {made.shape}"
         if self.head.layout_of(len(made.shape)) is None or self.head.shape_of(box, made.shape) != made.shape:
             raise ValueError(f"{problem}: it may change or drop only the channel axis")
         if self.finished is None:
@@ -142,12 +139,12 @@ class Sink:
             _check_complex(made.dtype, self.wanted, "finish")
             self._prepared(self.finished[0], self.wanted)
         if self.finished != (self._whole_shape(made.shape), made.dtype):
+            shape, dtype = self.finished
             raise ValueError(
-                f"{problem}: it must make all regions alike, and the first gave {self.finished[1]} for a result of shape {self.finished[0]}"
+                f"{problem}: like its first, each region must be part of {dtype} of shape {shape}"
             )
-        kernels.settle(
-            self.site, self.site.taken(made), rounded := self.site.empty(made.shape, np.dtype(self.wanted))
-        )
+        rounded = self.site.empty(made.shape, np.dtype(self.wanted))
+        kernels.settle(self.site, self.site.taken(made), rounded)
         return rounded
 
     def _store(self, box: Box, region: Array) -> None:

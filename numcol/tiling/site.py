@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from numcol.core import dtypes
+from numcol.core.window import Shape
 from numcol.cuda.runtime import driver, memory
 from numcol.ops.program import Program
 from numcol.runtime import arrays, call, dispatch, selector, streams, transfer
@@ -56,6 +57,17 @@ class Site:
             arrays.check_room("a region", tuple(shape), dtype, self.anchor)
             block = self.anchor.library.empty((max(size, 1),), BYTE, self.anchor)
         return views.reshaped(views.retyped(block, dtype), shape)
+
+    def for_user(self, shape: Shape, dtype: np.dtype) -> Array:
+        """Memory that kernels fill, and that is then `handed` to a function of the user's."""
+        arrays.check_room("a batch", shape, dtype, self.like)
+        is_there = self.like.device == self.device
+        return arrays.allocate(shape, dtype, self.like) if is_there else self.empty(shape, dtype)
+
+    def handed(self, array: Array) -> Any:
+        if array.device != self.like.device:
+            transfer.copy(array, array := arrays.allocate(array.shape, array.dtype, self.like))
+        return array.library.export(array)
 
     def table(self, values: np.ndarray) -> Array:
         """For kernels to read. The host does not wait for a GPU's earlier work."""

@@ -10,14 +10,13 @@ from numcol.tiling.grid import Grid
 from numcol.tiling.recipe import Recipe
 from numcol.tiling.regions import Budget, Regions
 from numcol.tiling.sink import Sink
-from numcol.tiling.site import Site
 from numcol.tiling.sources import Source
 from numcol.tiling.stored import Store
 
 _MB = 1 << 20
 # Of a batch, unless the user says: one that the CPU's cache holds, or that keeps a GPU busy.
-_HOST_BATCH, _GPU_BATCH = 8 * _MB, 16 * _MB
-_FINISH_GROWTH = 8  # a result that needs `finish` has many times the channels of its image
+_HOST_BATCH, _GPU_BATCH = 4 * _MB, 16 * _MB
+_FINISH_GROWTH = 4  # a result that needs `finish` has many times the channels of its image
 # Of a region: its canvases and the pixels that are brought to it.
 _LEAST_BYTES, _CACHED_BYTES, _MOST_BYTES = _MB // 2, 8 * _MB, 48 * _MB
 _GPU_ROOM = 8  # times as much, for what stays on a GPU
@@ -25,8 +24,10 @@ _STAGES = 16  # so many regions keep the copies beside the function for nearly a
 _WINDOW_BYTES = 16  # in a tour's tables
 
 
-def default_batch(sources: Sequence[Source], site: Site, finishes: bool) -> int:
-    room = (_HOST_BATCH if site.like.device == HOST else _GPU_BATCH) // (_FINISH_GROWTH if finishes else 1)
+def default_batch(sources: Sequence[Source], finishes: bool) -> int:
+    room = (_HOST_BATCH if sources[0].site.like.device == HOST else _GPU_BATCH) // (
+        _FINISH_GROWTH if finishes else 1
+    )
     most = max(room // max(sum(math.prod(each.patch_shape) * each.dtype.itemsize for each in sources), 1), 1)
     return sliding.batch_size(sources[0].grid, most) if sources[0].slides else most
 
@@ -45,10 +46,8 @@ def regions_for(
     for sink, recipe in zip(sinks, recipes, strict=True):
         in_place, head = is_in_place(sink, recipe), sink.head
         size = math.prod([*head.channels, *(dim.size for dim in head.dims)]) * recipe.dtype.itemsize / pixels
-        if (
-            in_place
-        ):  # only the CPU's cache gains from small regions then, and only if it passes over them again
-            size *= not on_gpu and (recipe.divides or not recipe.covers)
+        if in_place:  # then small regions only serve the CPU's cache, in a further pass
+            size *= not on_gpu and (recipe.divides or not recipe.method.overwrites)
         cost += size / _GPU_ROOM if on_gpu and streams and sink.finish else size
         held |= not in_place
         for axis, (dim, given) in enumerate(zip(head.dims, grid.dims, strict=True)):
@@ -63,7 +62,7 @@ def regions_for(
 
     most = _MOST_BYTES * (_GPU_ROOM if on_gpu and not streams else 1)
     travels = streams or any(each.image.device != site.device for each in sources)  # type: ignore[union-attr]
-    wanted = most if on_gpu or streams else _CACHED_BYTES
+    wanted: float = most if on_gpu or streams else _CACHED_BYTES
     if travels or (held and not on_gpu):
         wanted = min(max(cost * pixels / _STAGES, _LEAST_BYTES * (_STAGES if travels else 1)), wanted)
     is_free = travels or any(sink.finish for sink in sinks)

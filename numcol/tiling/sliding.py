@@ -100,8 +100,8 @@ def cut(
 
 
 def add(
-    site: Site, dims: tuple[PatchDim, ...], windows: Box, canvas: Array, held: Box, weights: np.ndarray | None,
-    patches: Array, first: int,
+    site: Site, dims: tuple[PatchDim, ...], windows: Box, canvas: Array, held: Box,
+    weights: np.ndarray | None, patches: Array, first: int,
 ) -> bool:  # fmt: skip
     """The same for sums."""
     if (placed := _placed(dims, (CONSTANT,) * len(dims), windows, held)) is None:

@@ -94,7 +94,7 @@ class Tour:
             yield first, stop, None
 
     def first_of(self, tour: "Tour", count: int) -> list["Stretch"]:
-        """Where this one's first windows are in another tour, which starts with them. Its box starts at zero."""
+        """Where its first windows are in another tour, which starts with them. Its own box starts at 0."""
         if (
             not tour
             or not count
@@ -105,10 +105,10 @@ class Tour:
             offset = tour.box[0].start * self.steps[0] + tour.box[1].start * self.steps[1]
             return [Stretch(tour, 0, min(count - offset, len(tour)), offset)] * (offset < count)
         local = tour.indices(0, min(len(tour), count))
-        flat = sum(
+        flat: Any = sum(
             (index + run.start) * step for index, run, step in zip(local, tour.box, self.steps, strict=True)
         )
-        slots = np.searchsorted(self.order, flat) if self.is_masked else np.asarray(flat)
+        slots = self.order.searchsorted(flat) if self.is_masked else flat
         slots = slots[slots < count]
         ends = [0, *(1 + np.flatnonzero(np.diff(slots) != 1)).tolist(), len(slots)]
         return [

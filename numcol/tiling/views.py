@@ -36,7 +36,9 @@ _borrowed = functools.cache(_Borrowed)
 
 
 def whole(array: Array) -> Array:
-    library = array.library if isinstance(array.library, _Borrowed) else _borrowed(array.library)
+    if isinstance(array.library, _Borrowed):
+        return array
+    library = _borrowed(array.library)
     return Array(array.owner, library, array.address, array.shape, array.strides, array.dtype, array.device)
 
 
@@ -94,4 +96,4 @@ def standard_letters(layout: str) -> str:
 
 
 def standard(array: Array, layout: str) -> Array:
-    return in_order(array, layout, standard_letters(layout))
+    return in_order(whole(array), layout, standard_letters(layout))

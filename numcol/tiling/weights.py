@@ -58,7 +58,7 @@ def _stretched(array: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def weights_for(given: Any, dims: Sequence[PatchDim], kernel: Shape) -> Weights:
-    """An array has the spatial shape of a returned patch, or `kernel`. Its largest entry comes to at most 1."""
+    """An array has the spatial shape of a returned patch, or `kernel`. No weight comes to more than 1."""
     shape, ones = tuple(dim.kernel for dim in dims[1:]), even(dims)
     if given is None:
         return ones

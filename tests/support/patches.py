@@ -13,7 +13,7 @@ from tests.support.cases import draw_pad_mode, pick
 
 
 class Counting:
-    """A stored array that counts the reads and the writes of each chunk, or without chunks of each element."""
+    """A stored array that counts the reads and writes of each chunk, or without chunks of each element."""
 
     def __init__(self, values, chunks=None):
         self.values, self.shape, self.dtype, self.chunks = values, values.shape, values.dtype, chunks
@@ -180,7 +180,7 @@ def draw(rng, longest, dtype="float32", ranks=(1, 2, 2, 3), widest=7, **fixed):
 
 
 def check(rng, call, weights, kind=lambda values: values, back=np.asarray, stores=False, **more):
-    """Runs a call in a random layout. `kind` makes the image of an array, and `back` an array of the result."""
+    """Runs a call in a random layout. `kind` makes the image from NumPy, and `back` is its inverse."""
     letters = "NC" + "DHW"[-len(call.kernel) :]
     layout = pick(
         rng, [letters, "N" + letters[2:] + "C", "".join(rng.permutation(list(letters[:2]))) + letters[2:]]

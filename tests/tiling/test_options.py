@@ -110,8 +110,9 @@ def test_each_result_has_its_own_scale_and_options(lazy, rng):
         }
 
     made = map_patches(
-        func, image, 8, layout="HWC", operands=[depth], batch_size=5, reduce={"coarse": "nearest", "top": None},
-        finish={"labels": lambda scores: scores.argmax(-1)}, dtype={"labels": "uint8"}, weights=1 + rng.random((8, 8)),
+        func, image, 8, layout="HWC", operands=[depth], batch_size=5, weights=1 + rng.random((8, 8)),
+        reduce={"coarse": "nearest", "top": None}, finish={"labels": lambda scores: scores.argmax(-1)},
+        dtype={"labels": "uint8"},
     )  # fmt: skip
     tops = np.lib.stride_tricks.sliding_window_view(depth[..., 0], (8, 8))[::4, ::4].max((2, 3))
     expected = {
@@ -150,6 +151,16 @@ def test_finish_tells_the_shape_of_an_empty_result():
         identity, np.ones((0, 3, 8, 8), np.float32), 4, finish=lambda scores: scores.argmax(1)
     )
     assert (result.shape, result.dtype) == ((0, 8, 8), np.int64)
+
+
+def test_a_function_may_return_no_channels():
+    assert map_patches(lambda batch: batch[:, :0], np.ones((2, 3, 8, 8)), 4, batch_size=4).shape == (
+        2,
+        0,
+        8,
+        8,
+    )
+    assert map_patches(lambda batch: batch[:, :0], SIGNAL, 4, reduce=None).shape == (31, 0)
 
 
 def test_six_spatial_axes_and_groups(rng):

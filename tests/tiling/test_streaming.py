@@ -117,6 +117,12 @@ def test_out_may_be_the_stored_image(stride, rng):
     np.testing.assert_allclose(image.values, expected, 1e-6)
 
 
+def test_a_function_may_reuse_the_memory_of_its_result(rng):
+    image, memory = Counting(rng.random((100, 900), np.float32), (32, 32)), np.empty((40, 32, 32), np.float32)
+    result = map_patches(lambda batch: np.negative(batch, memory[: len(batch)]), image, 32, batch_size=40)
+    np.testing.assert_allclose(result, -image.values, 1e-6)
+
+
 class Endless:
     """A store without memory."""
 

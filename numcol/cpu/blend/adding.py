@@ -1,6 +1,6 @@
 """Adds patches to a canvas whose rows are contiguous, as theirs are.
 
-A thread owns tiles of the canvas, and adds every patch that crosses one while that is in the first-level cache.
+A thread owns tiles of the canvas, and adds every patch that crosses one while that is in the nearest cache.
 """
 
 import array
@@ -113,7 +113,7 @@ def _emit_block(
     reduce: str, source: np.dtype, dtype: np.dtype, builder: Any, fresh: Value, height: Value, width: Value,
     factor: Value, *addresses_and_steps: Value,
 ) -> None:  # fmt: skip
-    """Some rows of one patch. The addresses: the canvas, the patch, a row of weights, and the row's factor."""
+    """Some rows of one patch. The addresses are of the canvas, the patch, the weights and a row's factor."""
     starts, steps, ahead = addresses_and_steps[:4], addresses_and_steps[4:8], addresses_and_steps[8]
     number, sums = working(dtype), reduce == "sum"
 

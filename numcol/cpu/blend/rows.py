@@ -13,8 +13,8 @@ from numcol.jit.memory import emit_load
 from numcol.jit.primitives import I64, Value
 
 
-def along(builder: Any, count: Value, widest: int, body: Callable[[Value, int], None]) -> None:
-    """Calls `body(index, lanes)` for whole cache lines of elements of `widest` bytes, and then for the rest."""
+def along(builder: Any, count: Value, widest: int, body: Callable[[Value, int], Any]) -> None:
+    """Calls `body(index, lanes)` for cache lines of elements of `widest` bytes, and then for the rest."""
     line, at = LINE // widest, I64(0)
     for lanes in sorted({line, max(line // 2, 1), max(line // 4, 1), 1}, reverse=True):
         stop = builder.and_(count, I64(-lanes))

@@ -1,4 +1,4 @@
-"""Copies to and from a GPU that run beside its kernels. A *lane* is a pinned buffer with a stream of its own."""
+"""Copies to and from a GPU, beside its kernels. A *lane* is a pinned buffer with a stream of its own."""
 
 import contextlib
 import ctypes
@@ -31,7 +31,7 @@ def _lane(device: int, like: np.ndarray) -> Iterator[tuple[Any, np.ndarray, int,
             # Any other kind of stream would wait for the default one, where PyTorch works.
             stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
             address = int(check(cuda.cuMemHostAlloc(BYTES, 0)))
-        pinned = (ctypes.c_char * like.nbytes).from_address(address)
+        pinned: Any = (ctypes.c_char * like.nbytes).from_address(address)
         yield cuda, np.frombuffer(pinned, dtypes.native(like.dtype)).reshape(like.shape), address, stream
         idle.append((address, stream))
 

@@ -56,7 +56,7 @@ class Strided(NamedTuple):
 
 
 def has_rows(array: Strided, parts: int) -> bool:
-    """Whether its rows are contiguous, with so many elements in a pixel: a number's parts, or all channels'."""
+    """Whether its rows are contiguous, with so many elements to a pixel: one number's, or all channels'."""
     (_, channels, halves, *_, width), size = array.shape, array.dtype.itemsize
     has_pixels = parts == halves or (parts == channels * halves and array.strides[1] == halves * size)
     return has_pixels and (array.strides[-1] == parts * size or width == 1)

@@ -84,7 +84,7 @@ def _body(number: np.dtype, divides: bool, has_shares: bool, is_long: bool, size
 
 
 def algorithm(plan: SettlePlan) -> list[LoopNest]:
-    """A thread finds its place once, and then goes along the outermost loop, if that leaves enough of them."""
+    """A thread finds its place once, and then runs the outermost loop, if that leaves enough threads."""
     unit, loops = LoopDim(1, (0, 0, 0, 0)), list(plan.loops[::-1])
     own = loops.pop(0) if math.prod(loop.extent for loop in loops[1:]) >= _ENOUGH_THREADS else unit
     shape, steps = zip(*in_threes(loops, unit), own, strict=True)
