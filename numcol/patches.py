@@ -6,7 +6,7 @@ from typing import Any
 from numcol.core.arguments import check_flag, check_options
 from numcol.core.errors import check_choice
 from numcol.core.pad_modes import PadMode
-from numcol.core.window import PADDING_NAMES, Padding, Sizes, checked_window, integers
+from numcol.core.window import PADDING_NAMES, ByName, Padding, Sizes, checked_window, integers
 from numcol.interop import routing
 from numcol.ops.columns.geometry import Windows
 from numcol.window import Window, window_spec
@@ -29,14 +29,14 @@ def _window(kernel_size: Any, stride: Any, padding: Any, has_halo: bool) -> tupl
 def map_patches(
     func: Callable[..., Any],
     image: Any,
-    kernel_size: Sizes | Window | Mapping[Any, int],
+    kernel_size: Sizes | Window | ByName,
     *,
-    stride: Sizes | None = None,
-    padding: Padding = "cover",
+    stride: Sizes | ByName | None = None,
+    padding: Padding | ByName = "cover",
     layout: str | None = None,
-    pad_mode: PadMode = "reflect",
+    pad_mode: PadMode | ByName = "reflect",
     pad_value: Any = 0,
-    halo: Sizes = 0,
+    halo: Sizes | ByName = 0,
     operands: Sequence[Any] = (),
     where: Any = None,
     pass_at: bool = False,
@@ -139,13 +139,13 @@ def map_patches(
     # These come with the CPU's kernels, which `import numcol` does without.
     from numcol.tiling import arguments, job
 
-    halo = integers("halo", halo, 0)
-    window = _window(kernel_size, stride, padding, any(halo) if isinstance(halo, tuple) else halo > 0)
+    margin = integers("halo", halo, 0)
+    window = _window(kernel_size, stride, padding, any(margin) if isinstance(margin, tuple) else margin > 0)
     windows = Windows._make((*window, layout, None, check_options(layout, None, pad_mode, False), False))
     if progress is not None:
         check_flag("progress", progress)
     images = arguments.images(image, operands, out)
-    grid = arguments.grid(images, windows, isinstance(padding, str) and padding == "shift", halo, where)
+    grid = arguments.grid(images, windows, isinstance(padding, str) and padding == "shift", margin, where)
     if not arguments.is_lazy(images[0]):
         return job.map_patches(func, images, grid, arguments.options(options), out, progress)
     from numcol.tiling import lazy

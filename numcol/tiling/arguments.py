@@ -41,7 +41,7 @@ def images(image: Any, operands: Any, out: Any) -> list[Array | Store]:
 
 
 def _on_host(value: Any, name: str) -> Any:
-    if arrays.is_stored(value):
+    if arrays.is_stored(value) or (name == "where" and arrays.is_dask(value := arrays.data_of(value, name))):
         value = Store(value, name).read(tuple(slice(0, size) for size in value.shape))
     return transfer.to_numpy(arrays.read(value, name))
 

@@ -45,6 +45,11 @@ def test_where_is_stretched_over_the_image(kind):
     assert places(SIGNAL[:4], 1, where=kind([False] * 5 + [True] + [False] * 3)) == [[[2]]]
 
 
+def test_where_may_be_lazy():
+    thumbnail = pytest.importorskip("dask.array").from_array(SIGNAL[:4] > 2, 2)
+    assert places(SIGNAL[:8], 2, stride=2, where=thumbnail) == [[[6]]]
+
+
 def test_labels_are_never_averaged(backend):
     def func(batch, at):
         return np.broadcast_to(1 + at, batch.shape).astype(np.uint8)
