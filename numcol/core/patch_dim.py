@@ -32,7 +32,7 @@ def start_of(dim: PatchDim, window: int) -> int:
 
 @register_jitable
 def end_of(dim: PatchDim, window: int) -> int:
-    return start_of(dim, window) + span(dim.kernel, dim.dilation)
+    return start_of(dim, window) + (dim.kernel - 1) * dim.dilation + 1
 
 
 @register_jitable
@@ -44,13 +44,26 @@ def started_before(dim: PatchDim, pixel: int) -> int:
 @register_jitable
 def ended_before(dim: PatchDim, pixel: int) -> int:
     """How many windows have all their taps before a pixel."""
-    return started_before(dim, pixel - span(dim.kernel, dim.dilation) + 1)
+    return started_before(dim, pixel - (dim.kernel - 1) * dim.dilation)
 
 
 @register_jitable
-def nearest_from(dim: PatchDim, window: int) -> int:
+def _nearest_from(dim: PatchDim, window: int) -> int:
     """The first pixel that is nearer to a window's centre than to that of the one before."""
     return (start_of(dim, window - 1) + end_of(dim, window) + 1) // 2
+
+
+@register_jitable
+def served(dim: PatchDim, window: int, low: int, high: int, nearest: bool) -> tuple[int, int, int]:
+    """Of those pixels, the ones that a window gives a value: the first, the first that no earlier window
+    reaches, and the end."""
+    low, high = max(low, start_of(dim, window)), min(high, end_of(dim, window))
+    if nearest and window > 0:
+        low = min(max(low, _nearest_from(dim, window)), high)
+    if nearest and window + 1 < dim.windows:
+        high = min(high, _nearest_from(dim, window + 1))
+    high = max(low, high)
+    return low, min(max(end_of(dim, window - 1), low), high) if window > 0 else low, high
 
 
 @functools.lru_cache(maxsize=1024)

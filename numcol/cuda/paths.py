@@ -7,6 +7,7 @@ from typing import Any
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable, first_suitable
+from numcol.cuda.blend import adding as blending
 from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, locality
 from numcol.cuda.conv import direct, low_rank
 from numcol.cuda.conv.fft import planner as fft
@@ -25,13 +26,14 @@ from numcol.ops.program import IMAGE, RESULT, WEIGHT, Addresses, Packing, Progra
 from numcol.ops.separable.plan import SeparablePlan
 from numcol.ops.windows.plan import WindowsPlan
 
-# In order of preference. A row raises `Unsuitable`, or makes a `Launch` for columns, or else a `Schedule`.
+# In order of preference. A row raises `Unsuitable`, or makes a `Launch` or a `Schedule`.
 PATHS: dict[str, list[Any]] = {
     "im2col": [locality.scattered_im2col, im2col_gather.launch, im2col_tiles.launch],
     "col2im": [locality.scattered_col2im, col2im_gather.launch, col2im_boxes.launch],
     "im2col_at": [im2col_at.schedule],
     "sort_places": [launching.sort],
     "col2im_at": [col2im_at.schedule],
+    "blend": [blending.launch],
     "conv": [shared_filter.conv, direct.conv, forward.conv],
     "conv_separable": [passes.schedule],
     "conv_grad_weight": [direct.weight_gradient, weight_gradient.weight_gradient],
@@ -95,6 +97,8 @@ def _program(name: str, plan: Any, algorithm: Algorithm, limits: Limits, runtime
     if not isinstance(found, Launch):
         return _scheduled(plan, found, bind, name == "conv_grad_weight")
     kernel = bind(found)
+    if name == "blend":
+        return Program(kernel)
     return Program(lambda at, stream: kernel((at[IMAGE], at[RESULT], at[WEIGHT]), stream))
 
 

@@ -93,7 +93,9 @@ def recipe_for(head: Head, grid: Grid, weights: Any, result: np.dtype, site: Sit
         and not dtypes.is_integer(result)
         and (by_table if is_product else site.backend.is_gpu and chosen.least > 0)
     )
-    if not normalised and _can_overflow(given, dtype):  # a sum may overflow though its mean would not
+    if not (normalised and is_product) and _can_overflow(
+        given, dtype
+    ):  # a sum may, though its mean would not
         chosen = chosen.scaled(0.5 ** (terms.bit_length() + 1))
     is_long = all(kind in (dtypes.INT64, dtypes.UINT64) for kind in (given, result))
     return Recipe(

@@ -186,24 +186,26 @@ def test_an_epilogues_numbers_fit_a_kernels_parameters(name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options"),
+    ("dtype", "options", "names"),
     [
-        ("float16", {"weights": np.ones(32)}),
-        ("uint64", {"where": [True, False], "fill_value": 1}),
-        ("uint8", {"reduce": "nearest"}),
+        ("float16", {"weights": np.ones(32)}, {"adding", "general"}),
+        ("uint64", {"where": [True, False], "fill_value": 1}, {"adding", "general"}),
+        ("uint8", {"reduce": "nearest", "where": [True]}, {"general"}),
+        ("int8", {"reduce": "max"}, {"adding"}),
     ],
 )
-def test_the_blending_of_patches_compiles_and_assembles(dtype, options, monkeypatch):
+def test_the_blending_of_patches_compiles_and_assembles(dtype, options, names, monkeypatch):
     from numcol.cuda.runtime import toolchain
 
     variants = set()
     monkeypatch.setattr(simulator.Simulator, "execute", lambda _, launch, words: variants.add(launch.variant))
     numcol.map_patches(lambda batch: batch, np.ones(64, dtype), 32, backend="simulator", **options)
-    blending = [variant for variant in variants if "numcol.ops.blend" in repr(variant)]
-    assert blending
-    for ptx in map(to_ptx, blending):
-        assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")
+    blending = [variant for variant in variants if "blend" in repr(variant)]
+    assert {variant.name for variant in blending} == names
+    for variant in blending:
+        assert toolchain.assemble(ptx := to_ptx(variant), HOPPER).startswith(b"\x7fELF")
         assert not re.search(r"\b(atom|red)\.|\.local", ptx)
+        assert variant.name == "general" or not re.search(r"\b(div|rem)\.[su]64", ptx)
 
 
 @pytest.mark.parametrize(

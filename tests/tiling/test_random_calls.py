@@ -2,6 +2,8 @@
 
 import pytest
 
+from numcol.cuda import paths
+from numcol.runtime import dispatch
 from numcol.tiling import recipe, sizes, sliding, stash
 from tests.support import patches
 from tests.support.cases import pick
@@ -43,10 +45,15 @@ def test_in_memory(dtype, compiled_backend, rng, shrink, count):
 
 
 @pytest.mark.parametrize("reduce", ["mean", "max", "nearest", None])
-def test_in_the_simulator(reduce, rng, shrink, count):
-    for _ in range(count(6 if reduce == "mean" else 2)):
+@pytest.mark.parametrize("kernel", ["fast", "general"])
+def test_in_the_simulator(kernel, reduce, rng, shrink, count, monkeypatch, request):
+    if kernel == "general":
+        monkeypatch.setitem(paths.PATHS, "blend", [])
+    request.addfinalizer(dispatch.forget_plans)
+    dispatch.forget_plans()
+    for _ in range(count(20 if reduce == "mean" else 5)):
         shrink()
-        patches.check(rng, *patches.draw(rng, 7, ranks=(1, 2), widest=4, reduce=reduce), backend="simulator")
+        patches.check(rng, *patches.draw(rng, 13, widest=5, reduce=reduce), backend="simulator")
 
 
 def test_from_store_to_store(compiled_backend, rng, shrink, count):

@@ -16,9 +16,8 @@ from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div
 from numcol.core.patch_dim import (
     PatchDim,
-    end_of,
     ended_before,
-    nearest_from,
+    served,
     start_of,
     started_before,
 )
@@ -94,19 +93,6 @@ def _crossing(dim: PatchDim, span: Span, low: int, high: int) -> tuple[int, int]
     """The box's windows that reach any of the pixels from low to high - 1."""
     first = max(ended_before(dim, low), span.window)
     return first, max(min(started_before(dim, high), span.window + span.windows), first)
-
-
-@register_jitable
-def _served(dim: PatchDim, window: int, low: int, high: int, nearest: bool) -> tuple[int, int, int]:
-    """Of those pixels, the ones that a window gives a value: the first, the first that no earlier window
-    reaches, and the end."""
-    low, high = max(low, start_of(dim, window)), min(high, end_of(dim, window))
-    if nearest and window > 0:
-        low = max(low, nearest_from(dim, window))
-    if nearest and window + 1 < dim.windows:
-        high = min(high, nearest_from(dim, window + 1))
-    high = max(low, high)
-    return low, min(max(end_of(dim, window - 1), low), high) if window > 0 else low, high
 
 
 def _emit_block(
@@ -213,7 +199,7 @@ def _kernel(reduce: str, source: np.dtype, dtype: np.dtype) -> Compiled:
                     pixel, rest = span.low + rest % span.pixels, rest // span.pixels
                     low, high = _crossing(axis.dim, span, pixel, pixel + 1)
                     window, others = low + others % (high - low), others // (high - low)
-                    begin, unreached, end = _served(axis.dim, window, pixel, pixel + 1, nearest)
+                    begin, unreached, end = served(axis.dim, window, pixel, pixel + 1, nearest)
                     serves, fresh = serves and begin < end, fresh and unreached == pixel
                     tap = pixel - start_of(axis.dim, window)
                     taps, weights = taps + tap * axis.tap_step, weights + tap * axis.weight_step
@@ -222,7 +208,7 @@ def _kernel(reduce: str, source: np.dtype, dtype: np.dtype) -> Compiled:
                     factor *= load(word(call, FACTORS) + own)
 
                 for row in range(first_row, stop_row if serves else first_row):
-                    y, fresh_y, end_y = _served(down.dim, row, top, bottom, nearest)
+                    y, fresh_y, end_y = served(down.dim, row, top, bottom, nearest)
                     tap_y, row_slots = (
                         y - start_of(down.dim, row),
                         slots + (row - lines.window) * columns.windows,
@@ -233,7 +219,7 @@ def _kernel(reduce: str, source: np.dtype, dtype: np.dtype) -> Compiled:
                         slot = _load_slot(word(call, SLOTS) + 4 * slot) if piece.masked else slot
                         if not piece.first <= slot < piece.stop:
                             continue
-                        x, fresh_x, end_x = _served(across.dim, column, left, right, nearest)
+                        x, fresh_x, end_x = served(across.dim, column, left, right, nearest)
                         tap_x = x - start_of(across.dim, column)
                         target = canvas + (y - lines.corner) * down.pixel_step
                         target += (x - columns.corner) * across.pixel_step

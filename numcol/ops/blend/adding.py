@@ -126,15 +126,17 @@ def nearest_to(pixel: Pixels, axes: Axes, chosen: View, rank: int) -> tuple[int,
     return least, best
 
 
-def _combiner(reduce: str, number: np.dtype) -> Callable[[Any, Any, Any], Any]:
+@functools.cache
+def combiner(reduce: str, number: np.dtype) -> Callable[[Any, Any, Any], Any]:
     """From what a pixel holds, a patch's value and its weight, to what it holds next."""
     kind, largest = number.type, np.finfo(number).max if reduce == "sum" else 0
 
     def total(old: Any, value: Any, weight: Any) -> Any:
         """Rounded weights may add up to more than one, which must not make an infinity of finite numbers."""
-        term = weight * kind(value) if weight != 0 else weight
-        new = old + term
-        return min(max(new, -largest), largest) if max(abs(old), abs(term)) <= largest and new == new else new
+        new = old + weight * kind(value) if weight != 0 else old
+        if abs(new) > largest and abs(old) <= largest and abs(kind(value)) <= largest:
+            return largest if new > 0 else -largest
+        return new
 
     def least(old: Any, value: Any, weight: Any) -> Any:
         return value if value < old or value != value else old
@@ -150,7 +152,7 @@ def _combiner(reduce: str, number: np.dtype) -> Callable[[Any, Any, Any], Any]:
 
 @functools.cache
 def _body(reduce: str, number: np.dtype, normalises: bool) -> Callable[..., None]:
-    combine, zero, one = _combiner(reduce, number), number.type(0), weight_dtype(reduce, number).type(1)
+    combine, zero, one = combiner(reduce, number), number.type(0), weight_dtype(reduce, number).type(1)
     sums, picks, copies = reduce == "sum", reduce == "nearest", reduce in ("copy", "nearest")
     constants = reduce, number, normalises
 

@@ -1,0 +1,1 @@
+"""The GPU's kernel for `map_patches`."""
