@@ -2,7 +2,6 @@
 
 from numcol.core.window import MAX_RANK
 from numcol.ops.places.operation import Im2colAt
-from numcol.runtime import dispatch
 from numcol.runtime.arrays import Array
 from numcol.tiling import sliding, views
 from numcol.tiling.sources import Pixels, Source
@@ -39,12 +38,12 @@ def _places(source: Source, pixels: Pixels, stretch: Stretch) -> Array:
 
 def _at_places(source: Source, pixels: Pixels, stretch: Stretch, batch: Array) -> None:
     tour, first, stop, offset = stretch
-    places, rank, backend = _places(source, pixels, stretch), len(tour.box), source.site.name
+    places, rank = _places(source, pixels, stretch), len(tour.box)
     if rank <= MAX_RANK:  # N counts as one more spatial axis
         shape = *batch.shape[:PLAIN], stop - first, 1, *batch.shape[PLAIN + 1 :]
         strides = *batch.strides[: PLAIN + 1], *batch.strides[PLAIN:]
         cols = views.restrided(batch, shape, strides, offset * strides[PLAIN])
-        dispatch.run(Im2colAt, source.spec, [pixels.array, places], None, cols, backend)
+        source.site.dispatch(Im2colAt, source.spec, [pixels.array, places], cols)
         return
     each = len(tour) // len(tour.box[0])
     for number in range(first // each, (stop - 1) // each + 1):
@@ -52,4 +51,4 @@ def _at_places(source: Source, pixels: Pixels, stretch: Stretch, batch: Array) -
         image = views.taken(pixels.array, PLAIN, tour.box[0][number] - pixels.box[0].start)
         spatial = views.cut(views.cut(places, 0, low, high), 1, 1, rank)
         cols = views.cut(batch, PLAIN, offset + low, offset + high)
-        dispatch.run(Im2colAt, source.spec, [image, spatial], None, cols, backend)
+        source.site.dispatch(Im2colAt, source.spec, [image, spatial], cols)

@@ -90,6 +90,8 @@ class Job:
         structure, options, grid = first.structure, self.options, self.grid
         outs = structure.spread("out", out, is_shared=False)
         sinks = self._sinks(structure, heads, outs)
+        if sizes.streams(self.sources, sinks):
+            self.site.make_way()
         recipes = [recipe_for(sink.head, grid, options.weights, sink.dtype, self.site) for sink in sinks]
         divided = sizes.regions_for(grid, self.sources, sinks, recipes, self.batch_size)
         canvases = [Canvas(sink, recipe, grid, divided) for sink, recipe in zip(sinks, recipes, strict=True)]

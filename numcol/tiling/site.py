@@ -2,14 +2,16 @@
 
 import functools
 import math
+import operator
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.window import Shape
+from numcol.cpu.runtime import threads
 from numcol.cuda.runtime import driver, memory
 from numcol.ops.program import Program
 from numcol.runtime import arrays, call, dispatch, selector, streams, transfer
@@ -18,6 +20,7 @@ from numcol.runtime.workspace import BYTE
 from numcol.tiling import views
 
 _MOST_HEAP_BYTES = 64 << 20  # a larger slab on the host is a temporary file
+_FEW_CORES = 4
 
 
 class Site:
@@ -34,6 +37,12 @@ class Site:
                 else transfer.empty((1,), BYTE, driver.current_device())
             )
         self.anchor, self.device = views.whole(anchor), anchor.device
+        self._call: Callable[..., Any] = operator.call
+
+    def make_way(self) -> None:
+        """For a store's codecs, if there are so few cores that they need them all."""
+        if self.device == HOST and threads.available() <= _FEW_CORES:
+            self._call = threads.without_pool
 
     def reaches(self, array: Array) -> bool:
         """Whether kernels can use an array where it is."""
@@ -87,9 +96,12 @@ class Site:
     def run(self, program: Program, addresses: Sequence[int], *others: Array) -> None:
         """`others` are the arrays that may belong to another stream."""
         if self.device == HOST:
-            program.run(addresses, 0)
+            self._call(program.run, addresses, 0)
         else:
             streams.run_in_order(self.anchor, others, functools.partial(program.run, addresses))
+
+    def dispatch(self, kind: Any, spec: Any, given: Sequence[Any], out: Array) -> None:
+        self._call(dispatch.run, kind, spec, given, None, out, self.name)
 
     def copy(self, source: Array, target: Array) -> None:
         """Within a GPU the work is only queued."""

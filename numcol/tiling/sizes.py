@@ -18,8 +18,8 @@ _MB = 1 << 20
 _HOST_BATCH, _GPU_BATCH = 4 * _MB, 16 * _MB
 _FINISH_GROWTH = 4  # a result that needs `finish` has many times the channels of its image
 # Of a region: its canvases and the pixels that are brought to it.
-_LEAST_BYTES, _CACHED_BYTES, _MOST_BYTES = _MB // 2, 8 * _MB, 48 * _MB
-_GPU_ROOM = 8  # times as much, for what stays on a GPU
+_LEAST_BYTES, _CACHED_BYTES, _MOST_BYTES = _MB // 2, 8 * _MB, 32 * _MB
+_GPU_ROOM = 16  # times as much, for what stays on a GPU
 _STAGES = 16  # so many regions keep the copies beside the function for nearly all of the time
 _WINDOW_BYTES = 16  # in a tour's tables
 
@@ -32,12 +32,18 @@ def default_batch(sources: Sequence[Source], finishes: bool) -> int:
     return sliding.batch_size(sources[0].grid, most) if sources[0].slides else most
 
 
+def streams(sources: Sequence[Source], sinks: Sequence[Sink]) -> bool:
+    return any(
+        isinstance(each, Store) for each in [*(own.image for own in sources), *(own.target for own in sinks)]
+    )
+
+
 def regions_for(
     grid: Grid, sources: Sequence[Source], sinks: Sequence[Sink], recipes: Sequence[Recipe], batch: int
 ) -> Regions:
     site, pixels = sinks[0].site, max(math.prod(dim.size for dim in grid.dims), 1)
     stores = [each.image for each in sources if isinstance(each.image, Store)]
-    streams = bool(stores) or any(isinstance(sink.target, Store) for sink in sinks)
+    stored = streams(sources, sinks)
     on_gpu, held = site.device != HOST, False
     cost = _WINDOW_BYTES * math.prod(dim.windows for dim in grid.dims) / pixels
     for source in sources:
@@ -48,7 +54,7 @@ def regions_for(
         size = math.prod([*head.channels, *(dim.size for dim in head.dims)]) * recipe.dtype.itemsize / pixels
         if in_place:  # then small regions only serve the CPU's cache, in a further pass
             size *= not on_gpu and (recipe.divides or not recipe.method.overwrites)
-        cost += size / _GPU_ROOM if on_gpu and streams and sink.finish else size
+        cost += size / _GPU_ROOM if on_gpu and stored and sink.finish else size
         held |= not in_place
         for axis, (dim, given) in enumerate(zip(head.dims, grid.dims, strict=True)):
             if sink.chunks[axis] > 1:
@@ -56,13 +62,13 @@ def regions_for(
     for store in stores:
         own = dict(zip(grid.layout, store.chunks, strict=True))
         chunks = [max(chunk, own.get(letter, 1)) for chunk, letter in zip(chunks, grid.letters, strict=True)]
-    for axis in (0, 1) if sources[0].slides and not streams else ():  # so that no batch is split
+    for axis in (0, 1) if sources[0].slides and not stored else ():  # so that no batch is split
         rows = batch // math.prod(dim.windows for dim in grid.dims[axis + 1 :])
         chunks[axis] = max(rows * grid.dims[axis].stride, 1)
 
-    most = _MOST_BYTES * (_GPU_ROOM if on_gpu and not streams else 1)
-    travels = streams or any(each.image.device != site.device for each in sources)  # type: ignore[union-attr]
-    wanted: float = most if on_gpu or streams else _CACHED_BYTES
+    most = _MOST_BYTES * (_GPU_ROOM if on_gpu and not stored else 1)
+    travels = stored or any(each.image.device != site.device for each in sources)  # type: ignore[union-attr]
+    wanted: float = most if on_gpu or stored else _CACHED_BYTES
     if travels or (held and not on_gpu):
         wanted = min(max(cost * pixels / _STAGES, _LEAST_BYTES * (_STAGES if travels else 1)), wanted)
     is_free = travels or any(sink.finish for sink in sinks)

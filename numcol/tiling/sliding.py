@@ -15,7 +15,6 @@ from numcol.core.window import Shape
 from numcol.cpu.columns import budget
 from numcol.ops.columns.geometry import Windows
 from numcol.ops.columns.operation import Col2im, Col2imSpec, Im2col, Im2colSpec
-from numcol.runtime import dispatch
 from numcol.runtime.arrays import Array
 from numcol.tiling import views
 from numcol.tiling.grid import Box, Grid, lengths
@@ -95,7 +94,7 @@ def cut(
         return False
     spec, image = Im2colSpec(pad_value, placed[1]), views.boxed(image, placed[0], held)  # type: ignore[arg-type]
     with budget.repeated(_repeats(grid.dims, windows)):
-        dispatch.run(Im2col, spec, [image], None, _as_windows(batch, first, windows), site.name)
+        site.dispatch(Im2col, spec, [image], _as_windows(batch, first, windows))
     return True
 
 
@@ -109,5 +108,5 @@ def add(
     sums, cols = views.boxed(canvas, placed[0], held), _as_windows(patches, first, windows)
     spec = Col2imSpec(sums.shape, "sum", placed[1], accumulate=True)
     with budget.repeated(_repeats(dims, windows)):
-        dispatch.run(Col2im, spec, [cols] if weights is None else [cols, weights], None, sums, site.name)
+        site.dispatch(Col2im, spec, [cols] if weights is None else [cols, weights], sums)
     return True

@@ -14,7 +14,7 @@ from numcol.runtime.arrays import HOST, Array
 from numcol.tiling import views
 from numcol.tiling.site import Site
 
-_HOST_BYTES, _GPU_BYTES = 32 << 20, 1 << 30
+_HOST_BYTES, _GPU_BYTES = 16 << 20, 1 << 30
 
 
 def _by_strides(array: Array) -> tuple[list[int], Array]:

@@ -5,6 +5,7 @@ share. One `parallel=True` loop calls any of them by address, so each is compile
 """
 
 import threading
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -78,6 +79,22 @@ class _Contention:
 _contention = _Contention()
 
 
+class _Restraint(threading.local):
+    is_alone = False
+
+
+_restraint = _Restraint()
+
+
+def without_pool(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it with its kernels on this thread. The pool spins between calls, on cores that others may need."""
+    before, _restraint.is_alone = _restraint.is_alone, True
+    try:
+        return function(*arguments)
+    finally:
+        _restraint.is_alone = before
+
+
 def available() -> int:
     """The most threads that a kernel can get."""
     return int(numba.config.NUMBA_NUM_THREADS)
@@ -127,7 +144,7 @@ def launcher(
     def launch(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
         nonlocal alone
         start = perf_counter()
-        if most < 2 or (start < _contention.until and alone < _USUAL_STALL):
+        if most < 2 or _restraint.is_alone or (start < _contention.until and alone < _USUAL_STALL):
             threads = 1
         else:
             share_out = parallel_loop(_share_out)
@@ -148,7 +165,7 @@ def launcher(
 
     def launch_long(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
         share_out = parallel_loop(_share_out)
-        threads = min(most, pool_threads()) if share_out and most > 1 else 1
+        threads = min(most, pool_threads()) if share_out and most > 1 and not _restraint.is_alone else 1
 
         def on_threads(kernel: Compiled, table: int) -> None:
             if _scratch.size < threads * step:
