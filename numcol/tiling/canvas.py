@@ -5,6 +5,7 @@ region is done, its own pixels are final, and the skirt is handed on. A new resu
 itself is the canvas of every region.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -26,6 +27,8 @@ from numcol.tiling.regions import Cells, Index, Regions, box_at, runs
 from numcol.tiling.sink import Sink
 from numcol.tiling.stash import Stash
 from numcol.tiling.tour import Stretch, Tour
+
+_LEAST_GAP = 1 << 16  # elements: to pass over fewer is quicker than another launch
 
 
 def _own_pixels(
@@ -129,6 +132,23 @@ class Canvas:
     def _is_served(self, box: Box) -> bool:
         return all(box) and (self.recipe.covers or self.grid.count(grids.crossing(self.dims, box)) > 0)
 
+    def _served(self, box: Box) -> list[Box]:
+        """A few boxes that hold all the pixels of one that a patch has served."""
+        if self.grid.chosen is None:
+            return [box]
+        _, *windows = grids.crossing(self.dims, box)
+        chosen, along = self.grid.chosen[grids.slices(tuple(windows))], []
+        for axis, (dim, run, pixels) in enumerate(zip(self.dims[1:], windows, box[1:], strict=True)):
+            used = run.start + np.flatnonzero(chosen.any(tuple(set(range(chosen.ndim)) - {axis})))
+            gap = _LEAST_GAP * len(pixels) // math.prod([*self.head.channels, *grids.lengths(box)])
+            apart = (np.diff(used) - 1) * dim.stride > gap + dim.kernel * dim.dilation
+            groups = (
+                np.split(used, 1 + np.flatnonzero(apart & (axis == chosen.ndim - 1))) if len(used) else []
+            )
+            under = (pixels_under(dim, range(int(each[0]), int(each[-1]) + 1)) for each in groups)
+            along.append([range(max(own.start, pixels.start), min(own.stop, pixels.stop)) for own in under])
+        return list(itertools.product(box[:1], *along))
+
     def _part(self, layer: Array, box: Box) -> Array:
         return views.boxed(layer, box, self.held)
 
@@ -183,9 +203,12 @@ class Canvas:
         own = box_at(self.own, index)
         if not self.taps:  # there are no channels
             return
-        if self._is_served(own):
+        if self.in_place and self.sink.fill.element == self.recipe.start:
+            for box in self._served(own) if self.shares and all(own) else ():
+                self._settle(box)
+        elif self._is_served(own):
             self._settle(own)
-        elif all(own) and not (self.in_place and self.sink.fill.element == self.recipe.start):
+        elif all(own):
             self.sink.blank(own)
         for cell in () if self.in_place else self.cells.of(self.held):
             beyond = [run.start >= mine.stop for run, mine in zip(cell, own, strict=True)]

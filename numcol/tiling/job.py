@@ -142,6 +142,8 @@ class Job:
             is_image = any(getattr(each.image, "value", None) is out for each in self.sources)
             if is_image and WRAP in self.grid.borders:
                 raise ValueError(f'under pad_mode="wrap", {name} must be another store than the image')
+            if self.grid.chosen is not None:
+                target.spare_blanks()
             return target
         if target.device != self.home.device and isinstance(self.sources[0].image, Array):
             raise ValueError(

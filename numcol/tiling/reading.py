@@ -17,7 +17,7 @@ from numcol.runtime.arrays import Array
 from numcol.tiling import grid as grids
 from numcol.tiling import views
 from numcol.tiling.grid import Box, Grid
-from numcol.tiling.regions import Cells, Index, Regions, box_at, runs
+from numcol.tiling.regions import Cells, Index, Regions, box_at, full_boxes, runs
 from numcol.tiling.site import Site
 from numcol.tiling.stash import Stash
 from numcol.tiling.stored import Store
@@ -51,17 +51,6 @@ def _needed(dim: PatchDim, border: int, windows: Sequence[range]) -> list[range]
 def needed(grid: Grid, regions: Regions) -> list[list[range]]:
     """Along each axis, the pixels that each region's patches are cut from."""
     return list(map(_needed, grid.with_halo, grid.borders, regions.windows))
-
-
-def _full_boxes(mask: np.ndarray, edges: Sequence[Sequence[int]]) -> Iterator[Box]:
-    """They make up the true cells of a mask."""
-    if not mask.ndim:
-        yield from [()] * bool(mask)
-        return
-    rows = mask.reshape(len(mask), -1)
-    for run in runs([0, *1 + np.flatnonzero((rows[1:] != rows[:-1]).any(1)), len(mask)]):
-        for rest in _full_boxes(mask[run.start], edges[1:]):
-            yield range(edges[0][run.start], edges[0][run.stop]), *rest
 
 
 def _periods(run: range, size: int) -> list[range]:
@@ -149,7 +138,7 @@ class _Reader:
             if not (wanted := self._wanted(box, self.cells.along(box))).any():
                 return None, set()
             grains = [self._grains(axis, run) for axis, run in enumerate(box)]
-            parts = list(_full_boxes(self._wanted(box, grains), grains))
+            parts = list(full_boxes(self._wanted(box, grains), grains))
             cells = list(itertools.compress(cells, wanted.flat))
         sizes = [dim.size for dim in self.dims]
         parts = [each for part in parts for each in itertools.product(*map(_periods, part, sizes))]

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from numcol.core.indexmath import round_up, span
 from numcol.core.patch_dim import PatchDim, started_before
 from numcol.tiling.grid import Box
@@ -81,6 +83,17 @@ def only(windows: Box) -> Regions:
 
 def runs(edges: Sequence[int]) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+
+def full_boxes(mask: np.ndarray, edges: Sequence[Sequence[int]]) -> Iterator[Box]:
+    """They make up the true cells of a mask."""
+    if not mask.ndim:
+        yield from [()] * bool(mask)
+        return
+    rows = mask.reshape(len(mask), -1)
+    for run in runs([0, *1 + np.flatnonzero((rows[1:] != rows[:-1]).any(1)), len(mask)]):
+        for rest in full_boxes(mask[run.start], edges[1:]):
+            yield range(edges[0][run.start], edges[0][run.stop]), *rest
 
 
 def box_at(along: Sequence[Sequence[range]], index: Index) -> Box:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from numcol.core import dtypes
 from numcol.core.window import Shape
 from numcol.runtime import arrays
 from numcol.runtime.arrays import Array
+from numcol.tiling.grid import Box, slices
+from numcol.tiling.regions import full_boxes
 
 # The C libraries behind netCDF and HDF5 must not be entered by two threads at once, even for two files.
 _one_at_a_time = threading.RLock()
@@ -40,6 +43,7 @@ class Store:
         self.chunks = _lengths(getattr(value, "chunks", None), rank) or (1,) * rank  # 1 where it has none
         self.written_chunks = _lengths(getattr(value, "shards", None), rank) or self.chunks
         self.is_thread_safe = type(value).__module__.partition(".")[0] in ("zarr", "dask")
+        self._blank: np.ndarray | None = None
         self._lock: Any = contextlib.nullcontext() if self.is_thread_safe else _one_at_a_time
 
     def check_receives(self, shape: Shape, dtype: np.dtype) -> None:
@@ -59,6 +63,33 @@ class Store:
             )
         return values.astype(self.dtype, copy=False)
 
+    def spare_blanks(self) -> None:
+        """A Zarr array without chunks holds its fill value already, so chunks of that need no writing."""
+        value = self.value
+        if (
+            type(value).__module__.startswith("zarr.")
+            and value.fill_value is not None
+            and not value.nchunks_initialized
+        ):
+            self._blank = np.array(value.fill_value, self.dtype)
+
     def write(self, key: tuple[slice, ...], values: np.ndarray) -> None:
-        with self._lock:
-            self.value[key] = values
+        """It is whole chunks."""
+        within = tuple(range(each.start, each.stop) for each in key)
+        for box in [within] if self._blank is None else self._differing(within, values):
+            with self._lock:
+                self.value[slices(box)] = values[slices(box, within)]
+
+    def _differing(self, box: Box, values: np.ndarray) -> Iterator[Box]:
+        """The chunks that are not blank, bit for bit."""
+        bits = np.dtype(f"u{self.dtype.itemsize}" if self.dtype.itemsize < 16 else "V16")
+        edges = [[*run[::chunk], run.stop] for run, chunk in zip(box, self.written_chunks, strict=True)]
+        differs = values[tuple(slice(None if step else 1) for step in values.strides)].view(
+            bits
+        ) != np.asarray(self._blank).view(bits)
+        for axis, own in enumerate(edges):
+            if differs.shape[axis] > 1:
+                differs = np.stack(
+                    [part.any(axis) for part in np.split(differs, np.subtract(own[1:-1], own[0]), axis)], axis
+                )
+        return full_boxes(np.broadcast_to(differs, [len(own) - 1 for own in edges]), edges)

@@ -104,6 +104,20 @@ def test_what_where_leaves_out_is_not_read(chunks, lazy, rng):
     np.testing.assert_array_equal(image.reads > 0, where if chunks else where.repeat(16, 0).repeat(16, 1))
 
 
+@pytest.mark.parametrize(("before", "fill"), [(None, 0), (None, -0.0), (None, np.nan), (5, 0)])
+def test_the_background_of_a_zarr_array(before, fill, tmp_path, rng):
+    image, where = rng.random((100, 130, 2), np.float32), rng.random((5, 7)) < 0.2
+    out = pytest.importorskip("zarr").create_array(
+        tmp_path, shape=image.shape, chunks=(16, 24, 1), dtype="f4"
+    )
+    if before:
+        out[...] = before
+    options = {"layout": "HWC", "stride": 8, "where": where, "fill_value": fill}
+    map_patches(np.negative, image, 8, out=out, **options)
+    np.testing.assert_array_equal(out[...], map_patches(np.negative, image, 8, **options))
+    assert np.signbit(out[...]).all() == (str(fill) == "-0.0")
+
+
 @pytest.mark.parametrize("stride", [8, 16, 23])
 def test_out_may_be_the_stored_image(stride, rng):
     image, options = (

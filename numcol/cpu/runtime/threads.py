@@ -87,7 +87,7 @@ _restraint = _Restraint()
 
 
 def without_pool(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls it with its kernels on this thread. The pool spins between calls, on cores that others may need."""
+    """Calls it with its kernels on this thread. Between calls the pool spins, on cores that others need."""
     before, _restraint.is_alone = _restraint.is_alone, True
     try:
         return function(*arguments)
