@@ -75,6 +75,7 @@ class Canvas:
         self.cells, self.stash = Cells(self.own, self.reached), Stash(site)
         self.slab_axis = next((axis for axis, each in enumerate(self.own) if len(each) > 1), 0)
         self.in_place = is_in_place(sink, recipe)
+        sink.is_zero &= not (self.in_place and any(recipe.start))
         self.held: Box = tuple(range(dim.size) for dim in self.dims)
         largest = [max(map(len, each)) for each in self.reached]
         self.layers = (
@@ -154,12 +155,7 @@ class Canvas:
 
     def open(self, index: Index, tour: Tour) -> None:
         if self.in_place:
-            if not self.recipe.method.overwrites:  # the pixels that no earlier region has reached
-                new = (
-                    range(each[at - 1].stop if at else 0, each[at].stop)
-                    for each, at in zip(self.reached, index, strict=True)
-                )
-                self.clear(self._part(self.layers[0], tuple(new)))
+            self._clear_new_pixels(index)
             return
         self.held = box_at(self.reached if tour else self.own, index)
         is_used = bool(tour) or self._is_served(self.held)
@@ -170,6 +166,18 @@ class Canvas:
                 if is_used and (number, cell) in self.stash:
                     self.stash.get((number, cell), self._part(layer, cell))
                 self.stash.drop((number, cell))
+
+    def _clear_new_pixels(self, index: Index) -> None:
+        """Those that no earlier region has reached. Untouched zeros are written too where they will be read,
+        or the system would map each page twice."""
+        new = tuple(
+            range(each[at - 1].stop if at else 0, each[at].stop)
+            for each, at in zip(self.reached, index, strict=True)
+        )
+        if self.recipe.method.overwrites or not all(new):
+            return
+        for box in self._served(new) if self.sink.is_zero else [new]:
+            self.clear(self._part(self.layers[0], box))
 
     def add(self, patches: Array, stretch: Stretch) -> None:
         self._add(patches, stretch, self.layers[0])

@@ -6,6 +6,7 @@ windows in row-major order, and its results wait until the regions of those wind
 
 import bisect
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -127,6 +128,7 @@ class Job:
             structure.spread("dtype", options.dtype),
             structure.spread("fill_value", options.fill_value, 0),
             structure.spread("finish", options.finish),
+            itertools.repeat(self.grid.chosen is not None),
         )
         return [
             Sink(*each, self.home, self.site, self.background) for each in zip(heads, wishes, strict=True)

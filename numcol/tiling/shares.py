@@ -16,6 +16,7 @@ from numcol.tiling.site import Site
 from numcol.tiling.weights import Weights, axis_shares
 
 _HOST_STRIP_BYTES, _GPU_STRIP_BYTES = 1 << 20, 32 << 20
+_NARROWEST = 8
 
 
 class Product:
@@ -41,8 +42,9 @@ class Summed:
         self, site: Site, weights: Weights, dims: Sequence[PatchDim], dtype: np.dtype, chosen: Array | None,
         largest: Sequence[int], covers: bool,
     ) -> None:  # fmt: skip
-        room = _HOST_STRIP_BYTES if site.device == HOST else _GPU_STRIP_BYTES
-        self.rows = min(max(room // (math.prod(largest[2:]) * dtype.itemsize), 1), largest[1])
+        self.room = (_HOST_STRIP_BYTES if site.device == HOST else _GPU_STRIP_BYTES) // dtype.itemsize
+        # Where only some windows are run, boxes may be narrow, and their strips the higher.
+        self.rows = min(self._height(largest) * (1 if chosen is None else _NARROWEST), largest[1])
         self.strip = site.empty((1, 1, 1, self.rows, *largest[2:]), dtype)
         self.blender = Blender(site, Method("sum", weights, covers), dims, self.strip, chosen)
         self.site, self.chosen, self.covers = site, chosen, covers
@@ -52,10 +54,14 @@ class Summed:
         self.windows = range(1), *(range(dim.windows) for dim in dims[1:])
         self.clear = Filler(site, bytes(dtype.itemsize), dtype)
 
+    def _height(self, extents: Sequence[int]) -> int:
+        return max(self.room // max(math.prod(extents[2:]), 1), 1)
+
     def over(self, box: Box) -> Iterator[tuple[Box, Shares]]:
         every = Piece(0, math.prod(lengths(self.windows)), 0, self.chosen is not None)
-        for top in range(0, len(box[1]), self.rows):
-            strip = range(1), box[1][top : top + self.rows], *box[2:]
+        rows = min(self._height(lengths(box)), self.rows)
+        for top in range(0, len(box[1]), rows):
+            strip = range(1), box[1][top : top + rows], *box[2:]
             shares = views.boxed(self.strip, strip, strip)
             if not self.covers:
                 self.clear(shares)

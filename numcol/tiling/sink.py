@@ -29,6 +29,7 @@ class Wishes(NamedTuple):
     dtype: np.dtype | None
     fill_value: Any
     finish: Callable[[Any], Any] | None
+    is_sparse: bool  # whether `where` may leave most of it out
 
 
 def _check_complex(given: np.dtype, dtype: np.dtype, source: str) -> None:
@@ -46,7 +47,8 @@ class Sink:
     def __init__(self, head: Head, wishes: Wishes, home: Array, site: Site, background: Background) -> None:
         """A new result is of the kind of `home`, and on its device."""
         self.head, self.home, self.site, self.background = head, home, site, background
-        self.name, self.target, wanted, fill_value, self.finish = wishes
+        self.name, self.target, wanted, fill_value, self.finish, self.is_sparse = wishes
+        self.is_zero = False  # whether the result is zero wherever no patch serves
         self.is_new, given = self.target is None, head.patch_dtype
         self.wanted = dtypes.native(self.target.dtype) if wanted is None and self.target else wanted
         # The dtype of a region, before `finish`. A mean of integers keeps its fraction for a float result.
@@ -90,7 +92,8 @@ class Sink:
     def _prepared(self, shape: Shape, dtype: np.dtype) -> Array | Store:
         if self.target is None:
             arrays.check_room("the result", shape, dtype, self.home)
-            self.target = arrays.allocate(shape, dtype, self.home)
+            zeros = self.home.library.zeros(shape, dtype, self.home) if self.is_sparse else None
+            self.target, self.is_zero = zeros or arrays.allocate(shape, dtype, self.home), zeros is not None
         elif isinstance(self.target, Store):
             self.target.check_receives(shape, dtype)
         else:
@@ -115,6 +118,8 @@ class Sink:
                 self.fill(region := self._empty(box))
                 self.blanks[shape] = self._finished(box, region)
             self._store(box, self.blanks[shape])
+        elif self.is_zero and not any(self.fill.element):
+            pass
         elif isinstance(target, Array) and self.site.reaches(target):
             self.fill(_part(views.whole(target), self.head.key(box, target.shape)))
         else:

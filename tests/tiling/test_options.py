@@ -45,6 +45,13 @@ def test_where_is_stretched_over_the_image(kind):
     assert places(SIGNAL[:4], 1, where=kind([False] * 5 + [True] + [False] * 3)) == [[[2]]]
 
 
+def test_a_large_tensor_with_a_background():
+    torch = pytest.importorskip("torch")
+    image, expected = torch.ones(1200, 1000), torch.zeros(1200, 1000)
+    expected[:650, :550] = -1
+    torch.testing.assert_close(map_patches(torch.neg, image, 100, where=[[1, 0], [0, 0]]), expected)
+
+
 def test_where_may_be_lazy():
     thumbnail = pytest.importorskip("dask.array").from_array(SIGNAL[:4] > 2, 2)
     assert places(SIGNAL[:8], 2, stride=2, where=thumbnail) == [[[6]]]

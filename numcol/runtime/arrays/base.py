@@ -89,6 +89,10 @@ class Library:
         """A new contiguous array on the device of `like`."""
         raise NotImplementedError
 
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array | None:
+        """As `empty`, if the system can supply zeros that cost nothing until they are touched."""
+        return None
+
     def check_writable(self, array: Array, name: str) -> None:
         """Raises unless the array may be written."""
 

@@ -46,6 +46,9 @@ class NumPy(Library):
         value = empty_aligned(shape, dtype) if large else np.empty(shape, dtype)
         return Array(value, self, address_of(value), shape, value.strides, dtype, HOST)
 
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
+        return self.view(np.zeros(shape, dtype), "result")
+
     def check_writable(self, array: Array, name: str) -> None:
         if not array.owner.flags.writeable:
             raise ValueError(f"{name} must be writable; got a read-only array")

@@ -161,6 +161,14 @@ class PyTorch(Library):
             raise TypeError(f"PyTorch gave the result no memory: {_TRACED}")
         return Array(value, self, address, shape, strides, dtype, device)
 
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array | None:
+        theirs, _, size = _fresh(shape, dtype)
+        if like.device != HOST or size < _HUGE_PAGES_FROM:
+            return None
+        return self.view(
+            torch.from_numpy(np.zeros(size, np.uint8)).view(theirs).view(shape).detach(), "result"
+        )
+
     def stream(self, array: Array) -> int:
         return stream_reader(array.device)(array.device)
 
