@@ -12,7 +12,6 @@ import numpy as np
 
 from numcol.cuda.runtime import driver, lanes
 
-_WRITES_BEHIND = 2  # regions
 _MOST_COPIERS = 4  # one thread cannot copy as fast as a GPU's bus
 
 
@@ -47,9 +46,9 @@ class Background(contextlib.ExitStack):
         )
         self._writer = self.enter_context(ThreadPoolExecutor(1, "numcol-write"))
 
-    def write(self, task: Callable[[], None]) -> None:
-        """Raises what an earlier one has raised."""
-        self.catch_up(_WRITES_BEHIND - 1)
+    def write(self, task: Callable[[], None], behind: int) -> None:
+        """Once no more than so many earlier ones are left. It raises what those have raised."""
+        self.catch_up(behind)
         self._writes.append(self._writer.submit(task))
 
     def catch_up(self, behind: int = 0) -> None:

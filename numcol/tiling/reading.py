@@ -14,8 +14,8 @@ from numcol.core.indexmath import CONSTANT, EDGE, WRAP, round_up, span
 from numcol.core.patch_dim import PatchDim, end_of, start_of
 from numcol.runtime import dispatch, transfer
 from numcol.runtime.arrays import Array
+from numcol.tiling import background, views
 from numcol.tiling import grid as grids
-from numcol.tiling import views
 from numcol.tiling.grid import Box, Grid
 from numcol.tiling.regions import Cells, Index, Regions, box_at, full_boxes, runs
 from numcol.tiling.site import Site
@@ -90,14 +90,19 @@ class _Reader:
         self.is_sparse = gaps or grid.chosen is not None
 
     def __iter__(self) -> Iterator[Array | None]:
-        """For each region that runs a patch, its pixels in standard order; and None for the others."""
-        with Stash(self.host) as stash:
-            for index in self.regions:
-                yield self._region(index, stash)
+        """For each region that runs a patch, its pixels in standard order; and None for the others.
 
-    def _region(self, index: Index, stash: Stash) -> Array | None:
+        The next block is read while one is taken apart.
+        """
+        with Stash(self.host) as stash, background.reader() as thread:
+            blocks = (thread.submit(self._block, box_at(self.reads, index)) for index in self.regions)
+            following = next(blocks)
+            for index in self.regions:
+                (block, fresh), following = following.result(), next(blocks, following)
+                yield self._region(index, stash, block, fresh)
+
+    def _region(self, index: Index, stash: Stash, block: Array | None, fresh: set[Box]) -> Array | None:
         read, need = box_at(self.reads, index), box_at(self.needs, index)
-        block, fresh = self._block(read) if all(read) else (None, set())
         pixels = None
         if self.grid.count(box_at(self.regions.windows, index)):
             pixels = block if need == read else self._empty(need)
@@ -133,6 +138,8 @@ class _Reader:
 
     def _block(self, box: Box) -> tuple[Array | None, set[Box]]:
         """Reads those chunks of a box that some patch needs. Also tells which cells have any of them."""
+        if not all(box):
+            return None, set()
         parts, cells = [box], list(self.cells.of(box))
         if self.is_sparse:
             if not (wanted := self._wanted(box, self.cells.along(box))).any():

@@ -20,6 +20,8 @@ from numcol.tiling.heads import Head, read_result
 from numcol.tiling.site import Site
 from numcol.tiling.stored import Store
 
+_HOST_BEHIND, _GPU_BEHIND = 1, 3  # regions that may wait to be written
+
 
 class Wishes(NamedTuple):
     """The user's options for one head."""
@@ -157,7 +159,9 @@ class Sink:
         key = self.head.key(box, target.shape)
         if isinstance(target, Store) or target.device == HOST != self.site.device:
             event = None if region.device == HOST else self.site.mark()
-            self.background.write(functools.partial(self._write, key, region, event))
+            self.background.write(
+                functools.partial(self._write, key, region, event), _GPU_BEHIND if event else _HOST_BEHIND
+            )
         elif self.site.reaches(target):
             kernels.settle(self.site, region, _part(views.whole(target), key))
         else:

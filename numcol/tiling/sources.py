@@ -21,7 +21,9 @@ from numcol.tiling.regions import Regions, box_at
 from numcol.tiling.site import Site
 from numcol.tiling.stored import Store
 
-_READS_AHEAD, _MOST_WAITING = 1, 64  # regions that run a patch, and any
+# Regions that run a patch. A GPU must still have work while the host waits for one, and has the memory.
+_HOST_AHEAD, _GPU_AHEAD = 1, 3
+_MOST_WAITING = 64  # of any regions
 
 
 class Pixels(NamedTuple):
@@ -65,14 +67,14 @@ class Source:
             yield from (whole for _ in regions)
             return
         ahead &= isinstance(image, Store) or image.device == HOST  # a GPU's streams belong to threads
-        needs = reading.needed(grid, regions)
+        needs, depth = reading.needed(grid, regions), _HOST_AHEAD if self.site.device == HOST else _GPU_AHEAD
         waiting: collections.deque[tuple[Callable[[], Any], Any]] = collections.deque()
         with contextlib.closing(reading.regions_of(image, grid, regions)) as pixels, reader() as thread:
             for index in regions:
                 box = box_at(needs, index) if grid.count(box_at(regions.windows, index)) else None
                 task = functools.partial(self._fetched, pixels, *self._room(box))
                 waiting.append((thread.submit(task).result if ahead else task, box))
-                while len(waiting) > _MOST_WAITING or sum(bool(box) for _, box in waiting) > _READS_AHEAD:
+                while len(waiting) > _MOST_WAITING or sum(bool(box) for _, box in waiting) > depth:
                     fetched, box = waiting.popleft()
                     yield Pixels(fetched(), box)
             while waiting:

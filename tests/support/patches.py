@@ -64,7 +64,7 @@ class Call(NamedTuple):
         made = np.flip(batch, axes) + batch + (at.sum(1) % 5).reshape(-1, *[1] * (batch.ndim - 1))
         made = np.concatenate([made, -made[:, :1]], 1).astype(batch.dtype)
         if self.reduce is None:
-            return made.sum(axes).astype(batch.dtype)
+            return (made.sum(axes) % 1000).astype(batch.dtype)
         if self.crops:
             return made[(..., *(slice(h, h + k) for h, k in zip(self.halo, self.kernel, strict=True)))]
         return made.repeat(self.scale, -1)
