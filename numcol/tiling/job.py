@@ -91,7 +91,7 @@ class Job:
         structure, options, grid = first.structure, self.options, self.grid
         outs = structure.spread("out", out, is_shared=False)
         sinks = self._sinks(structure, heads, outs)
-        if sizes.streams(self.sources, sinks):
+        if sizes.is_bound_by_stores(self.total, self.sources, sinks):
             self.site.make_way()
         recipes = [recipe_for(sink.head, grid, options.weights, sink.dtype, self.site) for sink in sinks]
         divided = sizes.regions_for(grid, self.sources, sinks, recipes, self.batch_size)

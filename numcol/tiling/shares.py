@@ -15,7 +15,7 @@ from numcol.tiling.kernels import Blender, Filler, Method, Shares
 from numcol.tiling.site import Site
 from numcol.tiling.weights import Weights, axis_shares
 
-_HOST_STRIP_BYTES, _GPU_STRIP_BYTES = 1 << 20, 32 << 20
+_HOST_STRIP_BYTES, _GPU_STRIP_BYTES = 2 << 20, 32 << 20
 _NARROWEST = 8
 
 

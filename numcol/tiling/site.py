@@ -20,7 +20,6 @@ from numcol.runtime.workspace import BYTE
 from numcol.tiling import views
 
 _MOST_HEAP_BYTES = 64 << 20  # a larger slab on the host is a temporary file
-_FEW_CORES = 4
 
 
 class Site:
@@ -40,9 +39,8 @@ class Site:
         self._call: Callable[..., Any] = operator.call
 
     def make_way(self) -> None:
-        """For a store's codecs, if there are so few cores that they need them all."""
-        if self.device == HOST and threads.available() <= _FEW_CORES:
-            self._call = threads.without_pool
+        """For a store's codecs: from now on, the CPU's kernels stay on the calling thread."""
+        self._call = threads.without_pool
 
     def reaches(self, array: Array) -> bool:
         """Whether kernels can use an array where it is."""

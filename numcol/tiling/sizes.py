@@ -21,6 +21,7 @@ _FINISH_GROWTH = 4  # a result that needs `finish` has many times the channels o
 _LEAST_BYTES, _CACHED_BYTES, _MOST_BYTES = _MB // 2, 8 * _MB, 32 * _MB
 _GPU_ROOM = 16  # times as much, for what stays on a GPU
 _STAGES = 16  # so many regions keep the copies beside the function for nearly all of the time
+_STORE_SLOWNESS = 8  # a byte of a compressed store takes as long as so many of patches
 _WINDOW_BYTES = 16  # in a tour's tables
 
 
@@ -32,18 +33,24 @@ def default_batch(sources: Sequence[Source], finishes: bool) -> int:
     return sliding.batch_size(sources[0].grid, most) if sources[0].slides else most
 
 
-def streams(sources: Sequence[Source], sinks: Sequence[Sink]) -> bool:
-    return any(
-        isinstance(each, Store) for each in [*(own.image for own in sources), *(own.target for own in sinks)]
-    )
+def _stores(sources: Sequence[Source], sinks: Sequence[Sink]) -> list[Store]:
+    ends = *(each.image for each in sources), *(each.target for each in sinks)
+    return [each for each in ends if isinstance(each, Store)]
+
+
+def is_bound_by_stores(patches: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> bool:
+    """Whether one thread can cut and blend as fast as the stores are read and written."""
+    work = sum(math.prod(each.patch_shape) * each.dtype.itemsize for each in sources)
+    work += sum(math.prod(each.head.patch_shape) * each.head.patch_dtype.itemsize for each in sinks)
+    stored = sum(math.prod(each.shape) * each.dtype.itemsize for each in _stores(sources, sinks))
+    return patches * work < _STORE_SLOWNESS * stored
 
 
 def regions_for(
     grid: Grid, sources: Sequence[Source], sinks: Sequence[Sink], recipes: Sequence[Recipe], batch: int
 ) -> Regions:
     site, pixels = sinks[0].site, max(math.prod(dim.size for dim in grid.dims), 1)
-    stores = [each.image for each in sources if isinstance(each.image, Store)]
-    stored = streams(sources, sinks)
+    stored = bool(_stores(sources, sinks))
     on_gpu, held = site.device != HOST, False
     cost = _WINDOW_BYTES * math.prod(dim.windows for dim in grid.dims) / pixels
     for source in sources:
@@ -59,7 +66,7 @@ def regions_for(
         for axis, (dim, given) in enumerate(zip(head.dims, grid.dims, strict=True)):
             if sink.chunks[axis] > 1:
                 chunks[axis] = max(chunks[axis], sink.chunks[axis] * given.stride // dim.stride)
-    for store in stores:
+    for store in _stores(sources, ()):
         own = dict(zip(grid.layout, store.chunks, strict=True))
         chunks = [max(chunk, own.get(letter, 1)) for chunk, letter in zip(chunks, grid.letters, strict=True)]
     for axis in (0, 1) if sources[0].slides and not stored else ():  # so that no batch is split
