@@ -182,7 +182,7 @@ class Canvas:
     def add(self, patches: Array, stretch: Stretch) -> None:
         self._add(patches, stretch, self.layers[0])
         if self.recipe.is_long:
-            self._add(_low_halves(patches), stretch, self.layers[1])
+            self._add(self.copied(_low_halves(patches)), stretch, self.layers[1])
 
     def _add(self, patches: Array, stretch: Stretch, layer: Array) -> None:
         if not self.recipe.slides:

@@ -181,7 +181,7 @@ def _windows_of_blocks(axis: int, heads: Sequence[Head], pixels: Sequence[Sequen
 
 
 def _block_tasks(
-    name: str, task: _Task, sources: Sequence[str], windows: Sequence[Sequence[range]], pixels: Sequence[Any]
+    task: _Task, name: str, sources: Sequence[str], windows: Sequence[Sequence[range]], pixels: Sequence[Any]
 ) -> layers.Tasks:
     grid, run = task.grid, task._replace(grid=task.grid._replace(chosen=None)).run
     for index in itertools.product(*(range(len(each)) for each in windows)):
@@ -240,9 +240,11 @@ def map_patches(
         inputs[number] = image
 
     by_head = list(zip(*pixels, strict=True))
-    arguments = task, [each.name for each in inputs], windows, by_head
+    arguments = [each.name for each in inputs], windows, by_head
     ones = tuple((1,) * len(each) for each in windows)
-    blocks = layers.deferred("map_patches", _block_tasks, arguments, ones, np.dtype(object), *inputs)
+    blocks = layers.deferred(
+        "map_patches", functools.partial(_block_tasks, task), arguments, ones, np.dtype(object), *inputs
+    )
     results = []
     for number, (head, own, (shape, dtype)) in enumerate(zip(heads, by_head, task.results, strict=True)):
         layout, along = head.layout_of(len(shape)) or "", dict(zip(grid.letters, own, strict=True))

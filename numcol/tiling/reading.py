@@ -53,6 +53,16 @@ def needed(grid: Grid, regions: Regions) -> list[list[range]]:
     return list(map(_needed, grid.with_halo, grid.borders, regions.windows))
 
 
+def _reads(needs: Sequence[range], edges: Sequence[int], chunk: int) -> list[range]:
+    """What each region reads along one axis. That takes in its own pixels, so that `out` may be the image."""
+    found, done, end = [], needs[0].start, needs[-1].stop
+    for need, edge in zip(needs, [*edges, end], strict=True):
+        stop = min(round_up(max(need.stop, edge), chunk), end)
+        found.append(range(max(done, need.start - need.start % chunk), stop))
+        done = max(done, stop)
+    return found
+
+
 def _periods(run: range, size: int) -> list[range]:
     return runs(sorted({run.start, *range(round_up(run.start, size), run.stop, size), run.stop}))
 
@@ -75,12 +85,7 @@ class _Reader:
         self.chunks = [
             dict(zip(grid.layout, store.chunks, strict=True)).get(letter, 1) for letter in grid.letters
         ]
-        self.reads = []
-        for needs, edges, chunk in zip(self.needs, regions.edges, self.chunks, strict=True):
-            # A region reads at least its own pixels, so that `out` may be the image.
-            low, high = needs[0].start, needs[-1].stop
-            stops = (round_up(max(need.stop, edge), chunk) for need, edge in zip(needs, edges, strict=False))
-            self.reads.append(runs([low, *(min(max(stop, low), high) for stop in stops), high]))
+        self.reads = list(map(_reads, self.needs, regions.edges, self.chunks))
         self.cells, self.lows = (
             Cells(self.needs, self.reads),
             [[run.start for run in each] for each in self.needs],

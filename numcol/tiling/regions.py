@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numcol.core.indexmath import round_up, span
-from numcol.core.patch_dim import PatchDim, started_before
-from numcol.tiling.grid import Box
+from numcol.core.patch_dim import PatchDim, start_of, started_before
+from numcol.tiling.grid import Box, Grid
 
 Index = tuple[int, ...]  # of a region
 
@@ -63,18 +63,16 @@ class Regions:
         return itertools.product(*(range(len(each)) for each in self.windows))
 
 
-def divided(
-    dims: Sequence[PatchDim], with_halo: Sequence[PatchDim], chunks: Sequence[int], budget: Budget
-) -> Regions:
-    edges = [
-        range(extent, dim.size, extent)
-        for dim, extent in zip(dims, _extents(with_halo, chunks, budget), strict=True)
-    ]
-    cuts = (
-        [0, *(started_before(dim, edge) for edge in own), dim.windows]
-        for dim, own in zip(dims, edges, strict=True)
-    )
-    return Regions(edges, [runs(each) for each in cuts])
+def divided(grid: Grid, chunks: Sequence[int], budget: Budget, blends: bool) -> Regions:
+    """Unless it `blends`, no pixel has a result, and so no region is without a window."""
+    edges, windows = [], []
+    for dim, extent in zip(grid.dims, _extents(grid.with_halo, chunks, budget), strict=True):
+        own: Sequence[int] = range(extent, dim.size, extent)
+        if not blends and dim.stride > extent:
+            own = [round_up(max(start_of(dim, window), 0) + 1, extent) for window in range(dim.windows - 1)]
+        edges.append(own)
+        windows.append(runs([0, *(started_before(dim, edge) for edge in own), dim.windows]))
+    return Regions(edges, windows)
 
 
 def only(windows: Box) -> Regions:

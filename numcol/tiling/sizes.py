@@ -80,4 +80,4 @@ def regions_for(
         wanted = min(max(cost * pixels / _STAGES, _LEAST_BYTES * (_STAGES if travels else 1)), wanted)
     is_free = travels or any(sink.finish for sink in sinks)
     budget = Budget(cost, wanted, most if held or travels else wanted, not is_free, grid.chosen is not None)
-    return regions.divided(grid.dims, grid.with_halo, chunks, budget)
+    return regions.divided(grid, chunks, budget, any(sink.head.reduce for sink in sinks))

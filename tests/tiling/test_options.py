@@ -1,6 +1,7 @@
 """Each option of map_patches on a case that can be checked by eye, and beside MONAI and whole networks."""
 
 import collections
+import threading
 
 import numpy as np
 import pytest
@@ -136,6 +137,11 @@ def test_each_result_has_its_own_scale_and_options(lazy, rng):
     assert list(made) == list(expected)
     for name, values in expected.items():
         np.testing.assert_allclose(np.asarray(made[name]), values, 1e-6, strict=True)
+
+
+def test_a_lazy_call_takes_a_function_that_cannot_be_pickled():
+    image, lock = pytest.importorskip("dask.array").from_array(SIGNAL, 16), threading.Lock()
+    assert map_patches(lambda batch: lock and -batch, image, 4).compute().tolist() == (-SIGNAL).tolist()
 
 
 def test_some_results_may_have_an_out():

@@ -150,6 +150,13 @@ class Endless:
         self.total += int(values.sum())
 
 
+def test_a_few_patches_of_a_vast_image():
+    means = map_patches(
+        lambda b: b.mean((1, 2)), Endless((10**9,) * 2, "u1"), 8, stride=10**8, reduce=None, batch_size=4
+    )
+    np.testing.assert_array_equal(means, np.pad(np.ones((10, 10)), (0, 1)))
+
+
 def test_memory_grows_with_neither_the_image_nor_its_scores():
     def scores(batch):
         return batch[..., None] * np.arange(12, dtype=np.float32)

@@ -1,10 +1,10 @@
 """Dask arrays whose tasks are written only when the graph is used, so that a call returns at once."""
 
 import functools
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
@@ -37,8 +37,11 @@ def deferred(
     label: str, write: Callable[..., Tasks], arguments: Sequence[Any], chunks: tuple[Chunks, ...],
     dtype: np.dtype, *sources: da.Array,
 ) -> da.Array:  # fmt: skip
-    """`write(name, *arguments)` yields the tasks, which may use the blocks of `sources`."""
-    name = f"{label}-{tokenize(cloudpickle.dumps((write, arguments)))}"  # Dask would visit each chunk's size
+    """`write(name, *arguments)` yields the tasks, which may use the blocks of `sources`.
+
+    The arguments must pickle.
+    """
+    name = f"{label}-{tokenize(write, pickle.dumps(arguments))}"  # Dask would visit each chunk's size
     layer = _Deferred(functools.partial(write, name, *arguments))
     graph = HighLevelGraph.from_collections(name, layer, dependencies=sources)
     return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
