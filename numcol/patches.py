@@ -102,7 +102,8 @@ def map_patches(
     dtype : dtype, optional
         By default that of `out`, else that of the results of `finish` or `func`. Integers round and saturate.
     out : array, optional
-        Receives the result. It may be stored, and may overlap the image. It only ever gets final values.
+        Receives the result. It may be stored, and may overlap the image. It only ever gets final values. For
+        a Dask image it must be stored, and the call computes.
     progress : bool, optional
         Shows a progress bar. By default, after two seconds of work in a terminal or a notebook.
 
@@ -144,10 +145,10 @@ def map_patches(
     windows = Windows._make((*window, layout, None, check_options(layout, None, pad_mode, False), False))
     if progress is not None:
         check_flag("progress", progress)
-    images = arguments.images(image, operands, out)
+    images = arguments.images(image, operands)
     grid = arguments.grid(images, windows, isinstance(padding, str) and padding == "shift", margin, where)
     if not arguments.is_lazy(images[0]):
         return job.map_patches(func, images, grid, arguments.options(options), out, progress)
     from numcol.tiling import lazy
 
-    return lazy.map_patches(func, images, grid, arguments.options(options))
+    return lazy.map_patches(func, images, grid, arguments.options(options), out)

@@ -1,26 +1,19 @@
 """The fast paths of im2col, col2im and blending on the CPU."""
 
-import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
-import numpy as np
-
-import numcol
 from benchmarks import cases
-from benchmarks.devices import Device
-from benchmarks.fast_paths import Case, FastPath, columns, places
-from benchmarks.timing import Call
+from benchmarks.fast_paths import FastPath, columns, patches, places
 from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend
 from numcol.cpu.columns import lines, strips
 from numcol.cpu.columns.shuffles import blocking, loads, records
 from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.strided import copies, gather, im2col, instructions, scatter, transpose
-from numcol.tiling import recipe
 
 Off = Callable[[], AbstractContextManager[object]]
 _NEVER = sys.maxsize
@@ -61,13 +54,6 @@ def _runs_of_one_phase(plan: Any) -> list[int]:
 
 def _only_shuffled_loads(queues: Any, skew: Any, *others: Any) -> Any:
     return _cover(queues, skew, *others) if isinstance(skew, int) else None
-
-
-def _large_patches(device: Device) -> Call:
-    image = np.random.default_rng(0).random((1, 3, 2048, 2048), np.float32)
-    return functools.partial(
-        numcol.map_patches, np.negative, image, (256, 256), weights="gaussian", progress=False
-    )
 
 
 PATHS = [
@@ -155,10 +141,6 @@ PATHS = [
         [columns("col2im", _VOLUME)],
         _needs_shuffles,
     ),
-    FastPath(
-        "blending large patches in the result",
-        _setting(recipe, "_LEAST_RUN", _NEVER),
-        [Case("map_patches 256x256 on 3x2048x2048", _large_patches)],
-    ),
+    *patches.ON_CPU,
     *places.ON_CPU,
 ]

@@ -24,7 +24,7 @@ def is_lazy(image: Array | Store) -> bool:
     return isinstance(image, Store) and arrays.is_dask(image.value)
 
 
-def images(image: Any, operands: Any, out: Any) -> list[Array | Store]:
+def images(image: Any, operands: Any) -> list[Array | Store]:
     """The image, and then the operands."""
     if not isinstance(operands, tuple | list):
         raise TypeError(f"operands must be a tuple of images; got {type(operands).__name__}: pass (operand,)")
@@ -34,7 +34,7 @@ def images(image: Any, operands: Any, out: Any) -> list[Array | Store]:
             floors.require("dask")
             from numcol.interop.dask.inputs import outline
 
-            outline(value, name, out if name == "image" else None)
+            outline(value, name)
         found.append(stored.opened(value, name))
         dtypes.check_movable(name, found[-1].dtype)
     return found

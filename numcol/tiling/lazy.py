@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 
 from numcol.core import indexmath
-from numcol.core.indexmath import CONSTANT, ceil_div
+from numcol.core.indexmath import CONSTANT, ceil_div, round_up
 from numcol.core.patch_dim import PatchDim, end_of, start_of, started_before
 from numcol.core.window import Shape
 from numcol.interop.dask import halos, layers
@@ -26,7 +26,7 @@ from numcol.tiling.background import Background
 from numcol.tiling.grid import Box, Grid
 from numcol.tiling.heads import Head
 from numcol.tiling.job import Job, Results
-from numcol.tiling.options import Options, Structure
+from numcol.tiling.options import Options, Structure, each_entry, structure_of
 from numcol.tiling.regions import box_at, runs
 from numcol.tiling.stored import Store
 
@@ -213,9 +213,7 @@ def _lazy(image: Array | Store) -> da.Array:
     )
 
 
-def map_patches(
-    func: Callable[..., Any], images: Sequence[Array | Store], grid: Grid, options: Options
-) -> Any:
+def _results(func: Callable[..., Any], images: Sequence[Array | Store], grid: Grid, options: Options) -> Any:
     like = dispatch.ON_HOST if options.like is None else arrays.view(options.like, "like")
     if options.like is not None:  # it travels with every task
         options = options._replace(like=like.library.export(arrays.allocate((1,), like.dtype, like)))
@@ -256,3 +254,31 @@ def map_patches(
         results.append(layers.deferred("result", _head_tasks, which, sizes, dtype, blocks))
     assert task.structure
     return task.structure.join(results)
+
+
+def _store(name: str, out: Any) -> Store | None:
+    if out is not None and not arrays.is_stored(out):
+        raise TypeError(f"{name} cannot receive a lazy result, unless it is a stored array such as Zarr's")
+    return out if out is None else Store(out, name)
+
+
+def map_patches(
+    func: Callable[..., Any], images: Sequence[Array | Store], grid: Grid, options: Options, out: Any
+) -> Any:
+    """Results that have an `out` are computed and stored together."""
+    stores = each_entry("out", out, _store)
+    if options.dtype is None:
+        options = options._replace(dtype=each_entry("out", stores, lambda _, store: store and store.dtype))
+    structure = structure_of(made := _results(func, images, grid, options))
+    results, sources, targets = structure.split(made), [], []
+    for number, store in enumerate(structure.spread("out", stores, is_shared=False)):
+        if store:
+            store.check_receives((result := results[number]).shape, result.dtype)
+            # No two tasks may write the same chunk.
+            sources.append(result.rechunk(tuple(map(round_up, result.chunksize, store.written_chunks))))
+            targets.append(store)
+            results[number] = store.value
+    if targets:
+        lock = not all(store.is_thread_safe for store in targets)
+        da.store(sources, [store.value for store in targets], lock=lock)
+    return structure.join(results)

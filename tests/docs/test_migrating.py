@@ -43,6 +43,12 @@ def pytorch_names(names):
     return tensors | {"torch": torch, "F": torch.nn.functional, "nt": nt}
 
 
+def monai_names(names):
+    inferers, utils = (pytest.importorskip(f"monai.{name}") for name in ("inferers", "data.utils"))
+    functions = inferers.sliding_window_inference, utils.compute_importance_map
+    return pytorch_names(names) | {function.__name__: function for function in functions}
+
+
 def onnx_names(names):
     helper, reference = pytest.importorskip("onnx.helper"), pytest.importorskip("onnx.reference")
 
@@ -63,6 +69,7 @@ def jax_names(names):
 # For each library that runs here, what its lines need beside the page's own names.
 PEERS = {
     "PyTorch": pytorch_names,
+    "MONAI": monai_names,
     "ONNX": onnx_names,
     "JAX": jax_names,
     "SciPy": lambda names: {name: pytest.importorskip(f"scipy.{name}") for name in ("ndimage", "signal")},

@@ -1,5 +1,8 @@
 """All the options of map_patches together, on small images that are cut into many regions."""
 
+import zlib
+
+import numpy as np
 import pytest
 
 from numcol.cuda import paths
@@ -7,6 +10,11 @@ from numcol.runtime import dispatch
 from numcol.tiling import canvas, recipe, sizes, sliding, stash
 from tests.support import patches
 from tests.support.cases import pick
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng([zlib.crc32(request.node.name.encode()), request.config.getoption("--seed")])
 
 
 @pytest.fixture

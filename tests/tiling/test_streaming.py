@@ -55,6 +55,15 @@ def test_labels_from_store_to_store(create, rng):
     assert not our_threads()
 
 
+def test_a_dask_image_goes_to_a_store(create, rng):
+    values = 100 * rng.random((70, 90), np.float32)
+    image = pytest.importorskip("dask.array").from_array(create("image", values, (16, 16)), (25, 40))
+    out = create("out", np.zeros((70, 90), np.int8), (16, 24))
+    made = map_patches(lambda batch: {"a": -batch, "b": batch}, image, 8, halo=1, out={"a": out})
+    assert made["a"] is out and (made["b"].compute() == values).all()
+    np.testing.assert_array_equal(out[...], -np.rint(values))
+
+
 def test_a_tiled_tiff_gives_a_numpy_array(tmp_path, rng):
     tifffile, zarr = pytest.importorskip("tifffile"), pytest.importorskip("zarr")
     photo = rng.integers(0, 256, (200, 150, 3), np.uint8)
