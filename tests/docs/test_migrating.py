@@ -46,7 +46,7 @@ def pytorch_names(names):
 def monai_names(names):
     inferers, utils = (pytest.importorskip(f"monai.{name}") for name in ("inferers", "data.utils"))
     functions = inferers.sliding_window_inference, utils.compute_importance_map
-    return pytorch_names(names) | {function.__name__: function for function in functions}
+    return pytorch_names(names) | {function.__name__: function for function in (*functions, names["model"])}
 
 
 def onnx_names(names):
