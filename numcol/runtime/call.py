@@ -33,7 +33,7 @@ def compiled(backend: Backend, device: int, kind: type[Operation], plan: Any) ->
     return backend.program(kind.name, plan, kind.algorithm, device)
 
 
-class _Compiler:
+class BackendCompiler:
     def __init__(self, backend: Backend, device: int) -> None:
         self.backend, self.device, self.is_gpu = backend, device, backend.is_gpu
 
@@ -180,7 +180,7 @@ class Call:
         keeps_packed = len(inputs) > WEIGHT and type(inputs[WEIGHT]) is Weights
         key = placed, target.device, keeps_packed
         if (program := self._programs.get(key)) is None:
-            program = self.operation.program(_Compiler(self.backend, target.device), placed)
+            program = self.operation.program(BackendCompiler(self.backend, target.device), placed)
             arrays.check_room("the workspace", (program.workspace_bytes,), workspace.BYTE, target)
             program = transfer.remember(
                 self._programs, key, program if keeps_packed else self_contained(program)

@@ -28,6 +28,7 @@ from numcol.tiling.sink import Sink
 from numcol.tiling.stash import Stash
 from numcol.tiling.tour import Stretch, Tour
 
+_LEAST_SLAB = 16  # patches: a smaller canvas stays in memory, however many channels they have
 _LEAST_GAP = 1 << 16  # elements: to pass over fewer is quicker than another launch
 
 
@@ -78,15 +79,16 @@ class Canvas:
         sink.is_zero &= not (self.in_place and any(recipe.start))
         self.held: Box = tuple(range(dim.size) for dim in self.dims)
         largest = [max(map(len, each)) for each in self.reached]
+        self.taps = math.prod([*self.head.channels, *(dim.kernel for dim in self.dims)])
+        is_slab = math.prod([*self.head.channels, *largest]) > _LEAST_SLAB * self.taps
         self.layers = (
             [sink.direct]
             if sink.direct and self.in_place
-            else [self._empty(largest, recipe.dtype, True) for _ in range(1 + recipe.is_long)]
+            else [self._empty(largest, recipe.dtype, is_slab) for _ in range(1 + recipe.is_long)]
         )
         chosen = None if grid.chosen is None else site.table(grid.chosen.astype(SLOT) - 1)
         self.blender = Blender(site, recipe.method, self.dims, self.layers[0], chosen)
         self.parts = 0 if site.backend.is_gpu else row_parts(kernels.in_parts(self.layers[0]))
-        self.taps = math.prod([*self.head.channels, *(dim.kernel for dim in self.dims)])
         self.taper = recipe.method.weights.product() if recipe.slides else None
         self._patches: dict[tuple[Shape, Shape], tuple[Shape, Shape, int]] = {}  # views, by a batch's form
         self.clear = Filler(site, recipe.start, recipe.dtype)

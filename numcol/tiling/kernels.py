@@ -86,7 +86,7 @@ class Blender:
         key = patches.shape, patches.strides, patches.dtype
         if (program := self._programs.get(key)) is None:
             plan = self.plan._replace(patches=in_parts(patches, self.copies))
-            program = self._programs[key] = self.site.program(Blend, plan)
+            program = self._programs[key] = self.site.compiler(Blend, plan)
         weights, table = self.tables
         words = [patches.address, weights.address, canvas.address, 0, 0, table.address]
         words += slots.address if slots else 0, self.chosen.address, *piece
@@ -151,7 +151,7 @@ def settle(
     plan = SettlePlan(loops, real, wanted, shares and shares.inner.dtype, divides, fill[:size], terms, signed)
     outer, inner = (each.address for each in shares) if shares else (0, 0)
     words = source.address, outer, result.address, 0, 0, inner, lows.address if lows else 0
-    site.run(site.program(Settle, plan), words, source, result)
+    site.run(site.compiler(Settle, plan), words, source, result)
 
 
 class Filler:

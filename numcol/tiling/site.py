@@ -36,6 +36,7 @@ class Site:
                 else transfer.empty((1,), BYTE, driver.current_device())
             )
         self.anchor, self.device = views.whole(anchor), anchor.device
+        self.compiler = call.BackendCompiler(self.backend, self.device)
         self._call: Callable[..., Any] = operator.call
 
     def make_way(self) -> None:
@@ -87,9 +88,6 @@ class Site:
         )
         streams.run_in_order(self.anchor, [there], upload)
         return there
-
-    def program(self, kind: Any, plan: Any) -> Program:
-        return call.compiled(self.backend, self.device, kind, plan)
 
     def run(self, program: Program, addresses: Sequence[int], *others: Array) -> None:
         """`others` are the arrays that may belong to another stream."""

@@ -13,6 +13,7 @@ from numcol.core.layout import SPATIAL_LETTERS
 from numcol.core.window import MAX_RANK
 from numcol.ops.columns.geometry import Windows
 from numcol.ops.columns.operation import Im2colSpec, element
+from numcol.ops.program import Program
 from numcol.runtime.arrays import HOST, Array
 from numcol.tiling import reading, sliding, views
 from numcol.tiling.background import Background, reader
@@ -54,6 +55,7 @@ class Source:
         self.pad_value = as_number("pad_value", pad_value) if CONSTANT in grid.borders[1:] else 0
         element("pad_value", self.pad_value, self.dtype)
         self.spec = Im2colSpec(self.pad_value, _at_places(grid))
+        self.programs: dict[Any, Program] = {}  # that cut its patches
 
     @property
     def is_at_hand(self) -> bool:

@@ -65,11 +65,6 @@ def cut(array: Array, axis: int, start: int, stop: int) -> Array:
     return restrided(array, shape, array.strides, start * array.strides[axis])
 
 
-def taken(array: Array, axis: int, index: int) -> Array:
-    shape, strides = ((*each[:axis], *each[axis + 1 :]) for each in (array.shape, array.strides))
-    return restrided(array, shape, strides, index * array.strides[axis])
-
-
 def boxed(array: Array, box: Box, within: Box | None = None) -> Array:
     """A box of an image in standard order, which may hold only another box."""
     corner = [run.start for run in box]

@@ -225,7 +225,7 @@ def their_result(library, call):
 def our_result(library, call):
     """What the call returns, or else the one array that it changes."""
     names = page_names() | {"ck": ck, "clblast": clblast}
-    result = eval(call, names | pytorch_names(names) if library == "PyTorch" else names)
+    result = eval(call, names | PEERS[library](names) if library in ("PyTorch", "MONAI") else names)
     if result is None:
         (result,) = [
             names[name] for name, old in arrays_in(page_names()).items() if (names[name] != old).any()
