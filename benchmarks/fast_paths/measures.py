@@ -30,4 +30,5 @@ def _first_call(device: Device, call: Call) -> float:
 TIME = Measure("us", _time)
 HOST_TIME = Measure("us on the host", _host_time)
 FIRST_CALL = Measure("us, first call", _first_call, warm_calls=0)  # with planning, but without compiling
+ELAPSED = Measure("us by the clock", _first_call)  # for a call that no CUDA graph can capture
 MEMORY = Measure("KiB at the peak", lambda device, call: device.peak_bytes(call) / 1024, warm_calls=0)

@@ -8,6 +8,7 @@ from unittest import mock
 
 import numcol
 from benchmarks.fast_paths import Case, FastPath
+from benchmarks.fast_paths.measures import ELAPSED
 from numcol.cpu import backend
 from numcol.cuda import paths
 from numcol.tiling import recipe, sliding
@@ -18,7 +19,7 @@ def _case(shape: tuple[int, ...], kernel: int, **options: Any) -> Case:
         image = device.random(shape, "float32")
         return functools.partial(numcol.map_patches, operator.neg, image, kernel, progress=False, **options)
 
-    return Case(f"map_patches {kernel} on {'x'.join(map(str, shape))}", build)
+    return Case(f"map_patches {kernel} on {'x'.join(map(str, shape))}", build, ELAPSED)
 
 
 _TILES, _DENSE = _case((1, 3, 2048, 2048), 256, weights="gaussian"), _case((1024, 1024), 8, stride=1)

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +41,13 @@ class _Scan:
     def model(self, batch: torch.Tensor) -> torch.Tensor:
         """One pass. With the ramp, patches disagree where they overlap, so wrong weights would show."""
         return torch.addcmul(self.ramp, batch, self.gains)
+
+    def model_alone(self) -> None:
+        """On as many patches, one at a time, whose input is in the cache."""
+        batch = self.image[(..., *map(slice, self.patch))].clone()
+        counts = numcol.Window(self.patch, stride=self.patch[0] // 2, padding="cover").output_size(self.shape)
+        for _ in range(math.prod(counts)):
+            self.model(batch)
 
     def calls(self, image: torch.Tensor) -> dict[str, Call]:
         ours = functools.partial(
@@ -92,7 +100,8 @@ def measure(device: Device, options: argparse.Namespace, report: Report) -> None
         say(f"{classes} classes of {scan.shape}, {result_bytes[classes] / 1e6:.0f} MB, by {scan.patch}")
         scan.check(calls := scan.calls(scan.image))
         times = tensors.least_times(device, calls)
-        say("; ".join(f"{name}: {seconds * 1e3:.1f} ms" for name, seconds in times.items()))
+        alone = tensors.least_times(device, {"the model alone": scan.model_alone})
+        say("; ".join(f"{name}: {seconds * 1e3:.1f} ms" for name, seconds in (times | alone).items()))
         speeds[classes] = {name: 1 / seconds for name, seconds in times.items()}
         if device.name == "cuda":
             peaks |= {(name, classes): device.peak_bytes(call) for name, call in calls.items()}

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from numcol.core.indexmath import ceil_div
 from numcol.cuda.runtime import driver, lanes
 
-_MOST_COPIERS = 4  # one thread cannot copy as fast as a GPU's bus
+_MOST_COPIERS = 8  # one thread cannot copy as fast as a GPU's bus
 
 
 def _pieces(values: np.ndarray, address: int) -> Iterator[tuple[np.ndarray, int]]:
@@ -42,7 +43,7 @@ class Background(contextlib.ExitStack):
         self._writes: collections.deque[Future[None]] = collections.deque()
         # Threads start on demand. These end last, since the others wait for them.
         self._copiers = self.enter_context(
-            ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COPIERS), "numcol-copy")
+            ThreadPoolExecutor(min(ceil_div(os.cpu_count() or 1, 2), _MOST_COPIERS), "numcol-copy")
         )
         self._writer = self.enter_context(ThreadPoolExecutor(1, "numcol-write"))
 
