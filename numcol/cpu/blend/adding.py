@@ -48,6 +48,7 @@ from numcol.ops.blend.plan import (
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Addresses, Program
 
 _TILE_BYTES, _TILE_ROW_BYTES = 16 << 10, 8 << 10
+_AHEAD_BYTES = 2 << 10  # of rows that are prefetched: the hardware does not see from one row to the next
 _LEAST_TILES = 64  # if there are that many rows, so that threads get even shares
 
 
@@ -112,7 +113,7 @@ def _emit_block(
                     rows.element(builder, row, index, dtype),
                     rows.element(builder, patch, index, source),
                 )
-                if lanes * dtype.itemsize == LINE:  # for the next tile
+                if lanes * dtype.itemsize == LINE:
                     for at, step in (target, steps[0]), (taps, steps[1]):
                         fetch_line(builder, builder.add(at, builder.mul(ahead, step)), level=2)
                 value = rows.numbers(builder, taps, source, lanes)
@@ -165,6 +166,7 @@ def _kernel(reduce: str, source: np.dtype, dtype: np.dtype) -> Compiled:
         height = min(_TILE_BYTES // (width * parts * size), planes * abreast * lines.pixels // _LEAST_TILES)
         strips = ceil_div(lines.pixels, max(height, 1))
         height, tiles = ceil_div(lines.pixels, strips), planes * strips * abreast
+        ahead = ceil_div(_AHEAD_BYTES, width * parts * size)
 
         for tile in range(tiles * thread // threads, tiles * (thread + 1) // threads):
             rest, left = divmod(tile, abreast)
@@ -243,7 +245,7 @@ def _kernel(reduce: str, source: np.dtype, dtype: np.dtype) -> Compiled:
                                 shares + skipped * down.weight_step + shift * parts * size,
                                 factors + (tap_y + skipped) * down.factor.tap_step,
                                 down.pixel_step, down.tap_step, down.weight_step, down.factor.tap_step,
-                                height,
+                                ahead,
                             )  # fmt: skip
 
     return compile_function(rename(kernel, reduce, source.name, dtype.name), light=True)
