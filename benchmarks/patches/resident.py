@@ -1,5 +1,6 @@
 """The peak resident memory of a function in a process of its own. It imports only the function's module."""
 
+import ctypes
 import importlib
 import json
 import re
@@ -18,6 +19,7 @@ def peak_bytes() -> int:
 
 def reset_peak() -> int:
     """Lowers the peak to what is resident now, and returns that."""
+    ctypes.CDLL(None).malloc_trim(0)  # or a call could reuse freed memory, and seem to need none
     Path("/proc/self/clear_refs").write_text("5")
     return peak_bytes()
 

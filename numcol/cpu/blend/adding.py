@@ -168,11 +168,12 @@ def _kernel(reduce: str, source: np.dtype, dtype: np.dtype) -> Compiled:
         height, tiles = ceil_div(lines.pixels, strips), planes * strips * abreast
         ahead = ceil_div(_AHEAD_BYTES, width * parts * size)
 
+        # Channels come first, as in a patch, so a thread gets the part that a model's own thread has written.
         for tile in range(tiles * thread // threads, tiles * (thread + 1) // threads):
             rest, left = divmod(tile, abreast)
             rest, top = divmod(rest, strips)
-            rest, channel = divmod(rest, header.channels.extent)
-            plane, group = divmod(rest, header.groups.extent)
+            rest, plane = divmod(rest, planes // (header.groups.extent * header.channels.extent))
+            group, channel = divmod(rest, header.channels.extent)
             left, top = columns.low + left * width, lines.low + top * height
             right = min(left + width, columns.low + columns.pixels)
             bottom = min(top + height, lines.low + lines.pixels)
