@@ -97,8 +97,8 @@ def map_patches(
         Takes each finished region in the result's layout, before it is stored. It may change or drop the
         channel axis, and the dtype.
     batch_size : int, optional
-        The patches in every batch but the last. By default as many as fill 4 MB, or on a GPU 16 MB; with
-        `finish`, a quarter of that.
+        The patches in every batch but the last. By default as many as fill 4 to 8 MB, or on a GPU 16 MB;
+        with `finish`, a quarter of that.
     dtype : dtype, optional
         By default that of `out`, else that of the results of `finish` or `func`. Integers round and saturate.
     out : array, optional

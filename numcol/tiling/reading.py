@@ -5,7 +5,9 @@ need of that waits in a stash.
 """
 
 import bisect
+import functools
 import itertools
+import os
 from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
@@ -21,6 +23,8 @@ from numcol.tiling.regions import Cells, Index, Regions, box_at, full_boxes, run
 from numcol.tiling.site import Site
 from numcol.tiling.stash import Stash
 from numcol.tiling.stored import Store
+
+_BUSY_CORES = 4  # so many are taken by the function, the writer and the codecs
 
 
 def _unrolls(dim: PatchDim, border: int) -> bool:
@@ -97,13 +101,15 @@ class _Reader:
     def __iter__(self) -> Iterator[Array | None]:
         """For each region that runs a patch, its pixels in standard order; and None for the others.
 
-        The next block is read while one is taken apart.
+        With cores to spare, the next block is read while one is taken apart.
         """
         with Stash(self.host) as stash, background.reader() as thread:
-            blocks = (thread.submit(self._block, box_at(self.reads, index)) for index in self.regions)
+            tasks = (functools.partial(self._block, box_at(self.reads, index)) for index in self.regions)
+            has_cores = (os.cpu_count() or 1) > _BUSY_CORES
+            blocks = (thread.submit(task).result if has_cores else task for task in tasks)
             following = next(blocks)
             for index in self.regions:
-                (block, fresh), following = following.result(), next(blocks, following)
+                (block, fresh), following = following(), next(blocks, following)
                 yield self._region(index, stash, block, fresh)
 
     def _region(self, index: Index, stash: Stash, block: Array | None, fresh: set[Box]) -> Array | None:

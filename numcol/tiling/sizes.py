@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from numcol.core.indexmath import ceil_div
 from numcol.runtime.arrays import HOST
 from numcol.tiling import regions, sliding
 from numcol.tiling.canvas import is_in_place
@@ -14,7 +15,7 @@ from numcol.tiling.sources import Source
 from numcol.tiling.stored import Store
 
 _MB = 1 << 20
-# Of a batch, unless the user says: one that the CPU's cache holds, or that keeps a GPU busy.
+# Of a batch, unless the user says: the least that gets huge pages from NumPy, and one that keeps a GPU busy.
 _HOST_BATCH, _GPU_BATCH = 4 * _MB, 16 * _MB
 _FINISH_GROWTH = 4  # a result that needs `finish` has many times the channels of its image
 # Of a region: its canvases and the pixels that are brought to it.
@@ -26,11 +27,13 @@ _WINDOW_BYTES = 16  # in a tour's tables
 
 
 def default_batch(sources: Sequence[Source], finishes: bool) -> int:
-    room = (_HOST_BATCH if sources[0].site.like.device == HOST else _GPU_BATCH) // (
-        _FINISH_GROWTH if finishes else 1
-    )
-    most = max(room // max(sum(math.prod(each.patch_shape) * each.dtype.itemsize for each in sources), 1), 1)
-    return sliding.batch_size(sources[0].grid, most) if sources[0].slides else most
+    size = max(sum(math.prod(each.patch_shape) * each.dtype.itemsize for each in sources), 1)
+    size, slides = size * (_FINISH_GROWTH if finishes else 1), sources[0].slides
+    if sources[0].site.like.device != HOST:
+        most = max(_GPU_BATCH // size, 1)
+    else:  # whole rows may come to half as many
+        most = 1 if 2 * size > _HOST_BATCH else ceil_div(_HOST_BATCH, size) * (2 if slides else 1)
+    return sliding.batch_size(sources[0].grid, most) if slides else most
 
 
 def _stores(sources: Sequence[Source], sinks: Sequence[Sink]) -> list[Store]:

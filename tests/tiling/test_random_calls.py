@@ -7,7 +7,7 @@ import pytest
 
 from numcol.cuda import paths
 from numcol.runtime import dispatch
-from numcol.tiling import canvas, recipe, sizes, sliding, stash
+from numcol.tiling import canvas, reading, recipe, sizes, sliding, stash
 from tests.support import patches
 from tests.support.cases import pick
 
@@ -25,6 +25,7 @@ def shrink(monkeypatch, rng):
             monkeypatch.setattr(sizes, name, size)
         for name in "_HOST_BYTES", "_GPU_BYTES":
             monkeypatch.setattr(stash, name, pick(rng, [0, 200, 1 << 20]))
+        monkeypatch.setattr(reading, "_BUSY_CORES", pick(rng, [0, 1000]))
         monkeypatch.setattr(canvas, "_LEAST_GAP", 0)
         monkeypatch.setattr(recipe, "_LEAST_RUN", pick(rng, [1, 1000]))
         monkeypatch.setattr(sliding, "LEAST_WINDOWS", pick(rng, [3, 1000, 1000, 1000]))

@@ -96,7 +96,7 @@ def test_each_chunk_is_read_and_written_once(shape, chunks, rng):
     np.testing.assert_allclose(out.values, -image.values, 1e-6)
     image.reads[tuple(slice(-(-19 // chunk)) for chunk in chunks)] -= 1  # the first batch reads its own
     assert (image.reads == 1).all() and (out.writes == 1).all()
-    assert threading.current_thread() not in out.threads | image.threads
+    assert threading.current_thread() not in out.threads and image.threads - {threading.current_thread()}
 
 
 @pytest.mark.parametrize("chunks", [None, (16, 16)])
