@@ -8,7 +8,7 @@
 #   make test-arm                            the CPU's kernels on an emulated 64-bit Arm; needs Debian or Ubuntu
 #   make lint                                ruff, mypy and import-linter
 #   make docs                                the manual, in build/html; a warning is an error
-#   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, geometries, autograd,
+#   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, layers, geometries, autograd,
 #                                            places, windows, filters, patches, chunked, clblast, conv.low_precision,
 #                                            fast_paths with ARGS=PART, or compare with ARGS=OTHER_CHECKOUT
 

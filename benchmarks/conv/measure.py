@@ -11,7 +11,7 @@ from benchmarks.devices import Device
 from benchmarks.report import say
 
 # Of the largest output. Both sides round, and the peer may use Winograd's algorithm; TF32 would not pass.
-_TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
+TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
 
 
 class Figures(NamedTuple):
@@ -32,7 +32,7 @@ class Figures(NamedTuple):
         return self.peer_seconds / self.seconds[call] if call in self.seconds else None
 
 
-def _checked_error(who: str, result: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
+def checked_error(who: str, result: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
     if (result.shape, result.dtype) != (expected.shape, expected.dtype):
         raise AssertionError(
             f"{who} gave {result.dtype} {result.shape} for {expected.dtype} {expected.shape}"
@@ -49,12 +49,12 @@ def measure(device: Device, job: Job) -> Figures:
     # The peer is timed on the data as it is, but can only confirm a `compute_dtype` on rounded data.
     judges = peers.calls(job, data.rounded(section.compute_dtype)) if section.compute_dtype else their_calls
     eager = judges.get("last", judges["first"])
-    expected, tolerance = peers.with_pytorchs_axes(job, eager()), _TOLERANCE[section.dtype]
+    expected, tolerance = peers.with_pytorchs_axes(job, eager()), TOLERANCE[section.dtype]
     for name, call in list(judges.items()):
         torch.zeros_like(expected)  # cuDNN's fused kernels multiply their result's old values by zero
         try:
             verdict = peers.with_pytorchs_axes(job, call())
-            _checked_error(f'the peer\'s "{name}"', verdict, expected, 2 * tolerance)
+            checked_error(f'the peer\'s "{name}"', verdict, expected, 2 * tolerance)
         except (AssertionError, RuntimeError) as error:
             if name not in peers.MAY_REFUSE:
                 raise
@@ -64,7 +64,7 @@ def measure(device: Device, job: Job) -> Figures:
     errors = []
     for name, call in our_calls.items():
         torch.full_like(expected, math.nan)  # the next result is likely to get this memory
-        errors.append(_checked_error(name, ours.with_pytorchs_axes(job, call()), expected, tolerance))
+        errors.append(checked_error(name, ours.with_pytorchs_axes(job, call()), expected, tolerance))
 
     extra_bytes = device.peak_bytes(our_calls["plain"]) - expected.nbytes
     memory = extra_bytes / sum(tensor.nbytes for tensor in data.read_by(section.operation))

@@ -4,59 +4,18 @@ A sweep takes their true sizes, in batches and in both layouts. Otherwise the la
 CPU leaves out the largest layers, and only a real GPU takes both layouts: elsewhere the layers alternate.
 """
 
-import dataclasses
 import math
 import os
-import re
-import tomllib
-from pathlib import Path
 
 import pytest
 
+from tests.real_sizes.networks import NETWORKS, batched, cropped, layers, products
 from tests.support.conv_problems import Problem
 from tests.support.real_sizes.calls import Convolutions, Usage
 
-NETWORKS = tomllib.loads(Path(__file__).with_name("networks.toml").read_text("utf-8"))
-_OPTIONS = {"k": "kernel", "s": "stride", "p": "padding", "d": "dilation"}
-_QUICK_PRODUCTS, _BATCH_PRODUCTS, _BATCH_ELEMENTS = 6e7, 2e10, 1 << 24
+_QUICK_PRODUCTS, _BATCH_PRODUCTS = 6e7, 2e10
 _CPU_PRODUCTS, _CPU_WEIGHTS = 2e8, 2.4e6
 _OPERATIONS = "conv", "conv_grad_image", "conv_grad_weight"
-
-
-def layers(network):
-    for text in NETWORKS[network].split(","):
-        size, depths, *words = text.split()
-        size, (channels, filters) = tuple(map(int, size.split("x"))), map(int, depths.split(">"))
-        numbers = {word[0]: [*map(int, re.findall(r"\d+", word))] for word in words}
-        (groups,) = numbers.pop("g", [1])
-        options = {_OPTIONS[key]: tuple(each * (len(size) // len(each))) for key, each in numbers.items()}
-        yield Problem(
-            "NC" + "DHW"[-len(size) :],
-            size,
-            channels=channels // groups,
-            filters=filters // groups,
-            groups=groups,
-            **options,
-        )
-
-
-def _products(layer):
-    return math.prod(layer.result_shape) * layer.channels * math.prod(layer.kernel)
-
-
-def _cropped(layer):
-    """Along the first axes, so that rows keep their length."""
-    for axis, taps in enumerate(layer.kernel):
-        while _products(layer) > _QUICK_PRODUCTS and layer.size[axis] >= 2 * taps + 2:
-            size = (*layer.size[:axis], layer.size[axis] // 2, *layer.size[axis + 1 :])
-            layer = dataclasses.replace(layer, size=size)
-    return layer
-
-
-def _batched(layer, most):
-    elements = max(map(math.prod, (layer.image_shape, layer.result_shape)))
-    batch = min(most, _BATCH_PRODUCTS // _products(layer), _BATCH_ELEMENTS // elements)
-    return dataclasses.replace(layer, batch=max(1, int(batch)))
 
 
 def test_the_table():
@@ -72,10 +31,10 @@ def test_a_network(network, place, rng, tally, pytestconfig):
     other_half = os.environ.get("NUMCOL_SIMULATE") == "12.0"  # the two planned GPUs complement each other
     for number, layer in enumerate(layers(network), other_half):
         if sweeps or not place.computes:
-            layer = _batched(layer, 2 if place.backend == "cpu" else 32)
+            layer = batched(layer, 2 if place.backend == "cpu" else 32, _BATCH_PRODUCTS)
         else:
-            layer = _cropped(layer)
-            large = _products(layer) > _CPU_PRODUCTS or math.prod(layer.weight_shape) > _CPU_WEIGHTS
+            layer = cropped(layer, _QUICK_PRODUCTS)
+            large = products(layer) > _CPU_PRODUCTS or math.prod(layer.weight_shape) > _CPU_WEIGHTS
             if large and place.backend == "cpu":
                 continue
         trial = Convolutions(rng, layer, Usage(), place)

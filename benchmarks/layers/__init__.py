@@ -1,0 +1,1 @@
+"""Every layer of the tests' networks, in each layout and pass."""
