@@ -12,7 +12,9 @@ import math
 import random
 import statistics
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +25,7 @@ from benchmarks.devices import Device
 from benchmarks.report import Report, cell, say, stopwatch
 from benchmarks.workload import Workload
 
-_SLOW = 4  # times the floor; the summary counts the geometries that take longer
+_SLOW = 3  # times the floor; the summary counts the geometries that take longer
 _BYTES = (16e6, 160e6)
 
 # What is listed twice is drawn twice as often.
@@ -47,8 +49,9 @@ class Geometry(NamedTuple):
     def label(self) -> str:
         case = self.case
         parts = {"": "image_shape", "k": "kernel", "s": "stride", "p": "padding", "d": "dilation"}
-        sizes = " ".join(letter + "x".join(map(str, getattr(case, name))) for letter, name in parts.items())
-        return f"{case.name:>3} {self.dtype:8}{case.layout:7}{sizes}"
+        words = [letter + "x".join(map(str, case.per_axis(name))) for letter, name in parts.items()]
+        words += filter(None, (case.order, case.weights, case.reduce != "sum" and case.reduce))
+        return f"{case.name:>3} {self.dtype:8}{case.layout:7}{' '.join(words)}"
 
     @property
     def moved_bytes(self) -> int:
@@ -86,44 +89,49 @@ def draw(seed: int, count: int, shrink: int = 1) -> list[Geometry]:
     return [_draw_one(rng, str(number), shrink) for number in range(count)]
 
 
-def _call_once(device: Device, geometry: Geometry) -> None:
-    for operation in OPERATIONS:
+def _call_once(operations: Sequence[str], device: Device, geometry: Geometry) -> None:
+    for operation in operations:
         work = Workload(device, geometry.case, operation, geometry.dtype)
         work.bind(out=device.for_numcol(work.out))()
 
 
-def _over_the_floor(device: Device, geometry: Geometry, operation: str) -> float:
+def _ratio(device: Device, geometry: Geometry, operation: str) -> float:
     work = Workload(device, geometry.case, operation, geometry.dtype)
     times = device.time(work.floors() | {"out": work.into_out()}, {})
     return times.pop("out") / min(times.values())
 
 
-def _summarise(device: Device, operation: str, ratios: dict[Geometry, float], report: Report) -> None:
-    median, worst = statistics.median(ratios.values()), max(ratios, key=ratios.__getitem__)
-    slow = sum(ratio > _SLOW for ratio in ratios.values())
-    extremes = f"worst {ratios[worst]:.2f} (number {worst.case.name}), {slow} over {_SLOW}"
-    report.add(
-        f"{device.name} {operation} over the floor", f"median {median:.2f} of {len(ratios)}, {extremes}"
-    )
+def over_the_floor(
+    device: Device, geometries: list[Geometry], operations: Sequence[str], report: Report
+) -> dict[str, dict[Geometry, float]]:
+    """Prints a line for each geometry, and returns each operation's ratios."""
+    if device.name == "cuda":
+        with stopwatch("compiling side by side"):
+            geometries = warm.survivors(device.name, partial(_call_once, operations), geometries, report)
+    ratios: dict[str, dict[Geometry, float]] = {operation: {} for operation in operations}
+    say(f"\n{device.name}: MB moved, and time over the floor: {', '.join(ratios)}")
+    for geometry in geometries:
+        for operation in ratios:
+            with report.attempt(f"{device.name} {operation} {geometry.label}"):
+                ratios[operation][geometry] = _ratio(device, geometry, operation)
+        cells = "".join(cell(each.get(geometry), 6) for each in ratios.values())
+        say(f"{geometry.moved_bytes / 1e6:4.0f}{cells}  {geometry.label}")
+    return ratios
+
+
+def summarise(what: str, ratios: dict[Geometry, float], report: Report) -> None:
+    if ratios:
+        median, worst = statistics.median(ratios.values()), max(ratios, key=ratios.__getitem__)
+        slow = sum(ratio > _SLOW for ratio in ratios.values())
+        extremes = f"{slow} over {_SLOW}, worst {ratios[worst]:.2f} ({' '.join(worst.label.split())})"
+        report.add(f"{what} over the floor", f"median {median:.2f} of {len(ratios)}, {extremes}")
 
 
 def _measure(device: Device, options: argparse.Namespace, report: Report) -> None:
     geometries = draw(options.seed, options.count, options.shrink)
     geometries = [geometries[number] for number in options.only] or geometries
-    if device.name == "cuda":
-        with stopwatch("compiling side by side"):
-            geometries = warm.survivors(device.name, _call_once, geometries, report)
-    ratios: dict[str, dict[Geometry, float]] = {operation: {} for operation in options.operations}
-    say(f"\n{device.name}: MB moved, and time over the floor: {', '.join(ratios)}")
-    for geometry in geometries:
-        for operation in ratios:
-            with report.attempt(f"{device.name} {operation} {geometry.label}"):
-                ratios[operation][geometry] = _over_the_floor(device, geometry, operation)
-        cells = "".join(cell(each.get(geometry), 6) for each in ratios.values())
-        say(f"{geometry.moved_bytes / 1e6:4.0f}{cells}  {geometry.label}")
-    for operation, each in ratios.items():
-        if each:
-            _summarise(device, operation, each, report)
+    for operation, ratios in over_the_floor(device, geometries, options.operations, report).items():
+        summarise(f"{device.name} {operation}", ratios, report)
 
 
 if __name__ == "__main__":

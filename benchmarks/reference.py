@@ -68,17 +68,17 @@ def col2im(case: Case, cols: torch.Tensor) -> torch.Tensor:
     if case.reduce == "mean":
         image = image / _combine(case, torch.ones_like(canonical[:1, :1]))
     image = image.nan_to_num(0, 0, 0)  # a pixel that no window covers is 0
-    return (image if cols.is_floating_point() else image.clamp(max=torch.iinfo(cols.dtype).max)).to(
-        cols.dtype
-    )
+    if not cols.is_floating_point():
+        image = image.round().clamp(max=torch.iinfo(cols.dtype).max)
+    return image.to(cols.dtype)
 
 
 def agrees(case: Case, operation: str, result: torch.Tensor, expected: torch.Tensor) -> bool:
-    """The inputs are small whole numbers, so only a mean may round."""
+    """The inputs are small whole numbers, so only a mean in floats may differ, by rounding."""
     shape = case.columns_shape if operation == "im2col" else case.image_shape
     if result.shape != shape or result.dtype != expected.dtype:
         return False
     result = (_canonical_columns if operation == "im2col" else _canonical_image)(case, result)
-    if case.reduce == "mean":
+    if case.reduce == "mean" and result.is_floating_point():
         return torch.allclose(result, expected, rtol=1e-4, atol=0)
     return torch.equal(result, expected)

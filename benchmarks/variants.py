@@ -9,17 +9,17 @@ from benchmarks.report import Report, cell, say
 from benchmarks.timing import Call
 from benchmarks.workload import Workload
 
-_CASES = ("resnet3x3", "stem7x7", "late7x7")
+CASES = ("resnet3x3", "stem7x7", "late7x7")
 
 # scikit-learn's "L *K C" and NumPy's "*L *K" gain the letters that a batch of images needs.
-_ORDERS = ("N (C K) L", "N L (K C)", "(C K) (N L)", "G (N L) (K C)", "(N L) *K C", "N C *L *K", "N *L C *K")
-_SHARED: dict[str, dict[str, Any]] = {order: {"order": order} for order in _ORDERS} | {
+ORDERS = ("N (C K) L", "N L (K C)", "(C K) (N L)", "G (N L) (K C)", "(N L) *K C", "N C *L *K", "N *L C *K")
+_SHARED: dict[str, dict[str, Any]] = {order: {"order": order} for order in ORDERS} | {
     mode: {"pad_mode": mode} for mode in ("edge", "reflect", "symmetric", "wrap")
 }
-_REDUCTIONS: dict[str, dict[str, Any]] = {name: {"reduce": name} for name in ("mean", "max", "min")} | {
+REDUCTIONS: dict[str, dict[str, Any]] = {name: {"reduce": name} for name in ("mean", "max", "min")} | {
     "hann mean": {"reduce": "mean", "weights": "hann"}
 }
-_VARIANTS = {"im2col": _SHARED, "col2im": _SHARED | _REDUCTIONS}
+_VARIANTS = {"im2col": _SHARED, "col2im": _SHARED | REDUCTIONS}
 
 
 def _ratios(device: Device, case: Case, operation: str, report: Report) -> dict[str, float]:
@@ -33,7 +33,7 @@ def _ratios(device: Device, case: Case, operation: str, report: Report) -> dict[
 
 
 def run(device: Device, cases: list[Case], report: Report) -> None:
-    cases = [case for case in cases if case.name in _CASES]
+    cases = [case for case in cases if case.name in CASES]
     if not cases:
         return
     for operation in OPERATIONS:
