@@ -18,7 +18,6 @@ from benchmarks.devices import Device
 from benchmarks.fast_paths import FIRST_CALL, TIME, Case, FastPath, Measure
 from benchmarks.timing import Call
 from numcol.cpu import backend
-from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.common import (
     activations,
     configs,
@@ -30,6 +29,7 @@ from numcol.cpu.conv.common import (
 )
 from numcol.cpu.conv.direct import amx, indirection, non_finite, selection, tiles
 from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.conv.weight_gradient import planner as weight_gradient
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.conv.winograd import transforms
 from numcol.jit import host

@@ -14,9 +14,10 @@ from numcol.cpu.blend import adding, settling
 from numcol.cpu.columns import budget, geometry, lines, strips
 from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.strided import gather, im2col, scatter
-from numcol.cpu.conv import low_rank, weight_gradient
+from numcol.cpu.conv import low_rank
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.fft import planner as fft
+from numcol.cpu.conv.weight_gradient import planner as weight_gradient
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.places import col2im as col2im_at
 from numcol.cpu.places import im2col as im2col_at

@@ -8,6 +8,7 @@ import numpy as np
 from numcol.core import dtypes
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import epilogue, vectors
+from numcol.cpu.conv.direct import depthwise
 from numcol.cpu.runtime import threads
 from numcol.cpu.separable import kernel, problem, tiling
 from numcol.cpu.separable.calls import epilogue_calls
@@ -21,6 +22,7 @@ from numcol.ops.separable.plan import SeparablePlan
 
 _MOST_TAPS = 1 << 22  # of a stage, whose table lists them
 _LONG_LINE = 128  # windows, that repay splitting the line into the phases of a stride
+_DEPTHWISE_LINE = 512  # windows: on shorter lines, the depthwise kernel is as fast even if it transposes
 _MANY_TAPS, _LEAST_VECTORS = 32, 3  # that repay staging each of many groups, with so long a line
 
 
@@ -81,7 +83,8 @@ def _pays(plan: ConvPlan, given: Problem) -> bool:
     if taps == 1 or stride > 1 + (line.windows >= _LONG_LINE and given.channels.size == 1):
         return False
     if plan.weight.shape[0] >= lanes:
-        return taps >= _MANY_TAPS and numbers >= _LEAST_VECTORS * lanes
+        many = taps >= _MANY_TAPS and numbers >= _LEAST_VECTORS * lanes
+        return many and (line.windows >= _DEPTHWISE_LINE or not depthwise.candidates(plan))
     block = min(numbers / lanes, BLOCK) * max(dim.windows for dim in others)
     return taps < _MANY_TAPS or (2 * numbers >= lanes and 2 * block >= BLOCK)
 

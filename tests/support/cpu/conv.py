@@ -8,11 +8,12 @@ import pytest
 
 import numcol
 from numcol.cpu import backend
-from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.common import epilogue, packing, schedule
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
 from numcol.cpu.conv.direct import indirection, selection, tiles
 from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.conv.weight_gradient import planner as weight_gradient
+from numcol.cpu.conv.weight_gradient import tiles as gradient_tiles
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.conv.winograd import transforms
 from numcol.cpu.runtime import threads
@@ -38,11 +39,11 @@ SETTINGS = [
     (indirection, "_MOST_REGIONS", [0, 64, 64]),
     (packing, "_TILE_BYTES", [1, 1 << 20]),
     (epilogue, "_TILE_NUMBERS", [64, 4096]),
-    (weight_gradient, "_SUMS_BYTES", [4096, 1 << 20]),
-    (weight_gradient, "_GRADIENT_BYTES", [1024, 1 << 20]),
-    (weight_gradient, "_LEAST_WINDOWS", [4, 64]),
-    (weight_gradient, "_PARTIAL_COST", [1]),
-    (weight_gradient, "_PLAIN_TILES", [4, 128]),
+    (gradient_tiles, "_SUMS_BYTES", [4096, 1 << 20]),
+    (gradient_tiles, "_GRADIENT_BYTES", [1024, 1 << 20]),
+    (gradient_tiles, "_LEAST_WINDOWS", [4, 64]),
+    (gradient_tiles, "_PARTIAL_COST", [1]),
+    (gradient_tiles, "_PLAIN_TILES", [4, 128]),
     (winograd, "_LEAST_CHANNELS", [0]),
     (winograd, "_DISTANT_BYTES", [0, 1 << 30]),
     (winograd, "_LEAST_PATCHES", [1]),
@@ -67,7 +68,7 @@ def tuned(rng, path=direct.conv, along=None):
         if along is not None:
             every = selection.candidates
             patch.setattr(selection, "candidates", lambda plan: [c for c in every(plan) if c.along == along])
-            patch.setattr(weight_gradient, "_VECTOR_AXES", [along])
+            patch.setattr(gradient_tiles, "_VECTOR_AXES", [along])
         dispatch.forget_plans()
         try:
             with numcol.use_backend("cpu"):

@@ -10,8 +10,8 @@ import pytest
 from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend as cpu_paths
 from numcol.cpu.columns.shuffles import records
-from numcol.cpu.conv import weight_gradient
 from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.conv.weight_gradient import planner as weight_gradient
 from numcol.cpu.separable import planner as filters
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda import paths as gpu_paths

@@ -85,23 +85,30 @@ class Config(NamedTuple):
         filters, groups = ceil_div(shape[CHANNEL], self.filters), ceil_div(shape[GROUP], self.groups)
         return [LoopDim(filters, by_filters), LoopDim(groups, by_groups)]
 
-    def can_write(self, plan: ConvPlan, result: Strided) -> bool:
-        """Whether the kernel can store its sums straight into the result."""
-        groups, filters = plan.weight.shape[:2]
+    def can_finish_in_place(self, plan: ConvPlan) -> bool:
+        """Whether the result can hold the sums, and the epilogue run on them there."""
+        return epilogue.is_vector_code(plan.output_stage) and plan.output_stage.result == self.shape.dtype
+
+    def can_write(self, plan: ConvPlan, result: Strided, overlaps: bool = False) -> bool:
+        """Whether the kernel can store its sums straight into the result. With `overlaps`, the axis of its
+        vectors may be ragged."""
+        groups, filters = (
+            size * (not overlaps or axis != self.along) for axis, size in enumerate(plan.weight.shape[:2])
+        )
         return (
             not self.joins_rows
-            and epilogue.is_vector_code(plan.output_stage)
-            and plan.output_stage.result == self.shape.dtype
+            and self.can_finish_in_place(plan)
             and result.steps[self.along] == self.shape.dtype.itemsize
             and groups % self.groups == filters % self.filters == 0
         )
 
-    def scratch_sums(self, commands: Commands, box: Box) -> Strided:
-        """Allocates the sums of a box of groups, filters and windows."""
+    def scratch_sums(self, commands: Commands, box: Box, result: Strided) -> Strided:
+        """Allocates the sums of a box of groups, filters and windows, which will be copied to `result`."""
         groups, filters, *windows = map(len, box)
         shape = round_up(groups, self.groups), round_up(filters, self.filters), *windows
         order = self.along, GROUP + CHANNEL - self.along, *range(len(shape) - 1, CHANNEL, -1)
-        return commands.array(shape, order, self.shape.dtype.itemsize)
+        transposed = 0 < abs(result.steps[-1]) < abs(result.steps[self.along])
+        return commands.array(shape, order, self.shape.dtype.itemsize, transposed)
 
 
 def plain(dtype: np.dtype, along: int, dot: Dot | None = None) -> list[Config]:

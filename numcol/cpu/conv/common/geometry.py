@@ -102,12 +102,15 @@ class PassView(NamedTuple):
 
         return tiles.shrink(self.windows, fits, cost)
 
-    def pixel_splits(self, extents: Sequence[int]) -> list[Split]:
+    def pixel_splits(self, extents: Sequence[int], stops: Sequence[int] = ()) -> list[Split]:
+        """Any tile that reaches past one of the `stops` is a kind of its own."""
         splits = []
         for axis, (dim, extent) in enumerate(zip(self.dims, extents, strict=True)):
             steps = {output.buffer: output.steps[FIRST_PIXEL + axis] for output in self.outputs}
             steps[IMAGE] = dim.stride * self.image.steps[FIRST_PIXEL + axis]
-            splits.append(split_axis(dim.windows, extent, steps, *self._alike(axis, extent)))
+            stop = stops[axis] if stops else dim.windows
+            alike = (range(same.start, min(same.stop, stop)) for same in self._alike(axis, extent))
+            splits.append(split_axis(dim.windows, extent, steps, *alike))
         return splits
 
     def count_tiles(self, extents: Sequence[int]) -> int:
@@ -155,7 +158,21 @@ def phases(plan: ConvPlan) -> list[Phases]:
     return [Phases(view_of(plan, passes[0]), passes) for passes in found.values()]
 
 
-def view_of(plan: ConvPlan, dims: Pass) -> PassView:
+def with_rising_taps(plan: ConvPlan) -> tuple[ConvPlan, int]:
+    """The same convolution, with its weight reversed along the axes where the taps run backwards; and how
+    far that moves the weight's address. Packed, such taps then continue each other as their pixels do."""
+    shape, strides, passes, shift = plan.weight.shape, [*plan.weight.strides], [*map(list, plan.passes)], 0
+    for axis, size in enumerate(shape[3:]):
+        if passes[-1][axis].tap_stride < 0:
+            shift, strides[3 + axis] = shift + (size - 1) * strides[3 + axis], -strides[3 + axis]
+            for dims in passes:
+                dim = dims[axis]
+                dims[axis] = dim._replace(first_tap=size - 1 - dim.first_tap, tap_stride=-dim.tap_stride)
+    weight = plan.weight._replace(strides=tuple(strides))
+    return plan._replace(weight=weight, passes=tuple(map(tuple, passes))), shift
+
+
+def view_of(plan: ConvPlan, dims: Pass, *, coalesces: bool = True) -> PassView:
     image, weight = plan.image, plan.weight
     order = sorted(range(3, 3 + len(dims)), key=lambda axis: -abs(image.strides[axis]) or -math.inf)
     along = [(axis, dims[axis - 3]) for axis in order]
@@ -183,4 +200,4 @@ def view_of(plan: ConvPlan, dims: Pass) -> PassView:
         (output(RESULT, plan.result), *map(output, itertools.count(FIRST_OPERAND), plan.operands)),
         tuple(numbers),
     )
-    return functools.reduce(_coalesced, reversed(range(len(dims))), view)
+    return functools.reduce(_coalesced, reversed(range(len(dims) * coalesces)), view)

@@ -276,6 +276,14 @@ class RowBlocks(NamedTuple):
     record: tuple[int, ...]
     runs: int  # of all the blocks
 
+    def narrowed(self, count: int) -> "RowBlocks":
+        """For at most the first `count` vectors of each panel."""
+        if count >= self.shape.vectors:
+            return self
+        at = _Record._fields.index("dense")
+        record = *self.record[:at], False, *self.record[at + 1 :]
+        return RowBlocks(self.shape._replace(vectors=count), record, self.runs)
+
     def multiply(
         self,
         commands: Commands,

@@ -42,6 +42,7 @@ _FLAG_BYTES = host.LINE
 _CACHED_BYTES = 192 << 10  # so few weights stay in the cache from tile to tile
 _TILE_BYTES = 32 << 10  # packed by one tile, within the first-level cache
 _LEAST_CHANNELS = 16  # of a tile, so that it reads whole lines
+_READ_BYTES = 256  # of the weight in one piece, where its filters are neighbours
 COST = 4  # packing a byte takes as long as copying so many
 
 
@@ -105,7 +106,7 @@ class Panels(NamedTuple):
 
 
 @microkernel
-def _finite_checker(builder: Any, record: Value, cursors: Value, dtype: np.dtype) -> None:
+def finite_checker(builder: Any, record: Value, cursors: Value, dtype: np.dtype) -> None:
     (flag, start), (size,) = words_at(builder, cursors, 2), words_at(builder, record, 1)
 
     def check(first: Value, count: int) -> Value:
@@ -213,9 +214,17 @@ def fill(
         elementwise.convert(commands, how, [*across, *along, *terms], target.at(corner), source.at(corner))
 
 
+def filters_to_read(plan: ConvPlan, panels: Panels) -> int:
+    """How many to pack together, so that the weight is read in long pieces."""
+    step = abs(plan.weight.strides[1])
+    most = _READ_BYTES // step if step else 0
+    return schedule.even_extent(panels.filters, most, panels.config.filters)
+
+
 def packing(plan: ConvPlan, panels: Panels, write: Callable[[Commands, Box], None], *key: object) -> Packing:
     """`write` packs a box of groups, filters and channels: whole panels end to end, or part of one."""
     groups, filters = panels.within(_TILE_BYTES)
+    filters = max(filters, filters_to_read(plan, panels))
     tiles = ceil_div(panels.groups, groups) * ceil_div(panels.filters, filters)
     parts = min(ceil_div(threads.available(), tiles), ceil_div(panels.panel_bytes, _TILE_BYTES))
     extents = groups, filters, round_up(ceil_div(panels.channels, parts), _LEAST_CHANNELS)
@@ -251,7 +260,7 @@ def pack(commands: Commands, plan: ConvPlan, panels: Panels, box: Box, target: S
     fill(commands, elementwise.Conversion(INT32, INT32) if depth > 1 else how, panels, shape, target, source)
     if not dtypes.is_integer(how.target):
         pieces = 1 if own.channels == panels.channels else own.size // own.tap_step
-        checker, loop = _finite_checker(dtypes.real_part(how.target)), LoopDim(pieces, (0, panels.tap_step))
+        checker, loop = finite_checker(dtypes.real_part(how.target)), LoopDim(pieces, (0, panels.tap_step))
         commands.call(checker, [Strided(_FLAG, 0), target], [own.size // pieces], [loop])
 
 

@@ -30,6 +30,7 @@ from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, Addresses
 Run = Callable[[Addresses, int], None]
 Box = Sequence[range]  # a tile's indices along each axis
 ONCE = LoopDim(1, ())
+ALIASING_BYTES = 512  # rows a multiple of this apart use at most an eighth of the cache's sets
 
 _MOST_KINDS = 4096  # more take seconds to plan; only absurd padding has them
 _QUICK_KINDS, _KIND_WORK = 28, 64 << 20  # planning a kind takes no longer than so much work
@@ -92,6 +93,15 @@ def dense_steps(shape: Sequence[int], order: Iterable[int], itemsize: int) -> tu
     for axis in order:
         steps[axis], itemsize = itemsize, itemsize * shape[axis]
     return tuple(steps), itemsize
+
+
+def spread_steps(shape: Sequence[int], order: Iterable[int], itemsize: int) -> tuple[tuple[int, ...], int]:
+    """As `dense_steps`, with gaps that keep its rows from sharing a few of the cache's sets."""
+    steps, size = [0] * len(shape), itemsize
+    for axis in order:
+        steps[axis] = size + host.LINE * (shape[axis] > 1 and size % ALIASING_BYTES == 0)
+        size = steps[axis] * shape[axis]
+    return tuple(steps), size
 
 
 def turns(loops: Iterable[LoopDim]) -> int:
@@ -171,8 +181,10 @@ class Commands:
         yield
         self._used_bytes = before
 
-    def array(self, shape: Sequence[int], order: Iterable[int], itemsize: int) -> Strided:
-        steps, size = dense_steps(shape, order, itemsize)
+    def array(
+        self, shape: Sequence[int], order: Iterable[int], itemsize: int, spread: bool = False
+    ) -> Strided:
+        steps, size = (spread_steps if spread else dense_steps)(shape, order, itemsize)
         return self.allocate(size, steps)
 
     def call(

@@ -138,25 +138,33 @@ def _tap_offsets(dim: PassDim, slices: _Slices, slice_step: int, step: int) -> n
 
 
 def allocate(
-    commands: Commands, view: PassView, how: Conversion, box: Box, innermost: int, lanes: int, adjacent: bool
-) -> StagingBuffer:
+    commands: Commands, view: PassView, how: Conversion, box: Box, innermost: int, lanes: int, adjacent: bool,
+    unfolds: bool = False,
+) -> StagingBuffer:  # fmt: skip
     """A buffer for what `box` reads, with the GROUP, CHANNEL or FIRST_PIXEL axes innermost. Vectors of
-    `lanes` may be read along those, past their end."""
+    `lanes` may be read along those, past their end. If it `unfolds`, each tap along the last axis has a
+    slice, so that its rows of windows lie end to end."""
     groups, channels, *windows = box
-    slices = [_slices(dim, len(span), adjacent) for dim, span in zip(view.dims, windows, strict=True)]
+    slices = [_slices(dim, len(s), adjacent or unfolds) for dim, s in zip(view.dims, windows, strict=True)]
+    if unfolds:
+        kernel, stride, dilation = view.dims[-1][:3]
+        slices[-1] = _Slices(range(0, kernel * dilation, dilation), stride, len(windows[-1]))
     rank, itemsize = len(windows), how.target.itemsize
     shape = [len(groups), len(channels), *(s.length for s in slices), *(len(s.starts) for s in slices)]
     within = range(FIRST_PIXEL + rank - 1, CHANNEL, -1)
     pixel_axes = [*within, *(axis + rank for axis in within)]
     if innermost == FIRST_PIXEL:
-        copy = commands.array(shape, [*pixel_axes, CHANNEL, GROUP], itemsize)
+        copy = commands.array(shape, [*pixel_axes, CHANNEL, GROUP], itemsize, not adjacent)
         commands.allocate((lanes - 1) * itemsize)
         elementwise.clear(commands, how, [lanes - 1], copy.at([len(groups)]).with_steps(itemsize))
     else:
         padded = [round_up(size, lanes) if axis == innermost else size for axis, size in enumerate(shape)]
-        copy = commands.array(padded, [innermost, GROUP + CHANNEL - innermost, *pixel_axes], itemsize)
+        order = innermost, GROUP + CHANNEL - innermost, *pixel_axes
+        copy = commands.array(padded, order, itemsize, not adjacent)
         if padded != shape:  # stale bits may be subnormal, which is slow
-            elementwise.clear(commands, how, padded, copy)
+            padded[innermost] = lanes
+            last = copy.shifted(shape[innermost] // lanes * lanes * itemsize)
+            elementwise.clear(commands, how, padded, last)
     axes = list(zip(view.dims, slices, copy.steps[-rank:], copy.steps[FIRST_PIXEL:-rank], strict=True))
     advances = (dim.stride // own.step * step for dim, own, _, step in axes)
     first = copy.with_steps(*copy.steps[:FIRST_PIXEL], *advances)
@@ -193,9 +201,10 @@ def fill(
 
 
 def stage(
-    commands: Commands, view: PassView, how: Conversion, box: Box, innermost: int, lanes: int
-) -> PixelAccess:
+    commands: Commands, view: PassView, how: Conversion, box: Box, innermost: int, lanes: int,
+    unfolds: bool = False,
+) -> PixelAccess:  # fmt: skip
     """Copies what `box` reads."""
-    copy = allocate(commands, view, how, box, innermost, lanes, adjacent=False)
+    copy = allocate(commands, view, how, box, innermost, lanes, False, unfolds)
     fill(commands, view, how, box, copy)
     return copy.access

@@ -1,51 +1,54 @@
-"""The depthwise kernel: a vector of groups slides along a row of windows, and loads each pixel once.
+"""The depthwise kernel: a *block* of windows in a row keeps its sums in registers, for a vector of groups.
 
-Its weights stay in registers, and so do the sums of the windows in progress. Each step loads the next pixels
-of every row of taps, adds them to all the windows that hold them, and stores the sum that is then complete.
+For each row of taps it loads the weights, and then each pixel once, for all the windows that hold it. A block
+goes through all its groups before the next one starts, so channels-last memory is read in order.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.core.indexmath import ceil_div, round_up, steps_within
-from numcol.cpu.conv.common import configs, epilogue, geometry, prefetch, vectors
+from numcol.core.indexmath import ceil_div, steps_within
+from numcol.cpu.conv.common import configs, epilogue, geometry, igemm, prefetch, vectors
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
-from numcol.cpu.conv.common.schedule import Commands, Strided, loop_words, turns, zeros
+from numcol.cpu.conv.common.schedule import Commands, Strided, even_extent, loop_words, turns, zeros
 from numcol.cpu.conv.direct import indirection
 from numcol.cpu.primitives.loops import changed_if, first_match, fold, repeat
+from numcol.cpu.primitives.words import Word
 from numcol.jit import host
 from numcol.jit.memory import emit_load, fetch_line
-from numcol.jit.primitives import I64, Value
+from numcol.jit.primitives import I64, Value, assembly
 from numcol.jit.tables import words_at
 from numcol.ops.conv.plan import ConvPlan, PassDim
 
-_MOST_HEIGHT = 9  # each row of taps takes a general register
-_SPARE_REGISTERS = 4  # for a pixel, a weight, the bias and the floor
-_LEAST_STEPS, _MOST_STEPS = 2, 4  # longer windows need no unrolling
+BLOCK = 8  # windows: so many sums hide the latency of two FMA units
+MOST_TAPS = vectors.REGISTERS - BLOCK - 1  # in registers at a time
+_MOST_PLACES = 48  # of a block: each has a bit in a word
 ROW_WORDS = 4  # its rows of taps, their table's offset, and its offsets in the pixels and the sums
+_SHARERS = host.LINE // host.VECTOR_BYTES  # the vectors of a line
 
 
 class WindowShape(NamedTuple):
     dtype: np.dtype
     width: int  # the taps along a row
     advance: int  # the stride, in dilations
-    height: int  # the rows of taps, at most
 
     @property
-    def pending(self) -> int:
-        """The windows in progress at a time."""
-        return ceil_div(self.width, self.advance)
+    def places(self) -> int:
+        return (BLOCK - 1) * self.advance + self.width
 
     @property
-    def steps(self) -> int:
-        """How far the main loop is unrolled. After `pending` steps, each sum is back in its register."""
-        return round_up(_LEAST_STEPS, self.pending) if self.pending <= _MOST_STEPS else 1
+    def kind(self) -> Any:
+        return vectors.number_type(self.dtype, vectors.lanes_of(self.dtype))
+
+    @property
+    def tap_groups(self) -> list[range]:
+        count = even_extent(self.width, MOST_TAPS)
+        return [range(self.width)[first : first + count] for first in range(0, self.width, count)]
 
 
 class Row(NamedTuple):
@@ -53,12 +56,10 @@ class Row(NamedTuple):
 
     windows: int
     first_place: int  # those before it are constant padding
-    places: int  # and so are those after so many
+    place_stop: int  # and so are those from here on
     pixel_step: int
     weight_step: int
     sums_step: int
-    first_clear: int  # the windows that the unrolled loop takes, without checks
-    clear_stop: int
 
 
 class _Record(NamedTuple):
@@ -67,96 +68,146 @@ class _Record(NamedTuple):
     row: Any
     floor: Any
     non_temporal: Any
-    repeats: Any  # of each row
+    repeats: Any  # of each block
     repeat_steps: Any  # in the pixels, the weights, the sums and the bias
 
 
+class Block(NamedTuple):
+    """A block of windows in one vector of groups, as a kernel sees it."""
+
+    row: Any
+    terms: tuple[Value, Value]  # the ends of the table of its rows of taps
+    starts: list[Value]  # in the pixels, the weights, the sums and the bias
+    ahead: Value  # from a place to what it prefetches
+    inside: Value  # a bit for each place that is not padding; None for a whole block without padding
+    windows: Value  # that the row has left
+    floor: Value
+    non_temporal: Value
+
+
 def window_shape(dtype: np.dtype, dims: Sequence[PassDim]) -> WindowShape | None:
-    """None where the windows of a row share no pixels, or the registers are too few."""
-    *outer, last = dims
+    """None where the windows of a row leave gaps, or a sum is long."""
+    last, taps = dims[-1], math.prod(dim.kernel for dim in dims)
     advance, uneven = divmod(last.stride, last.dilation)
-    if uneven or advance >= last.kernel or dtypes.is_complex(dtype):
+    found = WindowShape(dtype, last.kernel, advance)
+    if len(dims) < 2 or uneven or advance >= max(last.kernel, 2) or dtypes.is_complex(dtype):
         return None
-    found = WindowShape(dtype, last.kernel, advance, math.prod(dim.kernel for dim in outer))
-    fits = found.height <= _MOST_HEIGHT and found.width + _SPARE_REGISTERS <= vectors.REGISTERS
-    return found if fits else None
+    return found if found.places <= _MOST_PLACES and taps <= igemm.KAHAN_TERMS else None
 
 
-def _slide(
-    builder: Any, window: WindowShape, record: _Record, cursors: Value, rows: list[Value], taps: list[Value],
-    target: Value, bias: Value,
-) -> None:  # fmt: skip
-    """`rows` has the address of the first place in each row of taps, and `taps` that of its first weight."""
-    row, kind = record.row, vectors.number_type(window.dtype, vectors.lanes_of(window.dtype))
-    addresses = [vectors.spaced(builder, first, row.weight_step, window.width) for first in taps]
-    in_registers = len(taps) * window.width + window.pending + _SPARE_REGISTERS <= vectors.REGISTERS
-    weights = {at: emit_load(builder, at, kind) for line in addresses for at in line} if in_registers else {}
-    bias, floor = (emit_load(builder, bias, kind), epilogue.floor_vector(builder, record.floor, window.dtype))
-    non_temporal = epilogue.can_bypass_cache(builder, record.non_temporal, target)
+def following(builder: Any, address: Value, step: Value) -> Value:
+    """Hidden from LLVM, which would keep a multiple of the step for each place, and run out of registers."""
+    return assembly(builder, "", "=r,0", I64, builder.add(address, step), pure=True)
 
-    def add_place(offset: Value, phase: int, sums: list[Value]) -> list[Value]:
-        sums = list(sums)
-        for start in rows[-window.advance :]:  # for the next groups; the other rows were read before
-            fetch_line(builder, builder.add(builder.add(start, offset), I64(host.LINE)))
-        for start, line in zip(rows, addresses, strict=True):
-            pixel = emit_load(builder, builder.add(start, offset), kind)
-            for age, at in enumerate(line[phase :: window.advance]):
-                weight = weights.get(at) or emit_load(builder, at, kind)
-                sums[age] = vectors.multiply_add(builder, pixel, weight, sums[age])
+
+def over_places(
+    builder: Any, window: WindowShape, block: Block, pixel: Value, taps: range, sums: list[Value],
+    add: Callable[[Value, dict[int, int], list[Value]], list[Value]],
+) -> list[Value]:  # fmt: skip
+    """`sums = add(value, uses, sums)` for each pixel of one row that these taps meet. `uses` has the tap of
+    each window that holds it."""
+
+    def add_place(address: Value, place: int, before: list[Value]) -> list[Value]:
+        uses = {index: tap for index in range(BLOCK) if (tap := place - index * window.advance) in taps}
+        return add(emit_load(builder, address, window.kind), uses, before)
+
+    address = builder.add(pixel, builder.mul(block.row.pixel_step, I64(taps.start)))
+    for place in range(taps.start, (BLOCK - 1) * window.advance + taps.stop):
+        if not taps.start and place % _SHARERS == 0:
+            fetch_line(builder, builder.add(address, block.ahead))
+        added = functools.partial(add_place, address, place, sums)
+        if block.inside is None:
+            sums = added()
+        else:
+            bit = builder.and_(block.inside, I64(1 << place))
+            sums = changed_if(builder, builder.icmp_unsigned("!=", bit, I64(0)), sums, added)
+        address = following(builder, address, block.row.pixel_step)
+    return sums
+
+
+def over_blocks(
+    builder: Any, address: Value, cursors: Value, window: WindowShape, emit: Callable[..., None]
+) -> None:
+    """A kernel's loops, round `emit(builder, window, block)`."""
+    words = words_at(builder, address, len(Row._fields) + 9)
+    record = _Record._make([*words[:2], Row(*words[2:-7]), *words[-7:-4], words[-4:]])
+    (pixels, weights, sums, bias, table), row = words_at(builder, cursors, 5), record.row
+
+    def each_vector(
+        terms: tuple[Value, Value], firsts: Sequence[Value], inside: Value, windows: Value
+    ) -> None:
+        with repeat(builder, record.repeats, firsts, record.repeat_steps) as starts:
+            # The vectors of one line take turns at prefetching each place's next line.
+            turn = Word(builder, starts[0]) // host.VECTOR_BYTES % _SHARERS
+            ahead = (turn * Word(builder, row.pixel_step) + host.LINE).value
+            emit(builder, window, Block(row, terms, starts, ahead, inside, windows, *record[3:5]))
+
+    blocks, back = (Word(builder, row.windows) + BLOCK - 1) // BLOCK, I64(-BLOCK * window.advance)
+    by_pixels = builder.mul(row.pixel_step, I64(BLOCK * window.advance))
+    steps = by_pixels, builder.mul(row.sums_step, I64(BLOCK)), I64(-BLOCK), back, back
+    first_row = builder.add(table, record.first_row)
+    with repeat(builder, record.rows, [first_row], [I64(8 * ROW_WORDS)]) as (entry,):
+        height, first_term, pixel_offset, sums_offset = words_at(builder, entry, ROW_WORDS)
+        first_term = builder.add(table, first_term)
+        terms = first_term, builder.add(first_term, builder.mul(height, I64(16)))
+        starts = builder.add(pixels, pixel_offset), builder.add(sums, sums_offset), *row[:3]
+        with repeat(builder, blocks.value, starts, steps) as (first, target, windows, low, high):
+            prefetch.make_request(builder, cursors)
+            firsts = first, weights, target, bias
+            with first_match(builder) as case:
+                with case((windows, ">=", BLOCK), (low, "<=", 0), (high, ">=", window.places)):
+                    each_vector(terms, firsts, None, windows)
+                ends = (Word(builder, end).at_least(0).at_most(window.places) for end in (low, high))
+                below, inside = (builder.sub(builder.shl(I64(1), end.value), I64(1)) for end in ends)
+                each_vector(terms, firsts, builder.and_(inside, builder.not_(below)), windows)
+    epilogue.fence_if(builder, record.non_temporal)
+
+
+def _store(builder: Any, window: WindowShape, block: Block, sums: list[Value]) -> None:
+    *_, target, bias = block.starts
+    bias, floor = (
+        emit_load(builder, bias, window.kind),
+        epilogue.floor_vector(builder, block.floor, window.dtype),
+    )
+    sums = [vectors.at_least(builder, vectors.add(builder, s, bias), floor, window.dtype) for s in sums]
+    places = [target]
+    for _ in sums[1:]:
+        places.append(following(builder, places[-1], block.row.sums_step))
+    # Only a vector that is a whole line may bypass the cache.
+    non_temporal = epilogue.can_bypass_cache(builder, block.non_temporal if _SHARERS == 1 else I64(0), target)
+    if block.inside is None:
+        epilogue.store(builder, non_temporal, places, sums)
+        return
+    for index, (at, total) in enumerate(zip(places, sums, strict=True)):
+        with builder.if_then(builder.icmp_signed(">", block.windows, I64(index))):
+            epilogue.store(builder, non_temporal, [at], [total])
+
+
+def _convolve(builder: Any, window: WindowShape, block: Block) -> None:
+    def add_row(term: Value, *before: Value) -> list[Value]:
+        pixel, weight = map(builder.add, block.starts, words_at(builder, term, 2))
+        weights: dict[int, Value] = {}
+
+        def add(value: Value, uses: dict[int, int], sums: list[Value]) -> list[Value]:
+            return [
+                vectors.multiply_add(builder, value, weights[uses[index]], total) if index in uses else total
+                for index, total in enumerate(sums)
+            ]
+
+        sums = list(before)
+        for taps in window.tap_groups:
+            for tap in taps:
+                weights[tap] = emit_load(builder, weight, window.kind)
+                weight = following(builder, weight, block.row.weight_step)
+            sums = over_places(builder, window, block, pixel, taps, sums, add)
         return sums
 
-    def step(checked: bool, output: Value, offset: Value, target: Value, *older: Value) -> list[Value]:
-        """It completes the window `output`. If `checked`, it minds the padding and the row's start."""
-        sums, place = [kind(None), *older], builder.add(builder.mul(output, I64(window.advance)), ahead)
-        for phase in range(window.advance):
-            add = functools.partial(add_place, offset, phase, sums)
-            inside = builder.icmp_unsigned("<", builder.add(place, I64(phase)), row.places)
-            sums = changed_if(builder, inside, sums, add) if checked else add()
-            offset = builder.add(offset, row.pixel_step)
-        with builder.if_then(builder.icmp_signed(">=", output, I64(0))) if checked else nullcontext():
-            total = vectors.at_least(builder, vectors.add(builder, sums[-1], bias), floor, window.dtype)
-            epilogue.store(builder, non_temporal, [target], [total])
-        return [offset, builder.add(target, row.sums_step), *sums[:-1]]
-
-    def unrolled(output: Value, *before: Value) -> list[Value]:
-        prefetch.make_request(builder, cursors)
-        state = list(before)
-        for _ in range(window.steps):
-            state = step(False, output, *state)
-        return state
-
-    first, checked_step = I64(1 - window.pending), functools.partial(step, True)
-    ahead = builder.sub(I64((window.pending - 1) * window.advance), row.first_place)
-    target = builder.add(target, builder.mul(first, row.sums_step))
-    state = [I64(0), target, *[kind(None)] * (window.pending - 1)]
-    prefetch.make_request(builder, cursors)
-    if 2 * len(taps) > window.height:  # rows with fewer taps are too rare to unroll
-        state = fold(builder, first, row.first_clear, 1, state, checked_step)
-        state = fold(builder, row.first_clear, row.clear_stop, window.steps, state, unrolled)
-        first = row.clear_stop
-    fold(builder, first, row.windows, 1, state, checked_step)
+    _store(builder, window, block, fold(builder, *block.terms, 16, [window.kind(None)] * BLOCK, add_row))
 
 
 @microkernel
 def _kernel(builder: Any, address: Value, cursors: Value, window: WindowShape) -> None:
-    words = words_at(builder, address, len(Row._fields) + 9)
-    record = _Record._make([*words[:2], Row(*words[2:-7]), *words[-7:-4], words[-4:]])
-    *operands, table = words_at(builder, cursors, 5)
-    first = builder.add(table, record.first_row)
-    with repeat(builder, record.rows, [first], [I64(8 * ROW_WORDS)]) as (row,):
-        height, terms, pixel_offset, sums_offset = words_at(builder, row, ROW_WORDS)
-        pixels, weights, sums, bias = operands
-        starts = builder.add(pixels, pixel_offset), weights, builder.add(sums, sums_offset), bias
-        with first_match(builder) as case:
-            for count in range(window.height, -1, -1):
-                with (
-                    case((height, "==", count)),
-                    repeat(builder, record.repeats, starts, record.repeat_steps) as here,
-                ):
-                    offsets = words_at(builder, builder.add(table, terms), 2 * count)
-                    rows, taps = ([builder.add(here[i], at) for at in offsets[i::2]] for i in (0, 1))
-                    _slide(builder, window, record, cursors, rows, taps, *here[2:])
-    epilogue.fence_if(builder, record.non_temporal)
+    over_blocks(builder, address, cursors, window, _convolve)
 
 
 def candidates(plan: ConvPlan) -> list[configs.Config]:
@@ -169,6 +220,8 @@ def candidates(plan: ConvPlan) -> list[configs.Config]:
 class Multiplier(indirection.Multiplier):
     """Its regions span all axes but the last. Each of their terms is a row of taps."""
 
+    kernel = staticmethod(_kernel)
+
     @functools.cached_property
     def window(self) -> WindowShape:
         return cast(WindowShape, window_shape(self.shape.dtype, self.view.dims))
@@ -179,11 +232,9 @@ class Multiplier(indirection.Multiplier):
         if self.skips and not self.is_dynamic:
             start = span.start * dim.stride - dim.before
             low, high = steps_within(start, dim.dilation, 0, self.view.sizes[-1], high)
-        first = min(max(ceil_div(low, window.advance) + 1 - window.pending, 0), len(span))
-        clear = max(min(high // window.advance + 1 - window.pending, len(span)) - first, 0)
-        terms = self.k_loop(chunk)
-        steps = terms.left_step, terms.right_step, chunk.sums.steps[-1]
-        return Row(len(span), low, high - low, *steps, first, first + clear - clear % window.steps)
+        pixel_step = chunk.access.first.steps[-1] // window.advance
+        weight_step = self.view.tap_places[-1].step * chunk.panels.tap_step
+        return Row(len(span), low, high, pixel_step, weight_step, chunk.sums.steps[-1])
 
     def multiply(self, commands: Commands, chunk: indirection.Chunk, call: Callable[..., None]) -> Strided:
         parts, first_tap = [], self.view.tap_numbers[-1][0] * chunk.panels.tap_step
@@ -191,11 +242,18 @@ class Multiplier(indirection.Multiplier):
             terms = commands.grid.add(np.column_stack([region.left_terms, region.right_terms + first_tap]))
             columns = len(region.left_terms), terms, region.left_rows, region.sums_rows
             parts.append(np.column_stack(np.broadcast_arrays(*columns)))
-        table, row, loops, fused = np.concatenate(parts), self._row(chunk), self._loops(chunk), chunk.fused
-        unrolled_turns = (row.clear_stop - row.first_clear) // self.window.steps
-        commands.prefetch_slots += len(table) * turns(loops) * (1 + unrolled_turns)
+        table, row = np.concatenate(parts), self._row(chunk)
         rows = commands.grid.add(table[table[:, -1].argsort()]), len(table), *row
-        record = *rows, fused.floor(self.shape.dtype), fused.non_temporal, *loop_words(loops[:1], 4)
-        operands = chunk.access.first, chunk.weights, chunk.sums, fused.bias or zeros(0), Strided(TABLE, 0)
-        call(_kernel(self.window), operands, record, loops[1:])
+        for piece in self._pieces(chunk):
+            loops, fused = self._loops(piece), piece.fused
+            commands.prefetch_slots += len(table) * turns(loops[1:]) * ceil_div(row.windows, BLOCK)
+            record = *rows, fused.floor(self.shape.dtype), fused.non_temporal, *loop_words(loops[:1], 4)
+            operands = (
+                piece.access.first,
+                piece.weights,
+                piece.sums,
+                fused.bias or zeros(0),
+                Strided(TABLE, 0),
+            )
+            call(self.kernel(self.window), operands, record, loops[1:])
         return chunk.sums

@@ -35,9 +35,7 @@ class _Head(NamedTuple):
     axes: Any
     skips: Any
     rows: Any  # of a row block, or zero for the depthwise kernel
-    advance: Any  # these three are of its `WindowShape`
-    pending: Any
-    steps: Any
+    advance: Any  # of its `WindowShape`
     length: Any  # these three are the `KLoop`
     left_step: Any
     right_step: Any
@@ -133,10 +131,7 @@ def _inside(head: _Head, axis: _Axis, position: Word, size: Word, count: Word) -
 
 def _write_row(head: _Head, axis: _Axis, frame: Word, windows: Word, position: Word, size: Word) -> None:
     low, high = _inside(head, axis, position, size, (windows - 1) * head.advance + axis.kernel)
-    first = (low.in_steps(head.advance) + 1 - head.pending).at_least(0).at_most(windows)
-    clear = ((high // head.advance + 1 - head.pending).at_most(windows) - first).at_least(0)
-    frame[_ROW["windows"]], frame[_ROW["first_place"]], frame[_ROW["places"]] = windows, low, high - low
-    frame[_ROW["first_clear"]], frame[_ROW["clear_stop"]] = first, first + clear - clear % head.steps
+    frame[_ROW["windows"]], frame[_ROW["first_place"]], frame[_ROW["place_stop"]] = windows, low, high
 
 
 def _same_taps(
@@ -230,10 +225,9 @@ def wrapped_call(commands: Commands, multiplier: Multiplier, chunk: Chunk) -> Ca
     if terms.length > longest:
         longest = even_extent(terms.length, longest, UNROLLED)
     windows, rows = math.prod(map(len, chunk.box[FIRST_PIXEL:])), multiplier.shape.rows
-    walk, blocks = (rows, 0, 0, 0), ceil_div(windows, rows) * (BLOCK_WORDS + 2 * rows)
+    walk, blocks = (rows, 0), ceil_div(windows, rows) * (BLOCK_WORDS + 2 * rows)
     if isinstance(multiplier, depthwise.Multiplier):
-        window = multiplier.window
-        walk, blocks = (0, window.advance, window.pending, window.steps), windows * depthwise.ROW_WORDS
+        walk, blocks = (0, multiplier.window.advance), windows * depthwise.ROW_WORDS
     runs, axes = RUN_WORDS * view.taps * ceil_div(terms.length, longest), _axes(view, chunk)
 
     def call(

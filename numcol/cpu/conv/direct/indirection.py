@@ -18,13 +18,14 @@ from numcol.cpu.conv.common.epilogue import Fused
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView
 from numcol.cpu.conv.common.igemm import KLoop, Region, RowBlocks, row_blocks
 from numcol.cpu.conv.common.packing import Panels
-from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid, dense_steps, zeros
+from numcol.cpu.conv.common.schedule import ONCE, Box, Commands, Strided, TileGrid, dense_steps, zeros
 from numcol.cpu.conv.common.staging import PixelAccess
 from numcol.cpu.offsets import outer_sum
 from numcol.jit import host
 from numcol.ops.conv.plan import PassDim
 
 _MOST_REGIONS = 64  # beyond this, most would be too small to fill the microkernel
+_COPY_TERMS = 12  # copying a sum to the result takes as long as adding so many terms
 
 
 class Chunk(NamedTuple):
@@ -38,6 +39,7 @@ class Chunk(NamedTuple):
     sums: Strided
     fused: Fused
     adds: bool  # to the sums of earlier chunks
+    takes_turns: bool = True  # whether all its panels meet one row block before the next
 
 
 def _tap_ranges(dim: PassDim, size: int, windows: range) -> Iterator[tuple[slice, slice]]:
@@ -50,10 +52,15 @@ def _tap_ranges(dim: PassDim, size: int, windows: range) -> Iterator[tuple[slice
         yield slice(start, stop), slice(*ends[:, start].tolist())
 
 
-def skips_padding(view: PassView, config: Config) -> bool:
+def clipped_axes(view: PassView, config: Config) -> int:
+    """Along how many of the first axes constant padding is skipped: all, all but the last, or none."""
+    if config.joins_rows or not view.has_zeros:
+        return 0
     # Only windows at the border lose taps, and no two ranges of them lose the same.
-    regions = (min(d.windows - len(view.inside(axis)), 2 * d.kernel) + 1 for axis, d in enumerate(view.dims))
-    return not config.joins_rows and view.has_zeros and math.prod(regions) <= _MOST_REGIONS
+    regions = [min(d.windows - len(view.inside(axis)), 2 * d.kernel) + 1 for axis, d in enumerate(view.dims)]
+    if math.prod(regions) <= _MOST_REGIONS:
+        return len(regions)
+    return len(regions) - 1 if 1 < math.prod(regions[:-1]) <= _MOST_REGIONS else 0
 
 
 def joined_rows(windows: Sequence[int], steps: Sequence[int], width: int) -> tuple[int, int]:
@@ -82,9 +89,18 @@ class Multiplier:
 
     def __init__(self, view: PassView, panels: Panels, channels: int, skips: bool) -> None:
         """A chunk has so many `channels`. Constant padding is skipped only with `skips`."""
-        self.view, self.config, self.skips = view, panels.config, skips and skips_padding(view, panels.config)
+        self.view, self.config = view, panels.config
+        self.clipped = clipped_axes(view, self.config) if skips else 0
+        self.skips = self.clipped == len(view.dims)  # all of it, so that it need not be staged
         self.shape = self.config.shape.for_sums_of(view.taps * channels, ceil_div(panels.channels, channels))
+        self.may_write = False  # whether a kernel that joins rows may store its sums in the result
+        self.overlaps = False  # whether a ragged last vector or panel is moved back, to end with its array
         self.is_dynamic = False  # then `dynamic_indirection` finds the regions at run time
+
+    @property
+    def skipping(self) -> set[bool]:
+        """Holds True if any constant padding is skipped, and False if any is multiplied."""
+        return {self.skips, self.clipped > 0} if self.view.has_zeros else set()
 
     def k_loop(self, chunk: Chunk) -> KLoop:
         """Through the channels; where there is only one, runs of taps take their place."""
@@ -97,10 +113,10 @@ class Multiplier:
         return KLoop(1, 0, 0)
 
     def _regions(self, chunk: Chunk, windows: Box) -> Iterator[Region]:
-        view, access, clips, axes = self.view, chunk.access, self.skips and not self.is_dynamic, []
+        view, access, clipped, axes = self.view, chunk.access, 0 if self.is_dynamic else self.clipped, []
         for axis, (span, numbers) in enumerate(zip(windows, view.tap_numbers, strict=False)):
             dim, inside, rows = view.dims[axis], view.inside(axis), np.arange(len(span))
-            whole = not clips or (inside.start <= span.start and span.stop <= inside.stop)
+            whole = axis >= clipped or (inside.start <= span.start and span.stop <= inside.stop)
             ranges = [(slice(None), slice(None))] if whole else _tap_ranges(dim, view.sizes[axis], span)
             left, sums = (rows * array.steps[FIRST_PIXEL + axis] for array in (access.first, chunk.sums))
             pixels, weights = access.taps[axis], numbers * chunk.panels.tap_step
@@ -111,24 +127,61 @@ class Multiplier:
     def _row_blocks(self, grid: TileGrid, chunk: Chunk, regions: Iterable[Region], terms: KLoop) -> RowBlocks:
         return row_blocks(grid, self.shape, regions, terms, chunk.channels * self.view.dims[-1].kernel)
 
+    def _pieces(self, chunk: Chunk) -> list[Chunk]:
+        """With `overlaps`, the ragged end comes first, moved back so that its vectors end with the arrays.
+        Its first lanes then get the wrong weights, and the whole panels overwrite their sums."""
+        config, axis = self.config, self.config.along
+        span = chunk.box[axis]
+        rest = len(span) % (config.groups if axis == GROUP else config.filters)
+        if not (self.overlaps and rest):
+            return [chunk]
+        whole, back = len(span) - rest, -rest % config.lanes
+
+        def moved(array: Strided) -> Strided:
+            return array.shifted(whole * array.steps[axis] - back * self.shape.dtype.itemsize)
+
+        def with_span(piece: Chunk, own: range) -> Chunk:
+            return piece._replace(box=[own if at == axis else each for at, each in enumerate(chunk.box)])
+
+        access, bias = chunk.access, chunk.fused.bias
+        end = chunk._replace(
+            access=access._replace(first=moved(access.first)) if axis == GROUP else access,
+            weights=moved(chunk.weights),
+            sums=moved(chunk.sums),
+            fused=chunk.fused._replace(bias=bias and moved(bias), non_temporal=False),
+        )
+        return [with_span(end, span[whole:]), with_span(chunk, span[:whole])]
+
     def _loops(self, chunk: Chunk) -> list[LoopDim]:
         arrays = chunk.access.first, chunk.weights, chunk.sums, chunk.fused.bias or zeros(2)
-        return sorted(self.config.loops([*map(len, chunk.box)], *arrays), key=lambda loop: loop.extent == 1)
+        loops = sorted(self.config.loops([*map(len, chunk.box)], *arrays), key=lambda loop: loop.extent == 1)
+        return loops if chunk.takes_turns else [ONCE, *loops]
 
     def multiply(self, commands: Commands, chunk: Chunk, call: Callable[..., None]) -> Strided:
         """Returns the sums, which a kernel that joins rows allocates itself. `call` adds the command."""
         windows, terms, pixels = chunk.box[FIRST_PIXEL:], self.k_loop(chunk), chunk.access.first
-        places = windows if self.skips else map(len, windows)
-        key = *places, terms, chunk.panels.tap_step, pixels.steps, chunk.sums.steps
+        places = windows if self.clipped else map(len, windows)
+        key = self, *places, terms, chunk.panels.tap_step, pixels.steps, chunk.sums.steps
         if key not in (kept := commands.grid.row_blocks):
             kept[key] = self._row_blocks(commands.grid, chunk, self._regions(chunk, windows), terms)
-        operands = pixels, chunk.weights, chunk.sums
-        kept[key].multiply(commands, operands, self._loops(chunk), chunk.fused, chunk.adds, call)
+        for piece in self._pieces(chunk):
+            blocks, operands = kept[key], (piece.access.first, piece.weights, piece.sums)
+            if self.overlaps and self.config.along == CHANNEL:
+                blocks = blocks.narrowed(ceil_div(len(piece.box[CHANNEL]), self.config.lanes))
+            blocks.multiply(commands, operands, self._loops(piece), piece.fused, piece.adds, call)
         return chunk.sums
 
 
 class PixelMultiplier(Multiplier):
     """With a filter in each row of the indirect GEMM, and vectors along the pixels."""
+
+    def _writes_in_place(self, chunk: Chunk, joined: int) -> bool:
+        """Whether going row by row wastes less than a copy of the `joined` rows' bytes would take."""
+        *outer, row = map(len, chunk.box[FIRST_PIXEL:])
+        size, terms = self.shape.dtype.itemsize, chunk.channels * self.view.taps
+        apart = math.prod(outer) * round_up(row, self.config.windows) * size
+        fits = self.may_write and chunk.sums.steps[-1] == size and row >= self.config.windows
+        return fits and apart * terms <= joined * (terms + _COPY_TERMS)
 
     def multiply(self, commands: Commands, chunk: Chunk, call: Callable[..., None]) -> Strided:
         access, weights, shape = chunk.access, chunk.weights, self.shape
@@ -136,9 +189,12 @@ class PixelMultiplier(Multiplier):
         width, steps = shape.vectors * host.VECTOR_BYTES, access.first.steps[FIRST_PIXEL:]
         axis, run = joined_rows(windows, steps, width)
         row_steps, plane = dense_steps(windows[:axis], reversed(range(axis)), run)
-        sums = commands.allocate(
-            groups * filters * plane, (filters * plane, plane, *row_steps, *steps[axis:])
-        )
+        if self._writes_in_place(chunk, plane):
+            axis, run, sums = len(windows) - 1, windows[-1] * shape.dtype.itemsize, chunk.sums
+            plane = sums.steps[CHANNEL]
+        else:
+            own_steps = filters * plane, plane, *row_steps, *steps[axis:]
+            sums = commands.allocate(groups * filters * plane, own_steps)
         key = *windows, filters
         if key not in (kept := commands.grid.row_blocks):
             length, pixel_step, weight_step = self.k_loop(chunk)
@@ -153,4 +209,7 @@ class PixelMultiplier(Multiplier):
         operands = weights, access.first, sums
         outer = outer_loops(windows[:axis], groups, operands, weights)
         kept[key].multiply(commands, operands, [LoopDim(run // width, (0, width, width)), *outer])
+        if run % width:  # the last piece overlaps the one before
+            last = weights, access.first.shifted(run - width), sums.shifted(run - width)
+            kept[key].multiply(commands, last, outer)
         return sums

@@ -12,19 +12,20 @@ from typing import NamedTuple
 
 from numcol.core.indexmath import CONSTANT
 from numcol.core.tiles import Unsuitable, first_suitable
-from numcol.cpu.conv.common import epilogue, geometry, packing, padded_copy, schedule
+from numcol.cpu.conv.common import channels_last, epilogue, geometry, packing, padded_copy, schedule
 from numcol.cpu.conv.common.configs import ALONG_FILTERS
 from numcol.cpu.conv.common.geometry import PassView, Phases
 from numcol.cpu.conv.common.schedule import Run
-from numcol.cpu.conv.direct import dynamic_copies, dynamic_indirection, indirection, non_finite, selection
+from numcol.cpu.conv.direct import dynamic_copies, dynamic_indirection, interleaved, non_finite, selection
 from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, invariant_steps
 from numcol.cpu.conv.direct.tiles import Planner, work_of
 from numcol.cpu.runtime import threads
 from numcol.ops.conv.plan import ConvPlan, View
-from numcol.ops.program import FIRST_OPERAND, Addresses, Packing, Program
+from numcol.ops.program import FIRST_OPERAND, IMAGE, WEIGHT, Addresses, Packing, Program
 
 _FEW_OUTPUTS, _MANY_TERMS = 32, 1 << 16  # so few long sums take less time than their tables would
 _FEW_WINDOWS = 256  # for so few, a round trip of the packed weights through memory shows in the time
+_HEAVY_FACTOR = 5  # times as many, where the weight outweighs the image
 _DYNAMIC_CALLS, _DYNAMIC_SECONDS = 8, 0.25  # at most, before the static tiles are planned
 _MOST_DYNAMIC_PASSES = 8  # each is a launch of its own
 _MOST_DYNAMIC_WORK = 1 << 30  # for each thread: a longer call loses more on dynamic tiles than it saves
@@ -87,6 +88,10 @@ def _dynamic_at_first(dynamic: Run, static: Run) -> Run:
 
 
 def _planners(plan: ConvPlan, panels: packing.Panels, skips: bool) -> list[Planner | Phases]:
+    with contextlib.suppress(Unsuitable):
+        together = interleaved.Planner(plan, panels, skips=skips)
+        if schedule.is_quick_to_plan(together.count_kinds(), together.work):
+            return [together]
     every = geometry.phases(plan)
     return [Planner(plan, each, panels, skips=skips) if each.view.taps else each for each in every]
 
@@ -104,7 +109,7 @@ def _static(plan: ConvPlan, panels: packing.Panels, skips: bool = True, guarded:
         return _guarded(run, plan, panels, skipping) if guarded else run
 
     def static() -> Run:
-        return guard(_runner(plan, every), {p.multiplier.skips for p in planners if p.view.has_zeros})
+        return guard(_runner(plan, every), set().union(*(each.skipping for each in planners)))
 
     def from_copy() -> Run:
         inner, copying = padded_copy.with_copy(plan)
@@ -182,23 +187,55 @@ def _dynamic(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> Run:
     return _guarded(run, plan, layer.panels, skipping)
 
 
-def _unpacked(plan: ConvPlan, phases: Phases, panels: packing.Panels) -> Run | None:
-    """Tiles that pack their own weights, where that pays."""
-    view = phases.view
-    few = math.prod(view.windows) <= _FEW_WINDOWS and not panels.stay_cached
-    if len(plan.passes) > 1 or not (few and view.taps and panels.config.along == ALONG_FILTERS):
+def _packing_planner(plan: ConvPlan, panels: packing.Panels, skips: bool = True) -> Planner:
+    if len(plan.passes) > 1:
+        return interleaved.Planner(plan, panels, True, skips)
+    return Planner(plan, geometry.phases(plan)[0], panels, True, skips)
+
+
+def _packing_tiles(plan: ConvPlan, panels: packing.Panels, skips: bool) -> Run:
+    planner = _packing_planner(plan, panels, skips)
+    if selection.innermost(plan.image)[ALONG_FILTERS] or not planner.restages():
+        return planner.runner()
+    inner, copying = channels_last.with_copy(plan, planner.how)
+    return copying(_packing_planner(inner, panels, skips).runner())
+
+
+def _unpacked(plan: ConvPlan, view: PassView, panels: packing.Panels, packed: Run) -> Run | None:
+    """Tiles that pack their own weights, where that pays. `packed` packs them all first."""
+    windows = math.prod(view.windows)
+    heavy = windows * plan.image.size <= 2 * _FEW_WINDOWS * plan.weight.size  # each tile reads all the pixels
+    few = windows <= _FEW_WINDOWS * (_HEAVY_FACTOR if heavy else 1)
+    if panels.stay_cached or not (few and view.taps and panels.config.along == ALONG_FILTERS):
         return None
-    careful = view.has_zeros and indirection.skips_padding(view, panels.config) == plan.real_zeros
-    if careful and not plan.real_zeros:
+    try:
+        careful = plan.real_zeros in _packing_planner(plan, panels).skipping
+    except Unsuitable:
         return None
 
     def alone(skips: bool) -> Run:
-        return packing.on_demand(plan, lambda: Planner(plan, phases, panels, True, skips).runner())
+        return packing.on_demand(plan, lambda: _packing_tiles(plan, panels, skips))
 
-    return packing.with_own_flag(alone(True), alone(False) if careful else None)
+    return packing.with_own_flag(
+        alone(True), (alone(False) if plan.real_zeros else packed) if careful else None
+    )
+
+
+def _with_weight_moved(run: Run, shift: int) -> Run:
+    return lambda at, stream: run([at[IMAGE], at[WEIGHT] + shift, *at[WEIGHT + 1 :]], stream)
 
 
 def conv(plan: ConvPlan) -> Program:
+    plan, shift = geometry.with_rising_taps(plan)
+    run, packer, unpacked = _runners(plan)
+    if shift:
+        packer = packer._replace(run=_with_weight_moved(packer.run, shift))
+        run, unpacked = _with_weight_moved(run, shift), unpacked and _with_weight_moved(unpacked, shift)
+    return Program(run, 0, packer, unpacked)
+
+
+def _runners(plan: ConvPlan) -> tuple[Run, Packing, Run | None]:
+    """For packed weights, for packing them, and if it pays, for weights as they are."""
     if not (plan.image.size and plan.weight.size):
         raise Unsuitable
     if plan.result.size <= _FEW_OUTPUTS and plan.weight.size >= _MANY_TERMS * plan.result.size:
@@ -212,12 +249,13 @@ def conv(plan: ConvPlan) -> Program:
         dynamic_copies.copy_clipped()  # so that another size finds them compiled
         dynamic_indirection.write_tables_and_call()
     panels, packer, *_ = layer
-    unpacked = _unpacked(plan, groups[0], panels)
+    static = packing.on_demand(plan, lambda: _static(plan, panels))
+    unpacked = _unpacked(plan, groups[0].view, panels, packing.after_packing(static, packer))
     work = sum(work_of(each, panels) for each in groups)
     if layer.image.shape != plan.image.shape and work <= _MOST_DYNAMIC_WORK * threads.available():
         with contextlib.suppress(Unsuitable):
             dynamic = _dynamic(plan, groups, layer)
-            run = _dynamic_at_first(dynamic, packing.on_demand(plan, lambda: _static(plan, panels)))
+            run = _dynamic_at_first(dynamic, static)
             unpacked = unpacked and _dynamic_at_first(packing.after_packing(dynamic, packer), unpacked)
-            return Program(run, 0, packer, unpacked)
-    return Program(_static(plan, panels), 0, packer, unpacked)
+            return run, packer, unpacked
+    return static if unpacked else _static(plan, panels), packer, unpacked

@@ -15,7 +15,9 @@ from numcol.cpu.conv.direct import amx, depthwise, indirection
 from numcol.jit import host
 from numcol.ops.conv.plan import ConvPlan, View
 
-_MOST_FILTER_ROWS = 4  # with vectors along pixels
+_MOST_FILTER_ROWS, _MANY_FILTERS = 4, 17  # with vectors along pixels; for many, the usual shape serves
+_FEW_TERMS = 64  # of a sum: with so few, transposing the result would take much of the time
+_FILTERS_PER_GATHER = 16  # so many repay splitting the pixels by the phases of a stride
 _COPY_PER_NUMBER, _TRANSPOSE_PER_NUMBER, _GATHER_PER_NUMBER = 0.2, 0.25, 1.0  # cycles
 _RAGGED_RUN = 12  # cycles to copy a pixel whose channels are not whole vectors
 _MANY_VECTORS = 2  # of filters: with so many, rereading the pixels costs more than transposing them
@@ -34,6 +36,8 @@ def _with_half_tail(dtype: np.dtype, filters: int) -> list[Config]:
 
 
 def _with_filter_rows(dtype: np.dtype, filters: int) -> Config:
+    if filters >= _MANY_FILTERS:
+        return Config(ALONG_PIXELS, configs.plain(dtype, ALONG_FILTERS)[1].shape)
     rows = ceil_div(filters, ceil_div(filters, _MOST_FILTER_ROWS))
     fitting = (count for count in range(1, MOST_ROWS + 1) if most_rows(dtype, count) >= rows)
     return Config(ALONG_PIXELS, KernelShape(dtype, rows, MOST_ROWS if rows == 1 else max(fitting)))
@@ -67,8 +71,11 @@ def _cycles(plan: ConvPlan, config: Config) -> float:
     groups, filters, channels = plan.weight.shape[:3]
     dims = plan.passes[-1]
     products: float = config.terms(channels) * math.prod(dim.kernel for dim in dims)
+    scatters = any(abs(dim.output_stride) > 1 for dim in dims)  # as the phase of a transpose
     if config.along == ALONG_PIXELS and filters >= _MANY_VECTORS * config.lanes:
-        return math.inf
+        in_planes = all(innermost(view)[ALONG_PIXELS] for view in (plan.image, plan.result))
+        gathers = max(dim.stride for dim in dims) > 1 and filters < _FILTERS_PER_GATHER * products
+        return 0 if in_planes and products <= _FEW_TERMS and not (gathers or scatters) else math.inf
     if config.joins_rows:
         halos = ((dim.kernel - 1) * dim.dilation // dim.stride for dim in dims)
         products *= math.prod(1 + min(halo / _USUAL_ROW, 1) for halo in halos)
@@ -78,6 +85,8 @@ def _cycles(plan: ConvPlan, config: Config) -> float:
     pixels = channels / filters * math.prod(min(dim.stride, dim.kernel) for dim in dims)
     moving = pixels * _moving_cycles(config, plan.image, config.groups)
     moving += _moving_cycles(config, plan.result, config.shape.widths[-1])
+    if config.along == ALONG_PIXELS and scatters:
+        moving += _GATHER_PER_NUMBER
     return products * configs.product_cycles(config, groups, filters) + moving
 
 

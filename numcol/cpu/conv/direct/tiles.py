@@ -17,7 +17,7 @@ from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import epilogue, igemm, load_balance, packing, schedule, staging
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, AMX, product_cycles
 from numcol.cpu.conv.common.epilogue import UNFUSED, Fused
-from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, Phases
+from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView, Phases
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid, even_extent
 from numcol.cpu.conv.common.staging import PixelAccess, StagingBuffer
 from numcol.cpu.conv.direct import dynamic_copies, selection
@@ -33,10 +33,16 @@ from numcol.ops.program import IMAGE, PACKED, RESULT, WEIGHT
 _SUMS_BYTES, _PIXEL_BYTES, _CHUNK_BYTES = 64 << 10, 256 << 10, 160 << 10
 _SMALL_WEIGHT_BYTES = 160 << 10  # panels up to this size take turns on a row block, whose pixels stay in L1
 _CHUNK_UNIT = 16  # channels: whole lines of the pixels, and whole turns of the microkernel
+_SHORT_RUN = 32  # terms: starting such a run takes a twentieth of its time
+MOST_PHASES = 16  # of a transpose, that one tile may make
+_FEW_USES = 400  # of a staged pixel: with fewer, staging takes over a fiftieth of the time
 _MOST_CHUNKS = 64  # their sums are added without compensation
 _GROUP_RUN_BYTES = 4 << 10  # where groups interleave, a tile takes so much of each pixel
+# The shorter the sums, the fewer of the result's planes a tile takes, so that it writes longer pieces.
+_TERMS_PER_PLANE, _LEAST_PLANES = 4, 16
 _LEAST_WINDOWS = 40  # with fewer, fetching the weights outweighs using them
 _TILE_PRODUCTS = 1 << 30  # at most, since Ctrl-C is seen only between tiles
+_PACKING_COST = 12  # a tile takes as long to pack a byte as to fetch so many
 _TILE_CYCLES, _BYTES_PER_CYCLE = 400, 32  # to start a tile, and to fetch what it reads
 _PIECE_CYCLES = 128  # per window, where threads split its groups and so contend for neighbouring lines
 _STREAMED_BYTES = host.CACHE_BYTES // 2  # a call that moves more would lose its result from the cache anyway
@@ -46,6 +52,23 @@ _DYNAMIC_WINDOWS = 100  # at least, to repay writing a dynamic tile's tables
 def work_of(phases: Phases, panels: packing.Panels) -> int:
     outputs = math.prod((len(phases.passes), panels.groups, panels.filters, *phases.view.windows))
     return schedule.work_of(outputs * phases.view.taps * panels.channels, outputs, panels.config.shape.dtype)
+
+
+def _chunk_channels(view: PassView, panels: packing.Panels) -> tuple[int, int]:
+    """The channels of a chunk, and those whose weights fit the cache. They settle the order of a sum, so they
+    are the same whether or not a tile has all the phases of a transpose."""
+    if panels.config.joins_rows or panels.channels <= _CHUNK_UNIT:
+        return panels.channels, panels.channels
+    phases = math.prod(abs(dim.output_stride) for dim in view.dims)
+    taps, phases = (panels.taps, phases) if phases <= MOST_PHASES else (view.taps, 1)
+    least = round_up(ceil_div(panels.channels, _MOST_CHUNKS), _CHUNK_UNIT)
+    most = max(_CHUNK_BYTES // (taps * panels.channel_step), least)
+    cached = min(even_extent(panels.channels, most, _CHUNK_UNIT), panels.channels)
+    most = igemm.PLAIN_TERMS // ceil_div(taps, phases)
+    if not least <= most < cached or dtypes.is_integer(panels.config.shape.dtype):
+        return cached, cached
+    chunk = even_extent(cached, most, _CHUNK_UNIT)
+    return chunk, min(round_up(cached, chunk), panels.channels)
 
 
 class Planner:
@@ -59,22 +82,37 @@ class Planner:
         self.copies = len(phases.passes)
         self.config = config = panels.config
         self.how, self.itemsize = config.conversion(plan, "image"), config.shape.dtype.itemsize
-        cached = self.chunk = panels.channels
-        if not config.joins_rows and panels.channels > _CHUNK_UNIT:
-            least = round_up(ceil_div(panels.channels, _MOST_CHUNKS), _CHUNK_UNIT)
-            most = max(_CHUNK_BYTES // (view.taps * panels.channel_step), least)
-            cached = self.chunk = min(even_extent(panels.channels, most, _CHUNK_UNIT), panels.channels)
-            most = igemm.PLAIN_TERMS // view.taps
-            if least <= most < cached and not dtypes.is_integer(config.shape.dtype):
-                self.chunk = even_extent(cached, most, _CHUNK_UNIT)
-                cached = min(round_up(cached, self.chunk), panels.channels)
+        self.outputs_per_window, self.taps = 1, view.taps
+        self.chunk, cached = _chunk_channels(view, panels)
+        # A window's taps continue each other only in a copy of one chunk.
+        apart = (
+            self.chunk < min(panels.channels, _SHORT_RUN)
+            and view.dims[-1].kernel > 1 == view.dims[-1].dilation
+        )
         self.vector_axes = [config.along, *[CHANNEL] * (config.shape.vectors > 1)]  # of the sums
         self.multiplier = selection.multiplier(config, view)(view, panels, self.chunk, skips)
-        self.reads_in_place = self._can_read_in_place()
+        self.multiplier.may_write = config.can_finish_in_place(plan)
+        self.overlaps = self.multiplier.overlaps = self._can_overlap()
+        self.reads_in_place = self._can_read_in_place() and not apart
         self.channels = cached if self.reads_in_place or packs else panels.channels  # of a tile
+        if apart:
+            self.channels = self.chunk
         # Scratch memory may match the inputs, less the weights where packed panels take their share.
         self.room = schedule.bytes_in(plan.image, *[plan.weight] * packs)
         self.work = work_of(phases, panels)
+
+    @property
+    def skipping(self) -> set[bool]:
+        return self.multiplier.skipping
+
+    def _can_overlap(self) -> bool:
+        """Whether a ragged axis of vectors can be used in place: see `indirection.Multiplier._pieces`."""
+        config, panels = self.config, self.panels
+        size, unit = (
+            (panels.groups, config.groups) if config.along == GROUP else (panels.filters, config.filters)
+        )
+        in_place = config.can_write(self.plan, self.view.outputs[0], True)
+        return in_place and size > unit and size % unit > 0 and self.chunk == panels.channels
 
     def _can_read_in_place(self) -> bool:
         view, config, (groups, _, channels) = self.view, self.config, self.plan.weight.shape[:3]
@@ -86,7 +124,8 @@ class Planner:
                 view.image.steps[config.along] == self.how.target.itemsize
                 or (config.along == ALONG_FILTERS and channels == 1)
             )
-            and groups % config.groups == channels % config.depth == 0
+            and (self.overlaps or groups % config.groups == 0)
+            and channels % config.depth == 0
         )
 
     def _bypasses_cache(self) -> bool:
@@ -101,10 +140,19 @@ class Planner:
             and self.view.taps * self.chunk <= config.lanes**2 // 2
         )
 
+    def _streams_rows(self, result: Strided) -> bool:
+        """Whether the kernel writes along a few rows at a time, which the hardware prefetches."""
+        return self.config.along == ALONG_PIXELS and result.steps[-1] == self.itemsize
+
     def _panel_extents(self, channels: int) -> tuple[int, int, int]:
         """A tile's groups at least and at most, and its filters."""
         view, panels, config = self.view, self.panels, self.config
         most_groups, filters = panels._replace(channels=channels).within(_SMALL_WEIGHT_BYTES)
+        if self.packs:
+            filters = max(filters, packing.filters_to_read(self.plan, panels))
+        elif 0 < abs(view.outputs[0].steps[-1]) < abs(view.outputs[0].steps[CHANNEL]):
+            planes = max(view.taps * panels.channels // _TERMS_PER_PLANE, _LEAST_PLANES)
+            filters = even_extent(panels.filters, min(filters, planes), config.filters)
         groups, group_step = config.groups, abs(view.image.steps[GROUP])
         if 0 < group_step < abs(view.image.steps[-1]):
             most = min(most_groups, ceil_div(_GROUP_RUN_BYTES, group_step))
@@ -116,14 +164,14 @@ class Planner:
         view, panels, config = self.view, self.panels, self.config
         groups, most_groups, filters = self._panel_extents(self.channels)
         most_sums = _SUMS_BYTES * (1 + (config.kernel == AMX)) // self.itemsize
-        most_sums = min(most_sums, _TILE_PRODUCTS // (view.taps * panels.channels))
+        most_sums = min(most_sums // self.outputs_per_window, _TILE_PRODUCTS // (self.taps * panels.channels))
         # Where the next tile has other pixels, they arrive while this one's are still in use.
         turnover = filters >= panels.filters or self.channels < panels.channels
         most_pixels = _PIXEL_BYTES // (self.itemsize * self.channels * (1 + turnover))
         if not self.reads_in_place:
             scratch = schedule.thread_room(self.room)
             most_pixels = min(most_pixels, scratch // (2 * self.itemsize * self.channels))
-        least = max(_LEAST_WINDOWS, 2 * config.windows)
+        least = max(_LEAST_WINDOWS // self.outputs_per_window, 2 * config.windows)
         windows = view.windows
         if not self.packs:
             windows = view.tile_extents(most_sums // (groups * filters), most_pixels // groups, least)
@@ -139,13 +187,13 @@ class Planner:
     def _cycles(self, groups: np.ndarray, filters: np.ndarray, *windows: np.ndarray) -> np.ndarray:
         """A tile's rough cost, for `load_balance`."""
         view, config = self.view, self.config
-        weights, outputs = filters * view.taps, np.maximum(math.prod(windows), config.windows)
+        weights, outputs = filters * self.taps, np.maximum(math.prod(windows), config.windows)
         reaches = (
             (count - 1) * min(dim.stride, dim.kernel) + dim.kernel
             for count, dim in zip(windows, view.dims, strict=True)
         )
         product = product_cycles(config, config.groups, config.filters)
-        moved = (weights * (packing.COST if self.packs else 1) + math.prod(reaches)) * self.itemsize
+        moved = (weights * (_PACKING_COST if self.packs else 1) + math.prod(reaches)) * self.itemsize
         each = weights * outputs * product + moved / _BYTES_PER_CYCLE
         pieces = outputs * _PIECE_CYCLES * (config.along == ALONG_GROUPS)
         return np.asarray(_TILE_CYCLES + pieces + groups * self.panels.channels * each)
@@ -157,10 +205,29 @@ class Planner:
         steps[PACKED] = panels.channel_step
         return schedule.split_axis(panels.channels, self.channels, steps, middle)
 
+    def _pixel_splits(self, windows: Sequence[int]) -> list[Split]:
+        return self.view.pixel_splits(windows)
+
     @functools.cached_property
     def _splits(self) -> tuple[list[int], list[Split], list[Split]]:
-        groups, filters, *windows = extents = self._extents()
-        return extents, self.view.pixel_splits(windows), self.panels.splits(self.view, groups, filters)
+        extents, axis = self._extents(), self.config.along
+        if self.overlaps:  # the ragged end needs a whole vector or panel before it, in its own tile
+            size, unit = self.plan.weight.shape[axis], (self.config.groups, self.config.filters)[axis]
+            while size % extents[axis] < unit:
+                extents[axis] += unit
+        groups, filters, *windows = extents
+        return extents, self._pixel_splits(windows), self.panels.splits(self.view, groups, filters)
+
+    def restages(self) -> bool:
+        """Whether tiles that pack their own weights spend long on copying the same pixels."""
+        view, (_, filters, *_) = self.view, self._splits[0]
+        uses = filters * self.taps * math.prod(view.windows) / math.prod(view.pixels_read(view.windows))
+        return (
+            self.how.only_copies
+            and not self.reads_in_place
+            and filters < self.panels.filters
+            and uses < _FEW_USES
+        )
 
     def count_kinds(self) -> int:
         _, pixel_splits, panel_splits = self._splits
@@ -168,10 +235,10 @@ class Planner:
 
     def runner(self) -> Run:
         """Neighbouring tiles share their pixels; or their weights, if they pack those themselves."""
-        view, panels = self.view, self.panels
+        panels = self.panels
         (_, filters, *_), pixel_splits, panel_splits = self._splits
         weights_stay = self.packs and self.copies == 1
-        prefetches_weights = view.taps == panels.taps and not self.packs
+        prefetches_weights = self.taps == panels.taps and not self.packs
 
         def write(commands: Commands, tile: Box) -> None:
             *box, channels = tile
@@ -221,36 +288,43 @@ class Planner:
                 packing.pack(commands, self.plan, panels, part, weights)
             last = fused if some.stop == self.panels.channels else UNFUSED
             source = access._replace(first=pixels.at([0, at]))
-            chunk = Chunk(box, len(some), source, panels, weights, sums, last, adds=some.start > 0)
-            call = (
-                wrapped_call(commands, self.multiplier, chunk)
-                if self.multiplier.is_dynamic
-                else commands.call
-            )
-            sums = self.multiplier.multiply(commands, chunk, call)
+            turns = panels.part(part).size <= _SMALL_WEIGHT_BYTES
+            chunk = Chunk(box, len(some), source, panels, weights, sums, last, some.start > 0, turns)
+            sums = self._products(commands, chunk)
         return sums
+
+    def _products(self, commands: Commands, chunk: Chunk) -> Strided:
+        multiplier = self.multiplier
+        call = wrapped_call(commands, multiplier, chunk) if multiplier.is_dynamic else commands.call
+        return multiplier.multiply(commands, chunk, call)
+
+    def _outputs(self, box: Box) -> tuple[Box, Sequence[Strided]]:
+        """The box of the result that these windows make, and that part of the result and the operands."""
+        return box, [output.within(box) for output in self.view.outputs]
 
     def _write(self, commands: Commands, box: Box, channels: range) -> None:
         config, total = self.config, self.panels.channels
         stage, fused = self.plan.output_stage, UNFUSED
-        outputs: Sequence[Strided] = [output.within(box) for output in self.view.outputs]
+        written, outputs = self._outputs(box)
         sums = outputs[0]
-        if in_place := config.can_write(self.plan, sums):
+        if in_place := config.can_write(self.plan, sums, self.overlaps):
             fused, stage, outputs = epilogue.split(stage, outputs, self.vector_axes)
             fused = fused._replace(non_temporal=self._bypasses_cache() and epilogue.changes_nothing(stage))
         # The pixels or sums that a sequence of tiles shares come first, so that they lie in one place.
         shared = self._read(commands, box, channels) if self.channels == total else None
         commands.end_setup()
         if not (in_place or config.joins_rows):
-            sums = config.scratch_sums(commands, box)
+            sums = config.scratch_sums(commands, written, sums)
         access = shared or self._read(commands, box, channels)
-        if not fused.non_temporal and channels.start == 0:
-            commands.prefetch(outputs[0], [*map(len, box)])
+        if not fused.non_temporal and channels.start == 0 and not self._streams_rows(outputs[0]):
+            commands.prefetch(outputs[0], [*map(len, written)])
         sums = self._multiply(commands, access, box, channels, sums, fused)
         if channels.stop == total:
-            epilogue.apply(commands, stage, [*map(len, box)], sums, outputs)
+            epilogue.apply(commands, stage, [*map(len, written)], sums, outputs)
 
     def dynamic_pass(self) -> DynamicPass:
+        self.multiplier.may_write = self.multiplier.overlaps = self.overlaps = False
+        self.reads_in_place &= self._can_read_in_place()
         self.multiplier.is_dynamic = shrinks = not self.config.joins_rows
         if shrinks and self.multiplier.shape.compensated:  # the dynamic tables have no Kahan blocks
             raise Unsuitable
@@ -282,7 +356,7 @@ class Planner:
             sums, *biases = (output.within(box) for output in (result._replace(offset=0), *operands))
             stage, fused, shape = plan.output_stage, UNFUSED, [*map(len, box)]
             if not (writes or config.joins_rows):
-                sums = config.scratch_sums(commands, box)
+                sums = config.scratch_sums(commands, box, sums)
             if config.can_write(plan, sums):
                 fused, stage, (_, *biases) = epilogue.split(stage, [sums, *biases], self.vector_axes)
             stored = sums = self._multiply(commands, access, box, channels, sums, fused)

@@ -192,7 +192,7 @@ class _Planner:
         if whole == windows and config.can_write(plan, sums):
             fused, stage, outputs = epilogue.split(stage, outputs, [CHANNEL])
         else:
-            sums = config.scratch_sums(commands, [groups, filters, *whole])
+            sums = config.scratch_sums(commands, [groups, filters, *whole], sums)
         arrays = sums.with_steps(*sums.steps[-2:]), products
         loops = self._patch_loops(counts, sums, width, inward=False)
         transforms.apply(commands, algorithm.of_sums, algorithm.points, arrays, width, loops, fused)

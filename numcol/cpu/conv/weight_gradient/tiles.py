@@ -1,48 +1,66 @@
 """The weight gradient, as a split-K indirect GEMM: a row is a channel's tap, and k runs over the windows.
 
 A task owns a box of the weights and one split of the windows, and adds tile after tile into a partial sum. A
-second pass reduces the partial sums in order. Nothing depends on the number of threads, and so no bit does.
+second pass reduces the partial sums in order. No bit depends on the number of threads.
 A long task flushes its sums to its partial sum in stages, so that the error hardly grows with the windows.
 """
 
-import contextlib
 import ctypes
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from numcol.core import dtypes
 from numcol.core.axes import LoopDim, contiguous_strides
 from numcol.core.indexmath import ceil_div, round_up
-from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv.common import configs, elementwise, epilogue, igemm, packing, schedule, staging
+from numcol.cpu.conv.common import (
+    configs,
+    elementwise,
+    epilogue,
+    igemm,
+    load_balance,
+    packing,
+    schedule,
+    staging,
+)
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, view_of
-from numcol.cpu.conv.common.padded_copy import with_copy
 from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid, even_extent, split_axes
 from numcol.cpu.offsets import outer_sum
+from numcol.cpu.runtime import threads
 from numcol.ops.conv.plan import ConvPlan
-from numcol.ops.program import WORKSPACE, Addresses, Program
+from numcol.ops.program import PACKED, WORKSPACE, Addresses, Program
 
+FLAG = PACKED
 _VECTOR_AXES = configs.ALONG_FILTERS, configs.ALONG_GROUPS
-# A task's sums, and a tile's pixels and gradients, share a second-level cache of 512 KiB or more.
-_SUMS_BYTES, _PIXEL_BYTES, _GRADIENT_BYTES = 160 << 10, 128 << 10, 96 << 10
-_FILTER_BYTES = 256  # so many filters repay staging a pixel
+# A tile's pixels and gradients share a second-level cache of 512 KiB or more. The sums pass through in order.
+_SUMS_BYTES, _PIXEL_BYTES, _GRADIENT_BYTES = 320 << 10, 192 << 10, 128 << 10
+_FILTER_BYTES = 128, 256, 384, 512, 768, 1024  # of a task, to choose from
+_COPY_CYCLES, _IN_PLACE = 0.5, 0.25  # to copy a number, and the share of that to read one in place
+_SHORT_ROW = 24  # windows
 _GROUP_RUN_BYTES = 512  # where groups interleave, a tile takes so much of each pixel
 _LEAST_WINDOWS, _LEAST_ROWS = 48, 48  # of a tile: fewer would not repay staging the other factor
 _TASKS = 32  # enough for the threads of most machines
 _TASK_WORK, _MOST_TASKS = 2 << 30, 512  # about a tenth of a second: Ctrl-C is seen between tasks
-_PARTIAL_COST = 64  # a partial sum's round trip through memory must be a small part of the work
+_PARTIAL_COST = 256  # a partial sum's round trip through memory must be a small part of the work
 _SHORT_RUN = 8  # for shorter rows of windows, the innermost loop takes the longest axis
 _PLAIN_TILES = 128  # a task with more flushes its sums in stages
 
 
-class _Planner:
-    def __init__(self, plan: ConvPlan) -> None:
-        self.plan, self.dtype = plan, plan.product.accumulator
+def config_of(plan: ConvPlan) -> configs.Config:
+    choices = (each for along in _VECTOR_AXES for each in configs.plain(plan.product.accumulator, along))
+    return min(choices, key=lambda config: configs.product_cycles(config, *plan.weight.shape[:2]))
+
+
+class Planner:
+    """If it `checks`, a sum that is not finite sets the word at the address `FLAG`."""
+
+    def __init__(self, plan: ConvPlan, checks: bool = False, config: configs.Config | None = None) -> None:
+        self.plan, self.dtype, self.checks = plan, plan.product.accumulator, checks
         self.view = view = view_of(plan, *plan.passes)
-        choices = (config for along in _VECTOR_AXES for config in configs.plain(self.dtype, along))
-        self.config = config = min(choices, key=lambda c: configs.product_cycles(c, *plan.weight.shape[:2]))
+        self.config = config = config or config_of(plan)
         self.shape = *plan.weight.shape[:3], *(dim.kernel for dim in view.dims)
         # Of the sums, innermost first: the groups and filters, the taps, and the channels.
         self.order = config.along, GROUP + CHANNEL - config.along, *range(len(self.shape) - 1, 1, -1)
@@ -50,19 +68,74 @@ class _Planner:
         self.partial = Strided(WORKSPACE, 0, steps)
         self.work = schedule.work_of(math.prod((*self.shape, *view.windows)), plan.result.size, self.dtype)
         self.input_bytes = schedule.bytes_in(plan.image, plan.result)
+        self.how = config.conversion(plan, "image")
+        self.unfolds = config.along == configs.ALONG_FILTERS and self._has_short_rows()
+        self.reads_in_place = self._can_read_in_place() and not self.unfolds
         self._choose_extents()
 
-    def _choose_extents(self) -> None:
+    def _has_short_rows(self) -> bool:
+        """Of patches in planes. Staged tap by tap they take no more room, and their rows lie end to end."""
+        view, last = self.view, self.view.dims[-1]
+        patches = 1 < last.kernel <= last.stride and not last.is_padded(view.sizes[-1])
+        return (
+            patches and view.image.steps[-1] == self.plan.image.dtype.itemsize and last.windows < _SHORT_ROW
+        )
+
+    def _can_read_in_place(self) -> bool:
+        """The kernel walks along the windows, whose lines must not evict each other."""
+        view, size = self.view, self.dtype.itemsize
+        step = view.image.steps[-1] * view.dims[-1].stride
+        spread = view.image.steps[CHANNEL] == size and step % schedule.ALIASING_BYTES != 0
+        broadcasts = self.config.along == configs.ALONG_FILTERS
+        return broadcasts and self.how.only_copies and not view.is_padded and (step == size or spread)
+
+    def _cycles(self, groups: Any, filters: Any, channels: Any) -> Any:
+        """A task's rough cost, for each of its windows."""
+        view, config = self.view, self.config
+        products = (
+            filters * channels * view.taps * configs.product_cycles(config, config.groups, config.filters)
+        )
+        pixels = channels * math.prod(min(dim.stride, dim.kernel) for dim in view.dims)
+        return groups * (
+            products + _COPY_CYCLES * (filters + pixels * (_IN_PLACE if self.reads_in_place else 1))
+        )
+
+    def _largest_box(self) -> tuple[int, int, int]:
+        """The groups, filters and channels whose sums fit the cache, and that copy the factors least."""
         config, view, size = self.config, self.view, self.dtype.itemsize
         room = _SUMS_BYTES // (size * view.taps * config.groups)
-        filters = even_extent(self.shape[1], min(_FILTER_BYTES // size, room), config.filters)
-        channels = even_extent(self.shape[2], min(room // filters, _PIXEL_BYTES // (size * _LEAST_WINDOWS)))
+
+        def with_channels(most: int) -> tuple[int, int]:
+            filters = even_extent(self.shape[1], min(most, room), config.filters)
+            return filters, even_extent(
+                self.shape[2], min(room // filters, _PIXEL_BYTES // (size * _LEAST_WINDOWS))
+            )
+
+        def cycles(box: tuple[int, int]) -> float:
+            return float(math.prod(map(ceil_div, self.shape[1:3], box)) * self._cycles(1, *box))
+
+        filters, channels = min((with_channels(most // size) for most in _FILTER_BYTES), key=cycles)
         groups, group_step = config.groups, abs(view.image.steps[GROUP])
         if 0 < group_step < abs(view.image.steps[-1]):
             most = min(_GROUP_RUN_BYTES // group_step, room // (filters * channels) * groups)
             groups = even_extent(self.shape[0], most, groups)
-        most_windows = _GRADIENT_BYTES // (size * groups * filters)
-        most_pixels = _PIXEL_BYTES // (size * groups * channels)
+        return groups, filters, channels
+
+    def _tile_limits(self, box: Sequence[int]) -> tuple[int, int]:
+        """The most windows, and the most pixels."""
+        (groups, filters, channels), size = box, self.dtype.itemsize
+        windows, pixels = (
+            _GRADIENT_BYTES // (size * groups * filters),
+            _PIXEL_BYTES // (size * groups * channels),
+        )
+        if self.reads_in_place and self.view.image.steps[-1] == size:  # a few planes at a time
+            return windows, max(pixels, windows)
+        return windows, pixels
+
+    def _choose_extents(self) -> None:
+        """The tiles of windows and their splits settle the bits. Only the box depends on the threads."""
+        config, view = self.config, self.view
+        most_windows, most_pixels = self._tile_limits(box := self._largest_box())
         self.windows = view.tile_extents(most_windows, most_pixels, _LEAST_WINDOWS)
         self.tiles = view.count_tiles(self.windows)
         compensated = most_windows > igemm.PLAIN_TERMS
@@ -70,16 +143,15 @@ class _Planner:
         most_bytes = min(self.input_bytes // 2, self.work // _PARTIAL_COST)
         most_splits = min(self.tiles, most_bytes // self.partial_bytes)
         lanes = round_up(self.shape[0], config.groups) * round_up(self.shape[1], config.filters)
-        tasks = min(max(_TASKS, self.work * lanes // math.prod(self.shape[:2]) // _TASK_WORK), _MOST_TASKS)
-        while True:
-            self.extents = groups, filters, channels
-            wanted = ceil_div(tasks, math.prod(map(ceil_div, self.shape, self.extents)))
-            if wanted <= max(most_splits, 1) or channels // 2 * view.taps < _LEAST_ROWS:
-                break
-            channels = ceil_div(channels, 2)
+        least = min(self.work * lanes // math.prod(self.shape[:2]) // _TASK_WORK, _MOST_TASKS)
+        wanted = ceil_div(max(_TASKS, least), math.prod(map(ceil_div, self.shape, box)))
         self.k_splits = 1 << max(min(wanted, most_splits), 1).bit_length() - 1
         self.task_tiles = ceil_div(self.tiles, self.k_splits)
         self.in_stages = self.task_tiles > _PLAIN_TILES
+        self.extents: Sequence[int] = box
+        if threads.is_worth_sharing(self.work):
+            units = config.groups, config.filters, ceil_div(_LEAST_ROWS, view.taps)
+            self.extents, _ = load_balance.evenly(self.shape[:3], box, units, self._cycles, self.k_splits)
 
     @functools.cached_property
     def _splits(self) -> list[schedule.Split]:
@@ -87,6 +159,11 @@ class _Planner:
         image = view.image.with_steps(view.image.steps[GROUP], 0, view.image.steps[CHANNEL])
         arrays = image, result.with_steps(*result.steps[:FIRST_PIXEL], 0), view.weight, self.partial
         return split_axes(self.shape, self.extents, arrays) + view.pixel_splits(self.windows)
+
+    @property
+    def _adds(self) -> bool:
+        """Whether a tile adds to sums that were cleared."""
+        return self.tiles > 1
 
     def is_quick(self) -> bool:
         return schedule.is_quick_to_plan(schedule.count_kinds(self._splits), self.work)
@@ -126,12 +203,16 @@ class _Planner:
         config, box = self.config, tile[:3]
         shape = *map(len, box), *self.shape[3:]
         whole = round_up(shape[0], config.groups), round_up(shape[1], config.filters), *shape[2:]
-        sums = commands.array(whole, self.order, self.dtype.itemsize)
+        sums = commands.array(whole, self.order, self.dtype.itemsize, spread=not self.checks)
         copy = elementwise.Conversion(self.dtype, self.dtype)
-        elementwise.clear(commands, copy, whole, sums)
+        if self._adds:
+            elementwise.clear(commands, copy, whole, sums)
         commands.end_setup()
         self._multiply(commands, tile, sums)
         commands.start_teardown()
+        if self.checks:
+            checker, size = packing.finite_checker(dtypes.real_part(self.dtype)), self.dtype.itemsize
+            commands.call(checker, [Strided(FLAG, 0), sums], [math.prod(whole) * size])
         partial = self.partial.within(box)
         if self.in_stages:
             elementwise.apply(commands, epilogue.adder(self.dtype), shape, (partial, partial, sums))
@@ -141,12 +222,17 @@ class _Planner:
             elementwise.convert(commands, copy, shape, partial, sums)
 
     def _multiply(self, commands: Commands, tile: Box, sums: Strided) -> None:
-        view, config, how = self.view, self.config, self.config.conversion(self.plan, "image")
+        view, config, how = self.view, self.config, self.how
         groups, filters, channels, *windows = tile
         innermost = GROUP if config.along == configs.ALONG_GROUPS else FIRST_PIXEL
-        access = staging.stage(commands, view, how, [groups, channels, *windows], innermost, config.groups)
+        if self.reads_in_place:
+            access = staging.in_place(commands, view, [groups, channels, *windows])
+        else:
+            access = staging.stage(
+                commands, view, how, [groups, channels, *windows], innermost, config.groups, self.unfolds
+            )
         counts = [len(span) for span in windows]
-        inner = len(counts) - 1 if counts[-1] >= _SHORT_RUN else counts.index(max(counts))
+        inner = len(counts) - 1 if counts[-1] >= _SHORT_RUN or self.unfolds else counts.index(max(counts))
         axes = [*(axis for axis in range(len(counts)) if axis != inner), inner]
 
         gradient = view.outputs[0].within([groups, filters, *windows])
@@ -158,7 +244,10 @@ class _Planner:
         if key not in (kept := commands.grid.row_blocks):
             region = igemm.Region(
                 outer_sum([np.arange(len(channels)) * pixels.steps[CHANNEL], *access.taps]),
-                np.arange(len(channels) * view.taps) * sums.steps[-1],
+                outer_sum(
+                    np.arange(n) * step
+                    for n, step in zip((len(channels), *self.shape[3:]), sums.steps[2:], strict=True)
+                ),
                 outer_sum(np.arange(counts[axis]) * pixels.steps[FIRST_PIXEL + axis] for axis in axes[:-1]),
                 outer_sum(np.arange(shape[axis]) * right.steps[axis] for axis in range(2, len(shape) - 1)),
             )
@@ -166,8 +255,8 @@ class _Planner:
             kept[key] = igemm.row_blocks(
                 commands.grid, self.kernel, [region], terms, terms.length, igemm.KAHAN_TERMS
             )
-        loops = config.loops(shape, pixels, right, sums)
-        kept[key].multiply(commands, (pixels, right, sums), [schedule.ONCE, *loops], adds=True)
+        loops = sorted(config.loops(shape, pixels, right, sums), key=lambda loop: loop.extent == 1)
+        kept[key].multiply(commands, (pixels, right, sums), loops, adds=self._adds)
 
     def _gradient(self, commands: Commands, shape: Sequence[int], gradient: Strided) -> Strided:
         """Packs the gradient, unless a lanewise kernel, which reads it too seldom for that, can do
@@ -182,18 +271,3 @@ class _Planner:
         packed = commands.allocate(panels.size, steps)
         packing.fill(commands, how, panels, shape, packed, gradient)
         return packed
-
-
-def weight_gradient(plan: ConvPlan) -> Program:
-    if not (plan.image.size and plan.result.size and plan.real_zeros):
-        raise Unsuitable
-    planner = _Planner(plan)
-    with contextlib.suppress(Unsuitable):
-        if planner.is_quick():
-            return planner.program()
-    try:
-        inner, copying = with_copy(plan)
-    except Unsuitable:
-        return planner.program()
-    program = _Planner(inner).program()
-    return program._replace(run=copying(program.run))

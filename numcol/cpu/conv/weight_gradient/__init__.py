@@ -1,0 +1,1 @@
+"""The gradient with respect to the weight."""
