@@ -10,10 +10,20 @@ from benchmarks import cases
 from benchmarks.fast_paths import FastPath, columns, patches, places
 from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend
-from numcol.cpu.columns import lines, strips
+from numcol.cpu.columns import lines, narrowing, strips
 from numcol.cpu.columns.shuffles import blocking, loads, records
 from numcol.cpu.columns.shuffles import planner as shuffles
-from numcol.cpu.columns.strided import copies, gather, im2col, instructions, scatter, transpose
+from numcol.cpu.columns.shuffles.patterns import PatternTable
+from numcol.cpu.columns.strided import (
+    copies,
+    gather,
+    im2col,
+    instructions,
+    scatter,
+    streams,
+    transpose,
+    unfolding,
+)
 
 Off = Callable[[], AbstractContextManager[object]]
 _NEVER = sys.maxsize
@@ -25,6 +35,8 @@ _CHANNELS = cases.Case("50", 4, 32, (83, 90), (7, 3), stride=(3, 1), padding=(3,
 _VOLUME = cases.Case("77", 2, 48, (12, 7, 46), 3, padding=1)
 _FRAMES = cases.Case("88", 17499, 1, (1873,), 200, stride=200, padding=100, channels_last=True)
 _LONG_WINDOW = cases.Case("183", 1, 3, (18950,), 200, stride=2, padding=100, channels_last=True)
+_PHOTO = cases.Case("photo", 1, 3, (1080, 1920), 8, stride=4, channels_last=True, reduce="mean")
+_SCAN = cases.Case("scan", 1, 1, (64, 128, 128), 3, padding=1, channels_last=True)
 _HALVING = cases.Case("halving", 8, 32, (112, 112), 3, stride=2, padding=1)
 _LARGE_TILES = cases.Case("256x256 tile", 1, 3, (640, 640), 256, stride=128)
 _WIDE_PADDING = cases.Case("wide padding", 1, 1, (500,), 16001, padding=8000)
@@ -52,8 +64,12 @@ def _runs_of_one_phase(plan: Any) -> list[int]:
     return axes
 
 
-def _only_shuffled_loads(queues: Any, skew: Any, *others: Any) -> Any:
-    return _cover(queues, skew, *others) if isinstance(skew, int) else None
+def _only_shuffled_loads(queues: Any, parts: int, skew: Any, *others: Any) -> Any:
+    return _cover(queues, parts, skew, *others) if isinstance(skew, int) else None
+
+
+def _cover_without_pairs(table: PatternTable, entries: Any, length: int, bounds: Any) -> Any:
+    return loads.cover(entries, length, table.lanes._replace(modes=(records.SHUFFLED,)), bounds, table.time)
 
 
 PATHS = [
@@ -78,6 +94,21 @@ PATHS = [
         "streaming stores",
         _setting(copies, "_LEAST_STREAMED", _NEVER),
         [columns("im2col", "atrous", channels_last=True), columns("im2col", "patches8")],
+    ),
+    FastPath(
+        "interleaved streams",
+        _setting(streams, "LEAST_BYTES", _NEVER),
+        [columns("im2col", "patches8", "float16"), columns("im2col", "stem7x7", order="N C *L *K")],
+    ),
+    FastPath(
+        "overrunning stores",
+        _setting(copies, "_LEAST_OVERRUNS", _NEVER),
+        [columns("im2col", "late7x7", order="N *L C *K")],
+    ),
+    FastPath(
+        "im2col levels",
+        _setting(unfolding, "_candidates", lambda *given: ()),
+        [columns("im2col", _SCAN, "uint8")],
     ),
     FastPath(
         "register transposes",
@@ -113,9 +144,22 @@ PATHS = [
         _setting(scatter, "_LEAST_SKEWED", _NEVER),
         [columns("col2im", _LONG_WINDOW)],
     ),
+    FastPath(
+        "col2im levels",
+        _setting(unfolding, "_candidates", lambda *given: ()),
+        [columns("col2im", "patches8", "uint8", channels_last=True)],
+    ),
+    FastPath(
+        "shuffles' paired loads",
+        _setting(PatternTable, "_cover", _cover_without_pairs),
+        [columns("col2im", _SCAN, "uint8")],
+        _needs_shuffles,
+    ),
     FastPath("col2im strips", _without_row("col2im", strips.in_strips), [columns("col2im", _WIDE_PADDING)]),
     FastPath(
-        "col2im narrow sums", _setting(backend, "_MOST_BYTE_TAPS", 0), [columns("col2im", "stem7x7", "uint8")]
+        "col2im narrow sums",
+        _setting(narrowing, "with_narrow_sums", lambda plan: plan),
+        [columns("col2im", "stem7x7", "uint8"), columns("col2im", _PHOTO, "uint8")],
     ),
     FastPath(
         "im2col shuffles",

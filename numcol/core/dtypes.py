@@ -9,6 +9,7 @@ import numpy as np
 
 FLOAT32, FLOAT64, INT64, UINT64 = map(np.dtype, (np.float32, np.float64, np.int64, np.uint64))
 REDUCTIONS = ("sum", "mean", "max", "min")
+SHORT_MEAN = 256  # so many integers of 8 bits sum exactly in 16, and those of 16 bits in a float32
 LONGEST_FLOAT32_SUM = 256  # equal terms, whose roundings do not cancel, then err by less than 1e-5
 
 # The floats under 32 bits that kernels can decode and round to. All but the first are ml_dtypes'.
@@ -126,7 +127,8 @@ class Reduction(NamedTuple):
     imaginary: bool = False  # the imaginary part of real columns: every entry reads as zero
     few_taps: bool = False  # on any pixel: so few that integers of 16 bits can be summed in 32
     long_sums: bool = False  # so many that float32's roundings would add up
-    byte_sums: bool = False  # so few taps, of one byte each, that they can be summed in 16 bits
+    narrow_sums: np.dtype | None = None  # integers that take the accumulator's place, with the same results
+    short_mean: bool = False  # into integers, of at most `SHORT_MEAN` taps
 
     def with_taps(self, most: int) -> "Reduction":
         """For pixels that get at most so many."""
@@ -141,6 +143,8 @@ class Reduction(NamedTuple):
     @property
     def accumulator(self) -> np.dtype:
         source, result = self.source, self.result
+        if self.narrow_sums is not None:
+            return self.narrow_sums
         if self.long_sums:
             return FLOAT64
         if is_float(source):
@@ -148,10 +152,13 @@ class Reduction(NamedTuple):
         if self.reduce in ("max", "min"):
             return np.dtype(np.uint8) if source.kind == "b" else source
         if self.reduce == "sum" and not self.weighted and (is_integer(result) or source.itemsize < 8):
-            return np.dtype(
-                f"{'u' if source.kind == 'u' else 'i'}{2 if self.byte_sums else 4 if self.few_taps else 8}"
-            )
+            return np.dtype(f"{'u' if source.kind == 'u' else 'i'}{4 if self.few_taps else 8}")
         return FLOAT32 if source.itemsize == 1 and is_float(result) and result != FLOAT64 else FLOAT64
+
+    @property
+    def saturates(self) -> bool:
+        """Whether each addition does. For unsigned numbers, that equals saturating the whole sum."""
+        return self.reduce == "sum" and self.narrow_sums is not None and self.narrow_sums == self.source
 
     @property
     def counted(self) -> bool:
@@ -173,4 +180,5 @@ class Reduction(NamedTuple):
 
     def __repr__(self) -> str:
         flags = [name for name, value in self._asdict().items() if value is True]
+        flags += [] if self.narrow_sums is None else [f"in_{self.narrow_sums.name}"]
         return "_".join([self.source.name, self.reduce, self.result.name, *flags])

@@ -11,7 +11,7 @@ from numcol.core.errors import BackendError
 from numcol.core.tiles import Unsuitable, first_suitable
 from numcol.cpu import general
 from numcol.cpu.blend import adding, settling
-from numcol.cpu.columns import budget, geometry, lines, strips
+from numcol.cpu.columns import budget, geometry, lines, narrowing, strips
 from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.strided import gather, im2col, scatter
 from numcol.cpu.conv import low_rank
@@ -27,7 +27,7 @@ from numcol.cpu.windows import boxes, histogram, insertion, ranks, runs, stencil
 from numcol.cpu.windows import scatter as scatter_windows
 from numcol.jit import host
 from numcol.ops.algorithm import Algorithm
-from numcol.ops.columns.plan import Col2imPlan, Im2colPlan, Kernel, Plan
+from numcol.ops.columns.plan import Im2colPlan, Kernel, Plan
 from numcol.ops.conv import fastmath
 from numcol.ops.conv.base import Convolution
 from numcol.ops.conv.plan import ConvPlan
@@ -66,7 +66,6 @@ PATHS: dict[str, list[Any]] = {
 # These are tried even after another path has taken a plan, and take it over if they can beat its cycles.
 _CHALLENGERS = shuffles.im2col, shuffles.col2im
 _LEAST_DEFERRED_BYTES = 1 << 20  # a shorter call would feel one more function round its kernel
-_MOST_BYTE_TAPS = 1 << 8  # so many bytes cannot overflow 16 bits
 
 
 def _fastest(name: str, plan: Any, challenged: bool = True) -> Kernel | None:
@@ -74,6 +73,8 @@ def _fastest(name: str, plan: Any, challenged: bool = True) -> Kernel | None:
     choice = None
     with budget.for_call(geometry.moved_bytes(plan.loops)):
         for path in PATHS[name]:
+            if path in _CHALLENGERS:
+                budget.renew()
             with contextlib.suppress(Unsuitable):
                 if choice is None:
                     choice = path(*plan)
@@ -107,14 +108,6 @@ def _im2col(plan: Im2colPlan) -> Kernel | None:
     return first and (lambda *addresses: (later() if next(calls) else first)(*addresses))
 
 
-def _with_narrow_sums(plan: Col2imPlan) -> Col2imPlan:
-    """Integer sums in as few bits as they need: a vector holds four times as many of 16 bits as of 64."""
-    taps = geometry.most_taps(plan.loops)
-    reduction = plan.reduction.with_taps(taps)
-    byte_sums = reduction.few_taps and reduction.source.itemsize == 1 and taps <= _MOST_BYTE_TAPS
-    return plan._replace(reduction=reduction._replace(byte_sums=byte_sums))
-
-
 def _program(name: str, plan: Any, algorithm: Algorithm) -> Program:
     with contextlib.suppress(Unsuitable):
         directly = functools.partial(_program, "conv", algorithm=Convolution.algorithm)
@@ -140,8 +133,7 @@ class Cpu:
         if name == "im2col":
             kernel = _im2col(plan)
         elif name == "col2im":
-            plan = _with_narrow_sums(plan)
-            kernel = _fastest(name, plan)
+            kernel = _fastest(name, narrowing.with_narrow_sums(plan))
         elif name == "conv":
             return _with_terms(plan, _program(name, plan, algorithm))
         else:

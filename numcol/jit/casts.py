@@ -11,13 +11,14 @@ from llvmlite import ir
 
 from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32, FLOAT64, Reduction
-from numcol.jit import host
+from numcol.jit import host, quotients
 from numcol.jit.arithmetic import working
 from numcol.jit.primitives import (
     I16,
     I32,
     Value,
     assembly,
+    call,
     constant,
     element_type,
     gpu_has,
@@ -324,6 +325,9 @@ def weighted(builder: Any, value: Value, weights: Value) -> Value:
 
 def combine(builder: Any, total: Value, value: Value, reduction: Reduction) -> Value:
     floats = dtypes.is_float(reduction.accumulator)
+    if reduction.saturates:
+        name = f"llvm.uadd.sat.v{total.type.count}i{total.type.element.width}"
+        return call(builder, name, total.type, total, value)
     if reduction.reduce in ("sum", "mean"):
         return (builder.fadd if floats else builder.add)(total, value)
     comparison = ">" if reduction.reduce == "max" else "<"
@@ -337,14 +341,31 @@ def combine(builder: Any, total: Value, value: Value, reduction: Reduction) -> V
     return builder.bitcast(builder.or_(builder.bitcast(best, bits), poison), value.type)
 
 
+def _mean(
+    builder: Any, total: Value, count: Value, reciprocal: Value | None, reduction: Reduction
+) -> tuple[Value, np.dtype]:
+    """The quotient, and its dtype."""
+    sums = reduction.accumulator
+    if reduction.short_mean and sums.itemsize == 2:
+        return quotients.of_bytes(builder, total, count, reciprocal, sums.kind == "i"), np.dtype(np.int16)
+    if reduction.short_mean:
+        return quotients.of_halfwords(builder, total, count), sums
+    exact = reduction._replace(narrow_sums=None).accumulator
+    return builder.fdiv(*(convert(builder, value, sums, exact) for value in (total, count))), exact
+
+
 def finish(
-    builder: Any, total: Value, count: Value | None, old: Value | None, fill: Value, reduction: Reduction
-) -> Value:
+    builder: Any, total: Value, count: Value | None, old: Value | None, fill: Value, reduction: Reduction,
+    reciprocal: Value | None = None,
+) -> Value:  # fmt: skip
     """The result's bits. `count` reduced the weights as `total` did the taps; `old` and `fill` are bits."""
     accumulator, result = reduction.accumulator, reduction.result
-    if reduction.reduce == "mean":
-        total = builder.fdiv(total, count)
-    bits = encode(builder, total, accumulator, old, result)
+    value, dtype = (
+        _mean(builder, total, count, reciprocal, reduction)
+        if reduction.reduce == "mean"
+        else (total, accumulator)
+    )
+    bits = encode(builder, value, dtype, old, result)
     if count is None:
         return bits
     if old is not None:

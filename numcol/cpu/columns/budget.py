@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
 
 class _Meter(threading.local):
-    left = math.inf
+    left = renewal = math.inf
     repeats = 1
 
 
@@ -49,11 +49,17 @@ def is_repeated() -> bool:
 def for_call(moved_bytes: int) -> Iterator[None]:
     moved_bytes *= _meter.repeats
     more = _MORE_MICROSECONDS * min(moved_bytes / _LARGE_BYTES, 1)
-    _meter.left = _LEAST_MICROSECONDS + more + moved_bytes / _BYTES_IN_A_MICROSECOND
+    _meter.renewal = more + moved_bytes / _BYTES_IN_A_MICROSECOND
+    _meter.left = _LEAST_MICROSECONDS + _meter.renewal
     try:
         yield
     finally:
         _meter.left = math.inf
+
+
+def renew() -> None:
+    """Restores the share that the call has for its size, whatever the paths so far have spent."""
+    _meter.left = max(_meter.left, _meter.renewal)
 
 
 def require(microseconds: float) -> None:

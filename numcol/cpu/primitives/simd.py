@@ -6,8 +6,8 @@ from llvmlite import ir
 
 from numcol.core.dtypes import Reduction
 from numcol.jit import casts, host
-from numcol.jit.memory import emit_store
-from numcol.jit.primitives import I32, Value, call, constant, shuffle
+from numcol.jit.memory import emit_store, size_of
+from numcol.jit.primitives import I32, I64, Value, call, constant, shuffle
 
 
 def store_streamed(builder: Any, address: Value, value: Value, alignment: int) -> None:
@@ -15,6 +15,18 @@ def store_streamed(builder: Any, address: Value, value: Value, alignment: int) -
     store = emit_store(builder, address, value)
     store.align = alignment
     store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
+def store_in_order(builder: Any, address: Value, value: Value) -> None:
+    """A vector at a time, upwards. LLVM would go downwards, and a core merges only ascending stores."""
+    size = size_of(value.type)
+    if size <= host.VECTOR_BYTES:
+        emit_store(builder, address, value)
+        return
+    lanes = value.type.count * host.VECTOR_BYTES // size
+    for index, start in enumerate(range(0, value.type.count, lanes)):
+        part = shuffle(builder, value, value, range(start, start + lanes))
+        emit_store(builder, builder.add(address, I64(index * host.VECTOR_BYTES)), part)
 
 
 def fence(builder: Any) -> None:
@@ -34,7 +46,7 @@ def as_count(builder: Any, taps: Value, reduction: Reduction) -> Value:
     """From each pixel's number of taps, as integers, to the count that `casts.finish` takes."""
     identity = casts.identity(reduction, taps.type.count)
     if reduction.reduce == "mean":
-        return builder.sitofp(taps, identity.type)
+        return taps if taps.type == identity.type else builder.sitofp(taps, identity.type)
     uncovered = builder.icmp_signed("==", taps, taps.type(None))
     return builder.select(uncovered, identity, constant(identity.type, 1))
 

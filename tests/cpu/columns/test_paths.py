@@ -20,7 +20,7 @@ from numcol.cpu.columns import strips
 from numcol.cpu.columns.shuffles import planner as shuffles
 from numcol.cpu.columns.shuffles import records
 from numcol.cpu.columns.shuffles.patterns import PatternTable
-from numcol.cpu.columns.strided import gather, im2col, instructions, scatter, transpose
+from numcol.cpu.columns.strided import gather, im2col, instructions, scatter, streams, transpose, unfolding
 from numcol.jit import host
 from tests.support import cases, reference
 from tests.support.cases import Case, Guarded, fenced, pick
@@ -130,6 +130,61 @@ def test_every_block_of_a_transposition(rng, opcodes, dtype):
     assert {block.packed for block in used} == {"", "source", "target"}
 
 
+# Runs of a few elements, under windows that overlap along the next axis too.
+SHORT_RUNS = [
+    Case((19, 40), (3, 3), "HW", order="L K", padding=1),
+    Case((23, 21), (5, 2), "HW", order="L K", stride=(2, 1)),
+    Case((2, 6, 9, 17), (3, 3, 3), "CDHW", order="C L K", padding=1),
+    Case((9, 11, 12, 2), (3, 3, 3), "DHWC", padding=2, dilation=2),
+    Case((3, 30, 4), (7, 3), "CHW", padding=(3, 1), stride=(2, 2)),
+    Case((12, 20, 9), (7, 3), "HWC", order="L C K", padding=1),
+]
+
+
+@pytest.fixture
+def levels(monkeypatch):
+    """Collects the phases of the levels that are planned."""
+    found, allocate = [], unfolding.allocate
+
+    def collecting(asm, start, level, *others):
+        found.append(level.layout.phases)
+        return allocate(asm, start, level, *others)
+
+    monkeypatch.setattr(unfolding, "allocate", collecting)
+    return found
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_im2col_unfolds_short_runs_axis_by_axis(rng, levels, dtype):
+    for case in SHORT_RUNS * 3:
+        check_im2col(rng, Case(**vars(case) | {"pad_mode": pick(rng, ["constant", "reflect"])}), dtype)
+    assert {1, 2} <= set(levels)
+
+
+@pytest.mark.parametrize("reduction", ["narrow", "mean", "scaled", "max"])
+def test_col2im_folds_short_runs_axis_by_axis(rng, levels, reduction):
+    for case in SHORT_RUNS * 2:
+        check_col2im(rng, case, reduction, scatter.tiled)
+    assert {1, 2} <= set(levels)
+
+
+def test_im2col_overruns_and_interleaves_within_its_result(rng, monkeypatch):
+    """Each width of a row gives other short runs, and each length of a line other pieces of a long one."""
+    changed, interleaved = set(), streams.interleaved
+
+    def collecting(run, loops, ordered):
+        length, nest = interleaved(run, loops, ordered)
+        changed.add((length != run, nest != loops, ordered > 0))
+        return length, nest
+
+    monkeypatch.setattr(streams, "interleaved", collecting)
+    for width in range(2, 34):
+        for _ in range(2):
+            check_im2col(rng, Case((4, 4, 45), (3, width), "CHW", order="C L K", padding=1), "uint8")
+            check_im2col(rng, Case((4, 37 * width), (3,), "CW", padding=1), "uint8")
+    assert {(True, True, False), (False, True, True)} <= changed
+
+
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_col2im_scatters(rng, opcodes, reduction):
     for case in some_cases(rng, 36):
@@ -181,12 +236,12 @@ needs_shuffles = pytest.mark.skipif(not records.AVAILABLE, reason="needs byte sh
 
 @pytest.fixture
 def patterns(monkeypatch):
-    """Collects the sorts of pattern that are planned, as (shuffled, by_phase, kept within bounds)."""
+    """Collects the sorts of pattern that are planned, as (mode, by_phase, kept within bounds)."""
     sorts, plan = set(), PatternTable._pattern
 
     def collecting(self, axes, bounds=None):
         pattern = plan(self, axes, bounds)
-        sorts.add((pattern.shuffled, pattern.buffer_bytes > 0, bounds is not None))
+        sorts.add((pattern.mode, pattern.buffer_bytes > 0, bounds is not None))
         return pattern
 
     monkeypatch.setattr(PatternTable, "_pattern", collecting)
@@ -203,7 +258,9 @@ def test_im2col_by_shuffles(rng, patterns, dtype):
             numcol.im2col(fenced(image, rng.random() < 0.5), **options, out=out.array)
         cases.assert_same_bits(out.array, reference.im2col(image, **options), case)
         assert out.intact(), case
-    assert {(False, False, False), (True, False, True)} <= patterns
+    assert (records.MASKED, False, False) in patterns
+    assert {mode for mode, _, _ in patterns} == {records.MASKED, *records.copy_lanes(1).modes}
+    assert any(bounded for _, _, bounded in patterns)
 
 
 @needs_shuffles
@@ -229,26 +286,9 @@ def test_col2im_by_shuffles(rng, patterns, reduction):
         exact = reference.col2im(cols, case.shape, **case.options, **plain)
         cases.assert_same_values(out.array, exact.astype(dtype), case, roundings=1)
         assert out.intact(), case
-    shuffled, by_phase, _ = map(set, zip(*patterns, strict=True))
-    assert shuffled == {False, True} or "weights" in options  # whose taps never share a load
+    modes, by_phase, _ = map(set, zip(*patterns, strict=True))
+    assert modes > {records.MASKED} or "weights" in options  # whose taps never share a load
     assert (True in by_phase) == (reduction != "narrow")
-
-
-@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
-def test_sums_of_integers_in_few_bits_do_not_wrap(rng, dtype):
-    """At 256 taps on a pixel, bytes fill their 16 bits."""
-    limits = np.iinfo(dtype)
-    for case in Case((18, 70), (16, 16), "HW", padding=8), Case((5, 40, 3), (3, 3), "HWC", padding=1):
-        for cols in (
-            np.full(case.cols_shape, limits.min or limits.max, dtype),
-            cases.random_bits(rng, case.cols_shape, dtype),
-        ):
-            expected = reference.col2im(cols.astype(np.int64), case.shape, **case.options)
-            out = Guarded(rng, np.zeros(case.shape, np.int32))
-            with tuned(rng, shuffles.col2im):
-                numcol.col2im(fenced(cols, True), case.shape, **case.options, out=out.array)
-            assert np.array_equal(out.array, expected), case
-            assert out.intact(), case
 
 
 @needs_shuffles

@@ -9,7 +9,7 @@ import numcol
 from numcol.cpu import backend
 from numcol.cpu.columns import budget, lines, strips
 from numcol.cpu.columns.shuffles import blocking
-from numcol.cpu.columns.strided import copies, gather, im2col, scatter
+from numcol.cpu.columns.strided import copies, gather, im2col, scatter, streams
 from numcol.cpu.runtime import threads
 from numcol.runtime import dispatch
 from tests.support import cases
@@ -20,8 +20,11 @@ SETTINGS = [
     (threads, "_LEAST_TILE_BYTES", [512, 8 << 10, 1 << 20]),
     (im2col, "_LEAST_SCRATCH", [256, 2048, 64 << 10]),
     (scatter, "_LEAST_SCRATCH", [512, 4096, 64 << 10]),
-    (gather, "_MOST_STREAMS", [64]),
-    (gather, "_SKIPS_WELL", [True]),
+    (streams, "LEAST_BYTES", [0, 1 << 40]),
+    (streams, "_LEAST_GAP", [1]),
+    (streams, "_TURN", [64, 384]),
+    (streams, "_LONGEST_TURN", [400]),
+    (copies, "_LEAST_OVERRUNS", [2, 7]),
     (gather, "_SHORT_ROW", [1]),
     (scatter, "_LEAST_SKEWED", [2, 12]),
     (gather, "_LONGEST_MASK", [64, 1024]),

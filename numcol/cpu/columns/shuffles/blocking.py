@@ -13,7 +13,10 @@ from numcol.cpu.runtime import threads
 # Of both arrays. A tile and the next lie in the second-level cache, which has a megabyte or more with VBMI.
 _TILE_BYTES = (128 if VBMI else 48) << 10
 _LEAST_SITES = 4 * UNROLL  # in a tile, since every instruction rounds its own up to a multiple of `UNROLL`
-_LEAST_VECTORS, _MOST_VECTORS = 4, 24  # in a pattern: to start a site seldom, and to keep its lists small
+_LEAST_VECTORS, _MOST_VECTORS = (
+    4,
+    24 if VBMI else 12,
+)  # in a pattern: to start a site seldom, with short lists
 _MOST_BUFFERED = 1024  # elements, so that the buffer of phases stays in the first-level cache
 _WELL_FILLED = 0.85  # a pattern that fills its vectors less takes in the next dimension too
 _LEAST_PIECE = 1024  # contiguous bytes that a tile writes
@@ -27,6 +30,8 @@ class TargetDim(NamedTuple):
     phases: int = 1  # into which a pattern splits it, to interleave them afterwards
     reuses_source: bool = False  # whether all its values read about the same part of the source
     plain: bool = False  # all its values have the same pattern, so they can fill an instruction's `UNROLL`
+    least: int = 1  # values that a tile should have, if it lies outside the patterns
+    repeats: bool = False  # it may fill `UNROLL` with values a period apart
 
 
 class Blocking(NamedTuple):
@@ -72,9 +77,16 @@ def choose(dims: Sequence[TargetDim], lanes: Lanes, moved_bytes: int) -> list[Bl
     vectors = min(max(room // (_LEAST_SITES * lanes.number), _LEAST_VECTORS), _MOST_VECTORS)
     blocks = _pattern_blocks(dims, lanes, vectors * lanes.number)
     extents = [max(block, 1) for block in blocks]
-    sites = max(room // math.prod(extents), _LEAST_SITES)
-
-    outside = [index for index, block in enumerate(blocks) if not block]
+    outside, alike = [index for index, block in enumerate(blocks) if not block], 1
+    for index in outside:
+        dim = dims[index]
+        # Sites at a row's ends have patterns of their own, so only several rows fill `UNROLL`.
+        for least in max(dim.least, UNROLL * dim.period * (alike < UNROLL and dim.repeats)), dim.least:
+            if math.prod(extents) * min(least, sizes[index]) <= room:
+                extents[index] = min(least, sizes[index])
+                alike *= max(extents[index] // dim.period, 1)
+                break
+    sites = max(room // math.prod(extents), ceil_div(_LEAST_SITES, alike))
     if plain := [index for index in outside if dims[index].plain]:
         index = max(plain, key=lambda index: min(sizes[index], 2 * UNROLL))
         extents[index] = sizes[index] if sizes[index] < 2 * UNROLL else UNROLL

@@ -13,8 +13,18 @@ from numba.core import cgutils
 
 from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.shuffles import records
-from numcol.cpu.columns.shuffles.records import PREFETCH_LINES, SHUFFLE_BYTES, UNROLL, VBMI, VECTOR_BYTES
-from numcol.cpu.primitives.loops import fold
+from numcol.cpu.columns.shuffles.records import (
+    MASKED,
+    PAIRED,
+    PERMUTED,
+    PREFETCH_LINES,
+    SHUFFLE_BYTES,
+    SHUFFLED,
+    UNROLL,
+    VBMI,
+    VECTOR_BYTES,
+)
+from numcol.cpu.primitives.loops import first_match, fold
 from numcol.cpu.primitives.simd import as_count, keep_lanes
 from numcol.cpu.runtime.compiler import Compiled, compile_function, on_words
 from numcol.jit import casts, tables
@@ -26,27 +36,39 @@ Record = TypeVar("Record", bound=NamedTuple)
 _read_header, _read_tile = tables.reader(records.Header), tables.reader(records.Tile)
 _TILE_WORDS, _INSTRUCTION_WORDS = tables.words_in(records.Tile), tables.words_in(records.Instruction)
 _BYTES = ir.VectorType(I8, VECTOR_BYTES)
-_FRACTION_BITS = 16  # of the fixed-point cursor in a prefetch list
+_ENTRY_BYTES, _FRACTION_BITS = 4, 16  # of a prefetch list, and of the fixed-point pace through one
+
+
+class _Ahead(NamedTuple):
+    """Addresses for prefetching the next tile. They take the first line of scratch memory."""
+
+    entry: int
+    source: int
+    target: int
 
 
 def _record(builder: Any, kind: type[Record], address: Value) -> Record:
     return kind._make(tables.words_at(builder, address, len(kind._fields)))
 
 
-def _shuffled(builder: Any, address: Value, indices: Value) -> Value:
-    """The bytes at `address` that `indices` name, and zeros where their signs say so."""
-    window, count = emit_load(builder, address, ir.VectorType(I8, SHUFFLE_BYTES)), indices.type.count
+def _shuffled(builder: Any, source: Value, load: records.Load, mode: int, indices: Value) -> Value:
+    """The bytes of a load's windows that `indices` name, and zeros where their signs say so."""
+    kind, count = ir.VectorType(I8, SHUFFLE_BYTES), indices.type.count
+    window = emit_load(builder, builder.add(source, load.source), kind)
+    wide = shuffle(builder, indices, indices, [lane % count for lane in range(VECTOR_BYTES)])
     if VBMI:
-        wide = shuffle(builder, indices, indices, [lane % count for lane in range(64)])
         picked = call(builder, "llvm.x86.avx512.permvar.qi.512", wide.type, window, wide)
         picked = builder.select(builder.icmp_signed("<", wide, wide.type(None)), picked, wide.type(None))
     else:
-        length = max(count, 16)
-        name = "llvm.x86.avx2.pshuf.b" if length == 32 else "llvm.x86.ssse3.pshuf.b.128"
-        wide = shuffle(builder, indices, indices, [lane % count for lane in range(length)])
-        window = shuffle(builder, window, window, [*range(16)] * (length // 16))
-        picked = call(builder, name, wide.type, window, wide)
+        second = emit_load(builder, builder.add(source, load.second), kind) if mode == PAIRED else window
+        both = shuffle(builder, window, second, range(VECTOR_BYTES))
+        picked = call(builder, "llvm.x86.avx2.pshuf.b", wide.type, both, wide)
     return shuffle(builder, picked, picked, range(count))
+
+
+def _permuted(builder: Any, vector: Value, indices: Value) -> Value:
+    words = builder.bitcast(vector, indices.type)
+    return builder.bitcast(call(builder, "llvm.x86.avx2.permd", words.type, words, indices), vector.type)
 
 
 class _Emitter:
@@ -54,11 +76,11 @@ class _Emitter:
 
     def __init__(
         self, builder: Any, table: Value, weights: Value, op: records.Instruction, step: Callable[[], None],
-        shuffled: bool,
+        mode: int,
     ) -> None:  # fmt: skip
         """`step` emits the prefetches for each vector of a copy, and for each load of a reduction."""
-        self.builder, self.table, self.weights, self.op = builder, table, weights, op
-        self.step, self.shuffled = step, shuffled
+        self.builder, self.table, self.weights, self.op, self.step = builder, table, weights, op, step
+        self.mode = mode
 
     def in_table(self, offset: Value, kind: Any) -> Value:
         return emit_load(self.builder, self.builder.add(self.table, offset), kind)
@@ -68,10 +90,11 @@ class _Emitter:
     ) -> list[Value]:
         """`values = body(record, *values)` for each record of a list."""
         builder, size = self.builder, 8 * len(kind._fields)
-        start, stop = builder.add(self.table, start), builder.add(self.table, stop)
-        return fold(
-            builder, start, stop, size, values, lambda at, *old: body(_record(builder, kind, at), *old)
-        )
+
+        def at_offset(offset: Value, *old: Value) -> Any:
+            return body(_record(builder, kind, builder.add(self.table, offset)), *old)
+
+        return fold(builder, start, stop, size, values, at_offset)
 
     def make(self, vector: records.Vector, sources: Sequence[Value], targets: Sequence[Value]) -> list[Value]:
         raise NotImplementedError
@@ -90,16 +113,16 @@ class _Emitter:
 
 class _Copy(_Emitter):
     def make(self, vector: records.Vector, sources: Sequence[Value], targets: Sequence[Value]) -> list[Value]:
-        builder = self.builder
+        builder, mode = self.builder, self.mode
 
         def add(load: records.Load, *results: Value) -> list[Value]:
-            addresses = [builder.add(at, load.source) for at in sources]
             mask = self.in_table(load.mask, _BYTES)
-            if self.shuffled:
-                parts = [_shuffled(builder, address, mask) for address in addresses]
+            if mode == MASKED:
+                loaded = [emit_load(builder, builder.add(at, load.source), _BYTES) for at in sources]
+                parts = [builder.and_(each, mask) for each in loaded]
             else:
-                parts = [builder.and_(emit_load(builder, address, _BYTES), mask) for address in addresses]
-            if self.shuffled and VBMI:  # the shuffle itself can merge
+                parts = [_shuffled(builder, source, load, mode, mask) for source in sources]
+            if mode != MASKED and VBMI:  # the shuffle itself can merge
                 kept = builder.icmp_signed("<", mask, _BYTES(None))
                 return [builder.select(kept, *pair) for pair in zip(parts, results, strict=True)]
             return [builder.or_(result, part) for result, part in zip(results, parts, strict=True)]
@@ -120,57 +143,83 @@ class _Reduce(_Emitter):
     def _bits(self, size: int) -> Any:
         return ir.VectorType(ir.IntType(8 * size), self.lanes.number)
 
-    def _masks(self, load: records.Load) -> tuple[Value, Value]:
-        """A shuffle's indices, and all bits set in the lanes that a load has."""
-        builder, lanes = self.builder, self.lanes
-        if not self.shuffled:
+    def _control(self, load: records.Load) -> tuple[Value, Value]:
+        """The indices of a shuffle or a permutation, and all bits set in the lanes that a load has."""
+        builder, lanes, mode = self.builder, self.lanes, self.mode
+        if mode == MASKED:
             return None, self.in_table(load.mask, self.integers)
+        if mode == PERMUTED:
+            indices = self.in_table(load.mask, ir.VectorType(I32, VECTOR_BYTES // 4))
+            present = builder.icmp_signed(">=", indices, indices.type(None))
+            return indices, builder.bitcast(builder.sext(present, indices.type), self.integers)
         indices = self.in_table(load.mask, ir.VectorType(I8, lanes.number * lanes.shuffled))
-        signs = builder.bitcast(indices, self._bits(lanes.shuffled))
-        present = builder.icmp_signed("<" if VBMI else ">=", signs, signs.type(None))
-        return indices, builder.sext(present, self.integers)
+        absent = constant(indices.type, 127 if VBMI else -1)
+        both = (builder.bitcast(each, self._bits(lanes.shuffled)) for each in (indices, absent))
+        return indices, builder.sext(builder.icmp_signed("!=", *both), self.integers)
 
-    def _value(self, address: Value, indices: Value, mask: Value) -> Value:
-        """A load as accumulators, with the identity in the lanes that it lacks."""
-        builder, lanes, reduction = self.builder, self.lanes, self.reduction
-        if not self.shuffled:
-            bits = emit_load(builder, address, self._bits(lanes.source))
-            return keep_lanes(builder, casts.tap_value(builder, bits, reduction), mask, self.other)
-        bits = builder.bitcast(_shuffled(builder, address, indices), self._bits(lanes.shuffled))
+    def _value(self, source: Value, load: records.Load, indices: Value) -> Value:
+        """One tap of a load, as accumulators."""
+        builder, lanes, mode = self.builder, self.lanes, self.mode
+        if mode in (MASKED, PERMUTED):
+            bits = emit_load(builder, builder.add(source, load.source), self._bits(lanes.source))
+            return casts.tap_value(builder, bits, self.reduction)
+        bits = builder.bitcast(_shuffled(builder, source, load, mode, indices), self._bits(lanes.shuffled))
         if lanes.shuffled > lanes.source:
             return builder.ashr(bits, constant(bits.type, 8 * lanes.shift))
-        value = casts.tap_value(builder, bits, reduction)
-        return value if reduction.identity == 0 else keep_lanes(builder, value, mask, self.other)
+        return casts.tap_value(builder, bits, self.reduction)
 
-    def _add_load(self, sources: Sequence[Value], load: records.Load, *state: Value) -> list[Value]:
-        builder, reduction, (indices, mask) = self.builder, self.reduction, self._masks(load)
+    def _combined(self, totals: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+        return [
+            casts.combine(self.builder, *pair, self.reduction) for pair in zip(totals, values, strict=True)
+        ]
 
-        def add_tap(tap: records.Tap, count: Value, *totals: Value) -> list[Value]:
-            offset = builder.add(load.source, tap.source)
-            values = [self._value(builder.add(source, offset), indices, mask) for source in sources]
-            if reduction.weighted:
-                address = builder.add(self.weights, builder.add(load.weight, tap.weight))
-                weight = emit_load(builder, address, self.identity.type.element)
-                weights = keep_lanes(builder, splat(builder, weight, self.lanes.number), mask, self.other)
-                values = [casts.weighted(builder, value, weights) for value in values]
-                count = builder.fadd(count, weights)
-            elif reduction.reduce == "mean":
-                count = builder.sub(count, mask)  # a set mask is -1
-            else:
-                count = builder.or_(count, mask)
-            pairs = zip(totals, values, strict=True)
-            return [count, *(casts.combine(builder, *pair, reduction) for pair in pairs)]
-
+    def _add_load(
+        self, sources: Sequence[Value], load: records.Load, count: Value, *totals: Value
+    ) -> list[Value]:
+        """A load's taps all have the same lanes, so they are reduced before those are picked."""
+        builder, reduction, number, mode = self.builder, self.reduction, self.lanes.number, self.mode
         self.step()
-        first = add_tap(records.Tap(I64(0), self.op.weight), *state)
-        return self.each(records.Tap, self.op.taps, self.op.taps_stop, first, add_tap)
+        indices, mask = self._control(load)
+
+        def read(tap: records.Tap) -> list[Value]:
+            """Its weight, and its values."""
+            moved = load._replace(
+                source=builder.add(load.source, tap.source), second=builder.add(load.second, tap.source)
+            )
+            values = [self._value(source, moved, indices) for source in sources]
+            if not reduction.weighted:
+                return [constant(self.integers, 1), *values]
+            address = builder.add(self.weights, builder.add(load.weight, tap.weight))
+            weights = splat(builder, emit_load(builder, address, self.identity.type.element), number)
+            return [weights, *(casts.weighted(builder, value, weights) for value in values)]
+
+        add = (
+            builder.fadd if reduction.weighted else builder.add if reduction.reduce == "mean" else builder.or_
+        )
+
+        def add_tap(tap: records.Tap, share: Value, *parts: Value) -> list[Value]:
+            weight, *values = read(tap)
+            return [add(share, weight), *self._combined(parts, values)]
+
+        first = read(records.Tap(I64(0), self.op.weight))
+        share, *parts = self.each(records.Tap, self.op.taps, self.op.taps_stop, first, add_tap)
+        if mode == PERMUTED:
+            parts = [_permuted(builder, part, indices) for part in parts]
+        if mode in (MASKED, PERMUTED) or reduction.identity or reduction.weighted:  # a shuffle gives zeros
+            parts = [keep_lanes(builder, part, mask, self.other) for part in parts]
+        return [add(count, keep_lanes(builder, share, mask, None)), *self._combined(totals, parts)]
 
     def make(self, vector: records.Vector, sources: Sequence[Value], targets: Sequence[Value]) -> list[Value]:
         builder, reduction, identity, zeros = self.builder, self.reduction, self.identity, self.integers(None)
         start = [identity if reduction.weighted else zeros, *[identity] * UNROLL]
         add = functools.partial(self._add_load, sources)
         count, *totals = self.each(records.Load, vector.loads, vector.loads_stop, start, add)
-        if not reduction.counted:
+        reciprocal = None
+        if self.lanes.has_divisors:
+            count, reciprocal = (
+                self.in_table(builder.add(vector.extra, I64(at)), zeros.type) for at in (0, VECTOR_BYTES)
+            )
+        elif not reduction.counted:
             count = None
         elif not reduction.weighted:
             count = as_count(builder, count, reduction)
@@ -180,7 +229,7 @@ class _Reduce(_Emitter):
         fill, results = splat(builder, fill, pixels.count), []
         for total, target in zip(totals, targets, strict=True):
             old = emit_load(builder, target, pixels) if reduction.accumulate else None
-            bits = casts.finish(builder, total, count, old, fill, reduction)
+            bits = casts.finish(builder, total, count, old, fill, reduction, reciprocal)
             if reduction.accumulate:
                 own = builder.icmp_signed("<", self.in_table(vector.extra, self.integers), zeros)
                 bits = builder.select(own, bits, old)
@@ -188,34 +237,46 @@ class _Reduce(_Emitter):
         return results
 
 
-def _prefetch(builder: Any, cursor: Value, pace: Value, table: Value, source: Value, target: Value) -> None:
-    """Advances the variable `cursor` by `pace`, and prefetches for the list's entries that it passes."""
+def _prefetch(builder: Any, credit: Value, pace: Value, state: Value) -> None:
+    """Takes `pace` from the variable `credit`, and pays any debt by prefetching for the next entries.
 
-    def fetch(at: Value) -> list[Value]:
-        entry = resize(builder, emit_load(builder, builder.add(table, at), I32), 64, signed=True)
-        base = builder.select(builder.trunc(entry, ir.IntType(1)), target, source)
-        first = builder.add(base, builder.mul(entry, I64(LINE // 2)))
-        for line in range(PREFETCH_LINES):
-            fetch_line(builder, builder.add(first, I64(line * LINE)), level=2)
-        return []
+    `state` is the address of an `_Ahead`, which lies in memory so as to leave the registers to the loads.
+    """
+    builder.store(builder.sub(builder.load(credit), pace), credit)
+    test, fetch, done = map(builder.append_basic_block, ("test", "fetch", "done"))
+    builder.branch(test)
+    builder.position_at_end(test)
+    builder.cbranch(builder.icmp_signed("<", builder.load(credit), I64(0)), fetch, done).set_weights([1, 4])
+    builder.position_at_end(fetch)
+    ahead = _record(builder, _Ahead, state)
+    entry = resize(builder, emit_load(builder, ahead.entry, I32), 64, signed=True)
+    base = builder.select(builder.trunc(entry, ir.IntType(1)), ahead.target, ahead.source)
+    first = builder.add(base, builder.mul(entry, I64(LINE // 2)))
+    for line in range(PREFETCH_LINES):
+        fetch_line(builder, builder.add(first, I64(line * LINE)), level=2)
+    emit_store(builder, state, builder.add(ahead.entry, I64(_ENTRY_BYTES)))
+    builder.store(builder.add(builder.load(credit), I64(_ENTRY_BYTES << _FRACTION_BITS)), credit)
+    builder.branch(test)
+    builder.position_at_end(done)
 
-    before = builder.load(cursor)
-    after = builder.add(before, pace)
-    builder.store(after, cursor)
-    offsets = [builder.lshr(at, I64(_FRACTION_BITS)) for at in (before, after)]
-    start, end = (builder.and_(offset, I64(-PREFETCH_LINES)) for offset in offsets)
-    fold(builder, start, end, PREFETCH_LINES, [], fetch)
+
+@on_words
+def _look_ahead(builder: Any, state: Value, *fields: Value) -> None:
+    for index, field in enumerate(fields):
+        emit_store(builder, builder.add(state, I64(8 * index)), field)
 
 
-def _kernel(new_emitter: Callable[..., _Emitter], interleaves: bool, *name: object) -> Compiled:
+def _kernel(
+    new_emitter: Callable[..., _Emitter], lanes: records.Lanes, interleaves: bool, *name: object
+) -> Compiled:
     def emit(
         builder: Any, table: Value, at: Value, source: Value, target: Value, weights: Value, scratch: Value,
-        line: Value, pace: Value, *ahead: Value,
+        left: Value, pace: Value,
     ) -> Value:  # fmt: skip
         op = _record(builder, records.Instruction, builder.add(table, builder.mul(at, I64(8))))
-        cursor = cgutils.alloca_once(builder, I64)
-        builder.store(line, cursor)
-        step = functools.partial(_prefetch, builder, cursor, pace, table, *ahead)
+        credit = cgutils.alloca_once(builder, I64)
+        builder.store(left, credit)
+        step = functools.partial(_prefetch, builder, credit, pace, scratch)
 
         def at_sites(emitter: _Emitter, address: Value) -> list[Value]:
             offsets = tables.words_at(builder, address, 2 * UNROLL)
@@ -224,23 +285,26 @@ def _kernel(new_emitter: Callable[..., _Emitter], interleaves: bool, *name: obje
             if not interleaves:
                 emitter.apply(op.vectors, op.vectors_stop, sources, pieces)
                 return []
-            direct = builder.icmp_signed("==", op.buffer_bytes, I64(0))
+            direct, first = (
+                builder.icmp_signed("==", op.buffer_bytes, I64(0)),
+                builder.add(scratch, I64(LINE)),
+            )
             buffers = [
-                builder.select(direct, piece, builder.add(scratch, builder.mul(op.buffer_bytes, I64(index))))
+                builder.select(direct, piece, builder.add(first, builder.mul(op.buffer_bytes, I64(index))))
                 for index, piece in enumerate(pieces)
             ]
             emitter.apply(op.vectors, op.vectors_stop, sources, buffers)
-            copy = _Copy(builder, table, weights, op, step, True)
+            copy = _Copy(builder, table, weights, op, step, SHUFFLED)
             copy.apply(op.interleave, op.interleave_stop, buffers, pieces)
             return []
 
         first, stop = builder.add(table, op.sites), builder.add(table, op.sites_stop)
-        with builder.if_else(builder.icmp_signed("==", op.shuffled, I64(0))) as branches:
-            for shuffled, branch in zip((False, True), branches, strict=True):
-                with branch:
-                    emitter = new_emitter(builder, table, weights, op, step, shuffled)
+        with first_match(builder) as case:
+            for mode in MASKED, *lanes.modes:
+                with case((op.mode, "==", mode)):
+                    emitter = new_emitter(builder, table, weights, op, step, mode)
                     fold(builder, first, stop, 16 * UNROLL, [], functools.partial(at_sites, emitter))
-        return builder.load(cursor)
+        return builder.load(credit)
 
     run = on_words(emit, returns=True)
 
@@ -252,13 +316,12 @@ def _kernel(new_emitter: Callable[..., _Emitter], interleaves: bool, *name: obje
         for index in range(header.tiles * thread // threads, stop):
             tile = _read_tile(table, header.first_tile + index * _TILE_WORDS)
             ahead = _read_tile(table, header.first_tile + min(index + 1, stop - 1) * _TILE_WORDS)
-            line = ahead.lines << _FRACTION_BITS
-            pace = ((ahead.lines_stop - ahead.lines + 1 << _FRACTION_BITS) - 1) // max(tile.steps, 1)
+            _look_ahead(scratch, table + ahead.lines, source + ahead.source, target + ahead.target)
+            credit, pace = 0, (ahead.lines_stop - ahead.lines << _FRACTION_BITS) // max(tile.steps, 1)
             for at in range(tile.start, tile.stop, _INSTRUCTION_WORDS):
-                line = run(
-                    table, at, source + tile.source, target + tile.target, weights, scratch,
-                    line, pace, source + ahead.source, target + ahead.target,
-                )  # fmt: skip
+                credit = run(
+                    table, at, source + tile.source, target + tile.target, weights, scratch, credit, pace
+                )
 
     return compile_function(rename(kernel, *name), light=True)
 
@@ -266,9 +329,10 @@ def _kernel(new_emitter: Callable[..., _Emitter], interleaves: bool, *name: obje
 @functools.cache
 def copying() -> Compiled:
     """The kernel for targets whose every element is one of the source's, or the fill value."""
-    return _kernel(_Copy, False, "copy")
+    return _kernel(_Copy, records.copy_lanes(1), False, "copy")
 
 
 @functools.cache
 def reducing(reduction: Reduction) -> Compiled:
-    return _kernel(functools.partial(_Reduce, reduction), not reduction.accumulate, reduction)
+    lanes = records.reduction_lanes(reduction)
+    return _kernel(functools.partial(_Reduce, reduction), lanes, not reduction.accumulate, reduction)

@@ -11,30 +11,44 @@ import numpy as np
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
-from numcol.cpu.columns.shuffles.records import SHUFFLE_BYTES, VBMI, VECTOR_BYTES, Lanes
+from numcol.cpu.columns.shuffles.records import (
+    MASKED,
+    PAIRED,
+    PERMUTED,
+    SHUFFLE_BYTES,
+    SHUFFLED,
+    VBMI,
+    VECTOR_BYTES,
+    Lanes,
+)
 
 Bounds = tuple[int, int]  # the first byte, and the end
 
+# For `UNROLL` sites together, as fitted to timings on Zen 3 and 4.
+_LOAD_CYCLES = (
+    {MASKED: 6.2, SHUFFLED: 6.2} if VBMI else {MASKED: 4.8, SHUFFLED: 5.3, PAIRED: 7, PERMUTED: 8.5}
+)
+_TAP_CYCLES = 4  # for each further tap of a load that sums them before it masks or permutes
 _END = 1 << 62  # after the last entry of a lane
 
 
 class Cover(NamedTuple):
-    shuffled: bool
+    mode: int
     read: int  # the bytes of a load
     starts: np.ndarray  # the first element of each vector
-    covered: np.ndarray  # (vector, lane): whether an entry goes there
+    counts: np.ndarray  # (vector, lane): how many entries go there
     # For each load, in the order of the vectors:
     masks: np.ndarray
     vector: np.ndarray
-    source: np.ndarray
+    source: np.ndarray  # (load, window)
     weight: np.ndarray
 
 
 class _Loads(NamedTuple):
     vector: np.ndarray
-    source: np.ndarray
+    source: np.ndarray  # (load, window)
     weight: np.ndarray
-    offsets: np.ndarray  # (load, lane): of the entry from the load's source, less the skew; or -1
+    offsets: np.ndarray  # (load, window, lane): of the entry from the window's source, less the skew; or -1
 
 
 class _Queues:
@@ -48,17 +62,20 @@ class _Queues:
         self.low = source.min(initial=0) - VECTOR_BYTES
         self.period = source.max(initial=0) - self.low + VECTOR_BYTES
         keys = rank * self.period + source - self.low
-        stops = np.bincount(slot, minlength=math.prod(shape)).cumsum()
+        self.counts = np.bincount(slot, minlength=math.prod(shape)).reshape(shape)
+        stops = self.counts.cumsum()
         self.keys = np.insert(keys[np.lexsort((keys, slot))], stops, _END)
         self.heads = np.append(0, stops[:-1] + np.arange(1, len(stops))).reshape(shape)
-        self.filled = self.keys[self.heads] != _END
 
-    def loads(self, skew: np.ndarray | int, slack: int, most: float, time: PlanningTime) -> _Loads | None:
+    def loads(
+        self, parts: int, skew: np.ndarray | int, slack: int, most: float, time: PlanningTime
+    ) -> _Loads | None:
         """None if more than `most` are needed. In each round, every vector loads from its lowest entry on.
 
         A lane takes its next entry if that lies from `skew` to `skew + slack` bytes into the load.
+        Each vector counts as so many `parts`, with loads of their own.
         """
-        heads, count, rounds = self.heads.copy(), 0, []
+        heads, count, rounds = self.heads.reshape(len(self.heads) * parts, -1).copy(), 0, []
         while True:
             time.spend(15 + 0.02 * heads.size)
             keys = self.keys[heads] - skew
@@ -78,7 +95,13 @@ class _Queues:
         keys, first = keys[vector, turn], first[vector, turn]
         rank, source = np.divmod(first, self.period)
         offsets = np.where(keys != _END, keys - first[:, None], -1)
-        return _Loads(vector, source + self.low, self.weights[rank], offsets)
+        return _Loads(vector, source[:, None] + self.low, self.weights[rank], offsets[:, None])
+
+
+def load_cycles(mode: int, taps: int) -> float:
+    return _LOAD_CYCLES[mode] + (taps - 1) * (
+        _TAP_CYCLES if mode in (MASKED, PERMUTED) else _LOAD_CYCLES[mode]
+    )
 
 
 def _indices(offsets: np.ndarray, lanes: Lanes) -> np.ndarray:
@@ -90,12 +113,37 @@ def _indices(offsets: np.ndarray, lanes: Lanes) -> np.ndarray:
     return indices.reshape(-1, lanes.number * lanes.shuffled) ^ (-128 if VBMI else 0)
 
 
-def cover(entries: np.ndarray, length: int, lanes: Lanes, bounds: Bounds | None, time: PlanningTime) -> Cover:
+def _paired(halves: _Loads) -> _Loads:
+    """Joins the loads of each vector's two halves. A half that has fewer keeps nothing of the rest."""
+    vector, half = np.divmod(halves.vector, 2)
+    turn = np.arange(len(half)) - halves.vector.searchsorted(halves.vector)
+    _, first, pair = np.unique(vector * len(turn) + turn, return_index=True, return_inverse=True)
+    sources = halves.source[first].repeat(2, 1)
+    offsets = np.full((len(first), 2, halves.offsets.shape[2]), -1)
+    sources[pair, half], offsets[pair, half] = halves.source[:, 0], halves.offsets[:, 0]
+    return _Loads(vector[first], sources, halves.weight[first], offsets)
+
+
+def _permutation(offsets: np.ndarray, lanes: Lanes) -> np.ndarray:
+    """The control words, each the index of a word. Those of a lane without an entry are negative."""
+    words, offsets = lanes.total // 4, offsets[..., None]
+    indices = np.where(offsets < 0, -1, offsets // lanes.source * words + np.arange(words))
+    return indices.astype(np.int32).reshape(-1, lanes.number * words)
+
+
+def cover(
+    entries: np.ndarray, length: int, lanes: Lanes, bounds: Bounds | None, time: PlanningTime, taps: int = 1
+) -> Cover:
     """`entries` has three rows: the target's element, and the offsets of the source and the weight.
 
-    With `bounds`, the loads are shuffled ones, which can be shifted so as to read nothing outside them.
+    With `bounds`, the loads are not masked ones, and so can be shifted to read nothing outside them.
+    Each will be repeated for about so many `taps`.
     """
-    if length < lanes.number or (bounds and bounds[1] - bounds[0] < SHUFFLE_BYTES):
+    whole = lanes.number * lanes.source
+    windows = {MASKED: whole, PERMUTED: whole, SHUFFLED: SHUFFLE_BYTES, PAIRED: SHUFFLE_BYTES}
+    if length < lanes.number or (
+        bounds and bounds[1] - bounds[0] < max(windows[each] for each in lanes.modes)
+    ):
         raise Unsuitable
     element, source, weight = entries
     starts = np.minimum(np.arange(ceil_div(length, lanes.number)) * lanes.number, length - lanes.number)
@@ -103,13 +151,23 @@ def cover(entries: np.ndarray, length: int, lanes: Lanes, bounds: Bounds | None,
     slot = vector * lanes.number + element - starts[vector]
     queues = _Queues(slot, source, weight, (len(starts), lanes.number))
 
-    loads = queues.loads(0, SHUFFLE_BYTES - lanes.source, math.inf, time)
-    assert loads is not None
-    if bounds:
-        excess = np.maximum(loads.source + SHUFFLE_BYTES - bounds[1], 0)
-        offsets = loads.offsets + excess[:, None] * (loads.offsets >= 0)
-        loads = loads._replace(source=loads.source - excess, offsets=offsets)
-    elif masked := queues.loads(np.arange(lanes.number) * lanes.source, 0, len(loads.source), time):
-        masks = -(masked.offsets == 0).astype(np.int8).repeat(lanes.total, 1)
-        return Cover(False, lanes.number * lanes.source, starts, queues.filled, masks, *masked[:3])
-    return Cover(True, SHUFFLE_BYTES, starts, queues.filled, _indices(loads.offsets, lanes), *loads[:3])
+    cycles = math.inf
+    for each in *lanes.modes, *[MASKED] * (bounds is None):
+        most = cycles / load_cycles(each, taps)
+        if each == MASKED:
+            found = queues.loads(1, np.arange(lanes.number) * lanes.source, 0, most, time)
+        else:
+            found = queues.loads(1 + (each == PAIRED), 0, windows[each] - lanes.source, most, time)
+        if found:
+            mode, loads = each, _paired(found) if each == PAIRED else found
+            cycles = len(loads.vector) * load_cycles(mode, taps)
+
+    excess = np.maximum(loads.source + windows[mode] - bounds[1], 0) if bounds else 0 * loads.source
+    offsets = (loads.offsets + excess[..., None] * (loads.offsets >= 0)).reshape(-1, lanes.number)
+    if mode == MASKED:
+        masks = -(offsets == 0).astype(np.int8).repeat(lanes.total, 1)
+    else:
+        masks = (_permutation if mode == PERMUTED else _indices)(offsets, lanes)
+    return Cover(
+        mode, windows[mode], starts, queues.counts, masks, loads.vector, loads.source - excess, loads.weight
+    )

@@ -18,10 +18,11 @@ from numcol.cpu.columns.shuffles.loads import Bounds
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
 from numcol.cpu.columns.table import Table
 from numcol.cpu.offsets import outer_sum
+from numcol.jit import quotients
 from numcol.jit.host import LINE
 
 # For `UNROLL` sites together, as fitted to timings on Zen 3 and 4.
-_SITE_CYCLES, _VECTOR_CYCLES, _LOAD_CYCLES = (7, 3, 6.2) if records.VBMI else (7, 5, 4.5)
+_SITE_CYCLES, _VECTOR_CYCLES = 7, 3 if records.VBMI else 6.5
 
 
 class AxisPattern(NamedTuple):
@@ -34,7 +35,11 @@ class Group(NamedTuple):
     sites: bytes  # rows of (target, source) offsets
 
 
-Kind = tuple[Group, ...]  # a kind of tile along one axis: its sites, grouped by their share of a pattern
+class Kind(NamedTuple):
+    """A kind of tile along one axis."""
+
+    groups: tuple[Group, ...]  # its sites, by their share of a pattern
+    fetched: bytes  # the offsets in the source that are prefetched for it, sorted
 
 
 class Problem(NamedTuple):
@@ -46,6 +51,7 @@ class Problem(NamedTuple):
     origin: tuple[int, int, int]  # the first offsets in the source, the target and the weights
     bounds: Bounds  # of the source
     phased: Sequence[TargetDim] = ()  # the dimensions that patterns split into phases
+    taps: int = 1  # on a usual pixel, along the axes outside the patterns
 
 
 class RecordList(NamedTuple):
@@ -57,33 +63,27 @@ class RecordList(NamedTuple):
 
 
 class Pattern(NamedTuple):
-    shuffled: bool
+    mode: int
     vectors: RecordList
     loads: int
     interleave: RecordList = RecordList()
     interleave_loads: int = 0
     buffer_bytes: int = 0
+    counts: bytes = b""  # of the entries in each lane
 
     def steps(self, copies: bool) -> int:
         return self.vectors.length if copies else self.loads + self.interleave.length
 
     def cycles(self, taps: int) -> float:
         vectors = self.vectors.length + self.interleave.length
+        each, interleaving = loads.load_cycles(self.mode, taps), loads.load_cycles(records.SHUFFLED, 1)
         return (
-            _SITE_CYCLES
-            + _VECTOR_CYCLES * vectors
-            + _LOAD_CYCLES * (self.loads * taps + self.interleave_loads)
+            _SITE_CYCLES + _VECTOR_CYCLES * vectors + each * self.loads + interleaving * self.interleave_loads
         )
 
 
 def _rows(content: bytes, columns: int) -> np.ndarray:
     return np.frombuffer(content, np.int64).reshape(-1, columns)
-
-
-def sources(kind: Kind) -> np.ndarray:
-    """Every offset in the source that a tile reads along one axis, sorted."""
-    each = [np.add.outer(_rows(sites, 2)[:, 1], _rows(pattern.entries, 3)[:, 1]) for pattern, sites in kind]
-    return np.unique(np.concatenate(each, None))
 
 
 class PatternTable(Table):
@@ -92,7 +92,9 @@ class PatternTable(Table):
     def __init__(self, problem: Problem, time: PlanningTime) -> None:
         super().__init__(len(records.Header._fields), records.VECTOR_BYTES)
         self.problem, self.time, self.buffer_bytes = problem, time, 0
+        self.lanes = problem.lanes
         self.pattern = functools.cache(self._pattern)
+        self.with_divisors = functools.cache(self._with_divisors)
         self.taps = functools.cache(self._taps)
         self.sites = functools.cache(self._sites)
 
@@ -110,10 +112,12 @@ class PatternTable(Table):
 
     def _vectors(self, cover: loads.Cover, lanes: records.Lanes, copies: bool) -> RecordList:
         count = len(cover.starts)
-        listed = np.stack([cover.source, self._add_masks(cover.masks), cover.weight], 1)
+        listed = np.stack(
+            [cover.source[:, 0], self._add_masks(cover.masks), cover.weight, cover.source[:, -1]], 1
+        )
         cuts = self.add(listed) + cover.vector.searchsorted(np.arange(count + 1)) * 8 * listed.shape[1]
         if copies:
-            extra = (~cover.covered[:, :, None] * np.frombuffer(self.problem.fill, np.uint8)).reshape(
+            extra = ((cover.counts == 0)[:, :, None] * np.frombuffer(self.problem.fill, np.uint8)).reshape(
                 count, -1
             )
         else:
@@ -123,6 +127,14 @@ class PatternTable(Table):
         low, high = (int(cover.source.min()), int(cover.source.max()) + cover.read) if len(listed) else (0, 0)
         return RecordList(*self.add_list(vectors[np.arange(-1, count - 1)]), low, high, count)
 
+    def _cover(self, entries: np.ndarray, length: int, bounds: Bounds | None) -> loads.Cover:
+        """The first pattern settles the mode of shuffles for all, since they differ only at the borders."""
+        cover = loads.cover(entries, length, self.lanes, bounds, self.time, self.problem.taps)
+        if entries.size:
+            modes = self.lanes.modes[-1:] if cover.mode == records.MASKED else (cover.mode,)
+            self.lanes = self.lanes._replace(modes=modes)
+        return cover
+
     def _pattern(self, axes: tuple[AxisPattern, ...], bounds: Bounds | None = None) -> Pattern:
         """With `bounds`, it reads nothing outside them."""
         lanes, each = self.problem.lanes, [_rows(axis.entries, 3) for axis in axes]
@@ -131,8 +143,13 @@ class PatternTable(Table):
         length = max(axis.length for axis in axes) // lanes.target
         if self.problem.phased:
             return self._by_phase(entries, length, bounds)
-        cover = loads.cover(entries, length, lanes, bounds, self.time)
-        return Pattern(cover.shuffled, self._vectors(cover, lanes, self.problem.copies), len(cover.source))
+        cover = self._cover(entries, length, bounds)
+        return Pattern(
+            cover.mode,
+            self._vectors(cover, lanes, self.problem.copies),
+            len(cover.source),
+            counts=cover.counts.tobytes(),
+        )
 
     def _by_phase(self, entries: np.ndarray, length: int, bounds: Bounds | None) -> Pattern:
         """Pixels a stride apart have neighbouring taps, so sorting the pixels by phase fills the loads."""
@@ -144,11 +161,29 @@ class PatternTable(Table):
         buffered = max(len(keys), lanes.number)
         room = round_up(buffered * lanes.target + records.SHUFFLE_BYTES, LINE)
         self.buffer_bytes = max(self.buffer_bytes, room)
-        first = loads.cover(entries, buffered, lanes, bounds, self.time)
+        first = self._cover(entries, buffered, bounds)
         moves = np.stack([keys % length, np.arange(len(keys)) * lanes.target, 0 * keys])
-        second = loads.cover(moves, length, copying, (0, room), self.time)
+        second = loads.cover(moves, length, copying._replace(modes=(records.SHUFFLED,)), (0, room), self.time)
         vectors, interleave = self._vectors(first, lanes, False), self._vectors(second, copying, True)
-        return Pattern(first.shuffled, vectors, len(first.source), interleave, len(second.source), room)
+        return Pattern(
+            first.mode,
+            vectors,
+            len(first.source),
+            interleave,
+            len(second.source),
+            room,
+            first.counts.tobytes(),
+        )
+
+    def _with_divisors(self, pattern: Pattern, taps: int) -> Pattern:
+        """For a mean whose loads have so many taps. A division would hold up the kernel."""
+        self.time.spend(25)
+        start, stop, *others = pattern.vectors
+        vectors = _rows(bytes(self.content[start:stop]), len(records.Vector._fields)).copy()
+        counts = np.roll(_rows(pattern.counts, self.lanes.number), 1, 0) * taps
+        divisors = np.hstack([counts, quotients.reciprocals(counts)]).astype(np.uint16)
+        vectors[:, records.Vector._fields.index("extra")] = self._add_masks(divisors)
+        return pattern._replace(vectors=RecordList(*self.add_list(vectors), *others))
 
     def _taps(self, axes: tuple[AxisPattern, ...]) -> tuple[RecordList, int]:
         """The first tap lies at offset zero and is not stored: the offset of its weight is returned."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
-from numcol.core.indexmath import ceil_div, place
+from numcol.core.indexmath import ceil_div, place, span, steps_within
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns import geometry, partition
 from numcol.cpu.columns.budget import Choice
@@ -16,10 +16,16 @@ from numcol.cpu.columns.geometry import Segment
 from numcol.cpu.columns.shuffles import blocking, interpreter, program, records
 from numcol.cpu.columns.shuffles.patterns import AxisPattern, Group, Kind, Problem
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
+from numcol.jit.host import LINE
 from numcol.ops.columns.plan import Axis, Plan, image_order
 
+_RESIDENT_BYTES = 256 << 10  # stay in the second-level cache from one row of pixels to the next
+_SHARED_BYTES = 4 * LINE  # taps that lie closer share too many cache lines to be prefetched one by one
 
-def _kind_of(targets: np.ndarray, lengths: np.ndarray, site: np.ndarray, entries: np.ndarray) -> Kind:
+
+def _groups(
+    targets: np.ndarray, lengths: np.ndarray, site: np.ndarray, entries: np.ndarray
+) -> tuple[Group, ...]:
     """From each site's offset in the target and its length, and a tile's entries with the `site` of each."""
     order = np.lexsort((entries[:, 1], entries[:, 0], site))
     site, entries = site[order], entries[order]
@@ -64,7 +70,8 @@ def _window_kind(axis: Axis, tile: partition.WindowTile, blocks: tuple[int, int]
     down = _sites(tile.taps, blocks[1], axis.tap_step)
     entries = np.stack([window * axis.window_step + tap * axis.tap_step, pixel * axis.pixel_step, 0 * tap], 1)
     targets, lengths = np.add.outer(across[1], down[1]).ravel(), np.maximum.outer(across[2], down[2]).ravel()
-    return _kind_of(targets, lengths, across[0][window] * len(down[1]) + down[0][tap], entries)
+    groups = _groups(targets, lengths, across[0][window] * len(down[1]) + down[0][tap], entries)
+    return Kind(groups, np.unique(entries[:, 1]).tobytes())
 
 
 def im2col(plan: Plan, pad: bytes, alignment: int, best_cycles: float = math.inf) -> Choice:
@@ -104,6 +111,25 @@ def _taps_on(axis: Axis, segment: Segment, time: PlanningTime) -> np.ndarray:
     return np.stack([pixel + slope * (start[tap] + window * axis.stride - at), tap, window])
 
 
+def _shares_lines(axis: Axis) -> bool:
+    """Whether neighbouring pixels have their taps in the same cache lines."""
+    return axis.kernel > 1 and not geometry.is_tap_major(axis) and abs(axis.tap_step) < _SHARED_BYTES
+
+
+def _is_resident(axis: Axis) -> bool:
+    """Whether a window stays in the cache from its first tap to its last."""
+    return abs(axis.window_step) * ceil_div(span(axis.kernel, axis.dilation), axis.stride) <= _RESIDENT_BYTES
+
+
+def _least_pixels(axis: Axis) -> int:
+    """In a tile, so that it uses most of the lines that it fetches."""
+    if not _shares_lines(axis):
+        return 1
+    return axis.stride * (
+        1 if _is_resident(axis) else ceil_div(2 * span(axis.kernel, axis.dilation), axis.stride)
+    )
+
+
 def _pixel_kind(
     axis: Axis, low: int, high: int, padding: Sequence[Segment], block: int, time: PlanningTime
 ) -> tuple[Kind, int]:
@@ -117,7 +143,13 @@ def _pixel_kind(
     bounds = _site_bounds(high - low, block)
     lengths = np.diff(bounds) * axis.pixel_step * (block > 0)
     site = bounds.searchsorted(pixel - low, "right") - 1
-    return _kind_of(bounds[:-1] * axis.pixel_step, lengths, site, entries), base
+    groups = _groups(bounds[:-1] * axis.pixel_step, lengths, site, entries)
+    if axis.stride <= high - low < axis.size and _shares_lines(axis) and _is_resident(axis):
+        # Whole windows are prefetched, by the tile that meets them first.
+        first, stop = steps_within(-axis.before, axis.stride, low or -axis.before, high, axis.windows)
+        windows = (np.arange(first, stop) - base) * axis.window_step
+        source = np.add.outer(windows, np.arange(axis.kernel) * axis.tap_step)
+    return Kind(groups, np.unique(source).tobytes()), base
 
 
 def col2im(
@@ -136,7 +168,11 @@ def col2im(
     def target_dim(axis: Axis) -> blocking.TargetDim:
         by_phase = not (copies or reduction.accumulate) and (axis.kernel == 1 or geometry.is_tap_major(axis))
         loop = LoopDim(axis.size, (axis.pixel_step,))
-        return blocking.TargetDim(loop, axis.stride, axis.stride if by_phase else 1)
+        # With the windows of each tap together, parts of several images would be too many short pieces.
+        repeats = axis in plan.spatial or not any(a.kernel > 1 and geometry.is_tap_major(a) for a in axes)
+        return blocking.TargetDim(
+            loop, axis.stride, axis.stride if by_phase else 1, least=_least_pixels(axis), repeats=repeats
+        )
 
     lanes = records.copy_lanes(plan.pixel_bytes) if copies else records.reduction_lanes(reduction)
     dims = {index: target_dim(axes[index]) for index in image_order(axes)}
@@ -146,5 +182,8 @@ def col2im(
         classify = functools.partial(_pixel_kind, block=chosen[index].pattern, time=time)
         tiles.append(partition.pixel_tiles(axis, chosen[index].tile, classify, chosen[index].least))
     phased = [dim for index, dim in dims.items() if chosen[index].pattern and dim.phases > 1]
-    problem = Problem(lanes, fill, copies, (plan.cols_start, 0, plan.weights_start), bounds, phased)
+    taps = math.prod(
+        geometry.usual_taps(axis) for index, axis in enumerate(axes) if not chosen[index].pattern
+    )
+    problem = Problem(lanes, fill, copies, (plan.cols_start, 0, plan.weights_start), bounds, phased, taps)
     return program.launcher(kernel, tiles, problem, moved, time)

@@ -3,7 +3,6 @@
 A tile also lists the cache lines that it touches, in the order of memory, for the kernel to prefetch.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -15,7 +14,7 @@ from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.columns.budget import Choice
 from numcol.cpu.columns.partition import AxisTiles, all_tiles
-from numcol.cpu.columns.shuffles import patterns, records
+from numcol.cpu.columns.shuffles import records
 from numcol.cpu.columns.shuffles.loads import Bounds
 from numcol.cpu.columns.shuffles.patterns import AxisPattern, Group, Kind, Pattern, PatternTable, Problem
 from numcol.cpu.columns.shuffles.planning_time import PlanningTime
@@ -26,6 +25,7 @@ from numcol.jit import tables
 from numcol.jit.host import LINE
 
 _INSTRUCTION_CYCLES, _LINE_CYCLES = 90, 2.2  # as fitted to timings on Zen 3 and 4
+_STREAMS = 4  # a list is cut into so many, which take turns: memory serves several faster than one
 _PROGRAM_MICROSECONDS, _INSTRUCTION_MICROSECONDS = 200, 25  # to plan one
 
 _Ranges = tuple[np.ndarray, np.ndarray]  # starts and stops
@@ -67,7 +67,8 @@ def _touched(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 def _line_list(source: _Ranges, target: _Ranges) -> np.ndarray:
     """Encoded as in `Tile.lines`. A line beyond 32 bits wraps round, which only wastes a prefetch."""
-    return np.append(2 * _touched(*source), 2 * _touched(*target) + 1).astype(np.int32)
+    lines = np.append(2 * _touched(*source), 2 * _touched(*target) + 1).astype(np.int32)
+    return lines[(np.arange(len(lines)) % max(ceil_div(len(lines), _STREAMS), 1)).argsort(kind="stable")]
 
 
 def _instruction(table: PatternTable, groups: Sequence[Group], bounds: Bounds | None) -> _Planned:
@@ -86,10 +87,10 @@ def _instruction(table: PatternTable, groups: Sequence[Group], bounds: Bounds | 
     pattern = table.pattern(inner)
     if bounds and not all(bounds[0] <= end <= bounds[1] for end in reach(pattern)):
         pattern = table.pattern(inner, (bounds[0] - low, bounds[1] - high))
+    if table.lanes.has_divisors:
+        pattern = table.with_divisors(pattern, taps.length)
     lists = *pattern.vectors[:2], *pattern.interleave[:2]
-    record = records.Instruction(
-        pattern.shuffled, *lists, pattern.buffer_bytes, weight, *taps[:2], *sites[:2]
-    )
+    record = records.Instruction(pattern.mode, *lists, pattern.buffer_bytes, weight, *taps[:2], *sites[:2])
     cycles = _INSTRUCTION_CYCLES + sites.length * pattern.cycles(taps.length)
     steps = sites.length * pattern.steps(table.problem.copies)
     return _Planned(record, steps, cycles, reach(pattern), (targets, targets + length))
@@ -99,22 +100,25 @@ def launcher(
     kernel: Compiled, axes: Sequence[AxisTiles], problem: Problem, moved_bytes: int, time: PlanningTime
 ) -> Choice:
     """It gives up as soon as it would take as many cycles as the best path so far."""
-    table, sources = PatternTable(problem, time), functools.cache(patterns.sources)
+    table = PatternTable(problem, time)
 
     def program(kinds: Sequence[Kind], bounds: Bounds | None = None) -> tuple[tuple[int, ...], float]:
         """A `Tile` that has the ends of what it reads in place of its offsets, and its cycles."""
-        found = [_instruction(table, groups, bounds) for groups in itertools.product(*kinds)]
+        chosen = itertools.product(*(kind.groups for kind in kinds))
+        found = [_instruction(table, groups, bounds) for groups in chosen]
         start, stop = table.add_list(np.array([each.record for each in found], np.int64))
         starts, stops = map(np.concatenate, zip(*(each.written for each in found), strict=True))
-        read = _element_ranges(problem.lanes.source, map(sources, kinds))
+        read = _element_ranges(
+            problem.lanes.source, (np.frombuffer(kind.fetched, np.int64) for kind in kinds)
+        )
         lines = _line_list(read, _merged(starts, stops))
         tile = start // 8, stop // 8, sum(each.steps for each in found), *table.add_list(lines)
         reach = [end for each in found for end in each.reach] or [0]
-        cycles = sum(each.cycles for each in found) + _LINE_CYCLES * lines.nbytes
+        cycles = sum(each.cycles for each in found) + _LINE_CYCLES * PREFETCH_LINES * len(lines)
         return (*tile, min(reach), max(reach)), cycles
 
     count = math.prod(len(axis.kinds) for axis in axes)
-    instructions = math.prod(sum(map(len, axis.kinds)) for axis in axes)
+    instructions = math.prod(sum(len(kind.groups) for kind in axis.kinds) for axis in axes)
     time.spend(_PROGRAM_MICROSECONDS * count + _INSTRUCTION_MICROSECONDS * instructions)
     combinations = list(itertools.product(*(axis.kinds for axis in axes)))
     kind, offsets = all_tiles(axes, problem.origin)
@@ -130,12 +134,14 @@ def launcher(
     (low, high), (first, end) = (tiles[:, -2:] + offsets[:, :1]).T, problem.bounds
     for index in np.flatnonzero((low < high) & ((low < first) | (high > end))):
         kinds, at = combinations[kind[index]], int(offsets[index, 0])
-        time.spend(_PROGRAM_MICROSECONDS + _INSTRUCTION_MICROSECONDS * math.prod(map(len, kinds)))
+        time.spend(
+            _PROGRAM_MICROSECONDS + _INSTRUCTION_MICROSECONDS * math.prod(len(each.groups) for each in kinds)
+        )
         tiles[index], _ = program(kinds, (first - at, end - at))
     tiles[:, -2:] = offsets[:, :2]
 
     words = table.finish(
         records.Header(len(tiles), table.add(tiles) // 8, tables.element_words(problem.fill).low)
     )
-    scratch = records.UNROLL * table.buffer_bytes
+    scratch = LINE + records.UNROLL * table.buffer_bytes
     return Choice(threads.launcher(kernel, words, scratch, len(tiles), moved_bytes), cycles)

@@ -15,8 +15,14 @@ AVAILABLE = host.VECTOR_BYTES > 16
 VBMI = host.VECTOR_BYTES == 64 and "avx512vbmi" in host.FEATURES
 VECTOR_BYTES, SHUFFLE_BYTES = (64, 64) if VBMI else (32, 16)
 
+# How a load brings its entries to their lanes.
+MASKED = 0  # they lie there already
+SHUFFLED = 1  # by a shuffle of bytes, from one window of `SHUFFLE_BYTES`
+PAIRED = 2  # likewise, from a window for each half of the vector
+PERMUTED = 3  # by a permutation of accumulators, once all the load's taps are summed
+
 UNROLL = 4  # sites that share each load's mask and bookkeeping; four sums hide an addition's latency
-PREFETCH_LINES = 4  # consecutive cache lines for each entry of a prefetch list, and the bytes of that entry
+PREFETCH_LINES = 4  # consecutive cache lines for each entry of a prefetch list
 
 
 class Header(NamedTuple):
@@ -36,7 +42,7 @@ class Tile(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    shuffled: int  # or else each load's entries lie in their lanes already, and are only masked
+    mode: int  # of all the pattern's loads
     vectors: int
     vectors_stop: int
     interleave: int  # a second pattern. With one, the first writes by phase to a buffer, which this reorders
@@ -55,13 +61,16 @@ class Vector(NamedTuple):
     target: int
     loads: int
     loads_stop: int
-    extra: int  # a copy's fill values; for a reduction, the mask of the lanes that do not overlap
+    extra: (
+        int  # a copy's fill values; a reduction's divisors, or else the mask of the lanes that do not overlap
+    )
 
 
 class Load(NamedTuple):
     source: int
     mask: int  # or a shuffle's indices
     weight: int
+    second: int  # a pair's other source
 
 
 class Tap(NamedTuple):
@@ -77,17 +86,34 @@ class Lanes(NamedTuple):
     total: int  # as an accumulator
     target: int
     shuffled: int
+    modes: tuple[int, ...]  # those that the kernel has beside `MASKED`
     shift: int = 0  # where in its shuffled lane an element lands
+    has_divisors: bool = False  # for each vector, the table has its counts and then their reciprocals
+
+
+_BYTE_MODES = (SHUFFLED,) if VBMI else (PAIRED, SHUFFLED)
 
 
 def copy_lanes(itemsize: int) -> Lanes:
-    return Lanes(VECTOR_BYTES // itemsize, *[itemsize] * 4)
+    return Lanes(VECTOR_BYTES // itemsize, itemsize, itemsize, itemsize, itemsize, _BYTE_MODES)
 
 
 def reduction_lanes(reduction: dtypes.Reduction) -> Lanes:
     """A shuffle widens integers for free. A signed one goes to its lane's top, and is shifted down."""
     source, total = reduction.source.itemsize, reduction.accumulator.itemsize
     widens = reduction.source.kind in "iu" and dtypes.is_integer(reduction.accumulator)
-    shuffled = total if widens and not reduction.counted and not reduction.imaginary else source
+    shuffled = total if widens and not reduction.imaginary else source
+    modes = _BYTE_MODES if shuffled == total else (SHUFFLED,)  # a pair needs a whole vector of bytes
+    if total >= 4 and not VBMI:
+        modes = (PERMUTED,) if source >= 4 else (PERMUTED, modes[0])
     shift = (shuffled - source) * (reduction.source.kind == "i")
-    return Lanes(VECTOR_BYTES // total, source, total, reduction.result.itemsize, shuffled, shift)
+    return Lanes(
+        VECTOR_BYTES // total,
+        source,
+        total,
+        reduction.result.itemsize,
+        shuffled,
+        modes,
+        shift,
+        reduction.short_mean and total == 2,
+    )

@@ -15,9 +15,12 @@ from numcol.cpu.columns.strided.instructions import Assembler, Operand
 from numcol.cpu.columns.strided.microkernels import STREAMED_VECTOR, STREAMED_WORD
 from numcol.jit import host
 
-_LEAST_STREAMED = host.CACHE_BYTES * 3 // 4  # a call that moves more cannot leave its result in the cache
+# A call that moves more leaves little of its result in the cache. AMD's cores stream so slowly that stores
+# win while a good part of their lines are in the cache.
+_LEAST_STREAMED = int(host.CACHE_BYTES * (1.5 if host.IS_AMD else 0.75))
 _SAVED_CYCLES = 0.085  # for each byte that is not read first
 _LEAST_RUN, _LEAST_RAGGED_RUN = 64, 256  # in bytes; the unaligned ends of a ragged run go a word at a time
+_LEAST_OVERRUNS = 7  # turns of a loop, to pay for an instruction that copies the last exactly
 _LEAST_PIECE = 1024  # contiguous bytes of the target: the partly written lines at its ends are slow
 
 
@@ -45,6 +48,28 @@ def _try_stream(asm: Assembler, target: Operand, source: Operand, byte_loops: Se
     return True
 
 
+def _try_overrun(asm: Assembler, target: Operand, source: Operand, byte_loops: Sequence[LoopDim]) -> bool:
+    """Where short runs adjoin in the target, one store takes each, and the next overwrites its excess."""
+    if source[0] != isa.SCRATCH:  # which alone has room to read past a run
+        return False
+    run, *nest = isa.in_memory_order(byte_loops) or [isa.ONCE]
+    width, piece = 1 << (run.extent - 1).bit_length(), run.extent
+    if run.steps[:2] != (1, 1) or not run.extent < width <= host.VECTOR_BYTES:
+        return False
+    for index, (extent, steps) in enumerate(nest):
+        if steps[0] != piece:
+            break
+        piece *= extent
+        if extent >= _LEAST_OVERRUNS:
+            inner, outer = nest[:index], nest[index + 1 :]
+            loops = [*inner, LoopDim(extent - 1, steps), *outer]
+            asm.emit(isa.COPY, width, [target, source], loops, (1, 1), ordered=index + 1)
+            last = [(buffer, at + (extent - 1) * steps[i]) for i, (buffer, at) in enumerate((target, source))]
+            asm.vectorise(isa.COPY, last, [run, *inner, *outer], (1, 1))
+            return True
+    return False
+
+
 def try_transpose(asm: Assembler, target: Operand, source: Operand, loops: list[LoopDim], size: int) -> bool:
     """Emits a copy of elements of `size` bytes as a transpose, if it is one and a block fits it."""
     nest = isa.in_memory_order(loops)
@@ -65,5 +90,7 @@ def copy(asm: Assembler, target: Operand, source: Operand, loops: list[LoopDim],
     if _try_stream(asm, target, source, byte_loops):
         return
     crossed = any(steps[0] == itemsize != steps[1] for _, steps in loops)
-    if not (crossed and try_transpose(asm, target, source, loops, itemsize)):
+    if crossed and try_transpose(asm, target, source, loops, itemsize):
+        return
+    if not _try_overrun(asm, target, source, byte_loops):
         asm.vectorise(isa.COPY, [target, source], byte_loops, (1, 1))

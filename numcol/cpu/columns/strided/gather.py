@@ -25,15 +25,15 @@ from numcol.jit import host
 from numcol.ops.columns.plan import Axis, Plan, image_order
 
 _MOST_TAPS = 64  # on one pixel; padding may add as many again, and a signed byte still counts them
-# How many streams a core reads at once at full speed, as measured on Xeons with AVX-512 and on Zen 3.
-_MOST_STREAMS = 64 if host.VECTOR_BYTES == 64 else 18
-# With channels last, a stride makes each group read scattered runs of channels. Zen 3 is slow at that.
-_SKIPS_WELL = host.VECTOR_BYTES == 64
+# Beyond so many bytes Zen 3 reads only `_MOST_STREAMS` at once at full speed, and is slow at the scattered
+# runs of channels that a stride makes. Xeons with AVX-512 are neither.
+_NEAR_BYTES, _MOST_STREAMS = math.inf if host.VECTOR_BYTES == 64 else host.CACHE_BYTES * 9 // 8, 18
 _SHORT_ROW = 24  # pixels; with shorter rows the groups skip about in memory, and scattering does not
 _SHORT_RUN = 256  # bytes; memory serves such pieces poorly unless they are prefetched in order
 _MOST_INSTRUCTIONS = 256  # in one tile, to bound planning
 _LONGEST_MASK = 1024  # pixels, so that the masks of a row stay in the first-level cache
 _SMALL_PLANE = 256  # pixels; a plane that is one run needs a mask for every tap
+_DIVISION_CYCLES = 0.7  # for a pixel of a mean of bytes, which the shuffle path shares among several
 _TILE_BYTES = 512 << 10  # a tile's instructions share cache lines, which must last from one to the next
 
 
@@ -183,13 +183,16 @@ def _pays(plan: Plan, run_axes: Sequence[int]) -> bool:
     """Many taps on a pixel are more streams than memory serves well; scattering reads them one by one."""
     axes, inner = plan.axes, plan.axes[run_axes[0]]
     periods = [lattice(axis.stride, axis.dilation).period for axis in axes]
-    on_a_pixel = math.prod(map(ceil_div, (axis.kernel for axis in axes), periods))
+    on_a_pixel = math.prod(map(geometry.usual_taps, axes))
+    is_near = geometry.moved_bytes(plan) <= _NEAR_BYTES
     if run_axes[0] < len(plan.plain):  # neighbouring taps lie close together
-        return on_a_pixel <= _MOST_TAPS and (_SKIPS_WELL or max(periods) == 1)
+        return on_a_pixel <= _MOST_TAPS and (is_near or max(periods) == 1)
     if len(run_axes) > 1:
         return on_a_pixel <= _MOST_TAPS
     streams = on_a_pixel * periods[run_axes[0]]
-    return streams <= _MOST_STREAMS and (inner.stride > 1 or inner.size >= _SHORT_ROW)
+    return streams <= (_MOST_TAPS if is_near else _MOST_STREAMS) and (
+        inner.stride > 1 or inner.size >= _SHORT_ROW
+    )
 
 
 def _tile_extents(plan: Plan, run_axes: Sequence[int]) -> list[int]:
@@ -262,9 +265,13 @@ class _Writer:
             target += group.pixel * axis.pixel_step
             loops.append(LoopDim(group.pixels, (axis.stride * axis.pixel_step, axis.window_step, 0)))
         operands = (isa.TARGET, target), (isa.SOURCE, 0), (isa.WEIGHTS, 0)
-        sizes = len(phases) * self.plan.pixel_bytes, self.plan.cols_bytes
+        sizes = len(phases) * self.plan.pixel_bytes, self.plan.cols_bytes, self.reduction.accumulator.itemsize
         work, taps = sizes[0] + sum(map(len, phases)) * sizes[1], asm.table.add(tap_lists(phases))
         asm.emit(opcode, run.length, operands, isa.in_memory_order(loops), sizes, work, taps)
+        if self.reduction.short_mean and self.reduction.source.itemsize == 1:
+            asm.cycles += (
+                _DIVISION_CYCLES * len(phases) * run.length * math.prod(loop.extent for loop in loops)
+            )
 
 
 def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> budget.Choice:
@@ -275,5 +282,6 @@ def gathered(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> b
         partition.pixel_tiles(axis, extent, _kind, 2 * writer.least if index in run_axes else 1)
         for index, (axis, extent) in enumerate(zip(plan.axes, _tile_extents(plan, run_axes), strict=True))
     ]
-    code = isa.assemble(tiles, writer, isa.header_constants(fill), (plan.cols_start, 0, plan.weights_start))
-    return interpreter.launcher(interpreter.reducing(reduction), code, geometry.moved_bytes(plan))
+    origin, moved = (plan.cols_start, 0, plan.weights_start), geometry.moved_bytes(plan)
+    code = isa.assemble(tiles, writer, isa.header_constants(fill), origin, moved)
+    return interpreter.launcher(interpreter.reducing(reduction), code, moved)

@@ -14,9 +14,9 @@ from llvmlite import ir
 from numcol.core.dtypes import Reduction
 from numcol.cpu.columns.strided.microkernels import Args, load_fill_bits, prefetch
 from numcol.cpu.primitives.loops import first_match, fold, in_blocks, nest
-from numcol.cpu.primitives.simd import as_count, keep_lanes
+from numcol.cpu.primitives.simd import as_count, keep_lanes, store_in_order
 from numcol.jit import casts, host
-from numcol.jit.memory import emit_load, emit_store
+from numcol.jit.memory import emit_load
 from numcol.jit.primitives import I64, Value, resize, shuffle, splat
 from numcol.jit.tables import words_at
 
@@ -118,7 +118,7 @@ def _cover(builder: Any, args: Args, reduction: Reduction, masked: bool, phases:
                 old = builder.select(is_last, old_last, emit_load(builder, block(at), fill.type))
             bits = casts.finish(builder, total, count if reduction.counted else None, old, fill, reduction)
             prefetch(builder, args, 0, block(at), pixels * size)
-            emit_store(builder, block(at), bits)
+            store_in_order(builder, block(at), bits)
 
 
 def gather(builder: Any, args: Args, reduction: Reduction, masked: bool, phases: int) -> None:

@@ -15,20 +15,22 @@ from numcol.core.indexmath import CONSTANT, place, reach, round_up
 from numcol.core.tiles import Extents, contiguous_bytes, shrink
 from numcol.cpu.columns import budget, geometry
 from numcol.cpu.columns.partition import WindowTile, window_tiles
-from numcol.cpu.columns.strided import copies, interpreter, staging
+from numcol.cpu.columns.strided import copies, interpreter, staging, unfolding
 from numcol.cpu.columns.strided import instructions as isa
-from numcol.cpu.columns.strided.staging import TapBlock, TileLayout, TileView
+from numcol.cpu.columns.strided.staging import Blocks, TapBlock, TileLayout, TileView
+from numcol.cpu.columns.strided.unfolding import Staging
 from numcol.cpu.runtime import threads
 from numcol.jit.host import LINE
 from numcol.ops.columns.plan import Axis, Plan, image_order, plain_axis
 
 # A tile's pixels fill at most half a second-level cache, and in scratch memory a small share of the result.
 _SCRATCH_SHARE, _LEAST_SCRATCH, _MOST_SCRATCH = 384, 48 << 10, 256 << 10
-_SMALL_TILE, _SMALL_TILE_GAIN = 24 << 10, 1.15  # such a tile stays in the first-level cache
+_SMALL_TILE, _SMALL_TILE_GAIN = 24 << 10, 1.05  # such a tile stays in the first-level cache
 _LONG_ROW = 128  # bytes from which a row is worth a run of its own
 _MOST_MASK_BYTES = 64 << 10  # for joined rows: the masks compete with the pixels for the cache
 # If a padded window's taps span so many tiles, each a kind of its own, tiles grow by a factor to plan fewer.
 _MOST_TAP_TILES, _GROWTH = 32, 6
+_LEVEL_COSTS = unfolding.Costs(longest_run=32, run=2, level=2.2)
 _PHASE_BYTES = 32  # of each phase of a row, to fill the vectors that split it
 
 
@@ -41,26 +43,33 @@ def _subsampled(axis: Axis) -> tuple[Axis, int]:
     return axis._replace(size=axis.size - first).thinned(every), first * axis.pixel_step
 
 
-def _tile_extents(axes: Sequence[Axis], itemsize: int, layout: TileLayout | None, growth: int) -> list[int]:
+def _tile_extents(axes: Sequence[Axis], itemsize: int, staged_as: Staging, growth: int) -> list[int]:
     """A tile's windows and taps, for each axis in turn. It may write `growth` times the usual bytes."""
     dims = [(dim.steps[0], 2 * index + is_tap) for (index, is_tap), dim in geometry.cols_dims(axes).items()]
     full, order = [count for axis in axes for count in (axis.windows, axis.kernel)], image_order(axes)
     total = math.prod(full) * itemsize
+    (layout, levels), phases = staged_as, staged_as.phases(len(axes))
     most = threads.tile_bytes(total) * growth
 
     def pixels(extents: Extents) -> list[int]:
         return [reach(extents[2 * i], extents[2 * i + 1], a.stride, a.dilation) for i, a in enumerate(axes)]
 
+    def unfolded(extents: Extents, box: Extents) -> int:
+        return sum(level.elements([*zip(extents[::2], extents[1::2], strict=True)], box) for level in levels)
+
     def staged(extents: Extents) -> int:
-        return math.prod(staging.rounded_extents(pixels(extents), layout)) * itemsize
+        box = staging.rounded_extents(pixels(extents), phases)
+        return (math.prod(box) + unfolded(extents, box)) * itemsize
 
     def cost(extents: Extents) -> float:
         """Per byte written: the byte itself, the pixels read, and a penalty for short pieces of either."""
-        budget.spend(10 + 4 * len(axes))
+        budget.spend(10 + (4 + len(levels)) * len(axes))
         box, entries = pixels(extents), math.prod(extents)
         written = contiguous_bytes(itemsize, [(step, extents[index]) for step, index in dims])
         read = contiguous_bytes(itemsize, [(abs(axes[i].pixel_step), box[i]) for i in order])
-        return 1 + math.prod(box) / entries * (0.5 + 128 / read) + 512 / written
+        return (
+            1 + (math.prod(box) * (0.5 + 128 / read) + 2 * unfolded(extents, box)) / entries + 512 / written
+        )
 
     def within(extents: Extents, room: int) -> list[int]:
         def excess(extents: Extents) -> float:
@@ -69,7 +78,7 @@ def _tile_extents(axes: Sequence[Axis], itemsize: int, layout: TileLayout | None
         # Weighing by the excess rules out halvings that are cheap only because they free no room.
         return shrink(extents, lambda tile: excess(tile) <= 1, lambda tile: cost(tile) * excess(tile))
 
-    if layout is None and not any(axis.padded for axis in axes):
+    if layout is None and not levels and not any(axis.padded for axis in axes):
         return within(full, _MOST_SCRATCH)
     large = within(full, min(max(total // _SCRATCH_SHARE, _LEAST_SCRATCH), _MOST_SCRATCH))
     small = within(large, max(_SMALL_TILE, staged([1] * len(full))))
@@ -97,12 +106,27 @@ def _cols_as_target(loops: Sequence[LoopDim]) -> list[LoopDim]:
     return [LoopDim(extent, (cols, tile, extra)) for extent, (tile, cols, extra) in loops]
 
 
+def _joins_rows(plan: Plan, axes: Sequence[Axis], layout: TileLayout | None, pad: bytes) -> bool:
+    if layout or not plan.is_constant or any(pad) or len(axes) < 2:
+        return False
+    row, rows = (axes[index] for index in image_order(axes)[:2])
+    length = row.size * plan.pixel_bytes
+    return (
+        row.windows == row.size
+        and row.kernel > 1
+        and (row.stride, rows.stride, row.window_step, rows.window_step) == (1, 1, plan.pixel_bytes, length)
+        and length <= _LONG_ROW
+        and row.reach < 3 * row.size
+    )
+
+
 class _Writer:
     """Emits the program of each kind of tile."""
 
-    def __init__(self, plan: Plan, axes: Sequence[Axis], layout: TileLayout | None, pad: bytes) -> None:
+    def __init__(self, plan: Plan, axes: Sequence[Axis], staged_as: Staging, pad: bytes) -> None:
+        (layout, self.levels), self.phases = staged_as, staged_as.phases(len(axes))
         self.axes, self.layout, self.itemsize = axes, layout, plan.pixel_bytes
-        self.pads_zeros = plan.is_constant and not any(pad)
+        self.may_join = _joins_rows(plan, axes, layout, pad)
         self.image_layout = TileLayout(image_order(axes))
 
     def __call__(self, asm: isa.Assembler, kinds: Sequence[WindowTile]) -> None:
@@ -110,17 +134,34 @@ class _Writer:
         budget.spend(15 * len(axes))
         spans = [reach(k.windows, k.taps, a.stride, a.dilation) for k, a in zip(kinds, axes, strict=True)]
         blocks = [[TapBlock(0, kind.taps, 0, kind.windows, 0)] for kind in kinds]
-        if self._joins_rows(asm, kinds):
+        if self._has_whole_rows(asm, kinds):
             return self._copy_planes(asm, list(kinds), spans, blocks)
-        tile = self._tile(asm, kinds, staging.rounded_extents(spans, self.layout))
+        extents, counts = staging.rounded_extents(spans, self.phases), [kind[:2] for kind in kinds]
+        tile = self._tile(asm, kinds, extents)
+        for level in self.levels:
+            wider = unfolding.allocate(asm, tile.end, level, counts, extents, self.itemsize)
+            self._unfold(asm, tile, wider.at(), *unfolding.as_columns(wider, axes, blocks, extents))
+            tile = wider
+        self._unfold(asm, tile, (isa.TARGET, 0), axes, blocks)
+
+    def _unfold(
+        self,
+        asm: isa.Assembler,
+        tile: TileView,
+        target: isa.Operand,
+        axes: Sequence[Axis],
+        blocks: Blocks,
+    ) -> None:
         for (at, cols, _), loops, _ in staging.nests(axes, blocks, tile):
-            copies.copy(asm, (isa.TARGET, cols), (tile.buffer, at), _cols_as_target(loops), self.itemsize)
+            copies.copy(
+                asm, (target[0], target[1] + cols), (tile.buffer, at), _cols_as_target(loops), self.itemsize
+            )
 
     def _tile(self, asm: isa.Assembler, kinds: Sequence[WindowTile], extents: Extents) -> TileView:
         """The pixels, padded and in a layout that makes the columns' runs contiguous."""
         layout, inside = self.layout, all(kind.inside for kind in kinds)
         if layout is None:
-            if inside:
+            if inside and not self.levels:
                 return TileView(isa.SOURCE, 0, [axis.pixel_step for axis in self.axes])
             return self._stage(asm, kinds, extents, self.image_layout)
         longest = max((segment.length for segment in kinds[layout.order[0]].segments), default=0)
@@ -154,17 +195,13 @@ class _Writer:
             copies.copy(asm, tile.at(corner), (isa.SOURCE, sum(offsets)), loops, self.itemsize)
         return tile
 
-    def _joins_rows(self, asm: isa.Assembler, kinds: Sequence[WindowTile]) -> bool:
-        if self.layout or not self.pads_zeros or len(kinds) < 2:
+    def _has_whole_rows(self, asm: isa.Assembler, kinds: Sequence[WindowTile]) -> bool:
+        if not self.may_join:
             return False
         inner, outer = self.image_layout.order[:2]
-        row, rows, length = self.axes[inner], self.axes[outer], self.axes[inner].size * self.itemsize
+        row, length = self.axes[inner], self.axes[inner].size * self.itemsize
         return (
-            kinds[inner].windows == row.windows == row.size
-            and kinds[inner].taps == row.kernel > 1
-            and (row.stride, rows.stride, row.window_step, rows.window_step) == (1, 1, self.itemsize, length)
-            and length <= _LONG_ROW
-            and row.reach < 3 * row.size
+            kinds[inner][:2] == (row.windows, row.kernel)
             and row.kernel * kinds[outer].windows * length <= _MOST_MASK_BYTES
             and not copies.can_stream(length, asm.alignment)
         )
@@ -201,17 +238,18 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> budget.Choice:
         for axis in plan.axes or (plain_axis(1, 0, 0),)
     ]
     axes = [axis for axis, _ in subsampled]
-    layout = staging.layout_for_runs(axes)
+    layout, levels = unfolding.choose(axes, itemsize, itemsize, _LEVEL_COSTS)
     if plan.entries < 1.5 * math.prod(axis.reach for axis in axes) and not any(axis.padded for axis in axes):
-        layout = None  # with so little overlap, staging a pixel would not pay for itself
-    extents = _tile_extents(axes, itemsize, layout, 1)
+        layout, levels = None, []  # with so little overlap, staging a pixel would not pay for itself
+    staged_as = Staging(layout, [] if _joins_rows(plan, axes, layout, pad) else levels)
+    extents = _tile_extents(axes, itemsize, staged_as, 1)
     if any(axis.padded and axis.kernel > _MOST_TAP_TILES * extents[2 * i + 1] for i, axis in enumerate(axes)):
-        extents = _tile_extents(axes, itemsize, layout, _GROWTH)
-    phases = staging.rounded_extents([1] * len(axes), layout)
+        extents = _tile_extents(axes, itemsize, staged_as, _GROWTH)
+    phases = staged_as.phases(len(axes))
     tiles = [
         window_tiles(axis, (extents[2 * i], extents[2 * i + 1]), phases[i]) for i, axis in enumerate(axes)
     ]
     origin = sum(offset for _, offset in subsampled), plan.cols_start, 0
-    write, alignment = _Writer(plan, axes, layout, pad), copies.stream_alignment(moved, alignment)
-    code = isa.assemble(tiles, write, isa.header_constants(pad), origin, alignment, max(phases) > 1)
+    write, alignment = _Writer(plan, axes, staged_as, pad), copies.stream_alignment(moved, alignment)
+    code = isa.assemble(tiles, write, isa.header_constants(pad), origin, moved, alignment, max(phases) > 1)
     return interpreter.launcher(interpreter.copying(itemsize), code, moved)

@@ -21,9 +21,10 @@ from numcol.jit.primitives import I64, Value, rename
 from numcol.jit.tables import word
 
 _BYTE_CYCLES = 0.023  # for a byte from the last-level cache
-# Added in full for a call of `_FAR_BYTES`, where the shuffle path's prefetching beats the hardware's: on
-# Zen 4, but not on Zen 3 or Xeons.
-_FAR_BYTE_CYCLES, _FAR_BYTES = 0.072 * (host.IS_AMD and host.VECTOR_BYTES == 64), 32 << 20
+# Added by degrees as a call grows from `_NEAR_BYTES` by `_FAR_BYTES`, where the shuffle path's prefetching
+# beats the hardware's: on Zen 3 and 4, but not on Xeons.
+_FAR_BYTE_CYCLES, _NEAR_BYTES = (0.072, 0) if host.VECTOR_BYTES == 64 else (0.035, 32 << 20)
+_FAR_BYTES = 32 << 20
 
 # For each opcode, its microkernel, and the constants that follow (builder, args) among its arguments.
 Microkernels = dict[int, tuple[Callable[..., None], *tuple[Any, ...]]]
@@ -90,7 +91,9 @@ def _kernel(by_opcode: Microkernels, *name: object) -> Compiled:
 
 def launcher(kernel: Compiled, code: isa.Assembled, moved_bytes: int) -> Choice:
     bound = threads.launcher(kernel, code.table, code.scratch, code.tiles, moved_bytes)
-    each = _BYTE_CYCLES + _FAR_BYTE_CYCLES * min(moved_bytes / _FAR_BYTES, 1)
+    each = _BYTE_CYCLES + host.IS_AMD * _FAR_BYTE_CYCLES * min(
+        max(moved_bytes - _NEAR_BYTES, 0) / _FAR_BYTES, 1
+    )
     return Choice(bound, code.cycles + each * moved_bytes)
 
 
@@ -104,7 +107,7 @@ def _common(itemsize: int) -> Microkernels:
 def copying(itemsize: int) -> Compiled:
     """The kernel for programs that only move bits."""
     own: Microkernels = {
-        isa.COPY: (microkernels.copy,),
+        isa.COPY: (microkernels.copy_unrolled,),
         isa.COPY_MASKED: (microkernels.copy_masked,),
         isa.STREAM: (microkernels.stream,),
     }
@@ -119,7 +122,7 @@ def reducing(reduction: Reduction) -> Compiled:
         isa.GATHER_MASKED: (gather_microkernel.gather, reduction, True, 1),
         isa.GATHER_PAIRS: (gather_microkernel.gather, reduction, True, 2),
         isa.EPILOGUE: (microkernels.epilogue, reduction),
-        isa.MERGE: (microkernels.merge, reduction, False),
+        isa.MERGE: (microkernels.merge, reduction, False, True),
     }
     if reduction.weighted:
         own[isa.REDUCE_SPLAT] = microkernels.reduce, reduction, True

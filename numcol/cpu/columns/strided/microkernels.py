@@ -5,15 +5,16 @@ That needs no masks and touches nothing outside the run. The last vector is comp
 microkernel which reads its target gives the overlap the same value twice.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from numcol.core.dtypes import Reduction
-from numcol.cpu.columns.strided.instructions import ELEMENT
+from numcol.cpu.columns.strided.instructions import ELEMENT, UNROLLED_RUNS, UNROLLED_TURNS
 from numcol.cpu.primitives.loops import Loops, advanced, first_match, nest, repeat
-from numcol.cpu.primitives.simd import store_streamed
+from numcol.cpu.primitives.simd import store_in_order, store_streamed
 from numcol.jit import casts
 from numcol.jit.host import LINE, VECTOR_BYTES
 from numcol.jit.memory import emit_load, emit_store, fetch_line
@@ -77,14 +78,14 @@ def _vector_loop(
                 times = builder.udiv(builder.sub(args.run, I64(1)), I64(lanes))
                 with repeat(builder, times, first, [I64(lanes * size) for size in sizes]) as here:
                     fetch(here, lanes)
-                    emit_store(builder, here[0], compute(lanes, *here))
+                    store_in_order(builder, here[0], compute(lanes, *here))
                 fetch(advanced(builder, last, steps, I64(lanes - 1)), lanes)
             else:
                 fetch(first, lanes * vectors)
                 for index in range(vectors - 1):
                     here = advanced(builder, first, steps, I64(index * lanes))
-                    emit_store(builder, here[0], compute(lanes, *here))
-            emit_store(builder, last[0], tail)
+                    store_in_order(builder, here[0], compute(lanes, *here))
+            store_in_order(builder, last[0], tail)
 
     # (the shortest run, lanes, vectors or None for a loop), longest first
     shapes: list[tuple[int, int, int | None]] = []
@@ -106,7 +107,7 @@ def _vector_loop(
 def _copy_bytes(builder: Any, args: Args, operands: int, compute: Compute) -> None:
     def move(addresses: list[Value], offset: Value) -> None:
         here = [builder.add(address, offset) for address in addresses]
-        emit_store(builder, here[0], compute(LINE, *here))
+        store_in_order(builder, here[0], compute(LINE, *here))
 
     with first_match(builder) as case:
         with case((args.run, ">=", _LONG_RUN)):
@@ -131,6 +132,23 @@ def _bytes(builder: Any, address: Value, count: int) -> Value:
 def copy(builder: Any, args: Args) -> None:
     """The run counts bytes."""
     _copy_bytes(builder, args, 2, lambda count, target, source: _bytes(builder, source, count))
+
+
+def copy_unrolled(builder: Any, args: Args) -> None:
+    """As `copy`, with straight code for a few short runs."""
+    (turns, *steps), *outer = args.loops
+    with first_match(builder) as case:
+        for run, count in itertools.product(UNROLLED_RUNS, UNROLLED_TURNS):
+            with (
+                case((args.run, "==", run), (turns, "==", count)),
+                nest(builder, outer, args.addresses[:2]) as first,
+            ):
+                prefetch(builder, args, 0, first[0], run * count)
+                for index in range(count):
+                    target, source = advanced(builder, first, steps, I64(index))
+                    emit_store(builder, target, _bytes(builder, source, run))
+        with case():
+            copy(builder, args)
 
 
 def copy_from_afar(builder: Any, args: Args) -> None:
@@ -224,7 +242,7 @@ def reduce(builder: Any, args: Args, reduction: Reduction, one_weight: bool) -> 
     _vector_loop(builder, args, sizes, compute, _widest(reduction), tuned=True, fetched=[1])
 
 
-def merge(builder: Any, args: Args, reduction: Reduction, one_value: bool) -> None:
+def merge(builder: Any, args: Args, reduction: Reduction, one_value: bool, tuned: bool = False) -> None:
     """Reduces the accumulators in `extra` into the target's."""
 
     def compute(lanes: int, totals: Value, unused: Value, values: Value) -> Value:
@@ -232,7 +250,7 @@ def merge(builder: Any, args: Args, reduction: Reduction, one_value: bool) -> No
         return casts.combine(builder, _numbers(builder, totals, reduction, lanes), value, reduction)
 
     size = reduction.accumulator.itemsize
-    _vector_loop(builder, args, (size, 0, 0 if one_value else size), compute, _widest(reduction), tuned=False)
+    _vector_loop(builder, args, (size, 0, 0 if one_value else size), compute, _widest(reduction), tuned)
 
 
 def load_fill_bits(builder: Any, args: Args, reduction: Reduction) -> Value:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,9 +12,10 @@ from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, round_up, span, steps_within
 from numcol.core.tiles import Extents, Unsuitable, contiguous_bytes, shrink
 from numcol.cpu.columns import budget, geometry, partition
-from numcol.cpu.columns.strided import copies, interpreter, staging
+from numcol.cpu.columns.strided import copies, interpreter, staging, unfolding
 from numcol.cpu.columns.strided import instructions as isa
 from numcol.cpu.columns.strided.instructions import Assembler, Operand
+from numcol.cpu.columns.strided.staging import Blocks
 from numcol.cpu.runtime import threads
 from numcol.ops.columns.plan import Axis, Plan, image_order
 
@@ -22,6 +24,8 @@ from numcol.ops.columns.plan import Axis, Plan, image_order
 _SCRATCH_SHARE, _LEAST_SCRATCH, _MOST_SCRATCH = 336, 80 << 10, 256 << 10
 _SCRATCH_LIMIT = 8 << 20  # only very wide padding gets here
 _LEAST_SKEWED = 12  # rows of a skewed block; fewer are cheap to list one by one, in the order of memory
+# Adding short runs that overlap costs more than copying them: a load must wait for the stores before it.
+_LEVEL_COSTS = unfolding.Costs(longest_run=24, run=3, level=1.3)
 _SPARE_MARGIN = 8  # padding up to this wide gets accumulators that are thrown away, which keeps runs whole
 
 
@@ -106,18 +110,30 @@ def _kind(
     return _Kind(high - low, accumulator(low), accumulator(spans[-1][1]), relative, tuple(parts)), base
 
 
-def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[int]:
+def _tile_extents(
+    plan: Plan, room: int, buffers: int, phases: Sequence[int], levels: Sequence[unfolding.Level] = ()
+) -> list[int]:
+    """For `room` accumulators, of which each pixel has so many `buffers`."""
     axes, moved = plan.axes, geometry.moved_bytes(plan)
     dims, order = geometry.cols_dims(axes), image_order(axes)
     share = plan.pixels * threads.tile_bytes(moved) // moved
     margins = [min(axis.reach - axis.size, 2 * _SPARE_MARGIN) if axis.padded else 0 for axis in axes]
 
     def fits(extents: Extents) -> bool:
-        staged = math.prod(
+        box = [
             round_up(extent + max(margin, 0) * (extent > margin), count)
             for extent, margin, count in zip(extents, margins, phases, strict=True)
-        )
-        return staged <= most_pixels and math.prod(extents) <= max(share, 1)
+        ]
+        staged = math.prod(box) * buffers
+        for level in levels:
+            windows = [
+                ceil_div(n + span(a.kernel, a.dilation) - 1, a.stride)
+                for n, a in zip(extents, axes, strict=True)
+            ]
+            staged += level.elements(
+                [(min(n, a.windows), a.kernel) for n, a in zip(windows, axes, strict=True)], box
+            )
+        return staged <= room and math.prod(extents) <= max(share, 1)
 
     def cost(extents: Extents) -> float:
         """Per byte read: penalties for short pieces of either array, and for windows that an edge cuts."""
@@ -137,17 +153,28 @@ def _tile_extents(plan: Plan, most_pixels: int, phases: Sequence[int]) -> list[i
     return shrink([axis.size for axis in axes], fits, cost)
 
 
+def _staging(plan: Plan, reduction: Reduction) -> unfolding.Staging:
+    """A level holds all the windows from a tile's first to its last, whole."""
+    axes = plan.axes
+    if not plan.is_constant:  # which may bring far windows to a tile
+        return unfolding.Staging(staging.layout_for_runs(axes), [])
+    tap_major = {index for index, axis in enumerate(axes) if axis.kernel > 1 and geometry.is_tap_major(axis)}
+    layout, levels = unfolding.choose(axes, plan.cols_bytes, reduction.accumulator.itemsize, _LEVEL_COSTS)
+    return unfolding.Staging(layout, [level for level in levels if not level.unfolded & tap_major])
+
+
 class _Writer:
     """Emits the program of each kind of tile."""
 
     def __init__(self, plan: Plan, reduction: Reduction) -> None:
         self.axes, self.reduction, self.size = plan.axes, reduction, reduction.accumulator.itemsize
-        self.layout = staging.layout_for_runs(plan.axes)
+        staged_as = _staging(plan, reduction)
+        (self.layout, self.levels), self.phases = staged_as, staged_as.phases(len(plan.axes))
         self.image_layout = staging.TileLayout(image_order(plan.axes))
 
     def __call__(self, asm: Assembler, kinds: Sequence[_Kind]) -> None:
         size, counted = self.size, self.reduction.counted
-        extents = staging.rounded_extents([kind.extent for kind in kinds], self.layout)
+        extents = staging.rounded_extents([kind.extent for kind in kinds], self.phases)
         counts = totals = staging.allocate(asm, 0, extents, size, self.image_layout)
         if counted:  # the counts are the same in all tiles of a kind
             totals = staging.allocate(asm, counts.end, extents, size, self.image_layout)
@@ -173,17 +200,32 @@ class _Writer:
         counting: bool,
     ) -> None:
         """Reduces the taps, or their weights if `counting`, into `tile`. Scratch is unused from `free`."""
-        size, weighted = self.size, self.reduction.weighted
+        size, blocks = self.size, [kind.blocks for kind in kinds]
         sums = staging.allocate(asm, free, extents, size, self.layout) if self.layout else tile
+        counts = [
+            (max((block.window + block.windows for block in own), default=0), axis.kernel)
+            for own, axis in zip(blocks, self.axes, strict=True)
+        ]
+        views = [sums]
+        for level in self.levels if all(blocks) else ():
+            views.append(unfolding.allocate(asm, max(free, views[-1].end), level, counts, extents, size))
         if asm.scratch > _SCRATCH_LIMIT:
             raise Unsuitable
-        sizes = (size, 0, size) if counting else (size, self.reduction.source.itemsize, size * weighted)
-        staging.fill(asm, sums, isa.IDENTITY, size)
-        for (at, cols, weight), loops, growth in staging.nests(self.axes, [k.blocks for k in kinds], sums):
-            operands = (isa.SCRATCH, at), (isa.SOURCE, cols), (isa.WEIGHTS, weight) if weighted else isa.ONE
-            if counting:
-                loops = [LoopDim(extent, (to, 0, extra)) for extent, (to, _, extra) in loops]
-            asm.vectorise(isa.MERGE if counting else isa.REDUCE, operands, loops, sizes, growth)
+
+        def nests(view: staging.TileView, axes: Sequence[Axis], own: Blocks) -> Iterator[staging.Nest]:
+            """An unfolded axis takes whole windows, even those that the tile's edge cuts."""
+            whole = {i: [staging.TapBlock(0, counts[i][1], 0, counts[i][0], 0)] for i in view.unfolded or ()}
+            return staging.nests(axes, [whole.get(index, each) for index, each in enumerate(own)], view)
+
+        self._read(asm, views[-1], nests(views[-1], self.axes, blocks), counting)
+        for wider, view in itertools.pairwise(views[::-1]):
+            staging.fill(asm, view, isa.IDENTITY, size)
+            for (at, cols, _), loops, growth in nests(
+                view, *unfolding.as_columns(wider, self.axes, blocks, extents)
+            ):
+                self._merge(
+                    asm, (isa.SCRATCH, at), (isa.SCRATCH, wider.origin + cols), loops, growth, leader=2
+                )
         if sums is not tile:
             loops = staging.relayout_loops(extents, tile, sums)
             if not copies.try_transpose(asm, tile.at(), sums.at(), loops, size):
@@ -196,9 +238,32 @@ class _Writer:
                 target, source = ((isa.SCRATCH, tile.origin + at * step) for at in (pixel, position))
                 self._merge(asm, target, source, loops)
 
-    def _merge(self, asm: Assembler, target: Operand, source: Operand, loops: list[LoopDim]) -> None:
+    def _read(
+        self, asm: Assembler, view: staging.TileView, nests: Iterator[staging.Nest], counting: bool
+    ) -> None:
+        """From the columns into a view."""
+        size, weighted = self.size, self.reduction.weighted
+        sizes = (size, 0, size) if counting else (size, self.reduction.source.itemsize, size * weighted)
+        staging.fill(asm, view, isa.IDENTITY, size)
+        for (at, cols, weight), loops, growth in nests:
+            operands = (isa.SCRATCH, at), (isa.SOURCE, cols), (isa.WEIGHTS, weight) if weighted else isa.ONE
+            if counting:
+                loops = [LoopDim(extent, (to, 0, extra)) for extent, (to, _, extra) in loops]
+            asm.vectorise(
+                isa.MERGE if counting else isa.REDUCE, operands, loops, sizes, growth, int(not counting)
+            )
+
+    def _merge(
+        self,
+        asm: Assembler,
+        target: Operand,
+        source: Operand,
+        loops: list[LoopDim],
+        growth: int = 0,
+        leader: int = 0,
+    ) -> None:
         loops = [LoopDim(extent, (to, 0, read)) for extent, (to, read, _) in loops]
-        asm.vectorise(isa.MERGE, [target, source, source], loops, (self.size, 0, self.size))
+        asm.vectorise(isa.MERGE, [target, source, source], loops, (self.size, 0, self.size), growth, leader)
 
 
 def _tiles(plan: Plan, extents: Extents, margin: int, may_grow: bool) -> Iterator[partition.AxisTiles]:
@@ -212,12 +277,29 @@ def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> budg
     """The accumulators lie in scratch memory, so this takes any reduction, order and padding."""
     writer = _Writer(plan, reduction)
     scratch = min(max(plan.pixels * plan.pixel_bytes // _SCRATCH_SHARE, _LEAST_SCRATCH), _MOST_SCRATCH)
-    pixel_bytes = writer.size * (1 + reduction.counted + (writer.layout is not None))
-    phases = staging.rounded_extents([1] * len(plan.axes), writer.layout)
-    tiles = [*_tiles(plan, _tile_extents(plan, scratch // pixel_bytes, phases), _SPARE_MARGIN, may_grow=True)]
+    buffers = 1 + reduction.counted + (writer.layout is not None)
+    extents = _tile_extents(plan, scratch // writer.size, buffers, writer.phases, writer.levels)
+    tiles = [*_tiles(plan, extents, _SPARE_MARGIN, may_grow=True)]
     constants, origin = isa.header_constants(fill, reduction), (plan.cols_start, 0, plan.weights_start)
-    code = isa.assemble(tiles, writer, constants, origin, costly_setup=reduction.counted)
-    return interpreter.launcher(interpreter.reducing(reduction), code, geometry.moved_bytes(plan))
+    moved = geometry.moved_bytes(plan)
+    code = isa.assemble(tiles, writer, constants, origin, moved, costly_setup=reduction.counted)
+    return interpreter.launcher(interpreter.reducing(reduction), code, moved)
+
+
+def _uncovered(axes: Sequence[Axis], kinds: Sequence[_Kind]) -> Iterator[tuple[list[int], list[int]]]:
+    """Boxes, as (corner, extents), that hold a tile's pixels without a tap, if no pixel has two."""
+    extents = [kind.pixels for kind in kinds]
+    covered = [sum(block.taps * block.windows for block in kind.blocks) for kind in kinds]
+    gapped = any(
+        axis.stride > axis.kernel and n < all_ for axis, n, all_ in zip(axes, covered, extents, strict=True)
+    )
+    if gapped or not all(covered):
+        yield [0] * len(axes), extents
+        return
+    for index, count in enumerate(covered):  # only the end of an axis lacks windows
+        if count < extents[index]:
+            before, after = extents[:index], extents[index + 1 :]
+            yield [0] * index + [count], [*before, extents[index] - count, *after]
 
 
 def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> budget.Choice:
@@ -234,13 +316,13 @@ def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> b
     image = staging.TileView(isa.TARGET, 0, [axis.pixel_step for axis in axes])
 
     def write(asm: Assembler, kinds: Sequence[_Kind]) -> None:
-        if any(sum(block.taps * block.windows for block in kind.blocks) < kind.pixels for kind in kinds):
-            loops = [LoopDim(k.pixels, (step, 0, 0)) for k, step in zip(kinds, image.steps, strict=True)]
-            asm.vectorise(isa.FILL, [(isa.TARGET, 0), isa.ELEMENT], loops, (itemsize,))
+        for corner, extents in _uncovered(axes, kinds):
+            loops = [LoopDim(n, (step, 0, 0)) for n, step in zip(extents, image.steps, strict=True)]
+            asm.vectorise(isa.FILL, [image.at(corner), isa.ELEMENT], loops, (itemsize,))
         for (at, cols, _), loops, _ in staging.nests(axes, [kind.blocks for kind in kinds], image):
             copies.copy(asm, (isa.TARGET, at), (isa.SOURCE, cols), loops, itemsize)
 
-    extents = _tile_extents(plan, _MOST_SCRATCH // itemsize, [1] * len(axes))
+    extents = _tile_extents(plan, _MOST_SCRATCH // itemsize, 1, [1] * len(axes))
     tiles, alignment = [*_tiles(plan, extents, 0, may_grow=False)], copies.stream_alignment(moved, alignment)
-    code = isa.assemble(tiles, write, isa.header_constants(fill), (plan.cols_start, 0, 0), alignment)
+    code = isa.assemble(tiles, write, isa.header_constants(fill), (plan.cols_start, 0, 0), moved, alignment)
     return interpreter.launcher(interpreter.copying(itemsize), code, moved)

@@ -40,12 +40,9 @@ def layout_for_runs(axes: Sequence[Axis]) -> TileLayout | None:
     return TileLayout(order, phases, is_tap, flipped)
 
 
-def rounded_extents(extents: Sequence[int], layout: TileLayout | None) -> list[int]:
-    """Extents that make all phases equally long."""
-    rounded = list(extents)
-    if layout:
-        rounded[layout.order[0]] = round_up(rounded[layout.order[0]], layout.phases)
-    return rounded
+def rounded_extents(extents: Sequence[int], phases: Sequence[int]) -> list[int]:
+    """Extents that make all the phases of each axis equally long."""
+    return list(map(round_up, extents, phases))
 
 
 class TileView(NamedTuple):
@@ -58,6 +55,9 @@ class TileView(NamedTuple):
     phase_step: int = 0
     start: int = 0
     end: int = 0
+    unfolded: dict[int, tuple[int, int]] | None = (
+        None  # the steps of the axes that have windows and taps here
+    )
 
     def phases(self, axis: int) -> int:
         return self.layout.phases if self.layout.order[0] == axis else 1
@@ -116,6 +116,9 @@ class TapBlock(NamedTuple):
     growth: int = 0
 
 
+Blocks = Sequence[Sequence[TapBlock]]  # for each axis
+
+
 class Nest(NamedTuple):
     """Offsets and loops over (tile, columns, weights), and a `growth` as in `Assembler.vectorise`."""
 
@@ -130,6 +133,11 @@ def _axis_nests(axis: Axis, index: int, block: TapBlock, tile: TileView) -> Iter
     windows = block.windows, axis.stride, axis.window_step, axis.window_weight_step
     cols = block.tap * axis.tap_step + block.window * axis.window_step
     weights = block.tap * axis.tap_weight_step + block.window * axis.window_weight_step
+    if tile.unfolded and index in tile.unfolded:
+        across, down = tile.unfolded[index]
+        loops = [LoopDim(windows[0], (across, *windows[2:])), LoopDim(taps[0], (down, *taps[2:]))]
+        yield Nest((block.window * across + block.tap * down, cols, weights), loops, 0)
+        return
     phases = tile.phases(index)
     runs_are_taps = tile.layout.runs_are_taps if phases > 1 else not geometry.is_tap_major(axis)
     (length, *inner), (extent, *outer) = (taps, windows) if runs_are_taps else (windows, taps)
@@ -154,7 +162,7 @@ def _axis_nests(axis: Axis, index: int, block: TapBlock, tile: TileView) -> Iter
             yield nest(first, ceil_div(extent - first, period), period)
 
 
-def nests(axes: Sequence[Axis], blocks: Sequence[Sequence[TapBlock]], tile: TileView) -> Iterator[Nest]:
+def nests(axes: Sequence[Axis], blocks: Blocks, tile: TileView) -> Iterator[Nest]:
     """For every combination of one block from each axis. Only one axis may have blocks that grow."""
     per_axis = [
         [nest for block in blocks[index] for nest in _axis_nests(axis, index, block, tile)]
