@@ -27,6 +27,7 @@ _STREAM_CHARGE = 0.15  # extra per vector of the right factor, which comes from 
 _AMX_CYCLES = 7  # per term of a block: four at best, but the factors come from the second-level cache
 _DEPTHWISE_LOADS = 0.5  # for each product
 _MISALIGNED = 0.5  # extra loads per vector of pixels
+_FEW_PANELS = 8  # with more, a narrower kernel for the last would not repay compiling
 _MOST_VECTORS = 3 if vectors.REGISTERS == 16 else 4  # more would leave under four rows
 
 
@@ -68,6 +69,13 @@ class Config(NamedTuple):
     @property
     def windows(self) -> int:
         return self.shape.vectors * self.lanes if self.along == ALONG_PIXELS else self.shape.rows
+
+    def last_panel(self, filters: int) -> "Config":
+        """Of few panels, the last takes only the vectors that it needs."""
+        shape, (whole, rest) = self.shape, divmod(filters, self.filters)
+        if self.along != ALONG_FILTERS or self.kernel != IGEMM or not (rest and 0 < whole < _FEW_PANELS):
+            return self
+        return self._replace(shape=shape._replace(vectors=ceil_div(rest, self.lanes)))
 
     def terms(self, channels: int) -> int:
         return round_up(channels, self.channels) // self.depth

@@ -220,7 +220,7 @@ def candidates(plan: ConvPlan) -> list[configs.Config]:
 class Multiplier(indirection.Multiplier):
     """Its regions span all axes but the last. Each of their terms is a row of taps."""
 
-    kernel = staticmethod(_kernel)
+    kernel, row_unit = staticmethod(_kernel), BLOCK
 
     @functools.cached_property
     def window(self) -> WindowShape:

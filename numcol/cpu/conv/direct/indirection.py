@@ -87,12 +87,15 @@ def outer_loops(
 class Multiplier:
     """For the tiles of one pass, on the indirect GEMM with a window in each row."""
 
+    row_unit = 1  # windows: a tile's rows are best made of such
+
     def __init__(self, view: PassView, panels: Panels, channels: int, skips: bool) -> None:
         """A chunk has so many `channels`. Constant padding is skipped only with `skips`."""
         self.view, self.config = view, panels.config
         self.clipped = clipped_axes(view, self.config) if skips else 0
         self.skips = self.clipped == len(view.dims)  # all of it, so that it need not be staged
         self.shape = self.config.shape.for_sums_of(view.taps * channels, ceil_div(panels.channels, channels))
+        self.last = self.config.last_panel(panels.filters)
         self.may_write = False  # whether a kernel that joins rows may store its sums in the result
         self.overlaps = False  # whether a ragged last vector or panel is moved back, to end with its array
         self.is_dynamic = False  # then `dynamic_indirection` finds the regions at run time
@@ -128,14 +131,15 @@ class Multiplier:
         return row_blocks(grid, self.shape, regions, terms, chunk.channels * self.view.dims[-1].kernel)
 
     def _pieces(self, chunk: Chunk) -> list[Chunk]:
-        """With `overlaps`, the ragged end comes first, moved back so that its vectors end with the arrays.
-        Its first lanes then get the wrong weights, and the whole panels overwrite their sums."""
+        """The ragged end, if it needs a call of its own, and the rest. With `overlaps` it is moved back, so
+        that its vectors end with the arrays. Its first lanes then get the wrong weights, and the rest
+        overwrites their sums."""
         config, axis = self.config, self.config.along
         span = chunk.box[axis]
         rest = len(span) % (config.groups if axis == GROUP else config.filters)
-        if not (self.overlaps and rest):
+        if self.is_dynamic or not (rest and (self.overlaps or self.last != config)):
             return [chunk]
-        whole, back = len(span) - rest, -rest % config.lanes
+        whole, back = len(span) - rest, ((config.groups if axis == GROUP else self.last.filters) - rest) * self.overlaps
 
         def moved(array: Strided) -> Strided:
             return array.shifted(whole * array.steps[axis] - back * self.shape.dtype.itemsize)
@@ -150,7 +154,7 @@ class Multiplier:
             sums=moved(chunk.sums),
             fused=chunk.fused._replace(bias=bias and moved(bias), non_temporal=False),
         )
-        return [with_span(end, span[whole:]), with_span(chunk, span[:whole])]
+        return [with_span(end, span[whole:]), *[with_span(chunk, span[:whole])] * (whole > 0)]
 
     def _loops(self, chunk: Chunk) -> list[LoopDim]:
         arrays = chunk.access.first, chunk.weights, chunk.sums, chunk.fused.bias or zeros(2)
@@ -166,8 +170,8 @@ class Multiplier:
             kept[key] = self._row_blocks(commands.grid, chunk, self._regions(chunk, windows), terms)
         for piece in self._pieces(chunk):
             blocks, operands = kept[key], (piece.access.first, piece.weights, piece.sums)
-            if self.overlaps and self.config.along == CHANNEL:
-                blocks = blocks.narrowed(ceil_div(len(piece.box[CHANNEL]), self.config.lanes))
+            if len(piece.box[CHANNEL]) < self.config.filters and not self.is_dynamic:
+                blocks = blocks.narrowed(self.last.shape.vectors)
             blocks.multiply(commands, operands, self._loops(piece), piece.fused, piece.adds, call)
         return chunk.sums
 

@@ -87,7 +87,10 @@ def _cycles(plan: ConvPlan, config: Config) -> float:
     moving += _moving_cycles(config, plan.result, config.shape.widths[-1])
     if config.along == ALONG_PIXELS and scatters:
         moving += _GATHER_PER_NUMBER
-    return products * configs.product_cycles(config, groups, filters) + moving
+    last = config.last_panel(filters)
+    rest = filters % config.filters if last != config else 0
+    shares = (config, filters - rest), (last, rest)
+    return moving + products * sum(n * configs.product_cycles(c, groups, n) for c, n in shares if n) / filters
 
 
 def candidates(plan: ConvPlan) -> list[Config]:

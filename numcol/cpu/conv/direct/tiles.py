@@ -44,8 +44,9 @@ _LEAST_WINDOWS = 40  # with fewer, fetching the weights outweighs using them
 _TILE_PRODUCTS = 1 << 30  # at most, since Ctrl-C is seen only between tiles
 _PACKING_COST = 12  # a tile takes as long to pack a byte as to fetch so many
 _TILE_CYCLES, _BYTES_PER_CYCLE = 400, 32  # to start a tile, and to fetch what it reads
-_PIECE_CYCLES = 128  # per window, where threads split its groups and so contend for neighbouring lines
-_STREAMED_BYTES = host.CACHE_BYTES // 2  # a call that moves more would lose its result from the cache anyway
+_PIECE_CYCLES = 512  # per window, where threads split its groups and so contend for neighbouring lines
+# A call that moves more would lose its result from the cache anyway. Only whole lines go past it any faster.
+_STREAMED_BYTES = host.CACHE_BYTES // 2 if host.VECTOR_BYTES == host.LINE else math.inf
 _DYNAMIC_WINDOWS = 100  # at least, to repay writing a dynamic tile's tables
 
 
@@ -85,10 +86,8 @@ class Planner:
         self.outputs_per_window, self.taps = 1, view.taps
         self.chunk, cached = _chunk_channels(view, panels)
         # A window's taps continue each other only in a copy of one chunk.
-        apart = (
-            self.chunk < min(panels.channels, _SHORT_RUN)
-            and view.dims[-1].kernel > 1 == view.dims[-1].dilation
-        )
+        kernel, stride, dilation = view.dims[-1][:3]
+        apart = self.chunk < min(panels.channels, _SHORT_RUN) and kernel > 2 * stride and dilation == 1
         self.vector_axes = [config.along, *[CHANNEL] * (config.shape.vectors > 1)]  # of the sums
         self.multiplier = selection.multiplier(config, view)(view, panels, self.chunk, skips)
         self.multiplier.may_write = config.can_finish_in_place(plan)
@@ -175,12 +174,13 @@ class Planner:
         windows = view.windows
         if not self.packs:
             windows = view.tile_extents(most_sums // (groups * filters), most_pixels // groups, least)
+        windows[-1] = min(round_up(windows[-1], self.multiplier.row_unit), view.windows[-1])
         room = most_sums // (math.prod(windows) * filters)
         room = min(room, most_pixels // math.prod(view.pixels_read(windows)))
         groups = even_extent(panels.groups, max(groups, min(room, most_groups)), config.groups)
         if not threads.is_worth_sharing(self.work):
             return [groups, filters, *windows]
-        units = config.groups, config.filters, *[1] * len(windows)
+        units = config.groups, config.filters, *[1] * len(windows[1:]), self.multiplier.row_unit
         sizes = panels.groups, panels.filters, *view.windows
         return load_balance.evenly(sizes, [groups, filters, *windows], units, self._cycles, self.copies)[0]
 
@@ -195,7 +195,7 @@ class Planner:
         product = product_cycles(config, config.groups, config.filters)
         moved = (weights * (_PACKING_COST if self.packs else 1) + math.prod(reaches)) * self.itemsize
         each = weights * outputs * product + moved / _BYTES_PER_CYCLE
-        pieces = outputs * _PIECE_CYCLES * (config.along == ALONG_GROUPS)
+        pieces = outputs * _PIECE_CYCLES * (config.along == ALONG_GROUPS) * (groups < self.panels.groups)
         return np.asarray(_TILE_CYCLES + pieces + groups * self.panels.channels * each)
 
     def _channel_split(self) -> Split:

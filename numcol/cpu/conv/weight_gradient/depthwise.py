@@ -83,7 +83,7 @@ class _Multiplier(depthwise.Multiplier):
         pieces = super()._pieces(chunk)
         if rest := len(chunk.box[GROUP]) % self.config.groups:
             pieces[0] = pieces[0]._replace(weights=chunk.weights.at([len(chunk.box[GROUP]) - rest]))
-        return [piece for piece in pieces if piece.box[GROUP]]
+        return pieces
 
 
 class Planner(tiles.Planner):

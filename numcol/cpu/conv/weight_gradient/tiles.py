@@ -38,7 +38,9 @@ _VECTOR_AXES = configs.ALONG_FILTERS, configs.ALONG_GROUPS
 # A tile's pixels and gradients share a second-level cache of 512 KiB or more. The sums pass through in order.
 _SUMS_BYTES, _PIXEL_BYTES, _GRADIENT_BYTES = 320 << 10, 192 << 10, 128 << 10
 _FILTER_BYTES = 128, 256, 384, 512, 768, 1024  # of a task, to choose from
-_COPY_CYCLES, _IN_PLACE = 0.5, 0.25  # to copy a number, and the share of that to read one in place
+_COPY_CYCLES, _IN_PLACE = 1.5, 0.25  # to copy a number, and the share of that to read one in place
+_ALIASING_BYTES = 256  # a tile's pixels so far apart would not fit the first-level cache
+_FEW_ROWS = 64  # of the weights: so few do not repay packing the gradient
 _SHORT_ROW = 24  # windows
 _GROUP_RUN_BYTES = 512  # where groups interleave, a tile takes so much of each pixel
 _LEAST_WINDOWS, _LEAST_ROWS = 48, 48  # of a tile: fewer would not repay staging the other factor
@@ -85,7 +87,7 @@ class Planner:
         """The kernel walks along the windows, whose lines must not evict each other."""
         view, size = self.view, self.dtype.itemsize
         step = view.image.steps[-1] * view.dims[-1].stride
-        spread = view.image.steps[CHANNEL] == size and step % schedule.ALIASING_BYTES != 0
+        spread = view.image.steps[CHANNEL] == size and step % _ALIASING_BYTES != 0
         broadcasts = self.config.along == configs.ALONG_FILTERS
         return broadcasts and self.how.only_copies and not view.is_padded and (step == size or spread)
 
@@ -259,11 +261,11 @@ class Planner:
         kept[key].multiply(commands, (pixels, right, sums), loops, adds=self._adds)
 
     def _gradient(self, commands: Commands, shape: Sequence[int], gradient: Strided) -> Strided:
-        """Packs the gradient, unless a lanewise kernel, which reads it too seldom for that, can do
-        without."""
+        """Packs the gradient, unless it is dense along the vectors and read too seldom to repay that."""
         config, how = self.config, self.config.conversion(self.plan, "weight")
-        dense = gradient.steps[GROUP] == self.dtype.itemsize and self.shape[GROUP] % config.groups == 0
-        if config.along == configs.ALONG_GROUPS and config.filters == 1 and how.only_copies and dense:
+        whole = self.shape[GROUP] % config.groups == self.shape[CHANNEL] % config.filters == 0
+        seldom = config.filters == 1 or (config.groups == 1 and math.prod(self.shape[2:]) <= _FEW_ROWS)
+        if seldom and whole and how.only_copies and gradient.steps[config.along] == self.dtype.itemsize:
             commands.prefetch(gradient, shape)
             return gradient
         panels = packing.Panels(config, shape[0], shape[1], shape[-1], math.prod(shape[2:-1]))
