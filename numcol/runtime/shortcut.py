@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from numcol.internals.numpy import address_of
+from numcol.jit.host import LINE
 from numcol.ops.operation import Operation
 from numcol.ops.program import IMAGE, RESULT, WORKSPACE, Program
 from numcol.runtime import workspace
 from numcol.runtime.arrays import HOST, Array
-from numcol.runtime.arrays.numpy import allocator
+from numcol.runtime.arrays.numpy import block_bytes
 
 FRESH_ALIGNMENT = 16  # which every library's allocator gives, unless the user has replaced it
 
@@ -22,7 +23,7 @@ class Shortcut:
         """`addresses` has those that stay."""
         self._run, self._workspace_bytes, self._addresses = program.run, program.workspace_bytes, addresses
         self._shape, self._dtype = operation.shape, operation.dtype
-        self._empty = allocator(self._shape, self._dtype)
+        self._block_bytes = block_bytes(self._shape, self._dtype)
 
     def run(self, first: Array, operands: Sequence[Array], target: Array | None, out: Any) -> Any:
         if target is None:
@@ -53,10 +54,15 @@ class Shortcut:
         if self._workspace_bytes:
             return None
         try:
-            result: np.ndarray = self._empty(self._shape, self._dtype)
+            if self._block_bytes:
+                start = address_of(block := np.empty(self._block_bytes, workspace.BYTE))
+                gap = -start % LINE
+                result, start = np.ndarray(self._shape, self._dtype, block, gap), start + gap
+            else:
+                start = address_of(result := np.empty(self._shape, self._dtype))
         except MemoryError:
             return None
         addresses = self._addresses.copy()
-        addresses[IMAGE], addresses[RESULT] = address, address_of(result)
+        addresses[IMAGE], addresses[RESULT] = address, start
         self._run(addresses, 0)
         return result

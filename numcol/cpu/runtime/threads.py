@@ -148,12 +148,15 @@ def launcher(
             threads = 1
         else:
             share_out = parallel_loop(_share_out)
-            threads = min(most, pool_threads()) if share_out else 1
+            threads = pool_threads() if share_out else 1
+            if threads > most:  # a call of `min` would show in the time of a small layer
+                threads = most
         if _scratch.size < threads * step:
             _scratch.grow(threads * step)
         if threads == 1 or not share_out:
             call(address, source, target, weights, _scratch.address, 0, 1)
-            alone = min(perf_counter() - start, 2 * alone)  # this thread too may have lost its core
+            seconds = perf_counter() - start
+            alone = seconds if seconds < 2 * alone else 2 * alone  # this thread too may have lost its core
             return
         share_out(kernel.address, address, source, target, weights, _scratch.address, step, threads)
         if alone < _USUAL_STALL and (perf_counter() - start > _LEAST_STALL or _contention.stalls):

@@ -19,8 +19,10 @@ def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, block, -address_of(block) % LINE)
 
 
-def allocator(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    return empty_aligned if math.prod(shape) * dtype.itemsize >= _ALIGNED_FROM else np.empty
+def block_bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """Of the block in which a new array is aligned, or 0 if it is too small for that."""
+    size = math.prod(shape) * dtype.itemsize
+    return size + LINE if size >= _ALIGNED_FROM else 0
 
 
 def _converted(value: Any, name: str) -> np.ndarray:

@@ -150,7 +150,8 @@ def on_demand(plan: ConvPlan, runner: Callable[[], Run]) -> Run:
 
 def unless_finite(run: Run, exact: Run) -> Run:
     """Calls `exact` in place of `run` if a packed weight is not finite."""
-    return lambda addresses, stream: (exact if _flag(addresses).value else run)(addresses, stream)
+    flag_at = ctypes.c_int64.from_address
+    return lambda addresses, stream: (exact if flag_at(addresses[PACKED]).value else run)(addresses, stream)
 
 
 def with_own_flag(run: Run, exact: Run | None) -> Run:
