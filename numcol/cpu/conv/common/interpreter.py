@@ -12,7 +12,7 @@ from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.common.prefetch import BASES, END, NEXT
 from numcol.cpu.runtime.compiler import Compiled, atomic_increment, call_address, compile_function, on_words
 from numcol.jit import host, tables
-from numcol.jit.memory import emit_store
+from numcol.jit.memory import emit_store, fetch_line
 from numcol.jit.primitives import I64, Value, rename
 from numcol.jit.tables import word
 
@@ -61,6 +61,9 @@ def _set_word(builder: Any, words: Value, index: Value, value: Value) -> None:
     emit_store(builder, builder.add(words, builder.mul(index, I64(8))), value)
 
 
+_fetch = on_words(fetch_line)
+
+
 def _run(
     table: int, addresses: int, counters: int, shares: int, scratch: int, thread: int, threads: int
 ) -> None:
@@ -73,6 +76,7 @@ def _run(
     _set_word(cursors, BASES, next_bases)
     _set_word(bases, SCRATCH, scratch)
     _set_word(bases, TABLE, table)
+    _fetch(addresses)
     sequence, visited = -1, 0
     budget = ceil_div(header.tasks, max(shares, 1))
     while visited < threads and budget > 0:
@@ -85,6 +89,9 @@ def _run(
             visited += 1
             continue
         budget -= 1
+        if task + 1 == stop:  # a short call would feel the wait for one more counter's line
+            visited += 1
+            _fetch(counters + (thread + visited) % threads * COUNTER_BYTES)
         for index in range(word(table, header.first_task + task), word(table, header.first_task + task + 1)):
             start = header.first_tile + index * tile_words
             tile, following = _read_tile(table, start), _read_tile(table, start + tile_words)

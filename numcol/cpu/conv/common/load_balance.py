@@ -13,7 +13,7 @@ from numcol.cpu.runtime import threads
 
 _PLENTY = 12  # tiles for each thread: with more, an uneven share costs little
 _SEARCHED_AXES = 4  # the search is exponential in them
-_STRAGGLING = 0.15  # of a tile: how long the threads wait for one that started late or runs slowly
+_STRAGGLING = 0.05  # of a tile: how long the threads wait for one that started late or runs slowly
 
 
 def _choices(size: int, extent: int, unit: int, most_parts: int) -> np.ndarray:

@@ -40,6 +40,7 @@ from numcol.ops.program import PACKED, WEIGHT, WORKSPACE, Addresses, Packing
 _FLAG = WORKSPACE  # while packing, this buffer is the flag: unlike PACKED, it does not move with the tile
 _FLAG_BYTES = host.LINE
 _CACHED_BYTES = 192 << 10  # so few weights stay in the cache from tile to tile
+_PREFETCHED_BYTES = 2 << 20  # fewer come from the last-level cache as fast as they are used
 _TILE_BYTES = 32 << 10  # packed by one tile, within the first-level cache
 _LEAST_CHANNELS = 16  # of a tile, so that it reads whole lines
 _READ_BYTES = 256  # of the weight in one piece, where its filters are neighbours
@@ -95,7 +96,7 @@ class Panels(NamedTuple):
         return groups, schedule.even_extent(self.filters, count * config.filters, config.filters)
 
     def prefetch(self, commands: Commands, box: Box) -> None:
-        if not self.stay_cached:
+        if self.size > _PREFETCHED_BYTES:
             own = self.part(box)
             first = self.first.within(box).with_steps(self.tap_step, 1)
             commands.prefetch(first, [own.size // own.tap_step, own.tap_step])

@@ -57,6 +57,10 @@ def bytes_in(*arrays: View) -> int:
     return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
+def stays_cached(plan: ConvPlan) -> bool:
+    return bytes_in(plan.image, plan.result) <= _CACHED_BYTES
+
+
 def thread_room(room: int) -> int:
     """The scratch memory that a thread may have, if all are to fit in `room`."""
     return max(max(room, _LEAST_ROOM) // threads.available(), _LEAST_OWN_ROOM)
@@ -245,7 +249,7 @@ class TileGrid:
         if count_kinds(splits) > _MOST_KINDS:
             raise Unsuitable
         self.cached = {SCRATCH, TABLE}  # buffers that are not worth prefetching
-        if not prefetches or bytes_in(plan.image, plan.result) <= _CACHED_BYTES:
+        if not prefetches or stays_cached(plan):
             self.cached |= {IMAGE, RESULT}
         self.row_blocks: dict[object, Any] = {}  # that its tiles share. They point into this table alone
         self._buffers = FIRST_OPERAND + len(plan.operands)

@@ -36,6 +36,7 @@ _CHUNK_UNIT = 16  # channels: whole lines of the pixels, and whole turns of the 
 _SHORT_RUN = 32  # terms: starting such a run takes a twentieth of its time
 MOST_PHASES = 16  # of a transpose, that one tile may make
 _FEW_USES = 400  # of a staged pixel: with fewer, staging takes over a fiftieth of the time
+_SMALL_FACTOR = 4
 _MOST_CHUNKS = 64  # their sums are added without compensation
 _GROUP_RUN_BYTES = 4 << 10  # where groups interleave, a tile takes so much of each pixel
 # The shorter the sums, the fewer of the result's planes a tile takes, so that it writes longer pieces.
@@ -52,7 +53,9 @@ _DYNAMIC_WINDOWS = 100  # at least, to repay writing a dynamic tile's tables
 
 def work_of(phases: Phases, panels: packing.Panels) -> int:
     outputs = math.prod((len(phases.passes), panels.groups, panels.filters, *phases.view.windows))
-    return schedule.work_of(outputs * phases.view.taps * panels.channels, outputs, panels.config.shape.dtype)
+    products = outputs * phases.view.taps * panels.channels
+    lanewise = panels.config.along == ALONG_GROUPS  # its loads leave it half of the peak
+    return schedule.work_of(products * (1 + lanewise), outputs, panels.config.shape.dtype)
 
 
 def _chunk_channels(view: PassView, panels: packing.Panels) -> tuple[int, int]:
@@ -158,6 +161,14 @@ class Planner:
             groups = even_extent(panels.groups, most, groups)
         return groups, most_groups, filters
 
+    def _is_small(self) -> bool:
+        """Whether tiles may be large, since they copy nothing, prefetch nothing and read nothing twice."""
+        plan, stage = self.plan, self.plan.output_stage
+        writes = self.config.can_write(plan, self.view.outputs[0], self.overlaps)
+        rest = epilogue.split(stage, self.view.outputs, self.vector_axes)[1]
+        direct = self.reads_in_place and writes and epilogue.changes_nothing(rest)
+        return direct and self.panels.size <= _SMALL_WEIGHT_BYTES and schedule.stays_cached(plan)
+
     def _extents(self) -> list[int]:
         """A tile's groups, filters and windows."""
         view, panels, config = self.view, self.panels, self.config
@@ -170,6 +181,8 @@ class Planner:
         if not self.reads_in_place:
             scratch = schedule.thread_room(self.room)
             most_pixels = min(most_pixels, scratch // (2 * self.itemsize * self.channels))
+        if self._is_small():
+            most_sums, most_pixels = _SMALL_FACTOR * most_sums, _SMALL_FACTOR**2 * most_pixels
         least = max(_LEAST_WINDOWS // self.outputs_per_window, 2 * config.windows)
         windows = view.windows
         if not self.packs:
