@@ -17,6 +17,7 @@ from benchmarks.conv.layers import Layer
 from benchmarks.devices import Device
 from benchmarks.fast_paths import FIRST_CALL, TIME, Case, FastPath, Measure
 from benchmarks.timing import Call
+from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend
 from numcol.cpu.conv.common import (
     activations,
@@ -27,9 +28,10 @@ from numcol.cpu.conv.common import (
     load_balance,
     schedule,
 )
-from numcol.cpu.conv.direct import amx, indirection, non_finite, selection, tiles
+from numcol.cpu.conv.direct import amx, indirection, interleaved, non_finite, selection, tiles
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.weight_gradient import planner as weight_gradient
+from numcol.cpu.conv.weight_gradient import tiles as gradient_tiles
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.conv.winograd import transforms
 from numcol.jit import host
@@ -49,10 +51,17 @@ _EXPAND_SMALL = Layer("expand1", 1, 16, 96, (56, 56), 1)
 _PROJECT = Layer("project", 1, 96, 24, (56, 56), 1)
 _NARROW = Layer("narrow", 1, 24, 24, (112, 112), 3)
 _WIDE = Layer("pointwise7", 1, 2048, 512, (7, 7), 1)
-_UPSAMPLING = Layer("upsampling", 1, 64, 128, (2048,), 17, stride=8)
+_UPSAMPLING = Layer("upsampling", 1, 64, 128, (512,), 41, stride=20)
 _DEPTHWISE7 = Layer("depthwise7", 1, 384, 384, (14, 14), 7, groups=384)
 _DEPTHWISE_LARGE = Layer("depthwise112", 16, 64, 64, (112, 112), 3, groups=64)
 _DILATED = Layer("atrous", 1, 256, 256, (33, 33), 3)
+_HALVING = Layer("halving", 8, 144, 144, (56, 56), 3, stride=2, groups=144)
+_POSITIONS = Layer("positions", 1, 768, 768, (200,), 127, groups=16)
+_CUBE = Layer("cube", 1, 128, 128, (8, 8, 8), 5)
+_RAGGED = Layer("ragged", 8, 58, 58, (28, 28), 3, groups=58)
+_FORTY = Layer("forty", 8, 240, 40, (28, 28), 1)
+_GREY = Layer("grey", 4, 1, 32, (256, 256), 3)
+_HEAD = Layer("head", 1, 128, 3, (128, 128), 3)
 _LARGE = Layer("large", 1, 16, 32, (260, 250), 3)
 
 
@@ -74,6 +83,10 @@ def _without_configs(unwanted: Callable[[configs.Config], object]) -> Off:
 def _without_winograd(outputs: int, stride: int) -> Off:
     others = [each for each in transforms.ALGORITHMS if (each.outputs, each.stride) != (outputs, stride)]
     return _setting(transforms, "ALGORITHMS", others)
+
+
+def _unsuitable(*arguments: object) -> None:
+    raise Unsuitable
 
 
 def _needs(feature: str) -> Callable[[], str | None]:
@@ -138,6 +151,12 @@ def _without_amx(case: Case) -> Case:
         return call
 
     return case._replace(make=make)
+
+
+def _patch_gradient(device: Device) -> Call:
+    rng, shapes = np.random.default_rng(0), ((4, 768, 7, 7), (4, 3, 224, 224))
+    grad, image = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    return functools.partial(numcol.conv_grad_weight, grad, image, (768, 3, 32, 32), stride=32)
 
 
 def _each_phase_alone(plan: ConvPlan) -> list[geometry.Phases]:
@@ -227,6 +246,7 @@ PATHS = [
         "non-temporal stores",
         _setting(tiles, "_STREAMED_BYTES", _NEVER),
         [_conv(_EXPAND), _conv("depthwise"), _conv(_DEPTHWISE_LARGE), _conv("stem")],
+        _needs("avx512bw"),
     ),
     FastPath(
         "bias and ReLU in registers",
@@ -252,6 +272,50 @@ PATHS = [
         "skipped padding",
         _setting(indirection, "_MOST_REGIONS", 0),
         [_conv(_DEEP_BATCH, call="Conv"), _conv("depthwise")],
+    ),
+    FastPath(
+        "interleaved phases",
+        _setting(interleaved, "_covers", lambda plan: False),
+        [_conv(_HALVING, operation="grad-image", channels_last=False)],
+    ),
+    FastPath(
+        "rising taps",
+        _setting(geometry, "with_rising_taps", lambda plan: (plan, 0)),
+        [_conv(_POSITIONS, operation="grad-image")],
+    ),
+    FastPath("chunks staged apart", _setting(tiles, "_SHORT_RUN", 0), [_conv(_POSITIONS), _conv(_CUBE)]),
+    FastPath(
+        "ragged vectors in place",
+        _setting(tiles.Planner, "_can_overlap", lambda planner: False),
+        [_conv(_RAGGED, call="Conv")],
+    ),
+    FastPath("narrow last panel", _setting(configs, "_FEW_PANELS", 0), [_conv(_FORTY, call="Conv")]),
+    FastPath("channels-last copy", _setting(tiles, "_FEW_USES", 0), [_conv(_WIDE, channels_last=False)]),
+    FastPath(
+        "short sums in planes", _setting(selection, "_FEW_TERMS", 0), [_conv(_GREY, channels_last=False)]
+    ),
+    FastPath(
+        "planes in chunks", _setting(tiles, "_STAGED_PLANES", 1 << 20), [_conv(_HEAD, channels_last=False)]
+    ),
+    FastPath(
+        "depthwise weight gradient",
+        _setting(weight_gradient, "_depthwise", _unsuitable),
+        [_conv("depthwise", operation="grad-weight")],
+    ),
+    FastPath(
+        "weight gradient along channels",
+        _setting(weight_gradient, "_along_channels", _unsuitable),
+        [_conv(_HEAD, operation="grad-weight")],
+    ),
+    FastPath(
+        "weight gradient's pixels in place",
+        _setting(gradient_tiles.Planner, "_can_read_in_place", lambda planner: False),
+        [_conv(_FORTY, operation="grad-weight", channels_last=last) for last in (False, True)],
+    ),
+    FastPath(
+        "weight gradient of patches",
+        _setting(gradient_tiles, "_SHORT_ROW", 0),
+        [Case("grad-weight of 32x32 patches", _patch_gradient, TIME)],
     ),
     FastPath(
         "phases in one grid",

@@ -68,7 +68,7 @@ class Call:
         self._program: Program | None = None  # for the arrays as they are
         self._programs: dict[Any, Program] = {}
         self._has_checked_out = False
-        self.alone: Shortcut | None = None  # for an operation on one array
+        self.repeated: Shortcut | None = None  # for an operation on one array, or on NumPy's
 
         self._reads_on_host = bool(kind.on_host) and len(types) > len(kind.arrays + kind.optional)
         self._has_constant = self._reads_on_host or operation.constant(None) is not None
@@ -139,6 +139,7 @@ class Call:
             or program.on_fault
             or self._numbers
             or self._has_constant
+            or (self._has_extras and not kept)
             or self._joins_streams
             or not self._reaches_out
         ):

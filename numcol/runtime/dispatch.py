@@ -12,6 +12,7 @@ from numcol.core import dtypes
 from numcol.core.arguments import recent
 from numcol.internals.numpy import address_of
 from numcol.ops.operation import Operation, checked
+from numcol.ops.program import WEIGHT
 from numcol.runtime import arrays, selector, transfer
 from numcol.runtime.arrays import HOST, NUMPY, Array
 from numcol.runtime.call import Call, compiled
@@ -24,13 +25,33 @@ ON_HOST = NUMPY.view(np.empty(0), "any array")
 prepared = recent(Call)
 
 
+def _numpy_arrays(given: Sequence[Any]) -> tuple[list[int], list[Any]] | None:
+    """The addresses and the signatures, if every input is absent or a NumPy array that serves as it is."""
+    addresses: list[int] = []
+    signatures: list[Any] = []
+    for value in given:
+        if type(value) is np.ndarray and (dtype := value.dtype).isnative and (shape := value.shape):
+            bits = (address := address_of(value)) | FRESH_ALIGNMENT
+            addresses.append(address)
+            signatures.append((NUMPY, bits & -bits, shape, value.strides, dtype, HOST))
+        elif value is None and len(addresses) > WEIGHT:
+            signatures.append(None)
+        else:
+            return None
+    return addresses, signatures
+
+
 def run(kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out: Any, backend: Any) -> Any:
     """`given` has the inputs as the user passed them, and `backend` is the argument of that name."""
     if out is None and len(given) == 1 and type(value := given[0]) is np.ndarray and value.dtype.isnative:
-        bits = (address := address_of(value)) | FRESH_ALIGNMENT  # the commonest call makes no `Array`
+        bits = (address := address_of(value)) | FRESH_ALIGNMENT  # the commonest calls make no `Array`
         key = NUMPY, bits & -bits, value.shape, value.strides, value.dtype, HOST
-        alone = prepared(kind, spec, dtype, selector.select(backend, ON_HOST), None, key).alone
-        if alone and (done := alone.run_on_numpy(address)) is not None:
+        known = prepared(kind, spec, dtype, selector.select(backend, ON_HOST), None, key).repeated
+        if known and (done := known.run_on_numpy(address)) is not None:
+            return done
+    elif out is None and type(given[0]) is np.ndarray and (on_numpy := _numpy_arrays(given)):
+        known = prepared(kind, spec, dtype, selector.select(backend, ON_HOST), None, *on_numpy[1]).repeated
+        if known and (done := known.run_on_numpy(*on_numpy[0])) is not None:
             return done
     inputs = [first := arrays.read(given[0], kind.arrays[0])]
     signatures: list[Any] = [first.signature()]
@@ -48,15 +69,15 @@ def run(kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out:
     target = None if out is None else arrays.view(out, "out")
     chosen = selector.select(backend, first)
     call = prepared(kind, spec, dtype, chosen, target and target.signature(), *signatures)
-    if call.alone and (done := call.alone.run(first, (), target, out)) is not None:
+    if len(given) == 1 and call.repeated and (done := call.repeated.run(first, (), target, out)) is not None:
         return done
     if call.is_indirect:
         if results := call.operation.results:
             return tuple(run(kind, each, given, dtype, out, backend) for each in results)
         return run(kind, call.operation.revised(spec), given, dtype, out, backend)
     result = call.fill(spec, inputs, target)
-    if len(given) == 1:
-        call.alone = call.shortcut([])
+    if len(given) == 1 or (call.repeated is None and first.device == HOST):
+        call.repeated = call.shortcut([])
     return deliver(result, out)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numcol.internals.numpy import address_of
 from numcol.jit.host import LINE
 from numcol.ops.operation import Operation
-from numcol.ops.program import IMAGE, RESULT, WORKSPACE, Program
+from numcol.ops.program import IMAGE, RESULT, WEIGHT, WORKSPACE, Program
 from numcol.runtime import workspace
 from numcol.runtime.arrays import HOST, Array
 from numcol.runtime.arrays.numpy import block_bytes
@@ -49,11 +49,12 @@ class Shortcut:
         target.library.mark_written(target)
         return out
 
-    def run_on_numpy(self, address: int) -> np.ndarray | None:
-        """For one array alone. Making `Array`s would show in a small call's time."""
-        if self._workspace_bytes:
-            return None
+    def run_on_numpy(self, address: int, *others: int) -> np.ndarray | None:
+        """For NumPy's arrays at these addresses. Making `Array`s would show in a small call's time."""
+        addresses = self._addresses.copy()
         try:
+            if self._workspace_bytes:
+                _block, addresses[WORKSPACE] = workspace.on_host(self._workspace_bytes)
             if self._block_bytes:
                 start = address_of(block := np.empty(self._block_bytes, workspace.BYTE))
                 gap = -start % LINE
@@ -62,7 +63,9 @@ class Shortcut:
                 start = address_of(result := np.empty(self._shape, self._dtype))
         except MemoryError:
             return None
-        addresses = self._addresses.copy()
         addresses[IMAGE], addresses[RESULT] = address, start
+        if others:
+            addresses[WEIGHT] = others[0]
+            addresses += others[1:]
         self._run(addresses, 0)
         return result

@@ -15,12 +15,17 @@ from numcol.runtime.arrays import HOST, Array
 BYTE = np.dtype(np.uint8)
 
 
+def on_host(size: int) -> tuple[Any, int]:
+    address = address_of(block := np.empty(size + WORKSPACE_ALIGNMENT, BYTE))
+    return block, address + -address % WORKSPACE_ALIGNMENT
+
+
 def borrow(size: int, like: Array) -> tuple[Any, int]:
     """A block and an address in it. A GPU's is reused in stream order, by its library or within its graph."""
     if like.device == HOST:
-        block: Any = np.empty(size + WORKSPACE_ALIGNMENT, BYTE)
-        address = address_of(block)
-    elif driver.is_capturing(like.device, stream := like.library.stream(like)):
+        return on_host(size)
+    block: Any
+    if driver.is_capturing(like.device, stream := like.library.stream(like)):
         address = (block := graphs.Loan(size, like.device, stream)).address
     elif (address := (block := like.library.empty((size,), BYTE, like)).address) % WORKSPACE_ALIGNMENT:
         address = (block := like.library.empty((size + WORKSPACE_ALIGNMENT,), BYTE, like)).address

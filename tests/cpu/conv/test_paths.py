@@ -235,6 +235,10 @@ def test_extra_memory_is_less_than_the_inputs(rng, operation):
 def test_other_vector_widths(width):
     """With 16 bytes it has nothing but SSE2. LLVM splits vectors that are wider than the registers."""
     tests = "test_direct[conv-filters]", "test_direct[conv-groups]", "test_winograd[conv-1]"
+    gradient = (
+        Path(__file__).with_name("test_kinds_of_layer.py"),
+        "test_depthwise[conv_grad_weight-kernel0-1]",
+    )
     start = (
         f"import sys, pytest, numcol.jit.host as host; host.VECTOR_BYTES = {width}; sys.exit(pytest.main())"
     )
@@ -248,6 +252,7 @@ def test_other_vector_widths(width):
             "-p",
             "no:cacheprovider",
             *(f"{__file__}::{test}" for test in tests),
+            "{}::{}".format(*gradient),
         ],
         cwd=Path(__file__).parents[3],
         env=os.environ | bare,

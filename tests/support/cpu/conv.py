@@ -8,10 +8,11 @@ import pytest
 
 import numcol
 from numcol.cpu import backend
-from numcol.cpu.conv.common import epilogue, packing, schedule
+from numcol.cpu.conv.common import channels_last, epilogue, packing, schedule
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
 from numcol.cpu.conv.direct import indirection, selection, tiles
 from numcol.cpu.conv.direct import planner as direct
+from numcol.cpu.conv.weight_gradient import depthwise as depthwise_gradient
 from numcol.cpu.conv.weight_gradient import planner as weight_gradient
 from numcol.cpu.conv.weight_gradient import tiles as gradient_tiles
 from numcol.cpu.conv.winograd import planner as winograd
@@ -33,10 +34,11 @@ SETTINGS = [
     (tiles, "_STREAMED_BYTES", [0, 1 << 30]),
     (direct, "_FEW_WINDOWS", [0, 0, 1 << 20]),
     (packing, "_CACHED_BYTES", [0]),
+    (packing, "_PREFETCHED_BYTES", [0]),
     (schedule, "_CACHED_BYTES", [0, 1 << 30]),
     (tiles, "_GROUP_RUN_BYTES", [64, 1024]),
     (tiles, "_LEAST_WINDOWS", [4, 48]),
-    (indirection, "_MOST_REGIONS", [0, 64, 64]),
+    (indirection, "_MOST_REGIONS", [0, 4, 64, 64]),
     (packing, "_TILE_BYTES", [1, 1 << 20]),
     (epilogue, "_TILE_NUMBERS", [64, 4096]),
     (gradient_tiles, "_SUMS_BYTES", [4096, 1 << 20]),
@@ -44,6 +46,10 @@ SETTINGS = [
     (gradient_tiles, "_LEAST_WINDOWS", [4, 64]),
     (gradient_tiles, "_PARTIAL_COST", [1]),
     (gradient_tiles, "_PLAIN_TILES", [4, 128]),
+    (gradient_tiles, "_FEW_ROWS", [0, 64]),
+    (depthwise_gradient, "_SUMS_BYTES", [1, 1 << 20]),
+    (depthwise_gradient, "_MOST_WINDOWS", [8, 512]),
+    (channels_last, "_TILE_NUMBERS", [100, 8192]),
     (winograd, "_LEAST_CHANNELS", [0]),
     (winograd, "_DISTANT_BYTES", [0, 1 << 30]),
     (winograd, "_LEAST_PATCHES", [1]),

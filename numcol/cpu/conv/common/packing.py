@@ -112,15 +112,19 @@ def finite_checker(builder: Any, record: Value, cursors: Value, dtype: np.dtype)
 
     def check(first: Value, count: int) -> Value:
         def look(at: Value, found: Value) -> list[Value]:
+            """A finite number less itself has no bits. Those of a NaN stay a NaN's."""
             bits = emit_load(builder, builder.add(start, at), vectors.bits_type(dtype, count))
             numbers = vectors.decode(builder, bits, dtype, working(dtype))
-            differences = builder.fsub(numbers, numbers)
-            odd = builder.fcmp_unordered("uno", differences, differences)
-            return [builder.or_(found, builder.bitcast(odd, found.type))]
+            return [builder.or_(found, builder.bitcast(builder.fsub(numbers, numbers), found.type))]
 
-        stop, none = builder.and_(size, I64(-count * dtype.itemsize)), ir.IntType(count)(0)
-        (found,) = fold(builder, first, stop, count * dtype.itemsize, [none], look)
-        with builder.if_then(builder.icmp_unsigned("!=", found, none)):
+        stop, none = (
+            builder.and_(size, I64(-count * dtype.itemsize)),
+            vectors.bits_type(working(dtype), count),
+        )
+        (found,) = fold(builder, first, stop, count * dtype.itemsize, [none(None)], look)
+        numbers = builder.bitcast(found, vectors.number_type(working(dtype), count))
+        odd = builder.bitcast(builder.fcmp_unordered("uno", numbers, numbers), ir.IntType(count))
+        with builder.if_then(builder.icmp_unsigned("!=", odd, odd.type(0))):
             emit_store(builder, flag, I64(1))
         return stop
 
@@ -155,7 +159,7 @@ def unless_finite(run: Run, exact: Run) -> Run:
     return lambda addresses, stream: (exact if flag_at(addresses[PACKED]).value else run)(addresses, stream)
 
 
-def with_own_flag(run: Run, exact: Run | None) -> Run:
+def with_own_flag(run: Run, exact: Run) -> Run:
     """As `unless_finite`, for tiles that pack their own weights. The flag is known only afterwards, so a call
     guesses it from the previous call, and runs again if it was wrong."""
     was_non_finite = False
@@ -167,10 +171,9 @@ def with_own_flag(run: Run, exact: Run | None) -> Run:
 
     def checked(addresses: Addresses, stream: int) -> None:
         nonlocal was_non_finite
-        if exact and was_non_finite and finds_any(exact, addresses, stream):
+        if was_non_finite and finds_any(exact, addresses, stream):
             return
-        was_non_finite = found = finds_any(run, addresses, stream)
-        if exact and found:
+        if was_non_finite := finds_any(run, addresses, stream):
             finds_any(exact, addresses, stream)
 
     return checked
@@ -244,8 +247,10 @@ def packing(plan: ConvPlan, panels: Panels, write: Callable[[Commands, Box], Non
     return Packing((panels, source, *key), _FLAG_BYTES + panels.size, run)
 
 
-def pack(commands: Commands, plan: ConvPlan, panels: Panels, box: Box, target: Strided) -> None:
-    """Packs a box of the weight's groups, filters and channels, and checks that it is finite."""
+def pack(
+    commands: Commands, plan: ConvPlan, panels: Panels, box: Box, target: Strided, checks: bool = True
+) -> None:
+    """Packs a box of the weight's groups, filters and channels. If it `checks`, it also sets the flag."""
     config, (_, _, channels, *taps), steps = panels.config, plan.weight.shape, plan.weight.strides
     how, own, depth = config.conversion(plan, "weight"), panels.part(box), config.depth
     source = Strided(WEIGHT, 0, steps).at([box[0].start, box[1].start, box[2].start * depth])
@@ -260,7 +265,7 @@ def pack(commands: Commands, plan: ConvPlan, panels: Panels, box: Box, target: S
         elementwise.convert(commands, how, [*outer, count], narrow, source)
         source = dense
     fill(commands, elementwise.Conversion(INT32, INT32) if depth > 1 else how, panels, shape, target, source)
-    if not dtypes.is_integer(how.target):
+    if checks and not dtypes.is_integer(how.target):
         pieces = 1 if own.channels == panels.channels else own.size // own.tap_step
         checker, loop = finite_checker(dtypes.real_part(how.target)), LoopDim(pieces, (0, panels.tap_step))
         commands.call(checker, [Strided(_FLAG, 0), target], [own.size // pieces], [loop])

@@ -17,6 +17,7 @@ from numcol.cpu.conv.common.configs import Config
 from numcol.cpu.conv.common.epilogue import Fused
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView
 from numcol.cpu.conv.common.igemm import KLoop, Region, RowBlocks, row_blocks
+from numcol.cpu.conv.common.interpreter import SCRATCH
 from numcol.cpu.conv.common.packing import Panels
 from numcol.cpu.conv.common.schedule import ONCE, Box, Commands, Strided, TileGrid, dense_steps, zeros
 from numcol.cpu.conv.common.staging import PixelAccess
@@ -139,7 +140,10 @@ class Multiplier:
         rest = len(span) % (config.groups if axis == GROUP else config.filters)
         if self.is_dynamic or not (rest and (self.overlaps or self.last != config)):
             return [chunk]
-        whole, back = len(span) - rest, ((config.groups if axis == GROUP else self.last.filters) - rest) * self.overlaps
+        whole, back = (
+            len(span) - rest,
+            ((config.groups if axis == GROUP else self.last.filters) - rest) * self.overlaps,
+        )
 
         def moved(array: Strided) -> Strided:
             return array.shifted(whole * array.steps[axis] - back * self.shape.dtype.itemsize)
@@ -198,8 +202,12 @@ class PixelMultiplier(Multiplier):
             plane = sums.steps[CHANNEL]
         else:
             own_steps = filters * plane, plane, *row_steps, *steps[axis:]
-            sums = commands.allocate(groups * filters * plane, own_steps)
-        key = *windows, filters
+            sums = (
+                chunk.sums
+                if chunk.sums.buffer == SCRATCH
+                else commands.allocate(groups * filters * plane, own_steps)
+            )
+        key = *windows, filters, chunk.channels
         if key not in (kept := commands.grid.row_blocks):
             length, pixel_step, weight_step = self.k_loop(chunk)
             taps = outer_sum(self.view.tap_numbers) * chunk.panels.tap_step, outer_sum(access.taps)
@@ -212,7 +220,9 @@ class PixelMultiplier(Multiplier):
             kept[key] = self._row_blocks(commands.grid, chunk, regions, terms)
         operands = weights, access.first, sums
         outer = outer_loops(windows[:axis], groups, operands, weights)
-        kept[key].multiply(commands, operands, [LoopDim(run // width, (0, width, width)), *outer])
+        kept[key].multiply(
+            commands, operands, [LoopDim(run // width, (0, width, width)), *outer], adds=chunk.adds
+        )
         if run % width:  # the last piece overlaps the one before
             last = weights, access.first.shifted(run - width), sums.shifted(run - width)
             kept[key].multiply(commands, last, outer)

@@ -24,7 +24,7 @@ from numcol.ops.conv.plan import ConvPlan, View
 from numcol.ops.program import FIRST_OPERAND, IMAGE, WEIGHT, Addresses, Packing, Program
 
 _FEW_OUTPUTS, _MANY_TERMS = 32, 1 << 16  # so few long sums take less time than their tables would
-_FEW_WINDOWS = 256  # for so few, a round trip of the packed weights through memory shows in the time
+_FEW_WINDOWS = 256  # for so few, packing the weights in a pass of their own shows in the time
 _HEAVY_FACTOR = 5  # times as many, where the weight outweighs the image
 _DYNAMIC_CALLS, _DYNAMIC_SECONDS = 8, 0.25  # at most, before the static tiles are planned
 _MOST_DYNAMIC_PASSES = 8  # each is a launch of its own
@@ -205,20 +205,20 @@ def _unpacked(plan: ConvPlan, view: PassView, panels: packing.Panels, packed: Ru
     """Tiles that pack their own weights, where that pays. `packed` packs them all first."""
     windows = math.prod(view.windows)
     heavy = windows * plan.image.size <= 2 * _FEW_WINDOWS * plan.weight.size  # each tile reads all the pixels
-    few = windows <= _FEW_WINDOWS * (_HEAVY_FACTOR if heavy else 1)
-    if panels.stay_cached or not (few and view.taps and panels.config.along == ALONG_FILTERS):
+    few = windows <= _FEW_WINDOWS * (_HEAVY_FACTOR if heavy and not panels.stay_cached else 1)
+    if not (few and view.taps and panels.config.along == ALONG_FILTERS):
         return None
     try:
-        careful = plan.real_zeros in _packing_planner(plan, panels).skipping
+        careful = _packing_planner(plan, panels).checks_weights
     except Unsuitable:
         return None
 
     def alone(skips: bool) -> Run:
         return packing.on_demand(plan, lambda: _packing_tiles(plan, panels, skips))
 
-    return packing.with_own_flag(
-        alone(True), (alone(False) if plan.real_zeros else packed) if careful else None
-    )
+    if not careful:
+        return alone(True)
+    return packing.with_own_flag(alone(True), alone(False) if plan.real_zeros else packed)
 
 
 def _with_weight_moved(run: Run, shift: int) -> Run:

@@ -37,6 +37,8 @@ _SHORT_RUN = 32  # terms: starting such a run takes a twentieth of its time
 MOST_PHASES = 16  # of a transpose, that one tile may make
 _FEW_USES = 400  # of a staged pixel: with fewer, staging takes over a fiftieth of the time
 _SMALL_FACTOR = 4
+# With vectors along pixels, more would leave a tile little but halo. Twice as many if the channels are last.
+_STAGED_PLANES = 32
 _MOST_CHUNKS = 64  # their sums are added without compensation
 _GROUP_RUN_BYTES = 4 << 10  # where groups interleave, a tile takes so much of each pixel
 # The shorter the sums, the fewer of the result's planes a tile takes, so that it writes longer pieces.
@@ -61,12 +63,16 @@ def work_of(phases: Phases, panels: packing.Panels) -> int:
 def _chunk_channels(view: PassView, panels: packing.Panels) -> tuple[int, int]:
     """The channels of a chunk, and those whose weights fit the cache. They settle the order of a sum, so they
     are the same whether or not a tile has all the phases of a transpose."""
-    if panels.config.joins_rows or panels.channels <= _CHUNK_UNIT:
+    has_halo = panels.config.along == ALONG_PIXELS and sum(dim.kernel > 1 for dim in view.dims) > 1
+    if (panels.config.joins_rows and not has_halo) or panels.channels <= _CHUNK_UNIT:
         return panels.channels, panels.channels
     phases = math.prod(abs(dim.output_stride) for dim in view.dims)
     taps, phases = (panels.taps, phases) if phases <= MOST_PHASES else (view.taps, 1)
     least = round_up(ceil_div(panels.channels, _MOST_CHUNKS), _CHUNK_UNIT)
-    most = max(_CHUNK_BYTES // (taps * panels.channel_step), least)
+    most = _CHUNK_BYTES // (taps * panels.channel_step)
+    if has_halo:
+        most = min(most, _STAGED_PLANES * (1 + (abs(view.image.steps[CHANNEL]) < abs(view.image.steps[-1]))))
+    most = max(most, least)
     cached = min(even_extent(panels.channels, most, _CHUNK_UNIT), panels.channels)
     most = igemm.PLAIN_TERMS // ceil_div(taps, phases)
     if not least <= most < cached or dtypes.is_integer(panels.config.shape.dtype):
@@ -93,11 +99,11 @@ class Planner:
         apart = self.chunk < min(panels.channels, _SHORT_RUN) and kernel > 2 * stride and dilation == 1
         self.vector_axes = [config.along, *[CHANNEL] * (config.shape.vectors > 1)]  # of the sums
         self.multiplier = selection.multiplier(config, view)(view, panels, self.chunk, skips)
-        self.multiplier.may_write = config.can_finish_in_place(plan)
+        self.multiplier.may_write = config.can_finish_in_place(plan) and self.chunk == panels.channels
         self.overlaps = self.multiplier.overlaps = self._can_overlap()
         self.reads_in_place = self._can_read_in_place() and not apart
         self.channels = cached if self.reads_in_place or packs else panels.channels  # of a tile
-        if apart:
+        if apart or config.along == ALONG_PIXELS:
             self.channels = self.chunk
         # Scratch memory may match the inputs, less the weights where packed panels take their share.
         self.room = schedule.bytes_in(plan.image, *[plan.weight] * packs)
@@ -106,6 +112,11 @@ class Planner:
     @property
     def skipping(self) -> set[bool]:
         return self.multiplier.skipping
+
+    @property
+    def checks_weights(self) -> bool:
+        """Whether tiles that pack tell of weights that are not finite: see `packing.with_own_flag`."""
+        return bool(self.skipping) if self.plan.real_zeros else False in self.skipping
 
     def _can_overlap(self) -> bool:
         """Whether a ragged axis of vectors can be used in place: see `indirection.Multiplier._pieces`."""
@@ -282,7 +293,10 @@ class Planner:
         read = [groups, range(channels.start * config.depth, stop), *windows]
         if self.reads_in_place:
             return staging.in_place(commands, self.view, read)
-        copy = self._allocate(commands, read)
+        # A kernel that joins rows allocates its sums after the pixels, and every chunk must find them there.
+        room = range(self.channels) if config.along == ALONG_PIXELS else read[CHANNEL]
+        copy = self._allocate(commands, [groups, room, *windows])
+        copy.shape[CHANNEL] = len(read[CHANNEL])
         staging.fill(commands, self.view, self.how, read, copy, zeros=not self.multiplier.skips)
         return copy.access
 
@@ -298,7 +312,7 @@ class Planner:
             if self.packs:
                 panels = panels.part(part)
                 weights = commands.allocate(panels.size, panels.first.steps)
-                packing.pack(commands, self.plan, panels, part, weights)
+                packing.pack(commands, self.plan, panels, part, weights, self.checks_weights)
             last = fused if some.stop == self.panels.channels else UNFUSED
             source = access._replace(first=pixels.at([0, at]))
             turns = panels.part(part).size <= _SMALL_WEIGHT_BYTES
