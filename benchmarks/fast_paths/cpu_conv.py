@@ -56,11 +56,12 @@ _DEPTHWISE7 = Layer("depthwise7", 1, 384, 384, (14, 14), 7, groups=384)
 _DEPTHWISE_LARGE = Layer("depthwise112", 16, 64, 64, (112, 112), 3, groups=64)
 _DILATED = Layer("atrous", 1, 256, 256, (33, 33), 3)
 _HALVING = Layer("halving", 8, 144, 144, (56, 56), 3, stride=2, groups=144)
-_POSITIONS = Layer("positions", 1, 768, 768, (200,), 127, groups=16)
-_CUBE = Layer("cube", 1, 128, 128, (8, 8, 8), 5)
+_POSITIONS = Layer("positions", 1, 192, 192, (2000,), 127, groups=4)
+_CUBE = Layer("cube", 1, 64, 64, (16, 16, 16), 5)
 _RAGGED = Layer("ragged", 8, 58, 58, (28, 28), 3, groups=58)
 _FORTY = Layer("forty", 8, 240, 40, (28, 28), 1)
 _GREY = Layer("grey", 4, 1, 32, (256, 256), 3)
+_TWO_FILTERS = Layer("two filters", 8, 32, 2, (112, 112), 5)
 _HEAD = Layer("head", 1, 128, 3, (128, 128), 3)
 _LARGE = Layer("large", 1, 16, 32, (260, 250), 3)
 
@@ -281,7 +282,7 @@ PATHS = [
     FastPath(
         "rising taps",
         _setting(geometry, "with_rising_taps", lambda plan: (plan, 0)),
-        [_conv(_POSITIONS, operation="grad-image")],
+        [_conv(layer, operation="grad-image") for layer in (_POSITIONS, _TWO_FILTERS)],
     ),
     FastPath("chunks staged apart", _setting(tiles, "_SHORT_RUN", 0), [_conv(_POSITIONS), _conv(_CUBE)]),
     FastPath(
@@ -300,7 +301,7 @@ PATHS = [
     FastPath(
         "depthwise weight gradient",
         _setting(weight_gradient, "_depthwise", _unsuitable),
-        [_conv("depthwise", operation="grad-weight")],
+        [_conv(layer, operation="grad-weight") for layer in ("depthwise", _HALVING, _RAGGED)],
     ),
     FastPath(
         "weight gradient along channels",

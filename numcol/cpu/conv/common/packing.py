@@ -219,6 +219,21 @@ def fill(
         elementwise.convert(commands, how, [*across, *along, *terms], target.at(corner), source.at(corner))
 
 
+def gather(commands: Commands, panels: Panels, box: Box) -> Strided:
+    """Copies the packed weights of a box of groups, filters and channels to panels of their own."""
+    config, own = panels.config, panels.part(box)
+    dtype, target = config.shape.dtype, commands.allocate(own.size, own.first.steps)
+    shape = ceil_div(own.groups, config.groups), ceil_div(own.filters, config.filters), own.taps
+    arrays = (
+        array.with_steps(each.steps[GROUP] * config.groups, each.panel_bytes, each.tap_step, dtype.itemsize)
+        for array, each in ((target, own), (panels.first.within(box), panels))
+    )
+    elementwise.convert(
+        commands, elementwise.Conversion(dtype, dtype), [*shape, own.tap_step // dtype.itemsize], *arrays
+    )
+    return target
+
+
 def filters_to_read(plan: ConvPlan, panels: Panels) -> int:
     """How many to pack together, so that the weight is read in long pieces."""
     step = abs(plan.weight.strides[1])

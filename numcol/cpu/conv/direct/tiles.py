@@ -94,16 +94,17 @@ class Planner:
         self.how, self.itemsize = config.conversion(plan, "image"), config.shape.dtype.itemsize
         self.outputs_per_window, self.taps = 1, view.taps
         self.chunk, cached = _chunk_channels(view, panels)
-        # A window's taps continue each other only in a copy of one chunk.
+        # The taps of a short chunk make long runs only in copies of its own pixels and weights.
         kernel, stride, dilation = view.dims[-1][:3]
-        apart = self.chunk < min(panels.channels, _SHORT_RUN) and kernel > 2 * stride and dilation == 1
+        short = self.chunk < min(panels.channels, _SHORT_RUN) and not config.joins_rows
+        self.apart = short and kernel > 2 * stride and dilation == 1
         self.vector_axes = [config.along, *[CHANNEL] * (config.shape.vectors > 1)]  # of the sums
         self.multiplier = selection.multiplier(config, view)(view, panels, self.chunk, skips)
         self.multiplier.may_write = config.can_finish_in_place(plan) and self.chunk == panels.channels
         self.overlaps = self.multiplier.overlaps = self._can_overlap()
-        self.reads_in_place = self._can_read_in_place() and not apart
+        self.reads_in_place = self._can_read_in_place() and not self.apart
         self.channels = cached if self.reads_in_place or packs else panels.channels  # of a tile
-        if apart or config.along == ALONG_PIXELS:
+        if self.apart or config.along == ALONG_PIXELS:
             self.channels = self.chunk
         # Scratch memory may match the inputs, less the weights where packed panels take their share.
         self.room = schedule.bytes_in(plan.image, *[plan.weight] * packs)
@@ -262,7 +263,7 @@ class Planner:
         panels = self.panels
         (_, filters, *_), pixel_splits, panel_splits = self._splits
         weights_stay = self.packs and self.copies == 1
-        prefetches_weights = self.taps == panels.taps and not self.packs
+        prefetches_weights = self.taps == panels.taps and not (self.packs or self.apart)
 
         def write(commands: Commands, tile: Box) -> None:
             *box, channels = tile
@@ -313,6 +314,8 @@ class Planner:
                 panels = panels.part(part)
                 weights = commands.allocate(panels.size, panels.first.steps)
                 packing.pack(commands, self.plan, panels, part, weights, self.checks_weights)
+            elif self.apart and not self.multiplier.is_dynamic:
+                panels, weights = panels.part(part), packing.gather(commands, panels, part)
             last = fused if some.stop == self.panels.channels else UNFUSED
             source = access._replace(first=pixels.at([0, at]))
             turns = panels.part(part).size <= _SMALL_WEIGHT_BYTES
