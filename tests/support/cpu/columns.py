@@ -21,6 +21,8 @@ SETTINGS = [
     (im2col, "_LEAST_SCRATCH", [256, 2048, 64 << 10]),
     (scatter, "_LEAST_SCRATCH", [512, 4096, 64 << 10]),
     (streams, "LEAST_BYTES", [0, 1 << 40]),
+    (im2col, "_LEVEL_COSTS", [im2col._LEVEL_COSTS._replace(longest_run=64)]),
+    (im2col, "_FEW_THREADS", [1]),
     (streams, "_LEAST_GAP", [1]),
     (streams, "_TURN", [64, 384]),
     (streams, "_LONGEST_TURN", [400]),

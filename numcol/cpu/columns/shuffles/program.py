@@ -22,9 +22,10 @@ from numcol.cpu.columns.shuffles.records import PREFETCH_LINES
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import tables
-from numcol.jit.host import LINE
+from numcol.jit.host import CACHE_BYTES, LINE
 
 _INSTRUCTION_CYCLES, _LINE_CYCLES = 90, 2.2  # as fitted to timings on Zen 3 and 4
+_PIECE_CYCLES = 0 if records.VBMI else 25  # for each unbroken range that a tile sums from beyond the cache
 _STREAMS = 4  # a list is cut into so many, which take turns: memory serves several faster than one
 _PROGRAM_MICROSECONDS, _INSTRUCTION_MICROSECONDS = 200, 25  # to plan one
 
@@ -101,6 +102,7 @@ def launcher(
 ) -> Choice:
     """It gives up as soon as it would take as many cycles as the best path so far."""
     table = PatternTable(problem, time)
+    piece_cycles = _PIECE_CYCLES * (not problem.copies) * min(max(moved_bytes / CACHE_BYTES - 1, 0), 1)
 
     def program(kinds: Sequence[Kind], bounds: Bounds | None = None) -> tuple[tuple[int, ...], float]:
         """A `Tile` that has the ends of what it reads in place of its offsets, and its cycles."""
@@ -115,6 +117,7 @@ def launcher(
         tile = start // 8, stop // 8, sum(each.steps for each in found), *table.add_list(lines)
         reach = [end for each in found for end in each.reach] or [0]
         cycles = sum(each.cycles for each in found) + _LINE_CYCLES * PREFETCH_LINES * len(lines)
+        cycles += piece_cycles * len(read[0])
         return (*tile, min(reach), max(reach)), cycles
 
     count = math.prod(len(axis.kinds) for axis in axes)

@@ -25,9 +25,9 @@ from numcol.jit import host
 from numcol.ops.columns.plan import Axis, Plan, image_order
 
 _MOST_TAPS = 64  # on one pixel; padding may add as many again, and a signed byte still counts them
-# Beyond so many bytes Zen 3 reads only `_MOST_STREAMS` at once at full speed, and is slow at the scattered
-# runs of channels that a stride makes. Xeons with AVX-512 are neither.
-_NEAR_BYTES, _MOST_STREAMS = math.inf if host.VECTOR_BYTES == 64 else host.CACHE_BYTES * 9 // 8, 18
+# Beyond its cache Zen 3 reads only `_MOST_STREAMS` at once at full speed, and is slow at the scattered runs
+# of channels that a stride makes. Xeons with AVX-512 are neither.
+_CACHE_BYTES, _MOST_STREAMS = math.inf if host.VECTOR_BYTES == 64 else host.CACHE_BYTES, 18
 _SHORT_ROW = 24  # pixels; with shorter rows the groups skip about in memory, and scattering does not
 _SHORT_RUN = 256  # bytes; memory serves such pieces poorly unless they are prefetched in order
 _MOST_INSTRUCTIONS = 256  # in one tile, to bound planning
@@ -184,15 +184,15 @@ def _pays(plan: Plan, run_axes: Sequence[int]) -> bool:
     axes, inner = plan.axes, plan.axes[run_axes[0]]
     periods = [lattice(axis.stride, axis.dilation).period for axis in axes]
     on_a_pixel = math.prod(map(geometry.usual_taps, axes))
-    is_near = geometry.moved_bytes(plan) <= _NEAR_BYTES
+    fullness = geometry.moved_bytes(plan) / _CACHE_BYTES
     if run_axes[0] < len(plan.plain):  # neighbouring taps lie close together
-        return on_a_pixel <= _MOST_TAPS and (is_near or max(periods) == 1)
+        return on_a_pixel <= _MOST_TAPS and (fullness < 0.9 or max(periods) == 1)
     if len(run_axes) > 1:
         return on_a_pixel <= _MOST_TAPS
-    streams = on_a_pixel * periods[run_axes[0]]
-    return streams <= (_MOST_TAPS if is_near else _MOST_STREAMS) and (
-        inner.stride > 1 or inner.size >= _SHORT_ROW
-    )
+    streams, is_long = on_a_pixel * periods[run_axes[0]], inner.size >= _SHORT_ROW
+    if fullness < 1.1:
+        return streams <= _MOST_TAPS and (is_long or inner.stride > 1)
+    return streams <= _MOST_STREAMS and is_long
 
 
 def _tile_extents(plan: Plan, run_axes: Sequence[int]) -> list[int]:

@@ -15,7 +15,7 @@ from numcol.core.indexmath import CONSTANT, place, reach, round_up
 from numcol.core.tiles import Extents, contiguous_bytes, shrink
 from numcol.cpu.columns import budget, geometry
 from numcol.cpu.columns.partition import WindowTile, window_tiles
-from numcol.cpu.columns.strided import copies, interpreter, staging, unfolding
+from numcol.cpu.columns.strided import copies, interpreter, staging, streams, unfolding
 from numcol.cpu.columns.strided import instructions as isa
 from numcol.cpu.columns.strided.staging import Blocks, TapBlock, TileLayout, TileView
 from numcol.cpu.columns.strided.unfolding import Staging
@@ -30,7 +30,9 @@ _LONG_ROW = 128  # bytes from which a row is worth a run of its own
 _MOST_MASK_BYTES = 64 << 10  # for joined rows: the masks compete with the pixels for the cache
 # If a padded window's taps span so many tiles, each a kind of its own, tiles grow by a factor to plan fewer.
 _MOST_TAP_TILES, _GROWTH = 32, 6
-_LEVEL_COSTS = unfolding.Costs(longest_run=32, run=2, level=2.2)
+_LEVEL_COSTS = unfolding.Costs(longest_run=11, run=2, level=2.2)
+_FAR_LEVEL_COSTS = _LEVEL_COSTS._replace(longest_run=6)  # beyond the cache, memory hides all but the shortest
+_FEW_THREADS = 8
 _PHASE_BYTES = 32  # of each phase of a row, to fill the vectors that split it
 
 
@@ -49,7 +51,8 @@ def _tile_extents(axes: Sequence[Axis], itemsize: int, staged_as: Staging, growt
     full, order = [count for axis in axes for count in (axis.windows, axis.kernel)], image_order(axes)
     total = math.prod(full) * itemsize
     (layout, levels), phases = staged_as, staged_as.phases(len(axes))
-    most = threads.tile_bytes(total) * growth
+    # A copy has the same bits however it is cut, so few threads may have larger tiles.
+    most = threads.tile_bytes(total) * max(growth, min(_FEW_THREADS // threads.available(), 4))
 
     def pixels(extents: Extents) -> list[int]:
         return [reach(extents[2 * i], extents[2 * i + 1], a.stride, a.dilation) for i, a in enumerate(axes)]
@@ -238,7 +241,8 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> budget.Choice:
         for axis in plan.axes or (plain_axis(1, 0, 0),)
     ]
     axes = [axis for axis, _ in subsampled]
-    layout, levels = unfolding.choose(axes, itemsize, itemsize, _LEVEL_COSTS)
+    costs = _FAR_LEVEL_COSTS if moved > streams.LEAST_BYTES else _LEVEL_COSTS
+    layout, levels = unfolding.choose(axes, itemsize, itemsize, costs)
     if plan.entries < 1.5 * math.prod(axis.reach for axis in axes) and not any(axis.padded for axis in axes):
         layout, levels = None, []  # with so little overlap, staging a pixel would not pay for itself
     staged_as = Staging(layout, [] if _joins_rows(plan, axes, layout, pad) else levels)

@@ -151,7 +151,8 @@ def _cycles(
         vectors = ceil_div(run * max(sizes[1:]), VECTOR_BYTES)
         blocks = ceil_div(vectors, 4) if vectors > 3 else ceil_div(vectors, 2)
         taps = (work - sizes[0]) / sizes[1]
-        streams = 0.11 * is_far * min(taps, 32) * run * sizes[1] / LINE  # the more at once, the slower each
+        apart = is_far or opcode != GATHER  # with channels last, the taps lie in a few streams
+        streams = 0.11 * apart * min(taps, 32) * run * sizes[1] / LINE  # the more at once, the slower each
         each = 3.5 * blocks + taps * (2.2 * blocks + 0.5 * vectors + streams)
     elif opcode in (FILL, EPILOGUE, MERGE_SPLAT):
         stores = vectors if vectors > 1 else ceil_div(run, 4) if run > 4 else run

@@ -21,10 +21,11 @@ from numcol.jit.primitives import I64, Value, rename
 from numcol.jit.tables import word
 
 _BYTE_CYCLES = 0.023  # for a byte from the last-level cache
-# Added by degrees as a call grows from `_NEAR_BYTES` by `_FAR_BYTES`, where the shuffle path's prefetching
-# beats the hardware's: on Zen 3 and 4, but not on Xeons.
-_FAR_BYTE_CYCLES, _NEAR_BYTES = (0.072, 0) if host.VECTOR_BYTES == 64 else (0.035, 32 << 20)
+# Added in full for a call of `_FAR_BYTES`, where the shuffle path's prefetching beats the hardware's: on
+# Zen 4, but not on Xeons.
 _FAR_BYTES = 32 << 20
+_FAR_BYTE_CYCLES = 0.072 * (host.IS_AMD and host.VECTOR_BYTES == 64)
+_LEAP_SHARE = 0.8 * (host.IS_AMD and host.VECTOR_BYTES == 32)  # what leaps add on Zen 3, at twice those bytes
 
 # For each opcode, its microkernel, and the constants that follow (builder, args) among its arguments.
 Microkernels = dict[int, tuple[Callable[..., None], *tuple[Any, ...]]]
@@ -89,12 +90,12 @@ def _kernel(by_opcode: Microkernels, *name: object) -> Compiled:
     return compile_function(rename(kernel, *name), light=True)
 
 
-def launcher(kernel: Compiled, code: isa.Assembled, moved_bytes: int) -> Choice:
+def launcher(kernel: Compiled, code: isa.Assembled, moved_bytes: int, leap: bool = False) -> Choice:
+    """Tiles `leap` if they scatter few taps to a pixel, and so spend much of their time not reading."""
     bound = threads.launcher(kernel, code.table, code.scratch, code.tiles, moved_bytes)
-    each = _BYTE_CYCLES + host.IS_AMD * _FAR_BYTE_CYCLES * min(
-        max(moved_bytes - _NEAR_BYTES, 0) / _FAR_BYTES, 1
-    )
-    return Choice(bound, code.cycles + each * moved_bytes)
+    far = moved_bytes / _FAR_BYTES
+    cycles = code.cycles + (_BYTE_CYCLES + _FAR_BYTE_CYCLES * min(far, 1)) * moved_bytes
+    return Choice(bound, cycles * (1 + leap * _LEAP_SHARE * min(max(far - 1, 0), 1)))
 
 
 def _common(itemsize: int) -> Microkernels:

@@ -26,6 +26,7 @@ _SCRATCH_LIMIT = 8 << 20  # only very wide padding gets here
 _LEAST_SKEWED = 12  # rows of a skewed block; fewer are cheap to list one by one, in the order of memory
 # Adding short runs that overlap costs more than copying them: a load must wait for the stores before it.
 _LEVEL_COSTS = unfolding.Costs(longest_run=24, run=3, level=1.3)
+_FEW_TAPS = 9  # on a pixel; with more, reading the columns takes most of the time
 _SPARE_MARGIN = 8  # padding up to this wide gets accumulators that are thrown away, which keeps runs whole
 
 
@@ -283,7 +284,9 @@ def tiled(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> budg
     constants, origin = isa.header_constants(fill, reduction), (plan.cols_start, 0, plan.weights_start)
     moved = geometry.moved_bytes(plan)
     code = isa.assemble(tiles, writer, constants, origin, moved, costly_setup=reduction.counted)
-    return interpreter.launcher(interpreter.reducing(reduction), code, moved)
+    return interpreter.launcher(
+        interpreter.reducing(reduction), code, moved, geometry.most_taps(plan) <= _FEW_TAPS
+    )
 
 
 def _uncovered(axes: Sequence[Axis], kinds: Sequence[_Kind]) -> Iterator[tuple[list[int], list[int]]]:
@@ -325,4 +328,4 @@ def disjoint(plan: Plan, reduction: Reduction, fill: bytes, alignment: int) -> b
     extents = _tile_extents(plan, _MOST_SCRATCH // itemsize, 1, [1] * len(axes))
     tiles, alignment = [*_tiles(plan, extents, 0, may_grow=False)], copies.stream_alignment(moved, alignment)
     code = isa.assemble(tiles, write, isa.header_constants(fill), (plan.cols_start, 0, 0), moved, alignment)
-    return interpreter.launcher(interpreter.copying(itemsize), code, moved)
+    return interpreter.launcher(interpreter.copying(itemsize), code, moved, leap=True)
