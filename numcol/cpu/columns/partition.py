@@ -1,7 +1,7 @@
 """Cuts a call's target into tiles, one axis at a time, and sorts the tiles into *kinds*.
 
 Tiles of one kind differ only in their offsets, so they share a program. No two tiles write the same element,
-and they depend on the plan alone, so any number of threads gives the same bits.
+and col2im's depend on the plan alone, so any number of threads gives the same bits.
 """
 
 from collections.abc import Callable, Hashable, Sequence

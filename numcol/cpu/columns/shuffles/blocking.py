@@ -77,7 +77,9 @@ def choose(dims: Sequence[TargetDim], lanes: Lanes, moved_bytes: int) -> list[Bl
     vectors = min(max(room // (_LEAST_SITES * lanes.number), _LEAST_VECTORS), _MOST_VECTORS)
     blocks = _pattern_blocks(dims, lanes, vectors * lanes.number)
     extents = [max(block, 1) for block in blocks]
-    outside, alike = [index for index, block in enumerate(blocks) if not block], 1
+
+    outside = [index for index, block in enumerate(blocks) if not block]
+    alike = 1  # sites with one pattern, at each place along the dimensions inside
     for index in outside:
         dim = dims[index]
         # Sites at a row's ends have patterns of their own, so only several rows fill `UNROLL`.

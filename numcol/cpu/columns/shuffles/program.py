@@ -1,6 +1,6 @@
 """Writes a call's table: for each kind of tile, an instruction for each combination of its axes' groups.
 
-A tile also lists the cache lines that it touches, in the order of memory, for the kernel to prefetch.
+A tile also lists the cache lines that it touches, as a few streams, for the kernel to prefetch.
 """
 
 import itertools

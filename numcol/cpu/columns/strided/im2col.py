@@ -32,7 +32,7 @@ _MOST_MASK_BYTES = 64 << 10  # for joined rows: the masks compete with the pixel
 _MOST_TAP_TILES, _GROWTH = 32, 6
 _LEVEL_COSTS = unfolding.Costs(longest_run=11, run=2, level=2.2)
 _FAR_LEVEL_COSTS = _LEVEL_COSTS._replace(longest_run=6)  # beyond the cache, memory hides all but the shortest
-_FEW_THREADS = 8
+_FEW_THREADS = 8  # fewer than these get even shares of fewer tiles
 _PHASE_BYTES = 32  # of each phase of a row, to fill the vectors that split it
 
 

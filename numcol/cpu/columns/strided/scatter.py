@@ -26,6 +26,7 @@ _SCRATCH_LIMIT = 8 << 20  # only very wide padding gets here
 _LEAST_SKEWED = 12  # rows of a skewed block; fewer are cheap to list one by one, in the order of memory
 # Adding short runs that overlap costs more than copying them: a load must wait for the stores before it.
 _LEVEL_COSTS = unfolding.Costs(longest_run=24, run=3, level=1.3)
+_LONGEST_SPAN = 32  # of the windows in a level
 _FEW_TAPS = 9  # on a pixel; with more, reading the columns takes most of the time
 _SPARE_MARGIN = 8  # padding up to this wide gets accumulators that are thrown away, which keeps runs whole
 
@@ -159,9 +160,14 @@ def _staging(plan: Plan, reduction: Reduction) -> unfolding.Staging:
     axes = plan.axes
     if not plan.is_constant:  # which may bring far windows to a tile
         return unfolding.Staging(staging.layout_for_runs(axes), [])
-    tap_major = {index for index, axis in enumerate(axes) if axis.kernel > 1 and geometry.is_tap_major(axis)}
+    scattered = {  # along these axes, many of the entries of those windows land on other tiles
+        index
+        for index, axis in enumerate(axes)
+        if axis.kernel > 1
+        and (geometry.is_tap_major(axis) or span(axis.kernel, axis.dilation) > _LONGEST_SPAN)
+    }
     layout, levels = unfolding.choose(axes, plan.cols_bytes, reduction.accumulator.itemsize, _LEVEL_COSTS)
-    return unfolding.Staging(layout, [level for level in levels if not level.unfolded & tap_major])
+    return unfolding.Staging(layout, [level for level in levels if not level.unfolded & scattered])
 
 
 class _Writer:
@@ -221,12 +227,10 @@ class _Writer:
         self._read(asm, views[-1], nests(views[-1], self.axes, blocks), counting)
         for wider, view in itertools.pairwise(views[::-1]):
             staging.fill(asm, view, isa.IDENTITY, size)
-            for (at, cols, _), loops, growth in nests(
-                view, *unfolding.as_columns(wider, self.axes, blocks, extents)
-            ):
-                self._merge(
-                    asm, (isa.SCRATCH, at), (isa.SCRATCH, wider.origin + cols), loops, growth, leader=2
-                )
+            axes, own = unfolding.as_columns(wider, self.axes, blocks, extents)
+            for (at, cols, _), loops, growth in nests(view, axes, own):
+                target, source = (isa.SCRATCH, at), (isa.SCRATCH, wider.origin + cols)
+                self._merge(asm, target, source, loops, growth, leader=2)  # so that neighbours do not overlap
         if sums is not tile:
             loops = staging.relayout_loops(extents, tile, sums)
             if not copies.try_transpose(asm, tile.at(), sums.at(), loops, size):
@@ -293,10 +297,8 @@ def _uncovered(axes: Sequence[Axis], kinds: Sequence[_Kind]) -> Iterator[tuple[l
     """Boxes, as (corner, extents), that hold a tile's pixels without a tap, if no pixel has two."""
     extents = [kind.pixels for kind in kinds]
     covered = [sum(block.taps * block.windows for block in kind.blocks) for kind in kinds]
-    gapped = any(
-        axis.stride > axis.kernel and n < all_ for axis, n, all_ in zip(axes, covered, extents, strict=True)
-    )
-    if gapped or not all(covered):
+    lacking = [axis for axis, count, extent in zip(axes, covered, extents, strict=True) if count < extent]
+    if not all(covered) or any(axis.stride > axis.kernel or axis.before < 0 for axis in lacking):
         yield [0] * len(axes), extents
         return
     for index, count in enumerate(covered):  # only the end of an axis lacks windows
