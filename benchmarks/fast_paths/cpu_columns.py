@@ -31,8 +31,8 @@ _run_axes, _cover, _TargetDim = gather._run_axes, loads._Queues.loads, blocking.
 
 # Those named by a number are drawn by `benchmarks.geometries`.
 _STRIDE3 = cases.Case("6", 88, 3, (302, 130), 3, stride=3, padding=1)
-_CHANNELS = cases.Case("50", 4, 32, (83, 90), (7, 3), stride=(3, 1), padding=(3, 1), channels_last=True)
-_VOLUME = cases.Case("77", 2, 48, (12, 7, 46), 3, padding=1)
+_ATROUS = cases.Case("33", 3, 8, (129, 214), 3, padding=3, dilation=3, channels_last=True)
+_VOLUME = cases.Case("80", 30, 1, (43, 16, 17), 3, padding=1)
 _FRAMES = cases.Case("88", 17499, 1, (1873,), 200, stride=200, padding=100, channels_last=True)
 _LONG_WINDOW = cases.Case("183", 1, 3, (18950,), 200, stride=2, padding=100, channels_last=True)
 _PHOTO = cases.Case("photo", 1, 3, (1080, 1920), 8, stride=4, channels_last=True, reduce="mean")
@@ -118,7 +118,7 @@ PATHS = [
     FastPath(
         "loop interchange",
         _setting(instructions, "_TINY_RUN", 0),
-        [columns("im2col", "late7x7", order="N *L C *K")],
+        [columns("im2col", "resnet3x3", channels_last=True, order="N C *L *K")],
     ),
     FastPath("im2col by lines", _without_row("im2col", lines.by_lines), [columns("im2col", _LONG_FRAMES)]),
     FastPath("col2im disjoint", _without_row("col2im", scatter.disjoint), [columns("col2im", "vit16")]),
@@ -136,7 +136,7 @@ PATHS = [
     FastPath(
         "col2im gather's ordered prefetch",
         _setting(gather, "_SHORT_RUN", 0),
-        [columns("col2im", _CHANNELS), columns("col2im", "volume", "float16", channels_last=True)],
+        [columns("col2im", _ATROUS, "float64")],
     ),
     FastPath("col2im scatter", _without_row("col2im", scatter.tiled), [columns("col2im", "audio", "uint8")]),
     FastPath(
@@ -170,19 +170,21 @@ PATHS = [
     FastPath(
         "col2im shuffles",
         _without_row("col2im", shuffles.col2im),
-        [columns("col2im", "stem7x7", "uint8")],
+        [columns("col2im", "stem7x7", "float16"), columns("col2im", _PHOTO, "uint8")],
         _needs_shuffles,
     ),
     FastPath(
         "col2im shuffles by phase",
-        _setting(blocking, "TargetDim", lambda loop, period, phases: _TargetDim(loop, period)),
-        [columns("col2im", "stem7x7", "uint8")],
+        _setting(
+            blocking, "TargetDim", lambda loop, period, phases, **others: _TargetDim(loop, period, **others)
+        ),
+        [columns("col2im", "stem7x7", "float16")],
         _needs_shuffles,
     ),
     FastPath(
         "shuffles' masked loads",
         _setting(loads._Queues, "loads", _only_shuffled_loads),
-        [columns("col2im", _VOLUME)],
+        [columns("col2im", _VOLUME, "float16")],
         _needs_shuffles,
     ),
     *patches.ON_CPU,

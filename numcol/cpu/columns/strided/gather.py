@@ -233,6 +233,7 @@ class _Writer:
 
     def __call__(self, asm: isa.Assembler, kinds: Sequence[_Kind]) -> None:
         short = kinds[self.run_axes[0]].pixels * self.plan.cols_bytes <= _SHORT_RUN
+        short &= asm.is_far or host.VECTOR_BYTES == 64  # within its cache, Zen 3 only loses by that
         groups = [[*_groups(axis, kinds[index], short)] for index, axis in self.outer.items()]
         if math.prod(map(len, groups)) > _MOST_INSTRUCTIONS:
             raise Unsuitable
