@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from numcol.jit.primitives import I64, Value, hint_loop
+from numcol.jit.primitives import I64, Value, assembly, hint_loop
 
 Loops = list[list[Value]]  # innermost first, each an extent and its steps
 Comparison = tuple[Value, str, int]  # signed
@@ -62,6 +62,11 @@ def in_blocks(builder: Any, length: Value, size: int) -> Iterator[Value]:
     times = builder.udiv(builder.add(length, I64(size - 1)), I64(size))
     with repeat(builder, times, [I64(0)], [I64(size)]) as (at,):
         yield builder.select(builder.icmp_signed("<", at, last), at, last)
+
+
+def following(builder: Any, address: Value, step: Value) -> Value:
+    """Their sum, hidden from LLVM, which would keep a register for each address that derives from it."""
+    return assembly(builder, "", "=r,0", I64, builder.add(address, step), pure=True)
 
 
 def advanced(builder: Any, addresses: Sequence[Value], steps: Sequence[Value], times: Value) -> list[Value]:

@@ -18,7 +18,7 @@ from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.common import dot_products, epilogue, prefetch, vectors
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
 from numcol.cpu.conv.common.schedule import Commands, Strided, TileGrid, even_extent, loop_words, turns
-from numcol.cpu.primitives.loops import changed_if, first_match, fold, repeat
+from numcol.cpu.primitives.loops import changed_if, first_match, fold, following, repeat
 from numcol.jit import host, kahan
 from numcol.jit.memory import emit_load, emit_store, fetch_line
 from numcol.jit.primitives import I64, Value, shuffle, splat
@@ -145,7 +145,8 @@ def _add_run(
                         fetch_line(builder, ahead)
                         ahead = builder.add(ahead, record.prefetch_step)
                 sums = _products(builder, shape, [builder.add(row, left) for row in lefts], right, sums)
-                left, right = builder.add(left, left_step), builder.add(right, right_step)
+                left = builder.add(left, left_step) if count > 1 else following(builder, left, left_step)
+                right = builder.add(right, right_step)
             return [left, right, ahead, *sums]
 
         return add

@@ -40,7 +40,8 @@ from numcol.ops.program import PACKED, WEIGHT, WORKSPACE, Addresses, Packing
 _FLAG = WORKSPACE  # while packing, this buffer is the flag: unlike PACKED, it does not move with the tile
 _FLAG_BYTES = host.LINE
 _CACHED_BYTES = 192 << 10  # so few weights stay in the cache from tile to tile
-_PREFETCHED_BYTES = 2 << 20  # fewer come from the last-level cache as fast as they are used
+# AMD's last-level cache delivers fewer as fast as they are used.
+_PREFETCHED_BYTES = host.CACHE_BYTES // 4 if host.IS_AMD else _CACHED_BYTES
 _TILE_BYTES = 32 << 10  # packed by one tile, within the first-level cache
 _LEAST_CHANNELS = 16  # of a tile, so that it reads whole lines
 _READ_BYTES = 256  # of the weight in one piece, where its filters are neighbours

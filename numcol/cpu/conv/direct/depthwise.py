@@ -15,13 +15,13 @@ from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div, steps_within
 from numcol.cpu.conv.common import configs, epilogue, geometry, igemm, prefetch, vectors
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
-from numcol.cpu.conv.common.schedule import Commands, Strided, even_extent, loop_words, turns, zeros
+from numcol.cpu.conv.common.schedule import Commands, Strided, bytes_in, even_extent, loop_words, turns, zeros
 from numcol.cpu.conv.direct import indirection
-from numcol.cpu.primitives.loops import changed_if, first_match, fold, repeat
+from numcol.cpu.primitives.loops import changed_if, first_match, fold, following, repeat
 from numcol.cpu.primitives.words import Word
 from numcol.jit import host
 from numcol.jit.memory import emit_load, fetch_line
-from numcol.jit.primitives import I64, Value, assembly
+from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
 from numcol.ops.conv.plan import ConvPlan, PassDim
 
@@ -95,11 +95,6 @@ def window_shape(dtype: np.dtype, dims: Sequence[PassDim]) -> WindowShape | None
     return found if found.places <= _MOST_PLACES and taps <= igemm.KAHAN_TERMS else None
 
 
-def following(builder: Any, address: Value, step: Value) -> Value:
-    """Hidden from LLVM, which would keep a multiple of the step for each place, and run out of registers."""
-    return assembly(builder, "", "=r,0", I64, builder.add(address, step), pure=True)
-
-
 def over_places(
     builder: Any, window: WindowShape, block: Block, pixel: Value, taps: range, sums: list[Value],
     add: Callable[[Value, dict[int, int], list[Value]], list[Value]],
@@ -137,6 +132,7 @@ def over_blocks(
         terms: tuple[Value, Value], firsts: Sequence[Value], inside: Value, windows: Value
     ) -> None:
         with repeat(builder, record.repeats, firsts, record.repeat_steps) as starts:
+            prefetch.make_request(builder, cursors)
             # The vectors of one line take turns at prefetching each place's next line.
             turn = Word(builder, starts[0]) // host.VECTOR_BYTES % _SHARERS
             ahead = (turn * Word(builder, row.pixel_step) + host.LINE).value
@@ -152,7 +148,6 @@ def over_blocks(
         terms = first_term, builder.add(first_term, builder.mul(height, I64(16)))
         starts = builder.add(pixels, pixel_offset), builder.add(sums, sums_offset), *row[:3]
         with repeat(builder, blocks.value, starts, steps) as (first, target, windows, low, high):
-            prefetch.make_request(builder, cursors)
             firsts = first, weights, target, bias
             with first_match(builder) as case:
                 with case((windows, ">=", BLOCK), (low, "<=", 0), (high, ">=", window.places)):
@@ -210,6 +205,11 @@ def _kernel(builder: Any, address: Value, cursors: Value, window: WindowShape) -
     over_blocks(builder, address, cursors, window, _convolve)
 
 
+def needs_prefetch(plan: ConvPlan) -> bool:
+    """AMD's cores stream from their last-level cache faster unaided."""
+    return not host.IS_AMD or bytes_in(plan.image, plan.result) > host.CACHE_BYTES
+
+
 def candidates(plan: ConvPlan) -> list[configs.Config]:
     dtype = plan.product.accumulator
     if plan.weight.shape[2] > 1 or not window_shape(dtype, geometry.view_of(plan, plan.passes[-1]).dims):
@@ -246,7 +246,7 @@ class Multiplier(indirection.Multiplier):
         rows = commands.grid.add(table[table[:, -1].argsort()]), len(table), *row
         for piece in self._pieces(chunk):
             loops, fused = self._loops(piece), piece.fused
-            commands.prefetch_slots += len(table) * turns(loops[1:]) * ceil_div(row.windows, BLOCK)
+            commands.prefetch_slots += len(table) * turns(loops) * ceil_div(row.windows, BLOCK)
             record = *rows, fused.floor(self.shape.dtype), fused.non_temporal, *loop_words(loops[:1], 4)
             operands = (
                 piece.access.first,

@@ -15,12 +15,19 @@ from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common import epilogue, igemm, load_balance, packing, schedule, staging
-from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS, AMX, product_cycles
+from numcol.cpu.conv.common.configs import (
+    ALONG_FILTERS,
+    ALONG_GROUPS,
+    ALONG_PIXELS,
+    AMX,
+    DEPTHWISE,
+    product_cycles,
+)
 from numcol.cpu.conv.common.epilogue import UNFUSED, Fused
 from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, PassView, Phases
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Split, Strided, TileGrid, even_extent
 from numcol.cpu.conv.common.staging import PixelAccess, StagingBuffer
-from numcol.cpu.conv.direct import dynamic_copies, selection
+from numcol.cpu.conv.direct import depthwise, dynamic_copies, selection
 from numcol.cpu.conv.direct.dynamic_indirection import wrapped_call
 from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, DynamicTile, invariant_steps
 from numcol.cpu.conv.direct.indirection import Chunk
@@ -188,7 +195,7 @@ class Planner:
         most_sums = _SUMS_BYTES * (1 + (config.kernel == AMX)) // self.itemsize
         most_sums = min(most_sums // self.outputs_per_window, _TILE_PRODUCTS // (self.taps * panels.channels))
         # Where the next tile has other pixels, they arrive while this one's are still in use.
-        turnover = filters >= panels.filters or self.channels < panels.channels
+        turnover = (filters >= panels.filters or self.channels < panels.channels) and not self.apart
         most_pixels = _PIXEL_BYTES // (self.itemsize * self.channels * (1 + turnover))
         if not self.reads_in_place:
             scratch = schedule.thread_room(self.room)
@@ -272,7 +279,8 @@ class Planner:
                 panels.prefetch(commands, [*box[-2:], channels])
 
         splits = [*panel_splits, *pixel_splits] if weights_stay else [*pixel_splits, *panel_splits]
-        grid = TileGrid(self.plan, [*splits, self._channel_split()], write)
+        prefetches = self.config.kernel != DEPTHWISE or depthwise.needs_prefetch(self.plan)
+        grid = TileGrid(self.plan, [*splits, self._channel_split()], write, prefetches)
         chunks, filter_tiles = ceil_div(panels.channels, self.channels), ceil_div(panels.filters, filters)
         if self.copies > 1:
             grid.repeat(filter_tiles * chunks, self.phases.shifts(self.plan, panels.tap_step))

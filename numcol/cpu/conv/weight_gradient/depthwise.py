@@ -19,7 +19,7 @@ from numcol.cpu.conv.common.schedule import Box, Commands, Strided, even_extent
 from numcol.cpu.conv.direct import depthwise, indirection
 from numcol.cpu.conv.direct.depthwise import BLOCK, Block, WindowShape
 from numcol.cpu.conv.weight_gradient import tiles
-from numcol.cpu.primitives.loops import changed_if, fold
+from numcol.cpu.primitives.loops import changed_if, fold, following
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
@@ -40,7 +40,7 @@ def _add_gradients(builder: Any, window: WindowShape, block: Block) -> None:
             gradients += changed_if(
                 builder, builder.icmp_signed(">", block.windows, I64(index)), [kind(None)], load
             )
-        address = depthwise.following(builder, address, block.row.sums_step)
+        address = following(builder, address, block.row.sums_step)
     chains = 2 if 2 * window.width <= depthwise.MOST_TAPS else 1  # of products for each tap, to hide latency
 
     def add_row(term: Value) -> list[Value]:
@@ -62,7 +62,7 @@ def _add_gradients(builder: Any, window: WindowShape, block: Block) -> None:
             for at in range(0, len(found), chains):
                 terms = [*found[at : at + chains], emit_load(builder, total, kind)]
                 emit_store(builder, total, functools.reduce(functools.partial(vectors.add, builder), terms))
-                total = depthwise.following(builder, total, block.row.weight_step)
+                total = following(builder, total, block.row.weight_step)
         return []
 
     fold(builder, *block.terms, 16, [], add_row)
@@ -113,6 +113,9 @@ class Planner(tiles.Planner):
         pixels = np.prod([dim.stride for dim in self.view.dims])
         return super()._cycles(groups, filters, channels) + _PIECE_CYCLES * (1 + pixels)
 
+    def _prefetches(self) -> bool:
+        return depthwise.needs_prefetch(self.plan)
+
     def _largest_box(self) -> tuple[int, int, int]:
         most = _SUMS_BYTES // (self.view.taps * self.dtype.itemsize)
         return even_extent(self.shape[GROUP], most, self.config.groups), 1, 1
@@ -129,6 +132,7 @@ class Planner(tiles.Planner):
         elementwise.clear(commands, self.how, [panels.size // size], own.with_steps(size))
         access = staging.in_place(commands, self.view, [groups, channels, *windows])
         gradient = self.view.outputs[0].within(box := [groups, filters, *windows])
+        commands.prefetch(gradient, [*map(len, box)])
         chunk = indirection.Chunk(box, 1, access, panels, own, gradient, epilogue.UNFUSED, False)
         self.multiplier.multiply(commands, chunk, commands.call)
         # The ragged end was moved back, so its sums lie in the last lanes of its panel.

@@ -89,7 +89,12 @@ class Planner:
         step = view.image.steps[-1] * view.dims[-1].stride
         spread = view.image.steps[CHANNEL] == size and step % _ALIASING_BYTES != 0
         broadcasts = self.config.along == configs.ALONG_FILTERS
-        return broadcasts and self.how.only_copies and not view.is_padded and (step == size or spread)
+        return (
+            broadcasts
+            and self.how.only_copies
+            and not view.is_padded
+            and (view.image.steps[-1] == size or spread)
+        )
 
     def _cycles(self, groups: Any, filters: Any, channels: Any) -> Any:
         """A task's rough cost, for each of its windows."""
@@ -167,11 +172,14 @@ class Planner:
         """Whether a tile adds to sums that were cleared."""
         return self.tiles > 1
 
+    def _prefetches(self) -> bool:
+        return True
+
     def is_quick(self) -> bool:
         return schedule.is_quick_to_plan(schedule.count_kinds(self._splits), self.work)
 
     def program(self) -> Program:
-        grid, tiles = TileGrid(self.plan, self._splits, self._write), self.tiles
+        grid, tiles = TileGrid(self.plan, self._splits, self._write, self._prefetches()), self.tiles
         tasks = np.arange(len(grid)) * self.k_splits // tiles
         grid.shifts[:, WORKSPACE] += tasks % self.k_splits * self.partial_bytes
         workspace = self.k_splits * self.partial_bytes * (self.k_splits > 1 or self.in_stages)
@@ -268,6 +276,14 @@ class Planner:
         if seldom and whole and how.only_copies and gradient.steps[config.along] == self.dtype.itemsize:
             commands.prefetch(gradient, shape)
             return gradient
+        if config.along == configs.ALONG_FILTERS and 2 * self.shape[CHANNEL] <= config.lanes:
+            # Without gaps. A vector's spare lanes get the next windows' numbers, and their sums are dropped.
+            size, order = self.dtype.itemsize, [CHANNEL, *range(len(shape) - 1, CHANNEL, -1), GROUP]
+            dense = commands.array(shape, order, size)
+            commands.allocate(config.filters * size)
+            elementwise.clear(commands, how, [config.filters], dense.at(shape[:1]).with_steps(size))
+            elementwise.convert(commands, how, shape, dense, gradient)
+            return dense
         panels = packing.Panels(config, shape[0], shape[1], shape[-1], math.prod(shape[2:-1]))
         steps = *panels.steps, *contiguous_strides(shape[2:], panels.channel_step)
         packed = commands.allocate(panels.size, steps)
