@@ -145,7 +145,9 @@ def _add_run(
                         fetch_line(builder, ahead)
                         ahead = builder.add(ahead, record.prefetch_step)
                 sums = _products(builder, shape, [builder.add(row, left) for row in lefts], right, sums)
-                left = builder.add(left, left_step) if count > 1 else following(builder, left, left_step)
+                # A short run would feel a pointer for each row. Dot products spill more without those.
+                plain = count > 1 or shape.dot
+                left = builder.add(left, left_step) if plain else following(builder, left, left_step)
                 right = builder.add(right, right_step)
             return [left, right, ahead, *sums]
 

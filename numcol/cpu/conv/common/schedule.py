@@ -30,7 +30,7 @@ from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, Addresses
 Run = Callable[[Addresses, int], None]
 Box = Sequence[range]  # a tile's indices along each axis
 ONCE = LoopDim(1, ())
-ALIASING_BYTES = 512  # rows a multiple of this apart use at most an eighth of the cache's sets
+_ALIASING_BYTES = 512  # rows a multiple of this apart use at most an eighth of the cache's sets
 
 _MOST_KINDS = 4096  # more take seconds to plan; only absurd padding has them
 _QUICK_KINDS, _KIND_WORK = 28, 64 << 20  # planning a kind takes no longer than so much work
@@ -103,7 +103,7 @@ def spread_steps(shape: Sequence[int], order: Iterable[int], itemsize: int) -> t
     """As `dense_steps`, with gaps that keep its rows from sharing a few of the cache's sets."""
     steps, size = [0] * len(shape), itemsize
     for axis in order:
-        steps[axis] = size + host.LINE * (shape[axis] > 1 and size % ALIASING_BYTES == 0)
+        steps[axis] = size + host.LINE * (shape[axis] > 1 and size % _ALIASING_BYTES == 0)
         size = steps[axis] * shape[axis]
     return tuple(steps), size
 
