@@ -28,7 +28,7 @@ from numcol.cpu.conv.common import (
     load_balance,
     schedule,
 )
-from numcol.cpu.conv.direct import amx, indirection, interleaved, non_finite, selection, tiles
+from numcol.cpu.conv.direct import amx, indirection, interleaved, non_finite, selection, sizing, tiles
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.weight_gradient import planner as weight_gradient
 from numcol.cpu.conv.weight_gradient import tiles as gradient_tiles
@@ -284,19 +284,19 @@ PATHS = [
         _setting(geometry, "with_rising_taps", lambda plan: (plan, 0)),
         [_conv(layer, operation="grad-image") for layer in (_POSITIONS, _TWO_FILTERS)],
     ),
-    FastPath("chunks staged apart", _setting(tiles, "_SHORT_RUN", 0), [_conv(_POSITIONS), _conv(_CUBE)]),
+    FastPath("chunks staged apart", _setting(sizing, "_SHORT_RUN", 0), [_conv(_POSITIONS), _conv(_CUBE)]),
     FastPath(
         "ragged vectors in place",
         _setting(tiles.Planner, "_can_overlap", lambda planner: False),
         [_conv(_RAGGED, call="Conv")],
     ),
     FastPath("narrow last panel", _setting(configs, "_FEW_PANELS", 0), [_conv(_FORTY, call="Conv")]),
-    FastPath("channels-last copy", _setting(tiles, "_FEW_USES", 0), [_conv(_WIDE, channels_last=False)]),
+    FastPath("channels-last copy", _setting(sizing, "_FEW_USES", 0), [_conv(_WIDE, channels_last=False)]),
     FastPath(
         "short sums in planes", _setting(selection, "_FEW_TERMS", 0), [_conv(_GREY, channels_last=False)]
     ),
     FastPath(
-        "planes in chunks", _setting(tiles, "_STAGED_PLANES", 1 << 20), [_conv(_HEAD, channels_last=False)]
+        "planes in chunks", _setting(sizing, "_STAGED_PLANES", 1 << 20), [_conv(_HEAD, channels_last=False)]
     ),
     FastPath(
         "depthwise weight gradient",

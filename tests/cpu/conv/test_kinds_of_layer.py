@@ -6,7 +6,7 @@ import pytest
 import numcol
 from numcol.cpu.conv.common import channels_last, elementwise
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
-from numcol.cpu.conv.direct import depthwise, indirection, interleaved, tiles
+from numcol.cpu.conv.direct import depthwise, indirection, interleaved, sizing, tiles
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.weight_gradient import depthwise as depthwise_gradient
 from numcol.cpu.conv.weight_gradient import planner as weight_gradient
@@ -102,7 +102,7 @@ def test_few_pixels_in_planes_are_transposed_once(rng, monkeypatch):
         problem = Problem("NCHW", (7, 6), (kernel,) * 2, 40, 200, 2, stride=stride, padding=padding)
         with tuned(rng, along=ALONG_FILTERS), pytest.MonkeyPatch.context() as patch:
             patch.setattr(direct, "_FEW_WINDOWS", 1000)
-            patch.setattr(tiles, "_SMALL_WEIGHT_BYTES", 1)
+            patch.setattr(sizing, "_SMALL_WEIGHT_BYTES", 1)
             check(rng, "conv", problem)
     assert len(copies) >= 3
 
@@ -112,14 +112,14 @@ def test_short_sums_are_written_into_planes(rng, monkeypatch):
     for width in 64, 127, 130, 200, 5:
         problem = Problem("NCHW", (3, width), (3, 3), 2, 35, 2, padding=1)
         with tuned(rng), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(tiles, "_SUMS_BYTES", 1 << 20)
+            patch.setattr(sizing, "_SUMS_BYTES", 1 << 20)
             check(rng, "conv", problem)
     assert set(in_place) == {False, True}
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_many_channels_into_few_filters(rng, monkeypatch, layout):
-    chunks = results_of(monkeypatch, tiles, "_chunk_channels")
+    chunks = results_of(monkeypatch, sizing, "_chunk_channels")
     swaps = results_of(monkeypatch, weight_gradient, "_along_channels")
     for index in range(6):
         problem = layer(

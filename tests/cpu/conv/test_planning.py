@@ -9,7 +9,7 @@ import pytest
 
 import numcol
 from numcol.cpu.conv.common import packing, schedule
-from numcol.cpu.conv.direct import amx, dynamic_tiles, tiles
+from numcol.cpu.conv.direct import amx, dynamic_tiles, sizing, tiles
 from numcol.cpu.conv.direct import planner as direct
 from numcol.runtime import dispatch
 from numcol.runtime.arrays import HOST
@@ -99,7 +99,7 @@ NETWORK = {
 def test_one_layer_at_many_sizes(rng, monkeypatch, problem):
     """Amid guard bands, which the scratch memory has too."""
     served = spy(monkeypatch, dynamic_tiles.DynamicTile, "runner")
-    monkeypatch.setattr(tiles, "_DYNAMIC_WINDOWS", 20)
+    monkeypatch.setattr(sizing, "_DYNAMIC_WINDOWS", 20)
     monkeypatch.setattr(direct, "_MOST_DYNAMIC_FORMS", 1)
     weight, bias = (random_values(rng, shape) for shape in (problem.weight_shape, problem.bias_shape("conv")))
     sizes = [(6, 6), (2, 2), (1, 33), (33, 1), *rng.integers(7, 30, (6, 2)).tolist()]

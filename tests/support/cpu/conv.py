@@ -10,7 +10,7 @@ import numcol
 from numcol.cpu import backend
 from numcol.cpu.conv.common import channels_last, epilogue, packing, schedule
 from numcol.cpu.conv.common.configs import ALONG_FILTERS, ALONG_GROUPS, ALONG_PIXELS
-from numcol.cpu.conv.direct import indirection, selection, tiles
+from numcol.cpu.conv.direct import indirection, selection, sizing, tiles
 from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.weight_gradient import depthwise as depthwise_gradient
 from numcol.cpu.conv.weight_gradient import planner as weight_gradient
@@ -27,17 +27,17 @@ LANES = {"filters": ALONG_FILTERS, "groups": ALONG_GROUPS, "pixels": ALONG_PIXEL
 COUNTS = (1, 3, 4, 16, 17, 32, 65)
 SETTINGS = [
     (threads, "_BYTES_PER_THREAD", [256]),
-    (tiles, "_SUMS_BYTES", [512, 8 << 10, 1 << 20]),
-    (tiles, "_CHUNK_BYTES", [2048, 1 << 20]),
-    (tiles, "_CHUNK_UNIT", [1, 16]),
-    (tiles, "_SMALL_WEIGHT_BYTES", [1, 4096, 1 << 20]),
+    (sizing, "_SUMS_BYTES", [512, 8 << 10, 1 << 20]),
+    (sizing, "_CHUNK_BYTES", [2048, 1 << 20]),
+    (sizing, "_CHUNK_UNIT", [1, 16]),
+    (sizing, "_SMALL_WEIGHT_BYTES", [1, 4096, 1 << 20]),
     (tiles, "_STREAMED_BYTES", [0, 1 << 30]),
     (direct, "_FEW_WINDOWS", [0, 0, 1 << 20]),
     (packing, "_CACHED_BYTES", [0]),
     (packing, "_PREFETCHED_BYTES", [0]),
     (schedule, "_CACHED_BYTES", [0, 1 << 30]),
-    (tiles, "_GROUP_RUN_BYTES", [64, 1024]),
-    (tiles, "_LEAST_WINDOWS", [4, 48]),
+    (sizing, "_GROUP_RUN_BYTES", [64, 1024]),
+    (sizing, "_LEAST_WINDOWS", [4, 48]),
     (indirection, "_MOST_REGIONS", [0, 4, 64, 64]),
     (packing, "_TILE_BYTES", [1, 1 << 20]),
     (epilogue, "_TILE_NUMBERS", [64, 4096]),

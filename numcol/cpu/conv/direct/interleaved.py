@@ -15,7 +15,7 @@ from numcol.cpu.conv.common import geometry, packing
 from numcol.cpu.conv.common.geometry import FIRST_PIXEL, PassView, Phases
 from numcol.cpu.conv.common.schedule import Box, Commands, Split, Strided
 from numcol.cpu.conv.common.staging import PixelAccess
-from numcol.cpu.conv.direct import selection, tiles
+from numcol.cpu.conv.direct import selection, sizing, tiles
 from numcol.cpu.conv.direct.indirection import Chunk
 from numcol.ops.conv.plan import ConvPlan, PassDim
 
@@ -47,7 +47,7 @@ class Planner(tiles.Planner):
     def __init__(
         self, plan: ConvPlan, panels: packing.Panels, packs: bool = False, skips: bool = True
     ) -> None:
-        if panels.config.joins_rows or not 1 < len(plan.passes) <= tiles.MOST_PHASES or not _covers(plan):
+        if panels.config.joins_rows or not 1 < len(plan.passes) <= sizing.MOST_PHASES or not _covers(plan):
             raise Unsuitable
         dims = tuple(map(_spanning, zip(*plan.passes, strict=True)))
         view = geometry.view_of(plan, dims, coalesces=False)
@@ -60,7 +60,7 @@ class Planner(tiles.Planner):
         self.strides = [dim.output_stride for dim in view.dims]
         axes = [*zip(*(each.dims for each in views), strict=True)]
         self.sizes = [sum(dim.windows for dim in set(dims)) for dims in axes]  # of the result
-        self.work = sum(tiles.work_of(Phases(each, [dims]), panels) for each in views)
+        self.work = sum(sizing.work_of(Phases(each, [dims]), panels) for each in views)
         self.outputs_per_window, self.taps = len(views), panels.taps
 
     @property

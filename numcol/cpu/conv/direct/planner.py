@@ -18,7 +18,8 @@ from numcol.cpu.conv.common.geometry import PassView, Phases
 from numcol.cpu.conv.common.schedule import Run
 from numcol.cpu.conv.direct import dynamic_copies, dynamic_indirection, interleaved, non_finite, selection
 from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, invariant_steps
-from numcol.cpu.conv.direct.tiles import Planner, work_of
+from numcol.cpu.conv.direct.sizing import work_of
+from numcol.cpu.conv.direct.tiles import Planner
 from numcol.cpu.runtime import threads
 from numcol.ops.conv.plan import ConvPlan, View
 from numcol.ops.program import FIRST_OPERAND, IMAGE, WEIGHT, Addresses, Packing, Program
