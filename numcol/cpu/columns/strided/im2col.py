@@ -32,6 +32,8 @@ _MOST_MASK_BYTES = 64 << 10  # for joined rows: the masks compete with the pixel
 _MOST_TAP_TILES, _GROWTH = 32, 6
 _LEVEL_COSTS = unfolding.Costs(longest_run=11, run=2, level=2.2)
 _FAR_LEVEL_COSTS = _LEVEL_COSTS._replace(longest_run=6)  # beyond the cache, memory hides all but the shortest
+_BUSY_CYCLES = 0.085  # for a byte; memory hides fewer
+_FEW_COPIES = 4  # of a pixel; with more, writing the columns takes most of the time
 _FEW_THREADS = 8  # fewer than these get even shares of fewer tiles
 _PHASE_BYTES = 32  # of each phase of a row, to fill the vectors that split it
 
@@ -51,8 +53,9 @@ def _tile_extents(axes: Sequence[Axis], itemsize: int, staged_as: Staging, growt
     full, order = [count for axis in axes for count in (axis.windows, axis.kernel)], image_order(axes)
     total = math.prod(full) * itemsize
     (layout, levels), phases = staged_as, staged_as.phases(len(axes))
-    # A copy has the same bits however it is cut, so few threads may have larger tiles.
-    most = threads.tile_bytes(total) * max(growth, min(_FEW_THREADS // threads.available(), 4))
+    if total <= streams.LEAST_BYTES:  # a copy has the same bits however it is cut
+        growth = max(growth, min(_FEW_THREADS // threads.available(), 4))
+    most = threads.tile_bytes(total) * growth
 
     def pixels(extents: Extents) -> list[int]:
         return [reach(extents[2 * i], extents[2 * i + 1], a.stride, a.dilation) for i, a in enumerate(axes)]
@@ -256,4 +259,6 @@ def tiled(plan: Plan, pad: bytes, alignment: int) -> budget.Choice:
     origin = sum(offset for _, offset in subsampled), plan.cols_start, 0
     write, alignment = _Writer(plan, axes, staged_as, pad), copies.stream_alignment(moved, alignment)
     code = isa.assemble(tiles, write, isa.header_constants(pad), origin, moved, alignment, max(phases) > 1)
-    return interpreter.launcher(interpreter.copying(itemsize), code, moved)
+    is_busy = code.cycles > _BUSY_CYCLES * moved and len(plan.spatial) > 1  # one axis is read in order
+    leap = is_busy and plan.entries < _FEW_COPIES * math.prod(axis.reach for axis in axes)
+    return interpreter.launcher(interpreter.copying(itemsize), code, moved, leap)

@@ -163,7 +163,7 @@ def _cycles(
             opcode in (REDUCE, REDUCE_SPLAT, MERGE) and first > 1 and 0 < abs(loops[0].steps[0]) < run * size
         )
         if opcode == COPY and is_unrolled(run, first):
-            return 50 * math.prod(others[INNER_LOOPS - 1 :]) + starts * (1 + 1.2 * first)
+            return 50 * math.prod(others[INNER_LOOPS - 1 :]) + starts * (2 + 1.5 * first)
         each = 1.6 * vectors + 5 * waits * (vectors < 8)
     return 50 * math.prod(others[INNER_LOOPS - 1 :]) + starts * (3 + first * each)
 

@@ -91,7 +91,7 @@ def _kernel(by_opcode: Microkernels, *name: object) -> Compiled:
 
 
 def launcher(kernel: Compiled, code: isa.Assembled, moved_bytes: int, leap: bool = False) -> Choice:
-    """Tiles `leap` if they scatter few taps to a pixel, and so spend much of their time not reading."""
+    """Tiles `leap` if a pixel has few taps, so that memory idles for much of their time."""
     bound = threads.launcher(kernel, code.table, code.scratch, code.tiles, moved_bytes)
     far = moved_bytes / _FAR_BYTES
     cycles = code.cycles + (_BYTE_CYCLES + _FAR_BYTE_CYCLES * min(far, 1)) * moved_bytes
