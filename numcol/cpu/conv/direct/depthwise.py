@@ -90,7 +90,8 @@ def window_shape(dtype: np.dtype, dims: Sequence[PassDim]) -> WindowShape | None
     last, taps = dims[-1], math.prod(dim.kernel for dim in dims)
     advance, uneven = divmod(last.stride, last.dilation)
     found = WindowShape(dtype, last.kernel, advance)
-    if len(dims) < 2 or uneven or advance >= max(last.kernel, 2) or dtypes.is_complex(dtype):
+    shares = not uneven and advance < last.kernel if last.kernel > 1 else last.stride == last.dilation == 1
+    if len(dims) < 2 or not shares or dtypes.is_complex(dtype):
         return None
     return found if found.places <= _MOST_PLACES and taps <= igemm.KAHAN_TERMS else None
 
@@ -232,7 +233,8 @@ class Multiplier(indirection.Multiplier):
         if self.skips and not self.is_dynamic:
             start = span.start * dim.stride - dim.before
             low, high = steps_within(start, dim.dilation, 0, self.view.sizes[-1], high)
-        pixel_step = chunk.access.first.steps[-1] // window.advance
+        taps = chunk.access.taps[-1]  # a dynamic tile's own steps leave out the stride
+        pixel_step = int(taps[1] - taps[0]) if window.width > 1 else chunk.access.first.steps[-1]
         weight_step = self.view.tap_places[-1].step * chunk.panels.tap_step
         return Row(len(span), low, high, pixel_step, weight_step, chunk.sums.steps[-1])
 
