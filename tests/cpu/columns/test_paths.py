@@ -179,8 +179,8 @@ def test_im2col_overruns_and_interleaves_within_its_result(rng, monkeypatch):
 
     monkeypatch.setattr(streams, "interleaved", collecting)
     for width in range(2, 34):
-        for _ in range(2):
-            check_im2col(rng, Case((4, 4, 45), (3, width), "CHW", order="C L K", padding=1), "uint8")
+        for height in 3, 6:
+            check_im2col(rng, Case((4, 7, 45), (height, width), "CHW", order="C L K", padding=1), "uint8")
             check_im2col(rng, Case((4, 37 * width), (3,), "CW", padding=1), "uint8")
     assert {(True, True, False), (False, True, True)} <= changed
 
