@@ -37,6 +37,8 @@ _FRAMES = cases.Case("88", 17499, 1, (1873,), 200, stride=200, padding=100, chan
 _LONG_WINDOW = cases.Case("183", 1, 3, (18950,), 200, stride=2, padding=100, channels_last=True)
 _PHOTO = cases.Case("photo", 1, 3, (1080, 1920), 8, stride=4, channels_last=True, reduce="mean")
 _SCAN = cases.Case("scan", 1, 1, (64, 128, 128), 3, padding=1, channels_last=True)
+_EIGHT_PHASES = cases.Case("8", 62, 5, (61, 446), (7, 16), stride=(7, 8), padding=(0, 8))
+_UNPADDED = cases.Case("unpadded", 1, 1, (256, 256), 3, stride=2, channels_last=True)
 _HALVING = cases.Case("halving", 8, 32, (112, 112), 3, stride=2, padding=1)
 _LARGE_TILES = cases.Case("256x256 tile", 1, 3, (640, 640), 256, stride=128)
 _WIDE_PADDING = cases.Case("wide padding", 1, 1, (500,), 16001, padding=8000)
@@ -118,7 +120,7 @@ PATHS = [
     FastPath(
         "loop interchange",
         _setting(instructions, "_TINY_RUN", 0),
-        [columns("im2col", "resnet3x3", channels_last=True, order="N C *L *K")],
+        [columns("im2col", _UNPADDED), columns("im2col", _UNPADDED, "uint8")],
     ),
     FastPath("im2col by lines", _without_row("im2col", lines.by_lines), [columns("im2col", _LONG_FRAMES)]),
     FastPath("col2im disjoint", _without_row("col2im", scatter.disjoint), [columns("col2im", "vit16")]),
@@ -178,7 +180,7 @@ PATHS = [
         _setting(
             blocking, "TargetDim", lambda loop, period, phases, **others: _TargetDim(loop, period, **others)
         ),
-        [columns("col2im", "stem7x7", "float16")],
+        [columns("col2im", _EIGHT_PHASES, "float16")],
         _needs_shuffles,
     ),
     FastPath(
