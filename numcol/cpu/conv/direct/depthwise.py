@@ -133,7 +133,8 @@ def over_blocks(
         terms: tuple[Value, Value], firsts: Sequence[Value], inside: Value, windows: Value
     ) -> None:
         with repeat(builder, record.repeats, firsts, record.repeat_steps) as starts:
-            prefetch.make_request(builder, cursors)
+            for _ in range(window.advance):
+                prefetch.make_request(builder, cursors)
             # The vectors of one line take turns at prefetching each place's next line.
             turn = Word(builder, starts[0]) // host.VECTOR_BYTES % _SHARERS
             ahead = (turn * Word(builder, row.pixel_step) + host.LINE).value
@@ -248,7 +249,8 @@ class Multiplier(indirection.Multiplier):
         rows = commands.grid.add(table[table[:, -1].argsort()]), len(table), *row
         for piece in self._pieces(chunk):
             loops, fused = self._loops(piece), piece.fused
-            commands.prefetch_slots += len(table) * turns(loops) * ceil_div(row.windows, BLOCK)
+            requests = ceil_div(row.windows, BLOCK) * self.window.advance
+            commands.prefetch_slots += len(table) * turns(loops) * requests
             record = *rows, fused.floor(self.shape.dtype), fused.non_temporal, *loop_words(loops[:1], 4)
             operands = (
                 piece.access.first,
