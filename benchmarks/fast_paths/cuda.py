@@ -23,9 +23,13 @@ from numcol.cuda import paths
 from numcol.cuda.columns import (
     col2im_boxes,
     col2im_boxes_shape,
+    col2im_elements,
     col2im_gather,
+    col2im_staged,
     im2col_gather,
+    im2col_staged,
     im2col_tiles,
+    selection,
     widening,
 )
 from numcol.cuda.conv import direct
@@ -72,6 +76,11 @@ def _wraps(owner: object, name: str, wrapper: Callable[..., Any]) -> Patch:
     return owner, name, lambda *arguments, **keywords: wrapper(real, *arguments, **keywords)
 
 
+def _without_rotation(shape_of: Any, *arguments: Any) -> Any:
+    shape = shape_of(*arguments)
+    return shape._replace(rotates=(False,) * len(shape.rotates))
+
+
 def _without_cells(in_cells: Any, *arguments: Any) -> Any:
     plan, members = in_cells(*arguments)
     if members:
@@ -106,6 +115,7 @@ def _gradient(layer: str, dtype: str = "float16", **section: Any) -> Case:
 
 _ROWS = "N L (K C)"  # of a channels-first image, a transposition
 _COLUMN_WINDOWS = cases.Case("7x1", 32, 64, (64, 64), (7, 1), padding=(3, 0))
+_WIDE_WINDOWS = cases.Case("11x11", 1, 48, (12, 191), 11, padding=5)
 _POINTWISE = cases.Case("1x1", 64, 256, (56, 56), 1)
 _SMALL_BATCH = cases.Case("stem7x7, batch 8", 8, 3, (224, 224), 7, stride=2, padding=3)
 _EXPAND = Layer("expand", 128, 24, 144, (56, 56), 1)
@@ -129,6 +139,16 @@ _COLUMNS = [
         [columns("im2col", name) for name in ("resnet3x3", "stem7x7", "volume", "patches8")],
     ),
     FastPath(
+        "im2col: streamed stores",
+        _off(_gives(selection, "_streams", False)),
+        [columns("im2col", name, "uint8") for name in ("late7x7", "patches8")],
+    ),
+    FastPath(
+        "im2col staged",
+        _off(_declines(im2col_staged, "tiles")),
+        [columns("im2col", name, "float16") for name in ("resnet3x3", "late7x7", "gcd2")],
+    ),
+    FastPath(
         "im2col tiles",
         _off(_declines(im2col_tiles, "_Tile")),
         [columns("im2col", "resnet3x3", order=_ROWS), columns("im2col", "audio", "float16")],
@@ -138,7 +158,6 @@ _COLUMNS = [
         _off(_gives(im2col_tiles._Tile, "_align_reads", False)),
         [
             columns("im2col", "audio", "float16"),
-            columns("im2col", "vit16", "uint8"),
             columns("im2col", "resnet3x3", "uint8", order=_ROWS),
         ],
     ),
@@ -146,7 +165,6 @@ _COLUMNS = [
         "im2col tiles: contiguous packets",
         _off(_gives(im2col_tiles, "_is_contiguous", False)),
         [
-            columns("im2col", "patches8", "uint8", channels_last=True),
             columns("im2col", "audio", "uint8"),
             columns("im2col", "resnet3x3", "uint8", order=_ROWS),
         ],
@@ -162,8 +180,23 @@ _COLUMNS = [
     ),
     FastPath(
         "col2im gather: rotated taps",
-        _off(_wraps(col2im_gather, "_shape", lambda real, *given: real(*given)._replace(rotates=False))),
+        _off(_wraps(col2im_gather, "_shape", _without_rotation)),
         [columns("col2im", name, channels_last=True) for name in ("stem7x7", "audio")],
+    ),
+    FastPath(
+        "col2im gather: taps of several axes together",
+        _off((col2im_gather, "_MANY_TAPS", INDEX_LIMIT)),
+        [columns("col2im", _WIDE_WINDOWS), columns("col2im", "volume", "float16")],
+    ),
+    FastPath(
+        "col2im staged",
+        _off(_declines(col2im_staged, "choose")),
+        [columns("col2im", name, "uint8") for name in ("atrous", "patches8", "audio")],
+    ),
+    FastPath(
+        "col2im: sums of bytes in pairs",
+        _off((col2im_elements, "SHORT_MEAN", 0)),
+        [columns("col2im", name, "uint8", channels_last=True) for name in ("resnet3x3", "audio")],
     ),
     FastPath(
         "col2im boxes",
@@ -173,7 +206,7 @@ _COLUMNS = [
     FastPath(
         "col2im boxes: rotated taps",
         _off(_gives(col2im_boxes_shape, "rotates", False)),
-        [columns("col2im", "patches8", dtype, channels_last=True) for dtype in ("float32", "uint8")],
+        [columns("col2im", "patches8", channels_last=True)],
     ),
     FastPath(
         "col2im boxes: cells",
@@ -188,7 +221,7 @@ _COLUMNS = [
     FastPath(
         "wide rows",
         _off(_gives(widening, "widen_rows", None)),
-        [columns("im2col", name, "float16", channels_last=True) for name in ("vit16", "audio")],
+        [columns(operation, "audio", "float16", channels_last=True) for operation in cases.OPERATIONS],
     ),
     FastPath(
         "pointwise axes as plain ones",

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numcol.cuda import paths
-from numcol.cuda.columns.locality import im2col_at_other_sizes
+from numcol.cuda.columns.selection import im2col_at_other_sizes
 from numcol.cuda.conv.igemm.tensor_maps import MAP_WORDS
 from numcol.cuda.runtime import cufft, driver, graphs, memory, toolkit
 from numcol.cuda.runtime.driver import check
@@ -43,7 +43,7 @@ def machine_code(variant: Variant, capability: tuple[int, int]) -> bytes:
             from numcol.cuda.runtime import toolchain
 
             ptx = toolchain.to_ptx(variant.build(), capability, variant.table_words)
-            code = toolchain.assemble(ptx, capability)
+            code = toolchain.assemble(toolchain.streaming(ptx) if variant.streams else ptx, capability)
         if variant.cached:
             cache.write(key, code)
     return code
@@ -117,7 +117,7 @@ class Cuda:
 
     def program(self, name: str, plan: Any, algorithm: Algorithm, device: int) -> Program:
         if name == "im2col":
-            for variant in im2col_at_other_sizes(plan.loops, plan.alignment, limits(device)):
+            for variant in im2col_at_other_sizes(plan.loops, plan.alignment):
                 _function(variant, device, toolkit.usable(device))
         runtime = Runtime(
             functools.partial(bind, device=device),

@@ -8,7 +8,15 @@ from typing import Any
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable, first_suitable
 from numcol.cuda.blend import adding as blending
-from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather, im2col_tiles, locality
+from numcol.cuda.columns import (
+    col2im_boxes,
+    col2im_gather,
+    col2im_staged,
+    im2col_gather,
+    im2col_staged,
+    im2col_tiles,
+    selection,
+)
 from numcol.cuda.conv import direct, low_rank
 from numcol.cuda.conv.fft import planner as fft
 from numcol.cuda.conv.igemm import forward, weight_gradient
@@ -28,8 +36,8 @@ from numcol.ops.windows.plan import WindowsPlan
 
 # In order of preference. A row raises `Unsuitable`, or makes a `Launch` or a `Schedule`.
 PATHS: dict[str, list[Any]] = {
-    "im2col": [locality.scattered_im2col, im2col_gather.launch, im2col_tiles.launch],
-    "col2im": [locality.scattered_col2im, col2im_gather.launch, col2im_boxes.launch],
+    "im2col": [selection.im2col, im2col_gather.launch, im2col_tiles.launch, im2col_staged.launch],
+    "col2im": [selection.col2im, col2im_gather.launch, col2im_boxes.launch, col2im_staged.launch],
     "im2col_at": [im2col_at.schedule],
     "sort_places": [launching.sort],
     "col2im_at": [col2im_at.schedule],

@@ -137,6 +137,15 @@ def emit_load_if(builder: Any, address: Value, size: int, wanted: Value, otherwi
     return pack(builder, [resize(builder, value, kind.element.width) for value in values])
 
 
+def emit_load_extended_if(builder: Any, address: Value, dtype: Any, wanted: Value, otherwise: float) -> Value:
+    """`emit_load_if` for an integer of up to 32 bits, which the load itself extends to 32."""
+    load = f"@p ld.global.nc.{'s' if dtype.kind == 'i' else 'u'}{8 * dtype.itemsize} $0, [$1];"
+    text = f"{{.reg .pred p; setp.ne.u32 p, $2, 0; {load}}}"
+    return assembly(
+        builder, text, "=r,l,r,0", I32, address, builder.zext(wanted, I32), I32(otherwise), pure=True
+    )
+
+
 def emit_store_if(builder: Any, address: Value, piece: Value, wanted: Value) -> None:
     suffix, count, register, letter = _ptx_operands(size_of(piece.type))
     text = f"{{.reg .pred p; setp.ne.u32 p, $1, 0; @p st.global.{suffix} [$0], {operand_list(2, count)};}}"

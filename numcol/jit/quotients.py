@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from numcol.jit.primitives import Value, constant, like, resize
+from numcol.jit.primitives import Value, assembly, call, constant, like, on_gpu, pack, resize, unpack
 
 _ALMOST_ONE = 0xFFFF
 _ANCHOR = 1.5 * 2**23  # a float32 that is added to this is rounded to an integer, which lies in the low bits
@@ -40,9 +40,22 @@ def of_bytes(builder: Any, totals: Value, counts: Value, reciprocal: Value | Non
     return builder.sub(builder.sub(guess, builder.sext(short, guess.type)), number(128 * signed))
 
 
+def _divided(builder: Any, totals: Value, counts: Value) -> Value:
+    """A GPU corrects the product with a reciprocal by its exact remainder, which finds every tie."""
+    if not on_gpu(builder):
+        return builder.fdiv(totals, counts)
+    single, quotients = ir.FloatType(), []
+    for total, count in zip(unpack(builder, totals), unpack(builder, counts), strict=True):
+        reciprocal = assembly(builder, "rcp.approx.ftz.f32 $0, $1;", "=f,f", single, count, pure=True)
+        guess = builder.fmul(total, reciprocal)
+        rest = call(builder, "llvm.fma.f32", single, guess, builder.fsub(single(0), count), total)
+        quotients.append(call(builder, "llvm.fma.f32", single, rest, reciprocal, guess))
+    return pack(builder, quotients)
+
+
 def of_halfwords(builder: Any, totals: Value, counts: Value) -> Value:
     """In lanes of 32 bits. float32 holds the sums, and its rounding cannot carry a quotient to a tie."""
     floats = like(totals, ir.FloatType())
-    quotients = builder.fdiv(builder.sitofp(totals, floats), builder.sitofp(counts, floats))
+    quotients = _divided(builder, builder.sitofp(totals, floats), builder.sitofp(counts, floats))
     anchor = constant(floats, _ANCHOR)
     return builder.sub(*(builder.bitcast(x, totals.type) for x in (builder.fadd(quotients, anchor), anchor)))

@@ -10,7 +10,14 @@ import numcol
 from numcol.core import indexmath
 from numcol.core.dtypes import Reduction, named
 from numcol.cuda import paths, simulator
-from numcol.cuda.columns import col2im_boxes, col2im_gather, im2col_gather
+from numcol.cuda.columns import (
+    col2im_boxes,
+    col2im_elements,
+    col2im_gather,
+    col2im_staged,
+    im2col_gather,
+    im2col_staged,
+)
 from numcol.cuda.runtime.launch import Variant
 from numcol.cuda.twins.gpus import GPUS
 from numcol.jit import epilogue
@@ -40,9 +47,14 @@ def boxes(how, windows, border=indexmath.CONSTANT, pixels=8, parts=1, rotates=Fa
 
 
 def gather(how, windows, batch=4, parts=1, rotates=False):
-    return Variant(
-        ".columns.col2im_gather_kernel", (col2im_gather.Shape(how, windows, batch, parts, rotates),), 200
-    )
+    together = *[1] * (len(windows) - 1), min(8, -(-windows[-1][0] // windows[-1][1]))
+    shape = col2im_gather.Shape(how, windows, batch, parts, together, (rotates,) * len(windows))
+    return Variant(".columns.col2im_gather_kernel", (shape,), 200)
+
+
+def staged(how, windows, parts=1, rotates=False):
+    shape = col2im_staged.Shape(col2im_elements.with_taps(how, 99), windows, parts, rotates)
+    return Variant(".columns.col2im_staged_kernel", (shape,), 300)
 
 
 FLOAT32 = reduction("float32", "float32")
@@ -73,6 +85,9 @@ FAST = [
     boxes(reduction("float64", "uint8", "mean"), ((4, 2, 1),) * 2, pixels=4, parts=2),
     Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(4, 1, 8, 2, im2col_gather.MIXED),), 200),
     Variant(".columns.im2col_gather_kernel", (im2col_gather.Shape(1, 4, 4, 3, im2col_gather.MIXED),), 200),
+    Variant(".columns.im2col_staged_kernel", (im2col_staged.Shape(1, 3),), 300),
+    staged(reduction("uint8", "uint8", "mean"), ((3, 1, 1), (3, 2, 1), (5, 1, 2)), rotates=True),
+    staged(reduction("float16", "float16"), ((40, 1, 1), (6, 3, 1)), parts=2),
 ]
 PLAN = Plan((), (Axis(5, 3, 1, 1, 0, 3, 4, 4, 12),), 4, 4)
 
@@ -114,7 +129,7 @@ def test_a_kernel_compiles_and_assembles(variant):
 
 
 @pytest.mark.parametrize(
-    ("capability", "index"), [*(((7, 5), at) for at in (0, 5, 7, 9)), ((8, 6), 7), ((12, 0), 0)]
+    ("capability", "index"), [*(((7, 5), at) for at in (0, 5, 7, 9, -3, -2)), ((8, 6), 7), ((12, 0), 0)]
 )
 def test_other_gpus(capability, index):
     from numcol.cuda.runtime import toolchain
@@ -126,6 +141,14 @@ def test_other_gpus(capability, index):
 def test_a_huge_window_makes_no_more_code_than_a_small_one(variant, least):
     small, huge = (to_ptx(variant(FLOAT32, ((kernel, 1, 1),) * 2)) for kernel in (least, 256))
     assert huge.count("\n") <= 1.5 * small.count("\n")
+
+
+def test_a_kernel_can_stream_all_its_stores():
+    from numcol.cuda.runtime import toolchain
+
+    ptx = toolchain.streaming(to_ptx(FAST[-3]))
+    assert ptx.count("st.global.cs.") == ptx.count("st.global") > 0
+    assert toolchain.assemble(ptx, (9, 0)).startswith(b"\x7fELF")
 
 
 def test_compiling_leaves_numpy_as_it_was(monkeypatch):

@@ -11,8 +11,7 @@ from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import col2im_boxes_shape as shapes
-from numcol.cuda.columns import widening
-from numcol.cuda.columns.col2im_gather import next_tap_step
+from numcol.cuda.columns.col2im_elements import MOST_WORDS, Elements, next_tap_step, widest
 from numcol.cuda.columns.widening import PLAIN_AXES, SINGLE
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
 from numcol.jit import tables
@@ -21,7 +20,7 @@ from numcol.ops.columns.plan import Axis, Plan
 
 MOST_THREADS = 256
 # What a thread sums at once: more would spill its registers, and fewer leave too few loads in flight.
-_MOST_PIXELS, _MOST_WORDS = 8, 16
+_MOST_PIXELS = 8
 _BYTES_PER_THREAD = 512  # of the columns, to pay for its index math
 _LEAST_WAVES = 10  # blocks for each multiprocessor, for an even finish
 _MOST_MEMBERS = 16  # pixels in a cell
@@ -88,7 +87,6 @@ class Header(NamedTuple):
     cols_step: Long
     cols_start: Long
     weights_start: Long
-    part_weight_step: Long
 
 
 def _in_cells(plan: Plan, reduction: Reduction) -> tuple[Plan, list[Member]]:
@@ -109,13 +107,12 @@ def _in_cells(plan: Plan, reduction: Reduction) -> tuple[Plan, list[Member]]:
     return plan._replace(spatial=tuple(map(Axis.thinned, plan.spatial, sides))), members
 
 
-def _shape(plan: Plan, reduction: Reduction, parts: int, celled: bool) -> Shape:
+def _shape(plan: Plan, elements: Elements, celled: bool) -> Shape:
     single_tap = all(axis.kernel <= axis.stride for axis in plan.spatial)
-    words = parts * ceil_div(reduction.accumulator.itemsize, 4)
-    pixels = max(2, min(_MOST_PIXELS << single_tap, _MOST_WORDS // words, 64 // plan.pixel_bytes))
+    pixels = max(2, min(_MOST_PIXELS << single_tap, MOST_WORDS // elements.words, 64 // plan.pixel_bytes))
     windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in plan.spatial)
     rotates = tuple(shapes.rotates(axis, plan.spatial[-1]) for axis in plan.spatial)
-    return Shape(reduction, windows, rotates, plan.borders, pixels, parts, celled)
+    return Shape(elements.reduction, windows, rotates, plan.borders, pixels, elements.parts, celled)
 
 
 def _places(order: list[int], ranges: list[int]) -> list[Divisor]:
@@ -134,11 +131,9 @@ def _box_axis(axis: Axis, dims: list[BoxDim], spacing: int) -> BoxAxis:
 
 
 def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
-    if plan.is_constant:
-        reduction = reduction.with_taps(math.prod(axis.kernel for axis in plan.spatial))
-    plan, parts = widening.with_wide_channels(plan, alignment, _MOST_WORDS // 2)
-    plan, members = _in_cells(plan, reduction)
-    shape = _shape(plan, reduction, parts, bool(members))
+    elements = widest(plan, reduction, fill, alignment, MOST_WORDS // 2)
+    plan, members = _in_cells(elements.plan, reduction)
+    shape = _shape(plan, elements, bool(members))
     axes = [*[SINGLE] * (PLAIN_AXES - len(plan.plain)), *plan.axes]
     overshoot = 2 * MOST_THREADS * shape.pixels  # strides by which the last box may pass the end
     longest = max(
@@ -172,7 +167,7 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
 
     threads = ceil_div(math.prod(extents), limits.warp) * limits.warp
     header = Header(
-        fill=tables.element_words(fill).low,
+        fill=tables.element_words(elements.fill).low,
         box=math.prod(extents),
         rounds=rounds,
         members=len(members),
@@ -184,7 +179,6 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
         cols_step=extents[moved] * along.window_step,
         cols_start=plan.cols_start,
         weights_start=plan.weights_start,
-        part_weight_step=plan.part_weight_step,
     )
     records = [header, *box_axes, *members]
     variant = Variant(

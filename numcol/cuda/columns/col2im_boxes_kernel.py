@@ -118,7 +118,7 @@ def _along(inner: Gather, axis: int, shape: Shape) -> Gather:
 @functools.cache
 def build(shape: Shape) -> Any:
     rank, pixels, celled = len(shape.windows), shape.pixels, shape.celled
-    start, add, finish, store, results_type = sums(shape.reduction, pixels, shape.parts, Int32)
+    start, add, finish, store, results_type, *_ = sums(shape.reduction, pixels, shape.parts, Int32)
     no_pixel, push, get, _ = loops.queues(rank)
     put, take = shared.exchange(results_type)
     within, unit = loops.mask_within(pixels), shape.parts * shape.reduction.result.itemsize
@@ -131,7 +131,7 @@ def build(shape: Shape) -> Any:
         table: Table, pixel: Any, ahead: int, totals: Totals, cols: int, weight: int, mask: int
     ) -> Totals:
         header = _read_header(table)
-        return add(totals, cols, header.cols_step, mask, weight, header.part_weight_step)
+        return add(totals, cols, header.cols_step, mask, weight)
 
     gather: Gather = add_tap
     for axis in reversed(range(rank)):

@@ -3,12 +3,13 @@
 import math
 from typing import NamedTuple
 
-from numcol.core import indexmath
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import thread_map, widening
+from numcol.cuda.columns.col2im_elements import MOST_WORDS, Elements, next_tap_step, taps_on_a_pixel, widest
+from numcol.cuda.columns.costs import Estimate
 from numcol.cuda.columns.thread_map import Candidate, Work
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.runtime.launch import CACHE_LINE, INDEX_LIMIT, Launch, Limits, Variant
@@ -16,11 +17,13 @@ from numcol.jit import tables
 from numcol.jit.tables import Divisor, Long, TableDim, divisor, table_dim
 from numcol.ops.columns.plan import Axis, Plan
 
-MOST_TAPS = 8  # along the last axis, whose loads are in flight together
+_MOST_TAPS = 8  # along the last axis, whose loads are in flight together
+# Where narrow pixels have many taps on several axes, a thread waits less often if more of those go together.
+_MANY_TAPS, _MOST_OF_MANY, _LOADS_OF_MANY = 25, 16, 36
 _BATCH_BYTES = 64  # in flight, for a thread
-_MOST_WORDS, _MOST_BATCH = 16, 8  # of sums; more would spill a thread's registers
+_MOST_BATCH = 8
+_SPARSE = 2  # a warp takes as long as its pixel with the most taps, which has up to so many times the mean
 _MOST_LOADS = 128  # in a batch: where pixels have many taps they are few, and each needs a thread
-_SPATIAL_WORTH = 0.9  # each iteration along a spatial axis must check which windows it has
 
 
 class Shape(NamedTuple):
@@ -30,7 +33,9 @@ class Shape(NamedTuple):
     windows: tuple[tuple[int, int, int], ...]  # (kernel, stride, dilation) of each spatial axis
     batch: int  # iterations that a thread sums at once
     parts: int  # neighbouring elements in a pixel
-    rotates: bool  # whether threads rotate their order of taps, so that neighbours read one window together
+    together: tuple[int, ...]  # by axis: taps whose loads are in flight together
+    # By axis: whether threads rotate their order of taps, so that neighbours read one window together.
+    rotates: tuple[bool, ...]
 
 
 class Header(NamedTuple):
@@ -45,7 +50,6 @@ class Header(NamedTuple):
     window_delta: int  # along the first spatial axis, if threads iterate along that; else 0
     cols_start: Long
     weights_start: Long
-    part_weight_step: Long
 
 
 class PlainAxis(NamedTuple):
@@ -64,63 +68,75 @@ class SpatialAxis(NamedTuple):
     weight_step: int
 
 
-def _taps_on_a_pixel(axis: Axis) -> int:
-    return ceil_div(axis.kernel, indexmath.lattice(axis.stride, axis.dilation).period)
+def _together(taps: list[int], most: int, across_axes: bool) -> list[int]:
+    together = [1] * (len(taps) - 1) + [ceil_div(taps[-1], ceil_div(taps[-1], most))]
+    return [n if across_axes and math.prod(taps[at:]) <= most else together[at] for at, n in enumerate(taps)]
 
 
-def _shape(plan: Plan, reduction: Reduction, parts: int, last: Axis) -> Shape:
-    taps, words = min(_taps_on_a_pixel(last), MOST_TAPS), parts * ceil_div(reduction.accumulator.itemsize, 4)
-    wanted = 1 << round(math.log2(max(1, _BATCH_BYTES / (taps * max(plan.cols_bytes, 3)))))
-    affordable = max(2, _MOST_LOADS // math.prod(map(_taps_on_a_pixel, plan.spatial)))
-    batch = max(1, min(wanted, affordable, _MOST_BATCH, _MOST_WORDS // words))
-    windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in plan.spatial or [last])
-    rotates = taps > 1 and abs(last.tap_step) < min(CACHE_LINE, abs(last.window_step))
-    return Shape(reduction, windows, batch, parts, rotates)
-
-
-def next_tap_step(axis: Axis) -> int:
-    """In the columns, from one of a pixel's taps to the next."""
-    steps = indexmath.lattice(axis.stride, axis.dilation)
-    return steps.period * axis.tap_step - steps.retreat * axis.window_step
+def _shape(elements: Elements, axes: list[Axis]) -> Shape:
+    (plan, reduction, _, parts), taps = elements, [*map(taps_on_a_pixel, axes)]
+    wanted = 1 << round(
+        math.log2(max(1, _BATCH_BYTES / (min(taps[-1], _MOST_TAPS) * max(plan.cols_bytes, 3))))
+    )
+    batch = max(
+        1, min(wanted, max(2, _MOST_LOADS // math.prod(taps)), _MOST_BATCH, MOST_WORDS // elements.words)
+    )
+    many = math.prod(taps) >= _MANY_TAPS and len(axes) > 1 and plan.cols_bytes <= 4 and not reduction.weighted
+    together = _together(taps, _MOST_OF_MANY if many else _MOST_TAPS, many)
+    if many:
+        batch = min(batch, 1 << int(math.log2(_LOADS_OF_MANY // math.prod(together))))
+    windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis in axes)
+    near = min(CACHE_LINE, abs(axes[-1].window_step))
+    rotates = tuple(n > 1 and abs(axis.tap_step) < near for axis, n in zip(axes, together, strict=True))
+    return Shape(reduction, windows, batch, parts, tuple(together), rotates)
 
 
 def _spatial_axis(axis: Axis, pixels: TableDim) -> SpatialAxis:
-    steps = axis.window_step, axis.tap_step, next_tap_step(axis) * (_taps_on_a_pixel(axis) > 1)
+    steps = axis.window_step, axis.tap_step, next_tap_step(axis) * (taps_on_a_pixel(axis) > 1)
     return SpatialAxis(pixels, axis.before, axis.windows, *steps, axis.tap_weight_step)
 
 
-def _iterations(
-    plan: Plan, axes: list[Axis], places: list[int], batch: int, limits: Limits
-) -> thread_map.Iterations:
-    """Threads iterate along a plain axis or the first spatial one, if the weights do not vary along it."""
-    candidates = [
-        Candidate(axis.size, place, axis.stride, (not axis.window_weight_step) * worth)
-        for axis, place, worth in zip(axes, places, [1] * PLAIN_AXES + [_SPATIAL_WORTH], strict=False)
+def _work(plan: Plan, shape: Shape, words: int) -> Work:
+    """Along the last axis, a tap without a window costs as much as any other."""
+    taps = [
+        min(taps_on_a_pixel(axis), axis.windows * axis.kernel * _SPARSE / axis.size)
+        for axis in plan.spatial[:-1]
     ]
-    moved = plan.pixel_bytes + plan.cols_bytes * plan.entries / plan.pixels
-    work = Work(plan.pixels, plan.pixel_bytes, 1, batch, batch * moved, plan.pixel_bytes / moved)
-    return thread_map.choose(candidates, work, limits)
+    taps += map(taps_on_a_pixel, plan.spatial[-1:])
+    trips = math.prod(
+        math.ceil(count / together) for count, together in zip(taps, shape.together, strict=False)
+    )
+    set_up, iteration = 15 + 8 * len(shape.windows), 2.4 + 0.6 * words + math.prod(taps) * (2.2 + 0.6 * words)
+    read = plan.entries * plan.cols_bytes
+    return Work(plan.pixels, plan.pixel_bytes, 1, shape.batch, set_up, iteration, read, trips=trips, tail=2)
 
 
-def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
-    reduction = reduction.with_taps(math.prod(map(_taps_on_a_pixel, plan.spatial)))
-    most_parts = 4 * _MOST_WORDS // max(4, reduction.accumulator.itemsize)
-    plan, parts = widening.with_wide_channels(widening.without_pointwise(plan), alignment, most_parts)
+def _candidates(axes: list[Axis], places: list[int]) -> list[Candidate]:
+    """Threads iterate along a plain axis or the first spatial one, if the weights do not vary along it."""
+    return [
+        Candidate(1 if axis.window_weight_step else axis.size, place, axis.stride)
+        for axis, place in zip(axes[: PLAIN_AXES + 1], places, strict=False)
+    ]
+
+
+def estimate(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Estimate:
+    plan, _, fill, _ = elements = widest(widening.without_pointwise(plan), reduction, fill, alignment)
     axes = widening.slots(plan)
     places = thread_map.places([LoopDim(axis.size, (axis.pixel_step,)) for axis in axes], plan.pixel_bytes)
     longest = max(axis.reach + axis.size + axis.stride * (axis.stride + axis.dilation) for axis in axes)
     if not plan.is_constant or not places or max(16 * longest, 2 * plan.pixels) > INDEX_LIMIT:
         raise Unsuitable
 
-    shape = _shape(plan, reduction, parts, axes[-1])
-    chosen = _iterations(plan, axes, places, shape.batch, limits)
+    shape = _shape(elements, axes[PLAIN_AXES:])
+    work = _work(plan, shape, elements.words)
+    chosen = thread_map.choose(_candidates(axes, places), work, limits)
     delta = min(chosen.delta, chosen.run)
     along = axes[chosen.candidate] if delta < chosen.run else widening.SINGLE
     hop = chosen.steps // along.stride * (delta < chosen.run)
     header = Header(
         tables.element_words(fill).low, plan.pixels // chosen.run * delta, divisor(delta), chosen.run,
         delta * plan.pixel_bytes, hop * along.window_step, hop * (chosen.candidate == PLAIN_AXES),
-        plan.cols_start, plan.weights_start, plan.part_weight_step,
+        plan.cols_start, plan.weights_start,
     )  # fmt: skip
     pixels = [table_dim(place, axis.size) for place, axis in zip(places, axes, strict=True)]
     plains = [
@@ -135,4 +151,9 @@ def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits
     variant = Variant(
         ".columns.col2im_gather_kernel", (shape,), tables.FIRST_RECORD + tables.words_of(records)
     )
-    return thread_map.launch(variant, header.threads, records, limits)
+    made = thread_map.launch(variant, header.threads, records, limits)
+    return Estimate(thread_map.cycles(chosen, work, limits), made)
+
+
+def launch(plan: Plan, reduction: Reduction, fill: bytes, alignment: int, limits: Limits) -> Launch:
+    return estimate(plan, reduction, fill, alignment, limits).launch

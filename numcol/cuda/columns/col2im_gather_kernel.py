@@ -10,7 +10,7 @@ from typing import Any
 
 from numcol.core import indexmath
 from numcol.core.indexmath import Lattice, ceil_div, taps_at
-from numcol.cuda.columns.col2im_gather import MOST_TAPS, Header, PlainAxis, Shape, SpatialAxis
+from numcol.cuda.columns.col2im_gather import Header, PlainAxis, Shape, SpatialAxis
 from numcol.cuda.columns.thread_map import THREADS
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.primitives import dependent_launch
@@ -46,16 +46,21 @@ def _finder(inner: Callable[..., Any], axis: int, shape: Shape) -> Callable[...,
     """Adds one spatial axis to the function that finds a pixel's first tap."""
     kernel, *window = shape.windows[axis]
     stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*window)
+    most, together = ceil_div(kernel, period), shape.together[axis]
+    rotates, rotation = shape.rotates[axis], len(shape.windows) + axis
 
-    @inlined(shape.windows, axis)
+    @inlined(shape, axis)
     def find(table: Table, pixel: int, ahead: int, cols: int, weight: int, counts: Any, firsts: Any) -> Any:
-        """Writes the number of taps and the first window. The last iteration is `ahead` windows on."""
+        """Writes the number of taps, the one to start from, and the first window. The last iteration is
+        `ahead` windows on."""
         dim = _read_axis(table, axis)
         position = coordinate(pixel, dim.pixels)
         steps = Lattice(i32(stride), i32(dilation), i32(gcd), i32(inverse), i32(period), i32(retreat))
         tap, firsts[axis], counts[axis] = taps_at(
             position + dim.before, steps, i32(kernel), -ahead, dim.windows
         )
+        if rotates:  # starting from the window's own number sends neighbours to the same cache line
+            counts[rotation] = firsts[axis] % (i32(most) if most == together else max(counts[axis], 1))
         cols = stepped(stepped(cols, tap, dim.tap_step), firsts[axis], dim.window_step)
         return inner(table, pixel, i32(0), cols, stepped(weight, tap, dim.weight_step), counts, firsts)
 
@@ -65,9 +70,9 @@ def _finder(inner: Callable[..., Any], axis: int, shape: Shape) -> Callable[...,
 def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..., Totals]:
     """Adds the loop over one spatial axis' taps round `inner`."""
     *_, period, retreat = indexmath.lattice(*shape.windows[axis][1:])
-    most, last = ceil_div(shape.windows[axis][0], period), axis == len(shape.windows) - 1
-    together = ceil_div(most, ceil_div(most, MOST_TAPS)) if last else 1
-    rotates = last and shape.rotates
+    most, together = ceil_div(shape.windows[axis][0], period), shape.together[axis]
+    rotates, rotation = shape.rotates[axis], len(shape.windows) + axis
+    rounds = unrolled if most == together else rolled
 
     @inlined(shape, axis)
     def add_taps(
@@ -76,17 +81,17 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
         """An iteration has a tap if its window, counted from `first`, is below `stop`. Along a plain axis,
         those two count iterations instead."""
         dim, count = _read_axis(table, axis), counts[axis]
-        turns = i32(most) if most == together else count
-        for start in rolled(1 if most == together else ceil_div(count, i32(together))):
-            for ahead in unrolled(together):
-                turn = start * together + ahead
-                index = counts[axis + 1] - turn if rotates else turn
+        turn, turns = i32(0), i32(most) if most == together else count
+        for _ in rounds(1 if most == together else ceil_div(count, i32(together))):
+            for _ in unrolled(together):
+                index = counts[rotation] - turn if rotates else turn
                 index += turns if index < 0 else i32(0)
                 there = (turn < turns) & (index < count)
                 own = stepped(weight, index * period if there else i32(0), dim.weight_step)
                 spatial = axis == 0 and _read_header(table).window_delta != 0
                 window, end = first - (index * retreat if spatial else i32(0)), stop if there else i32(0)
                 totals = inner(table, totals, stepped(cols, index, dim.next_step), own, window, end, counts)
+                turn += 1  # LLVM loses the hint of a loop that ends in a call
         return totals
 
     return add_taps
@@ -96,9 +101,8 @@ def _adder(inner: Callable[..., Totals], axis: int, shape: Shape) -> Callable[..
 def build(shape: Shape) -> Any:
     rank, batch, unit = len(shape.windows), shape.batch, shape.parts * shape.reduction.result.itemsize
     within = mask_within(batch, as_flags=True)
-    start, add, finish, store, _ = sums(shape.reduction, batch, shape.parts, flags_type(batch), Int32)
-    new_numbers, rotates = registers(Int32, rank + 1), shape.rotates
-    most = ceil_div(shape.windows[-1][0], indexmath.lattice(*shape.windows[-1][1:]).period)
+    start, add, finish, store, *_ = sums(shape.reduction, batch, shape.parts, flags_type(batch), Int32)
+    new_numbers = registers(Int32, 2 * rank)
 
     @inlined(shape)
     def add_tap(
@@ -106,7 +110,7 @@ def build(shape: Shape) -> Any:
     ) -> Totals:
         header = _read_header(table)
         wanted = within(first, max(header.window_delta, 1), stop)
-        return add(totals, cols, header.cols_delta, wanted, weight, header.part_weight_step)
+        return add(totals, cols, header.cols_delta, wanted, weight)
 
     find: Any = _found
     add_taps: Callable[..., Totals] = add_tap
@@ -131,8 +135,6 @@ def build(shape: Shape) -> Any:
         cols, weight = find(table, pixel, (left - 1) * header.window_delta, cols, weight, counts, firsts)
         for axis in unrolled(rank):
             covered &= counts[axis] > 0
-        if rotates:  # starting from the window's own number sends neighbours to the same cache line
-            counts[rank] = firsts[rank - 1] % (i32(most) if most <= MOST_TAPS else max(counts[rank - 1], 1))
         image = stepped(word(table, TARGET), pixel, i32(unit))
         if not dependent_launch.await_earlier_kernels():
             return

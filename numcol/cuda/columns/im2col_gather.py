@@ -12,7 +12,8 @@ import numpy as np
 from numcol.core.axes import LoopDim
 from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.columns import thread_map, widening
+from numcol.cuda.columns import costs, thread_map, widening
+from numcol.cuda.columns.costs import Estimate
 from numcol.cuda.columns.thread_map import Candidate, Iterations, Work
 from numcol.cuda.columns.widening import PLAIN_AXES
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch, Limits, Variant
@@ -22,7 +23,6 @@ from numcol.ops.columns.plan import Axis, Plan
 
 WORD_BYTES = 4  # the least that a thread stores; with more, a warp's loads would touch more cache lines
 _BATCHES = {1: 4, 2: 8, 4: 8, 8: 8, 16: 4}  # by the size of an entry: the iterations that fit the registers
-_PADDED_WORTH = 0.85  # each iteration along a padded axis must check its bounds
 _TAPS_IN_A_BLOCK = 8  # whose reads of the same pixels hit the L1 cache
 MIXED = -1  # each `Field` has its own border
 _LEAST_ROW = 2  # warps side by side in a row
@@ -92,7 +92,7 @@ class Field(NamedTuple):
     border: int
 
 
-_NO_FIELD = Field(0, 0, 0, 1, 0, CONSTANT)
+NO_FIELD = Field(0, 0, 0, 1, 0, CONSTANT)
 
 
 class Header(NamedTuple):
@@ -117,7 +117,7 @@ def variant(plan: Plan) -> Variant:
     )
 
 
-def _fields(axes: Sequence[Axis], first: int) -> dict[int, Field]:
+def padded_fields(axes: Sequence[Axis], first: int) -> dict[int, Field]:
     """By axis. `Sums.first` goes to the axis `first` if that is padded, and otherwise to the longest."""
     padded = [index for index, axis in enumerate(axes) if axis.padded]
     found: dict[int, Field] = {}
@@ -133,7 +133,7 @@ def _fields(axes: Sequence[Axis], first: int) -> dict[int, Field]:
 
 def _terms(axes: Sequence[Axis], places: Sequence[int], first: int) -> tuple[Sums, list[Field], list[Term]]:
     """The sums of entry 0, and the records. `places` are those of each axis' windows and taps, in turn."""
-    fields, dims, origin = _fields(axes, first), [], np.zeros(3, int)
+    fields, dims, origin = padded_fields(axes, first), [], np.zeros(3, int)
     for index, axis in enumerate(axes):
         scales = np.array([axis.pixel_step, 0, 0])
         if index in fields:
@@ -189,7 +189,17 @@ def _map_threads(chosen: Iterations, work: Work, tap_rows: tuple[int, int], limi
     )  # fmt: skip
 
 
-def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
+def _work(plan: Plan, shape: Shape) -> Work:
+    dims = [(a.window_step, LoopDim(a.windows, (a.pixel_step * a.stride,))) for a in plan.axes]
+    dims += [(abs(a.tap_step), LoopDim(a.kernel, (a.pixel_step * a.dilation,))) for a in plan.axes]
+    inward = [dim for _, dim in sorted(dims) if dim.extent > 1]
+    lines = plan.entries / 32 * costs.lines(inward, 32 * shape.packet, shape.itemsize)
+    set_up, iteration = 24 + 2.2 * shape.packet * (len(inward) + shape.rank), 0.8 + 2.5 * shape.packet
+    read = plan.pixels * shape.itemsize
+    return Work(plan.entries, shape.itemsize, shape.packet, shape.batch, set_up, iteration, read, lines)
+
+
+def estimate(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Estimate:
     plan = widening.widest(plan, alignment)
     (shape,), axes = variant(plan).constants, widening.slots(plan)
     dims = [each for a in axes for each in ((a.windows, a.window_step), (a.kernel, abs(a.tap_step)))]
@@ -205,13 +215,8 @@ def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
     ):
         raise Unsuitable
 
-    work = Work(
-        plan.entries, shape.itemsize, shape.packet, shape.batch, shape.itemsize * shape.packet * shape.batch
-    )
-    candidates = [
-        Candidate(axis.windows, place, worth=_PADDED_WORTH if axis.padded else 1)
-        for axis, place in zip(axes, places[::2], strict=True)
-    ]
+    work = _work(plan, shape)
+    candidates = [Candidate(axis.windows, place) for axis, place in zip(axes, places[::2], strict=True)]
     chosen = thread_map.choose(candidates, work, limits)
     mapping = _map_threads(
         chosen, work, _tap_rows(axes, places, _LEAST_ROW * limits.warp * shape.packet), limits
@@ -222,5 +227,10 @@ def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
     header = Header(
         tables.element_words(pad), mapping, moved * along.pixel_step, moved * along.padded, origin, len(terms)
     )
-    records = [header, fields + [_NO_FIELD] * (shape.rank - len(fields)), terms]
-    return thread_map.launch(variant(plan), mapping.threads, records, limits)
+    records = [header, fields + [NO_FIELD] * (shape.rank - len(fields)), terms]
+    made = thread_map.launch(variant(plan), mapping.threads, records, limits)
+    return Estimate(thread_map.cycles(chosen, work, limits), made)
+
+
+def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
+    return estimate(plan, pad, alignment, limits).launch

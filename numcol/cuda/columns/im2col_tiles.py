@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.core.tiles import Unsuitable
+from numcol.cuda.columns import costs
 from numcol.cuda.columns import im2col_tiles_shape as shapes
+from numcol.cuda.columns.costs import Estimate
 from numcol.cuda.columns.im2col_tiles_shape import ExtentPart, packet_size
 from numcol.cuda.columns.widening import SINGLE
 from numcol.cuda.primitives.shared import ROW_BYTES
@@ -278,7 +280,17 @@ def _waves(plan: Plan, header: Header, limits: Limits) -> int:
     return min(max(plan.entries * plan.cols_bytes // wave_bytes, 1), _MOST_WAVES)
 
 
-def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
+def _cycles(plan: Plan, header: Header, limits: Limits) -> float:
+    staged, written = header.staged, header.written
+    staging = staged.rows * (7.4 + 0.39 * staged.length / (4 if header.packet_reads else 1))
+    unaligned = 0 if header.aligned_writes else 3.5 + 0.065 * written.length
+    writing = written.rows * (unaligned + written.length * (0.05 if header.contiguous else 0.069))
+    memory = 1.32 * costs.memory(plan.pixels * plan.pixel_bytes, plan.entries * plan.cols_bytes)
+    start = 1800 + 2500 * len(plan.spatial)
+    return start + costs.overlapped(header.tiles * (staging + writing), memory) / limits.multiprocessors
+
+
+def estimate(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Estimate:
     plan = merge_channels(plan)
     if any(axis.reach + 8 * axis.stride + axis.dilation + axis.size > INDEX_LIMIT // 4 for axis in plan.axes):
         raise Unsuitable
@@ -320,4 +332,9 @@ def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
     )
     records = [header, tile.splits, staged, written]
     waves, early = _waves(plan, header, limits), plan.entries * plan.cols_bytes < _LONG_CALL_BYTES
-    return Launch(variant(plan), tile.tiles, tile.threads, shared_bytes, records, waves, early=early)
+    made = Launch(variant(plan), tile.tiles, tile.threads, shared_bytes, records, waves, early=early)
+    return Estimate(_cycles(plan, header, limits), made)
+
+
+def launch(plan: Plan, pad: bytes, alignment: int, limits: Limits) -> Launch:
+    return estimate(plan, pad, alignment, limits).launch

@@ -23,19 +23,21 @@ def without_pointwise(plan: Plan) -> Plan:
     return plan._replace(plain=plain, spatial=tuple(axis for axis in plan.spatial if not _is_plain(axis)))
 
 
-def with_wide_channels(plan: Plan, alignment: int, most: int = CHUNK) -> tuple[Plan, int]:
-    """Makes one element of as many neighbouring channels as an access can move, and says how many."""
+def widened(plan: Plan, alignment: int, most: int = CHUNK, rows: bool = True) -> tuple[Plan, int]:
+    """Makes one element of as many neighbours as an access can move, and says how many. They are channels or,
+    with `rows`, pixels of a row. Whether those can be joined depends on the image's width."""
     for parts in (16, 8, 4, 2):
-        wide = widen_channels(plan, parts) if parts <= most else None
-        if wide and max(wide.pixel_bytes, wide.cols_bytes) <= CHUNK and is_aligned(wide, alignment):
-            return wide, parts
+        if parts <= most and parts * max(plan.pixel_bytes, plan.cols_bytes) <= CHUNK:
+            for wide in widen_channels(plan, parts), rows and widen_rows(plan, parts):
+                if wide and is_aligned(wide, alignment):
+                    return wide, parts
     return plan, 1
 
 
 def widest(plan: Plan, alignment: int) -> Plan:
     """An im2col with the widest elements that it allows."""
     plan = without_pointwise(plan)
-    wide = with_wide_channels(plan, alignment)[0]
+    wide = widened(plan, alignment, rows=False)[0]
     rows = widen_rows(plan, CHUNK // plan.pixel_bytes) if wide.pixel_bytes < CHUNK else None
     return rows if rows and is_aligned(rows, alignment) else wide
 

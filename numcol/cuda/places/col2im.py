@@ -104,7 +104,7 @@ def _tap_finder(shape: Shape) -> Callable[..., Any]:
 @functools.cache
 def _gather(shape: Shape) -> Callable[..., None]:
     reduction, rank, owned, in_rows, _, folds = shape
-    start, add, finish, store, _ = sums(reduction, owned, 1, Int32)
+    start, add, finish, store, *_ = sums(reduction, owned, 1, Int32)
     find, add_taps, within = _tap_finder(shape), algorithm.tap_adder(add, shape), mask_within(owned)
     weighted, together = reduction.weighted, min(_LOADS // owned, _MOST_RECORDS)
     record_bytes = (1 + rank + weighted) * WORD
@@ -127,7 +127,7 @@ def _gather(shape: Shape) -> Callable[..., None]:
                 covers, any_folded = covers & (not folded) & (first + turn < stop), any_folded | folded
                 weight += load_word(record + record_bytes - WORD) if weighted else 0
                 entry += cols + load_word(record)
-                total = add(total, entry, step, mask if covers else i32(0), weights + weight * covers, 0)
+                total = add(total, entry, step, mask if covers else i32(0), weights + weight * covers)
             first += together
         if folds and any_folded:  # these are few, and may have several taps on the pixel
             for record in range(records + begin * record_bytes, records + end * record_bytes, record_bytes):

@@ -11,7 +11,7 @@ from numba.core import cgutils
 
 from numcol.cuda.primitives.int32 import Int32
 from numcol.cuda.twins.block import load_shared, store_shared
-from numcol.jit.memory import size_of
+from numcol.jit.memory import Opaque, size_of, unit_type
 from numcol.jit.primitives import (
     I8,
     I32,
@@ -49,6 +49,36 @@ def emit_load_shared(builder: Any, at: Value, kind: Any) -> Value:
 
 def emit_store_shared(builder: Any, at: Value, value: Value) -> None:
     builder.store(value, pointer(builder, at, value.type), align=size_of(value.type))
+
+
+@primitive(typed(Int32, Int32), shared_address)
+def address_of(at: int) -> int:
+    """A load by address saves the instruction that adds the block's base."""
+    return at
+
+
+@functools.cache
+def loader(size: int) -> Callable[[int], bytes]:
+    """The primitive that loads a unit, by its `address_of`."""
+    kind = unit_type(size)
+
+    def emit(builder: Any, address: Value) -> Value:
+        return builder.load(builder.inttoptr(address, kind.as_pointer(_SHARED_MEMORY)), align=size)
+
+    @primitive(typed(Opaque(kind), Int32), emit)
+    def load(address: int) -> bytes:
+        return load_shared(address, size)
+
+    return load
+
+
+@primitive(
+    typed(Int32, Int32, Int32),
+    lambda builder, *both: assembly(builder, "min.u32 $0, $1, $2;", "=r,r,r", I32, *both, pure=True),
+)
+def or_spare(address: int, spare: int) -> int:
+    """An address before the spare one; or else that, also for a negative address."""
+    return min(address % 2**32, spare)
 
 
 def statement(text: str, twin: Callable[..., None], *constants: int) -> Callable[[], None]:

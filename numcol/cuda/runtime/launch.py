@@ -37,6 +37,7 @@ class Variant(NamedTuple):
     table_words: int
     cached: bool = True  # on disk, which is sound only if all its code is in this package
     carveout: int = 0  # the percentage of the most shared memory that its blocks should take; 0 for any
+    streams: bool = False  # whether what it stores should be the first to leave the caches
 
     @property
     def name(self) -> str:

@@ -74,6 +74,11 @@ def to_ptx(kernel: Any, capability: Capability, table_words: int) -> str:
     return _without_calls(ptx) if "wgmma" in ptx else str(ptx)
 
 
+def streaming(ptx: str) -> str:
+    """With stores that are marked as the first to be evicted."""
+    return ptx.replace("st.global.", "st.global.cs.")
+
+
 def assemble(ptx: str, capability: Capability) -> bytes:
     """Machine code. The driver could make it too, but not from PTX that is newer than itself."""
     from cuda.core import Program, ProgramOptions

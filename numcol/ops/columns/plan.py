@@ -82,7 +82,6 @@ class Plan(NamedTuple):
     cols_bytes: int
     cols_start: int = 0  # where tap 0 lies: flipped taps step backwards
     weights_start: int = 0
-    part_weight_step: int = 0  # between the neighbours that `widen_channels` has joined
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -179,22 +178,22 @@ def widen_channels(plan: Plan, factor: int) -> Plan | None:
         ),
         pixel_bytes=pixel_bytes,
         cols_bytes=cols_bytes,
-        part_weight_step=axis.window_weight_step,
     )
 
 
 def widen_rows(plan: Plan, factor: int) -> Plan | None:
-    """The im2col whose elements are `factor` neighbours in a row, if no window or padding ever parts them."""
-    plan, size = merge_channels(plan), plan.pixel_bytes
+    """The plan whose elements are `factor` neighbours in a row, if no window or padding ever parts them."""
+    plan, sizes = merge_channels(plan), (plan.pixel_bytes, plan.cols_bytes)
     axis = plan.spatial[-1] if plan.spatial else None
-    if axis is None or axis.pads_with_pixels:
+    if axis is None or axis.pads_with_pixels or axis.tap_weight_step:
         return None
     lengths = axis.size, axis.kernel, axis.stride, axis.before
-    if (axis.pixel_step, axis.tap_step, axis.dilation) != (size, size, 1) or math.gcd(*lengths) % factor:
+    if (axis.pixel_step, axis.tap_step, axis.dilation) != (*sizes, 1) or math.gcd(*lengths) % factor:
         return None
     pixels, kernel, stride, before = (length // factor for length in lengths)
-    size *= factor
+    pixel_bytes, cols_bytes = (size * factor for size in sizes)
     joined = Axis(
-        pixels, kernel, stride, 1, before, axis.windows, size, size, axis.window_step, border=axis.border
-    )
-    return plan._replace(spatial=(*plan.spatial[:-1], joined), pixel_bytes=size, cols_bytes=size)
+        pixels, kernel, stride, 1, before, axis.windows, pixel_bytes, cols_bytes, axis.window_step,
+        border=axis.border,
+    )  # fmt: skip
+    return plan._replace(spatial=(*plan.spatial[:-1], joined), pixel_bytes=pixel_bytes, cols_bytes=cols_bytes)

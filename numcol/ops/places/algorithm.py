@@ -51,7 +51,7 @@ def tap_adder(add: Callable[..., Totals], *constants: object) -> Callable[..., T
         total: Totals, entry: int, step: int, mask: int, weight: int, record: int, pixel: Ints, grids: Grids
     ) -> Totals:
         if len(grids) == 0:
-            return add(total, entry, step, mask, weight, 0)
+            return add(total, entry, step, mask, weight)
         axis, first = grids[0].piece, load_word(record + WORD)
         stop = first + axis.span
         position = next_showing(pixel[0], first, stop, axis.size, axis.border)
@@ -97,7 +97,7 @@ def _following(pixel: Ints) -> Ints:
 
 @functools.cache
 def _gather(reduction: Reduction) -> Callable[..., None]:
-    (start, add, finish, store, _), weighted = sums(reduction), reduction.weighted
+    (start, add, finish, store, *_), weighted = sums(reduction), reduction.weighted
     add_taps = tap_adder(add, reduction)
 
     @inlined(reduction)

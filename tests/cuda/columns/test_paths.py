@@ -15,19 +15,13 @@ from numcol.ops.columns.geometry import Geometry, Windows
 from numcol.runtime import dispatch
 from tests.support import cases, reference
 from tests.support.cases import Case
+from tests.support.cuda.columns import check_col2im, check_im2col
 
 ITEMSIZES = ("uint8", "float16", "float32", "float64", "complex128")
 
 
 def forget_kernels():
     dispatch.forget_plans()
-
-
-@pytest.fixture
-def gpu_backend(backend):
-    if backend == "cpu":
-        pytest.skip("GPU kernels")
-    return backend
 
 
 @pytest.fixture
@@ -60,20 +54,6 @@ def launches_on_a_large_gpu(case, dtype):
         paths.choose("im2col", plan, zero, 16, limits),
         paths.choose("col2im", plan, reduction, zero, 16, limits),
     )
-
-
-def check_im2col(rng, case, dtype, backend):
-    image = cases.random_bits(rng, case.shape, dtype)
-    expected = reference.fast_im2col(image, **case.options, pad_value=5)
-    actual = numcol.im2col(image, **case.options, pad_value=5, backend=backend)
-    cases.assert_same_bits(actual, expected, (case, dtype))
-
-
-def check_col2im(rng, case, dtype, backend, **options):
-    cols = cases.whole_numbers(rng, case.cols_shape, dtype)
-    expected = reference.fast_col2im(cols, case.shape, **case.options, **options).astype(dtype)
-    actual = numcol.col2im(cols, case.shape, **case.options, **options, backend=backend)
-    cases.assert_same_values(actual, expected, (case, dtype), roundings=1)
 
 
 def test_the_general_kernels_match_the_reference(gpu_backend, launches, rng):
@@ -148,8 +128,12 @@ def test_a_pad_mode_for_each_axis(gpu_backend, simulated, launches, rng, path, p
 
 GATHERS = {
     "wide channels": (Case((2, 5, 6, 8), (3, 3), "NHWC", padding=1), lambda shape, header: shape.parts > 1),
-    "rotated taps": (Case((9, 11, 1), (2, 3), "HWC"), lambda shape, header: shape.rotates),
-    "many rotated taps": (Case((30, 1), (13,), "WC", padding=5), lambda shape, header: shape.rotates),
+    "rotated taps": (Case((9, 11, 1), (2, 3), "HWC"), lambda shape, header: shape.rotates[-1]),
+    "many rotated taps": (Case((30, 1), (13,), "WC", padding=5), lambda shape, header: shape.rotates[-1]),
+    "taps of two axes together": (
+        Case((5, 6, 7, 1), (3, 3, 3), "DHWC", padding=1),
+        lambda shape, header: shape.together == (1, 3, 3) and shape.rotates[1],
+    ),
     "iterations down the image": (
         Case((41, 8), (3, 2), "HW", stride=(2, 1), padding=2),
         lambda shape, header: header.window_delta,
@@ -171,6 +155,47 @@ def test_every_form_of_the_gathering_col2im(gpu_backend, launches, rng, name, op
     assert is_that_form(launch.variant.constants[0], launch.records[0])
 
 
+@pytest.mark.parametrize("path", [1, 2], ids=["gather", "boxes"])
+@pytest.mark.parametrize(
+    ("case", "dtype", "reduce", "summed_as"),
+    [
+        (Case((8, 12, 3), (8, 8), "HWC", stride=4), "uint8", "mean", "uint16"),  # rows, in pairs
+        (Case((4, 5, 16), (3, 3), "HWC", padding=1), "uint8", "sum", "uint16"),
+        (Case((7, 8, 8), (2, 2), "HWC", stride=3), "float16", "mean", "uint32"),  # copied in words
+        (Case((7, 8, 4), (2, 2), "HWC", stride=3), "int8", "sum", "uint32"),
+        (Case((7, 9), (3, 3), "HW", stride=(1, 4)), "int8", "mean", "int32"),
+        (Case((7, 9), (3, 3), "HW", stride=(1, 4)), "int32", "min", "int32"),
+        (Case((7, 9, 2), (3, 3), "HWC", stride=(1, 4)), "float8_e4m3fn", "max", "float32"),  # has no infinity
+    ],
+)
+def test_narrow_elements(gpu_backend, launches, rng, path, case, dtype, reduce, summed_as):
+    del paths.PATHS["col2im"][:path]
+    check_col2im(rng, case, dtype, gpu_backend, reduce=reduce, fill_value=7)
+    assert launches[0].variant.constants[0].reduction.accumulator == summed_as
+
+
+@pytest.mark.parametrize("taps", [256, 258])
+def test_sums_of_bytes_share_a_register_only_while_they_fit(gpu_backend, taps):
+    cols = np.full((taps, taps, 4), 255, np.uint8)
+    options = {"layout": "WC", "order": "L K C", "padding": taps - 1, "dtype": "uint32"}
+    assert (numcol.col2im(cols, (1, 4), taps, **options, backend=gpu_backend) == 255 * taps).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "taps"), [("uint8", 256), ("int16", 256), ("uint16", 256), ("uint16", 300)]
+)
+def test_the_mean_of_short_integers_is_exact(gpu, rng, dtype, taps):
+    """Pixel i is the mean of i + 1 taps, which lies at a tie or beside one, up to the ends of the range."""
+    low, high, rows = np.iinfo(dtype).min, np.iinfo(dtype).max, min(500, 2_000_000 // taps**2)
+    tap, window = np.indices((taps, taps))
+    bases = rng.choice([low, high - 1, *rng.integers(low, high, 6)], (rows, 2 * taps))[:, tap + window]
+    raised = rng.integers(-1, 2, (rows, 2 * taps))[:, tap + window] + (tap + window + 1) // 2
+    cols, options = (bases + (tap < raised)).astype(dtype), {"layout": "NW", "reduce": "mean"}
+    expected = reference.rounded(reference.fast_col2im(cols, (rows, 2 * taps - 1), (taps,), **options), dtype)
+    actual = numcol.col2im(cols, expected.shape, (taps,), **options, dtype=dtype, backend="cuda")
+    cases.assert_same_values(actual, expected)
+
+
 @pytest.mark.parametrize(("dtype", "value"), [("uint16", 65535), ("int16", -32768)])
 def test_short_integers_are_summed_in_32_bits_only_while_those_suffice(dtype, value):
     reduction = Reduction(np.dtype(dtype), np.dtype("int64"), "sum", weighted=False, accumulate=False)
@@ -184,21 +209,32 @@ def test_short_integers_are_summed_in_32_bits_only_while_those_suffice(dtype, va
 @pytest.mark.parametrize(
     ("case", "dtype", "kernels"),
     [
-        (Case((64, 64, 56, 56), (3, 3), "NCHW", padding=1), "float32", "gather gather"),
+        (Case((64, 56, 56, 64), (3, 3), "NHWC", padding=1), "uint8", "gather gather"),
+        (Case((1, 64, 56, 56), (3, 3), "NCHW", padding=1), "uint8", "gather gather"),
+        (Case((64, 64, 56, 56), (3, 3), "NCHW", padding=1), "uint8", "staged staged"),
         (Case((64, 64, 56, 56), (3, 3), "NCHW", order="N L (K C)"), "float32", "tiles boxes"),
-        (Case((64, 1, 480_000), (400,), "NCW", stride=160), "float16", "tiles boxes"),
-        (Case((2048, 2048, 1), (8, 8), "HWC"), "uint8", "tiles boxes"),
+        (Case((64, 1, 480_000), (400,), "NCW", stride=160), "float32", "tiles boxes"),
         (
             Case((9, 100, 57, 79, 5), (3, 3, 3), "NCDHW", stride=3, dilation=2, padding=2),
-            "float16",
+            "float32",
             "gather gather",
         ),
     ],
 )
-def test_only_scattered_reads_go_through_shared_memory(case, dtype, kernels):
+def test_only_long_calls_that_a_gather_serves_badly_go_through_shared_memory(case, dtype, kernels):
     assert [
         launch.variant.name[7:] for launch in launches_on_a_large_gpu(case, np.dtype(dtype))
     ] == kernels.split()
+
+
+@pytest.mark.parametrize(
+    ("batch", "kernel", "streams"),
+    [(64, 3, True), (1, 3, False), (64, 1, False)],
+    ids=["large", "small", "copy"],
+)
+def test_only_large_columns_of_overlapping_windows_are_streamed(batch, kernel, streams):
+    case = Case((batch, 56, 56, 64), (kernel, kernel), "NHWC")
+    assert launches_on_a_large_gpu(case, np.dtype("float32"))[0].variant.streams == streams
 
 
 BOXES = {
@@ -245,6 +281,6 @@ def test_large_plans_get_fast_kernels_that_a_gpu_can_launch(rng):
             if launch is None:
                 declined += 1
                 continue
-            assert launch.threads <= 512 and launch.shared_bytes <= 48 << 10, case
+            assert launch.threads <= 512 and launch.shared_bytes <= 64 << 10, case
             assert len(launch.table()) < 512 and 0 < launch.blocks(264) < 2**31, case
     assert declined <= 12

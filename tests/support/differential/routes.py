@@ -15,7 +15,6 @@ from numcol.cpu.conv.weight_gradient import planner as weight_gradient
 from numcol.cpu.separable import planner as filters
 from numcol.cuda import backend as cuda_backend
 from numcol.cuda import paths as gpu_paths
-from numcol.cuda.columns import locality
 from numcol.cuda.runtime import driver
 from numcol.cuda.runtime.launch import Launch
 from numcol.cuda.separable import shared_filter
@@ -74,7 +73,6 @@ class Route:
 
         with self._tuning(rng), pytest.MonkeyPatch.context() as patch:
             patch.setitem(self.home.PATHS, TABLES[self.operation], [only] if self.path else [])
-            patch.setattr(locality, "_TILES_START", 0)  # or no trial would be large enough for tiles
             patch.setattr(filters, "_pays", lambda *_: True)
             patch.setattr(shared_filter, "_check_gains", lambda *_: None)
             if self.backend == "cuda":
