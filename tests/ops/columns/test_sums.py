@@ -10,7 +10,7 @@ from tests.support.cases import Case
 from tests.support.cpu.columns import forget_plans
 
 
-@pytest.fixture(params=[*paths.PATHS["col2im"][1:], None], ids=["gather", "boxes", "general"])
+@pytest.fixture(params=[*paths.PATHS["col2im"][1:3], None], ids=["gather", "boxes", "general"])
 def gpu_kernel(request, backend, monkeypatch):
     """Has the backend use each of the GPU's kernels."""
     if backend == "cpu":
