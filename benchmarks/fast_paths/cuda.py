@@ -32,16 +32,22 @@ from numcol.cuda.columns import (
     selection,
     widening,
 )
-from numcol.cuda.conv import direct
+from numcol.cuda.conv import direct, packing, taps_last
 from numcol.cuda.conv.igemm import (
-    forward,
-    heuristics,
+    bulk_store,
+    filters,
+    gradient_loop,
     launching,
     mainloop,
     merged_groups,
+    op_classes,
+    ring,
+    row_reuse,
     space_to_depth,
-    weight_gradient,
+    staging,
+    tiles,
 )
+from numcol.cuda.conv.igemm import tiled as tiled_factors
 from numcol.cuda.runtime.launch import INDEX_LIMIT, Launch
 from numcol.cuda.separable import forms, fused, passes, shared_filter, toeplitz
 from numcol.cuda.windows import boxes, footprints, selecting, tiled
@@ -88,8 +94,9 @@ def _without_cells(in_cells: Any, *arguments: Any) -> Any:
     return plan, members
 
 
-_NO_HOPPER: Patch = heuristics, "HOPPER", None
-_NO_TF32X3: Patch = heuristics, "_FAST_TF32", ()
+_NO_HOPPER: Patch = op_classes, "HOPPER", None
+_NO_TMA = _gives(op_classes, "has_tma", False)
+_NO_TF32X3: Patch = op_classes, "_FAST_TF32", ()
 
 
 def _by_mma(case: Case) -> Case:
@@ -109,7 +116,7 @@ def _half(layer: str | Layer, **section: Any) -> Case:
     return convolution(layer, "float16", **section)
 
 
-def _gradient(layer: str, dtype: str = "float16", **section: Any) -> Case:
+def _gradient(layer: str | Layer, dtype: str = "float16", **section: Any) -> Case:
     return convolution(layer, dtype, operation="grad-weight", **section)
 
 
@@ -119,6 +126,11 @@ _WIDE_WINDOWS = cases.Case("11x11", 1, 48, (12, 191), 11, padding=5)
 _POINTWISE = cases.Case("1x1", 64, 256, (56, 56), 1)
 _SMALL_BATCH = cases.Case("stem7x7, batch 8", 8, 3, (224, 224), 7, stride=2, padding=3)
 _EXPAND = Layer("expand", 128, 24, 144, (56, 56), 1)
+_WIDEN = Layer("widen", 32, 256, 1024, (32, 32), 1)
+_ODD = Layer("odd", 32, 64, 192, (35, 35), 1)
+_RAGGED = Layer("ragged", 32, 24, 58, (56, 56), 1)
+_STRIDED_DEPTHWISE = Layer("strided depthwise", 32, 576, 576, (14, 14), 3, stride=2, groups=576)
+_GREY = Layer("grey", 8, 1, 32, (256, 256), 3)
 _PHOTO = 8192, 8192
 _LATE = Layer("late", 1, 512, 512, (7, 7), 3)
 
@@ -235,12 +247,12 @@ _CONV = [
     FastPath("direct: split-K", _off(_gives(direct._Pass, "splits", 1)), [_gradient("depthwise")]),
     FastPath(
         "implicit GEMM",
-        _off(_declines(mainloop, "choose"), _declines(weight_gradient, "_slice")),
+        _off(_declines(mainloop, "candidates"), _declines(gradient_loop, "candidates")),
         [_half("single"), _gradient("single")],
     ),
     FastPath(
         "mma",
-        _off(_gives(heuristics, "_tensor_factors", None), _NO_TF32X3),
+        _off(_gives(op_classes, "_tensor_factors", None), _NO_TF32X3),
         [_by_mma(_half("resnet56"))],
     ),
     FastPath(
@@ -248,26 +260,24 @@ _CONV = [
         _off(_NO_HOPPER),
         [
             _gradient("stem"),
-            _half("pointwise", channels_last=False),
-            _gradient("pointwise", channels_last=False),
         ],
         _needs_hopper,
     ),
     FastPath(
         "TMA",
-        _off(_gives(launching, "tma_box_bytes", 0)),
+        _off(_NO_TMA),
         [_half("resnet14"), _half("resnet56"), _gradient("resnet14")],
         _needs_hopper,
     ),
     FastPath(
         "TMA: row reuse",
-        _off(_gives(mainloop.Mainloop, "reuse_axis", None)),
-        [_half("resnet56"), _half("stem")],
+        _off(_gives(row_reuse, "shared_taps", [])),
+        [_half("resnet56"), _half("stem"), _gradient("resnet56")],
         _needs_hopper,
     ),
     FastPath(
         "TMA: resident weights",
-        _off((launching, "_ring", lambda gemm, steps, splits: (gemm.tile.stages, INDEX_LIMIT))),
+        _off(_wraps(ring, "rings", lambda real, *given: real(*given[:3], 0, *given[4:]))),
         [_half(layer) for layer in ("resnet56", "pointwise", _EXPAND)],
         _needs_hopper,
     ),
@@ -280,23 +290,59 @@ _CONV = [
     FastPath("3xTF32", _off(_NO_TF32X3), [convolution("resnet56"), _gradient("resnet56", "float32")]),
     FastPath(
         "3xTF32 by wgmma",
-        _off(_wraps(mainloop, "choose", lambda real, plan, limits, assumes_tma: real(plan, limits, False))),
+        _off(_NO_TMA),
         [convolution("resnet56"), convolution("resnet14")],
         _needs_hopper,
     ),
     FastPath(
         "split-K",
-        _off(_wraps(heuristics, "choose", lambda real, *given: real(*given[:3], 1, *given[4:]))),
+        _off(_wraps(tiles, "choices", lambda real, gemm, problem, _, limits: real(gemm, problem, 1, limits))),
         [_gradient("resnet56"), _half(_LATE)],
     ),
     FastPath(
         "staging",
-        _off(_gives(launching, "wants_staging", False)),
+        _off(_gives(staging, "slice_length", 0)),
         [_half("resnet56", channels_last=False), _half("resnet14", channels_last=False)],
     ),
     FastPath(
-        "weights in place", _off(_gives(forward, "_serves_in_place", False)), [_half("single"), _half(_LATE)]
+        "weights in place",
+        _off(_gives(filters.Filters, "for_tma", None)),
+        [_half("single"), _half(_LATE), _half(_LATE, operation="grad-image")],
     ),
+    FastPath(
+        "TMA: channels first in place",
+        _off(_gives(tiled_factors, "channels_first", None)),
+        [_half("pointwise", channels_last=False), _gradient("pointwise", channels_last=False)],
+        _needs_hopper,
+    ),
+    FastPath(
+        "TMA: stores",
+        _off(_gives(bulk_store, "of", None)),
+        [_half(_WIDEN, channels_last=False)],
+        _needs_hopper,
+    ),
+    FastPath(
+        "exchanged stores",
+        _off(_gives(launching, "_exchange", "")),
+        [_half("resnet56", channels_last=False), _half(_ODD, channels_last=False), _half(_RAGGED)],
+    ),
+    FastPath(
+        "transposes in one launch",
+        lambda: mock.patch.dict(paths.PATHS, conv_spaced=[]),
+        [_half(layer, operation="grad-image") for layer in ("stride2", "stem", _STRIDED_DEPTHWISE)],
+    ),
+    FastPath(
+        "skipped taps", _off(_gives(tiles, "_live_taps", ())), [_half("stride2", operation="grad-image")]
+    ),
+    FastPath(
+        "taps last", _off((taps_last, "_LEAST_WEIGHTS", INDEX_LIMIT)), [_gradient(_LATE, channels_last=False)]
+    ),
+    FastPath(
+        "packing: several rows",
+        _off((packing, "_BUSY_THREADS", INDEX_LIMIT)),
+        [_half("resnet56", channels_last=False), _half(_ODD, channels_last=False)],
+    ),
+    FastPath("direct: one channel", _off((direct, "_SINGLE_CHANNEL", 0)), [_half(_GREY)]),
     FastPath(
         "early launch",
         _off((Launch, "early", False)),

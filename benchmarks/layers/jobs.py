@@ -100,7 +100,9 @@ def calls(device: Device, job: Job) -> dict[str, Call]:
 
 
 def call_once(device: Device, job: Job) -> None:
-    _ours(device, job, _tensors(device.name, job))()
+    """cuDNN compiles kernels too, and keeps them on disk."""
+    for call in calls(device, job).values():
+        call()
 
 
 def with_pytorchs_axes(job: Job, result: Any) -> torch.Tensor:

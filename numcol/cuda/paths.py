@@ -43,6 +43,7 @@ PATHS: dict[str, list[Any]] = {
     "col2im_at": [col2im_at.schedule],
     "blend": [blending.launch],
     "conv": [shared_filter.conv, direct.conv, forward.conv],
+    "conv_spaced": [direct.conv, forward.by_cells],
     "conv_separable": [passes.schedule],
     "conv_grad_weight": [direct.weight_gradient, weight_gradient.weight_gradient],
     "reduce_windows": [

@@ -5,12 +5,13 @@ import math
 from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import ceil_div, reach
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.conv import epilogue, packing
-from numcol.cuda.conv.epilogue import Space, Stored
-from numcol.cuda.conv.igemm import heuristics, merged_groups
-from numcol.cuda.conv.igemm.launching import total_bytes
+from numcol.cuda.conv import epilogue, packing, space
+from numcol.cuda.conv.epilogue import Stored
+from numcol.cuda.conv.igemm import merged_groups, op_classes
+from numcol.cuda.conv.igemm.staging import total_bytes
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import DirectAxis, DirectForm, DirectHeader, Source, Steps, Strip
+from numcol.cuda.conv.space import Space
 from numcol.cuda.conv.split_k import Partials, filled
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Schedule, check_short
 from numcol.jit.scalars import Conversion
@@ -18,19 +19,25 @@ from numcol.jit.tables import divisor
 from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
 from numcol.ops.program import IMAGE, PACKED, WEIGHT
 
-_SMALL_GROUP = 8  # channels and filters: beyond that, a GEMM wastes little enough
+_SINGLE_CHANNEL = 32  # filters of one channel: with more, tensor cores win
 _LANES = 4  # groups or filters of a thread, at most
 _FEW_OUTPUTS, _OUTPUTS, _MORE_OUTPUTS = 2, 8, 14  # in a strip
 _STRIP_START = 4  # what a strip costs besides its outputs, in outputs
 _TAPS = 8  # that a thread holds in registers at once
-_THREADS_PER_MULTIPROCESSOR = 768  # split-K aims at this many
+_THREADS_PER_MULTIPROCESSOR = 512  # split-K aims at this many, as many as are resident
+_GRADIENT_TAPS = (7, 8, 14, 16), (7, 8)  # the same in a gradient, without vectors and with them
 _SPLIT_TERMS, _SPLIT_GRADIENT_TERMS = 64, 4  # in a split, at least
 
 
 def _check_suits(plan: ConvPlan, gradient: bool, limits: Limits) -> None:
-    filters, channels = plan.weight.shape[1:3]
-    small = 0 < channels <= _SMALL_GROUP and filters <= _SMALL_GROUP and 0 not in plan.image.shape
-    if not small or merged_groups.count(plan, heuristics.gemm_config(plan.product, gradient, 0, limits)) > 1:
+    """A GEMM would gather the pixels of a single channel one by one. But a signal's strips run along its only
+    axis, so neighbouring threads must then differ in their filters."""
+    groups, filters, channels = plan.weight.shape[:3]
+    is_single = (
+        groups == channels == 1 and filters % _LANES == 0 and filters <= _SINGLE_CHANNEL and not gradient
+    )
+    is_single &= len(plan.passes[0]) > 1 or _is_channels_last(plan)
+    if 0 in plan.image.shape or not (is_single or merged_groups.are_small(plan, gradient, limits)):
         raise Unsuitable
 
 
@@ -44,12 +51,16 @@ def _lanes(plan: ConvPlan) -> int:
     """Lanes are filters of one group, which share their pixels; or groups, if each has one filter."""
     lanes = min(_LANES, CHUNK // max(dtype.itemsize for dtype in plan.product[:2]))
     filters = plan.weight.shape[1]
-    return lanes if (filters % lanes == 0 if filters > 1 else _has_vectors(plan.image, 1, lanes)) else 1
+    while lanes > 1 and not (filters % lanes == 0 if filters > 1 else _has_vectors(plan.image, 1, lanes)):
+        lanes //= 2
+    return lanes
 
 
 def _space(plan: ConvPlan, dims: Pass) -> Space:
-    where = epilogue.space(plan, dims)
-    return where._replace(columns=where.groups, groups=where.columns) if where.columns.extent == 1 else where
+    where = space.of_pass(plan, dims)
+    return (
+        where._replace(columns=[where.groups], groups=where.columns[0]) if where.column_count == 1 else where
+    )
 
 
 def _strip_axis(dims: Pass) -> int:
@@ -59,9 +70,11 @@ def _strip_axis(dims: Pass) -> int:
     return last - 1 if last and longest[last - 1] >= min(_OUTPUTS // 2, longest[last]) else last
 
 
-def _is_channels_last(image: View) -> bool:
-    steps = [abs(step) for size, step in zip(image.shape[3:], image.strides[3:], strict=True) if size > 1]
-    return image.shape[1] > 1 and all(abs(image.strides[1]) < step for step in steps)
+def _is_channels_last(plan: ConvPlan) -> bool:
+    """Of the image's groups; or if it has only one, of the result's filters."""
+    view, axis = (plan.image, 1) if plan.image.shape[1] > 1 else (plan.result, 2)
+    steps = [abs(step) for size, step in zip(view.shape[3:], view.strides[3:], strict=True) if size > 1]
+    return view.shape[axis] > 1 and all(abs(view.strides[axis]) < step for step in steps)
 
 
 def _strip_length(plan: ConvPlan, along: PassDim, lanes: int, limits: Limits) -> int:
@@ -84,16 +97,24 @@ class _Pass:
         self.row_axis, along = len(dims) - 1 - self.axis, dims[self.axis]
         # Compile in the window, never the image's size. In a gradient, outputs and taps have traded places.
         if gradient:
-            outputs, taps = min(along.windows, _OUTPUTS), _TAPS
+            outputs = min(along.windows, _OUTPUTS)
+            taps = min(
+                _GRADIENT_TAPS[lanes > 1], key=lambda n: ceil_div(along.kernel, n) * (n + _STRIP_START)
+            )
         else:
             outputs, taps = _strip_length(plan, along, lanes, limits), min(along.kernel, _TAPS)
+        if (spacing := along.spacing) > _TAPS:
+            raise Unsuitable
+        # Every strip, and each of its runs of taps, starts in the same phase.
+        outputs, taps = outputs + -outputs % spacing, taps - taps % spacing * (taps < along.kernel)
         shared = reach(outputs, taps, along.stride, along.dilation) <= outputs * taps
-        self.strip = Strip(outputs, taps, along.stride * shared, along.dilation * shared)
+        steps = along.stride * shared, along.dilation * shared
+        self.strip = Strip(outputs, taps, *steps, spacing, along.before % spacing)
         self.whole = not gradient and along.kernel % taps == 0
         self.axes = [
             self._axis(axis) for axis in sorted(range(len(dims)), key=lambda a: (a != self.axis, -a))
         ]
-        self.vectors = self.where.groups.extent * self.where.columns.extent // lanes
+        self.vectors = self.where.groups.extent * self.where.column_count // lanes
         self.threads = (
             plan.image.shape[0] * self.vectors * math.prod(axis.windows.value for axis in self.axes)
         )
@@ -102,13 +123,13 @@ class _Pass:
 
     def _axis(self, axis: int) -> DirectAxis:
         dim, image = self.dims[axis], self.plan.image
-        outputs, taps = self.strip[:2] if axis == self.axis else (1, 1)
+        outputs, taps = self.strip[:2] if axis == self.axis else (1, dim.spacing)
         steps = image.strides[3 + axis], self.plan.weight.strides[3 + axis] * dim.tap_stride
         far = reach(dim.windows + outputs, dim.kernel + taps, dim.stride, dim.dilation)
-        check_short(far, dim.before, image.shape[3 + axis], *steps)
+        check_short(far, dim.before * dim.spacing, image.shape[3 + axis], *steps)
         return DirectAxis(
             divisor(ceil_div(dim.windows, outputs)), divisor(ceil_div(dim.kernel, taps)),
-            dim.windows, dim.kernel, dim.stride, dim.dilation, dim.before,
+            divisor(dim.spacing), dim.windows, dim.kernel, dim.stride, dim.dilation, dim.before,
             image.shape[3 + axis], *steps,
             math.prod(later.windows for later in self.dims[axis + 1 :]),
         )  # fmt: skip
@@ -130,19 +151,20 @@ class _Pass:
         if by_groups := plan.weight.shape[1] == 1:
             image_steps = Steps(0, group_step, channel_step)
             weight_steps = Steps(0, weight_steps.group, weight_steps.channel)
-        threads, block, last = self.threads * splits, limits.threads // 4, _is_channels_last(plan.image)
+        threads, block, last = self.threads * splits, limits.threads // 4, _is_channels_last(plan)
         check_short(threads, self.terms + splits)
         vectors, shares = divisor(self.vectors), divisor(splits)
         header = DirectHeader(
             threads, one if last else shares, vectors if last else one, one if last else vectors,
-            divisor(plan.image.shape[0]), divisor(self.where.columns.extent // self.lanes), self.terms,
+            divisor(plan.image.shape[0]), divisor(self.where.column_count // self.lanes), self.terms,
             splits, math.prod(dim.windows for dim in self.dims), Source(IMAGE), self.weights,
             batch_step, image_steps, weight_steps,
         )  # fmt: skip
         real_zeros = plan.real_zeros or plan.product.accumulator.kind not in "fc"
-        compensated = ceil_div(self.terms, splits) * self.strip.taps > heuristics.longest_sum(plan)
+        compensated = ceil_div(self.terms, splits) * self.strip.taps > op_classes.longest_sum(plan)
+        spaced = any(axis.spacing.value > 1 for axis in self.axes[1:])
         form = DirectForm(
-            self.strip, len(self.dims), plan.border, real_zeros, self.whole, by_groups, compensated
+            self.strip, len(self.dims), plan.border, real_zeros, self.whole, by_groups, compensated, spaced
         )
         constants, records = (plan.product, form, storing), [records, header, self.axes]
         return epilogue.launch(".conv.direct_kernel", constants, records, ceil_div(threads, block), block, 0)

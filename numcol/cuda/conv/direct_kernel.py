@@ -24,7 +24,8 @@ from numcol.jit.tables import Table, divide, reader, words_in
 
 @functools.cache
 def build(product: Product, form: DirectForm, storing: Storing) -> Any:
-    (outputs, taps, stride, dilation), rank, border, real_zeros, whole, by_groups, compensated = form
+    strip, rank, border, real_zeros, whole, by_groups, compensated, spaced = form
+    outputs, taps, stride, dilation, spacing, phase = strip
     at, dtype, lanes = storing.end, product.accumulator, storing.lanes
     shares, pixel_lanes = stride > 0, lanes if by_groups else 1
     stride, dilation = (stride, dilation) if shares else (taps, 1)  # as indices of the pixels' registers
@@ -32,7 +33,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
     read_header = reader(DirectHeader, Int32, at)
     read_axis = reader(DirectAxis, Int32, at + words_in(DirectHeader))
     first_target, arrays = storing.targets_at, len(storing.access)
-    new_offsets, find_row, finish, _ = writer(storing)
+    new_offsets, find_row, finish, *_ = writer(storing)
     load_pixels = vectors.accesses(product.image.itemsize, pixel_lanes).load
     load_weights = vectors.accesses(product.weight.itemsize, lanes).load
     new_pixel_units, new_weight_units = (
@@ -70,7 +71,9 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
                 weights[tap * lanes + lane] = decode_weight(units[1][lane])
         for slot in unrolled(places):  # a load that nothing uses is dropped
             ahead = slot if shares else place(slot // taps, slot % taps, axis.stride, axis.dilation)
-            pixel, within = shown(start + ahead, axis.size)
+            if spacing > 1:
+                ahead = (slot - phase) // spacing
+            pixel, within = shown((start + phase) // spacing + ahead, axis.size)
             there[slot] = inside & within
             load_pixels(units[0], 0, stepped(image, pixel, axis.pixel_step), there[slot])
             for lane in unrolled(pixel_lanes):
@@ -78,7 +81,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
         for tap in unrolled(taps):
             for output in unrolled(outputs):
                 slot = place(output, tap, i32(stride), i32(dilation))
-                if (whole or tap < left) & (real_zeros or there[slot]):
+                if (slot % spacing == phase) & (whole or tap < left) & (real_zeros or there[slot]):
                     for lane in unrolled(lanes):
                         value = pixels[slot * pixel_lanes + lane % pixel_lanes]
                         own = output * lanes + lane
@@ -91,11 +94,15 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
             return
         index, near_split = divide(index, job.near_splits)
         index, near_vector = divide(index, job.near_vectors)
-        corner, row = new_corner(), i32(0)
+        corner, first_taps, row = new_corner(), new_corner(), i32(0)
         for other in unrolled(i32(rank) - 1):
             axis = read_axis(table, other + 1)
             index, window = divide(index, axis.windows)
             corner[other], row = window * axis.stride - axis.before, row + window * axis.row_step
+            if spaced:  # counted from far enough back not to be negative
+                back = max(axis.before, 0)
+                pixel, rest = divide(corner[other] + (back + 1) * axis.spacing.value - 1, axis.spacing)
+                corner[other], first_taps[other] = pixel - back, axis.spacing.value - 1 - rest
         index, window = divide(index, along.windows)
         index, far_vector = divide(index, job.far_vectors)
         far_split, batch = divide(index, job.batch)
@@ -115,6 +122,9 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
                 axis = read_axis(table, other + 1)
                 index, tap = divide(index, axis.taps)
                 pixel, within = shown(corner[other] + tap * axis.dilation, axis.size)
+                if spaced:
+                    tap = first_taps[other] + tap * axis.spacing.value
+                    tap, within = min(tap, axis.kernel - 1), within & (tap < axis.kernel)
                 source, factor = stepped(source, pixel, axis.pixel_step), stepped(factor, tap, axis.tap_step)
                 inside &= within
             channel, tap = divide(index, along.taps)
@@ -131,7 +141,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
         for output in unrolled(outputs):
             for lane in unrolled(lanes):
                 sums[lane] = totals[output * lanes + lane]
-            finish(table, offsets, column, first + output < along.outputs, sums, ())
+            finish(table, offsets, column, first + output < along.outputs, sums)
             for array in unrolled(arrays):
                 offsets[array] += read_target(table, first_target + array * TARGET_WORDS).strip_step
 

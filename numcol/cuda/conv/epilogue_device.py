@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.extending import register_jitable
 
+from numcol.cuda.conv.bounds import is_inside
 from numcol.cuda.conv.records import (
     BY_VALUE,
+    MOST_DIMS,
+    STRIDED,
     TARGET_WORDS,
     VECTOR,
-    GemmConfig,
     Outputs,
     Recomputing,
     Storing,
@@ -64,11 +65,6 @@ def running_sums(dtype: np.dtype, count: int, compensated: bool, step_additions:
     return *makers, period, compensate, conclude
 
 
-@register_jitable
-def _is_output(outputs: Outputs, row: int) -> bool:
-    return (row < outputs.rows) & (divide(row, outputs.period)[1] < outputs.kept)
-
-
 @functools.cache
 def row_finder(at: int, first: int, count: int) -> Callable[[Table, int, int, int, list[int]], None]:
     """For the `Outputs` at `at`, and `count` targets from the word `first` on."""
@@ -108,26 +104,50 @@ def mover(
     return move_vector
 
 
+@functools.cache
+def column_finder(
+    at: int, targets_at: int, outer: int, count: int
+) -> Callable[[Table, int, list[int]], tuple[int, bool]]:
+    """For the `Outputs` at `at` with so many `outer` dimensions of columns, and the first `count` targets."""
+    divisors = at + tables.words_in(Outputs) + (MOST_DIMS - outer) * _DIVISOR_WORDS
+    steps = targets_at + _ROW_STEPS + MOST_DIMS - outer
+
+    @inlined(at, outer, count)
+    def find_column(table: Table, column: int, offsets: list[int]) -> tuple[int, bool]:
+        """Adds the offsets of the column's outer dimensions. Returns its index in the innermost one, and
+        whether it exists, as far as that index cannot tell."""
+        if outer == 0:
+            return column, True
+        rest, inner = divide(column, _read_divisor(table, divisors))
+        for index in unrolled(outer):
+            value = rest
+            if index + 1 < outer:
+                rest, value = divide(rest, _read_divisor(table, divisors + (index + 1) * _DIVISOR_WORDS))
+            for array in unrolled(count):
+                offsets[array] += value * word(table, steps + array * TARGET_WORDS + index)
+        return inner, column < read_outputs(table, at).columns
+
+    return find_column
+
+
 def _last_link(storing: Storing) -> Callable[..., None]:
-    finish, lanes, at = storing.output_stage, storing.lanes, storing.first_record
-    activate, encode = scalars.activator(finish), vectors.encoder(finish.returned, finish.result, lanes)
-    new_numbers = vectors.number_registers(finish.returned, lanes)
-    new_units = vectors.unit_registers(finish.result.itemsize, lanes)
-    store = mover(finish.result.itemsize, lanes, storing.access[0] == VECTOR, True, at, storing.targets_at)
+    stage, lanes = storing.output_stage, storing.lanes
+    activate, encode = scalars.activator(stage), vectors.encoder(stage.returned, stage.result, lanes)
+    new_numbers = vectors.number_registers(stage.returned, lanes)
 
     @inlined(storing)
-    def store_vector(
-        table: Table, offsets: list[int], column: int, wanted: bool, totals: Any, held: Any
+    def encode_vector(
+        table: Table, offsets: list[int], column: int, wanted: bool, totals: Any, results: Any, held: Any
     ) -> None:
-        numbers, units = new_numbers(), new_units()
+        numbers = new_numbers()
         for lane in unrolled(lanes):
             numbers[lane] = activate(totals[lane], pick(held, lane))
-        encode(numbers, units)
-        store(table, units, word(table, read_outputs(table, at).slot) + offsets[0], column, wanted)
+        encode(numbers, results)
 
-    return store_vector
+    return encode_vector
 
 
+@functools.cache
 def _link(storing: Storing, index: int) -> Callable[..., None]:
     """Chains a function for each operand, which loads it and calls the next: an array of registers lasts only
     as long as the function that made it."""
@@ -145,21 +165,22 @@ def _link(storing: Storing, index: int) -> Callable[..., None]:
 
     @inlined(storing, index)
     def with_operand(
-        table: Table, offsets: list[int], column: int, wanted: bool, totals: Any, held: Any
+        table: Table, offsets: list[int], column: int, wanted: bool, totals: Any, results: Any, held: Any
     ) -> None:
         numbers, units = new_numbers(), new_units()
         load(table, units, word(table, slot) + offsets[array], column, wanted & (not by_value))
         for lane in unrolled(lanes):
             numbers[lane] = decode(from_table(table, slot) if by_value else units[lane])
-        following(table, offsets, column, wanted, totals, held + (numbers,))  # noqa: RUF005
+        following(table, offsets, column, wanted, totals, results, held + (numbers,))  # noqa: RUF005
 
     return with_operand
 
 
+@functools.cache
 def _convolver(form: Recomputing, stage: OutputStage, at: int) -> Callable[[Table, int, int], None]:
     """The algorithm, for outputs that came out NaN. It counts in 32 bits: a GPU divides longer integers by a
     call, which would hold up its tensor cores."""
-    body, (column_at, arguments_at, _) = jitable(algorithm.conv_output(stage, rolled)), form.ends
+    body, (column_at, arguments_at, _) = jitable(algorithm.conv_output(stage, rolled, form.spaced)), form.ends
     of_row, of_column, arguments = (unpacker(kind, Int32) for kind in form.kinds)
 
     @inlined(form, stage, at)
@@ -172,65 +193,71 @@ def _convolver(form: Recomputing, stage: OutputStage, at: int) -> Callable[[Tabl
 
 
 class Writer(NamedTuple):
-    offsets: Callable[[], list[int]]
-    find_row: Callable[[Table, int, int, int, list[int]], None]  # (table, row, group, split, offsets)
-    finish: Callable[..., None]  # (table, offsets, first column, wanted, sums, ())
-    recompute: Callable[[Table, int, int, int], None]  # (table, row, group, column), by the general algorithm
+    """Its functions take the table first. The `offsets` lack only the innermost dimension of the columns,
+    and a `column` is the index there of a vector's first."""
+
+    new_offsets: Callable[[], list[int]]
+    find_row: Callable[[Table, int, int, int, list[int]], None]  # (row, group, split, offsets)
+    finish: Callable[..., None]  # (offsets, column, wanted, sums): `encode`, and then store
+    encode: Callable[..., None]  # (offsets, column, wanted, sums, results, ()): applies the epilogue
+    is_output: Callable[[Table, list[int], int], bool]  # (offsets, column)
+
+
+def writer(storing: Storing) -> Writer:
+    return _writer(storing._replace(recompute=None, outer_columns=0, exchange=""))
 
 
 @functools.cache
-def writer(storing: Storing) -> Writer:
-    at, arrays, general_at = storing.first_record, len(storing.access), storing.general_at
-    counters = storing.targets_at + arrays * TARGET_WORDS
-    find_counters, new_counters = row_finder(at, counters, 2), registers(types.int64, 2)
-    convolve: Any = storing.recompute and _convolver(storing.recompute, storing.output_stage, general_at)
+def _writer(storing: Storing) -> Writer:
+    at, targets_at, result = storing.first_record, storing.targets_at, storing.output_stage.result
+    cropped, counter, encode = storing.cropped, len(storing.access), _link(storing._replace(cropped=False), 0)
+    new_results = vectors.unit_registers(result.itemsize, storing.lanes)
+    store = mover(result.itemsize, storing.lanes, storing.access[0] == VECTOR, True, at, targets_at)
+
+    @inlined(storing)
+    def is_output(table: Table, offsets: list[int], column: int) -> bool:
+        if not cropped:
+            return True
+        step = read_target(table, targets_at + counter * TARGET_WORDS).column_step
+        return is_inside(offsets[counter] + column * step, read_outputs(table, at).fields)
+
+    @inlined(storing)
+    def finish(table: Table, offsets: list[int], column: int, wanted: bool, totals: Any) -> None:
+        results, wanted = new_results(), wanted & is_output(table, offsets, column)
+        encode(table, offsets, column, wanted, totals, results, ())
+        store(table, results, word(table, read_outputs(table, at).slot) + offsets[0], column, wanted)
+
+    find_row = row_finder(at, targets_at, storing.arrays)
+    return Writer(registers(types.int64, storing.arrays), find_row, finish, encode, is_output)
+
+
+def recomputer(storing: Storing) -> Callable[[Table, int, int, int], None]:
+    """Its function redoes the output of a row, a group and a column by the general algorithm."""
+    access = (STRIDED,) * len(storing.access)
+    return _recomputer(storing._replace(lanes=1, access=access, exchange="")) if storing.recompute else no_op
+
+
+@functools.cache
+def _recomputer(storing: Storing) -> Callable[[Table, int, int, int], None]:
+    assert storing.recompute
+    at, targets_at, targets, is_output = (
+        storing.first_record,
+        storing.targets_at,
+        storing.targets,
+        writer(storing).is_output,
+    )
+    new_offsets, find_row = registers(types.int64, targets), row_finder(at, targets_at, targets)
+    find_column = column_finder(at, targets_at, storing.outer_columns, targets)
+    convolve = _convolver(storing.recompute, storing.output_stage, storing.general_at)
 
     @inlined(storing)
     def recompute(table: Table, row: int, group: int, column: int) -> None:
-        outputs, found = read_outputs(table, at), new_counters()
-        if _is_output(outputs, row) and column < outputs.columns:
-            find_counters(table, row, group, i32(0), found)
-            pixel = found[0] + column * read_target(table, counters).column_step
-            number = found[1] + column * read_target(table, counters + TARGET_WORDS).column_step
-            convolve(table, i32(pixel), i32(number))
+        outputs, offsets = read_outputs(table, at), new_offsets()
+        find_row(table, row, group, i32(0), offsets)
+        inner, _ = find_column(table, column, offsets)
+        if (row < outputs.rows) & (column < outputs.columns) & is_output(table, offsets, inner):
+            for array in unrolled(targets):
+                offsets[array] += inner * read_target(table, targets_at + array * TARGET_WORDS).column_step
+            convolve(table, i32(offsets[targets - 2]), i32(offsets[targets - 1]))
 
-    find_row = row_finder(at, storing.targets_at, arrays)
-    return Writer(
-        registers(types.int64, arrays), find_row, _link(storing, 0), recompute if convolve else no_op
-    )
-
-
-@functools.cache
-def tile_writer(storing: Storing, gemm: GemmConfig) -> Callable[..., None]:
-    """A warp's sums lie in fragments of 16 rows by 8 columns, of which a thread has two neighbouring columns
-    in two rows. The warps take turns down the rows."""
-    (down, across), warps_down, lanes = gemm.tile.fragments, gemm.tile.warps_down, storing.lanes
-    (rows, columns), at, recomputes = gemm.tile[:2], storing.first_record, bool(storing.recompute)
-    new_offsets, find_row, finish, recompute = writer(storing)
-    new_vector, vectors_across = vectors.number_registers(gemm.accumulator, lanes), 2 * across // lanes
-    add, zero = scalars.adder(gemm.accumulator), gemm.accumulator.type(0)
-
-    @inlined(storing, gemm)
-    def write_tile(
-        table: Table, totals: Any, warp: int, lane: int, top: int, left: int, group: int, split: int
-    ) -> None:
-        top = top * rows + warp % warps_down * 16 + (lane >> 2)
-        left = left * columns + warp // warps_down * across * 8 + (lane & 3) * lanes
-        offsets, vector, checksum = new_offsets(), new_vector(), zero
-        for half in unrolled(i32(down) * 2):
-            row = top + (half >> 1) * warps_down * 16 + (half & 1) * 8
-            find_row(table, row, group, split, offsets)
-            wanted = _is_output(read_outputs(table, at), row)
-            for index in unrolled(vectors_across):
-                for at_lane in unrolled(lanes):
-                    fragment = (half >> 1) * across + ((index * lanes + at_lane) >> 1)
-                    vector[at_lane] = totals[fragment * 4 + (half & 1) * 2 + (at_lane & 1)]
-                    checksum = add(checksum, vector[at_lane])
-                finish(table, offsets, left + index * lanes * 4, wanted, vector, ())
-        if recomputes and checksum != checksum:
-            for output in rolled(i32(down) * across * 4):
-                half, index = output // across >> 1, output % (i32(across) * 2)
-                row = top + (half >> 1) * warps_down * 16 + (half & 1) * 8
-                recompute(table, row, group, left + index // lanes * lanes * 4 + index % lanes)
-
-    return write_tile
+    return recompute

@@ -1,85 +1,113 @@
-"""Copies a strided matrix into dense rows, converting on the way. A thread writes 16 bytes.
+"""Copies a strided matrix into dense rows, converting on the way. A thread writes 16 bytes of a few rows.
 
-One launch does several copies, such as those for the passes of a transposed convolution.
+One launch does several copies, such as those of both factors of a weight gradient.
 """
 
 import functools
 from typing import Any
 
+from numba import types
 from numba.extending import register_jitable
 
-from numcol.cuda.conv.records import BlockDiagonalDim, PackHeader, address_of
+from numcol.cuda.conv.bounds import is_inside
+from numcol.cuda.conv.records import PackDim, PackForm, PackHeader, address_of
 from numcol.cuda.primitives import dependent_launch, tensor_cores, vectors
 from numcol.cuda.primitives.int32 import Int32, i32, i64
-from numcol.cuda.primitives.loops import rolled, unrolled
+from numcol.cuda.primitives.loops import registers, rolled, unrolled
 from numcol.cuda.runtime.launch import CHUNK
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit.scalars import Conversion
-from numcol.jit.tables import Divisor, Table, divide, reader, word, words_in
+from numcol.jit.tables import Table, divide, reader, word, words_in
 from numcol.ops.program import FIRST_OPERAND
 
-_read_job, _read_dim = reader(PackHeader, Int32), reader(BlockDiagonalDim, Int32)
-_read_divisor = reader(Divisor, Int32)
-_JOB_WORDS, _DIM_WORDS = words_in(PackHeader), words_in(BlockDiagonalDim)
-_JOB_LENGTH = FIRST_OPERAND + words_in(Divisor)
+_read_job, _read_dim = reader(PackHeader, Int32), reader(PackDim, Int32)
+_JOB_WORDS, _DIM_WORDS = words_in(PackHeader), words_in(PackDim)
 
 
 @register_jitable
 def _locate(table: Table, at: int, dims: int, index: int) -> tuple[int, int]:
-    """The offset of a row or a column, and its share of the test for the diagonal blocks."""
-    offset, diagonal = i64(0), i32(0)
+    """The offset of a row or a column, in the source and in the counter."""
+    offset, counter = i64(0), i64(0)
     for count in rolled(dims):
         dim = _read_dim(table, at + count * _DIM_WORDS)
         index, value = divide(index, dim.extent)
         offset += value * dim.step
-        diagonal += value * dim.diagonal
-    return offset, diagonal
+        counter += value * dim.counter_step
+    return offset, counter
+
+
+@register_jitable
+def _walk(
+    table: Table, at: int, dims: int, index: int, count: int, wraps: bool, offsets: Any, counters: Any
+) -> None:
+    """`_locate` for `count` neighbours, by additions. Only if it `wraps` may outer dimensions differ."""
+    first = _read_dim(table, at)
+    rest, value = divide(index, first.extent)
+    offset, counter = _locate(table, at + _DIM_WORDS, dims - 1, rest)
+    offset, counter = offset + value * first.step, counter + value * first.counter_step
+    for own in unrolled(count):
+        if wraps and own > 0 and value == first.extent.value:
+            rest, value = rest + 1, i32(0)
+            offset, counter = _locate(table, at + _DIM_WORDS, dims - 1, rest)
+        offsets[own], counters[own] = offset, counter
+        value, offset, counter = value + 1, offset + first.step, counter + first.counter_step
 
 
 @functools.cache
-def build(conversion: Conversion, vector: bool, tf32x3: bool) -> Any:
-    """With `vector`, a chunk is one aligned load. With `tf32x3`, it writes two tf32 terms."""
-    given, made = conversion.source.itemsize, conversion.target.itemsize
+def build(conversion: Conversion, form: PackForm, tf32x3: bool) -> Any:
+    """With `tf32x3`, it writes two tf32 terms. A thread's rows must all have the same counter."""
+    (rows, down, across, straddles), given, made = (
+        form,
+        conversion.source.itemsize,
+        conversion.target.itemsize,
+    )
     elements = CHUNK // made
-    new_given, new_made = vectors.unit_registers(given, elements), vectors.unit_registers(made, elements)
-    load = vectors.accesses(given, elements if vector else 1).load
-    store = vectors.accesses(made, elements).store
+    new_loaded, new_row = (vectors.unit_registers(given, count) for count in (elements * rows, elements))
+    new_made, new_places = vectors.unit_registers(made, elements), registers(types.int64, max(rows, elements))
+    load, store = vectors.accesses(given, down * across).load, vectors.accesses(made, elements).store
     convert, split = vectors.converter(conversion, elements), tensor_cores.tf32_splitter(4, True)
+    row_step, column_step = (1, down) if down > 1 else (elements, 1)  # among the loaded units
 
     def kernel(table: Table) -> None:
-        number, block = divide(i32(cuda.blockIdx.x), _read_divisor(table, FIRST_OPERAND))
-        at = number * i32(word(table, _JOB_LENGTH)) + _JOB_LENGTH + 1
-        job, item = _read_job(table, at), block * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x)
-        if item >= job.items:
+        block, at = i32(cuda.blockIdx.x), i32(FIRST_OPERAND)
+        while block >= i32(word(table, at)):
+            block, at = block - i32(word(table, at)), at + i32(word(table, at + 1))
+        job, item = _read_job(table, at + 2), block * i32(cuda.blockDim.x) + i32(cuda.threadIdx.x)
+        rest, near = divide(item, job.near)
+        rest, tap = divide(rest, job.taps)
+        rest, middle = divide(rest, job.middle)
+        far, row = divide(rest, job.rows)
+        chunk, row = (far * job.middle.value + middle) * job.near.value + near, row * rows
+        if item >= job.items or chunk >= job.tap_chunks:
             return
-        item, near = divide(item, job.near)
-        far, row = divide(item, job.rows)
-        column = (far * job.near.value + near) * elements
-        columns_at = at + _JOB_WORDS + job.row_dims * _DIM_WORDS
-        source, row_diagonal = _locate(table, at + _JOB_WORDS, job.row_dims, row)
-        source += address_of(table, job.source)
-        units, chunk = new_given(), new_made()
-        first, others_at = _read_dim(table, columns_at), columns_at + _DIM_WORDS
-        rest, value = divide(column, first.extent)
-        offset, diagonal = _locate(table, others_at, job.column_dims - 1, rest)
-        left = job.filled_columns - column if row < job.filled_rows else i32(0)
-        offset += value * first.step
+        column, rows_at, loaded = (tap * job.tap_chunks + chunk) * elements, at + 2 + _JOB_WORDS, new_loaded()
+        of_rows, row_counters, of_columns, counters = new_places(), new_places(), new_places(), new_places()
+        _walk(table, rows_at, job.row_dims, row, i32(rows), down == 1, of_rows, row_counters)
+        columns_at = rows_at + job.row_dims * _DIM_WORDS
+        _walk(table, columns_at, job.column_dims, column, i32(elements), straddles, of_columns, counters)
+        source, counter = address_of(table, job.source), job.counter + row_counters[0]
         if not dependent_launch.await_earlier_kernels():
             return
-        for element in unrolled(1 if vector else elements):
-            if element > 0 and value == first.extent.value:
-                rest, value = rest + 1, i32(0)
-                offset, diagonal = _locate(table, others_at, job.column_dims - 1, rest)
-            filled = (element < left) & (value < job.filled_inner)
-            filled &= row_diagonal + diagonal + value * first.diagonal == 0
-            load(units, element, source + offset, filled)
-            value, offset = value + 1, offset + first.step
-        convert(units, 0, chunk)
+        for index in unrolled(i32(elements) // across):
+            element = index * across
+            filled = (column + element < job.filled_columns) & is_inside(
+                counter + counters[element], job.fields
+            )
+            for own in unrolled(i32(rows) // down):
+                address, wanted = (
+                    source + of_rows[own] + of_columns[element],
+                    filled & (row + own < job.filled_rows),
+                )
+                load(loaded, own * row_step + element * column_step, address, wanted)
         target = address_of(table, job.target) + row * job.pitch + i64(column) * made
-        if tf32x3:
-            rest = new_made()
-            split(chunk, rest)
-            store(rest, 0, target + job.rows.value * job.pitch, True)
-        store(chunk, 0, target, True)
+        units, converted, second = new_row(), new_made(), new_made()
+        for own in unrolled(rows):
+            for element in unrolled(elements):
+                units[element] = loaded[own * row_step + element * column_step]
+            convert(units, 0, converted)
+            if tf32x3:
+                split(converted, second)
+                store(second, 0, target + (job.all_rows + own) * job.pitch, row + own < job.all_rows)
+            store(converted, 0, target + own * job.pitch, row + own < job.all_rows)
 
-    return jit(kernel, 256, 4)
+    return jit(kernel, 256, 3)

@@ -11,6 +11,7 @@ from numba.extending import register_jitable
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.window import MAX_RANK
+from numcol.cuda.conv.bounds import Fields
 from numcol.jit.arguments import Group
 from numcol.jit.arithmetic import OutputStage
 from numcol.jit.scalars import Conversion
@@ -19,9 +20,20 @@ from numcol.ops.algorithm import address_count
 
 LINE = 128  # bytes in a line of a tile in shared memory
 SLICE = 32  # bytes of depth that one tensor-core instruction takes
+SWIZZLE_PERIOD = 8 * LINE  # bytes, to which a factor is aligned there
+WARP, WARPGROUP_ROWS = 32, 64
 FILTER_BLOCK = 32  # filters that are interleaved as TMA loads them
-MOST_ROW_DIMS = MAX_RANK + 3
+MOST_DIMS = MAX_RANK + 3  # of the rows and the outer ones of the columns, together
 VECTOR, STRIDED, BY_VALUE = "vector", "strided", "by value"
+ALONG_ROWS, ALONG_COLUMNS = "along rows", "along columns"
+BY_ROWS, BY_PAIRS = "a lane for each row", "a lane for each pair"
+EXCHANGED = {
+    ALONG_COLUMNS: 8,
+    BY_PAIRS: 2,
+    ALONG_ROWS: 4,
+    BY_ROWS: 1,
+}  # 16-bit results that a thread then stores at once
+EXCHANGE_BYTES = 1024  # of shared memory for each warp
 
 
 class Source(NamedTuple):
@@ -61,21 +73,22 @@ class Matrix(NamedTuple):
     source: Source
     group_step: Long
     lanes_down: int  # whether neighbouring threads take neighbouring lines, and not chunks of one line
+    far_group_step: int = 0  # for TMA, that of the last coordinate; `group_step` is the first's
 
 
 class Outputs(NamedTuple):
-    """It is followed by `MOST_ROW_DIMS` divisors that split a row's index, and a `Target` for each array."""
+    """It is followed by `MOST_DIMS` divisors, and a `Target` for each array. The first divisors split a row's
+    index, and the last ones a column's."""
 
     rows: int
     columns: int  # of a group
     row_dims: int
     slot: int  # of the result
-    period: Divisor  # in every so many rows,
-    kept: int  # only so many are outputs
+    fields: Fields  # of the counter that tells the outputs from other sums
 
 
 class Target(NamedTuple):
-    """The result or an operand. Its step along each dimension of the rows follows."""
+    """The result or an operand. Its steps along the other dimensions follow, in the divisors' places."""
 
     start: Long
     group_step: Long
@@ -84,7 +97,7 @@ class Target(NamedTuple):
     strip_step: Long
 
 
-TARGET_WORDS = words_in(Target) + MOST_ROW_DIMS
+TARGET_WORDS = words_in(Target) + MOST_DIMS
 
 
 class Recomputing(NamedTuple):
@@ -92,6 +105,7 @@ class Recomputing(NamedTuple):
 
     kinds: tuple[Group, ...]
     ends: tuple[int, ...]
+    spaced: bool
 
 
 class Storing(NamedTuple):
@@ -103,18 +117,26 @@ class Storing(NamedTuple):
     # Set where a fast sum can be NaN though the true one is not: the general algorithm then recomputes it.
     # Two more targets give that algorithm's pixel and column, and its records follow.
     recompute: Recomputing | None = None
+    cropped: bool = False  # whether some sums are no outputs. The target after the operands' counts for that
+    outer_columns: int = 0  # dimensions of the columns besides the innermost, whose extent `lanes` divides
+    exchange: str = ""  # along what a warp regroups its results, through shared memory, before it stores them
 
     @property
     def first_record(self) -> int:
         return address_count(len(self.output_stage.operands))
 
     @property
+    def arrays(self) -> int:
+        """The targets that every store needs."""
+        return len(self.access) + self.cropped
+
+    @property
     def targets(self) -> int:
-        return len(self.access) + 2 * bool(self.recompute)
+        return self.arrays + 2 * bool(self.recompute)
 
     @property
     def targets_at(self) -> int:
-        return self.first_record + words_in(Outputs) + MOST_ROW_DIMS * words_in(Divisor)
+        return self.first_record + words_in(Outputs) + MOST_DIMS * words_in(Divisor)
 
     @property
     def general_at(self) -> int:
@@ -127,16 +149,30 @@ class Storing(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A tile's index counts columns first, then rows, groups, and splits of the depth."""
+    """A tile's index counts the near columns first, then groups, rows, far columns and splits."""
 
     tiles: int
-    columns: Divisor
-    rows: Divisor
+    near: Divisor
     groups: Divisor
+    rows: Divisor
+    far: Divisor
     steps: int  # of the whole depth; a step takes one line of it
     split_steps: int
+    tap_steps: Divisor  # of one tap, where tiles skip some
     ring: int  # stages that the TMA kernel uses
-    lap: int  # steps that load weights when a block changes columns; later ones find them resident
+    weights_at: int  # in its shared memory
+    resident: int  # whether a block loads the weights of every step once, and keeps them
+
+
+class LiveTaps(NamedTuple):
+    """Of some tiles, whose other taps have only zero weights. One for each far column follows the `Grid`."""
+
+    taps: Long  # `TAP_BITS` each, the first lowest
+    steps: int
+    column: int  # of the first tile
+
+
+TAP_BITS, MOST_LIVE_TAPS, MOST_FAR_COLUMNS = 4, 15, 16
 
 
 SIMT, MMA, WGMMA = "simt", "mma", "wgmma"  # op classes
@@ -164,35 +200,84 @@ class Tile(NamedTuple):
         return self.rows * self.columns // self.threads
 
 
+class Boxes(NamedTuple):
+    """How one step of a factor lies in shared memory. A *box* is what TMA loads at once."""
+
+    width: int  # bytes in a line, and of the swizzle
+    lines: int
+    panels: int  # boxes side by side along the rows or columns; several only if it is transposed
+    deep: int  # boxes along the depth, which follow each other in each panel
+    slots: int  # copies of all that: the weights have one for each tap that shares a load, and each tf32 term
+
+    @property
+    def total(self) -> int:
+        return self.panels * self.deep * self.slots
+
+    @property
+    def box_bytes(self) -> int:
+        return self.width * self.lines
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.box_bytes * self.deep * self.panels
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self.slot_bytes * self.slots
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.loaded_bytes + -self.loaded_bytes % SWIZZLE_PERIOD
+
+
 class GemmConfig(NamedTuple):
-    """How a block multiplies the tiles in its shared memory."""
+    """How a block multiplies the tiles in its shared memory. Pairs are of the image and the weights."""
 
     op_class: str
     tile: Tile
     factors: tuple[np.dtype, np.dtype]  # of one size
     accumulator: np.dtype
     tf32x3: bool  # whether each float32 is split into two tf32 terms, and multiplied as three products
-    transposed: bool  # lines run along the rows or columns (a weight gradient), and not along the depth
-    box_bytes: int = LINE  # the width of a TMA box, and so of the image's swizzle
-    # Row reuse: one load of the image serves this many taps of the last axis, `dilation` lines apart.
+    # Whether lines run along the rows or columns, and not along the depth. Only TMA's two may differ.
+    transposed: tuple[bool, bool]
+    widths: tuple[int, int] = LINE, LINE  # of a line, in bytes
+    # Row reuse: one load of the image serves this many taps of the last axis, `dilation` lines apart. They
+    # add to the same sums; or if the image is transposed, each has 64 of the tile's rows.
     taps: int = 1
     dilation: int = 1
-    filled: int = LINE  # bytes in use of each line of the image: fewer if the whole depth is shorter
+    filled: int = LINE  # bytes of depth in a step: fewer if the whole depth is shorter
     compensated: bool = False  # see `running_sums`
+    interleaved: bool = False  # see `loader_device.interleaved`
+    stores_in_bulk: bool = False  # by TMA
+    skips: bool = False  # see `LiveTaps`
 
     @property
-    def lines(self) -> int:
-        """Of the image in a stage."""
-        return self.tile.rows + ceil_div((self.taps - 1) * self.dilation, 8) * 8
+    def row_taps(self) -> int:
+        return self.taps if self.transposed[0] else 1
+
+    @property
+    def depth_taps(self) -> int:
+        return 1 if self.transposed[0] else self.taps
 
     @property
     def weight_terms(self) -> int:
         """`wgmma` reads the weights from shared memory, so both of their tf32 terms must be there."""
         return 2 if self.tf32x3 and self.op_class == WGMMA else 1
 
+    def boxes(self, factor: int) -> Boxes:
+        width, itemsize = self.widths[factor], self.factors[0].itemsize
+        extent = self.tile.columns if factor else self.tile.rows // self.row_taps
+        halo = 0 if factor else ceil_div((self.taps - 1) * self.dilation, 8) * 8
+        slots = self.depth_taps * self.weight_terms if factor else 1
+        if not self.transposed[factor]:
+            return Boxes(width, extent + halo, 1, self.filled // width, slots)
+        box_depth = self.widths[0] if factor and not self.transposed[0] else self.filled
+        panels = ceil_div(extent * itemsize, width)
+        return Boxes(width, box_depth // itemsize + halo, panels, self.filled // box_depth, slots)
+
     @property
     def stage_bytes(self) -> int:
-        return (self.lines + self.taps * self.weight_terms * self.tile.columns) * LINE
+        return self.boxes(0).stage_bytes + self.boxes(1).stage_bytes
 
     @property
     def depth(self) -> int:
@@ -203,7 +288,7 @@ class GemmConfig(NamedTuple):
     def step_additions(self) -> int:
         if self.op_class == SIMT:
             return self.depth
-        return self.taps * (1 if self.promotes and self.op_class == WGMMA else LINE // SLICE)
+        return self.depth_taps * (1 if self.promotes and self.op_class == WGMMA else LINE // SLICE)
 
     @property
     def promotes(self) -> bool:
@@ -221,26 +306,51 @@ class Loading(NamedTuple):
     gathers: int  # elements in a load; with 0, whole chunks are copied as they are
 
 
+WINDOWS, TILED, INTERLEAVED = "windows", "tiled", "interleaved"
+
+
+class Feed(NamedTuple):
+    """How TMA loads a factor."""
+
+    mode: str  # of the tensor map
+    rank: int  # coordinates between the first and the last
+
+
+class PackForm(NamedTuple):
+    rows: int  # of a thread
+    down: int  # rows in one load
+    across: int  # columns in one load
+    straddles: bool  # whether a chunk may pass the end of the innermost dimension
+
+
 class PackHeader(NamedTuple):
-    """A copy of a strided matrix into dense rows. The dimensions of its rows follow, then its columns'."""
+    """A copy of a strided matrix into dense rows. The dimensions of its rows follow, then its columns'.
+
+    An item's index counts the near chunks of a row, then taps, middle chunks, rows and far chunks.
+    """
 
     source: Source
     target: Source
-    items: int  # chunks
-    near: Divisor  # an item's index counts this many chunks of a row, then the rows, then further chunks
-    rows: Divisor
+    items: int
+    near: Divisor
+    taps: Divisor
+    middle: Divisor
+    rows: Divisor  # in threads
+    tap_chunks: int
+    all_rows: int
     filled_rows: int  # the others are zeros
     filled_columns: int
-    filled_inner: int  # the same, for the innermost dimension of the columns
+    counter: Long  # elements outside its bounds are zeros too
+    fields: Fields
     pitch: Long
     row_dims: int
     column_dims: int
 
 
-class BlockDiagonalDim(NamedTuple):
+class PackDim(NamedTuple):
     extent: Divisor
     step: Long
-    diagonal: int  # an element is zero unless its coordinates times these add up to zero
+    counter_step: Long
 
 
 PACK_WORDS = 400  # of a table, within the 4 KB of parameters that every driver takes
@@ -250,10 +360,18 @@ class SplitKHeader(NamedTuple):
     """A `Target` for the partial sums follows. An *item* is a vector of columns, summed by `ways` threads."""
 
     items: int
+    near_rows: Divisor  # its index counts so many rows before the vectors
     vectors: Divisor  # in a row
     width: Divisor  # items in a block
     ways: int
     splits: int
+
+
+class TapsLastHeader(NamedTuple):
+    chunks: int  # of a filter
+    tap_chunks: Divisor
+    taps: Divisor
+    pitch: int  # of the taps in shared memory
 
 
 class Strip(NamedTuple):
@@ -263,6 +381,8 @@ class Strip(NamedTuple):
     taps: int
     stride: int  # both are 0 where windows share too few pixels to load them only once
     dilation: int
+    spacing: int = 1  # of the pixels, among the places that the strip's windows cover
+    phase: int = 0  # the first of those places with a pixel
 
 
 class DirectForm(NamedTuple):
@@ -273,6 +393,7 @@ class DirectForm(NamedTuple):
     whole: bool  # whether the strip's taps divide the kernel
     by_groups: bool  # whether a thread's lanes are groups, or else filters of one group
     compensated: bool
+    spaced: bool  # whether another axis than the strip's is
 
 
 class Steps(NamedTuple):
@@ -305,10 +426,11 @@ class DirectHeader(NamedTuple):
 
 
 class DirectAxis(NamedTuple):
-    """Along the strip's axis, `windows` and `taps` count whole strips."""
+    """Along the strip's axis, `windows` and `taps` count whole strips. Elsewhere `taps` are one phase's."""
 
     windows: Divisor
     taps: Divisor
+    spacing: Divisor
     outputs: int
     kernel: int
     stride: int

@@ -5,11 +5,13 @@ literal, give an `Int32`; with any other integer they give an int64, as an addre
 math compiles to either width from the same source. In Python they are plain integers.
 """
 
+import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from numba import types
+from numba.core import cgutils
 from numba.extending import lower_cast
 
 from numcol.jit.memory import emit_stepped
@@ -59,6 +61,22 @@ def i64(number: int) -> int:
 @primitive(typed(types.int64, types.int64, Int32, Int32), emit_stepped)
 def stepped(address: int, count: int, step: int) -> int:
     return address + count * step
+
+
+Record = TypeVar("Record", bound=tuple[int, ...])
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def constants(record: Record) -> Callable[[], Record]:
+    """The primitive that makes a NamedTuple of `Int32`s. A helper that takes its sizes so is compiled by
+    Numba once for all kernels, and NVVM still sees constants."""
+    kind = types.NamedUniTuple(Int32, len(record), type(record))
+
+    @primitive(typed(kind), lambda builder: cgutils.pack_array(builder, [I32(int(each)) for each in record]))
+    def make() -> Record:
+        return record
+
+    return make
 
 
 def _floor_divide(builder: Any, a: Value, b: Value) -> Value:

@@ -77,6 +77,23 @@ def rolled(count: int) -> range:
     return range(count)
 
 
+@functools.cache
+def repeated(body: Callable[[int, Any], None], count: int) -> Callable[[int, Any], None]:
+    """Calls `body(index, arguments)` for so many indices from the one given. It serves where `unrolled` would
+    not: past some size, the compiler keeps a loop, and the registers that it indexes go to memory."""
+    if count == 1:
+        return body
+    half = count // 2
+    early, late = repeated(body, half), repeated(body, count - half)
+
+    @inlined(body.__qualname__, count)
+    def both(index: int, arguments: Any) -> None:
+        early(index, arguments)
+        late(index + half, arguments)
+
+    return both
+
+
 @inlined()
 def no_op(*arguments: Any) -> None:
     """Stands for a device function that a variant does without."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 
 from numcol.cuda.primitives import shared
@@ -15,10 +16,10 @@ from numcol.cuda.primitives.shared import statement
 from numcol.cuda.twins import block, mma, wgmma
 from numcol.jit.casts import F32
 from numcol.jit.memory import Opaque
-from numcol.jit.primitives import I32, I64, Value, assembly, operand_list, primitive, typed
+from numcol.jit.primitives import I16, I32, I64, Value, assembly, operand_list, pack, primitive, typed, unpack
 
 _NAMES = {dtype: name for name, dtype in mma.DTYPES.items() if name != "f32"}  # of factors, in PTX
-_WORDS = Registers(Int32)
+_WORDS, _UNITS = Registers(Int32), Registers(Opaque(I32))
 _HALF_PLACE, _TF32_BITS = 0x1000, 0xFFFFE000
 Factors = tuple[np.dtype, np.dtype]
 
@@ -32,7 +33,7 @@ def _types(factors: Factors) -> tuple[mma.Types, Any, str]:
 
 
 @functools.cache
-def matrix_loader(transposed: bool) -> Callable[[list[int], int, int], None]:
+def matrix_loader(transposed: bool, as_units: bool = False) -> Callable[[list[Any], int, int], None]:
     """`ldmatrix`: each eight lanes address an 8x8 matrix, and every lane gets a word of all four."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {operand_list(0, 4)}, [$4];"
 
@@ -40,11 +41,35 @@ def matrix_loader(transposed: bool) -> Callable[[list[int], int, int], None]:
         address = shared.shared_address(builder, place)
         write(builder, words, at, assembly(builder, text, "=r,=r,=r,=r,r", [I32] * 4, address))
 
-    @primitive(typed(types.none, _WORDS, Int32, Int32), emit)
-    def load_blocks(words: list[int], at: int, place: int) -> None:
-        words[at : at + 4] = mma.load_matrices(place, transposed)
+    @primitive(typed(types.none, _UNITS if as_units else _WORDS, Int32, Int32), emit)
+    def load_blocks(words: list[Any], at: int, place: int) -> None:
+        loaded = mma.load_matrices(place, transposed)
+        words[at : at + 4] = [each.to_bytes(4, "little") for each in loaded] if as_units else loaded
 
     return load_blocks
+
+
+@functools.cache
+def matrix_storer(transposed: bool) -> Callable[[list[bytes], int], None]:
+    """`stmatrix`, the inverse of `matrix_loader`, of a lane's eight 16-bit units."""
+    text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 [$0], {operand_list(1, 4)};"
+
+    def emit(builder: Any, units: Value, place: Value) -> None:
+        words = builder.bitcast(pack(builder, read(builder, units, I32(0), 8)), ir.VectorType(I32, 4))
+        assembly(
+            builder,
+            text,
+            "r,r,r,r,r,~{memory}",
+            [],
+            shared.shared_address(builder, place),
+            *unpack(builder, words),
+        )
+
+    @primitive(typed(types.none, Registers(Opaque(I16)), Int32), emit)
+    def store_blocks(units: list[bytes], place: int) -> None:
+        mma.store_matrices(place, b"".join(units[:8]), transposed)
+
+    return store_blocks
 
 
 @primitive(typed(Int32, Int32), lambda builder, place: shared.emit_load_shared(builder, place, I32))
@@ -64,7 +89,7 @@ def tf32_splitter(count: int, as_units: bool = False) -> Callable[[list[Any], li
         write(builder, first, I32(0), high)
         write(builder, rest, I32(0), [builder.bitcast(term, I32) for term in low])
 
-    @primitive(typed(types.none, *[Registers(Opaque(I32)) if as_units else _WORDS] * 2), emit)
+    @primitive(typed(types.none, *[_UNITS if as_units else _WORDS] * 2), emit)
     def split(first: list[Any], rest: list[Any]) -> None:
         kind = "V4" if as_units else "u4"
         words = np.array(first[:count], kind).view(np.uint32)
@@ -114,7 +139,7 @@ def describer(line: int, panel: int) -> Callable[[int], int]:
 
 @functools.cache
 def warpgroup_product(
-    factors: Factors, columns: int, transposed: bool, in_registers: bool
+    factors: Factors, columns: int, transposed: tuple[bool, bool], in_registers: bool
 ) -> Callable[..., None]:
     """`wgmma`: starts the products of 64 rows, 32 bytes deep. Unless it `adds`, they replace the sums.
 
@@ -123,7 +148,9 @@ def warpgroup_product(
     (names, sums_type, letter), count, words = _types(factors), columns // 2, 4 if in_registers else 1
     form = wgmma.Form(names, columns, transposed)
     form.check()
-    options = "" if names.sums == "s32" else ", 1, 1" + f", {transposed:d}" * 2 * (names.depth == 16)
+    options = (
+        "" if names.sums == "s32" else ", 1, 1" + ", {:d}, {:d}".format(*transposed) * (names.depth == 16)
+    )
     first, last = 2 * count, 2 * count + words
     text = (
         f"{{.reg .pred p; setp.ne.u32 p, ${last + 1}, 0; wgmma.mma_async.sync.aligned."
@@ -170,6 +197,19 @@ fence = statement("wgmma.fence.sync.aligned;", wgmma.fence)
 commit = statement("wgmma.commit_group.sync.aligned;", wgmma.commit_group)
 wait_for_all = statement("wgmma.wait_group.sync.aligned 0;", wgmma.wait_group, 0)
 wait_for_earlier = statement("wgmma.wait_group.sync.aligned 1;", wgmma.wait_group, 1)
+synchronize_warp = statement("bar.warp.sync 0xffffffff;", block.synchronize_warp)
+
+
+def _emit_meeting(builder: Any, barrier: Value) -> None:
+    assembly(builder, "bar.sync $0, 128;", "r,~{memory}", [], barrier)
+
+
+@primitive(typed(types.none, Int32), _emit_meeting)
+def synchronize_warpgroup(barrier: int) -> None:
+    """At a barrier of its own, from 1 to 15."""
+    block.synchronize_warpgroup(barrier)
+
+
 # Makes a thread's stores to shared memory visible to `wgmma` and TMA.
 proxy_fence = statement("fence.proxy.async.shared::cta;", block.fence_proxy)
 

@@ -44,30 +44,70 @@ def wait(place: int, parity: int) -> None:
     tma.find_barrier(place).wait(parity)
 
 
+def _map_address(operand: int) -> str:
+    """Of the tensor map that starts so many words into the table."""
+    table = f".reg .u64 map; mov.u64 map, {GPU_SYMBOL}; cvta.param.u64 map, map;"
+    return f"{table} mad.wide.u32 map, ${operand}, 8, map;"
+
+
+def _emit_prefetch(builder: Any, map_at: Value) -> None:
+    assembly(builder, f"{{{_map_address(0)} prefetch.tensormap [map];}}", "r", [], map_at)
+
+
+@primitive(typed(types.none, Int32), _emit_prefetch)
+def prefetch(map_at: int) -> None:
+    """Fetches a tensor map, for which the first copy would otherwise wait."""
+
+
 @functools.cache
-def copier(map_at: int, coordinates: int, windows: bool) -> Callable[..., None]:
-    """The primitive (place, barrier, first, middle and last coordinates, taps) that starts a TMA load by the
-    tensor map at word `map_at` of the table. With `windows`, in im2col mode."""
+def copier(coordinates: int, windows: bool) -> Callable[..., None]:
+    """The primitive (map's word in the table, place, barrier, first, middle and last coordinates, taps) that
+    starts a TMA load. With `windows`, in im2col mode."""
     rank = coordinates - 2
-    taps = ", " + operand_list(2 + coordinates, rank)
+    taps = ", " + operand_list(3 + coordinates, rank)
     text = (
-        f"{{.reg .u64 map; mov.u64 map, {GPU_SYMBOL}; cvta.param.u64 map, map; "
-        f"add.u64 map, map, {8 * map_at}; "
+        f"{{{_map_address(0)} "
         f"cp.async.bulk.tensor.{coordinates}d.shared::cluster.global{'.im2col' * windows}."
-        f"mbarrier::complete_tx::bytes [$0], [map, {operand_list(2, coordinates)}], [$1]{taps * windows};}}"
+        f"mbarrier::complete_tx::bytes [$1], [map, {operand_list(3, coordinates)}], [$2]{taps * windows};}}"
     )
 
     def emit(
-        builder: Any, place: Value, barrier: Value, first: Value, middle: Value, last: Value, tap: Value
+        builder: Any,
+        map_at: Value,
+        place: Value,
+        barrier: Value,
+        first: Value,
+        middle: Value,
+        last: Value,
+        tap: Value,
     ) -> None:
         offsets = [builder.trunc(value, I16) for value in read(builder, tap, I32(0), rank * windows)]
         places = [shared.shared_address(builder, at) for at in (place, barrier)]
-        operands = *places, first, *read(builder, middle, I32(0), rank), last, *offsets
-        constraints = "r," * (2 + coordinates) + "h," * len(offsets) + "~{memory}"
+        operands = map_at, *places, first, *read(builder, middle, I32(0), rank), last, *offsets
+        constraints = "r," * (3 + coordinates) + "h," * len(offsets) + "~{memory}"
         assembly(builder, text, constraints, [], *operands)
 
-    @primitive(typed(types.none, Int32, Int32, Int32, Registers(Int32), Int32, Registers(Int32)), emit)
-    def copy(place: int, barrier: int, first: int, middle: list[int], last: int, tap: list[int]) -> None:
+    @primitive(typed(types.none, *[Int32] * 4, Registers(Int32), Int32, Registers(Int32)), emit)
+    def copy(
+        map_at: int, place: int, barrier: int, first: int, middle: list[int], last: int, tap: list[int]
+    ) -> None:
         tma.copy(place, map_at, (first, *middle[:rank], last), barrier, tap[:rank] if windows else None)
 
     return copy
+
+
+def _emit_store(builder: Any, map_at: Value, place: Value, *start: Value) -> None:
+    text = f"cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [map, {operand_list(2, 3)}], [$1];"
+    operands = map_at, shared.shared_address(builder, place), *start
+    assembly(builder, f"{{{_map_address(0)} {text}}}", "r,r,r,r,r,~{memory}", [], *operands)
+
+
+@primitive(typed(types.none, *[Int32] * 5), _emit_store)
+def store(map_at: int, place: int, first: int, middle: int, last: int) -> None:
+    """Starts to store a box of three axes."""
+    tma.store(place, map_at, (first, middle, last))
+
+
+commit_stores = shared.statement("cp.async.bulk.commit_group;", tma.commit_stores)
+# Until this thread's committed stores have read shared memory.
+wait_for_stores = shared.statement("cp.async.bulk.wait_group.read 0;", tma.wait_for_stores)

@@ -61,6 +61,7 @@ class Launch(NamedTuple):
     early: bool = True
     # For an im2col inside a convolution: (index among the call's addresses, offset) of source and target.
     ends: tuple[tuple[int, int], ...] = ()
+    multiple: int = 1  # of which the number of blocks that stride must be one
 
     def addresses(self, words: Sequence[int]) -> Sequence[int]:
         """The table's first words, from those of a call."""
@@ -77,7 +78,9 @@ class Launch(NamedTuple):
 
     def blocks(self, resident: int) -> int:
         """The grid, for a GPU that holds `resident` blocks at once."""
-        return min(self.tiles, resident * self.waves) if self.waves else self.tiles
+        if not self.waves:
+            return self.tiles
+        return min(self.tiles, max(resident * self.waves // self.multiple, 1) * self.multiple)
 
 
 Bound = Callable[[Sequence[int], int], None]  # called with the words of the addresses, and a stream

@@ -133,6 +133,15 @@ def fence_proxy() -> None:
         running.shared.publish(*stores.pop())
 
 
+def synchronize_warp() -> None:
+    running.meet(WARP, "bar.warp.sync", None, lambda _: None)
+
+
+def synchronize_warpgroup(barrier: int) -> None:
+    require(barrier == running.thread.index // WARPGROUP + 1, "each warpgroup needs a barrier of its own")
+    running.meet(WARPGROUP, "bar.sync", None, lambda _: None)
+
+
 def broadcast(value: int) -> int:
     """`shfl.sync.idx`, from a warp's first lane."""
     return int(running.meet(WARP, "shfl.sync", value, lambda values: values[:1] * WARP))

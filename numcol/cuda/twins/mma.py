@@ -101,6 +101,23 @@ def load_matrices(at: int, transposed: bool) -> list[int]:
     return list(running.meet(WARP, ("ldmatrix", transposed), at, execute))
 
 
+def store_matrices(at: int, fragments: bytes, transposed: bool) -> None:
+    """`stmatrix.m8n8.x4.b16`, the inverse of `load_matrices`."""
+
+    def execute(given: list[bytes]) -> Any:
+        block.running.needs((9, 0), "stmatrix")
+        matrices = (
+            np.frombuffer(b"".join(given), np.uint32)
+            .reshape(WARP, 4)
+            .T.copy()
+            .view(np.uint16)
+            .reshape(4, 8, 8)
+        )
+        return [row.tobytes() for matrix in matrices for row in (matrix.T if transposed else matrix)]
+
+    block.store_shared(at, block.running.meet(WARP, ("stmatrix", transposed), fragments, execute))
+
+
 @functools.cache
 def instruction(types: Types) -> Callable[[list[int], list[int], list[Any]], Sequence[Any]]:
     """`mma.sync.aligned.m16n8.row.col`, from a thread's fragments of both factors and of the sums."""

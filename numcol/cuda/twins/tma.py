@@ -174,26 +174,35 @@ def find_barrier(at: int) -> MBarrier:
     return found
 
 
-def copy(at: int, map_word: int, start: Numbers, barrier: int, offsets: Numbers | None) -> None:
-    """By the map among the kernel's parameters. With `offsets`, in im2col mode."""
+def _checked_box(at: int, map_word: int, start: Numbers, windows: bool) -> Map:
     running = block.running
     running.needs((9, 0), "cp.async.bulk.tensor")
-    described = running.table[map_word]
+    described: Map = running.table[map_word]
     require(isinstance(described, Map) and map_word % 8 == 0, "there is no tensor map, aligned to 64 bytes")
-    require((offsets is None) == (described.corners is None), "the tensor map is of the other mode")
+    require(windows == (described.corners is not None), "the tensor map is of the other mode")
     require(len(start) == len(described.tensor.shape), "the tensor map is of another rank")
     require(all(-(2**31) <= each < 2**31 for each in start), "coordinates have 32 bits")
     require(start[0] * described.tensor.itemsize % 16 == 0, "a box must start on a multiple of 16 bytes")
     require(at % 128 == 0, "a box in shared memory must be aligned to 128 bytes")
+    return described
+
+
+def _places(at: int, described: Map, rows: int) -> np.ndarray:
+    """Of a box's chunks in shared memory, where a row takes all of the swizzle's span."""
+    within = np.arange(0, described.box[0] * described.tensor.itemsize, 16)
+    return swizzled(at + np.arange(rows)[:, None] * described.swizzle + within, described.swizzle)
+
+
+def copy(at: int, map_word: int, start: Numbers, barrier: int, offsets: Numbers | None) -> None:
+    """By the map among the kernel's parameters. With `offsets`, in im2col mode."""
+    running, described = block.running, _checked_box(at, map_word, start, offsets is not None)
     rows = (
         _tiled_rows(described, start)
-        if offsets is None
+        if offsets is None or described.corners is None
         else _im2col_rows(described, described.corners, start, offsets)
     )
     data = _read(described, start[0], rows)
-    # In shared memory, a row takes all of the swizzle's span.
-    places = at + np.arange(len(data))[:, None] * described.swizzle + np.arange(0, data.shape[1], 16)
-    places = swizzled(places, described.swizzle)
+    places = _places(at, described, len(data))
     running.shared.store_chunks(places, POISON[0])
 
     def land() -> int:
@@ -201,3 +210,50 @@ def copy(at: int, map_word: int, start: Numbers, barrier: int, offsets: Numbers 
         return math.prod(data.shape)
 
     find_barrier(barrier).track(land)
+
+
+class _Stores:
+    """One thread's stores. They read shared memory when it waits for them."""
+
+    def __init__(self) -> None:
+        self.open: list[Callable[[], None]] = []
+        self.committed: list[Callable[[], None]] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.open or self.committed)
+
+
+def _stores() -> _Stores:
+    found: _Stores = block.running.units.setdefault(("stores", block.running.thread.index), _Stores())
+    return found
+
+
+def store(at: int, map_word: int, start: Numbers) -> None:
+    """Of a tiled box. What lies outside the tensor is dropped."""
+    described = _checked_box(at, map_word, start, False)
+    require(min(start) >= 0, "a store's coordinates must not be negative")
+    (itemsize, address, (width, *sizes), strides), shared = described.tensor, block.running.shared
+    rows, length = (
+        np.transpose(_tiled_rows(described, start)),
+        min(described.box[0], width - start[0]) * itemsize,
+    )
+
+    def land() -> None:
+        for row, data in zip(rows, shared.load_chunks(_places(at, described, len(rows)), True), strict=True):
+            if length > 0 and (row < sizes).all():
+                first = address + start[0] * itemsize + int(row @ strides)
+                for offset in range(0, length, itemsize):
+                    memory.poke(first + offset, data.tobytes()[offset : offset + itemsize])
+
+    _stores().open.append(land)
+
+
+def commit_stores() -> None:
+    stores = _stores()
+    stores.committed, stores.open = stores.committed + stores.open, []
+
+
+def wait_for_stores() -> None:
+    while _stores().committed:
+        _stores().committed.pop(0)()

@@ -19,13 +19,13 @@ _FIELDS = 0x3FFF | 0x3FFF << 16 | 0x3FFF << 32 | 3 << 62
 class Form(NamedTuple):
     types: mma.Types
     columns: int
-    transposed: bool  # whether both factors are MN-major, and not K-major
+    transposed: tuple[bool, bool]  # whether each factor is MN-major, and not K-major
 
     def check(self) -> None:
         self.types.check()
         multiple = 16 if self.types.sums == "s32" and self.columns > 24 else 8
         require(8 <= self.columns <= 256 and self.columns % multiple == 0, f"wgmma has no shape {self}")
-        require(not self.transposed or self.types.depth == 16, "wgmma transposes only 16-bit factors")
+        require(not any(self.transposed) or self.types.depth == 16, "wgmma transposes only 16-bit factors")
 
 
 def _matrix(descriptor: int, count: int, name: str, transposed: bool) -> np.ndarray:
@@ -92,8 +92,8 @@ class _TensorCores:
             for (types, columns, transposed), key, a, b, adds in self.groups.pop(0):
                 sums = self.accumulators[key]
                 sums.values = mma.multiply_add(
-                    a if isinstance(a, np.ndarray) else _matrix(a, ROWS, types.a, transposed),
-                    _matrix(b, columns, types.b, transposed),
+                    a if isinstance(a, np.ndarray) else _matrix(a, ROWS, types.a, transposed[0]),
+                    _matrix(b, columns, types.b, transposed[1]),
                     sums.values if adds else np.zeros_like(sums.values),
                 )
                 sums.products -= 1

@@ -30,16 +30,17 @@ class Axis(NamedTuple):
     before: int  # the padding
     border: int  # the pad mode
     real_zeros: int  # whether constant padding is multiplied, so that an infinite weight makes NaN there
+    spacing: int = 1
 
 
 Axes = tuple[Axis, ...]
 
 
 @functools.cache
-def product_adder(dtype: Any, up_to: Callable[[int], range]) -> Callable[..., Any]:
+def product_adder(dtype: Any, up_to: Callable[[int], range], spaced: bool = False) -> Callable[..., Any]:
     (_, add_product, is_nan, _), zero = kahan.dot_product(dtype), dtype.type(0)
 
-    @inlined(dtype, up_to.__name__)
+    @inlined(dtype, up_to.__name__, spaced)
     def add_products(
         total: Any, window: Any, image: View, weight: View, axes: Axes, channels: int, inside: bool
     ) -> Any:
@@ -51,6 +52,8 @@ def product_adder(dtype: Any, up_to: Callable[[int], range]) -> Callable[..., An
         axis = axes[0]
         for tap in up_to(axis.kernel):
             position = window[0] * axis.stride + tap * axis.dilation - axis.before
+            if spaced:
+                position = -1 if position % axis.spacing != 0 else position // axis.spacing
             pixel = source_pixel(position, axis.size, axis.border)  # -1 in constant padding
             if pixel >= 0 or axis.real_zeros != 0:
                 within = inside and pixel >= 0
@@ -63,10 +66,15 @@ def product_adder(dtype: Any, up_to: Callable[[int], range]) -> Callable[..., An
 
 
 @functools.cache
-def conv_output(stage: OutputStage, up_to: Callable[[int], range] = range) -> Callable[..., None]:
+def conv_output(
+    stage: OutputStage, up_to: Callable[[int], range] = range, spaced: bool = False
+) -> Callable[..., None]:
     """Tensor-core kernels recompute NaNs with this. For `up_to` they bring a `range` of 32 bits."""
     start, *_, value_of = kahan.dot_product(stage.accumulator)
-    add_products, bias_and_epilogue = product_adder(stage.accumulator, up_to), scalars.activator(stage)
+    add_products, bias_and_epilogue = (
+        product_adder(stage.accumulator, up_to, spaced),
+        scalars.activator(stage),
+    )
 
     def convolve(
         index: Any, image: View, weight: View, result: View, operands: Any, axes: Axes, channels: int
@@ -75,7 +83,7 @@ def conv_output(stage: OutputStage, up_to: Callable[[int], range] = range) -> Ca
         total = add_products(start, window, image[n, group], weight[group, filter], axes, channels, True)
         result[index] = bias_and_epilogue(value_of(total), elements_at(operands, index))
 
-    return rename(convolve, stage, up_to.__name__)
+    return rename(convolve, stage, up_to.__name__, spaced)
 
 
 # What remains tells the backends what to run these loops on.
@@ -103,7 +111,16 @@ def one_pass(plan: ConvPlan, dims: Pass, slots: tuple[int, int] = (WEIGHT, RESUL
     result = _array(slots[1], plan.result, 1, outputs, Conversion(stage.result, stage.returned))
     operands = tuple(_array(slot, view, 1, outputs) for slot, view in enumerate(plan.operands, FIRST_OPERAND))
     axes = [
-        Axis(size, d.kernel if channels else 0, d.stride, d.dilation, d.before, plan.border, plan.real_zeros)
+        Axis(
+            size,
+            d.kernel if channels else 0,
+            d.stride,
+            d.dilation,
+            d.before,
+            plan.border,
+            plan.real_zeros,
+            d.spacing,
+        )
         for size, d in zip(plan.image.shape[3:], dims, strict=True)
     ]
     arguments = image, weight, result, operands, in_threes(axes, Axis(1, 1, 1, 1, 0, 0, 0)), channels

@@ -17,7 +17,7 @@ from numcol.jit.arithmetic import OutputStage, Product, working
 from numcol.ops.columns.operation import element
 from numcol.ops.conv import padding
 from numcol.ops.conv.geometry import ConvGeometry
-from numcol.ops.conv.plan import ConvPlan, View
+from numcol.ops.conv.plan import ConvPlan, Pass, View
 from numcol.ops.conv.spec import Options
 from numcol.ops.operation import Compiler, Namespace, Operation, Placed, Typed, UserFunction, broadcast_axes
 from numcol.ops.program import Program
@@ -172,13 +172,11 @@ class Convolution(Operation):
         """Of a `forward_plan`, with the pad value and each axis' border."""
         return padding.program(compile, type(self), plan, self.geometry.borders, self.pad)
 
-    def transposed_plan(self, placed: Sequence[Placed], result: View, with_padding: bool) -> ConvPlan:
-        """Without addends. `with_padding` if the result has the padding among its pixels."""
+    def transposed_plan(self, placed: Sequence[Placed], result: View, passes: tuple[Pass, ...]) -> ConvPlan:
+        """Without addends."""
         weight = self.as_weight(self.inputs[1].dtype, placed[1]).transposed(0, 2, 1)
         plan = self.forward_plan(self.factor(0, placed), weight, result, ())
-        return plan._replace(
-            passes=self.geometry.transposed_passes(with_padding), border=CONSTANT, real_zeros=False
-        )
+        return plan._replace(passes=passes, border=CONSTANT, real_zeros=False)
 
     def addend_views(self, placed: Sequence[Placed], result: View) -> tuple[View, ...]:
         """The bias and the operands, broadcast to the result. `placed` has all the inputs."""

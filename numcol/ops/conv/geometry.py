@@ -170,6 +170,15 @@ class ConvGeometry:
             return passes
         return tuple(PassDim(0, 1, 1, 0, dim.size) for dim in axes), *passes
 
+    def spaced_pass(self) -> Pass:
+        """The transpose as one pass, over an image whose pixels lie a stride apart."""
+        passes = []
+        for dim in self.short_dims:
+            before, last = (dim.kernel - 1) * dim.dilation - dim.before, dim.kernel - 1
+            spaced = PassDim(dim.kernel, 1, dim.dilation, before, dim.size, last, -1, spacing=dim.stride)
+            passes.append(self._flipped(spaced, dim))
+        return tuple(passes)
+
     def count_phases(self) -> tuple[int, int]:
         """About how many `transposed_passes` there are, and how many differ in more than their starts."""
         counts, forms = [], []

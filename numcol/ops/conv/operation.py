@@ -3,17 +3,19 @@
 A pad value is part of the image as a factor, and no part of a change in it.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from numcol.core.arguments import Number
+from numcol.core.tiles import Unsuitable
 from numcol.core.window import Shape, explicit_window
-from numcol.ops.conv import steps
+from numcol.ops.conv import costs, steps
 from numcol.ops.conv.base import Convolution
 from numcol.ops.conv.geometry import ConvGeometry
-from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.conv.plan import ConvPlan, Pass
 from numcol.ops.conv.spec import ConvSpec, GradImageSpec, GradWeightSpec, Options, TransposeSpec, as_epilogue
 from numcol.ops.halo import FromPixels, Halo, Region
 from numcol.ops.operation import Compiler, Namespace, Placed
@@ -107,19 +109,41 @@ class Conv(Convolution):
         return super().differentiable(xp, *inputs)
 
 
+class Spaced(Convolution):
+    """A strided transpose as one pass with `spacing`, which a GPU may have a kernel for."""
+
+    name = "conv_spaced"
+
+    @staticmethod
+    def algorithm(plan: ConvPlan) -> Any:
+        """The loops are quicker with a pass for each phase."""
+        raise Unsuitable
+
+
 class _Transposed(Convolution):
     """From windows to pixels, with the weight's filters as its channels."""
 
-    def plan(self, placed: Sequence[Placed]) -> ConvPlan:
+    def _plan_of(self, placed: Sequence[Placed], passes: tuple[Pass, ...]) -> ConvPlan:
         result = self.as_image(self.shape, self.dtype, placed[-1])
-        return self.transposed_plan(placed, result, False)._replace(
+        return self.transposed_plan(placed, result, passes)._replace(
             operands=self.addend_views(placed, result)
         )
+
+    def plan(self, placed: Sequence[Placed]) -> ConvPlan:
+        return self._plan_of(placed, self.geometry.transposed_passes(unpadded=False))
+
+    def _prefers_fft(self, placed: Sequence[Placed]) -> bool:
+        allowed = self.spec.options.fastmath and not steps.needs_col2im(self)
+        return allowed and costs.prefers_fft(self.plan(placed), is_gpu=True)
 
     def constant(self, given: np.ndarray | None) -> np.ndarray | None:
         return steps.one(self) if steps.needs_col2im(self) else None
 
     def program(self, compile: Compiler, placed: Sequence[Placed]) -> Program:
+        if compile.is_gpu and steps.has_cells(self) and not self._prefers_fft(placed):
+            with contextlib.suppress(Unsuitable):
+                plan = self._plan_of(placed, (self.geometry.spaced_pass(),))
+                return compile(Spaced, plan._replace(fastmath=False))
         if steps.needs_col2im(self):
             return steps.through_col2im(self, compile, placed)
         return compile(Convolution, self.plan(placed))

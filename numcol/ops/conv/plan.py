@@ -63,6 +63,7 @@ class PassDim(NamedTuple):
     tap_stride: int = 1  # may be negative
     first_output: int = 0
     output_stride: int = 1  # may be negative
+    spacing: int = 1  # places from one pixel to the next, with no taps between: only in a `Spaced` plan
 
     def is_padded(self, size: int) -> bool:
         """Whether any tap falls outside an axis of `size` pixels."""

@@ -64,6 +64,14 @@ def needs_col2im(operation: Convolution) -> bool:
     return _mirrors_padding(operation) or _prefers_columns(operation)
 
 
+def has_cells(operation: Convolution) -> bool:
+    """Whether a transposed convolution is strided, and its taps reach every phase of the stride."""
+    strided = [dim for dim in operation.geometry.short_dims if dim.stride > 1]
+    empty = 0 in (*operation.shape, *operation.inputs[0].shape)
+    covered = all(dim.dilation == 1 and dim.kernel >= dim.stride for dim in strided)
+    return bool(strided) and covered and not empty and not _mirrors_padding(operation)
+
+
 def _view(shape: Shape, strides: Shape, dtype: np.dtype, alignment: int = 16) -> View:
     return View(
         shape, tuple(step * (size > 1) for step, size in zip(strides, shape, strict=True)), dtype, alignment
@@ -89,7 +97,8 @@ def _padded_sums(
     geometry, dtype = operation.geometry, operation.product.accumulator
     shape = geometry.shape_of(geometry.channels, [padded_out(dim).size for dim in geometry.short_dims])
     sums, strides = _scratch(chain, shape, dtype)
-    plan = operation.transposed_plan(placed, operation.as_image(shape, dtype, Placed(strides)), True)
+    result = operation.as_image(shape, dtype, Placed(strides))
+    plan = operation.transposed_plan(placed, result, geometry.transposed_passes(unpadded=True))
     plan = plan._replace(output_stage=OutputStage(dtype, dtype))
     chain.add(compile(Convolution, plan), (IMAGE, 0), (WEIGHT, 0), sums)
     plain = [letter for letter in geometry.layout if letter not in geometry.spatial]

@@ -10,7 +10,17 @@ from numcol.cuda.runtime import driver
 from numcol.cuda.runtime.launch import Launch
 from numcol.runtime import dispatch
 from tests.support import conv_checks, conv_problems
-from tests.support.cuda.conv_cases import AMPERE, BY_NAME, CASES, HOPPER, TURING, features, layer, small_gpu
+from tests.support.cuda.conv_cases import (
+    AMPERE,
+    BY_NAME,
+    CASES,
+    HOPPER,
+    TURING,
+    features,
+    layer,
+    small_gpu,
+    steer,
+)
 
 
 def by_name(case):
@@ -34,9 +44,8 @@ def op_class(request, gpu, monkeypatch):
     limits = limits._replace(most_shared_bytes=min(limits.most_shared_bytes, real.most_shared_bytes))
     monkeypatch.setattr(cuda_backend, "limits", lambda device: limits)
     # So that a block that stays takes several tiles.
-    monkeypatch.setattr(
-        Launch, "blocks", lambda launch, resident: min(launch.tiles, 2) if launch.waves else launch.tiles
-    )
+    blocks = Launch.blocks
+    monkeypatch.setattr(Launch, "blocks", lambda launch, resident: blocks(launch, 2))
 
 
 @pytest.mark.parametrize("case", CASES, ids=by_name)
@@ -49,7 +58,8 @@ def test_a_case_is_planned_as_it_says(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=by_name)
-def test_a_case(case, op_class, rng):
+def test_a_case(case, op_class, rng, monkeypatch):
+    steer(monkeypatch, case.has)
     conv_checks.check(rng, case.operation, case.problem, "cuda", case.dtype, **case.options)
 
 
@@ -73,12 +83,18 @@ def test_channel_and_filter_counts(operation, op_class, rng):
         "pointwise",
         "float32 gradient",
         "merged gradient",
+        "skipped taps",
+        "stem's phases",
+        "depthwise phases",
+        "taps past the kernel",
+        "gradient by rows",
     ],
 )
-def test_infinities_reach_only_their_own_sums(name, op_class, rng):
+def test_infinities_reach_only_their_own_sums(name, op_class, rng, monkeypatch):
     """These multiply zeros that are not in the true sums, or split each factor."""
     case = BY_NAME[name]
     keywords = case.problem.keywords(case.operation)
+    steer(monkeypatch, case.has)
     for spoilt in 0, 1:
         factors = case.problem.factors(rng, case.operation, case.dtype)
         factors[spoilt].flat[[0, *rng.integers(factors[spoilt].size, size=2)]] = np.inf, -np.inf, np.nan
@@ -108,6 +124,7 @@ def test_the_general_kernel(operation, name, rng, monkeypatch, request):
     if name == "cuda":
         request.getfixturevalue("gpu")
     monkeypatch.setitem(paths.PATHS, "conv", [])
+    monkeypatch.setitem(paths.PATHS, "conv_spaced", [])
     monkeypatch.setitem(paths.PATHS, "conv_grad_weight", [])
     for _ in range(5):
         conv_checks.check(rng, operation, conv_problems.draw(rng, 2000), name, biased=True, strided=0.5)
@@ -122,7 +139,7 @@ def test_the_general_kernel(operation, name, rng, monkeypatch, request):
     ],
 )
 def test_staging_in_slices(operation, problem, dtype, rng, monkeypatch):
-    from numcol.cuda.conv.igemm import launching
+    from numcol.cuda.conv.igemm import staging
 
-    monkeypatch.setattr(launching, "slice_length", lambda batch, staged_bytes, room: batch - 1)
+    monkeypatch.setattr(staging, "slice_length", lambda batch, *sizes: batch - 1)
     conv_checks.check(rng, operation, problem, "simulator", dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cuda.conv.igemm import heuristics
+from numcol.cuda.conv.igemm import op_classes, staging
 from numcol.cuda.simulator import SimulatedGpu
 from numcol.cuda.twins.gpus import GPUS
 from tests.support import conv_checks
@@ -26,6 +26,7 @@ from tests.support.cuda.conv_cases import (
     features,
     layer,
     simulate_small_gpu,
+    steer,
 )
 
 # A warp's product, or a thread's, takes the twins far longer than a warpgroup's. So these sums are short.
@@ -76,6 +77,7 @@ def named(pairs):
 def check(case, capability, rng, monkeypatch):
     ran, execute = [], SimulatedGpu.execute
     simulate_small_gpu(capability, monkeypatch)
+    steer(monkeypatch, case.has)
     monkeypatch.setattr(SimulatedGpu, "execute", lambda *given: ran.append(given[1]) or execute(*given))
     conv_checks.check(
         rng, case.operation, case.problem, "simulator", case.dtype, aligned=True, **case.options
@@ -100,26 +102,42 @@ def test_other_gpus(capability, case, rng, monkeypatch):
 
 @pytest.mark.parametrize(("capability", "case"), named(COMPENSATED))
 def test_compensated_sums(capability, case, rng, monkeypatch):
-    monkeypatch.setattr(heuristics, "longest_sum", lambda plan: 32)
+    monkeypatch.setattr(op_classes, "longest_sum", lambda plan: 32)
     monkeypatch.setattr("numcol.cuda.conv.igemm.forward.LEAST_ROOM", 0)
-    monkeypatch.setattr(
-        "numcol.cuda.conv.igemm.forward.total_bytes", lambda *views: 0
-    )  # or the sums would be split
+    monkeypatch.setattr(staging, "room_for", lambda *views: 0)  # or the sums would be split
     check(case, capability, rng, monkeypatch)
 
 
-@pytest.mark.parametrize("name", ["odd merged groups", "strided signal", "narrow boxes"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "odd merged groups",
+        "strided signal",
+        "narrow boxes",
+        "stem's phases",
+        "taps past the kernel",
+        "narrow gradient",
+    ],
+)
 def test_infinities_reach_only_their_own_sums(name, rng, monkeypatch):
+    """These multiply zeros that are not in the true sums."""
     case = BY_NAME[name]
+    size = (70,) if "taps past" in name else (29,) if len(case.problem.size) == 1 else (5, 12)
     problem = dataclasses.replace(
-        case.problem, batch=1, size=(21,) if len(case.problem.size) == 1 else (5, 4), filters=3
+        case.problem,
+        batch=1,
+        size=size,
+        filters=min(case.problem.filters, 3 + 13 * (case.operation == IMAGE)),
     )
     simulate_small_gpu(HOPPER, monkeypatch)
-    image, weight = problem.factors(rng, "conv", "float16")
-    image.flat[image.size // 2] = np.inf
-    exact, slack = conv_checks.expect("conv", image, weight, **problem.options)
+    steer(monkeypatch, case.has)
+    factors, keywords = problem.factors(rng, case.operation, "float16"), problem.keywords(case.operation)
+    spoilt = factors[case.operation == WEIGHT]
+    spoilt.flat[-1 if case.operation == WEIGHT else spoilt.size // 2] = np.inf
+    exact, slack = conv_checks.expect(case.operation, *factors, **keywords)
     assert np.isfinite(exact).any() and np.isinf(exact).any()
-    conv_checks.assert_close(numcol.conv(image, weight, backend="simulator", **problem.options), exact, slack)
+    result = getattr(numcol, case.operation)(*factors, backend="simulator", **keywords)
+    conv_checks.assert_close(result, exact, slack)
 
 
 def test_the_variable_is_read_at_every_call(monkeypatch):

@@ -100,7 +100,7 @@ BOX_AT = 1024
 @functools.cache
 def tma_probe(rank, windows):
     """Its numbers: where the box goes, its bytes, its first and last coordinates, the others, the offsets."""
-    copy, new_numbers = tma.copier(MAP_AT, rank, windows), registers(Int32, 3)
+    copy, new_numbers = tma.copier(rank, windows), registers(Int32, 3)
 
     def body(table, thread):
         middle, offsets = new_numbers(), new_numbers()
@@ -110,7 +110,7 @@ def tma_probe(rank, windows):
             tma.create(0, 1)
             proxy_fence()
             tma.expect(0, number(table, 1))
-            copy(number(table, 0), i32(0), number(table, 2), middle, number(table, 3), offsets)
+            copy(i32(MAP_AT), number(table, 0), i32(0), number(table, 2), middle, number(table, 3), offsets)
             tma.wait(0, 0)
 
     return Probe(body, 32)

@@ -146,7 +146,9 @@ def _nothing():
 
 def wgmma_probe(names, columns, span, transposed=False, in_registers=False, without=""):
     """Two products. The first replaces the sums, and the second takes both factors so many chunks on."""
-    product = tensor_cores.warpgroup_product(tuple(map(named, names)), columns, transposed, in_registers)
+    product = tensor_cores.warpgroup_product(
+        tuple(map(named, names)), columns, (transposed,) * 2, in_registers
+    )
     dtype, count, describe = (
         sums_dtype(names),
         columns // 2,
@@ -266,7 +268,7 @@ def test_the_twin_of_wgmma_needs_its_fences_and_its_wait(without, error, rng):
 )
 def test_wgmma_has_only_the_manuals_forms(names, columns, transposed):
     with pytest.raises(Fault):
-        tensor_cores.warpgroup_product(tuple(map(named, names)), columns, transposed, False)
+        tensor_cores.warpgroup_product(tuple(map(named, names)), columns, (False, transposed), False)
 
 
 @pytest.mark.parametrize(("names", "capability"), [(FACTORS[0], (7, 5)), (FACTORS[3], (8, 6))])

@@ -8,11 +8,22 @@ import pytest
 
 import numcol
 from numcol.cuda import simulator
+from numcol.cuda.conv import records
+from numcol.cuda.conv.igemm import tiles
 from numcol.cuda.runtime.launch import limits_of
 from numcol.cuda.twins.gpus import GPUS
+from numcol.runtime import dispatch
 from tests.support.conv_problems import Problem
 
 BLACKWELL, HOPPER, ADA, AMPERE, TURING = (12, 0), (9, 0), (8, 9), (8, 0), (7, 5)
+
+
+_CHEAPEST = tiles.cheapest
+_FLAGS = "compensated", "cropped", "outer_columns", "spaced"
+_EXCHANGES = {
+    "": "none", records.ALONG_COLUMNS: "columns", records.ALONG_ROWS: "rows", records.BY_PAIRS: "pairs",
+    records.BY_ROWS: "elements",
+}  # fmt: skip
 
 
 def _small(capability):
@@ -30,25 +41,42 @@ def simulate_small_gpu(capability, monkeypatch):
     monkeypatch.setattr(simulator, "chosen", lambda: backend)
 
 
+def _gemm_features(gemm, image, weights, storing):
+    found = {gemm.op_class, gemm.factors[0].name, f"box={gemm.widths[0]}", f"columns={gemm.tile.columns}"}
+    found |= {f"filled={gemm.filled}", f"taps={gemm.taps}", f"exchange={_EXCHANGES[storing.exchange]}"}
+    found |= {flag for flag in ("tf32x3", "interleaved", "stores_in_bulk", "skips") if getattr(gemm, flag)}
+    for name, feed, transposed in zip(("image", "weights"), (image, weights), gemm.transposed, strict=True):
+        found.add(f"{name}={getattr(feed, 'mode', 'threads')}{'.T' * transposed}")
+    return found | ({f"gathers={image.gathers}"} if hasattr(image, "gathers") else set())
+
+
 def features(launches):
     found = set()
     for launch in launches:
-        first, *others = launch.variant.constants
-        found.add(launch.variant.name)
-        if hasattr(first, "op_class"):
-            found |= {
-                first.op_class,
-                f"filled={first.filled}",
-                f"columns={first.tile.columns}",
-                f"taps={first.taps}",
-                f"box={first.box_bytes}",
-                first.factors[0].name,
-            }
-            found |= {"tf32x3"} if first.tf32x3 else set()
-        found |= {"compensated" for each in launch.variant.constants if getattr(each, "compensated", False)}
-        if launch.variant.name == "multistage":
-            found.add(f"gathers={others[0].gathers}")
+        name, constants = launch.variant.name, launch.variant.constants
+        found |= {name, *["resident"] * (launch.multiple > 1)}
+        found |= {flag for flag in _FLAGS for each in constants if getattr(each, flag, False)}
+        if name in ("tma", "multistage"):
+            found |= _gemm_features(*constants)
+        if name == "packing":
+            found.add("loads={1}x{2}/{0}".format(*constants[1]))
     return found
+
+
+def steer(patch, wanted):
+    """The planner takes its cheapest choice with these features, if there is one."""
+
+    def missing(choice, candidate):
+        schedule = candidate and candidate.schedule(choice)
+        return len(set(wanted.split()) - features([*schedule.launches, *schedule.packing])) if schedule else 0
+
+    def cheapest(found, limits):
+        ranked = sorted(found, key=lambda each: each[0].cycles)
+        whole = next((each for each in ranked if not missing(*each)), None)
+        return whole or _CHEAPEST(ranked, limits)
+
+    patch.setattr(tiles, "cheapest", cheapest)
+    dispatch.forget_plans()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +93,7 @@ class Case:
         found, (first, second) = [], self.problem.factor_shapes(self.operation)
         with pytest.MonkeyPatch.context() as patch:
             simulate_small_gpu(capability, patch)
+            steer(patch, self.has)
             patch.setattr(
                 simulator.SimulatedGpu, "execute", lambda self, launch, addresses: found.append(launch)
             )
@@ -110,6 +139,11 @@ def uneven(channels, filters, **options):
     return Problem("NHWC", (14, 11), (4, 3), channels, filters, 2, **options)
 
 
+def planes(channels, filters):
+    """A pointwise layer that TMA can load with the channels first."""
+    return layer(channels, filters, (10, 12), "NCHW", 1, padding=0)
+
+
 CASES = [
     Case("uneven", FORWARD, uneven(32, 24), "tma"),
     Case("uneven space-to-depth", FORWARD, uneven(3, 24, stride=(4, 2), dilation=1), "tma im2col_gather"),
@@ -117,7 +151,7 @@ CASES = [
     Case("uneven gradient", WEIGHT, uneven(64, 16), "tma"),
     Case("uneven depthwise", FORWARD, uneven(1, 1, groups=8), "direct"),
     Case("wide", FORWARD, layer(64, 256, WIDE), "tma box=128 taps=1", options=BIASED),
-    Case("ragged filters", FORWARD, layer(128, 65, stride=2), "tma packing", "bfloat16"),
+    Case("ragged filters", FORWARD, layer(128, 65, stride=2), "tma exchange=none", "bfloat16"),
     Case("narrow boxes", FORWARD, layer(48, 17, dilation=2, flip=True), "tma box=32"),
     Case("row reuse", FORWARD, layer(64, 64, WIDE), "tma taps=3"),
     Case("row reuse in boxes", FORWARD, layer(32, 40, (11, 30), dilation=2), "tma taps=3 box=64"),
@@ -128,17 +162,17 @@ CASES = [
     Case("odd merged groups", FORWARD, layer(2, 3, groups=12), "multistage wgmma"),
     Case("channels first", FORWARD, layer(32, 65, layout="NCHW"), "tma packing", options=BIASED),
     Case("padded channels", FORWARD, layer(17, 65), "tma packing box=64"),
-    Case("channels past the end", FORWARD, layer(40, 72, stride=2), "tma box=64 columns=96"),
+    Case("channels past the end", FORWARD, layer(40, 72, stride=2), "tma box=128 columns=96"),
     Case("row reuse past the end", FORWARD, layer(24, 48, WIDE), "tma box=64 taps=3"),
     Case("one chunk of channels", FORWARD, layer(8, 65), "multistage gathers=0"),
     Case(
         "pointwise",
         FORWARD,
         layer(24, 144, (40, 41), kernel=1, padding=0),
-        "tma box=128 columns=160",
+        "tma box=64 columns=160",
         options=BIASED,
     ),
-    Case("resident weights", FORWARD, layer(128, 512, (40, 41), kernel=1, padding=0), "tma"),
+    Case("resident weights", FORWARD, layer(128, 512, (40, 41), kernel=1, padding=0), "tma resident"),
     Case("row reuse by four taps", FORWARD, layer(16, 256, (11, 30), kernel=4), "tma taps=4"),
     Case("stem", FORWARD, layer(3, 64, (91, 92), kernel=7, stride=2, padding=3), "im2col_gather taps=4"),
     Case(
@@ -161,7 +195,13 @@ CASES = [
     Case("tf32", FORWARD, layer(32, 64), "tma float32", "float32", {"compute_dtype": "tf32"}),
     Case("float32", FORWARD, layer(32, 128, (20, 21)), "tma tf32x3", "float32", BIASED),
     Case("ragged float32", FORWARD, layer(40, 65, (30, 31), stride=2), "tma tf32x3", "float32"),
-    Case("grouped float32", TRANSPOSE, layer(32, 32, WIDE, groups=2, stride=2), "tma tf32x3", "float32"),
+    Case(
+        "grouped float32",
+        TRANSPOSE,
+        layer(32, 32, WIDE, groups=2, stride=2, batch=12),
+        "tma tf32x3",
+        "float32",
+    ),
     Case("narrow float32", FORWARD, layer(8, 128, WIDE), "mma tf32x3", "float32", BIASED),
     Case("odd float32", FORWARD, layer(17, 65, batch=1, layout="NCHW"), "tf32x3 packing", "float32"),
     Case("int8", FORWARD, layer(128, 65), "tma int8", "int8", {"result": "int32"}),
@@ -179,8 +219,97 @@ CASES = [
     ),
     Case("small groups", FORWARD, layer(3, 4, layout="NCHW", groups=5, stride=2), "direct", "float32"),
     Case("phases", TRANSPOSE, layer(64, 64, stride=2), "tma", options=BIASED),
+    Case("skipped taps", IMAGE, layer(64, 64, stride=2), "skips weights=tiled.T cropped outer_columns"),
+    Case("skips by threads", IMAGE, layer(64, 64, stride=2), "skips multistage"),
+    Case("narrow phases", IMAGE, layer(96, 32, (8, 10), stride=2), "tma weights=tiled.T columns=96"),
+    Case(
+        "phases, channels first",
+        TRANSPOSE,
+        layer(32, 64, (8, 12), "NCHW", stride=2),
+        "tma skips",
+        options=BIASED,
+    ),
+    Case(
+        "stem's phases",
+        IMAGE,
+        layer(3, 32, (21, 42), kernel=7, stride=2, padding=3),
+        "tma taps=4 outer_columns",
+    ),
+    Case(
+        "patches' phases",
+        IMAGE,
+        layer(3, 40, (14, 28), kernel=14, stride=14, padding=0),
+        "tma exchange=pairs",
+    ),
+    Case(
+        "vocoder",
+        TRANSPOSE,
+        layer(16, 32, (160,), "NCW", 16, padding=4, stride=8),
+        "tma outer_columns",
+        options=BIASED,
+    ),
+    Case(
+        "depthwise phases",
+        TRANSPOSE,
+        layer(1, 1, WIDE, kernel=5, groups=12, stride=2),
+        "direct spaced",
+        options=BIASED,
+    ),
+    Case("weights in place", IMAGE, layer(40, 64, dilation=2), "tma weights=tiled.T exchange=columns"),
+    Case(
+        "flipped in place",
+        FORWARD,
+        layer(40, 24, flip=True),
+        "weights=tiled box=128 exchange=columns",
+        options=BIASED,
+    ),
+    Case(
+        "many shared taps", FORWARD, layer(32, 32, (90,), "NWC", 11, dilation=3), "taps=11 box=64 interleaved"
+    ),
+    Case("taps past the kernel", FORWARD, layer(48, 48, (70,), "NWC", 23, groups=2), "tma taps=6"),
+    Case("planes", FORWARD, planes(72, 40), "image=tiled.T exchange=rows cropped", options=BIASED),
+    Case(
+        "planes in bulk",
+        FORWARD,
+        planes(72, 40),
+        "image=tiled.T stores_in_bulk exchange=rows",
+        options=BIASED,
+    ),
+    Case("planes' gradient", IMAGE, planes(72, 24), "image=tiled.T weights=tiled.T filled=64"),
+    Case("planes' weights", WEIGHT, planes(72, 40), "image=tiled weights=tiled"),
+    Case(
+        "rows in bulk",
+        FORWARD,
+        layer(64, 200, kernel=1, padding=0),
+        "stores_in_bulk exchange=columns",
+        options=BIASED,
+    ),
+    Case("odd planes", FORWARD, layer(24, 33, layout="NCHW"), "tma exchange=elements", options=BIASED),
+    Case(
+        "filters in pairs", FORWARD, layer(24, 58, kernel=1, padding=0), "tma exchange=pairs", options=BIASED
+    ),
+    Case(
+        "transposing copy",
+        FORWARD,
+        layer(64, 16, (20, 22), "NCHW", 1, padding=0, stride=(1, 1), batch=3),
+        "loads=4x1/4",
+    ),
+    Case("odd copy", FORWARD, layer(64, 16, (19, 21), "NCHW", 1, padding=0, batch=3), "loads=1x1/4"),
+    Case("ragged copy", FORWARD, layer(62, 16, (19, 21), kernel=2, batch=3), "loads=1x2/4"),
+    Case("one channel", FORWARD, layer(1, 32, WIDE), "direct", options=BIASED),
     Case("gaps", IMAGE, layer(32, 64, kernel=1, stride=3, padding=0), "tma split_k"),
     Case("gradient", WEIGHT, layer(64, 128, WIDE), "tma"),
+    Case("gradient by rows", WEIGHT, layer(64, 64, WIDE), "taps=3 weights=windows.T"),
+    Case("narrow gradient", WEIGHT, layer(32, 3, (60,), "NWC", 11, dilation=2), "tma taps=6 box=64"),
+    Case("gradient in planes", WEIGHT, layer(40, 24, (6, 24), "NCHW"), "taps=3 weights=tiled"),
+    Case("gradient in bulk", WEIGHT, layer(64, 72, (4, 5)), "stores_in_bulk"),
+    Case("taps last", WEIGHT, layer(128, 232, (4, 4), "NCHW", batch=2), "tma taps_last"),
+    Case(
+        "patches' weights",
+        WEIGHT,
+        layer(3, 40, (28, 42), kernel=14, stride=14, padding=0),
+        "tma im2col_gather",
+    ),
     Case("split gradient", WEIGHT, layer(64, 64, (40, 50), kernel=1, padding=0), "tma split_k"),
     Case("merged gradient", WEIGHT, layer(8, 8, groups=16, stride=2), "tma split_k", "bfloat16"),
     Case("odd gradient", WEIGHT, layer(17, 65, layout="NCHW"), "multistage wgmma packing"),

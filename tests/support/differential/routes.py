@@ -29,6 +29,7 @@ TABLES = {
     "im2col": "im2col", "col2im": "col2im", "conv": "conv", "conv_transpose": "conv",
     "conv_grad_image": "conv", "conv_grad_weight": "conv_grad_weight",
 }  # fmt: skip
+SPACED = "conv_spaced"  # a GPU offers strided transposes to this table first
 _MOST_KERNELS = 6  # that one family may compile for a GPU: each takes as long as a hundred trials
 
 
@@ -44,10 +45,11 @@ class Route:
     path: Callable | None  # with none, the algorithm runs
     capability: tuple | None = None  # plans as for such a GPU, whose kernels a newer one runs too
     period: int = 1  # it gets a family in one round of so many
+    table: str | None = None  # if it is not the operation's usual one
 
     def __str__(self):
         tier = "-sm{}{}".format(*self.capability) if self.capability else ""
-        return f"{self.backend}-{self.operation}-{_name(self.path)}{tier}"
+        return f"{self.backend}-{self.operation}-{_name(self.path)}{tier}{'-spaced' * bool(self.table)}"
 
     @property
     def device(self):
@@ -72,7 +74,11 @@ class Route:
                 raise Declined from None
 
         with self._tuning(rng), pytest.MonkeyPatch.context() as patch:
-            patch.setitem(self.home.PATHS, TABLES[self.operation], [only] if self.path else [])
+            patch.setitem(gpu_paths.PATHS, SPACED, [])
+            patch.setitem(self.home.PATHS, TABLES[self.operation], [])
+            patch.setitem(self.home.PATHS, self.table or TABLES[self.operation], [only] if self.path else [])
+            if self.table:  # what it never sees would go to the algorithm
+                patch.setitem(self.home.PATHS, TABLES[self.operation], [_decline])
             patch.setattr(filters, "_pays", lambda *_: True)
             patch.setattr(shared_filter, "_check_gains", lambda *_: None)
             if self.backend == "cuda":
@@ -115,6 +121,10 @@ class Route:
             patch.setattr(cuda_backend, "limits", lambda device: limits)
 
 
+def _decline(*arguments):
+    raise Declined
+
+
 def _name(path):
     return (
         f"{path.__module__.removesuffix('.planner').rpartition('.')[2]}.{path.__name__}"
@@ -138,4 +148,6 @@ def routes(backend):
             yield Route(backend, operation, home, path)
             for capability in (ADA, AMPERE, TURING) * tiered:
                 yield Route(backend, operation, home, path, capability, period=3)
+        for path in home.PATHS.get(SPACED, []) * (operation == "conv_transpose"):
+            yield Route(backend, operation, home, path, table=SPACED)
         yield Route(backend, operation, home, None, period=4)

@@ -1,150 +1,159 @@
 """Plans a convolution as implicit GEMMs: one for each pass, and for each slice of a staged batch."""
 
-import math
-from typing import NamedTuple
+import contextlib
+from collections.abc import Iterator
 
-from numcol.core.axes import LoopDim
-from numcol.core.indexmath import CONSTANT, ceil_div
+from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cuda.conv import epilogue, packing
-from numcol.cuda.conv.epilogue import Space
-from numcol.cuda.conv.igemm import heuristics, launching, mainloop, tensor_maps
-from numcol.cuda.conv.igemm.heuristics import Problem
-from numcol.cuda.conv.igemm.launching import LEAST_ROOM, Factor, Loaded, plain_side, total_bytes
+from numcol.cuda.conv import packing
+from numcol.cuda.conv.igemm import launching, mainloop, merged_groups, staging, tiles
+from numcol.cuda.conv.igemm.costs import Around
+from numcol.cuda.conv.igemm.factors import Factor
+from numcol.cuda.conv.igemm.launching import PAIR
 from numcol.cuda.conv.igemm.mainloop import Mainloop
-from numcol.cuda.conv.packing import Job, Strided
-from numcol.cuda.conv.records import FILTER_BLOCK, LINE, GemmConfig, Loading, Matrix, Source
+from numcol.cuda.conv.igemm.product import Product
+from numcol.cuda.conv.igemm.staging import LEAST_ROOM, total_bytes
+from numcol.cuda.conv.igemm.tiles import Choice
+from numcol.cuda.conv.records import FILTER_BLOCK
 from numcol.cuda.conv.split_k import Partials, filled
-from numcol.cuda.runtime.launch import CHUNK, INDEX_LIMIT, Launch, Limits, Schedule
-from numcol.jit.scalars import Conversion
-from numcol.ops.conv.plan import ConvPlan, Pass
-from numcol.ops.program import PACKED
+from numcol.cuda.runtime.launch import Launch, Limits, Schedule
+from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.program import aligned
 
-_LANES = 8  # neighbouring filters that a thread stores at once; see `loader_device.interleaved`
-
-
-class Filters(NamedTuple):
-    """The weights as a matrix with a row for each filter: in place if a kernel can load them, or packed."""
-
-    source: Source
-    pitch: int
-    group_step: int
-    rows: int
-    depth: int
+_LEAST_LIVE_SHARE = 0.65
 
 
-def _matrix(loop: Mainloop, dims: Pass) -> Strided:
-    zeros = loop.channels - loop.image.view.shape[2]
-    matrix = packing.pass_weights(loop.plan.weight, dims, loop.merge, zeros)
-    if loop.spans_taps:  # the taps that reuse a load go outermost
-        matrix.columns.append(matrix.columns.pop(2))
-    return matrix
+class _Candidate:
+    """One way, within the room that the call has. Raises `Unsuitable` if there is too little."""
+
+    def __init__(self, loop: Mainloop) -> None:
+        self.loop, plan, self.batch = loop, loop.plan, loop.plan.result.shape[0]
+        room, self.is_staged = staging.room_for(plan.image, plan.weight), loop.is_staged
+        self._arrange()
+        self.slice, self.staged_bytes = self.batch, 0  # images at a time
+        if self.is_staged:
+            whole_bytes = total_bytes(loop.staged(loop.image).view)
+            taken = min(
+                self.packed_bytes, total_bytes(plan.weight) * loop.gemm.weight_terms
+            )  # less their zeros
+            if length := staging.slice_length(self.batch, whole_bytes, room, taken):
+                self.slice, self.staged_bytes = length, aligned(whole_bytes // self.batch * length)
+            elif loop.by_tma:
+                raise Unsuitable
+            else:
+                self.is_staged = False
+                self._arrange()
+        optional = loop.gemm.weight_terms > 1 or loop.cells[0].phases > 1  # the weights could be fewer
+        if optional and self.packed_bytes > room + LEAST_ROOM:
+            raise Unsuitable
+        self.room = max(room - self.packed_bytes - self.staged_bytes, LEAST_ROOM)
+        slices = ceil_div(self.batch, self.slice)
+        repeats, moved = slices * len(self.products), total_bytes(plan.image, plan.weight, plan.result)
+        self.around = Around(repeats, slices, self.staged_bytes, self.packed_bytes, False, moved // repeats)
+
+    def _loaded(self, image: Factor) -> Factor:
+        return self.loop.staged(image) if self.is_staged else image
+
+    def _arrange(self) -> None:
+        self.products: list[Product] = []
+        self.packed_bytes = 0
+        for index in range(len(self.loop.passes)):
+            self.products.append(Product(self.loop, index, self._loaded(self.loop.image), self.packed_bytes))
+            self.packed_bytes += aligned(self.products[-1].packed_bytes)
+
+    def choices(self, index: int = 0) -> Iterator[Choice]:
+        """For one of the passes."""
+        product = self.products[index]
+        problem, itemsize = product.problem(self.slice, self.around), product.gemm.accumulator.itemsize
+        split_bytes = aligned(problem.rows * problem.columns * problem.groups * itemsize)
+        return tiles.choices(product.gemm, problem, self.room // split_bytes, self.loop.limits)
+
+    def _launches(
+        self, product: Product, choice: Choice, image: Factor, first: int
+    ) -> tuple[list[Launch], int]:
+        """Of one pass, and the bytes of its partial sums."""
+        plan, count, splits = self.loop.plan, image.view.shape[0], choice.splits
+        where, problem = product.of_images(first, count), product.problem(count, self.around)
+        if splits == 1:
+            choice, stored, bulk = launching.finished(
+                plan, product.given, where, choice, product.may_interleave, product.recomputes
+            )
+            return [launching.launch(choice, problem, *product.loaded(image, choice.gemm), stored, bulk)], 0
+        rows_first = 0 < abs(where.rows[0].steps[0]) < abs(where.columns[0].steps[0])
+        partials = Partials.beside(plan, product.given, where, self.staged_bytes, rows_first)
+        launch = launching.launch(choice, problem, *product.loaded(image, choice.gemm), partials.stored(PAIR))
+        return [
+            launch,
+            partials.reduction(splits, product.recomputes, self.loop.limits),
+        ], splits * partials.split_bytes
+
+    def _packing(self) -> list[Launch]:
+        loop, jobs = self.loop, [product.job for product in self.products if product.job]
+        if loop.s2d:
+            return [
+                loop.s2d.packing(loop.plan.weight, loop.columns + -loop.columns % FILTER_BLOCK, loop.limits)
+            ]
+        return packing.launches(jobs, loop.to_weight, loop.limits, loop.gemm.weight_terms)
+
+    def schedule(self, choice: Choice) -> Schedule:
+        loop, plan, limits, most = self.loop, self.loop.plan, self.loop.limits, 0
+        others = (
+            tiles.cheapest(((each, None) for each in self.choices(index)), limits)[0]
+            for index in range(1, len(self.products))
+        )
+        chosen = list(zip(self.products, (choice, *others), strict=True))
+        launches = [filled(plan, each, limits) for each in plan.passes if each not in loop.passes]
+        for first in range(0, self.batch, self.slice):
+            image = loop.image.some_images(first, self.slice)
+            launches += loop.staging(image) if self.is_staged else []
+            for product, its_choice in chosen:
+                more, partial_bytes = self._launches(product, its_choice, self._loaded(image), first)
+                launches, most = launches + more, max(most, partial_bytes)
+        return Schedule(launches, self.staged_bytes + most, self._packing(), self.packed_bytes)
 
 
-def _serves_in_place(loop: Mainloop, matrix: Strided, rows: int) -> bool:
-    """TMA needs the filters of all groups evenly spaced, and in whole blocks."""
-    itemsize, (row_dims, column_dims) = loop.to_weight.target.itemsize, matrix.coalesced()
-    even = rows == matrix.shape[0] and len(row_dims) == 1 and 0 < loop.plan.weight.strides[1] < INDEX_LIMIT
-    return (
-        loop.to_weight.copies
-        and loop.gemm.weight_terms == len(column_dims) == 1
-        and (even or not loop.box_bytes)
-        and matrix.in_vectors(itemsize, CHUNK // itemsize)
+def _without_unseen_pixels(plan: ConvPlan) -> ConvPlan:
+    """A strided axis of one tap becomes a view at stride 1, so that staging copies no more than is read."""
+    if len(plan.passes) > 1:
+        return plan
+    (dims,), shape, strides = map(list, plan.passes), list(plan.image.shape), list(plan.image.strides)
+    for axis, dim in enumerate(dims):
+        if dim.kernel == 1 < dim.stride and not dim.before and not dim.is_padded(shape[3 + axis]):
+            shape[3 + axis], strides[3 + axis] = (
+                dim.windows,
+                strides[3 + axis] * dim.stride * (dim.windows > 1),
+            )
+            dims[axis] = dim._replace(stride=1)
+    return plan._replace(
+        image=plan.image._replace(shape=tuple(shape), strides=tuple(strides)), passes=(tuple(dims),)
     )
 
 
-def _arranged(loop: Mainloop) -> tuple[list[Filters], list[Launch], int]:
-    """The weights of each pass, the launches that pack them, and the bytes that those fill."""
-    weight, itemsize, rows = loop.plan.weight, loop.to_weight.target.itemsize, loop.groups * loop.filters
-    rows = ceil_div(rows, FILTER_BLOCK) * FILTER_BLOCK if loop.box_bytes else rows
-    if loop.s2d:
-        depth = loop.channels * math.prod(dim.kernel for dim in loop.s2d.walked)
-        launch = loop.s2d.packing(weight, rows, loop.spans_taps, loop.limits)
-        pitch = depth * itemsize
-        return [Filters(Source(PACKED), pitch, 0, rows, depth)], [launch], rows * pitch
-    found, jobs, size = [], [], 0
-    for dims in loop.passes:
-        matrix = _matrix(loop, dims)
-        if _serves_in_place(loop, matrix, rows):
-            found.append(Filters(matrix.source, weight.strides[1], weight.strides[0], rows, matrix.shape[1]))
-            continue
-        jobs.append(job := Job(matrix, Source(PACKED, size), itemsize, rows))
-        found.append(Filters(job.target, job.pitch, loop.filters * job.pitch, rows, matrix.shape[1]))
-        size += job.size * loop.gemm.weight_terms
-    return found, packing.launches(jobs, loop.to_weight, loop.limits, loop.gemm.weight_terms), size
-
-
-def _loaded(loop: Mainloop, filters: Filters, gemm: GemmConfig) -> Loaded:
-    """For TMA, a group's step counts rows, and the second tf32 terms follow all the first."""
-    dtype, size, tensor_map = gemm.factors[1], gemm.factors[1].itemsize, None
-    near = loop.channels if loop.box_bytes == LINE else filters.depth // gemm.taps
-    header = Matrix(filters.source, loop.filters if loop.box_bytes else filters.group_step, False)
-    depth = plain_side(LoopDim(near, (size,)), LoopDim(filters.depth // near, (near * size,)))
-    if loop.box_bytes:
-        sizes = filters.rows * gemm.weight_terms, filters.depth, filters.pitch, gemm.tile.columns
-        tensor_map = tensor_maps.filters(filters.source, size, *sizes)
-    rows = plain_side(LoopDim(filters.rows if loop.box_bytes else loop.filters, (filters.pitch,)))
-    return Loaded(Loading(Conversion(dtype, dtype), 0, CONSTANT, 0), [header, rows, depth], tensor_map)
-
-
-def _space(loop: Mainloop, dims: Pass, first: int, count: int) -> Space:
-    """The outputs of `count` images, from the `first` on."""
-    where = epilogue.space(loop.merged, dims)
-    steps = where.rows[-1].steps
-    starts = tuple(at + first * step for at, step in zip(where.starts, steps, strict=True))
-    return where._replace(starts=starts, rows=[*where.rows[:-1], LoopDim(count, steps)])
-
-
-def _product(
-    loop: Mainloop, image: Factor, first: int, index: int, weights: Filters, room: int
-) -> tuple[list[Launch], int]:
-    """The launches of one pass, and the bytes of its partial sums."""
-    plan, dims, walked, by_tma = loop.plan, loop.passes[index], loop.walked[index], bool(loop.box_bytes)
-    gemm = loop.gemm._replace(box_bytes=loop.box_bytes or LINE)
-    where = _space(loop, dims, first, image.view.shape[0])
-    if loop.reuses_rows:
-        gemm, room = gemm._replace(taps=walked[-1].kernel, dilation=walked[-1].dilation), 0
-        walked = mainloop.over_whole_rows(walked)
-        rows = [where.rows[0]._replace(extent=walked[-1].windows), *where.rows[1:]]
-        where = where._replace(rows=rows, unused=walked[-1].windows - dims[-1].windows)
-    problem = Problem(
-        where.row_count, loop.filters, loop.groups, weights.depth // gemm.taps, heuristics.longest_sum(plan)
-    )
-    if gemm.box_bytes < LINE:
-        depth_bytes = problem.depth * gemm.factors[0].itemsize
-        gemm = gemm._replace(filled=min(LINE, depth_bytes + -depth_bytes % gemm.box_bytes))
-    partials = Partials.beside(plan, dims, where, loop.staged_bytes)
-    gemm, splits = heuristics.choose(gemm, problem, by_tma, room // partials.split_bytes, loop.limits)
-    windows = launching.windows_of(image._replace(beyond=loop.beyond), gemm, walked, plan.border, by_tma)
-    if splits > 1:
-        stored = partials.stored(_LANES)
-    else:
-        stored = epilogue.finished(plan, dims, where, _LANES, loop.recomputes)
-    launch = launching.launch(gemm, problem, splits, windows, _loaded(loop, weights, gemm), stored)
-    if splits == 1:
-        return [launch], 0
-    return [launch, partials.reduction(splits, loop.recomputes, loop.limits)], splits * partials.split_bytes
-
-
-def _schedule(loop: Mainloop) -> Schedule:
-    plan, batch, most = loop.plan, loop.plan.result.shape[0], 0
-    weights, packs, packed_bytes = _arranged(loop)
-    room = max(total_bytes(plan.image, plan.weight) - packed_bytes - loop.staged_bytes, LEAST_ROOM)
-    launches = [filled(plan, each, loop.limits) for each in plan.passes if each not in loop.passes]
-    for first in range(0, batch, loop.slice or batch):
-        image = loop.image.some_images(first, loop.slice or batch)
-        if loop.slice:
-            launches, image = launches + loop.staging(image), loop.staged(image)
-        for index, arranged in enumerate(weights):
-            more, partial_bytes = _product(loop, image, first, index, arranged, room)
-            launches, most = launches + more, max(most, partial_bytes)
-    return Schedule(launches, loop.staged_bytes + most, packs, packed_bytes)
+def _cheapest(plan: ConvPlan, limits: Limits) -> tuple[Choice, _Candidate]:
+    found: list[tuple[Choice, _Candidate]] = []
+    for loop in mainloop.candidates(_without_unseen_pixels(plan), limits):
+        with contextlib.suppress(Unsuitable):
+            candidate = _Candidate(loop)
+            found += [(choice, candidate) for choice in candidate.choices()]
+    return tiles.cheapest(found, limits)
 
 
 def conv(plan: ConvPlan, limits: Limits) -> Schedule:
     if not plan.image.shape[2] or not any(all(c.kernel for c in dims) for dims in plan.passes):
         return Schedule([filled(plan, dims, limits) for dims in plan.passes])
-    try:
-        return _schedule(mainloop.choose(plan, limits, assumes_tma=True))
-    except Unsuitable:
-        return _schedule(mainloop.choose(plan, limits, assumes_tma=False))
+    choice, candidate = _cheapest(plan, limits)
+    return candidate.schedule(choice)
+
+
+def by_cells(plan: ConvPlan, limits: Limits) -> Schedule:
+    """Of a `Spaced` plan. A pass for each phase is better for small groups, and where one fills the GPU
+    and has no zeros to multiply."""
+    if plan.image.shape[1] > 1 and merged_groups.are_small(plan, False, limits):
+        raise Unsuitable
+    choice, candidate = _cheapest(plan, limits)
+    (cells,), tile = candidate.loop.cells, choice.gemm.tile
+    is_wide = plan.result.shape[2] >= tile.columns
+    is_large = plan.result.size >= cells.phases * tile.rows * tile.columns * limits.multiprocessors
+    if is_wide and is_large and not choice.gemm.skips and cells.live_share < _LEAST_LIVE_SHARE:
+        raise Unsuitable
+    return candidate.schedule(choice)

@@ -7,7 +7,7 @@ step.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import types
 from numba.extending import register_jitable
@@ -15,8 +15,12 @@ from numba.extending import register_jitable
 from numcol.core.indexmath import CONSTANT, source_pixel
 from numcol.cuda.conv.records import (
     LINE,
+    MOST_FAR_COLUMNS,
+    MOST_LIVE_TAPS,
+    TAP_BITS,
     GemmConfig,
     Grid,
+    LiveTaps,
     Loading,
     Matrix,
     Side,
@@ -31,25 +35,61 @@ from numcol.jit.primitives import inlined, is_within
 from numcol.jit.tables import Table, divide, reader, words_in
 
 read_grid, read_matrix = reader(Grid, Int32), reader(Matrix, Int32)
-read_side, _read_dim = reader(Side, Int32), reader(SpatialDim, Int32)
-GRID_WORDS, _SIDE_WORDS, _DIM_WORDS = map(words_in, (Grid, Side, SpatialDim))
+read_side, read_dim = reader(Side, Int32), reader(SpatialDim, Int32)
+SIDE_WORDS, _DIM_WORDS = words_in(Side), words_in(SpatialDim)
+_read_live, _GRID_WORDS, _LIVE_WORDS = reader(LiveTaps, Int32), words_in(Grid), words_in(LiveTaps)
 _CHUNKS = LINE // CHUNK
 
 
 def matrix_places(at: int, rank: int) -> tuple[int, int, int]:
     """Of the `Matrix` at `at`: where its two `Side`s start in the table, and where they end."""
-    first, words = at + words_in(Matrix), _SIDE_WORDS + rank * _DIM_WORDS
+    first, words = at + words_in(Matrix), SIDE_WORDS + rank * _DIM_WORDS
     return first, first + words, first + 2 * words
 
 
-@register_jitable
-def tile_at(grid: Grid, index: int) -> tuple[int, int, int, int, int, int]:
-    """(row, column, group, split, first step, steps); the row and the column count tiles."""
-    index, column = divide(index, grid.columns)
-    index, row = divide(index, grid.rows)
-    split, group = divide(index, grid.groups)
-    first = split * grid.split_steps
-    return row, column, group, split, first, min(grid.split_steps, grid.steps - first)
+class TileAt(NamedTuple):
+    row: int  # it counts tiles, as does the column
+    column: int
+    group: int
+    split: int
+    first_step: int
+    steps: int
+    live_taps: int
+
+
+@functools.cache
+def tile_finder(
+    skips: bool,
+) -> tuple[Callable[[Table, int, int], TileAt], Callable[[Table, int, TileAt, int], int]]:
+    """For the `Grid` at `at`: a tile by its index, and which step of the whole depth one of its own is."""
+
+    @inlined(skips)
+    def find_tile(table: Table, at: int, index: int) -> TileAt:
+        grid = read_grid(table, at)
+        index, column = divide(index, grid.near)
+        index, group = divide(index, grid.groups)
+        split, row = divide(index, grid.rows)
+        steps, taps = grid.steps, i64(0)
+        if skips:
+            split, far = divide(split, grid.far)
+            taps, steps, start = _read_live(table, at + _GRID_WORDS + far * _LIVE_WORDS)
+            column += start
+        first = split * grid.split_steps
+        return TileAt(row, column, group, split, first, max(min(grid.split_steps, steps - first), 0), taps)
+
+    @inlined(skips)
+    def find_step(table: Table, at: int, tile: TileAt, own: int) -> int:
+        if not skips:
+            return tile.first_step + own
+        each = read_grid(table, at).tap_steps
+        live, within = divide(tile.first_step + own, each)
+        return i32(tile.live_taps >> live * TAP_BITS & MOST_LIVE_TAPS) * each.value + within
+
+    return find_tile, find_step
+
+
+def grid_words(gemm: GemmConfig) -> int:
+    return _GRID_WORDS + gemm.skips * MOST_FAR_COLUMNS * _LIVE_WORDS
 
 
 @register_jitable
@@ -90,7 +130,7 @@ def splitter(rank: int, linear: bool) -> Callable[[Table, int, int, list[int], i
         index, inner = divide(index, side.inner)
         offset = stepped(i64(0), inner, side.inner_step)
         for axis in unrolled(rank):
-            dim = _read_dim(table, at + _SIDE_WORDS + axis * _DIM_WORDS)
+            dim = read_dim(table, at + SIDE_WORDS + axis * _DIM_WORDS)
             index, value = divide(index, dim.extent)
             positions[first + axis] = value * dim.scale + dim.shift
             if linear:
@@ -107,7 +147,7 @@ State = tuple[list[int], list[int]]  # the offsets and the positions of a thread
 def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> tuple[Any, ...]:
     """For the matrix whose records start at `at`: the makers of a thread's `State`, the function that fills
     them, and the one that loads a step."""
-    (conversion, rank, border, gathers), transposed, depth = loading, gemm.transposed, gemm.depth
+    (conversion, rank, border, gathers), transposed, depth = loading, gemm.transposed[0], gemm.depth
     extent = gemm.tile.columns if weights else gemm.tile.rows
     elements, apart = CHUNK // conversion.target.itemsize, gemm.tile.threads // _CHUNKS
     lines = extent // apart
@@ -118,7 +158,7 @@ def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> tuple[
         elements // gathers if gathers and transposed == side else 1 for side in (True, False)
     )
     fixed_at, moving_at, _ = matrix_places(at, rank)
-    reordered, constant = weights and not transposed, border == CONSTANT
+    reordered, constant = weights and gemm.interleaved, border == CONSTANT
     split, new_positions = splitter(rank, constant), registers(Int32, rank)
     new_gathered = vectors.unit_registers(conversion.source.itemsize, fixed * elements)
     new_chunk = vectors.unit_registers(conversion.target.itemsize, elements)
@@ -163,7 +203,7 @@ def loader(loading: Loading, gemm: GemmConfig, weights: bool, at: int) -> tuple[
                 for kept in unrolled(i32(fixed) * fixed_each):
                     address, inside = offsets[kept] + offset, live
                     for axis in unrolled(rank):
-                        dim = _read_dim(table, moving_at + _SIDE_WORDS + axis * _DIM_WORDS)
+                        dim = read_dim(table, moving_at + SIDE_WORDS + axis * _DIM_WORDS)
                         position = positions[kept * rank + axis] + here[axis]
                         if constant:
                             inside &= is_within(position, dim.size)

@@ -1,9 +1,11 @@
 """Merges small groups into one with block-diagonal weights, so that tensor cores can take them."""
 
+from numcol.cuda.conv.igemm import op_classes
 from numcol.cuda.conv.records import LINE, SIMT, GemmConfig
-from numcol.cuda.runtime.launch import CHUNK
+from numcol.cuda.runtime.launch import CHUNK, Limits
 from numcol.ops.conv.plan import ConvPlan, View
 
+_SMALL_GROUP = 8  # channels and filters: beyond that, a GEMM wastes little enough
 _MOST_FILTERS = 64  # once merged: up to here, loading the image takes longer than multiplying
 
 
@@ -22,6 +24,13 @@ def count(plan: ConvPlan, gemm: GemmConfig) -> int:
     fitting = (n for n in range(most, 1, -1) if groups % n == 0)
     # Whole chunks only: staging would pad the merged channels, but packing each group's.
     return next((n for n in fitting if n * channels * gemm.factors[0].itemsize % CHUNK == 0), 1)
+
+
+def are_small(plan: ConvPlan, gradient: bool, limits: Limits) -> bool:
+    """Whether the groups are too small for a GEMM, and cannot be merged."""
+    filters, channels = plan.weight.shape[1:3]
+    small = 0 < channels <= _SMALL_GROUP and filters <= _SMALL_GROUP
+    return small and count(plan, op_classes.gemm_config(plan.product, gradient, 0, limits)) == 1
 
 
 def _merged(view: View, merge: int) -> View:

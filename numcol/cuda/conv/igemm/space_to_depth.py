@@ -10,7 +10,7 @@ from typing import NamedTuple
 from numcol.core.axes import contiguous_strides
 from numcol.core.indexmath import CONSTANT, ceil_div
 from numcol.cuda.columns import im2col_gather
-from numcol.cuda.conv.igemm.launching import Factor
+from numcol.cuda.conv.igemm.factors import Factor
 from numcol.cuda.conv.packing import first_tap
 from numcol.cuda.conv.records import SLICE, WGMMA, GemmConfig, Source
 from numcol.cuda.runtime.launch import Launch, Limits
@@ -68,16 +68,14 @@ class SpaceToDepth(NamedTuple):
         batch = plain_axis(given.shape[0], given.strides[0], made.strides[0])
         return self._copy(given, batch, axes, (image.source, Source(WORKSPACE)), limits)
 
-    def packing(self, weight: View, rows: int, last_axis_first: bool, limits: Limits) -> Launch:
+    def packing(self, weight: View, rows: int, limits: Limits) -> Launch:
         """A row for each filter, and rows of zeros after them."""
-        *others, last = range(len(self.dims))
-        order = [last, *others] if last_axis_first else [*others, last]
-        counts = [self.walked[axis].kernel for axis in order]
+        counts = [dim.kernel for dim in self.walked]
         pitch, *steps, _ = contiguous_strides((rows, *counts, math.prod(self.cell)), weight.dtype.itemsize)
-        axes = []
-        for axis, (dim, step) in enumerate(zip(self.dims, weight.strides[3:], strict=True)):
-            at, step = order.index(axis), step * dim.tap_stride
-            axes.append(Axis(dim.kernel, _side(dim), dim.stride, 1, 0, counts[at], step, 0, steps[at]))
+        axes = [
+            Axis(dim.kernel, _side(dim), dim.stride, 1, 0, count, step * dim.tap_stride, 0, cell_step)
+            for dim, step, count, cell_step in zip(self.dims, weight.strides[3:], counts, steps, strict=True)
+        ]
         filters = plain_axis(rows, weight.strides[1], pitch)._replace(size=weight.shape[1])
         return self._copy(weight, filters, axes, (first_tap(weight, self.dims), Source(PACKED)), limits)
 

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from numcol.cuda.conv.records import LINE, Source
+from numcol.cuda.conv.records import FILTER_BLOCK, LINE, Source
 from numcol.cuda.runtime import driver
 from numcol.cuda.twins import tma
 from numcol.ops.conv.plan import Pass, View
 
 MAP_WORDS = 16
-LOADER_THREADS = 32  # the producer warp, of which one thread issues the copies
+LOADER_THREADS = 64  # a producer warp for each factor
 _MOST_STRIDE = 8  # the driver's limit
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by rank; also those of a tap's offset
 
@@ -88,6 +88,7 @@ def windows(view: View, source: Source, dims: Pass, box_bytes: int, count: int) 
     )
     if (
         not bits
+        or view.alignment % 16
         or not has_one_row_of_channels(view)
         or any(not -(1 << bits - 1) <= corner < 1 << bits - 1 for corner in lower + upper)
         or any(c.stride > _MOST_STRIDE or (c.kernel - 1) * c.dilation >= 1 << bits - 1 for c in dims)
@@ -99,7 +100,9 @@ def windows(view: View, source: Source, dims: Pass, box_bytes: int, count: int) 
     return TensorMap(source, itemsize, shape, strides, box, steps, box_bytes, corners).if_possible()
 
 
-def filters(source: Source, itemsize: int, rows: int, depth: int, pitch: int, count: int) -> TensorMap:
-    """The tiled map whose box is a line of `count` filters, in the order of `loader_device.interleaved`."""
-    shape, box = (depth, 2, 4, 4, rows // 32), (LINE // itemsize, 2, 4, 4, count // 32)
-    return TensorMap(source, itemsize, shape, (pitch, 8 * pitch, 2 * pitch, 32 * pitch), box, (1,) * 5)
+def interleaved(filters: TensorMap) -> TensorMap:
+    """From the map of a matrix, one that loads its rows in the order of `loader_device.interleaved`."""
+    (depth, rows), (pitch,), (width, count) = filters.shape, filters.strides, filters.box
+    shape, box = (depth, 2, 4, 4, rows // FILTER_BLOCK), (width, 2, 4, 4, count // FILTER_BLOCK)
+    strides = pitch, 8 * pitch, 2 * pitch, FILTER_BLOCK * pitch
+    return filters._replace(shape=shape, strides=strides, box=box, steps=(1,) * 5)

@@ -20,8 +20,8 @@ def _simt_multiplier(gemm: GemmConfig) -> Callable[..., None]:
     """A thread owns the sums that tensor cores would give it, so that all op classes share the epilogue."""
     dtype, (down, across), warps_down = gemm.accumulator, gemm.tile.fragments, gemm.tile.warps_down
     depth = gemm.depth
-    each = 1 if gemm.transposed else CHUNK // dtype.itemsize
-    place = element_place(dtype.itemsize, gemm.transposed)
+    each = 1 if gemm.transposed[0] else CHUNK // dtype.itemsize
+    place = element_place(dtype.itemsize, gemm.transposed[0])
     load = vectors.accesses(dtype.itemsize, each).load_shared
     new_row, new_columns = (vectors.unit_registers(dtype.itemsize, each * count) for count in (1, 2 * across))
     decode, multiply_add = scalars.decoder(dtype, dtype), scalars.multiply_add(dtype)
@@ -50,7 +50,7 @@ def _simt_multiplier(gemm: GemmConfig) -> Callable[..., None]:
 def multiplier(gemm: GemmConfig) -> Callable[..., None]:
     if gemm.op_class == SIMT:
         return _simt_multiplier(gemm)
-    (down, across), warps_down, transposed = gemm.tile.fragments, gemm.tile.warps_down, gemm.transposed
+    (down, across), warps_down, transposed = gemm.tile.fragments, gemm.tile.warps_down, gemm.transposed[0]
     itemsize = gemm.factors[0].itemsize
     slices, half, by_words = LINE // SLICE, SLICE // itemsize // 2, transposed and itemsize == 4
     place, load_blocks = element_place(itemsize, transposed), tensor_cores.matrix_loader(transposed)

@@ -4,8 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from numba.extending import register_jitable
+
 from numcol.cuda.conv.igemm.loader_device import swizzled
-from numcol.cuda.conv.records import LINE, SLICE, GemmConfig
+from numcol.cuda.conv.records import LINE, SLICE, WARPGROUP_ROWS, GemmConfig
 from numcol.cuda.primitives import tensor_cores, vectors
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import registers, unrolled
@@ -18,7 +21,7 @@ from numcol.jit.primitives import inlined
 def _tf32x3_multiplier(gemm: GemmConfig) -> Callable[..., None]:
     """A warp splits its 16 rows of float32 into tf32 terms in registers; packing has split the weights."""
     columns, count, slices = gemm.tile.columns, gemm.tile.columns // 2, LINE // SLICE
-    product = tensor_cores.warpgroup_product(gemm.factors, columns, False, True)
+    product = tensor_cores.warpgroup_product(gemm.factors, columns, (False, False), True)
     load_blocks, describe = tensor_cores.matrix_loader(False), tensor_cores.describer(LINE, CHUNK)
     new_short, new_words = vectors.number_registers(gemm.accumulator, count), registers(Int32, 4 * slices)
     fence_operands = tensor_cores.fence_operands(gemm.accumulator, count)
@@ -53,20 +56,39 @@ def _tf32x3_multiplier(gemm: GemmConfig) -> Callable[..., None]:
     return multiply
 
 
+@register_jitable
+def _slice_offset(index: int, width: int, box_bytes: int, transposed: bool) -> int:
+    """What a slice of the depth adds to a factor's descriptor. Only 16-bit factors are transposed."""
+    deep = index * SLICE
+    return ((deep >> 1) * width if transposed else deep // width * box_bytes + deep % width) >> 4
+
+
 def _step_starter(gemm: GemmConfig) -> Callable[..., None]:
-    box_bytes, lines, transposed, slices = gemm.box_bytes, gemm.lines, gemm.transposed, gemm.filled // SLICE
-    panel, slice_lines = gemm.depth * LINE if transposed else CHUNK, SLICE // gemm.factors[0].itemsize
-    describe_image, describe_weight = (tensor_cores.describer(line, panel) for line in (box_bytes, LINE))
-    product = tensor_cores.warpgroup_product(gemm.factors, gemm.tile.columns, transposed, False)
+    (image_boxes, weight_boxes), (image_turned, weights_turned) = map(gemm.boxes, (0, 1)), gemm.transposed
+    describe_image, describe_weight = (
+        tensor_cores.describer(boxes.width, boxes.box_bytes * boxes.deep if transposed else CHUNK)
+        for boxes, transposed in zip((image_boxes, weight_boxes), gemm.transposed, strict=True)
+    )
+    product = tensor_cores.warpgroup_product(gemm.factors, gemm.tile.columns, gemm.transposed, False)
+    (image_width, weight_width), image_box, weight_box = (
+        gemm.widths,
+        image_boxes.box_bytes,
+        weight_boxes.box_bytes,
+    )
+    slices, slot_bytes, tap_bytes = gemm.filled // SLICE, weight_boxes.slot_bytes, gemm.dilation * image_width
+    block_bytes = tap_bytes if gemm.row_taps > 1 else WARPGROUP_ROWS * image_width
+    if image_turned and gemm.row_taps == 1:
+        block_bytes = image_boxes.slot_bytes * WARPGROUP_ROWS // gemm.tile.rows
 
     @inlined(gemm)
-    def start_step(sums: Any, at: int, image: int, row: int, weight: int, adds: bool) -> None:
-        """For 64 rows and every column. Unless it `adds`, the products replace the sums."""
-        rows, columns = describe_image(image + row * box_bytes), describe_weight(weight)
+    def start_step(sums: Any, at: int, image: int, weight: int, block: int, tap: int, adds: bool) -> None:
+        """For one block of 64 rows, and every column. Unless it `adds`, the products replace the sums."""
+        rows = describe_image(image + block * block_bytes + tap * tap_bytes)
+        columns = describe_weight(weight + tap * slot_bytes)
         for index in unrolled(slices):
-            deep = index * slice_lines * LINE if transposed else index * SLICE
-            in_boxes = deep if transposed else deep // box_bytes * lines * box_bytes + deep % box_bytes
-            product(sums, at, rows, in_boxes >> 4, columns + (deep >> 4), adds | (index > 0))
+            in_image = _slice_offset(index, i32(image_width), i32(image_box), image_turned)
+            in_weights = _slice_offset(index, i32(weight_width), i32(weight_box), weights_turned)
+            product(sums, at, rows, in_image, columns + in_weights, adds | (index > 0))
 
     return start_step
 
@@ -80,23 +102,21 @@ def multiplier(gemm: GemmConfig) -> Callable[..., None]:
     start_step, count, add = _step_starter(gemm), 4 * across, scalars.adder(dtype)
     new_short = vectors.number_registers(dtype, count)
     fence_operands = tensor_cores.fence_operands(dtype, count)
-    taps, dilation, tap_bytes = gemm.taps, gemm.dilation, gemm.tile.columns * LINE
+    taps = gemm.depth_taps
 
     def multiply(totals: Any, image: int, weight: int, warp: int, lane: int, left: int) -> None:
         fence()
         for tap in unrolled(taps):
             for row in unrolled(down):
-                line = (row * warps + (warp & -4)) * 16 + tap * dilation
-                start_step(totals, row * count, image, line, weight + tap * tap_bytes, True)
+                start_step(totals, row * count, image, weight, row * warps + warp >> 2, tap, True)
         commit()
 
     def multiply_and_add(totals: Any, image: int, weight: int, warp: int, lane: int, left: int) -> None:
         short = new_short()
         for turn in unrolled(i32(taps) * down):
             tap, row = turn // down, turn % down
-            line = (row * warps + (warp & -4)) * 16 + tap * dilation
             fence()
-            start_step(short, i32(0), image, line, weight + tap * tap_bytes, False)
+            start_step(short, i32(0), image, weight, row * warps + warp >> 2, tap, False)
             commit()
             wait_for_all()
             fence_operands(short)
@@ -107,11 +127,11 @@ def multiplier(gemm: GemmConfig) -> Callable[..., None]:
 
 
 @functools.cache
-def drainer(gemm: GemmConfig) -> Callable[[Any], None]:
+def drainer(dtype: np.dtype, count: int) -> Callable[[Any], None]:
     """Its function waits for all products, after which the sums may be read."""
-    fence_operands = tensor_cores.fence_operands(gemm.accumulator, gemm.tile.sums_per_thread)
+    fence_operands = tensor_cores.fence_operands(dtype, count)
 
-    @inlined(gemm)
+    @inlined(dtype, count)
     def drain(totals: Any) -> None:
         wait_for_all()
         fence_operands(totals)
