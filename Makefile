@@ -8,9 +8,10 @@
 #   make test-arm                            the CPU's kernels on an emulated 64-bit Arm; needs Debian or Ubuntu
 #   make lint                                ruff, mypy and import-linter
 #   make docs                                the manual, in build/html; a warning is an error
-#   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, layers, geometries, autograd,
-#                                            places, windows, filters, patches, chunked, clblast, conv.low_precision,
-#                                            fast_paths with ARGS=PART, or compare with ARGS=OTHER_CHECKOUT
+#   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, layers, geometries, corners,
+#                                            autograd, places, windows, filters, patches, chunked, clblast,
+#                                            conv.low_precision, fast_paths with ARGS=PART, or compare with
+#                                            ARGS=OTHER_CHECKOUT
 
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11
@@ -27,8 +28,8 @@ SPREAD := -n auto --maxprocesses 4 --dist worksteal
 PYTEST := $(BIN)/python -m pytest $(SPREAD)
 # The first pass has run the kernels in the simulator; these show that Numba's own switch gets there too.
 WITH_CUDASIM := tests/runtime/test_selector.py tests/operations/test_backends.py tests/ops/*/test_known_cases.py
-EVERY_FAMILY := tests/cuda/columns/test_paths.py tests/cuda/conv/test_paths.py tests/cuda/windows/test_paths.py \
-	tests/cuda/separable/test_paths.py tests/ops/places/test_values.py
+EVERY_FAMILY := tests/cuda/columns/test_paths.py tests/cuda/columns/test_staged.py tests/cuda/conv/test_paths.py \
+	tests/cuda/windows/test_paths.py tests/cuda/separable/test_paths.py tests/ops/places/test_values.py
 ON_ARM := tests/differential tests/ops/*/test_known_cases.py tests/ops/columns/test_sums.py \
 	tests/ops/columns/test_broadcast.py
 PACKAGING := setup.cfg pyproject.toml

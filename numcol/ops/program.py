@@ -63,7 +63,8 @@ class Chain:
 
     def add(self, program: Program, first: Place, second: Place, result: Place, *operands: Place) -> None:
         run, size, *_ = self_contained(program)
-        self._steps.append((run, [first, second, result, (PACKED, 0), self.scratch(size), *operands]))
+        own = self.scratch(size) if size else (WORKSPACE, 0)  # not the address past the workspace's end
+        self._steps.append((run, [first, second, result, (PACKED, 0), own, *operands]))
 
     def program(self) -> Program:
         def run(addresses: Addresses, stream: int) -> None:
