@@ -34,7 +34,8 @@ def _covers(plan: ConvPlan) -> bool:
     for dims, size in zip(axes, plan.result.shape[3:], strict=True):
         for index, dim in enumerate(dims):
             wanted = 1, 1, ceil_div(size - index, len(dims)), index, len(dims)
-            if not dim.kernel or (dim.stride, dim.dilation, dim.windows, *dim[-2:]) != wanted:
+            found = dim.stride, dim.dilation, dim.windows, dim.first_output, dim.output_stride
+            if not dim.kernel or found != wanted:
                 return False
     return set(plan.passes) == set(itertools.product(*axes))
 
