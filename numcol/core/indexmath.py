@@ -148,3 +148,8 @@ def next_showing(pixel: int, start: int, stop: int, size: int, border: int) -> i
     if border == EDGE and min(max(start, 0), size - 1) == pixel:
         return start
     return pixel if start <= pixel else stop
+
+
+def most_taps(kernel: int, stride: int, dilation: int) -> int:
+    """That land on one place of an axis."""
+    return ceil_div(kernel, lattice(stride, dilation).period)

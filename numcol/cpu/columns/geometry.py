@@ -18,16 +18,11 @@ def moved_bytes(plan: Plan) -> int:
     return plan.entries * plan.cols_bytes + plan.pixels * plan.pixel_bytes
 
 
-def usual_taps(axis: Axis) -> int:
-    """The most that land on one place of an axis."""
-    return indexmath.ceil_div(axis.kernel, indexmath.lattice(axis.stride, axis.dilation).period)
-
-
 def most_taps(plan: Plan) -> int:
     """An upper bound on the taps that land on one pixel."""
     taps = 1
     for axis in plan.spatial:
-        taps *= usual_taps(axis)
+        taps *= axis.taps_on_a_pixel
         if axis.border != indexmath.CONSTANT:
             taps *= 1 + axis.before + max(axis.reach - axis.before - axis.size, 0)
     return taps

@@ -29,10 +29,6 @@ class Elements(NamedTuple):
         return max(sums, self.plan.pixel_bytes // 4)
 
 
-def taps_on_a_pixel(axis: Axis) -> int:
-    return ceil_div(axis.kernel, lattice(axis.stride, axis.dilation).period)
-
-
 def next_tap_step(axis: Axis) -> int:
     """In the columns, from one of a pixel's taps to the next."""
     steps = lattice(axis.stride, axis.dilation)
@@ -55,7 +51,7 @@ def widest(
     plan: Plan, reduction: Reduction, fill: bytes, alignment: int, most_words: int = MOST_WORDS
 ) -> Elements:
     """Padding that shows pixels can bring any number of taps to one."""
-    taps = math.prod(map(taps_on_a_pixel, plan.spatial)) if plan.is_constant else 2**31
+    taps = math.prod(axis.taps_on_a_pixel for axis in plan.spatial) if plan.is_constant else 2**31
     reduction, size = with_taps(reduction, taps), plan.cols_bytes
     plan, parts = widening.widened(plan, alignment, most_words // _words(reduction), rows=size < 4)
     copies = taps == 1 and reduction.only_copies and reduction.source.kind != "b"

@@ -8,7 +8,7 @@ from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.columns import thread_map, widening
-from numcol.cuda.columns.col2im_elements import MOST_WORDS, Elements, next_tap_step, taps_on_a_pixel, widest
+from numcol.cuda.columns.col2im_elements import MOST_WORDS, Elements, next_tap_step, widest
 from numcol.cuda.columns.costs import Estimate
 from numcol.cuda.columns.thread_map import Candidate, Work
 from numcol.cuda.columns.widening import PLAIN_AXES
@@ -74,7 +74,7 @@ def _together(taps: list[int], most: int, across_axes: bool) -> list[int]:
 
 
 def _shape(elements: Elements, axes: list[Axis]) -> Shape:
-    (plan, reduction, _, parts), taps = elements, [*map(taps_on_a_pixel, axes)]
+    (plan, reduction, _, parts), taps = elements, [axis.taps_on_a_pixel for axis in axes]
     wanted = 1 << round(
         math.log2(max(1, _BATCH_BYTES / (min(taps[-1], _MOST_TAPS) * max(plan.cols_bytes, 3))))
     )
@@ -92,17 +92,17 @@ def _shape(elements: Elements, axes: list[Axis]) -> Shape:
 
 
 def _spatial_axis(axis: Axis, pixels: TableDim) -> SpatialAxis:
-    steps = axis.window_step, axis.tap_step, next_tap_step(axis) * (taps_on_a_pixel(axis) > 1)
+    steps = axis.window_step, axis.tap_step, next_tap_step(axis) * (axis.taps_on_a_pixel > 1)
     return SpatialAxis(pixels, axis.before, axis.windows, *steps, axis.tap_weight_step)
 
 
 def _work(plan: Plan, shape: Shape, words: int) -> Work:
     """Along the last axis, a tap without a window costs as much as any other."""
     taps = [
-        min(taps_on_a_pixel(axis), axis.windows * axis.kernel * _SPARSE / axis.size)
+        min(axis.taps_on_a_pixel, axis.windows * axis.kernel * _SPARSE / axis.size)
         for axis in plan.spatial[:-1]
     ]
-    taps += map(taps_on_a_pixel, plan.spatial[-1:])
+    taps += [axis.taps_on_a_pixel for axis in plan.spatial[-1:]]
     trips = math.prod(
         math.ceil(count / together) for count, together in zip(taps, shape.together, strict=False)
     )

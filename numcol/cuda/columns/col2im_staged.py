@@ -11,7 +11,7 @@ from numcol.core.dtypes import Reduction
 from numcol.core.indexmath import ceil_div, lattice, round_up
 from numcol.core.tiles import Extents, Unsuitable, contiguous_bytes
 from numcol.cuda.columns import costs, staging, widening
-from numcol.cuda.columns.col2im_elements import Elements, next_tap_step, taps_on_a_pixel, widest
+from numcol.cuda.columns.col2im_elements import Elements, next_tap_step, widest
 from numcol.cuda.columns.costs import Estimate
 from numcol.cuda.columns.staging import Box, Side
 from numcol.cuda.columns.widening import PLAIN_AXES
@@ -73,7 +73,7 @@ def _windows(axis: Axis, strides: int, is_last: bool) -> tuple[int, list[Side]]:
     Those are the windows, a pixel's first tap, and its further taps. Where each tap has rows of its own, the
     box is *sheared*: it has only those of each tap's windows that reach the tile.
     """
-    period, most = lattice(axis.stride, axis.dilation).period, taps_on_a_pixel(axis)
+    period, most = lattice(axis.stride, axis.dilation).period, axis.taps_on_a_pixel
     whole, apart = strides * axis.stride >= axis.size, abs(axis.tap_step) > axis.window_step
     sheared = not whole and most > 1 and apart and (period == 1 or not is_last)
     taps = period if sheared else axis.kernel
@@ -132,7 +132,7 @@ class Tile:
 def _shape(elements: Elements) -> Shape:
     plan, reduction, _, parts = elements
     axes = widening.slots(plan)[PLAIN_AXES:]
-    taps, last = [*map(taps_on_a_pixel, axes)], axes[-1]
+    taps, last = [axis.taps_on_a_pixel for axis in axes], axes[-1]
     longest = max(axis.reach + axis.size + axis.stride * (axis.stride + axis.dilation) for axis in axes)
     if (
         reduction.identity != 0  # as the spare entry is
@@ -196,7 +196,7 @@ def launch_of(shape: Shape, tile: Tile, fill: bytes, alignment: int) -> Launch:
 
 def _cycles(shape: Shape, tile: Tile) -> float:
     plan, box, tiles = tile.plan, tile.box, math.prod(tile.grid)
-    taps = [taps_on_a_pixel(axis) for axis in tile.axes[PLAIN_AXES:]]
+    taps = [axis.taps_on_a_pixel for axis in tile.axes[PLAIN_AXES:]]
     turn = 3.5 * max(1, shape.parts / 2) + 0.6 * math.prod(taps) * max(1, plan.cols_bytes / 4) + 1.1 * taps[0]
     warps = round_up(math.prod(tile.counts), staging.MOST_THREADS) / 32
     each = warps * (15.7 * (2 + len(taps)) + tile.turns * turn) + 5 * box.rows

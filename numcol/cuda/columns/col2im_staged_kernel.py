@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numcol.core import indexmath
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, most_taps
 from numcol.cuda.columns.col2im_staged import MOST_UNROLLED, Header, Shape, TileAxis
 from numcol.cuda.columns.staging import ABSENT, MOST_THREADS
 from numcol.cuda.columns.staging_device import BOX_WORDS, await_box, box_loader, misalignment
@@ -29,12 +29,8 @@ _read_header, _read_axis = reader(Header, Int32, FIRST_RECORD), reader(TileAxis,
 _load_windows = box_loader(_WINDOWS)
 
 
-def _most_taps(window: tuple[int, int, int]) -> int:
-    return ceil_div(window[0], indexmath.lattice(*window[1:]).period)
-
-
 def _tap_finders(axis: int, shape: Shape) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    (kernel, *window), most = shape.windows[axis], _most_taps(shape.windows[axis])
+    (kernel, *window), most = shape.windows[axis], most_taps(*shape.windows[axis])
     stride, dilation, gcd, inverse, period, retreat = indexmath.lattice(*window)
     rotates = shape.rotates and axis == len(shape.windows) - 1
 
@@ -70,8 +66,8 @@ def _inner_axis(
     find_inner: Callable[..., int], add_inner: Callable[..., Totals], axis: int, shape: Shape
 ) -> tuple[Callable[..., int], Callable[..., Totals]]:
     """Adds an axis after the first to the functions that find a thread's taps, and add those."""
-    (first_tap, nth_tap), most = _tap_finders(axis, shape), _most_taps(shape.windows[axis])
-    at, slot = sum(map(_most_taps, shape.windows[1:axis])), PLAIN_AXES + axis
+    (first_tap, nth_tap), most = _tap_finders(axis, shape), most_taps(*shape.windows[axis])
+    at, slot = sum(most_taps(*window) for window in shape.windows[1:axis]), PLAIN_AXES + axis
 
     @inlined(shape, axis)
     def find(table: Table, pixels: Any, starts: Any, offsets: Any) -> int:
@@ -101,7 +97,7 @@ def build(shape: Shape) -> Any:
     )
     new_unit, store_shared = vectors.unit_registers(itemsize, 1), vectors.accesses(itemsize, 1).store_shared
     load = shared.loader(itemsize)
-    most, *others = map(_most_taps, shape.windows)
+    most, *others = (most_taps(*window) for window in shape.windows)
     new_numbers, new_offsets = registers(Int32, slots), registers(Int32, sum(others))
     first_taps = unrolled if most * math.prod(others) <= MOST_UNROLLED else rolled
     first_tap, nth_tap = _tap_finders(0, shape)

@@ -50,10 +50,28 @@ def _share(mapping: ThreadMap, thread: int, packet: int) -> tuple[int, int]:
     return entry, divide(left - 1, mapping.delta)[0] + 1
 
 
+def term_adder(at: int, most: int, packet: int) -> Callable[..., None]:
+    """For up to `most` of the `Term`s at word `at`. Its function adds them to the `Sums` of a packet."""
+    read_term = reader(Term, Int32, at)
+
+    @inlined(at, most, packet)
+    def add_terms(table: Table, count: int, entry: int, offsets: Any, firsts: Any, others: Any) -> None:
+        for index in unrolled(most):
+            if index < count:
+                term = read_term(table, index)
+                for member in unrolled(packet):
+                    quotient = divide(entry + member, term.place)[0] if index > 0 else entry + member
+                    offsets[member] += quotient * term.adds.offset
+                    firsts[member] += quotient * term.adds.first
+                    others[member] += quotient * term.adds.others
+
+    return add_terms
+
+
 def _locator(shape: Shape) -> Callable[..., None]:
     packet, rank, border = shape.packet, shape.rank, shape.border
-    new_numbers, terms = registers(Int32, packet), shape.most_terms
-    read_term = reader(Term, Int32, _FIELDS + rank * words_in(Field))
+    new_numbers = registers(Int32, packet)
+    add_terms = term_adder(_FIELDS + rank * words_in(Field), shape.most_terms, packet)
 
     @inlined(shape)
     def locate(table: Table, entry: int, pixels: Any, positions: Any, moves: bool) -> None:
@@ -62,14 +80,7 @@ def _locator(shape: Shape) -> Callable[..., None]:
         header, offsets, others = _read_header(table), new_numbers(), new_numbers()
         for member in unrolled(packet):
             offsets[member], positions[member], others[member] = header.origin
-        for index in unrolled(terms):
-            if index < header.terms:
-                term = read_term(table, index)
-                for member in unrolled(packet):
-                    quotient = divide(entry + member, term.place)[0] if index > 0 else entry + member
-                    offsets[member] += quotient * term.adds.offset
-                    positions[member] += quotient * term.adds.first
-                    others[member] += quotient * term.adds.others
+        add_terms(table, header.terms, entry, offsets, positions, others)
         for member in unrolled(packet):
             offset, inside = offsets[member], True
             for slot in unrolled(rank):

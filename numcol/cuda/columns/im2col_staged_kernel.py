@@ -8,7 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numcol.cuda.columns.im2col_gather import Field, Term
+from numcol.cuda.columns.im2col_gather import Field
+from numcol.cuda.columns.im2col_gather_kernel import term_adder
 from numcol.cuda.columns.im2col_staged import MOST_SPLITS, Header, OuterDim, Shape, Split
 from numcol.cuda.columns.im2col_staged_shape import BATCH
 from numcol.cuda.columns.staging import ABSENT, MOST_THREADS
@@ -39,7 +40,7 @@ def _locators(shape: Shape) -> tuple[Callable[..., Any], Callable[..., Any]]:
     splits_at = _FIELDS + rank * words_in(Field)
     outer_at = splits_at + MOST_SPLITS * words_in(Split)
     read_split, read_outer = reader(Split, Int32, splits_at), reader(OuterDim, Int32, outer_at)
-    read_term = reader(Term, Int32, outer_at + most_dims * words_in(OuterDim))
+    add_terms = term_adder(outer_at + most_dims * words_in(OuterDim), most_dims, packet)
     new_numbers, unit, low_bits = registers(Int32, packet), packet * itemsize, packet * itemsize - 1
 
     @inlined(shape)
@@ -78,14 +79,7 @@ def _locators(shape: Shape) -> tuple[Callable[..., Any], Callable[..., Any]]:
         entry = (start + header.lead) // itemsize
         for member in unrolled(packet):
             sources[member], positions[member], fields[member] = offset, first, others
-        for index in unrolled(most_dims):
-            if index < header.terms:
-                term = read_term(table, index)
-                for member in unrolled(packet):
-                    quotient = divide(entry + member, term.place)[0] if index > 0 else entry + member
-                    sources[member] += quotient * term.adds.offset
-                    positions[member] += quotient * term.adds.first
-                    fields[member] += quotient * term.adds.others
+        add_terms(table, header.terms, entry, sources, positions, fields)
         for member in unrolled(packet):
             field = _read_field(table)
             positions[member] -= field.before

@@ -25,7 +25,7 @@ from numcol.cuda.columns import (
     thread_map,
     widening,
 )
-from numcol.cuda.columns.col2im_elements import taps_on_a_pixel, widest
+from numcol.cuda.columns.col2im_elements import widest
 from numcol.cuda.columns.costs import Estimate
 from numcol.cuda.runtime.launch import CHUNK, SECTOR, Launch, Limits, Variant
 from numcol.ops.columns.plan import Plan, merge_channels
@@ -88,7 +88,7 @@ def _reads_slivers(plan: Plan) -> bool:
 def _adjacent_taps(plan: Plan) -> int:
     """On a pixel, along the last axis, if its taps lie within its windows."""
     return math.prod(
-        taps_on_a_pixel(axis) for axis in plan.spatial[-1:] if abs(axis.tap_step) < axis.window_step
+        axis.taps_on_a_pixel for axis in plan.spatial[-1:] if abs(axis.tap_step) < axis.window_step
     )
 
 

@@ -3,12 +3,11 @@
 import math
 
 from numcol.core.axes import contiguous_strides
-from numcol.core.indexmath import ceil_div, reach
+from numcol.core.indexmath import ceil_div, reach, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv import epilogue, packing, space
 from numcol.cuda.conv.epilogue import Stored
 from numcol.cuda.conv.igemm import merged_groups, op_classes
-from numcol.cuda.conv.igemm.staging import total_bytes
 from numcol.cuda.conv.packing import Job, Strided, dimensions, spatial_axes
 from numcol.cuda.conv.records import DirectAxis, DirectForm, DirectHeader, Source, Steps, Strip
 from numcol.cuda.conv.space import Space
@@ -16,7 +15,7 @@ from numcol.cuda.conv.split_k import Partials, filled
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits, Schedule, check_short
 from numcol.jit.scalars import Conversion
 from numcol.jit.tables import divisor
-from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View
+from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, View, bytes_in
 from numcol.ops.program import IMAGE, PACKED, WEIGHT
 
 _SINGLE_CHANNEL = 32  # filters of one channel: with more, tensor cores win
@@ -106,7 +105,7 @@ class _Pass:
         if (spacing := along.spacing) > _TAPS:
             raise Unsuitable
         # Every strip, and each of its runs of taps, starts in the same phase.
-        outputs, taps = outputs + -outputs % spacing, taps - taps % spacing * (taps < along.kernel)
+        outputs, taps = round_up(outputs, spacing), taps - taps % spacing * (taps < along.kernel)
         shared = reach(outputs, taps, along.stride, along.dilation) <= outputs * taps
         steps = along.stride * shared, along.dilation * shared
         self.strip = Strip(outputs, taps, *steps, spacing, along.before % spacing)
@@ -137,7 +136,7 @@ class _Pass:
     def splits(self, least_terms: int, limits: Limits) -> int:
         """As many as fill the GPU, if their partial sums take no more room than the factors."""
         filling = limits.multiprocessors * _THREADS_PER_MULTIPROCESSOR // self.threads
-        room = total_bytes(self.plan.image, self.plan.weight) // self.partials.split_bytes
+        room = bytes_in(self.plan.image, self.plan.weight) // self.partials.split_bytes
         return max(1, min(filling, self.terms // least_terms, room))
 
     def split_launches(self, splits: int, limits: Limits) -> list[Launch]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.window import MAX_RANK
 from numcol.cuda.conv.bounds import Fields
 from numcol.jit.arguments import Group
@@ -227,7 +227,7 @@ class Boxes(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return self.loaded_bytes + -self.loaded_bytes % SWIZZLE_PERIOD
+        return round_up(self.loaded_bytes, SWIZZLE_PERIOD)
 
 
 class GemmConfig(NamedTuple):

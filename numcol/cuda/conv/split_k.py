@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.core.axes import LoopDim, coalesce, contiguous_strides
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.cuda.conv import space
 from numcol.cuda.conv.epilogue import Stored, access_to, finished, launch, target_records
 from numcol.cuda.conv.records import VECTOR, SplitKHeader, Storing
@@ -60,7 +60,7 @@ class Partials(NamedTuple):
         """With the rows innermost, of which a tap has `channels`. The taps of the last axis come in runs of
         so many as are `shared`. Of merged groups, only the diagonal blocks are read."""
         own, *taps = [dim.extent for dim in where.rows]
-        taps[0] += -taps[0] % shared
+        taps[0] = round_up(taps[0], shared)
         itemsize = plan.product.accumulator.itemsize
         rows, filters, groups = channels * math.prod(taps), where.column_count, where.groups.extent
         group, tap = (filters * rows + own * (merge > 1)) * itemsize, channels * itemsize

@@ -41,7 +41,7 @@ class Windows(NamedTuple):
 
 
 def _overlap(dim: WindowDim, border: int) -> int:
-    taps = ceil_div(dim.kernel, indexmath.lattice(dim.stride, dim.dilation).period)
+    taps = indexmath.most_taps(dim.kernel, dim.stride, dim.dilation)
     if border == indexmath.CONSTANT:
         return taps
     if border == indexmath.EDGE:

@@ -34,6 +34,11 @@ class Axis(NamedTuple):
         return indexmath.reach(self.windows, self.kernel, self.stride, self.dilation)
 
     @property
+    def taps_on_a_pixel(self) -> int:
+        """At most, apart from those that padding brings there."""
+        return indexmath.most_taps(self.kernel, self.stride, self.dilation)
+
+    @property
     def padded(self) -> bool:
         """Whether any tap falls outside the image."""
         return self.before > 0 or self.reach > self.size

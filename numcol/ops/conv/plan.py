@@ -51,6 +51,10 @@ class View(NamedTuple):
         )
 
 
+def bytes_in(*arrays: View) -> int:
+    return sum(array.size * array.dtype.itemsize for array in arrays)
+
+
 class PassDim(NamedTuple):
     """One spatial axis of one pass."""
 
@@ -104,6 +108,18 @@ class ConvPlan(NamedTuple):
         return self._replace(
             image=image, weight=weight, result=result, operands=tuple(operands), passes=passes
         )
+
+    def without_unread_pixels(self) -> "ConvPlan":
+        """A strided axis of one tap becomes a view at stride 1, so that a copy takes no more than is read."""
+        if len(self.passes) > 1:
+            return self
+        (dims,), shape, strides = map(list, self.passes), list(self.image.shape), list(self.image.strides)
+        for axis, dim in enumerate(dims, 3):
+            if dim.kernel == 1 < dim.stride and not dim.before and not dim.is_padded(shape[axis]):
+                shape[axis], strides[axis] = dim.windows, strides[axis] * dim.stride * (dim.windows > 1)
+                dims[axis - 3] = dim._replace(stride=1)
+        image = self.image._replace(shape=tuple(shape), strides=tuple(strides))
+        return self._replace(image=image, passes=(tuple(dims),))
 
     def weight_gradient_as_forward(self) -> "ConvPlan":
         """A weight gradient's plan has the forward one's geometry, and one pass; but it reads `result`, which

@@ -182,8 +182,6 @@ def col2im(
         classify = functools.partial(_pixel_kind, block=chosen[index].pattern, time=time)
         tiles.append(partition.pixel_tiles(axis, chosen[index].tile, classify, chosen[index].least))
     phased = [dim for index, dim in dims.items() if chosen[index].pattern and dim.phases > 1]
-    taps = math.prod(
-        geometry.usual_taps(axis) for index, axis in enumerate(axes) if not chosen[index].pattern
-    )
+    taps = math.prod(axis.taps_on_a_pixel for index, axis in enumerate(axes) if not chosen[index].pattern)
     problem = Problem(lanes, fill, copies, (plan.cols_start, 0, plan.weights_start), bounds, phased, taps)
     return program.launcher(kernel, tiles, problem, moved, time)

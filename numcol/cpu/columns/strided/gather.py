@@ -183,7 +183,7 @@ def _pays(plan: Plan, run_axes: Sequence[int]) -> bool:
     """Many taps on a pixel are more streams than memory serves well; scattering reads them one by one."""
     axes, inner = plan.axes, plan.axes[run_axes[0]]
     periods = [lattice(axis.stride, axis.dilation).period for axis in axes]
-    on_a_pixel = math.prod(map(geometry.usual_taps, axes))
+    on_a_pixel = math.prod(axis.taps_on_a_pixel for axis in axes)
     fullness = geometry.moved_bytes(plan) / _CACHE_BYTES
     if run_axes[0] < len(plan.plain):  # neighbouring taps lie close together
         return on_a_pixel <= _MOST_TAPS and (fullness < 0.9 or max(periods) == 1)

@@ -17,20 +17,9 @@ from numcol.ops.program import IMAGE, RESULT, Addresses
 _TILE_NUMBERS = 8192  # a tile stays in the first-level cache
 
 
-def _without_unread(plan: ConvPlan) -> ConvPlan:
-    """Along an axis with one tap and no padding, a stride passes over pixels."""
-    shape, strides, (dims, *others) = [*plan.image.shape], [*plan.image.strides], map(list, plan.passes)
-    for axis, dim in enumerate([] if others else dims, 3):
-        if dim.kernel == 1 and not (dim.before or dim.is_padded(shape[axis])):
-            shape[axis], strides[axis] = dim.windows, strides[axis] * dim.stride
-            dims[axis - 3] = dim._replace(stride=1)
-    image = plan.image._replace(shape=tuple(shape), strides=tuple(strides))
-    return plan._replace(image=image, passes=(tuple(dims), *map(tuple, others)))
-
-
 def with_copy(plan: ConvPlan, how: elementwise.Conversion) -> tuple[ConvPlan, Callable[[Run], Run]]:
     """The plan for the copy, and a decorator that feeds its runner such a copy. `how` only copies."""
-    plan = _without_unread(plan)
+    plan = plan.without_unread_pixels()
     shape, order = plan.image.shape, [2, 1, *range(len(plan.image.shape) - 1, 2, -1), 0]
     steps, size = schedule.spread_steps(shape, order, how.target.itemsize)
     arrays = Strided(RESULT, 0, steps), Strided(IMAGE, 0, plan.image.strides)

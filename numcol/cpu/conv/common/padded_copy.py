@@ -7,9 +7,9 @@ import numpy as np
 from numcol.core import indexmath
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.conv.common.host_arrays import array_at
-from numcol.cpu.conv.common.schedule import Run, bytes_in, dense_steps
+from numcol.cpu.conv.common.schedule import Run, dense_steps
 from numcol.internals.numpy import address_of
-from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.conv.plan import ConvPlan, bytes_in
 from numcol.ops.program import IMAGE, Addresses
 
 _MODES = {border: name for name, border in indexmath.BORDERS.items()}

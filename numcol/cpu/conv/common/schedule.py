@@ -24,7 +24,7 @@ from numcol.cpu.conv.common.interpreter import COMMAND_WORDS, COUNTER_BYTES, SCR
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.compiler import Compiled
 from numcol.jit import host
-from numcol.ops.conv.plan import ConvPlan, View
+from numcol.ops.conv.plan import ConvPlan, bytes_in
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, Addresses
 
 Run = Callable[[Addresses, int], None]
@@ -51,10 +51,6 @@ def even_extent(total: int, most: int, unit: int = 1) -> int:
 def work_of(products: int, outputs: int, dtype: np.dtype) -> int:
     """Work is counted in the bytes that a copy would move meanwhile: a vector for eight multiplied."""
     return (products // 8 + 2 * outputs) * dtype.itemsize
-
-
-def bytes_in(*arrays: View) -> int:
-    return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
 def stays_cached(plan: ConvPlan) -> bool:

@@ -15,7 +15,7 @@ from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div, steps_within
 from numcol.cpu.conv.common import configs, epilogue, geometry, igemm, prefetch, vectors
 from numcol.cpu.conv.common.interpreter import TABLE, microkernel
-from numcol.cpu.conv.common.schedule import Commands, Strided, bytes_in, even_extent, loop_words, turns, zeros
+from numcol.cpu.conv.common.schedule import Commands, Strided, even_extent, loop_words, turns, zeros
 from numcol.cpu.conv.direct import indirection
 from numcol.cpu.primitives.loops import changed_if, first_match, fold, following, repeat
 from numcol.cpu.primitives.words import Word
@@ -23,7 +23,7 @@ from numcol.jit import host
 from numcol.jit.memory import emit_load, fetch_line
 from numcol.jit.primitives import I64, Value
 from numcol.jit.tables import words_at
-from numcol.ops.conv.plan import ConvPlan, PassDim
+from numcol.ops.conv.plan import ConvPlan, PassDim, bytes_in
 
 BLOCK = 8  # windows: so many sums hide the latency of two FMA units
 MOST_TAPS = vectors.REGISTERS - BLOCK - 1  # in registers at a time

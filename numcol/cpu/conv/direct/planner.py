@@ -21,7 +21,7 @@ from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, invariant_steps
 from numcol.cpu.conv.direct.sizing import work_of
 from numcol.cpu.conv.direct.tiles import Planner
 from numcol.cpu.runtime import threads
-from numcol.ops.conv.plan import ConvPlan, View
+from numcol.ops.conv.plan import ConvPlan, View, bytes_in
 from numcol.ops.program import FIRST_OPERAND, IMAGE, WEIGHT, Addresses, Packing, Program
 
 _FEW_OUTPUTS, _MANY_TERMS = 32, 1 << 16  # so few long sums take less time than their tables would
@@ -163,7 +163,7 @@ def _dynamic_runner(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> 
         run, skipping = _dynamic_runner(bare, geometry.phases(bare), layer)
         return _in_turn([lambda addresses, stream: run(addresses[:FIRST_OPERAND], stream), then]), skipping
     if plan.border != CONSTANT and any(view.is_padded for view, _ in groups):
-        if schedule.bytes_in(plan.image) > _MOST_COPIED_BYTES:
+        if bytes_in(plan.image) > _MOST_COPIED_BYTES:
             raise Unsuitable
         inner, copying = padded_copy.with_copy(plan)
         return copying(_dynamic_runner(inner, geometry.phases(inner), layer)[0]), set()

@@ -24,7 +24,7 @@ from numcol.cpu.conv.common.geometry import CHANNEL, GROUP, PassView, Phases
 from numcol.cpu.conv.common.schedule import Split, even_extent
 from numcol.cpu.conv.direct import selection
 from numcol.cpu.runtime import threads
-from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.conv.plan import ConvPlan, bytes_in
 from numcol.ops.program import IMAGE, PACKED, WEIGHT
 
 # A tile's sums, its pixels and the weights in use share a second-level cache of 512 KiB or more.
@@ -107,7 +107,7 @@ class Tiling:
         if self.apart or config.along == ALONG_PIXELS:
             self.channels = self.chunk
         # Scratch memory may match the inputs, less the weights where packed panels take their share.
-        self.room = schedule.bytes_in(plan.image, *[plan.weight] * packs)
+        self.room = bytes_in(plan.image, *[plan.weight] * packs)
         self.work = work_of(phases, panels)
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 
 from numcol.core.indexmath import ceil_div
 from numcol.core.tiles import Unsuitable
-from numcol.cpu.conv.common import epilogue, packing, schedule, staging
+from numcol.cpu.conv.common import epilogue, packing, staging
 from numcol.cpu.conv.common.configs import (
     ALONG_FILTERS,
     ALONG_GROUPS,
@@ -26,6 +26,7 @@ from numcol.cpu.conv.direct.dynamic_indirection import wrapped_call
 from numcol.cpu.conv.direct.dynamic_tiles import DynamicPass, DynamicTile, invariant_steps
 from numcol.cpu.conv.direct.indirection import Chunk
 from numcol.jit import host
+from numcol.ops.conv.plan import bytes_in
 from numcol.ops.program import IMAGE, RESULT
 
 # A call that moves more would lose its result from the cache anyway. Only whole lines go past it any faster.
@@ -39,7 +40,7 @@ class Planner(sizing.Tiling):
         run = config.shape.row_bytes if config.along == ALONG_FILTERS else host.VECTOR_BYTES
         others = (step for axis, step in enumerate(result.steps) if axis != config.along)
         return (
-            schedule.bytes_in(plan.image, plan.result) > _STREAMED_BYTES
+            bytes_in(plan.image, plan.result) > _STREAMED_BYTES
             and math.gcd(run, *others) % host.LINE == 0
             and self.chunk == self.panels.channels
             and self.view.taps * self.chunk <= config.lanes**2 // 2

@@ -12,7 +12,6 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.indexmath import ceil_div
-from numcol.cpu.conv.common import schedule
 from numcol.cpu.conv.common.host_arrays import array_at, empty, standalone, taps_at
 from numcol.cpu.conv.fft import tiles
 from numcol.cpu.conv.fft.tiles import Outcome, Spectra
@@ -20,7 +19,7 @@ from numcol.cpu.conv.fft.tiling import Tile, Tiling
 from numcol.cpu.runtime import threads
 from numcol.cpu.runtime.workers import in_parallel
 from numcol.ops.conv import costs, overlap_save
-from numcol.ops.conv.plan import ConvPlan, View
+from numcol.ops.conv.plan import ConvPlan, View, bytes_in
 from numcol.ops.program import PACKED, WORKSPACE_ALIGNMENT, Addresses, Packing, Program
 
 _HEADER = View((2,), (8,), dtypes.FLOAT64)  # of the packed spectra: their norm and gain
@@ -53,7 +52,7 @@ def _by_fft(
 def conv(plan: ConvPlan, directly: Callable[[ConvPlan], Program]) -> Program:
     tiling, dtype = Tiling(plan, costs.cheapest_blocks(plan, False)[1]), plan.product.accumulator
     wider, view = np.promote_types(dtype, dtypes.FLOAT64), tiling.weight_spectra(dtype)
-    size, tolerance = schedule.bytes_in(view), overlap_save.tolerance(dtype)
+    size, tolerance = bytes_in(view), overlap_save.tolerance(dtype)
     direct = functools.cache(lambda part: standalone(directly(part._replace(fastmath=False))))
 
     def spectra(addresses: Addresses, dtype: np.dtype) -> Spectra:

@@ -21,7 +21,7 @@ from numcol.jit import host
 from numcol.ops.conv import overlap_save
 from numcol.ops.conv.costs import CORES, LINES
 from numcol.ops.conv.overlap_save import BlockDim
-from numcol.ops.conv.plan import ConvPlan, PassDim, View
+from numcol.ops.conv.plan import ConvPlan, PassDim, View, bytes_in
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT
 
 Tile = tuple[range, ...]  # its windows along each axis
@@ -146,11 +146,11 @@ class Tiling:
         spectra, products = (
             self._spectra([n, *counts, *self.lengths], dtype) for n in (self.channels, self.filters)
         )
-        second = round_up(max(map(schedule.bytes_in, (pixels, sums))), host.LINE)
-        third = second + round_up(schedule.bytes_in(spectra), host.LINE) * (self.channels * self.filters > 1)
+        second = round_up(max(map(bytes_in, (pixels, sums))), host.LINE)
+        third = second + round_up(bytes_in(spectra), host.LINE) * (self.channels * self.filters > 1)
         arrays = [(pixels, 0), (blocks, 0), (spectra, second), (products, third), (sums, 0)]
         pieces = self._pieces(windows, self._blocks(self.filters, counts, self.plan.product.accumulator))
-        return Form(third + schedule.bytes_in(products), arrays, pieces)
+        return Form(third + bytes_in(products), arrays, pieces)
 
     def _pieces(self, windows: Sequence[int], sums: View) -> list[Piece]:
         """Each axis has whole blocks, and perhaps a part of one."""

@@ -30,7 +30,7 @@ from numcol.cpu.conv.common.geometry import CHANNEL, FIRST_PIXEL, GROUP, view_of
 from numcol.cpu.conv.common.schedule import Box, Commands, Strided, TileGrid, even_extent, split_axes
 from numcol.cpu.offsets import outer_sum
 from numcol.cpu.runtime import threads
-from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.conv.plan import ConvPlan, bytes_in
 from numcol.ops.program import PACKED, WORKSPACE, Addresses, Program
 
 FLAG = PACKED
@@ -69,7 +69,7 @@ class Planner:
         steps, self.partial_bytes = schedule.dense_steps(self.shape, self.order, self.dtype.itemsize)
         self.partial = Strided(WORKSPACE, 0, steps)
         self.work = schedule.work_of(math.prod((*self.shape, *view.windows)), plan.result.size, self.dtype)
-        self.input_bytes = schedule.bytes_in(plan.image, plan.result)
+        self.input_bytes = bytes_in(plan.image, plan.result)
         self.how = config.conversion(plan, "image")
         self.unfolds = config.along == configs.ALONG_FILTERS and self._has_short_rows()
         self.reads_in_place = self._can_read_in_place() and not self.unfolds

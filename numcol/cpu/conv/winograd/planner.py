@@ -24,7 +24,7 @@ from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGri
 from numcol.cpu.conv.winograd import transforms
 from numcol.cpu.conv.winograd.transforms import TAPS, Algorithm
 from numcol.jit import host
-from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.conv.plan import ConvPlan, bytes_in
 from numcol.ops.program import Packing, Program
 
 _LEAST_CHANNELS = 16  # and filters, for each phase of the stride: fewer would not repay the transforms
@@ -61,7 +61,7 @@ def _tiling(plan: ConvPlan, patches: Sequence[int], points: int, config: Config,
     panels, (few, usual, many) = (Panels(config, groups, filters, channels, points, gap=packs), _TILE_PATCHES)
     shape = config.shape._replace(resumes=packs, prefetches_right=panels.size > _DISTANT_BYTES and not packs)
     panels = panels._replace(config=config._replace(shape=shape))
-    room = schedule.thread_room(schedule.bytes_in(plan.image) + panels.size)
+    room = schedule.thread_room(bytes_in(plan.image) + panels.size)
     fitting = room // (points * (channels * _SIZE + 2 * _FILTER_BYTES))
     most = max(min(max(channels // _CHANNELS_PER_PATCH, usual), many, fitting), few)
     box = shrink(patches, lambda box: math.prod(box) <= most, lambda box: -box[-1] - box[-2] / 2)

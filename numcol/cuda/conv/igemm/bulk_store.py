@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from numcol.core.axes import LoopDim, coalesce
+from numcol.core.indexmath import round_up
 from numcol.cuda.conv.igemm.tensor_maps import TensorMap
 from numcol.cuda.conv.records import ALONG_COLUMNS, ALONG_ROWS, LINE, WARPGROUP_ROWS, Source, Tile
 from numcol.cuda.conv.space import Space
@@ -57,7 +58,7 @@ def of(where: Space, result: View) -> BulkStore | None:
             ALONG_ROWS,
             where.starts[0],
             ((size or run, 2), across, (runs, run_step)),
-            divisor(run + -run % WARPGROUP_ROWS),
+            divisor(round_up(run, WARPGROUP_ROWS)),
         )
     else:
         return None

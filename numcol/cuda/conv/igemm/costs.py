@@ -8,7 +8,7 @@ multiply.
 import math
 from typing import NamedTuple
 
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.cuda.conv.igemm.bulk_store import BulkStore
 from numcol.cuda.conv.igemm.ring import Ring
 from numcol.cuda.conv.records import (
@@ -142,7 +142,7 @@ def _boxed(gemm: GemmConfig, problem: Problem, factor: int, laps: int) -> Boxed:
     if gemm.transposed[factor] and length > extent:
         grain = math.gcd(grain, extent * gemm.factors[factor].itemsize)
     if factor and not gemm.transposed[factor]:  # in a single lap, all wait for the last tile
-        empty = -length % extent / (extent if laps == 1 else length + -length % extent)
+        empty = -length % extent / (extent if laps == 1 else round_up(length, extent))
     shares = 1 - filled, empty, 1 - inside, max(boxes.width - grain, 0) / LINE
     return Boxed(lines, *(lines * share for share in shares))
 

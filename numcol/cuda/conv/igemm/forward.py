@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv import packing
 from numcol.cuda.conv.igemm import launching, mainloop, merged_groups, staging, tiles
@@ -12,12 +12,12 @@ from numcol.cuda.conv.igemm.factors import Factor
 from numcol.cuda.conv.igemm.launching import PAIR
 from numcol.cuda.conv.igemm.mainloop import Mainloop
 from numcol.cuda.conv.igemm.product import Product
-from numcol.cuda.conv.igemm.staging import LEAST_ROOM, total_bytes
+from numcol.cuda.conv.igemm.staging import LEAST_ROOM
 from numcol.cuda.conv.igemm.tiles import Choice
 from numcol.cuda.conv.records import FILTER_BLOCK
 from numcol.cuda.conv.split_k import Partials, filled
 from numcol.cuda.runtime.launch import Launch, Limits, Schedule
-from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.conv.plan import ConvPlan, bytes_in
 from numcol.ops.program import aligned
 
 _LEAST_LIVE_SHARE = 0.65
@@ -32,10 +32,8 @@ class _Candidate:
         self._arrange()
         self.slice, self.staged_bytes = self.batch, 0  # images at a time
         if self.is_staged:
-            whole_bytes = total_bytes(loop.staged(loop.image).view)
-            taken = min(
-                self.packed_bytes, total_bytes(plan.weight) * loop.gemm.weight_terms
-            )  # less their zeros
+            whole_bytes = bytes_in(loop.staged(loop.image).view)
+            taken = min(self.packed_bytes, bytes_in(plan.weight) * loop.gemm.weight_terms)  # less their zeros
             if length := staging.slice_length(self.batch, whole_bytes, room, taken):
                 self.slice, self.staged_bytes = length, aligned(whole_bytes // self.batch * length)
             elif loop.by_tma:
@@ -48,7 +46,7 @@ class _Candidate:
             raise Unsuitable
         self.room = max(room - self.packed_bytes - self.staged_bytes, LEAST_ROOM)
         slices = ceil_div(self.batch, self.slice)
-        repeats, moved = slices * len(self.products), total_bytes(plan.image, plan.weight, plan.result)
+        repeats, moved = slices * len(self.products), bytes_in(plan.image, plan.weight, plan.result)
         self.around = Around(repeats, slices, self.staged_bytes, self.packed_bytes, False, moved // repeats)
 
     def _loaded(self, image: Factor) -> Factor:
@@ -90,9 +88,7 @@ class _Candidate:
     def _packing(self) -> list[Launch]:
         loop, jobs = self.loop, [product.job for product in self.products if product.job]
         if loop.s2d:
-            return [
-                loop.s2d.packing(loop.plan.weight, loop.columns + -loop.columns % FILTER_BLOCK, loop.limits)
-            ]
+            return [loop.s2d.packing(loop.plan.weight, round_up(loop.columns, FILTER_BLOCK), loop.limits)]
         return packing.launches(jobs, loop.to_weight, loop.limits, loop.gemm.weight_terms)
 
     def schedule(self, choice: Choice) -> Schedule:
@@ -112,26 +108,9 @@ class _Candidate:
         return Schedule(launches, self.staged_bytes + most, self._packing(), self.packed_bytes)
 
 
-def _without_unseen_pixels(plan: ConvPlan) -> ConvPlan:
-    """A strided axis of one tap becomes a view at stride 1, so that staging copies no more than is read."""
-    if len(plan.passes) > 1:
-        return plan
-    (dims,), shape, strides = map(list, plan.passes), list(plan.image.shape), list(plan.image.strides)
-    for axis, dim in enumerate(dims):
-        if dim.kernel == 1 < dim.stride and not dim.before and not dim.is_padded(shape[3 + axis]):
-            shape[3 + axis], strides[3 + axis] = (
-                dim.windows,
-                strides[3 + axis] * dim.stride * (dim.windows > 1),
-            )
-            dims[axis] = dim._replace(stride=1)
-    return plan._replace(
-        image=plan.image._replace(shape=tuple(shape), strides=tuple(strides)), passes=(tuple(dims),)
-    )
-
-
 def _cheapest(plan: ConvPlan, limits: Limits) -> tuple[Choice, _Candidate]:
     found: list[tuple[Choice, _Candidate]] = []
-    for loop in mainloop.candidates(_without_unseen_pixels(plan), limits):
+    for loop in mainloop.candidates(plan.without_unread_pixels(), limits):
         with contextlib.suppress(Unsuitable):
             candidate = _Candidate(loop)
             found += [(choice, candidate) for choice in candidate.choices()]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from numcol.core.axes import coalesce
-from numcol.core.indexmath import CONSTANT
+from numcol.core.indexmath import CONSTANT, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv import packing
 from numcol.cuda.conv.igemm import (
@@ -28,7 +28,7 @@ from numcol.cuda.conv.packing import dimensions, spatial_axes
 from numcol.cuda.conv.records import LINE, SLICE, GemmConfig, Loading, Source
 from numcol.cuda.runtime.launch import CHUNK, Launch, Limits
 from numcol.jit.scalars import factor_conversions
-from numcol.ops.conv.plan import ConvPlan, Pass, PassDim
+from numcol.ops.conv.plan import ConvPlan, Pass, PassDim, bytes_in
 from numcol.ops.program import IMAGE, WEIGHT, aligned
 
 _MOST_SHARED_TAPS = 6
@@ -82,7 +82,7 @@ class GradientLoop:
         for index in itertools.compress((0, 1), self.is_staged):
             factor = given[index]
             copy = self.s2d.staged(factor) if self.s2d and not index else factor.staged(size, self.by_tma)
-            copies[index], size = (factor, copy), size + aligned(staging.total_bytes(copy.view))
+            copies[index], size = (factor, copy), size + aligned(bytes_in(copy.view))
         return [copies[index][1] if index in copies else given[index] for index in (0, 1)], copies, size
 
     def staging(self, copies: Copies) -> list[Launch]:
@@ -119,13 +119,13 @@ class GradientLoop:
         if taps > 1:
             self.row = row_reuse.row_length(last, taps, SLICE // itemsize if of_grad == CHANNELS_FIRST else 1)
             if len(self.dims) == 1 and of_grad == CHANNELS_FIRST:
-                self.row += -self.row % self.gemm.depth
+                self.row = round_up(self.row, self.gemm.depth)
             self.image_depth = self.image_depth // last.windows * self.row
             self.dims = factors.over_rows(self.dims, taps, self.row)
         elif of_image == CHANNELS_FIRST:
-            self.image_depth = self.row = self.row + -self.row % self.gemm.depth
+            self.image_depth = self.row = round_up(self.row, self.gemm.depth)
         if taps > 1 or any(dim.kernel > 1 for dim in self.dims):
-            self.channels += -self.channels % (width // itemsize)
+            self.channels = round_up(self.channels, width // itemsize)
         grad_width = (
             math.gcd(self.row * itemsize, LINE)
             if of_grad == CHANNELS_FIRST

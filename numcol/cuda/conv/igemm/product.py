@@ -3,6 +3,7 @@
 import math
 
 from numcol.core.axes import coalesce
+from numcol.core.indexmath import round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv.igemm import (
     bulk_store,
@@ -38,7 +39,7 @@ class Product:
         self.channels = channels = image.view.shape[2]  # of a tap, with any zeros after them
         self.where = self.cells.space(loop.merged)
         if loop.by_tma:
-            self.channels += -channels % (way.width // itemsize)
+            self.channels = round_up(channels, way.width // itemsize)
             self._walk_by_tma(image)
         self.overruns = loop.groups > 1 and self.channels > channels  # into the next group, times zeros
         self.taps = math.prod(dim.kernel for dim in self.walked)
@@ -76,7 +77,7 @@ class Product:
         way, where = self.loop.way, self.where
         if way.loader == CHANNELS_FIRST:
             count, pixels = math.prod(dim.windows for dim in self.walked), coalesce(where.rows[:-1])
-            self.length = count + -count % (LINE // 2)  # of an image, in whole panels
+            self.length = round_up(count, LINE // 2)  # of an image, in whole panels
             if image.view.dtype.itemsize != 2 or (len(pixels) != 1 and self.length > count):
                 raise Unsuitable
             if self.length > count:
@@ -91,7 +92,7 @@ class Product:
                 factors.over_rows(self.walked, way.taps, length),
             )
             if not self.loop.s2d:
-                longer = last._replace(kernel=last.kernel + -last.kernel % way.taps)
+                longer = last._replace(kernel=round_up(last.kernel, way.taps))
                 self.cells = self.cells._replace(dims=(*others, longer))
             elif last.kernel % way.taps:
                 raise Unsuitable
@@ -108,10 +109,9 @@ class Product:
     def _arranged(self, channels: int, start: int) -> Tiled | Loaded:
         loop, gemm, itemsize = self.loop, self.gemm, self.gemm.factors[1].itemsize
         weights = Filters(loop.plan.weight, self.cells, loop.merge, self.channels, loop.way.taps)
-        rows = loop.groups * loop.columns
-        rows += -rows % FILTER_BLOCK * loop.by_tma
+        rows = round_up(loop.groups * loop.columns, FILTER_BLOCK if loop.by_tma else 1)
         depth = self.taps * loop.way.taps * (channels if loop.s2d else self.channels)
-        pitch = depth * itemsize + -depth * itemsize % CHUNK
+        pitch = round_up(depth * itemsize, CHUNK)
         if not loop.s2d:
             matrix = weights.matrix()
             if not loop.by_tma:

@@ -3,7 +3,7 @@
 TMA takes about four cycles a window, which would hold up the tensor cores wherever there are few filters.
 """
 
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.ops.conv.plan import Pass, PassDim
 
 _LONGEST_SHIFT = 64  # lines
@@ -13,8 +13,7 @@ _MOST_ZERO_TAPS = 0.2  # for each true one
 
 def row_length(dim: PassDim, taps: int, multiple: int = 1) -> int:
     """The windows of a padded row, if so many taps share a load."""
-    length = dim.windows + (taps - 1) * dim.dilation
-    return length + -length % multiple
+    return round_up(dim.windows + (taps - 1) * dim.dilation, multiple)
 
 
 def shared_taps(dim: PassDim, most: int) -> list[int]:

@@ -3,7 +3,7 @@
 from numcol.core.indexmath import ceil_div
 from numcol.cuda.conv.igemm.factors import Factor
 from numcol.cuda.conv.records import SIMT, GemmConfig
-from numcol.ops.conv.plan import View
+from numcol.ops.conv.plan import View, bytes_in
 
 LEAST_ROOM = 1 << 16  # bytes of workspace that any call may take
 _PADDING_SHARE = (
@@ -14,12 +14,8 @@ _STAGING_READS = 2  # a pixel that is read more often than this is cheaper to st
 _USUAL_TILE = 128  # rows or columns, for that estimate
 
 
-def total_bytes(*views: View) -> int:
-    return sum(view.size * view.dtype.itemsize for view in views)
-
-
 def room_for(*inputs: View) -> int:
-    return max(total_bytes(*inputs), LEAST_ROOM)
+    return max(bytes_in(*inputs), LEAST_ROOM)
 
 
 def beats_gathering(factor: Factor, gemm: GemmConfig, taps: float, across: int) -> bool:

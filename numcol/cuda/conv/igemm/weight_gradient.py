@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from numcol.core.axes import LoopDim
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv import space, taps_last
 from numcol.cuda.conv.igemm import bulk_store, gradient_loop, launching, op_classes, staging, tiles
@@ -14,12 +14,12 @@ from numcol.cuda.conv.igemm.costs import Around, Problem
 from numcol.cuda.conv.igemm.factors import Factor
 from numcol.cuda.conv.igemm.gradient_loop import Copies, GradientLoop
 from numcol.cuda.conv.igemm.launching import PAIR
-from numcol.cuda.conv.igemm.staging import LEAST_ROOM, total_bytes
+from numcol.cuda.conv.igemm.staging import LEAST_ROOM
 from numcol.cuda.conv.igemm.tiles import Choice
 from numcol.cuda.conv.space import Space
 from numcol.cuda.conv.split_k import Partials, filled
 from numcol.cuda.runtime.launch import Limits, Schedule
-from numcol.ops.conv.plan import ConvPlan
+from numcol.ops.conv.plan import ConvPlan, bytes_in
 
 _SUMS_SHARE = 3  # partial sums may take one part in so many of the room, though the staged copies fill it
 
@@ -29,7 +29,7 @@ def _as_multiplied(where: Space, channels: int, shared: int) -> Space:
     where = where.lengthened(0, channels)
     if shared == 1:
         return where
-    where = where.lengthened(1, where.rows[1].extent + -where.rows[1].extent % shared)
+    where = where.lengthened(1, round_up(where.rows[1].extent, shared))
     own, (taps, steps), *others = where.rows
     runs = LoopDim(taps // shared, tuple(step * shared for step in steps))
     return where._replace(rows=[LoopDim(shared, steps), own, runs, *others])
@@ -41,7 +41,7 @@ class _Candidate:
     def __init__(self, loop: GradientLoop) -> None:
         self.loop, self.batch = loop, loop.plan.result.shape[0]
         self.room = staging.room_for(loop.plan.image, loop.plan.result)
-        whole_bytes = total_bytes(*(copy.view for _, copy in loop.staged(loop.wholes)[1].values()))
+        whole_bytes = bytes_in(*(copy.view for _, copy in loop.staged(loop.wholes)[1].values()))
         self.length = length = staging.slice_length(self.batch, whole_bytes, self.room)  # images at a time
         if not length:
             raise Unsuitable
@@ -66,7 +66,7 @@ class _Candidate:
 
     def _problem(self, images: int) -> Problem:
         loop, written, slices = self.loop, self.partials.written, self.slices
-        moved = total_bytes(loop.plan.image, loop.plan.result) // slices + total_bytes(loop.plan.weight)
+        moved = bytes_in(loop.plan.image, loop.plan.result) // slices + bytes_in(loop.plan.weight)
         around = Around(slices, slices, self.staged_bytes, 0, not self.may_finish, moved)
         return Problem(
             written.row_count, written.column_count, written.groups.extent, images * loop.image_depth,
