@@ -4,12 +4,26 @@ They are `torch.library` operators, so autograd of any order, ``torch.compile``,
 graphs work on them. Each also takes numcol's `backend`.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from numcol.compat.torch_arguments import SPATIAL, Sizes, Tensor, each_axis, has_channels_last
+from numcol.compat.torch_convolutions import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from numcol.compat.torch_modules import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from numcol.compat.torch_pools import (
     AvgPool1d,
     AvgPool2d,
@@ -25,23 +39,19 @@ from numcol.compat.torch_pools import (
     max_pool3d,
 )
 from numcol.interop.torch import opaque  # noqa: F401 (a saved graph may name its operator)
+from numcol.interop.torch.arguments import SPATIAL, Sizes, Tensor, both_sides, each_axis, fx_node, is_batched
 from numcol.interop.torch.operators import operator_of
 from numcol.ops.columns.operation import Col2im, Im2col
-from numcol.ops.conv.operation import Conv
 
 __all__ = [
-    "AvgPool1d", "AvgPool2d", "AvgPool3d", "Fold", "MaxPool1d", "MaxPool2d", "MaxPool3d", "Unfold",
-    "avg_pool1d", "avg_pool2d", "avg_pool3d", "conv1d", "conv2d", "conv3d", "fold", "max_pool1d",
-    "max_pool2d", "max_pool3d", "unfold",
+    "AvgPool1d", "AvgPool2d", "AvgPool3d", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d",
+    "ConvTranspose3d", "Fold", "MaxPool1d", "MaxPool2d", "MaxPool3d", "Unfold", "avg_pool1d", "avg_pool2d",
+    "avg_pool3d", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "fold", "max_pool1d", "max_pool2d", "max_pool3d", "unfold",
 ]  # fmt: skip
 
 _Proxy = torch.fx.Proxy
-_im2col, _col2im, _convolve = map(operator_of, (Im2col, Col2im, Conv))
-
-
-def _node(function: Any, *arguments: Any, **options: Any) -> Tensor:
-    """For `torch.fx.symbolic_trace`, whose stand-ins have no shape to check."""
-    return torch.overrides.handle_torch_function(function, arguments[:3], *arguments, **options)
+_im2col, _col2im = map(operator_of, (Im2col, Col2im))
 
 
 def _rank(default: int, *arguments: Sizes) -> int:
@@ -52,26 +62,12 @@ def _rank(default: int, *arguments: Sizes) -> int:
     return rank
 
 
-def _both_sides(padding: Sizes, rank: int) -> tuple[int, ...]:
-    return tuple([pad for pad in each_axis("padding", padding, rank) for _ in (0, 1)])
-
-
-def _is_batched(name: str, tensor: Tensor, axes: int) -> bool:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
-    if tensor.ndim not in (axes - 1, axes):
-        raise ValueError(
-            f"{name} must have {axes} axes, or {axes - 1} without a batch; got shape {tuple(tensor.shape)}"
-        )
-    return bool(tensor.ndim == axes)
-
-
 def _windows(
     rank: int, kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, backend: Any
 ) -> Any:
     return (
         each_axis("kernel_size", kernel_size, rank), each_axis("stride", stride, rank),
-        _both_sides(padding, rank), each_axis("dilation", dilation, rank), "NC" + SPATIAL[rank], None,
+        both_sides(padding, rank), each_axis("dilation", dilation, rank), "NC" + SPATIAL[rank], None,
         "constant", False, backend,
     )  # fmt: skip
 
@@ -101,10 +97,10 @@ def unfold(
     [[[0, 1, 2], [1, 2, 3]]]
     """
     if isinstance(input, _Proxy):
-        return _node(unfold, input, kernel_size, dilation, padding, stride, backend=backend)
+        return fx_node(unfold, input, kernel_size, dilation, padding, stride, backend=backend)
     ndim = getattr(input, "ndim", 4)
     rank = _rank(ndim - 2 if ndim > 3 else ndim - 1, kernel_size, dilation, padding, stride)
-    batched = _is_batched("input", input, rank + 2)
+    batched = is_batched("input", input, rank + 2)
     windows = _windows(rank, kernel_size, dilation, padding, stride, backend)
     cols = _im2col(input if batched else input.unsqueeze(0), 0, *windows)
     return cols if batched else cols.squeeze(0)
@@ -136,9 +132,9 @@ def fold(
     [[[1.0, 2.0, 2.0, 1.0]]]
     """
     if isinstance(input, _Proxy):
-        return _node(fold, input, output_size, kernel_size, dilation, padding, stride, backend=backend)
+        return fx_node(fold, input, output_size, kernel_size, dilation, padding, stride, backend=backend)
     rank = _rank(2, output_size, kernel_size, dilation, padding, stride)
-    batched = _is_batched("input", input, 3)
+    batched = is_batched("input", input, 3)
     windows = _windows(rank, kernel_size, dilation, padding, stride, backend)
     cols, taps = input if batched else input.unsqueeze(0), 1
     for size in windows[0]:
@@ -193,88 +189,3 @@ class Fold(torch.nn.Fold):
     def forward(self, input: Tensor) -> Tensor:
         sizes = self.output_size, self.kernel_size, self.dilation, self.padding, self.stride
         return fold(input, *sizes, backend=self.backend)
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    if (
-        not isinstance(tensor, torch.Tensor)
-        or not tensor.is_floating_point()
-        or tensor.dtype == torch.float64
-    ):
-        return tensor
-    device = tensor.device.type
-    return (
-        tensor.to(torch.get_autocast_dtype(device))
-        if device != "meta" and torch.is_autocast_enabled(device)
-        else tensor
-    )
-
-
-def _conv_padding(
-    padding: Sizes | str, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]
-) -> tuple[int, ...]:
-    if not isinstance(padding, str) or padding == "valid":
-        return _both_sides(0 if isinstance(padding, str) else padding, len(stride))
-    if padding != "same" or max(stride) > 1:
-        raise ValueError(
-            f'padding must be integers, "valid", or at stride 1 "same"; got {padding!r} at stride {stride}'
-        )
-    totals = [step * (int(size) - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
-    return tuple([pad for total in totals for pad in (total // 2, total - total // 2)])
-
-
-def _conv(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor, stride: Sizes, padding: Sizes | str,
-    dilation: Sizes, groups: int, backend: str | None,
-) -> Tensor:  # fmt: skip
-    if isinstance(input, _Proxy) or isinstance(weight, _Proxy) or isinstance(bias, _Proxy):
-        function = (conv1d, conv2d, conv3d)[rank - 1]
-        return _node(function, input, weight, bias, stride, padding, dilation, groups, backend=backend)
-    batched, spatial = _is_batched("input", input, rank + 2), SPATIAL[rank]
-    image = _autocast(input if batched else input.unsqueeze(0))
-    weight, bias = _autocast(weight), _autocast(bias)
-    for name, tensor, axes in (("weight", weight, rank + 2), ("bias", bias, 1))[: 1 if bias is None else 2]:
-        if not isinstance(tensor, torch.Tensor) or tensor.dtype != image.dtype:
-            raise TypeError(
-                f"{name} must be a tensor of the input's {image.dtype}; "
-                f"got {getattr(tensor, 'dtype', type(tensor))}"
-            )
-        if tensor.ndim != axes:
-            raise ValueError(f"{name} must have {axes} axes; got shape {tuple(tensor.shape)}")
-    strides, dilations = each_axis("stride", stride, rank), each_axis("dilation", dilation, rank)
-    steps = strides, _conv_padding(padding, weight, strides, dilations), dilations
-
-    # As in PyTorch, the result has its channels last in memory if the input or the weight has.
-    weight_last = has_channels_last(weight)
-    last = weight_last or has_channels_last(image)
-    layouts = f"N{spatial}C" if last else f"NC{spatial}", f"O{spatial}I" if weight_last else f"OI{spatial}"
-    result = _convolve(
-        image.movedim(1, -1) if last else image, weight.movedim(1, -1) if weight_last else weight, bias,
-        *steps, groups, *layouts, "constant", False, None, False, backend,
-    )  # fmt: skip
-    result = result.movedim(-1, 1) if last else result
-    return result if batched else result.squeeze(0)
-
-
-def conv1d(
-    input: Tensor, weight: Tensor, bias: Tensor = None, stride: Sizes = 1, padding: Sizes | str = 0,
-    dilation: Sizes = 1, groups: int = 1, *, backend: str | None = None,
-) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv1d`. float32 keeps its accuracy, whatever PyTorch's TF32 settings."""
-    return _conv(1, input, weight, bias, stride, padding, dilation, groups, backend)
-
-
-def conv2d(
-    input: Tensor, weight: Tensor, bias: Tensor = None, stride: Sizes = 1, padding: Sizes | str = 0,
-    dilation: Sizes = 1, groups: int = 1, *, backend: str | None = None,
-) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv2d`. float32 keeps its accuracy, whatever PyTorch's TF32 settings."""
-    return _conv(2, input, weight, bias, stride, padding, dilation, groups, backend)
-
-
-def conv3d(
-    input: Tensor, weight: Tensor, bias: Tensor = None, stride: Sizes = 1, padding: Sizes | str = 0,
-    dilation: Sizes = 1, groups: int = 1, *, backend: str | None = None,
-) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv3d`. float32 keeps its accuracy, whatever PyTorch's TF32 settings."""
-    return _conv(3, input, weight, bias, stride, padding, dilation, groups, backend)

@@ -2,17 +2,17 @@
 
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from numcol.compat.torch_arguments import SPATIAL, Sizes, Tensor, each_axis, has_channels_last
+from numcol.compat.torch_modules import WithBackend
 from numcol.core import dtypes, indexmath
 from numcol.core.arguments import as_number, check_flag, is_plain, recent
 from numcol.core.window import integer
 from numcol.interop import routing
 from numcol.interop.torch import max_pool, sizes
+from numcol.interop.torch.arguments import SPATIAL, Sizes, Tensor, each_axis, has_channels_last
 from numcol.interop.torch.observers import check_dense
 from numcol.interop.torch.operators import Namespace
 from numcol.ops.windows.base import Sliding
@@ -232,15 +232,7 @@ def avg_pool3d(
     return _avg_pool(3, input, window, ceil_mode, count_include_pad, divisor_override, backend)
 
 
-class _Pool(torch.nn.Module):
-    """Takes the arguments of PyTorch's module, and `backend`."""
-
-    _function: Callable[..., Any]
-
-    def __init__(self, *arguments: Any, backend: str | None = None, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.backend = backend
-
+class _Pool(WithBackend):
     def forward(self, input: Tensor) -> Any:
         options = {name: getattr(self, name) for name in self.__constants__}  # PyTorch's list of them
         return self._function(input, **options, backend=self.backend)

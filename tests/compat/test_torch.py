@@ -11,14 +11,16 @@ from numcol.compat import torch as ours  # noqa: E402
 from tests.support.torch_checks import assert_same_with_gradients, close  # noqa: E402
 
 
-@pytest.mark.parametrize("name", ["unfold", "conv1d", "conv2d", "conv3d"])
+@pytest.mark.parametrize(
+    "name", ["unfold", *(f"conv{how}{rank}d" for how in ("", "_transpose") for rank in (1, 2, 3))]
+)
 def test_pytorchs_own_samples(name, device):
     pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db
 
     (info,) = (info for info in op_db if info.name == f"nn.functional.{name}")
     samples = list(info.sample_inputs(device, torch.float64, requires_grad=True))
-    assert len(samples) >= 10
+    assert len(samples) >= 8
     for sample in samples:
         arguments = sample.input, *sample.args
         tensors = [value for value in (*arguments, *sample.kwargs.values()) if torch.is_tensor(value)]
@@ -91,6 +93,12 @@ def test_a_small_network_trains_to_the_same_losses(device):
         (lambda x: ours.unfold(x, (2,)), ValueError, r"input must have 3 axes.*\(1, 2, 4, 4\)"),
         (lambda x: ours.fold(x[0], 4, 3), ValueError, "multiple of kernel_size's 9 taps"),
         (lambda x: ours.conv2d(x, x.float()), TypeError, "weight .*float64.*float32"),
+        (lambda x: ours.conv_transpose2d(x, x), ValueError, "input must have 1 channels"),
+        (lambda x: ours.conv_transpose2d(x[:, :1], x, output_padding=1), ValueError, "output_padding"),
+        (lambda x: ours.conv_transpose2d(x[:, :1], x, padding="same"), TypeError, "padding takes integers"),
+        (lambda x: ours.conv_transpose2d(x[:, :1], x, padding=4), ValueError, "input is too small"),
+        (lambda x: ours.conv_transpose2d(x[:, :1], x, x[0, 0, 0]), ValueError, "bias .* 2 channels"),
+        (lambda x: ours.conv_transpose2d(x[:, :1], x, groups=2), ValueError, "groups must divide"),
         (lambda x: ours.conv2d(x, x, stride=2, padding="same"), ValueError, "at stride 1"),
         (
             lambda x: numcol.im2col(x, 4, out=torch.empty(1, 32, 1).double()),

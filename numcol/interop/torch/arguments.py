@@ -26,3 +26,22 @@ def has_channels_last(tensor: Tensor) -> bool:
     if tensor.shape[1] > 1 and tensor.stride(1) == 1 and tensor.stride(-1) > 1:  # noqa: SIM103
         return True  # PyTorch 2.5 cannot compile `bool` of a symbol
     return False
+
+
+def both_sides(padding: Sizes, rank: int) -> tuple[int, ...]:
+    return tuple([pad for pad in each_axis("padding", padding, rank) for _ in (0, 1)])
+
+
+def is_batched(name: str, tensor: Tensor, axes: int) -> bool:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
+    if tensor.ndim not in (axes - 1, axes):
+        raise ValueError(
+            f"{name} must have {axes} axes, or {axes - 1} without a batch; got shape {tuple(tensor.shape)}"
+        )
+    return bool(tensor.ndim == axes)
+
+
+def fx_node(function: Any, *arguments: Any, **options: Any) -> Tensor:
+    """For `torch.fx.symbolic_trace`, whose stand-ins have no shape to check."""
+    return torch.overrides.handle_torch_function(function, arguments[:3], *arguments, **options)

@@ -1,0 +1,71 @@
+"""PyTorch's convolutions and their transposes, for any rank.
+
+With `tf32`, a GPU multiplies float32 as tf32.
+"""
+
+from typing import Any
+
+import torch
+
+from numcol.interop.torch.arguments import SPATIAL, Sizes, Tensor, each_axis, has_channels_last
+from numcol.interop.torch.conv_arguments import (
+    checked_tensors,
+    puts_channels_last,
+    steps_of,
+    transposed_shape,
+)
+from numcol.interop.torch.operators import operator_of
+from numcol.ops.conv.operation import Conv, GradImage
+
+_conv, _grad_image = operator_of(Conv), operator_of(GradImage)
+
+
+def _by_operator(
+    operator: Any, image: Tensor, weight: Tensor, third: Any, window: Any, backend: str | None, tf32: bool
+) -> Tensor:
+    """`third` is the bias, or a transpose's shape. An operator's result is contiguous in its layout."""
+    spatial, last, weight_last = (
+        SPATIAL[image.ndim - 2],
+        puts_channels_last(image, weight),
+        has_channels_last(weight),
+    )
+    layouts = f"N{spatial}C" if last else f"NC{spatial}", f"O{spatial}I" if weight_last else f"OI{spatial}"
+    if last and isinstance(third, tuple):
+        third = third[0], *third[2:], third[1]
+    rounding = "tf32" if tf32 and image.is_cuda and image.dtype == torch.float32 else None
+    result = operator(
+        image.movedim(1, -1) if last else image, weight.movedim(1, -1) if weight_last else weight, third,
+        *window, *layouts, "constant", False, rounding, False, backend,
+    )  # fmt: skip
+    return result.movedim(-1, 1) if last else result
+
+
+def convolve(
+    rank: int, input: Tensor, weight: Tensor, bias: Tensor, stride: Sizes, padding: Sizes | str,
+    dilation: Sizes, groups: int, backend: str | None, tf32: bool = False,
+) -> Tensor:  # fmt: skip
+    image, weight, bias = checked_tensors(rank, input, weight, bias)
+    window = *steps_of(weight, stride, padding, dilation), groups
+    result = _by_operator(_conv, image, weight, bias, window, backend, tf32)
+    return result if input.ndim == image.ndim else result.squeeze(0)
+
+
+def convolve_transposed(
+    rank: int, input: Tensor, weight: Tensor, bias: Tensor, stride: Sizes, padding: Sizes,
+    output_padding: Sizes, groups: int, dilation: Sizes, backend: str | None, tf32: bool = False,
+) -> Tensor:  # fmt: skip
+    image, weight, bias = checked_tensors(rank, input, weight, bias)
+    steps = steps_of(weight, stride, each_axis("padding", padding, rank), dilation)
+    extras = each_axis("output_padding", output_padding, rank)
+    shape = transposed_shape(image, weight, bias, steps, extras, groups)
+    # An output padding as long as the stride has room for more windows, which hold zeros.
+    more = [
+        pad for extra, step in zip(extras[::-1], steps[0][::-1], strict=True) for pad in (0, extra // step)
+    ]
+    if max(more):
+        image = torch.nn.functional.pad(image, more)
+    weight = weight.conj() if weight.is_complex() else weight  # which a gradient would conjugate
+    result = _by_operator(_grad_image, image, weight, shape, (*steps, groups), backend, tf32)
+    if bias is not None:
+        result = result + bias.reshape(-1, *[1] * rank)
+    return result if input.ndim == image.ndim else result.squeeze(0)
