@@ -75,9 +75,10 @@ def conv(
         What a tap holds outside any ``"constant"`` axis. The image's dtype must be able to hold it.
     flip : bool
         Reverses the taps along every axis: true convolution.
-    epilogue : {"relu", "gelu", "silu", "sigmoid", "tanh"} or callable, optional
-        A scalar function ``f(value, *operand_values)``, compiled into the kernel. ``value`` is the sum plus
-        the bias.
+    epilogue : str or callable, optional
+        ``"relu"``, ``"relu6"``, ``"gelu"``, ``"gelu_tanh"``, ``"silu"``, ``"hardswish"``, ``"hardsigmoid"``,
+        ``"elu"``, ``"mish"``, ``"softplus"``, ``"sigmoid"``, ``"tanh"``, or a scalar function
+        ``f(value, *operand_values)``, compiled into the kernel. ``value`` is the sum plus the bias.
     operands : tuple of arrays or numbers
         For `epilogue`. Each broadcasts to the result.
     compute_dtype : str, optional

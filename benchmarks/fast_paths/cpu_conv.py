@@ -20,7 +20,6 @@ from benchmarks.timing import Call
 from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend
 from numcol.cpu.conv.common import (
-    activations,
     configs,
     dot_products,
     epilogue,
@@ -256,7 +255,7 @@ PATHS = [
     ),
     FastPath(
         "vectorised activations",
-        _setting(activations, "covers", lambda name, dtype: False),
+        _setting(epilogue, "is_vector_code", lambda stage: stage.epilogue is None),
         [_custom(_EXPAND_SMALL, epilogue="gelu")],
     ),
     FastPath(

@@ -182,3 +182,8 @@ class Reduction(NamedTuple):
         flags = [name for name, value in self._asdict().items() if value is True]
         flags += [] if self.narrow_sums is None else [f"in_{self.narrow_sums.name}"]
         return "_".join([self.source.name, self.reduce, self.result.name, *flags])
+
+
+def working(dtype: np.dtype) -> np.dtype:
+    """The dtype in which kernels hold a number: floats under 32 bits become float32."""
+    return FLOAT32 if is_small_float(dtype) else dtype

@@ -7,6 +7,7 @@ import numpy as np
 
 from numcol.core import dtypes
 from numcol.core.dtypes import FLOAT32, FLOAT64, INT64
+from numcol.core.dtypes import working as working
 from numcol.core.errors import check_choice
 from numcol.jit.epilogue import Epilogue
 
@@ -50,11 +51,6 @@ class OutputStage(NamedTuple):
 
     def __repr__(self) -> str:
         return "_".join(map(str, (*self[:2], *self.operands, self.biased, self.epilogue)))
-
-
-def working(dtype: np.dtype) -> np.dtype:
-    """The dtype in which kernels hold a number: floats under 32 bits become float32."""
-    return FLOAT32 if dtypes.is_small_float(dtype) else dtype
 
 
 def promote(first: np.dtype, second: np.dtype) -> np.dtype:

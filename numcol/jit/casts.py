@@ -10,9 +10,8 @@ import numpy as np
 from llvmlite import ir
 
 from numcol.core import dtypes
-from numcol.core.dtypes import FLOAT32, FLOAT64, Reduction
+from numcol.core.dtypes import FLOAT32, FLOAT64, Reduction, working
 from numcol.jit import host, quotients
-from numcol.jit.arithmetic import working
 from numcol.jit.primitives import (
     I16,
     I32,

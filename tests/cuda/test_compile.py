@@ -22,12 +22,14 @@ from numcol.cuda.runtime.launch import Variant
 from numcol.cuda.twins.gpus import GPUS
 from numcol.jit import epilogue
 from numcol.jit.arithmetic import OutputStage, Product
+from numcol.jit.epilogue.formula import OPERATIONS
 from numcol.ops.columns import algorithm as columns
 from numcol.ops.columns.plan import Axis, Col2imPlan, Im2colPlan, Plan
 from numcol.ops.conv import algorithm
 from numcol.ops.conv.plan import ConvPlan, PassDim, View
 from tests.conftest import SIMULATING
 from tests.jit.test_epilogue import capturing_everywhere
+from tests.support import formulas
 from tests.support.cuda.conv_cases import ADA, AMPERE, BY_NAME, HOPPER, TURING
 from tests.support.cuda.window_launches import launches_of
 from tests.support.windows_reference import disk
@@ -280,3 +282,15 @@ def test_the_steps_of_an_fft_compile_and_assemble():
         ptx = to_ptx(variant, HOPPER)
         assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")
         assert not re.search(r"\b(atom|red)\.|\b(div|rem)\.[su]64|\.local", ptx) and ptx.count("\n") < 2000
+
+
+@pytest.mark.parametrize(("gpu", "dtype"), [("9.0", "float16"), ("7.5", "float32")])
+def test_every_operation_of_a_formula_is_inline_code(gpu, dtype):
+    from numcol.cuda.runtime import toolchain
+
+    formula = formulas.any_of([name for name, arguments in OPERATIONS.items() if arguments])
+    options = {"epilogue": formula, "operands": (1.0, 2.0, 3.0), "layout": "CW", "gpu": gpu}
+    *_, launch = launches_of(numcol.conv, (1, 1), dtype, np.ones((1, 1, 1), dtype), **options)
+    ptx = toolchain.to_ptx(launch.variant.build(), GPUS[gpu].capability, launch.variant.table_words)
+    assert toolchain.assemble(ptx, GPUS[gpu].capability).startswith(b"\x7fELF")
+    assert not re.search(r"\bcall\b|\.local", ptx) and ("ex2.approx" in ptx) == (dtype == "float16")

@@ -71,6 +71,8 @@ class Namespace:
         return torch.nn.functional.pad(array, pads)
 
     def activation(self, name: str, array: Tensor) -> Tensor:
+        if name == "gelu_tanh":
+            return torch.nn.functional.gelu(array, approximate="tanh")
         return getattr(torch.nn.functional, name)(array)
 
     def padded_for(self, image: Tensor, padding: Any, layout: str, dims: Sequence[WindowDim]) -> Tensor:

@@ -25,3 +25,17 @@ class Formula(NamedTuple):
 
     inputs: int
     steps: tuple[Step, ...]
+
+
+def named(activation: str) -> Formula:
+    return Formula(1, (Step(activation, (0,)),))
+
+
+def check(formula: Formula) -> Formula:
+    for place, (operation, arguments, _) in enumerate(formula.steps, formula.inputs):
+        if OPERATIONS.get(operation) != len(arguments) or not all(0 <= each < place for each in arguments):
+            raise ValueError(
+                f"a formula's step must be one of its operations, on earlier values; got {operation!r} of "
+                f"{arguments} as value {place}"
+            )
+    return formula

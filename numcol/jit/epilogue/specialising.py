@@ -16,10 +16,11 @@ from numcol.core.dtypes import FLOAT32, FLOAT64
 from numcol.core.errors import check_choice
 from numcol.internals.numba import cause_of, raises_or_allocates
 from numcol.jit import cache
-from numcol.jit.epilogue import captured, division, snapshot
-from numcol.jit.epilogue.activations import ACTIVATIONS
+from numcol.jit.epilogue import captured, division, formula, snapshot
+from numcol.jit.epilogue.activations import ACTIVATIONS, CLAMPS
 from numcol.jit.epilogue.building import Builder, compile_as
 from numcol.jit.epilogue.captured import WithNumbers
+from numcol.jit.epilogue.formula import Formula
 from numcol.jit.unpatched import unpatched
 
 _FAILED = b"failed"  # in the disk cache, in place of the name of the result's dtype
@@ -31,11 +32,13 @@ class NeedsConstants(Exception):
 
 
 def take(epilogue: Any) -> Any:
-    """The checked `epilogue` argument as a hashable value: None, an activation's name or a snapshot."""
+    """The checked `epilogue` argument as a hashable value: None, a name, a `Formula` or a snapshot."""
     if epilogue is None:
         return None
     if isinstance(epilogue, str):
         return check_choice("epilogue", epilogue, ACTIVATIONS)
+    if type(epilogue) is Formula:
+        return formula.check(epilogue)
     if not callable(epilogue):
         names = ", ".join(map(repr, ACTIVATIONS))
         raise TypeError(f"epilogue must be a function or one of {names}; got {epilogue!r}")
@@ -63,14 +66,19 @@ class Epilogue:
     """An epilogue for given dtypes. Its repr is a digest of all that its code depends on.
 
     Kernels call `function` with the `arguments`, and then the captured numbers, whose dtypes are `numbers`.
+    A named one of float32 is a `formula` too, and may be `rough`: see `emitting.emit`.
     """
 
     @unpatched()
-    def __init__(self, taken: Any, arguments: tuple[np.dtype, ...]) -> None:
+    def __init__(self, taken: Any, arguments: tuple[np.dtype, ...], rough: bool = False) -> None:
         self.name = taken if isinstance(taken, str) else None
         self.arguments = arguments
         self.numbers: tuple[np.dtype, ...] = ()
-        self._digest = hashlib.sha256(repr((taken, arguments)).encode()).hexdigest()[:24]
+        self._digest = hashlib.sha256(repr((taken, arguments, rough)).encode()).hexdigest()[:24]
+        self.formula = taken if type(taken) is Formula else None
+        if self.formula or (self.name and arguments == (FLOAT32,)):
+            self._set_formula(self.formula or formula.named(taken), rough)
+            return
         single = arguments[0] == FLOAT32 and not {FLOAT64, np.dtype(np.complex128)} & {*arguments}
         builder = Builder(f"epilogue_{self._digest}", single)
         if type(taken) is not WithNumbers:
@@ -91,6 +99,17 @@ class Epilogue:
         _need_constants.add(taken)
         raise NeedsConstants
 
+    def _set_formula(self, chain: Formula, rough: bool) -> None:
+        from numcol.jit.epilogue import emitting
+
+        if self.arguments != (FLOAT32,) * formula.check(chain).inputs:
+            raise TypeError(
+                f"epilogue is a formula of {chain.inputs} float32 values, the sum and its operands; got "
+                f"({', '.join(map(str, self.arguments))})"
+            )
+        self.formula, self.returns = chain, FLOAT32
+        self.function: Callable[..., Any] = emitting.as_primitive(chain, rough)
+
     def _set_body(self, body: Any) -> None:
         def call(*values: Any) -> Any:
             return body(*values)
@@ -102,7 +121,7 @@ class Epilogue:
         call.__qualname__ = f"epilogue_{self._digest}"
         self._compiled = numba.njit(error_model="numpy")(call)
         compile_as(function, call)
-        self.function: Callable[..., Any] = function
+        self.function = function
         self.returns = self._named_result() if self.name else self._checked_result()
 
     def __repr__(self) -> str:
@@ -112,7 +131,7 @@ class Epilogue:
         """Compiles it on its own, for the CPU, and returns the Numba types of its arguments."""
         kinds = [numba.from_dtype(dtype) for dtype in (*self.arguments, *self.numbers)]
         arguments = (numba.types.BaseTuple.from_types(kinds),)
-        if not numba.config.DISABLE_JIT:
+        if not (self.formula or numba.config.DISABLE_JIT):
             with warnings.catch_warnings(action="ignore"):
                 self._compiled.compile(arguments)
         return arguments
@@ -135,7 +154,7 @@ class Epilogue:
         (value,) = self.arguments
         if dtypes.is_complex(value):
             raise TypeError(f"epilogue {self.name!r} needs real values; got {value}")
-        return value if self.name == "relu" or dtypes.is_float(value) else FLOAT64
+        return value if self.name in CLAMPS or dtypes.is_float(value) else FLOAT64
 
     def _checked_result(self) -> np.dtype:
         """Compiles it alone, so that a fault is reported as its own, before anything is written."""

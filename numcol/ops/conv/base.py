@@ -90,7 +90,7 @@ class Convolution(Operation):
         accumulator = arithmetic.accumulator(first, second, dtype, bool(rounding))
         output_stage = OutputStage(accumulator, dtype, tuple(others[:biased]), biased)
         operands = [_scalar_dtype(other, output_stage.value) for other in others[biased:]]
-        chosen = self._epilogue((output_stage.value, *map(working, operands)))
+        chosen = self._epilogue((output_stage.value, *map(working, operands)), dtypes.is_small_float(dtype))
         for number in chosen.numbers if chosen else ():  # to the kernels, these are scalar operands
             operands.append(number)
             self.addends.append(Typed((), number, True))
@@ -107,19 +107,19 @@ class Convolution(Operation):
         self.product = Product(*factors, accumulator, rounding, conjugated)
         return dtype
 
-    def _epilogue(self, arguments: tuple[np.dtype, ...]) -> epilogue.Epilogue | None:
+    def _epilogue(self, arguments: tuple[np.dtype, ...], rough: bool) -> epilogue.Epilogue | None:
         given = getattr(self.spec, "epilogue", None)
         if not isinstance(given, UserFunction):
-            if len(arguments) > 1:
+            if len(arguments) > 1 and not isinstance(given, epilogue.Formula):
                 raise ValueError(
                     f"operands need an epilogue that is a function of them; got epilogue={given!r}"
                 )
-            return given and epilogue.specialise(given, arguments)
+            return given and epilogue.specialise(given, arguments, rough)
         try:
             return epilogue.specialise(given.snapshot, arguments)
         except epilogue.NeedsConstants:
             self.spec = self.revised(self.spec)
-            return self._epilogue(arguments)
+            return self._epilogue(arguments, rough)
 
     def revised(self, spec: Any) -> Any:
         snapshot = epilogue.settled(spec.epilogue.snapshot.whole)
@@ -197,7 +197,7 @@ class Convolution(Operation):
 
     @property
     def has_derivative(self) -> bool:
-        return not isinstance(getattr(self.spec, "epilogue", None), UserFunction)
+        return not isinstance(getattr(self.spec, "epilogue", None), UserFunction | epilogue.Formula)
 
     def explicit_options(self) -> Options:
         options, geometry = self.spec.options, self.geometry

@@ -7,6 +7,7 @@ from numcol.core.layout import check_pattern
 from numcol.core.pad_modes import PadModes
 from numcol.core.window import Pads, Shape, Steps, checked_window, integer
 from numcol.jit import arithmetic, epilogue
+from numcol.jit.epilogue import Formula
 from numcol.ops.operation import UserFunction
 
 
@@ -27,13 +28,13 @@ class Options(NamedTuple):
 
 class ConvSpec(NamedTuple):
     options: Options
-    epilogue: str | UserFunction | None = None
+    epilogue: str | Formula | UserFunction | None = None
     pad_value: Number = 0
 
 
 class TransposeSpec(NamedTuple):
     options: Options
-    epilogue: str | UserFunction | None = None
+    epilogue: str | Formula | UserFunction | None = None
     output_padding: Steps = 0
 
 
@@ -66,7 +67,7 @@ def as_options(
     return tuple.__new__(Options, fields)  # half the time of its constructor
 
 
-def as_epilogue(given: Any) -> str | UserFunction | None:
+def as_epilogue(given: Any) -> str | Formula | UserFunction | None:
     return UserFunction.of(given) if callable(given) else epilogue.take(given)
 
 

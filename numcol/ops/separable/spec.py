@@ -5,6 +5,7 @@ from typing import NamedTuple
 from numcol.core.arguments import Number
 from numcol.core.pad_modes import PadModes
 from numcol.core.window import Pads, Steps
+from numcol.jit.epilogue import Formula
 from numcol.ops.operation import UserFunction
 
 
@@ -29,4 +30,4 @@ class SeparableSpec(NamedTuple):
     starts: Steps  # of each axis's filter
     lengths: Steps  # 0 where an axis has none
     options: Options
-    epilogue: str | UserFunction | None = None
+    epilogue: str | Formula | UserFunction | None = None

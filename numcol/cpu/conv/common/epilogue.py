@@ -1,7 +1,7 @@
 """The epilogue: from sums to the result, through the bias, any activation and one rounding.
 
 A kernel that writes the result itself applies a bias and a ReLU in registers (`Fused`). The rest runs on a
-tile that is still in the cache. Named activations are vector code that takes any strides. A user's function
+tile that is still in the cache. A formula is vector code that takes any strides. A user's function
 gets its operands gathered into dense arrays, so that Numba sees one flat loop, which LLVM can vectorise.
 """
 
@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 
 from numcol.core import dtypes, tiles
-from numcol.cpu.conv.common import activations, elementwise, geometry, schedule, vectors
+from numcol.cpu.conv.common import elementwise, geometry, schedule, vectors
 from numcol.cpu.conv.common.elementwise import SIDE, Conversion
 from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, split_axes
@@ -25,6 +25,7 @@ from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.internals.numba import data_model
 from numcol.jit import host, memory, scalars
 from numcol.jit.arithmetic import OutputStage, working
+from numcol.jit.epilogue import emitting
 from numcol.jit.primitives import I64, Value, compiled_only, inlined, rename, resize, splat, typed
 from numcol.jit.tables import word, words_at
 from numcol.ops.conv.plan import ConvPlan, PassDim
@@ -58,8 +59,9 @@ def split(
     if bias and (stage.operands[0] != stage.result or any(bias.steps[a] != result.steps[a] for a in axes)):
         return UNFUSED, stage, outputs
     relu = bool(stage.epilogue and stage.epilogue.name == "relu")
-    rest = OutputStage(stage.result, stage.result, epilogue=None if relu else stage.epilogue)
-    return Fused(bias, relu), rest, [result]
+    rest = OutputStage(stage.result, stage.result, stage.operands[stage.biased :])
+    rest = rest._replace(epilogue=None if relu else stage.epilogue)
+    return Fused(bias, relu), rest, [result, *outputs[1 + stage.biased :]]
 
 
 def floor_vector(builder: Any, word: Value, dtype: np.dtype) -> Value:
@@ -91,7 +93,7 @@ def fence_if(builder: Any, flag: Value) -> None:
 
 
 def is_vector_code(stage: OutputStage) -> bool:
-    return stage.epilogue is None or activations.covers(stage.epilogue.name, stage.value)
+    return stage.epilogue is None or stage.epilogue.formula is not None or stage.epilogue.name == "relu"
 
 
 def changes_nothing(stage: OutputStage) -> bool:
@@ -103,10 +105,15 @@ def vector_epilogue(builder: Any, record: Value, cursors: Value, stage: OutputSt
     kinds = stage.accumulator, *stage.operands
 
     def compute(*bits: Value) -> Value:
-        terms = (vectors.decode(builder, *term, stage.value) for term in zip(bits, kinds, strict=True))
-        value = functools.reduce(functools.partial(vectors.add, builder), terms)
-        if stage.epilogue and stage.epilogue.name:
-            value = activations.activate(builder, stage.epilogue.name, value, stage.value)
+        value, *others = (
+            vectors.decode(builder, *term, stage.value) for term in zip(bits, kinds, strict=True)
+        )
+        if stage.biased:
+            value = vectors.add(builder, value, others.pop(0))
+        if stage.epilogue and stage.epilogue.formula:
+            value = emitting.emit(builder, stage.epilogue.formula, [value, *others], gpu=False, rough=False)
+        elif stage.epilogue:
+            value = vectors.at_least(builder, value, value.type(None), stage.value)
         return vectors.encode(builder, value, stage.value, stage.result)
 
     operands = elementwise.read_operands(builder, record, cursors, 1 + len(kinds))

@@ -1,6 +1,5 @@
 """Vectors of any dtype, as LLVM code. A complex number takes two neighbouring lanes."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,9 @@ from llvmlite import ir
 from numcol.core import dtypes
 from numcol.cpu.primitives.loops import first_match
 from numcol.jit import casts, host, primitives, scalars
+from numcol.jit.floats import intrinsic
 from numcol.jit.memory import emit_load, emit_store
-from numcol.jit.primitives import I32, I64, Value, call, constant, like, pack, shuffle, splat, unpack
+from numcol.jit.primitives import I64, Value, pack, shuffle, splat, unpack
 
 REGISTERS = 16 if host.IS_X86 and host.VECTOR_BYTES < 64 else 32
 
@@ -52,8 +52,7 @@ def cut_to(builder: Any, vector: Value, other: Value) -> Value:
 def multiply_add(builder: Any, first: Value, second: Value, total: Value) -> Value:
     if _is_integer(total):
         return builder.add(total, builder.mul(first, second))
-    name = f"llvm.fmuladd.v{total.type.count}{total.type.element.intrinsic_name}"
-    return call(builder, name, total.type, first, second, total)
+    return intrinsic(builder, "fmuladd", first, second, total)
 
 
 def at_least(builder: Any, numbers: Value, floor: Value, dtype: np.dtype) -> Value:
@@ -137,60 +136,3 @@ def store_spaced(builder: Any, address: Value, step: Value, bits: Value) -> None
             addresses = spaced(builder, address, step, bits.type.count)
             for at, element in zip(addresses, unpack(builder, bits), strict=True):
                 emit_store(builder, at, element)
-
-
-def _operator(instruction: str) -> Callable[["Floats", "Floats | float"], "Floats"]:
-    return lambda a, b: a._new(getattr(a.builder, instruction)(a.value, a._other(b)))
-
-
-class Floats:
-    """A vector of float32 with Python's operators."""
-
-    def __init__(self, builder: Any, value: Value) -> None:
-        self.builder, self.value = builder, value
-
-    def _other(self, other: "Floats | float") -> Value:
-        if isinstance(other, Floats):
-            return other.value
-        return constant(self.value.type, float(np.float32(other)))
-
-    def _new(self, value: Value) -> "Floats":
-        return Floats(self.builder, value)
-
-    __add__, __sub__ = _operator("fadd"), _operator("fsub")
-    __mul__, __truediv__ = _operator("fmul"), _operator("fdiv")
-
-    def __neg__(self) -> "Floats":
-        return self._new(self.builder.fneg(self.value))
-
-    def full(self, number: float) -> "Floats":
-        return self._new(self._other(number))
-
-    def fma(self, factor: "Floats | float", term: "Floats | float") -> "Floats":
-        return self._new(multiply_add(self.builder, self.value, self._other(factor), self._other(term)))
-
-    def _clamped(self, comparison: str, limit: float) -> "Floats":
-        """A NaN stays."""
-        beyond = self.builder.fcmp_ordered(comparison, self.value, self._other(limit))
-        return self._new(self.builder.select(beyond, self._other(limit), self.value))
-
-    def at_least(self, limit: float) -> "Floats":
-        return self._clamped("<", limit)
-
-    def at_most(self, limit: float) -> "Floats":
-        return self._clamped(">", limit)
-
-    def on_bits(self, operation: str, number: int) -> "Floats":
-        bits = self.builder.bitcast(self.value, like(self.value, I32))
-        changed = getattr(self.builder, operation)(bits, constant(bits.type, number))
-        return self._new(self.builder.bitcast(changed, self.value.type))
-
-    def __abs__(self) -> "Floats":
-        return self.on_bits("and_", (1 << 31) - 1)
-
-    def polynomial(self, coefficients: Sequence[float]) -> "Floats":
-        """The constant term comes first."""
-        total = self.full(coefficients[-1])
-        for coefficient in coefficients[-2::-1]:
-            total = total.fma(self, coefficient)
-        return total

@@ -158,7 +158,8 @@ def _dynamic_pass(plan: ConvPlan, phases: Phases, layer: _Layer, is_padded: bool
 
 def _dynamic_runner(plan: ConvPlan, groups: Sequence[Phases], layer: _Layer) -> tuple[Run, set[bool]]:
     """The runner, and the `skipping` that `_guarded` takes."""
-    if not epilogue.is_vector_code(plan.output_stage):  # a user's function must not see sums beyond the image
+    # Beyond the image there are no operands, and a user's function must not see the sums.
+    if len(plan.operands) > plan.output_stage.biased or not epilogue.is_vector_code(plan.output_stage):
         bare, then = epilogue.apart(plan)
         run, skipping = _dynamic_runner(bare, geometry.phases(bare), layer)
         return _in_turn([lambda addresses, stream: run(addresses[:FIRST_OPERAND], stream), then]), skipping

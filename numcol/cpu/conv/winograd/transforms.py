@@ -13,9 +13,9 @@ from numcol.core.indexmath import ceil_div
 from numcol.cpu.conv.common import epilogue, vectors
 from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import ONCE, Commands, Strided, loop_words, zeros
-from numcol.cpu.conv.common.vectors import Floats
 from numcol.cpu.primitives.loops import loops_in, nest
 from numcol.jit import host
+from numcol.jit.floats import Floats
 from numcol.jit.memory import emit_load, emit_store
 from numcol.jit.primitives import Value
 from numcol.jit.tables import words_at
