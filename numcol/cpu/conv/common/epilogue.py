@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numba import types
 from numba.core import cgutils
@@ -20,9 +19,9 @@ from numcol.cpu.conv.common import elementwise, geometry, schedule, vectors
 from numcol.cpu.conv.common.elementwise import SIDE, Conversion
 from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, split_axes
+from numcol.cpu.primitives.indexing import indexing
 from numcol.cpu.primitives.simd import fence, store_streamed
 from numcol.cpu.runtime.compiler import Compiled, compile_function
-from numcol.internals.numba import data_model
 from numcol.jit import host, memory, scalars
 from numcol.jit.arithmetic import OutputStage, working
 from numcol.jit.epilogue import emitting
@@ -120,26 +119,6 @@ def vector_epilogue(builder: Any, record: Value, cursors: Value, stage: OutputSt
     elementwise.sweep(builder, *operands, (stage.result, *kinds), compute, vectors.lanes_of(stage.value))
 
 
-@functools.cache
-def _indexing(dtype: np.dtype) -> tuple[Callable[[int, int], Any], Callable[[int, int, Any], None]]:
-    """Loads and stores by index, in a form whose pattern LLVM's vectoriser can see."""
-    number = numba.from_dtype(dtype)
-    model = data_model(number)
-
-    def element(builder: Any, address: Value, index: Value) -> Value:
-        first = builder.inttoptr(address, model.get_data_type().as_pointer())
-        return builder.gep(first, [index], inbounds=True)
-
-    def emit_load(builder: Any, address: Value, index: Value) -> Value:
-        return model.from_data(builder, builder.load(element(builder, address, index), align=1))
-
-    def emit_store(builder: Any, address: Value, index: Value, value: Value) -> None:
-        builder.store(model.as_data(builder, value), element(builder, address, index), align=1)
-
-    load = compiled_only(typed(number, types.int64, types.int64), emit_load)
-    return load, compiled_only(typed(types.none, types.int64, types.int64, number), emit_store)
-
-
 @inlined()
 def _nothing(addresses: tuple[int, ...], index: int) -> tuple[Any, ...]:
     return ()
@@ -150,7 +129,7 @@ def _numbers(kinds: tuple[np.dtype, ...], after: int = 0) -> Callable[..., tuple
     """A function that reads one element from each array, of those that follow `addresses[after]`."""
     if not kinds:
         return _nothing
-    earlier, array, (load, _) = _numbers(kinds[:-1], after), after + len(kinds), _indexing(kinds[-1])
+    earlier, array, (load, _) = _numbers(kinds[:-1], after), after + len(kinds), indexing(kinds[-1])
 
     @inlined(after, *map(str, kinds))
     def numbers(addresses: tuple[int, ...], index: int) -> tuple[Any, ...]:
@@ -164,7 +143,7 @@ def user_epilogue(stage: OutputStage) -> Compiled:
     single = stage.epilogue.numbers if stage.epilogue else ()
     kinds = (stage.accumulator, *map(working, stage.operands))[: 1 + len(stage.operands) - len(single)]
     read, read_single = _numbers(kinds), _numbers(single, len(kinds))
-    activate, (_, store) = scalars.activator(stage), _indexing(stage.returned)
+    activate, (_, store) = scalars.activator(stage), indexing(stage.returned)
     count = 2 + len(stage.operands)
 
     def emit_addresses(builder: Any, cursors: Value) -> Value:
