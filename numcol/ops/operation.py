@@ -1,4 +1,4 @@
-"""What an operation declares. The dispatcher, PyTorch's operators and Dask's graphs follow from it.
+"""What an operation declares. The dispatcher, PyTorch's and JAX's rules and Dask's graphs follow from it.
 
 An operation is a subclass of `Operation`, and an instance is a call of it that has passed the checks. Its
 spec, shape rule, plan and algorithm make it run on every backend and on every library's arrays. Its adjoint
@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from numcol.core.arguments import recent
+from numcol.core.layout import PLAIN_LETTERS
 from numcol.core.window import Shape, WindowDim
 from numcol.jit import epilogue
 from numcol.jit.epilogue import snapshot
@@ -19,6 +20,15 @@ from numcol.ops.halo import Halo, Region
 from numcol.ops.program import Program
 
 OPERATIONS: dict[str, type["Operation"]] = {}
+NEW_AXIS = -1
+
+
+class Stacked(NamedTuple):
+    """Many calls as one. Their arrays are concatenated along an axis, or stacked on a first, `NEW_AXIS`."""
+
+    spec: Any
+    axes: Sequence[int | None]  # for each input; None for one that the calls share
+    result_axis: int
 
 
 class Compiler(Protocol):
@@ -80,6 +90,9 @@ class Namespace(Protocol):
     def placed(self, values: Any, dtype: np.dtype, like: Any) -> Any:
         """An array of NumPy's or of its own, on the device of `like`."""
 
+    def placeholder(self, shape: Shape, like: Any) -> Any:
+        """For an input that is `unread`."""
+
     def pad_to(self, array: Any, shape: Shape) -> Any:
         """With zeros after the end of each axis."""
 
@@ -108,6 +121,7 @@ class Operation:
     accumulates = False  # whether it adds to what `out` holds
     may_fail = False  # while it runs: `out` is then filled through a copy, so an error leaves it as it was
     results: Sequence[Any] = ()  # if it has several, the spec for each: the call then returns a tuple
+    unread: Sequence[int] = ()  # the inputs of which only the shape and dtype matter
     flops = 0  # floating-point operations, as PyTorch counts them
 
     def __init_subclass__(cls) -> None:
@@ -185,31 +199,55 @@ class Operation:
 
     @classmethod
     def tangent(cls, xp: Namespace, spec: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        """The derivative in forward mode: of a linear operation, by the product rule."""
+        """The derivative in forward mode: of a linear operation, by the product rule. A tangent of zeros may
+        be None, unless all are."""
         if not cls.linear:
             raise NotImplementedError(f"{cls.name} has no derivative in forward mode")
-        count = len(cls.arrays)
-        total = xp.apply(cls, cls.linear_part(spec, 0), tangents[0], *inputs[1:count], *tangents[count:])
+        count, terms = len(cls.arrays), []
+        if any(each is not None for each in (tangents[0], *tangents[count:])):
+            first = xp.zeros_like(inputs[0]) if tangents[0] is None else tangents[0]
+            terms.append(xp.apply(cls, cls.linear_part(spec, 0), first, *inputs[1:count], *tangents[count:]))
         for at in range(1, count):
-            factors = *inputs[:at], tangents[at], *inputs[at + 1 : count]
-            total = total + xp.apply(cls, cls.linear_part(spec, at), *factors, *[None] * len(cls.optional))
-        return total
+            if tangents[at] is not None:
+                factors = *inputs[:at], tangents[at], *inputs[at + 1 : count]
+                terms.append(xp.apply(cls, cls.linear_part(spec, at), *factors, *[None] * len(cls.optional)))
+        return sum(terms[1:], terms[0])
 
     @classmethod
     def linear_part(cls, spec: Any, index: int) -> Any:
         """The spec for a change in one input: without what is constant in that input, such as a pad value."""
         return spec
 
-    @staticmethod
-    def stacked(spec: Any, count: int, varying: Sequence[bool]) -> tuple[Any, Sequence[int | None]] | None:
-        """For `vmap`, `count` calls as one: its spec, and the axis along which each input and then the result
-        is concatenated. An input without an axis is shared. With None, the calls are made one by one."""
+    def stacked(self, count: int, varying: Sequence[bool]) -> Stacked | None:
+        """For `vmap`, `count` such calls as one. `varying` tells the inputs that differ between them.
+        With None, the calls are made one by one."""
         return None
+
+    def operand_axes_for(self, axis: int, varying: Sequence[bool], start: int) -> list[int | None]:
+        """For `stacked`: the inputs from `start` on join as the result does, unless they broadcast there."""
+        axes: list[int | None] = []
+        for given, varies in zip(self.inputs[start:], varying[start:], strict=True):
+            shape = (1,) * (len(self.shape) - len(given.shape)) + given.shape
+            axes.append(axis if varies or (axis != NEW_AXIS and shape[axis] != 1) else None)
+        return axes
 
     @staticmethod
     def block_spec(spec: Any, shape: Shape, regions: Mapping[Any, Region]) -> Any:
         """The spec for one block, from that of the halo. `shape` is that of the block's result."""
         return spec
+
+
+def with_batch_axis(layout: str, letters: str = PLAIN_LETTERS) -> tuple[str, int]:
+    """For `stacked`: a layout that has one of these letters, and the axis along which its images join."""
+    found = [at for at, letter in enumerate(layout) if letter in letters]
+    if "N" not in layout and found[:1] != [0]:  # where images lie one after the other, none is moved
+        return "N" + layout, NEW_AXIS
+    return layout, found[0]
+
+
+def stacked_shape(shape: Shape, axis: int, count: int) -> Shape:
+    """Of `count` arrays that are joined along an axis."""
+    return (count, *shape) if axis == NEW_AXIS else (*shape[:axis], count * shape[axis], *shape[axis + 1 :])
 
 
 def broadcast_axes(name: str, shape: Shape, result: Shape) -> tuple[int | None, ...]:

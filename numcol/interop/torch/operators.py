@@ -3,6 +3,7 @@
 Its arguments are the tensors and then its `Constants`. The result has the first tensor's dtype.
 """
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from numcol.core import dtypes
 from numcol.core.layout import spatial_letters
 from numcol.core.window import Shape, WindowDim
 from numcol.internals.torch import is_tracing
+from numcol.interop import batching
 from numcol.interop.torch import flops, opaque, sizes
 from numcol.interop.torch.registry import Rules, Tensor, register
 from numcol.interop.torch.schema import Constants
@@ -64,6 +66,9 @@ class Namespace:
         tensor = values if isinstance(values, torch.Tensor) else torch.tensor(values)
         return tensor.to(like.device, torch_dtype(dtype))
 
+    def placeholder(self, shape: Shape, like: Tensor) -> Tensor:
+        return like.new_empty_strided(shape, [0] * len(shape))
+
     def pad_to(self, array: Tensor, shape: Shape) -> Tensor:
         if shape == (given := sizes.of(array)):
             return array
@@ -88,14 +93,6 @@ class _Shaped(NamedTuple):
     """Stands in for an input whose values the derivatives do not need."""
 
     shape: Sequence[int]
-
-
-def _concatenated(tensor: Tensor, varies: bool, axis: int | None, count: int) -> Tensor:
-    if tensor is None or axis is None:
-        return tensor
-    return (
-        (tensor if varies else tensor.expand(count, *tensor.shape)).movedim(0, axis).flatten(axis, axis + 1)
-    )
 
 
 class _Derived(Rules):
@@ -160,19 +157,11 @@ class _Derived(Rules):
 
     def batched(self, count: int, *arguments: Any) -> Tensor | None:
         pairs, (spec, backend) = arguments[: self.tensors], self.constants.rebuild(arguments[self.tensors :])
-        if (stacked := self.kind.stacked(spec, count, [varies for _, varies in pairs])) is None:
-            return None
-        spec, (*axes, last) = stacked
-        if self.kind.has_places and pairs[1][0].ndim - pairs[1][1] < 3:  # all the images share them
-            if pairs[1][1]:
-                return None
-            axes[1] = None
-        tensors = [
-            _concatenated(tensor, varies, axis, count)
-            for (tensor, varies), axis in zip(pairs, axes, strict=True)
-        ]
-        result = Namespace(backend).apply(self.kind, spec, *tensors)
-        return result.unflatten(last, (count, result.shape[last] // count)).movedim(last, 0)
+        tensors, varying = zip(*pairs, strict=True)
+        one = [tensor[0] if varies else tensor for tensor, varies in pairs]
+        operation = checked(self.kind, spec, one, dtype_of(one[0], self.kind.arrays[0]))
+        apply = functools.partial(Namespace(backend).apply, self.kind)
+        return batching.as_one_call(torch, operation, count, tensors, varying, apply)
 
 
 def _define(kind: type[Operation]) -> _Derived:

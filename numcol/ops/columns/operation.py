@@ -18,7 +18,16 @@ from numcol.ops.columns import weights as tapers
 from numcol.ops.columns.geometry import Geometry, MakeGeometry, Windows, geometry_of_cols
 from numcol.ops.columns.plan import Col2imPlan, Im2colPlan
 from numcol.ops.halo import FromPixels, FromWindows, Halo, Region
-from numcol.ops.operation import Compiler, Namespace, Operation, Placed
+from numcol.ops.operation import (
+    NEW_AXIS,
+    Compiler,
+    Namespace,
+    Operation,
+    Placed,
+    Stacked,
+    stacked_shape,
+    with_batch_axis,
+)
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Chain, Program
 
 
@@ -51,15 +60,12 @@ def _for_blocks(geometry: Geometry, pad_mode: PadModes) -> Windows:
     return Windows(*window, geometry.layout, geometry.split_order, pad_mode, geometry.flip)
 
 
-def _batch_comes_first(windows: Windows) -> bool:
-    return (windows.layout or "?")[0] == (windows.order or "N").lstrip()[0] == "N"
-
-
 class Columns(Operation):
     """With `at`, the places follow the first input, and go along into every derivative."""
 
     linear = True
     opposite: ClassVar[type["Columns"]]  # its adjoint
+    geometry: Geometry
 
     @property
     def _geometry_type(self) -> MakeGeometry:
@@ -72,6 +78,25 @@ class Columns(Operation):
     @classmethod
     def tangent(cls, xp: Namespace, spec: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
         return xp.apply(cls, cls.linear_part(spec, 0), tangents[0], *inputs[1:])
+
+    def _stacked(self, varying: Sequence[bool]) -> tuple[Windows, int, int, list[int | None]] | None:
+        """As a larger batch: the options, and the axes of the image, the columns and the other inputs."""
+        geometry, order = self.geometry, self.spec.windows.order
+        layout, image_axis = with_batch_axis(geometry.layout, "N")
+        outermost = [atoms[0][0] for atoms in geometry.order]
+        if any(varying[len(self.arrays) :]) or ("N" in (order or "") and "N" not in outermost):
+            return None
+        others: list[int | None] = [None] * (len(varying) - 1)
+        if self.has_places and len(self.inputs[1].shape) == 3:
+            others[0] = 0
+        elif self.has_places and varying[1]:
+            if geometry.extents["N", 0] != 1 or len(self.inputs[1].shape) != 2:
+                return None
+            others[0] = NEW_AXIS
+        cols_axis = outermost.index("N") if "N" in outermost else NEW_AXIS
+        if order and cols_axis == NEW_AXIS:
+            order = "N " + order
+        return self.spec.windows._replace(layout=layout, order=order), image_axis, cols_axis, others
 
 
 class Im2col(Columns):
@@ -124,9 +149,11 @@ class Im2col(Columns):
     def linear_part(cls, spec: Any, index: int) -> Any:
         return spec._replace(pad_value=0)
 
-    @staticmethod
-    def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
-        return (spec, (0,) * (len(varying) + 1)) if _batch_comes_first(spec.windows) else None
+    def stacked(self, count: int, varying: Sequence[bool]) -> Stacked | None:
+        if not (found := self._stacked(varying)):
+            return None
+        windows, image_axis, cols_axis, others = found
+        return Stacked(self.spec._replace(windows=windows), [image_axis, *others], cols_axis)
 
 
 class Col2im(Columns):
@@ -261,10 +288,10 @@ class Col2im(Columns):
             carriers = xp.where(ties, xp.where(xp.isinf(cols), 0, xp.stop_gradient(cols)) - cols, 0)
             tied = reduced(xp.astype(ties, working))
             total = exact - reduced(carriers) / xp.where(tied == 0, 1, tied)
-        elif self.weighted:  # a tap of weight zero does not count, whatever it holds
+        elif weights:  # a tap of weight zero does not count, whatever it holds
             total = reduced(xp.where((shares == 0) & ~xp.isfinite(cols), 0, cols) * shares)
         else:
-            total = reduced(cols)
+            total = reduced(cols * shares if self.weighted else cols)
         if reduce != "sum":
             counts = reduced(shares)
             if reduce == "mean":
@@ -285,12 +312,12 @@ class Col2im(Columns):
         )
         return xp.broadcast_to(taps, [geometry.extents[atom] for atom in atoms]).reshape(geometry.cols_shape)
 
-    @staticmethod
-    def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
-        if not _batch_comes_first(spec.windows):
+    def stacked(self, count: int, varying: Sequence[bool]) -> Stacked | None:
+        if not (found := self._stacked(varying)):
             return None
-        shape = count * spec.image_shape[0], *spec.image_shape[1:]
-        return spec._replace(image_shape=shape), (0,) * (len(varying) + 1)
+        windows, image_axis, cols_axis, others = found
+        spec = self.spec._replace(image_shape=stacked_shape(self.shape, image_axis, count), windows=windows)
+        return Stacked(spec, [cols_axis, *others], image_axis)
 
 
 Im2col.opposite, Col2im.opposite = Col2im, Im2col

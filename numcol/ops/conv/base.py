@@ -19,7 +19,19 @@ from numcol.ops.conv import padding
 from numcol.ops.conv.geometry import ConvGeometry
 from numcol.ops.conv.plan import ConvPlan, Pass, View
 from numcol.ops.conv.spec import Options
-from numcol.ops.operation import Compiler, Namespace, Operation, Placed, Typed, UserFunction, broadcast_axes
+from numcol.ops.operation import (
+    NEW_AXIS,
+    Compiler,
+    Namespace,
+    Operation,
+    Placed,
+    Stacked,
+    Typed,
+    UserFunction,
+    broadcast_axes,
+    stacked_shape,
+    with_batch_axis,
+)
 from numcol.ops.program import Program
 
 
@@ -244,20 +256,35 @@ class Convolution(Operation):
             [lengths.get(letter, 1) for letter in layout]
         )
 
-    @classmethod
-    def stacked(cls, spec: Any, count: int, varying: Sequence[bool]) -> Any:
-        """As a larger batch where only the image varies, and otherwise as more groups."""
-        options, (layout, weight_layout) = spec.options, (each or "G" for each in spec.options[4:6])
-        axes: list[Any]
-        if cls.roles[-1] == "i" and layout[0] == "N" and not any(varying[1:]):
-            axes = [0, *[None] * (len(varying) - 1), 0]
-        elif "C" in layout and "O" in weight_layout and "G" not in layout + weight_layout:
-            along = {"i": layout.index("C"), "w": weight_layout.index("O"), "b": 0}
-            axes = [along[role] for role in cls.roles]
-            options = options._replace(groups=options.groups * count)
+    def _stacked_roles(self, count: int, as_batch: bool) -> tuple[Options, dict[str, Any]] | None:
+        """The options for `stacked`, and the axis of each role."""
+        layout, weights, groups = self.geometry.layout, self.geometry.weight_layout, self.spec.options.groups
+        axes: tuple[int | None, ...]
+        if as_batch:
+            layout, axis = with_batch_axis(layout, "N")
+            axes = axis, None, None
+        elif "G" in layout and "G" in weights:
+            groups, axes = 1, (layout.index("G"), weights.index("G"), 0)
+        elif "C" in layout and "O" in weights and "G" not in layout + weights:
+            groups, axes = groups * count, (layout.index("C"), weights.index("O"), 0)
+        elif self.geometry.shared and not {"G", "C"} & set(layout):
+            layout, weights, axes = "G" + layout, "G" + weights, (NEW_AXIS, NEW_AXIS, 0)
         else:
             return None
-        if cls.name == "conv":
-            return spec._replace(options=options), axes
-        shape = tuple(size * count if axis == axes[-1] else size for axis, size in enumerate(spec[0]))
-        return cls.Spec(shape, options, *spec[2:]), axes
+        options = self.spec.options._replace(layout=layout, weight_layout=weights, groups=groups)
+        return options, dict(zip("iwb", axes, strict=True))
+
+    def stacked(self, count: int, varying: Sequence[bool]) -> Stacked | None:
+        """As a larger batch where the weight and the bias are shared, and otherwise as more groups."""
+        *roles, result = self.roles
+        found = self._stacked_roles(count, result == "i" and not any(varying[1:3]))
+        has_one_bias = self.bias is not None and not self.bias.shape
+        if not found or (has_one_bias and varying[2]):
+            return None
+        spec, along = self.spec._replace(options=found[0]), found[1]
+        if has_one_bias:
+            along["b"] = None
+        if "b" not in roles:  # a gradient, which is told its shape
+            spec = self.Spec(stacked_shape(self.shape, along[result], count), *spec[1:])
+        operands = self.operand_axes_for(along[result], varying, len(roles))
+        return Stacked(spec, [*(along[role] for role in roles), *operands], along[result])

@@ -92,9 +92,11 @@ def of_weights(xp: Namespace, kind: Any, spec: Any, grad: Any, image: Any, weigh
 def tangent(xp: Namespace, kind: Any, spec: Any, image: Any, weights: Any, *tangents: Any) -> Any:
     """By the product rule."""
     without_pad = spec._replace(options=spec.options._replace(pad_value=0))
-    total, both = xp.apply(kind, without_pad, tangents[0], weights, None), xp.cat([weights, tangents[1]])
-    for at, start in enumerate(spec.starts):
-        if spec.lengths[at]:
-            moved = spec._replace(starts=_with(spec.starts, at, start + int(weights.shape[0])))
-            total = total + xp.apply(kind, moved, image, both, None)
-    return total
+    terms = [] if tangents[0] is None else [xp.apply(kind, without_pad, tangents[0], weights, None)]
+    if tangents[1] is not None:
+        both = xp.cat([weights, tangents[1]])
+        for at, start in enumerate(spec.starts):
+            if spec.lengths[at]:
+                moved = spec._replace(starts=_with(spec.starts, at, start + int(weights.shape[0])))
+                terms.append(xp.apply(kind, moved, image, both, None))
+    return sum(terms[1:], terms[0])

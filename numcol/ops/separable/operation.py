@@ -26,7 +26,7 @@ from numcol.ops.conv.geometry import shortened
 from numcol.ops.conv.plan import View
 from numcol.ops.conv.spec import as_epilogue
 from numcol.ops.halo import FromPixels, Halo, Region
-from numcol.ops.operation import Compiler, Namespace, Placed, broadcast_axes
+from numcol.ops.operation import Compiler, Namespace, Placed, Stacked, broadcast_axes, with_batch_axis
 from numcol.ops.program import Program
 from numcol.ops.separable import derivatives, passes
 from numcol.ops.separable.plan import Axis, SeparablePlan
@@ -164,8 +164,10 @@ class Separable(Convolution):
     def tangent(cls, xp: Namespace, spec: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
         return derivatives.tangent(xp, cls, spec, *inputs[:2], *tangents[:2])
 
-    @staticmethod
-    def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
+    def stacked(self, count: int, varying: Sequence[bool]) -> Stacked | None:
         """Images join along any axis that is not spatial."""
-        plain = [at for at, letter in enumerate(spec.options.layout or "") if letter in PLAIN_LETTERS]
-        return (spec, [plain[0], None, None, plain[0]]) if plain and not any(varying[1:]) else None
+        if varying[1]:
+            return None
+        layout, axis = with_batch_axis(self.layout)
+        spec = self.spec._replace(options=self.spec.options._replace(layout=layout))
+        return Stacked(spec, [axis, None, None, *self.operand_axes_for(axis, varying, 3)], axis)

@@ -20,7 +20,7 @@ from numcol.core.window import (
     without_idle_steps,
 )
 from numcol.ops.halo import FromPixels, Halo
-from numcol.ops.operation import Operation, Placed
+from numcol.ops.operation import Operation, Placed, Stacked, with_batch_axis
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT
 from numcol.ops.windows.plan import Axis, Strided, WindowsPlan, plain_axis
 
@@ -46,7 +46,7 @@ class OfWindows(Operation):
 
     instead = (
         'reduce_windows differentiates "sum", "mean", "min" and "max". For any other function of a window, '
-        "apply PyTorch's own to the columns of im2col"
+        "apply your framework's own to the columns of im2col"
     )
 
     def lay_out(self, shape: Shape) -> Shape:
@@ -106,6 +106,17 @@ class OfWindows(Operation):
         return WindowsPlan(
             axes, tuple(sources), result, function, tuple(numbers), min(each.alignment for each in placed)
         )
+
+    def stacked(self, count: int, varying: Sequence[bool]) -> Stacked:
+        """Along any axis that the window does not slide over."""
+        layout, axis = with_batch_axis(self.layout)
+        spec, images = self.spec._replace(sliding=self.spec.sliding._replace(layout=layout)), self.images
+        return Stacked(spec, [axis] * images + self.operand_axes_for(axis, varying, images), axis)
+
+    @property
+    def images(self) -> int:
+        """So many of the first inputs give windows. Any others are operands."""
+        return 1
 
     def halo_with(self, spec: Any, pad: Any, **more: Any) -> Halo:
         """Blocks get their padding as pixels."""

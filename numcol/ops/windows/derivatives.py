@@ -30,10 +30,8 @@ def without_skipped_padding(spec: Any) -> Any:
     return spec._replace(pad_value=None) if spec.skipna and is_nan else spec
 
 
-def stacked(spec: Any, arrays: int) -> Any:
-    """`Operation.stacked`, along any axis that the window does not slide over."""
-    plain = [at for at, letter in enumerate(spec.sliding.layout or "") if letter in PLAIN_LETTERS]
-    return (spec, (plain[0],) * (arrays + 1)) if plain else None
+def _flattened(array: Any, start: int) -> Any:
+    return array.reshape(*array.shape[:start], math.prod(array.shape[start:]))
 
 
 def _at_winners(xp: Namespace, spec: Any, image: Any, change: Any) -> Any:
@@ -43,9 +41,9 @@ def _at_winners(xp: Namespace, spec: Any, image: Any, change: Any) -> Any:
     spatial = [at for at, letter in enumerate(spec.sliding.layout) if letter not in PLAIN_LETTERS]
     last = list(range(-len(spatial), 0))
     pixels, indices = (xp.moveaxis(each, spatial, last) for each in (change, indices))
-    pixels = pixels.flatten(last[0])
+    pixels = _flattened(pixels, last[0])
     pixels = xp.pad_to(pixels, (*pixels.shape[:-1], pixels.shape[-1] + 1))  # a zero, for no winner
-    found = xp.gather(pixels, -1, xp.where(indices < 0, pixels.shape[-1] - 1, indices).flatten(last[0]))
+    found = xp.gather(pixels, -1, _flattened(xp.where(indices < 0, pixels.shape[-1] - 1, indices), last[0]))
     return xp.moveaxis(found.reshape(indices.shape), last, spatial)
 
 
@@ -102,13 +100,9 @@ class Differentiated(OfWindows):
     def adjoint(xp: Namespace, spec: Any, grad: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> Any:
         (image,) = inputs
         if not Differentiated.inputs_to_keep(spec):  # only its shape matters
-            image = grad.new_empty_strided(image.shape, [0] * len(image.shape))
+            image = xp.placeholder(image.shape, grad)
         return [xp.apply(OPERATIONS[_BACKWARD], spec, grad, image)]
 
     @classmethod
     def tangent(cls, xp: Namespace, spec: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
         return linearised(xp, spec, *inputs, *tangents)
-
-    @staticmethod
-    def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
-        return stacked(spec, 1)

@@ -11,7 +11,7 @@ from numcol.core.window import Shape, WindowDim, explicit_window
 from numcol.jit import arithmetic
 from numcol.ops import halo
 from numcol.ops.halo import FromWindows, Halo, Region
-from numcol.ops.operation import Compiler, Namespace, Operation, Placed
+from numcol.ops.operation import Compiler, Namespace, Operation, Placed, Stacked
 from numcol.ops.program import Program
 from numcol.ops.windows import derivatives, gathering
 from numcol.ops.windows.base import Sliding
@@ -67,6 +67,7 @@ class ReduceWindowsGrad(Operation):
         dtypes.check_summable("grad", grad.dtype)
         derivatives.check_differentiable(spec.reduce)
         self.forward = ReduceWindows(derivatives.without_skipped_padding(spec), [image], None)
+        self.unread = () if ReduceWindows.inputs_to_keep(spec) else (1,)
         if grad.shape != self.forward.shape:
             raise ValueError(
                 f"grad must have the shape of reduce_windows' result, {self.forward.shape}; got {grad.shape}"
@@ -96,11 +97,13 @@ class ReduceWindowsGrad(Operation):
 
     @classmethod
     def tangent(cls, xp: Namespace, spec: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        return xp.apply(cls, spec, tangents[0], inputs[1])
+        return xp.apply(
+            cls, spec, xp.zeros_like(inputs[0]) if tangents[0] is None else tangents[0], inputs[1]
+        )
 
-    @staticmethod
-    def stacked(spec: Any, count: int, varying: Sequence[bool]) -> Any:
-        return derivatives.stacked(spec, 2)
+    def stacked(self, count: int, varying: Sequence[bool]) -> Stacked:
+        spec, _, axis = self.forward.stacked(count, varying[1:])
+        return Stacked(spec, [axis, axis], axis)
 
     def halo(self) -> Halo:
         forward = self.forward

@@ -54,6 +54,10 @@ class MapWindows(OfWindows):
     def input_name(cls, index: int) -> str:
         return "one of the operands or further images" if index else "image"
 
+    @property
+    def images(self) -> int:
+        return int(self.spec.images)
+
     def shape_rule(self, dtype: np.dtype | None) -> tuple[Shape, np.dtype]:
         spec = self.spec
         images, operands = self.inputs[: spec.images], iter(self.inputs[spec.images :])
