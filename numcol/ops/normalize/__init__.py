@@ -1,0 +1,1 @@
+"""Means and normalisation over some axes. They are internal: compiled networks use them."""

@@ -1,0 +1,1 @@
+"""A formula on each element of arrays that broadcast. It is internal: compiled networks use it."""
