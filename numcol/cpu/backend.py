@@ -19,9 +19,11 @@ from numcol.cpu.conv.direct import planner as direct
 from numcol.cpu.conv.fft import planner as fft
 from numcol.cpu.conv.weight_gradient import planner as weight_gradient
 from numcol.cpu.conv.winograd import planner as winograd
+from numcol.cpu.normalize import moments, rows
 from numcol.cpu.places import col2im as col2im_at
 from numcol.cpu.places import im2col as im2col_at
 from numcol.cpu.places import sorting
+from numcol.cpu.pointwise import vectors
 from numcol.cpu.separable import planner as filters
 from numcol.cpu.windows import boxes, histogram, insertion, ranks, runs, stencil
 from numcol.cpu.windows import scatter as scatter_windows
@@ -62,6 +64,9 @@ PATHS: dict[str, list[Any]] = {
     "map_windows": [stencil.stencil],
     "blend": [adding.blend],
     "settle": [settling.settle],
+    "pointwise": [vectors.pointwise],
+    "mean": [moments.mean],
+    "normalize": [rows.normalize],
 }
 # These are tried even after another path has taken a plan, and take it over if they can beat its cycles.
 _CHALLENGERS = shuffles.im2col, shuffles.col2im

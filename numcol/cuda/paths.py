@@ -20,9 +20,11 @@ from numcol.cuda.columns import (
 from numcol.cuda.conv import direct, low_rank
 from numcol.cuda.conv.fft import planner as fft
 from numcol.cuda.conv.igemm import forward, weight_gradient
+from numcol.cuda.normalize import moments, rows
 from numcol.cuda.places import col2im as col2im_at
 from numcol.cuda.places import im2col as im2col_at
 from numcol.cuda.places import launching
+from numcol.cuda.pointwise import vectors
 from numcol.cuda.runtime.launch import Bound, Launch, Limits, Runtime, Schedule, Variant
 from numcol.cuda.separable import passes, shared_filter
 from numcol.cuda.windows import boxes, footprints, tiled
@@ -54,6 +56,9 @@ PATHS: dict[str, list[Any]] = {
         direct_windows.any_windows,
     ],
     "map_windows": [direct_windows.small_windows, tiled.schedule, direct_windows.any_windows],
+    "pointwise": [vectors.schedule],
+    "mean": [moments.schedule],
+    "normalize": [rows.schedule],
 }
 
 

@@ -41,7 +41,7 @@ def laid_out(values, dtype, order=None, gap=0, offset=0, reverse=False):
     shape = [values.shape[axis] for axis in order]
     wider = [*shape[:-1], shape[-1] + gap]
     size = int(np.prod(wider)) * dtype.itemsize
-    block = np.full(size + 4 * _GUARD, 255, np.uint8)
+    block = np.full(size + offset * dtype.itemsize + 4 * _GUARD, 255, np.uint8)
     start = -block.ctypes.data % _GUARD + _GUARD + offset * dtype.itemsize
     copy = np.ndarray(wider, dtype, block, start)[..., : shape[-1]].transpose(np.argsort(order))
     copy = np.flip(copy) if reverse else copy

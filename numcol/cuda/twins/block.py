@@ -147,6 +147,11 @@ def broadcast(value: int) -> int:
     return int(running.meet(WARP, "shfl.sync", value, lambda values: values[:1] * WARP))
 
 
+def butterfly(value: Any, distance: int) -> Any:
+    """`shfl.sync.bfly`."""
+    return running.meet(WARP, "shfl.sync", value, lambda all_: [all_[at ^ distance] for at in range(WARP)])
+
+
 def start_copy(at: int, address: int, size: int, wanted: bool) -> None:
     """`cp.async`, from global memory. What is not `wanted` is not read, and arrives as zeros."""
     running.needs((8, 0), "cp.async")

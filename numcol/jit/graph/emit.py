@@ -24,6 +24,7 @@ from numcol.jit.primitives import (
     pack,
     primitive,
     resize,
+    shuffle,
     splat,
     unpack,
 )
@@ -108,7 +109,16 @@ class _Emitter:
             return tables.emit_word(builder, self.arguments[node.detail[0]], at, kind)
         if op == "lane":
             return kind(list(range(self.lanes)) if node in self.varying else 0)
-        if op in ("load", "store", "across", "load lanes", "store lanes", "count lanes", "prefetch"):
+        if op in (
+            "load",
+            "store",
+            "across",
+            "load lanes",
+            "store lanes",
+            "count lanes",
+            "sum lanes",
+            "prefetch",
+        ):
             return getattr(self, op.replace(" ", "_"))(node)
         given = [self.value_for(node, arg) for arg in node.args]
         if op == "select":
@@ -210,6 +220,14 @@ class _Emitter:
     def count_lanes(self, node: Node) -> Value:
         flags = self.builder.bitcast(self.values[node.args[0]], ir.IntType(self.lanes))
         return resize(self.builder, self.builder.ctpop(flags), 64)
+
+    def sum_lanes(self, node: Node) -> Value:
+        builder, vector = self.builder, self.values[node.args[0]]
+        while (half := vector.type.count // 2) > 0:
+            vector = builder.fadd(
+                *(shuffle(builder, vector, vector, range(at, at + half)) for at in (0, half))
+            )
+        return unpack(builder, vector)[0]
 
     def store(self, node: Node) -> None:
         builder, (address, wanted, *values) = self.builder, [self.values[arg] for arg in node.args]

@@ -71,7 +71,7 @@ class Expression:
             before = len(found)
             for node in self.nodes:
                 sources = node.detail[1:] if node.op == "result" else _needs(node)
-                if node.op not in ("across", "count lanes") and not found.isdisjoint(sources):
+                if node.op not in ("across", "count lanes", "sum lanes") and not found.isdisjoint(sources):
                     found.add(node)
         return found
 

@@ -154,6 +154,10 @@ class Node:
         """The largest value in a vector's lanes."""
         return self.graph.node("across", self.dtype, self)
 
+    def sum_of_lanes(self) -> "Node":
+        """Of floats, pairwise."""
+        return self.graph.node("sum lanes", self.dtype, self)
+
     def count_lanes(self) -> "Node":
         """In how many of a vector's lanes it is true."""
         return self.graph.node("count lanes", INT64, self)

@@ -1,0 +1,1 @@
+"""Means and normalisation on the CPU."""

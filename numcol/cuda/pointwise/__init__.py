@@ -1,0 +1,1 @@
+"""Pointwise formulas on the GPU, and the accesses that its reductions share with them."""
