@@ -1,0 +1,62 @@
+"""The memory of activations. All the graphs that run one after another share it."""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from numcol.ops.program import WORKSPACE_ALIGNMENT, aligned
+from numcol.runtime.arrays.numpy import empty_aligned
+
+Tensor = Any
+
+
+@contextlib.contextmanager
+def lasting() -> Iterator[None]:
+    """For tensors that later calls write to, in or out of inference mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def allocate(size: int, device: Any) -> Tensor:
+    """Bytes, aligned as a workspace must be. NumPy's get huge pages."""
+    with lasting():
+        if device.type != "cpu":
+            return torch.empty(aligned(size), dtype=torch.uint8, device=device)
+        block = empty_aligned((aligned(size) + WORKSPACE_ALIGNMENT,), np.dtype(np.uint8))
+        return torch.from_numpy(block[-block.ctypes.data % WORKSPACE_ALIGNMENT :][: aligned(size)])
+
+
+class Arena:
+    """Blocks for one call at a time. Each lasts as long as a replay that is bound to it."""
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.blocks: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by address
+
+
+class Allotment:
+    """Hands an arena's blocks to the tensors of one replay. A block is free once its readers have run."""
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena, self._free = arena, dict(arena.blocks)
+        self.used: dict[int, Tensor] = {}
+
+    def take(self, size: int) -> Tensor:
+        """The least that fits. Of equals, the last to come free is the likeliest to be in the cache."""
+        fitting = [block for block in reversed(self._free.values()) if block.numel() >= size]
+        block = min(fitting, key=torch.numel) if fitting else allocate(size, self._arena.device)
+        self._free.pop(address := block.data_ptr(), None)
+        self._arena.blocks[address] = self.used[address] = block
+        return block
+
+    def give_back(self, address: int) -> None:
+        self._free[address] = self.used[address]
+
+
+# By device and stream. A call pops one, so that threads never share.
+idle: defaultdict[tuple[Any, int], list[Arena]] = defaultdict(list)

@@ -1,0 +1,71 @@
+"""Plans a kernel's node for given tensors, down to a program and its addresses."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numcol.core.window import Shape
+from numcol.internals.torch_storage import address_of
+from numcol.interop.torch.compiler import layouts
+from numcol.interop.torch.compiler.nodes import Kernel, Value
+from numcol.ops.operation import Placed, checked
+from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Program
+from numcol.runtime import transfer
+from numcol.runtime.arrays import HOST
+from numcol.runtime.arrays.torch import dtype_of
+from numcol.runtime.call import BackendCompiler
+from numcol.runtime.selector import Backend
+from numcol.runtime.shortcut import FRESH_ALIGNMENT
+
+Tensor = Any
+
+
+class Bound(NamedTuple):
+    program: Program
+    addresses: list[int]  # without those of the workspace and the packed weights
+    slots: list[int]  # among the addresses, of each input that is not None
+    keeps: Any  # what the addresses need alive, beside the tensors
+
+
+def device_number(device: Any) -> int:
+    return HOST if device.type == "cpu" else int(device.index)
+
+
+def alignment_of(tensor: Tensor) -> int:
+    bits: int = address_of(tensor) | FRESH_ALIGNMENT
+    return bits & -bits
+
+
+def result_strides(kernel: Kernel, value: Value, inputs: Sequence[Tensor]) -> Shape:
+    """With the channels last; or in the order of the largest input, and of equals, one that has them last."""
+    if kernel.channel_axis is not None:
+        return layouts.innermost(value.shape, kernel.channel_axis)
+    rank = len(value.shape)
+    spread = [each.expand(value.shape) if each.numel() < value.size else each for each in inputs]
+    whole = [
+        each for each in spread if each.ndim == rank and (each.numel() > value.size or all(each.stride()))
+    ]
+    if not whole:
+        return layouts.dense_strides(value.shape, range(rank))
+    model = next((each for each in whole if rank > 2 and each.stride(1) == 1), whole[0])
+    return layouts.dense_strides(value.shape, layouts.order_of(model.shape, model.stride()))
+
+
+def bind(kernel: Kernel, inputs: Sequence[Tensor], result: Tensor, backend: Backend) -> Bound:
+    types = tuple(
+        each if each is None else (tuple(each.shape), dtype_of(each, "input"), False) for each in inputs
+    )
+    operation = checked(kernel.kind, kernel.spec, types, dtype_of(result, "result"))
+    if operation.shape != result.shape:
+        raise RuntimeError(f"numcol's {operation.name} gives shape {operation.shape}, not {result.shape}")
+    given, device = [each for each in inputs if each is not None], device_number(result.device)
+    placed = [
+        Placed(tuple(step * each.itemsize for step in each.stride()), alignment_of(each))
+        for each in (*given, result)
+    ]
+    program = operation.program(BackendCompiler(backend, device), tuple(placed))
+    addresses, keeps = [*map(address_of, given)], None
+    if operation.constant(None) is not None:
+        addresses.append((keeps := transfer.constant(operation, None).on(device)).address)
+    slots = [IMAGE, WEIGHT, *range(FIRST_OPERAND, FIRST_OPERAND + len(addresses) - 2)][: len(addresses)]
+    by_slot = {**dict.fromkeys(range(FIRST_OPERAND), 0), **dict(zip(slots, addresses, strict=True))}
+    return Bound(program, [*(by_slot | {RESULT: address_of(result)}).values()], slots[: len(given)], keeps)

@@ -1,0 +1,69 @@
+"""Dynamo's graph with numcol's convolutions in place of PyTorch's, under PyTorch's own autograd.
+
+It serves what needs gradients, or changes its inputs, as batch norm does in training.
+"""
+
+import copy
+from typing import Any
+
+import torch
+
+from numcol.internals.torch_storage import example_of
+from numcol.interop.torch import convolutions
+from numcol.interop.torch.compiler.nodes import FLOATS
+
+Tensor = Any
+
+
+def _uses_tf32(image: Tensor) -> bool:
+    return image.is_cuda and allows_tf32()[0]
+
+
+def allows_tf32() -> tuple[bool, bool]:
+    """In convolutions, and in matrix products."""
+    backends = torch.backends
+    if hasattr(backends.cudnn, "conv"):  # once these are set, reading the older switches may raise
+        settings = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
+        return settings[0] == "tf32", settings[1] == "tf32"
+    return backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32
+
+
+def _convolve(
+    rank: int, contiguous: bool, input: Tensor, weight: Tensor, bias: Tensor = None, stride: Any = 1,
+    padding: Any = 0, dilation: Any = 1, groups: int = 1,
+) -> Tensor:  # fmt: skip
+    options = stride, padding, dilation, groups, None, _uses_tf32(input)
+    result = convolutions.convolve(rank, input, weight, bias, *options)
+    return result.contiguous() if contiguous else result
+
+
+def _convolve_transposed(
+    rank: int, contiguous: bool, input: Tensor, weight: Tensor, bias: Tensor = None, stride: Any = 1,
+    padding: Any = 0, output_padding: Any = 0, groups: int = 1, dilation: Any = 1,
+) -> Tensor:  # fmt: skip
+    options = stride, padding, output_padding, groups, dilation, None, _uses_tf32(input)
+    result = convolutions.convolve_transposed(rank, input, weight, bias, *options)
+    return result.contiguous() if contiguous else result
+
+
+CONVOLUTIONS = {
+    getattr(torch, f"{name}{rank}d"): (ours, rank)
+    for name, ours in (("conv", _convolve), ("conv_transpose", _convolve_transposed))
+    for rank in (1, 2, 3)
+}
+
+
+def is_served(node: Any) -> bool:
+    if node.op != "call_function" or node.target not in CONVOLUTIONS or (result := example_of(node)) is None:
+        return False
+    return result.dtype in FLOATS and (result.is_cpu or (result.is_cuda and not torch.version.hip))
+
+
+def with_our_convolutions(module: Any) -> Any:
+    graph = copy.deepcopy(module.graph)
+    for node, original in zip(graph.nodes, module.graph.nodes, strict=True):
+        if is_served(original):
+            node.target, rank = CONVOLUTIONS[node.target]
+            # The model may view the result as it could PyTorch's.
+            node.args = rank, bool(example_of(original).is_contiguous()), *node.args
+    return torch.fx.GraphModule(module, graph).forward
