@@ -10,7 +10,7 @@
 #   make docs                                the manual, in build/html; a warning is an error
 #   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, layers, geometries, corners,
 #                                            autograd, places, windows, filters, patches, chunked, clblast,
-#                                            conv.low_precision, fast_paths with ARGS=PART, or compare with
+#                                            pointwise, conv.low_precision, fast_paths with ARGS=PART, or compare with
 #                                            ARGS=OTHER_CHECKOUT
 
 PYTHON ?= python3

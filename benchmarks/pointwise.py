@@ -62,6 +62,11 @@ def _leaky(random: Random, batch: int) -> Job:
     return Job(Pointwise, PointwiseSpec(_LEAKY), [x], lambda: functional.leaky_relu(x, 0.1))
 
 
+def _gelu(random: Random, batch: int) -> Job:
+    x = random(batch, 196, 512)
+    return Job(Pointwise, PointwiseSpec(Formula(1, (Step("gelu", (0,)),))), [x], lambda: functional.gelu(x))
+
+
 def _excite(random: Random, batch: int) -> Job:
     x, scale = random(batch, 56 * 56, 144), random(batch, 1, 144)
     return Job(Pointwise, PointwiseSpec(Formula(2, _AFFINE.steps[:1])), [x, scale], lambda: x * scale)
@@ -116,6 +121,7 @@ def _group_norm(shape: tuple[int, int, int], divisor: int, is_last: bool, random
 
 JOBS: dict[str, Callable[[Random, int], Job]] = {
     "leaky ReLU": _leaky,
+    "GELU": _gelu,
     "squeeze-excite": _excite,
     "batch norm, ReLU": _batch_norm,
     "sum of three": _sum_of_three,
@@ -137,6 +143,7 @@ JOBS: dict[str, Callable[[Random, int], Job]] = {
     "instance norm of 96**3 x 32": functools.partial(_group_norm, (96**3, 32, 1), 64, True),
     "instance norm of 8**3 x 256": functools.partial(_group_norm, (8**3, 256, 1), 1, True),
     "group norm of 4096 x 32 x 8": functools.partial(_group_norm, (4096, 32, 8), 16, True),
+    "group norm of 4096 x 32 x 2": functools.partial(_group_norm, (4096, 32, 2), 4, True),
     "group norm, channels first": functools.partial(_group_norm, (4096, 32, 8), 16, False),
 }
 BATCHES = {"cpu": (32, 1), "cuda": (128, 1)}

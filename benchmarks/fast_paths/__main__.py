@@ -17,6 +17,7 @@ _DEVICE_OF = {
     "cpu_columns": "cpu",
     "cpu_conv": "cpu",
     "cpu_filters": "cpu",
+    "cpu_pointwise": "cpu",
     "cpu_windows": "cpu",
     "cuda": "cuda",
 }

@@ -57,6 +57,14 @@ def scattered(rng, values, dtype):
     return laid_out(values, dtype, rng.permutation(values.ndim), gap, offset, rng.random() < 0.15)
 
 
+def random_shape(rng, backend):
+    """With one long axis, and up to three others."""
+    if backend == "simulator" or rng.random() < 0.3:
+        return rng.permutation([rng.choice([5, 8, 19, 40]), *rng.integers(1, 5, rng.integers(4))])
+    others = rng.choice([1, 2, 3, 4, 8, 24, 49], rng.integers(4))
+    return rng.permutation([min(rng.choice([64, 300, 1024, 9001, 70_000]), 2**21 // others.prod()), *others])
+
+
 def _block_of(array):
     return array if array.base is None else _block_of(array.base)
 

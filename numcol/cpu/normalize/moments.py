@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from numcol.core.axes import LoopDim
-from numcol.core.dtypes import FLOAT32, FLOAT64
+from numcol.core.dtypes import FLOAT32, FLOAT64, LONGEST_FLOAT32_SUM
 from numcol.core.indexmath import ceil_div, round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cpu.pointwise import sweep
@@ -18,9 +18,9 @@ from numcol.ops.pointwise.plan import in_order_of, size_of
 from numcol.ops.program import Addresses, Program
 
 LANES = 16  # on narrow vectors, several sums then hide the latency of an addition
-_MOST_TERMS = 64  # of a lane's float32 sum
-_MOST_WIDE_TERMS = 1024
+_FEW_TERMS = 64  # of a lane's float32 sum of squares, whose anchor may be an outlier
 _LONG_RUN = 256  # that pays for adding its lanes together
+_RUN_AHEAD = 2048  # bytes, of a prefetch along a run
 _PIECE_BYTES = 128 << 10  # of a tile, which is prefetched while the one before it is summed
 
 
@@ -104,7 +104,7 @@ def _even(extent: int, most: int, multiple: int = 1) -> int:
 def _stage(plan: MomentsPlan) -> tuple[Callable[[Addresses, int], None], MomentsPlan | None]:
     """With the plan of what it leaves to do."""
     kept, reduced, size = list(plan.kept), list(plan.reduced), plan.source.dtype.itemsize
-    most = _MOST_WIDE_TERMS if plan.source.dtype == FLOAT64 else _MOST_TERMS
+    most = _FEW_TERMS if plan.powers > 1 and plan.source.dtype != FLOAT64 else LONGEST_FLOAT32_SUM
     is_innermost = kept[0].extent == 1 or abs(reduced[0].steps[0]) < abs(kept[0].steps[0])
     summed = (
         reduced[0]
@@ -113,7 +113,8 @@ def _stage(plan: MomentsPlan) -> tuple[Callable[[Addresses, int], None], Moments
     )
     is_row = is_innermost and summed is reduced[0]
     reduced.remove(summed)
-    piece = _even(summed.extent, most * LANES, LANES) if is_row else _even(summed.extent, most)
+    fitting = max(_PIECE_BYTES // max(abs(summed.steps[0]), 1), _FEW_TERMS)
+    piece = _even(summed.extent, most * LANES, LANES) if is_row else _even(summed.extent, min(most, fitting))
     pieces = LoopDim(ceil_div(summed.extent, piece), (summed.steps[0] * piece, 0))
     others, result, following, planes = kept, plan.result, None, plan.planes
     if reduced or pieces.extent > 1:
@@ -126,7 +127,7 @@ def _stage(plan: MomentsPlan) -> tuple[Callable[[Addresses, int], None], Moments
     beside, *outer = in_order_of(0, others, 2)
     if is_row:
         dims, blocks = [summed, beside, *outer], (piece, ceil_div(TILE, piece) if pieces.extent == 1 else 1)
-        ahead, arrays = 2048, (Lane.of(plan.source, summed.steps[0]), Lane(result.dtype, 0))
+        ahead, arrays = _RUN_AHEAD, (Lane.of(plan.source, summed.steps[0]), Lane(result.dtype, 0))
     else:
         dims, blocks = (
             [beside, summed, *outer],

@@ -1,4 +1,6 @@
-"""Normalises one dense row after another. A row stays in the first-level cache for its three passes."""
+"""Normalises one dense row after another. A row stays in the first-level cache for its three passes, which
+prefetch meanwhile.
+"""
 
 import functools
 
@@ -13,6 +15,8 @@ from numcol.ops.normalize import sums
 from numcol.ops.normalize.plan import RowsPlan
 from numcol.ops.pointwise.applying import Applied
 from numcol.ops.program import Program
+
+_AHEAD = 1024  # bytes past the next row, so that short rows arrive in time too
 
 
 @functools.cache
@@ -32,11 +36,12 @@ def _kernel(applied: Applied, arrays: tuple[Lane, ...]) -> Compiled:
             tile.run,
             [zero],
             lambda *at: [deviation(*at) * deviation(*at)],
-            lambda at: source.address + source.pitch * 2 + at * source.step,
+            lambda at: result.address + at * result.step,
         )
         scale = sums.scale_of(squares * share, eps)
         for at, rest in graph.vectors(tile.run):
             values = [deviation(at, rest) * scale, *(graph.get(each, at, rest) for each in operands)]
+            graph.prefetch(source.address + source.pitch + _AHEAD + at * source.step, 1)
             graph.put(result, at, rest, applied.to(values))
     return graph.compile()
 

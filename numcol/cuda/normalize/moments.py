@@ -20,8 +20,9 @@ LOADS = 4  # of a thread, under way together
 RADIX = 4  # of the tree in which a block adds its threads' sums
 _MOST_LOADS = 64  # that one float32 sum takes
 _FEW_LOADS = 16  # they take less time than a second kernel
-_WIDTHS = 32, 16, 8, 4, 2  # vectors that neighbouring threads should read side by side, the best first
-_BUSY_BLOCKS, _WANTED_BLOCKS = 2, 8  # for each multiprocessor
+# Vectors that neighbouring threads read side by side, the best first. Only a small call gains by few.
+_WIDTHS, _NARROW = (32, 16, 8), (4, 2)
+_BUSY_BLOCKS, RESIDENT = 1.5, 4  # on each multiprocessor
 
 
 class Form(NamedTuple):
@@ -66,7 +67,7 @@ def _vector(plan: MomentsPlan) -> tuple[int, int]:
 def _grid(kept: Sequence[LoopDim], reduced: Sequence[LoopDim], may_split: bool, limits: Limits) -> _Grid:
     threads, outputs, terms = limits.threads // 2, size_of(kept), size_of(reduced)
     run = reduced[0].extent if kept[0].extent == 1 or abs(reduced[0].steps[0]) < abs(kept[0].steps[0]) else 1
-    filling = ceil_div(_WANTED_BLOCKS * limits.multiprocessors * threads, outputs)
+    filling = ceil_div(2 * RESIDENT * limits.multiprocessors * threads, outputs)
     wanted = max(min(filling, ceil_div(terms, LOADS)), ceil_div(terms, _MOST_LOADS))  # threads for each sum
 
     def shaped(width: int) -> _Grid:
@@ -77,12 +78,17 @@ def _grid(kept: Sequence[LoopDim], reduced: Sequence[LoopDim], may_split: bool, 
 
     for grid in map(shaped, _WIDTHS):
         is_busy = outputs >= _BUSY_BLOCKS * limits.multiprocessors * grid.slots
-        if terms <= grid.lanes * (_MOST_LOADS if is_busy else 2 * LOADS):
+        if is_busy and terms <= grid.lanes * _MOST_LOADS:
+            return grid
+    for grid in map(shaped, _WIDTHS + _NARROW):
+        if terms <= grid.lanes * 2 * LOADS:
             return grid
     if terms <= grid.lanes * _FEW_LOADS or not may_split:
         return grid
     grid = shaped(_WIDTHS[0])
-    return grid._replace(splits=ceil_div(wanted, grid.lanes))
+    in_one_wave = RESIDENT * limits.multiprocessors // ceil_div(outputs, grid.slots)
+    least, most = (ceil_div(terms, grid.lanes * loads) for loads in (_MOST_LOADS, LOADS))
+    return grid._replace(splits=max(min(in_one_wave, most), least))
 
 
 def _stage(plan: MomentsPlan, limits: Limits) -> tuple[Launch, MomentsPlan | None]:

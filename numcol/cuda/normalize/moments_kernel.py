@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numcol.core.dtypes import FLOAT32, FLOAT64, INT64
-from numcol.cuda.normalize.moments import LOADS, RADIX, Form
+from numcol.cuda.normalize.moments import LOADS, RADIX, RESIDENT, Form
 from numcol.cuda.pointwise.access import Cursor, first_record, unravelled
 from numcol.cuda.separable.block_graph import BlockGraph, divide
 from numcol.jit.graph.nodes import Node
@@ -92,13 +92,7 @@ class _Kernel(BlockGraph):
 
     def in_turns(self, count: Node, body: Any) -> None:
         """Shares `body(item)` out among the threads."""
-        threads = self.slots.value * self.lanes
-
-        def turn(_: Node, state: list[Node]) -> list[Node]:
-            self.when(state[0] < count, lambda: body(state[0]))
-            return [state[0] + threads]
-
-        self.repeat((count + threads - 1) // threads, [self.thread], turn)
+        self.repeat(count, [], lambda item, _: body(item) or (), self.thread, self.slots.value * self.lanes)
 
     def add_rows(self, _: Node, state: list[Node]) -> list[Node]:
         """One level of the tree."""
@@ -141,4 +135,4 @@ def build(form: Form) -> Any:
     graph.barrier()
     graph.repeat(graph.levels, [graph.lanes], graph.add_rows)
     graph.in_turns(slots * form.members, graph.store_result)
-    return graph.kernel(form.threads, 4)
+    return graph.kernel(form.threads, RESIDENT)

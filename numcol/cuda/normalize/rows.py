@@ -44,7 +44,15 @@ def schedule(plan: RowsPlan, limits: Limits) -> Schedule:
     check_short(rows)
     warp = WARP if limits.warp == WARP else 1  # Numba's simulator has no shuffles
     accesses = tuple(access.access_of(each, at, dims, [(0, length)]) for at, each in enumerate(buffers))
-    form = Form(Applied.of(formula, buffers[-1].dtype), accesses, length, turns, warp, lanes > warp, threads)
+    form = Form(
+        Applied.of(formula, buffers[-1].dtype),
+        accesses,
+        length,
+        turns,
+        warp,
+        lanes > warp,
+        threads,
+    )
     records = [
         (rows, vectors, lanes.bit_length() - 1),
         [word_of(each, FLOAT32) for each in (1 / dims[0].extent, plan.eps)],

@@ -15,6 +15,7 @@ from numcol.jit.primitives import assembly
 from numcol.jit.tables import Divisor
 from numcol.ops.normalize import sums
 
+_RESIDENT = 1024  # threads that a multiprocessor's registers must hold
 _BUTTERFLY = Extern(
     lambda builder, _, *given: assembly(
         builder, "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "=f,f,r", F32, *given
@@ -37,23 +38,15 @@ def build(form: Form) -> Any:
     )
     outer = unravelled(row.minimum(rows - 1), divisors)  # every thread takes part in the shuffles
     turns = [lane + lanes * turn for turn in range(form.turns)]
-    inside = [turn < vectors for turn in turns for _ in range(form.length)]
 
-    def addresses(cursor: Cursor) -> list[Node]:
-        return [
-            cursor.at([turn.minimum(vectors - 1) * form.length, *outer], [0])
-            + cursor.steps[0] * (at * cursor.access.moves[0])
-            for turn in turns
-            for at in range(form.length)
-        ]
+    def addresses(cursor: Cursor, turn: Node) -> list[Node]:
+        first = cursor.at([turn.minimum(vectors - 1) * form.length, *outer], [0])
+        return [first + cursor.steps[0] * (at * cursor.access.moves[0]) for at in range(form.length)]
 
-    def mean_of(terms: Sequence[Node], start: int) -> Node:
+    def mean_of(terms: Sequence[Sequence[Node]], start: int) -> Node:
         """Over a row. `start` is a place in shared memory."""
-        parts = [
-            inside[at].where(sums.pairwise(terms[at : at + form.length]), 0)
-            for at in range(0, len(terms), form.length)
-        ]
-        total = sums.pairwise(parts)
+        parts = zip(turns, map(sums.pairwise, terms), strict=True)
+        total = sums.pairwise([(turn < vectors).where(part, 0) for turn, part in parts])
         for distance in (1 << bit for bit in range(form.warp.bit_length() - 1)):
             other = graph.node("extern", FLOAT32, total, graph.integer(distance), detail=_BUTTERFLY)
             total += other if form.is_wide else (lanes > distance).where(other, 0)
@@ -74,14 +67,16 @@ def build(form: Form) -> Any:
         return total * share
 
     anchor = source.read([source.at([graph.integer(0), *outer], [0])])[0]  # so that an offset costs no digits
-    numbers = [number - anchor for number in source.read(addresses(source))]
+    loaded = [source.read(addresses(source, turn)) for turn in turns]
+    numbers = [[x - anchor for x in vector] for vector in loaded]
     mean = mean_of(numbers, 0)
-    deviations = [number - mean for number in numbers]
-    scale = sums.scale_of(
-        mean_of([each * each for each in deviations], size * form.threads // form.warp), eps
-    )
-    inputs = zip(
-        [each * scale for each in deviations], *(each.read(addresses(each)) for each in operands), strict=True
-    )
-    result.write(addresses(result), [*map(form.applied.to, inputs)], [each & (row < rows) for each in inside])
-    return graph.kernel(form.threads, 1)
+    numbers = [[x - mean for x in vector] for vector in numbers]
+    variance = mean_of([[x * x for x in vector] for vector in numbers], size * form.threads // form.warp)
+    scale = sums.scale_of(variance, eps)
+    for turn, vector in zip(
+        turns, numbers, strict=True
+    ):  # one at a time, so that operands need few registers
+        inputs = [x * scale for x in vector], *(each.read(addresses(each, turn)) for each in operands)
+        values = [*map(form.applied.to, zip(*inputs, strict=True))]
+        result.write(addresses(result, turn), values, [(turn < vectors) & (row < rows)] * form.length)
+    return graph.kernel(form.threads, _RESIDENT // form.threads)

@@ -105,7 +105,7 @@ class BlockGraph(Graph):
         return statement
 
     def repeat(
-        self, stop: Operand, state: Sequence[Node], body: Body, start: Operand = 0, step: int = 1
+        self, stop: Operand, state: Sequence[Node], body: Body, start: Operand = 0, step: Operand = 1
     ) -> list[Node]:
         """`state = body(index, state)` over a range, which may be empty. A step of 0 takes only its start."""
         start, stop, outside, around = self.integer(start), self.integer(stop), self._statements, self._after
@@ -114,7 +114,7 @@ class BlockGraph(Graph):
         index.loops |= around.loops
         self._statements, self._after = [], index
         following = {index: index + step, **dict(zip(variables, body(index, variables[:]), strict=True))}
-        again = index + step < stop if step else self.constant(False, BOOL)
+        again = index + step < stop if step != 0 else self.constant(False, BOOL)
         results = loop.close(following, again, self._statements)
         for result in results.values():
             result.loops |= around.loops

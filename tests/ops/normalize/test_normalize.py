@@ -77,7 +77,7 @@ def check_random_calls(rng, backend, count):
         return pointwise.scattered(rng, values, dtype or (F32, F16, BF16)[rng.integers(3)])
 
     for _ in range(count):
-        shape = rng.permutation([rng.choice([5, 8, 19, 40]), *rng.integers(1, 5, rng.integers(4))])
+        shape = pointwise.random_shape(rng, backend)
         axes = tuple(int(axis) for axis in np.flatnonzero(rng.random(len(shape)) < 0.6))
         how, source = (COPY, LAST, SCALED, AFFINE_RELU)[rng.integers(4)], anyhow(rng.standard_normal(shape))
         check_mean(backend, source, axes, (F32, F16, BF16)[rng.integers(3)], anyhow)
@@ -89,6 +89,7 @@ def check_random_calls(rng, backend, count):
 
 
 def test_any_axes_strides_and_dtypes(rng, machine, request):
+    rng = rng.spawn(1 + request.config.getoption("--seed"))[-1]
     check_random_calls(rng, machine, request.config.getoption("--geometries") or 6)
 
 
@@ -111,6 +112,13 @@ def test_an_offset_or_an_outlier_costs_the_variance_no_digits(rng, machine, axis
     # The mean is a float32 too, which may shift a line by half a unit in the offset's last place.
     found = np.moveaxis(check_norm(machine, COPY, [source], (axis,), source, 2.0**-8), axis, 1)
     np.testing.assert_allclose(found[:3].std(1), [1, 1, 0], atol=2e-5)
+
+
+def test_an_input_that_repeats_along_an_axis(rng, backend):
+    source = np.broadcast_to(laid_out(rng.standard_normal((3, 1)), F32), (3, 20))
+    for axes in (0,), (1,), (0, 1):
+        check_mean(backend, source, axes)
+    check_norm(backend, COPY, [source], (0, 1), laid_out(source, F32))
 
 
 def test_means_of_infinities_and_of_nothing(backend):

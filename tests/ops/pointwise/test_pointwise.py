@@ -52,10 +52,10 @@ def test_what_networks_do_at_real_sizes(rng, compiled_backend, dtype, sizes):
         check(compiled_backend, *case)
 
 
-def random_calls(rng, count):
+def random_calls(rng, backend, count):
     for _ in range(count):
         how = (COPY, LEAKY, SCALED, AFFINE_RELU, SUM_OF_EIGHT)[rng.integers(5)]
-        shape = rng.permutation([rng.choice([5, 8, 19, 32]), *rng.integers(1, 5, rng.integers(4))])
+        shape = pointwise.random_shape(rng, backend)
         shapes = [
             np.where(rng.random(len(shape)) < 0.3, 1, shape)[rng.integers(len(shape)) :]
             for _ in range(how[0].inputs - 1)
@@ -68,12 +68,13 @@ def random_calls(rng, count):
 
 
 def test_any_strides_and_dtypes(rng, machine, request):
-    for case in random_calls(rng, request.config.getoption("--geometries") or 8):
+    rng = rng.spawn(1 + request.config.getoption("--seed"))[-1]
+    for case in random_calls(rng, machine, request.config.getoption("--geometries") or 8):
         check(machine, *case)
 
 
 def test_the_plain_loop(rng, backend, plain_loops):
-    for case in random_calls(rng, 2):
+    for case in random_calls(rng, backend, 2):
         check(backend, *case)
 
 
