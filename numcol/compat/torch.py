@@ -38,9 +38,13 @@ from numcol.compat.torch_pools import (
     max_pool2d,
     max_pool3d,
 )
-from numcol.interop.torch import opaque  # noqa: F401 (a saved graph may name its operator)
+from numcol.interop.torch import (
+    opaque,  # noqa: F401 (a saved graph may name its operator)
+    prepared_windows,
+)
 from numcol.interop.torch.arguments import SPATIAL, Sizes, Tensor, both_sides, each_axis, fx_node, is_batched
-from numcol.interop.torch.operators import operator_of
+from numcol.interop.torch.operators import operator_of, spec_of
+from numcol.interop.torch.prepared_windows import Declared
 from numcol.ops.columns.operation import Col2im, Im2col
 
 __all__ = [
@@ -62,14 +66,53 @@ def _rank(default: int, *arguments: Sizes) -> int:
     return rank
 
 
-def _windows(
-    rank: int, kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, backend: Any
-) -> Any:
+def _windows(rank: int, kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Any:
+    """As the operators take them."""
     return (
         each_axis("kernel_size", kernel_size, rank), each_axis("stride", stride, rank),
         both_sides(padding, rank), each_axis("dilation", dilation, rank), "NC" + SPATIAL[rank], None,
-        "constant", False, backend,
+        "constant", False,
     )  # fmt: skip
+
+
+def _unfolding(input: Tensor, given: tuple[Sizes, ...]) -> tuple[bool, Any]:
+    """Whether the input has a batch, and the windows."""
+    ndim = getattr(input, "ndim", 4)
+    rank = _rank(ndim - 2 if ndim > 3 else ndim - 1, *given)
+    return is_batched("input", input, rank + 2), _windows(rank, *given)
+
+
+def _folding(input: Tensor, given: tuple[Sizes, ...]) -> tuple[bool, tuple[int, ...], Any]:
+    """Whether the input has a batch, the result's shape with one, and the windows."""
+    rank, batched = _rank(2, *given), is_batched("input", input, 3)
+    windows, taps = _windows(rank, *given[1:]), 1
+    for size in windows[0]:
+        taps *= size
+    if taps < 1 or input.shape[-2] % taps:
+        raise ValueError(
+            f"input must have a multiple of kernel_size's {taps} taps along its last axis but one; "
+            f"got shape {tuple(input.shape)}"
+        )
+    shape = (
+        input.shape[0] if batched else 1,
+        input.shape[-2] // taps,
+        *each_axis("output_size", given[0], rank),
+    )
+    return (
+        batched,
+        tuple(map(int, shape)) if torch.jit.is_tracing() else shape,
+        windows,
+    )  # tracing makes tensors
+
+
+def _declared_unfold(input: Tensor, given: tuple[Sizes, ...]) -> Declared | None:
+    batched, windows = _unfolding(input, given)
+    return Declared(Im2col, spec_of(Im2col, 0, *windows)) if batched else None
+
+
+def _declared_fold(input: Tensor, given: tuple[Sizes, ...]) -> Declared | None:
+    batched, shape, windows = _folding(input, given)
+    return Declared(Col2im, spec_of(Col2im, shape, "sum", *windows)) if batched else None
 
 
 def unfold(
@@ -98,11 +141,11 @@ def unfold(
     """
     if isinstance(input, _Proxy):
         return fx_node(unfold, input, kernel_size, dilation, padding, stride, backend=backend)
-    ndim = getattr(input, "ndim", 4)
-    rank = _rank(ndim - 2 if ndim > 3 else ndim - 1, kernel_size, dilation, padding, stride)
-    batched = is_batched("input", input, rank + 2)
-    windows = _windows(rank, kernel_size, dilation, padding, stride, backend)
-    cols = _im2col(input if batched else input.unsqueeze(0), 0, *windows)
+    given = kernel_size, dilation, padding, stride
+    if (cols := prepared_windows.call(_declared_unfold, input, given, backend)) is not None:
+        return cols
+    batched, windows = _unfolding(input, given)
+    cols = _im2col(input if batched else input.unsqueeze(0), 0, *windows, backend)
     return cols if batched else cols.squeeze(0)
 
 
@@ -133,21 +176,11 @@ def fold(
     """
     if isinstance(input, _Proxy):
         return fx_node(fold, input, output_size, kernel_size, dilation, padding, stride, backend=backend)
-    rank = _rank(2, output_size, kernel_size, dilation, padding, stride)
-    batched = is_batched("input", input, 3)
-    windows = _windows(rank, kernel_size, dilation, padding, stride, backend)
-    cols, taps = input if batched else input.unsqueeze(0), 1
-    for size in windows[0]:
-        taps *= size
-    if taps < 1 or cols.shape[1] % taps:
-        raise ValueError(
-            f"input must have a multiple of kernel_size's {taps} taps along its last axis but one; "
-            f"got shape {tuple(input.shape)}"
-        )
-    shape = cols.shape[0], cols.shape[1] // taps, *each_axis("output_size", output_size, rank)
-    if torch.jit.is_tracing():  # which makes tensors of sizes
-        shape = tuple(map(int, shape))
-    image = _col2im(cols, shape, "sum", *windows)
+    given = output_size, kernel_size, dilation, padding, stride
+    if (image := prepared_windows.call(_declared_fold, input, given, backend)) is not None:
+        return image
+    batched, shape, windows = _folding(input, given)
+    image = _col2im(input if batched else input.unsqueeze(0), shape, "sum", *windows, backend)
     return image if batched else image.squeeze(0)
 
 

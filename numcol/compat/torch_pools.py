@@ -11,10 +11,11 @@ from numcol.core import dtypes, indexmath
 from numcol.core.arguments import as_number, check_flag, is_plain, recent
 from numcol.core.window import integer
 from numcol.interop import routing
-from numcol.interop.torch import max_pool, sizes
+from numcol.interop.torch import prepared_windows, sizes
 from numcol.interop.torch.arguments import SPATIAL, Sizes, Tensor, each_axis, has_channels_last
 from numcol.interop.torch.observers import check_dense
 from numcol.interop.torch.operators import Namespace
+from numcol.interop.torch.prepared_windows import Declared
 from numcol.ops.windows.base import Sliding
 from numcol.ops.windows.reduce import ReduceSpec, ReduceWindows
 from numcol.ops.windows.statistic import INDEX
@@ -111,13 +112,28 @@ def _reduced(spec: Any, input: Tensor, backend: str | None, dtype: Any = None) -
     last = spec.sliding.layout[-1] == "C"
     image = input.movedim(1, -1) if last else input
     if dtype is None and image.requires_grad:  # the spec is already in the operator's terms
-        if spec.reduce == "max" and max_pool.keeps_taps(spec, image):
-            result = max_pool.MaxPool.apply(image, spec, backend)
-        else:
-            result = Namespace(backend).apply(ReduceWindows, spec, image)
+        result = Namespace(backend).apply(ReduceWindows, spec, image)
     else:
         result = routing.call(ReduceWindows, spec, (image,), dtype, None, backend)
     return result.movedim(-1, 1) if last else result
+
+
+def _with_lowest_pad(spec: Any, input: Tensor) -> Any:
+    """For a max pool whose window may step over the whole image."""
+    dilation = spec.sliding.dilation
+    if max(dilation) == 1 or not any(map(operator.gt, dilation, sizes.of(input)[-len(dilation) :])):
+        return spec
+    dtype = dtype_of(input, "input")
+    lowest = dtypes.integer_range(dtype)[0] if dtypes.is_integer(dtype) else -math.inf
+    return spec._replace(pad_value=as_number("pad_value", lowest))
+
+
+def _declared(input: Tensor, options: tuple[Any, ...]) -> Declared:
+    rank, *others = options
+    spec: Any = _with_lowest_pad(_checked(rank, input, *others), input)
+    if last := spec.sliding.layout[-1] == "C":
+        spec = spec._replace(sliding=spec.sliding._replace(layout="NC" + SPATIAL[rank]))
+    return Declared(ReduceWindows, spec, last)
 
 
 def _max_pool(
@@ -128,13 +144,12 @@ def _max_pool(
     return_indices: Any,
     backend: str | None,
 ) -> Any:
-    spec = padded = _checked(rank, input, window, ceil_mode, "max")
-    dilation: Any = spec.sliding.dilation
-    if max(dilation) > 1 and any(map(operator.gt, dilation, sizes.of(input)[-rank:])):
-        dtype = dtype_of(input, "input")  # a window may step over the whole image
-        lowest = dtypes.integer_range(dtype)[0] if dtypes.is_integer(dtype) else -math.inf
-        padded = spec._replace(pad_value=as_number("pad_value", lowest))
-    values = _reduced(padded, input, backend)
+    values = prepared_windows.call(_declared, input, (rank, window, ceil_mode, "max"), backend)
+    if values is not None and not return_indices:
+        return values
+    spec = _checked(rank, input, window, ceil_mode, "max")
+    if values is None:
+        values = _reduced(_with_lowest_pad(spec, input), input, backend)
     if not return_indices:
         return values
     return values, _reduced(spec._replace(output=INDEX), input.detach(), backend, torch.int64)
@@ -144,7 +159,10 @@ def _avg_pool(
     rank: int, input: Tensor, window: tuple[Any, ...], ceil_mode: Any, count_include_pad: Any, divisor: Any,
     backend: str | None,
 ) -> Tensor:  # fmt: skip
-    spec = _checked(rank, input, window, ceil_mode, "mean", count_include_pad)
+    options = rank, window, ceil_mode, "mean", count_include_pad
+    if divisor is None and (means := prepared_windows.call(_declared, input, options, backend)) is not None:
+        return means
+    spec = _checked(rank, input, *options[1:])
     if divisor is not None and (divisor := integer("divisor_override", divisor)) == 0:
         raise _BadPool("divisor must be not zero, but got divisor_override=0")
     is_whole = not (input.is_floating_point() or input.is_complex())
@@ -232,43 +250,51 @@ def avg_pool3d(
     return _avg_pool(3, input, window, ceil_mode, count_include_pad, divisor_override, backend)
 
 
-class _Pool(WithBackend):
+class _MaxPool(WithBackend):
+    def forward(self, input: Tensor) -> Any:
+        return self._function(
+            input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode,
+            self.return_indices, backend=self.backend,
+        )  # fmt: skip
+
+
+class _AvgPool(WithBackend):
     def forward(self, input: Tensor) -> Any:
         options = {name: getattr(self, name) for name in self.__constants__}  # PyTorch's list of them
         return self._function(input, **options, backend=self.backend)
 
 
-class MaxPool1d(_Pool, torch.nn.MaxPool1d):
+class MaxPool1d(_MaxPool, torch.nn.MaxPool1d):
     """`torch.nn.MaxPool1d`, through `max_pool1d`."""
 
     _function = staticmethod(max_pool1d)
 
 
-class MaxPool2d(_Pool, torch.nn.MaxPool2d):
+class MaxPool2d(_MaxPool, torch.nn.MaxPool2d):
     """`torch.nn.MaxPool2d`, through `max_pool2d`."""
 
     _function = staticmethod(max_pool2d)
 
 
-class MaxPool3d(_Pool, torch.nn.MaxPool3d):
+class MaxPool3d(_MaxPool, torch.nn.MaxPool3d):
     """`torch.nn.MaxPool3d`, through `max_pool3d`."""
 
     _function = staticmethod(max_pool3d)
 
 
-class AvgPool1d(_Pool, torch.nn.AvgPool1d):
+class AvgPool1d(_AvgPool, torch.nn.AvgPool1d):
     """`torch.nn.AvgPool1d`, through `avg_pool1d`."""
 
     _function = staticmethod(avg_pool1d)
 
 
-class AvgPool2d(_Pool, torch.nn.AvgPool2d):
+class AvgPool2d(_AvgPool, torch.nn.AvgPool2d):
     """`torch.nn.AvgPool2d`, through `avg_pool2d`."""
 
     _function = staticmethod(avg_pool2d)
 
 
-class AvgPool3d(_Pool, torch.nn.AvgPool3d):
+class AvgPool3d(_AvgPool, torch.nn.AvgPool3d):
     """`torch.nn.AvgPool3d`, through `avg_pool3d`."""
 
     _function = staticmethod(avg_pool3d)

@@ -19,8 +19,9 @@ from numcol.jit import cache
 from numcol.ops.algorithm import Algorithm
 from numcol.ops.program import Program
 
-# Streams, and sets of addresses, for which a kernel keeps its launch: allocators reuse theirs.
-_MOST_READY = 8
+# Streams, and sets of addresses, for which a kernel keeps its launch: allocators reuse theirs, and a deep
+# network has dozens of layers that share a kernel.
+_MOST_READY = 64
 
 
 @contextlib.contextmanager

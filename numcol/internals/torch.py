@@ -123,6 +123,25 @@ def _keys_are_seen() -> bool:
 is_plain_dispatch = _is_plain_dispatch if holds(_keys_are_seen) else lambda tensors: False
 
 
+def _profiler_answers() -> bool:
+    return type(torch.autograd._profiler_enabled()) is bool
+
+
+is_profiling = torch.autograd._profiler_enabled if holds(_profiler_answers) else lambda: True
+
+
+def _apply_is_inherited() -> bool:
+    return torch.autograd.Function.__mro__[1:3] == (
+        torch.autograd.function._SingleLevelFunction,
+        _C._FunctionBase,
+    )
+
+
+def quick_apply(function: Any) -> Callable[..., Tensor]:
+    """`function.apply` for plain tensors outside any transform. It skips a third of the time."""
+    return super(torch.autograd.Function, function).apply if holds(_apply_is_inherited) else function.apply
+
+
 def _is_autocasting() -> bool:
     return any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
 

@@ -131,18 +131,25 @@ class Call:
                 _launch(program, inputs, target, constant, stream)
         return target
 
-    def shortcut(self, kept: list[Weights]) -> Shortcut | None:
-        """Once it has run, for more calls with these private weights, if they need nothing but a launch."""
-        program, addresses = self._program, [0] * FIRST_OPERAND
+    def repeatable(self, keeps_weights: bool = False) -> Program | None:
+        """Once it has run, its program, if more calls need nothing but a launch."""
+        program = self._program
         if (
             program is None
             or program.on_fault
             or self._numbers
             or self._has_constant
-            or (self._has_extras and not kept)
+            or (self._has_extras and not keeps_weights)
             or self._joins_streams
             or not self._reaches_out
         ):
+            return None
+        return program
+
+    def shortcut(self, kept: list[Weights]) -> Shortcut | None:
+        """For more calls with these private weights."""
+        program, addresses = self.repeatable(bool(kept)), [0] * FIRST_OPERAND
+        if program is None:
             return None
         if kept:
             addresses[WEIGHT], *addresses[FIRST_OPERAND:] = (each.address for each in kept)

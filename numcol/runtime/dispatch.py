@@ -3,6 +3,7 @@
 It views the arrays, selects the backend, and finds the `Call` that has been prepared for such arrays.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from numcol.core import dtypes
 from numcol.core.arguments import recent
 from numcol.internals.numpy import address_of
 from numcol.ops.operation import Operation, checked
-from numcol.ops.program import WEIGHT
+from numcol.ops.program import WEIGHT, Program
 from numcol.runtime import arrays, selector, transfer
 from numcol.runtime.arrays import HOST, NUMPY, Array
 from numcol.runtime.call import Call, compiled
@@ -23,6 +24,8 @@ _PYTHON_NUMBERS = bool, int, float, complex
 _NUMBERS = *_PYTHON_NUMBERS, np.generic
 ON_HOST = NUMPY.view(np.empty(0), "any array")
 prepared = recent(Call)
+_MOST_PLANS = 512
+_stores: weakref.WeakValueDictionary[int, "Plans"] = weakref.WeakValueDictionary()
 
 
 def _numpy_arrays(given: Sequence[Any]) -> tuple[list[int], list[Any]] | None:
@@ -81,6 +84,20 @@ def run(kind: type[Operation], spec: Any, given: Sequence[Any], dtype: Any, out:
     return deliver(result, out)
 
 
+def run_into(
+    kind: type[Operation], spec: Any, given: Sequence[Any], out: Any, backend: Any
+) -> Program | None:
+    """As `run`, for arrays and None. It returns the program, if like arrays need only a launch."""
+    run(kind, spec, given, None, out, backend)
+    first, *others = (None if each is None else arrays.read(each, "input") for each in (*given, out))
+    assert first
+    if (chosen := selector.select(backend, first)).is_gpu and chosen.on_host:
+        return None  # which GPU is simulated may change
+    *signatures, target = map(signature, (first, *others))
+    program: Program | None = prepared(kind, spec, None, chosen, target, *signatures).repeatable()
+    return program
+
+
 def read(kind: type[Operation], index: int, value: Any) -> Any:
     """An `Array`; or as it is, None or a single number, which goes with arrays on any device."""
     if index < len(kind.arrays):
@@ -109,7 +126,23 @@ def deliver(target: Array, out: Any) -> Any:
     return out
 
 
+class Plans(dict[Any, Any]):
+    """A caller's own store of what it has prepared, which `forget_plans` empties too."""
+
+    def __init__(self) -> None:
+        _stores[id(self)] = self
+
+    def keep(self, key: Any, value: Any) -> Any:
+        if len(self) >= _MOST_PLANS:
+            for oldest in list(self)[: _MOST_PLANS // 4]:
+                self.pop(oldest, None)
+        self[key] = value
+        return value
+
+
 def forget_plans() -> None:
     """Later calls are checked and planned anew. Compiled kernels stay."""
+    for store in list(_stores.values()):
+        store.clear()
     for cache in prepared, compiled, checked, transfer.copy_program:
         cache.cache_clear()

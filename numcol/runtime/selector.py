@@ -58,15 +58,18 @@ _VARIABLE = "NUMCOL_BACKEND"
 _variable_is_set = variable_test(_VARIABLE)
 
 
-def select(name: object, data: Array) -> Backend:
+def in_force(name: object) -> str:
+    """The name that counts, which may be "auto"."""
     source = "backend"
     if name is None:
         name = _chosen.get()
         if name is None:
             source, name = _VARIABLE, (_variable_is_set() and os.environ[_VARIABLE]) or "auto"
-    if type(name) is not str or name != "auto":
-        name = check_choice(source, name, CHOICES)
-    if name == "auto":
+    return name if type(name) is str and name == "auto" else check_choice(source, name, CHOICES)
+
+
+def select(name: object, data: Array) -> Backend:
+    if (name := in_force(name)) == "auto":
         name = "cuda" if data.device != HOST else "simulator" if data.library.simulated else "cpu"
     return _working.get(name) or load(name)
 

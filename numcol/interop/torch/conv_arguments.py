@@ -17,19 +17,23 @@ from numcol.interop.torch.arguments import (
 Steps = tuple[int, ...]
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    if (
-        not isinstance(tensor, torch.Tensor)
-        or not tensor.is_floating_point()
-        or tensor.dtype == torch.float64
-    ):
-        return tensor
-    device = tensor.device.type
+def autocast_dtype(tensor: Tensor) -> Any:
+    """None if autocast leaves it alone."""
+    if not tensor.is_floating_point() or tensor.dtype is torch.float64:
+        return None
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
     return (
-        tensor.to(torch.get_autocast_dtype(device))
-        if device != "meta" and torch.is_autocast_enabled(device)
-        else tensor
+        torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
     )
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    dtype = autocast_dtype(tensor) if isinstance(tensor, torch.Tensor) else None
+    return tensor if dtype is None else tensor.to(dtype)
+
+
+def rounding(image: Tensor, tf32: bool) -> str | None:
+    return "tf32" if tf32 and image.is_cuda and image.dtype == torch.float32 else None
 
 
 def checked_tensors(rank: int, input: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:

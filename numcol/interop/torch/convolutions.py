@@ -1,5 +1,6 @@
 """PyTorch's convolutions and their transposes, for any rank.
 
+A plain eager call is prepared once. Any other goes to the operators, which PyTorch can trace and transform.
 With `tf32`, a GPU multiplies float32 as tf32.
 """
 
@@ -7,10 +8,12 @@ from typing import Any
 
 import torch
 
+from numcol.interop.torch import prepared_conv
 from numcol.interop.torch.arguments import SPATIAL, Sizes, Tensor, each_axis, has_channels_last
 from numcol.interop.torch.conv_arguments import (
     checked_tensors,
     puts_channels_last,
+    rounding,
     steps_of,
     transposed_shape,
 )
@@ -32,10 +35,9 @@ def _by_operator(
     layouts = f"N{spatial}C" if last else f"NC{spatial}", f"O{spatial}I" if weight_last else f"OI{spatial}"
     if last and isinstance(third, tuple):
         third = third[0], *third[2:], third[1]
-    rounding = "tf32" if tf32 and image.is_cuda and image.dtype == torch.float32 else None
     result = operator(
         image.movedim(1, -1) if last else image, weight.movedim(1, -1) if weight_last else weight, third,
-        *window, *layouts, "constant", False, rounding, False, backend,
+        *window, *layouts, "constant", False, rounding(image, tf32), False, backend,
     )  # fmt: skip
     return result.movedim(-1, 1) if last else result
 
@@ -44,6 +46,9 @@ def convolve(
     rank: int, input: Tensor, weight: Tensor, bias: Tensor, stride: Sizes, padding: Sizes | str,
     dilation: Sizes, groups: int, backend: str | None, tf32: bool = False,
 ) -> Tensor:  # fmt: skip
+    given = stride, padding, dilation, groups
+    if (result := prepared_conv.call(rank, input, weight, bias, given, backend, tf32)) is not None:
+        return result
     image, weight, bias = checked_tensors(rank, input, weight, bias)
     window = *steps_of(weight, stride, padding, dilation), groups
     result = _by_operator(_conv, image, weight, bias, window, backend, tf32)
@@ -54,6 +59,9 @@ def convolve_transposed(
     rank: int, input: Tensor, weight: Tensor, bias: Tensor, stride: Sizes, padding: Sizes,
     output_padding: Sizes, groups: int, dilation: Sizes, backend: str | None, tf32: bool = False,
 ) -> Tensor:  # fmt: skip
+    given = stride, padding, dilation, groups, output_padding
+    if (result := prepared_conv.call(rank, input, weight, bias, given, backend, tf32)) is not None:
+        return result
     image, weight, bias = checked_tensors(rank, input, weight, bias)
     steps = steps_of(weight, stride, each_axis("padding", padding, rank), dilation)
     extras = each_axis("output_padding", output_padding, rank)

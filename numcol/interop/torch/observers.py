@@ -11,6 +11,7 @@ import torch
 from numcol.internals.torch import (
     are_transforms_active,
     count_dispatch_modes,
+    in_forward_mode,
     is_plain_dispatch,
     is_recording,
     is_tracing,
@@ -27,6 +28,18 @@ def is_dispatched(first: Any) -> bool:
         or is_tracing()
         or (type(first) is not _Tensor and type(first).__torch_dispatch__ is not _Tensor.__torch_dispatch__)
         or (_overrides(None) and is_recording())  # export's modes may be on a stack of their own
+    )
+
+
+def is_watched() -> bool:
+    """Whether a mode, a transform or a tracer would see this thread's calls on plain tensors."""
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or _overrides(None)
+        or count_dispatch_modes()
+        or are_transforms_active()
+        or is_tracing()
+        or in_forward_mode()
     )
 
 

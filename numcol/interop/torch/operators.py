@@ -179,6 +179,11 @@ def operator_of(kind: type[Operation]) -> Callable[..., Tensor]:
     return _define(kind).call
 
 
+def spec_of(kind: type[Operation], *constants: Any) -> Any:
+    """From its operator's arguments between the tensors and the backend."""
+    return _define(kind).constants.rebuild((*constants, None))[0]
+
+
 for _kind in list(declared.OPERATIONS.values()):  # now, since a saved graph may name them
     if _kind.adjoint is not Operation.adjoint:
         _define(_kind)

@@ -135,6 +135,19 @@ def _track_in_reverse_only(rules: Rules, operator: Any) -> None:
     )
 
 
+def untraced(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
+    """For an eager call's backward pass, which may run inside a compiled function."""
+
+    def method(ctx: Any, grad: Tensor) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            from numcol.interop.torch import compiled
+
+            return compiled.outside(backward, (ctx, grad), {})
+        return backward(ctx, grad)
+
+    return method
+
+
 def _require_grad(tensors: Arguments) -> bool:
     return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)
 
@@ -181,7 +194,7 @@ def register(rules: Rules) -> Callable[..., Tensor]:
         return rules.run(*arguments)
 
     # `apply` looks at each argument, so here the constants are one.
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(untraced(backward))}
     eager: Any = type(rules.name, (torch.autograd.Function,), methods)
 
     def call(*arguments: Any) -> Tensor:

@@ -26,7 +26,7 @@ from numcol.runtime.arrays.base import HOST, Array, Library
 from numcol.runtime.arrays.numpy import empty_aligned
 
 # NumPy asks for huge pages from so many bytes on, and those fill several times faster.
-_HUGE_PAGES_FROM = 4 << 20
+HUGE_PAGES_FROM = 4 << 20
 # A tensor without memory has its offset for an address, and no storage is as long as this.
 _PAST_ANY_OFFSET = 1 << 44
 
@@ -105,6 +105,11 @@ def as_tensor(value: Any, name: str) -> Any:
     return torch.from_numpy(values)
 
 
+def on_huge_pages(size: int) -> Any:
+    """A tensor of so many bytes."""
+    return torch.from_numpy(empty_aligned((size,), np.dtype(np.uint8)))
+
+
 class PyTorch(Library):
     def view(self, value: Any, name: str) -> Array:
         if value.requires_grad or in_forward_mode():
@@ -144,9 +149,8 @@ class PyTorch(Library):
         theirs, strides, size = _fresh(shape, dtype)
         owner, device = like.owner, like.device
         try:
-            if size >= _HUGE_PAGES_FROM and device == HOST:
-                block = torch.from_numpy(empty_aligned((size,), np.dtype(np.uint8)))
-                value = block.view(theirs).view(shape).detach()
+            if size >= HUGE_PAGES_FROM and device == HOST:
+                value = on_huge_pages(size).view(theirs).view(shape).detach()
             elif type(owner) is _Tensor and owner.dtype is theirs:
                 value = owner.new_empty(*shape)  # keywords take PyTorch long to parse
             else:
@@ -163,7 +167,7 @@ class PyTorch(Library):
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array | None:
         theirs, _, size = _fresh(shape, dtype)
-        if like.device != HOST or size < _HUGE_PAGES_FROM:
+        if like.device != HOST or size < HUGE_PAGES_FROM:
             return None
         return self.view(
             torch.from_numpy(np.zeros(size, np.uint8)).view(theirs).view(shape).detach(), "result"

@@ -50,7 +50,7 @@ class TensorMap(NamedTuple):
         return tma.Tensor(self.itemsize, address + self.source.start, self.shape, strides)
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=8192)  # a training step has up to nine for each layer
 def _encoded(described: TensorMap, address: int) -> bytes:
     cuda, tensor, (*_, box, steps, swizzle, corners) = driver.api(), described.tensor(address), described
     array = (
