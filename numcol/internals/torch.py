@@ -6,6 +6,7 @@ runs an operator.
 """
 
 import contextlib
+import ctypes
 import functools
 import operator
 import re
@@ -214,6 +215,15 @@ def stream_reader(device: int) -> Callable[[int], int]:
     if holds(raw_stream_agrees):
         return _C._cuda_getCurrentRawStream
     return lambda device: torch.cuda.current_stream(device).cuda_stream
+
+
+def openmp_runtime() -> ctypes.CDLL | None:
+    """A library through which PyTorch's own OpenMP is found, if it has GNU's entry points."""
+    with contextlib.suppress(AttributeError, OSError):
+        library, threads = ctypes.CDLL(_C.__file__), torch.get_num_threads()
+        if library.GOMP_parallel and library.omp_get_max_threads() == threads:
+            return library
+    return None
 
 
 def vmapped(tensors: Sequence[Any], single: Callable[[], Tensor], batch: Callable[..., Tensor]) -> Tensor:

@@ -39,7 +39,7 @@ def _status(process: int) -> tuple[bool, int] | None:
     return None
 
 
-def _is_forked() -> bool:
+def is_forked() -> bool:
     """Also covers a child that imports numcol only after the fork."""
     status = _status(os.getpid())
     return _forks > 0 or (status is not None and status[0]) or start_method() == "fork"
@@ -122,7 +122,7 @@ def _guarded(function: Loop) -> Compiled:
 @functools.cache
 def parallel_loop(function: Loop) -> Loop | None:
     """`function`, compiled so that its `prange` runs on the pool; None where this process cannot use that."""
-    if _torn or (_is_forked() and not _is_tbb() and not _is_from_idle_forkserver()):
+    if _torn or (is_forked() and not _is_tbb() and not _is_from_idle_forkserver()):
         return None
     with _starting:
         return _guarded(function).call

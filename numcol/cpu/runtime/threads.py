@@ -15,6 +15,7 @@ import numpy as np
 from numcol.core.indexmath import round_up
 from numcol.cpu.runtime import slices
 from numcol.cpu.runtime.compiler import Compiled, call_address
+from numcol.cpu.runtime.openmp import Team
 from numcol.cpu.runtime.pool import parallel_loop
 from numcol.internals.numba import thread_counter
 from numcol.ops.columns.plan import Kernel
@@ -81,6 +82,7 @@ _contention = _Contention()
 
 class _Restraint(threading.local):
     is_alone = False
+    team: Team | None = None  # in place of Numba's pool
 
 
 _restraint = _Restraint()
@@ -93,6 +95,15 @@ def without_pool(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     finally:
         _restraint.is_alone = before
+
+
+def with_team(team: Team, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it with its kernels on another library's threads."""
+    before, _restraint.team = _restraint.team, team
+    try:
+        return function(*arguments)
+    finally:
+        _restraint.team = before
 
 
 def available() -> int:
@@ -149,6 +160,8 @@ def launcher(
         else:
             share_out = parallel_loop(_share_out)
             threads = pool_threads() if share_out else 1
+            if team := _restraint.team:
+                share_out, threads = team.share_out, min(threads, team.size())
             if threads > most:  # a call of `min` would show in the time of a small layer
                 threads = most
         if _scratch.size < threads * step:
@@ -169,6 +182,8 @@ def launcher(
     def launch_long(source: int, target: int, weights: int, stream: int, keep_alive: Any = table) -> None:
         share_out = parallel_loop(_share_out)
         threads = min(most, pool_threads()) if share_out and most > 1 and not _restraint.is_alone else 1
+        if team := _restraint.team:
+            share_out, threads = team.share_out, min(threads, team.size())
 
         def on_threads(kernel: Compiled, table: int) -> None:
             if _scratch.size < threads * step:

@@ -1,5 +1,6 @@
 """Eager calls on tensors that nobody watches: one look-up finds a program that has only to be launched."""
 
+import functools
 import marshal
 import math
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import torch
 from numcol.core import dtypes
 from numcol.internals.torch import is_profiling, stream_reader
 from numcol.interop.torch.registry import Tensor
+from numcol.interop.torch.threads import on_pytorchs_threads
 from numcol.ops.operation import Operation
 from numcol.ops.program import RESULT, WORKSPACE, WORKSPACE_ALIGNMENT, Program
 from numcol.runtime import arrays, dispatch, workspace
@@ -117,14 +119,15 @@ class Prepared:
             bits |= addresses[-1]
         if (program := self._program) is None or bits % FRESH_ALIGNMENT:
             given = (first, second, third)[: len(self._kind.arrays + self._kind.optional)]
-            program = dispatch.run_into(self._kind, self._spec, given, result, self._backend)
+            call = functools.partial(dispatch.run_into, self._kind, self._spec, given, result, self._backend)
+            program = call() if self._stream else on_pytorchs_threads(call)
             if not bits % FRESH_ALIGNMENT:
                 self._program = program
             return result
         if self._stream is None:
             if program.workspace_bytes:
                 _block, addresses[WORKSPACE] = workspace.on_host(program.workspace_bytes)
-            program.run(addresses, 0)
+            on_pytorchs_threads(program.run, addresses, 0)
             return result
         if program.workspace_bytes:  # PyTorch's pool reuses it in stream order, and within a graph's capture
             _block = first.new_empty((program.workspace_bytes + WORKSPACE_ALIGNMENT) // first.itemsize + 1)

@@ -204,3 +204,34 @@ def test_a_first_call_while_the_interpreter_exits(python):
         atexit.register(lambda: print(work() or "done"))
     """
     assert python(code) == "done"
+
+
+@needs_fork
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch has GNU's OpenMP there")
+def test_pytorchs_layers_run_on_its_threads(python):
+    pytest.importorskip("torch")
+    code = """
+        import torch
+        from unittest import mock
+        from numcol.compat.torch import conv2d
+        from numcol.cpu.runtime import openmp, threads
+
+        image, weight = (torch.randint(9, shape).float() for shape in ((4, 16, 64, 64), (16, 16, 3, 3)))
+        expected = torch.conv2d(image, weight).numpy()
+
+        def check():
+            assert np.array_equal(conv2d(image, weight).numpy(), expected)
+
+        threads._contention.note = lambda *times: None  # a busy machine must not change the choice
+        real = openmp.Team.share_out
+        with mock.patch.object(openmp.Team, "share_out", autospec=True, side_effect=real) as share_out:
+            for count in 1, 2, 5:
+                torch.set_num_threads(count)
+                check()
+                print(share_out.call_args and share_out.call_args.args[-1], torch.get_num_threads())
+                share_out.reset_mock()
+            work()
+            assert not share_out.called
+        in_child("fork", check)
+    """
+    assert python(code, NUMBA_THREADING_LAYER="workqueue").splitlines() == ["None 1", "2 2", "3 5"]
