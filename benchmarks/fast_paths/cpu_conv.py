@@ -15,7 +15,7 @@ from benchmarks import fast_paths
 from benchmarks.conv import layers
 from benchmarks.conv.layers import Layer
 from benchmarks.devices import Device
-from benchmarks.fast_paths import FIRST_CALL, TIME, Case, FastPath, Measure
+from benchmarks.fast_paths import FIRST_CALL, TIME, Case, FastPath, Measure, pytorch
 from benchmarks.timing import Call
 from numcol.core.tiles import Unsuitable
 from numcol.cpu import backend
@@ -342,4 +342,5 @@ PATHS = [
         _setting(non_finite, "patched", lambda plan, panels, skipping, exact: exact),
         [_custom(_DILATED, infinite=True, dilation=24, padding=24)],
     ),
+    *pytorch.ON_CPU,
 ]

@@ -12,7 +12,17 @@ from benchmarks import cases
 from benchmarks.contest import Job
 from benchmarks.conv.layers import Layer
 from benchmarks.devices import Device
-from benchmarks.fast_paths import Case, FastPath, columns, convolution, fastmath, patches, places, pointwise
+from benchmarks.fast_paths import (
+    Case,
+    FastPath,
+    columns,
+    convolution,
+    fastmath,
+    patches,
+    places,
+    pointwise,
+    pytorch,
+)
 from benchmarks.filters.dense import Dense, random_weight
 from benchmarks.filters.gaussians import Gaussian, width_of
 from benchmarks.timing import Call
@@ -464,4 +474,4 @@ _FILTERS = [
     ),
 ]
 PATHS = _COLUMNS + _CONV + _WINDOWS + _FILTERS + fastmath.ON_GPU + places.ON_GPU + patches.ON_GPU
-PATHS += pointwise.ON_GPU
+PATHS += pointwise.ON_GPU + pytorch.ON_GPU

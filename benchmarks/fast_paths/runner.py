@@ -17,6 +17,7 @@ from benchmarks.devices import Device
 from benchmarks.fast_paths.cases import Case, FastPath
 from benchmarks.report import Report, cell, say, stopwatch
 from benchmarks.timing import Call
+from numcol.runtime import dispatch
 
 # Of the largest output. Other dtypes must agree exactly.
 _TOLERANCE = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
@@ -39,6 +40,7 @@ def paths_of(part: str) -> dict[str, FastPath]:
 
 def _forget_plans() -> None:
     """numcol keeps its plans in bounded caches, and its compiled kernels in unbounded ones."""
+    dispatch.forget_plans()
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "numcol":
             for value in list(vars(module).values()):
