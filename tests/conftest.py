@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -44,7 +45,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "gpu" in getattr(item, "fixturenames", ()) or "cuda" in item.name.partition("[")[2]:
+        if "gpu" in getattr(item, "fixturenames", ()) or re.search(r"\[.*(cuda|\bgpu\b)", item.name):
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("huge") and not config.getoption("--huge"):
             item.add_marker(pytest.mark.skip(reason="needs --huge"))

@@ -22,7 +22,12 @@ def _onnx_runtime(model: torch.nn.Module, image: torch.Tensor) -> Call:
     file, settings = io.BytesIO(), onnxruntime.SessionOptions()
     with contextlib.redirect_stdout(io.StringIO()):
         torch.onnx.export(
-            model, (image[:1].contiguous(),), file, input_names=["x"], dynamic_axes={"x": {0: "batch"}}, dynamo=False
+            model,
+            (image[:1].contiguous(),),
+            file,
+            input_names=["x"],
+            dynamic_axes={"x": {0: "batch"}},
+            dynamo=False,
         )
     settings.intra_op_num_threads = torch.get_num_threads()
     session, feed = onnxruntime.InferenceSession(file.getvalue(), settings), {"x": image.contiguous().numpy()}

@@ -36,8 +36,12 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+def cache_key(variant: Variant, capability: tuple[int, int]) -> str:
+    return repr(("cuda", variant, capability, toolkit.installed().key))
+
+
 def machine_code(variant: Variant, capability: tuple[int, int]) -> bytes:
-    key = repr(("cuda", variant, capability, toolkit.installed().key))
+    key = cache_key(variant, capability)
     code = cache.read(key) if variant.cached else None
     if code is None:
         with compiler_lock, _no_garbage_collection():

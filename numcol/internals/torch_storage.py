@@ -1,5 +1,6 @@
 """PyTorch's private parts that the backend of `torch.compile` uses: copy-on-write, and Dynamo's notes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,6 +48,13 @@ if holds(_writes_take_marks_off):
 else:
     mark = is_marked = lambda tensor: False
     address_of, storage_address = torch.Tensor.data_ptr, lambda tensor: tensor.untyped_storage().data_ptr()
+
+
+def addresses_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """A key that tells where they lie. It calls no Python function for each."""
+    if address_of is _address:
+        return *map(storage_address, tensors), *map(torch.Tensor.storage_offset, tensors)
+    return tuple(map(address_of, tensors))
 
 
 def example_of(node: Any) -> Any:

@@ -75,6 +75,7 @@ class Epilogue:
         self.arguments = arguments
         self.numbers: tuple[np.dtype, ...] = ()
         self._digest = hashlib.sha256(repr((taken, arguments, rough)).encode()).hexdigest()[:24]
+        self._recipe = taken, arguments, rough
         self.formula = taken if type(taken) is Formula else None
         if self.formula or (self.name and arguments == (FLOAT32,)):
             self._set_formula(self.formula or formula.named(taken), rough)
@@ -126,6 +127,10 @@ class Epilogue:
 
     def __repr__(self) -> str:
         return self._digest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a process that compiles a kernel of it."""
+        return Epilogue, self._recipe
 
     def compile(self) -> Any:
         """Compiles it on its own, for the CPU, and returns the Numba types of its arguments."""

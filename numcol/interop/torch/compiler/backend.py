@@ -1,5 +1,8 @@
 """What `torch.compile` calls with each graph that Dynamo captures."""
 
+import copy
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,16 +10,16 @@ import torch
 
 from numcol.core.arguments import check_flag
 from numcol.internals.torch_storage import example_of, is_of_module, is_traced_state
-from numcol.interop.torch.compiler import training
+from numcol.interop.torch.compiler import nodes, training
 from numcol.interop.torch.compiler.inference import Inference
 from numcol.interop.torch.observers import is_dispatched
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain_tensor(value: Any) -> bool:
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
-        return isinstance(value, _NUMBERS)
+        return False
     is_lazy = value.is_neg() or value.is_conj()
     return value.layout == torch.strided and not (value.is_nested or is_lazy or is_dispatched(value))
 
@@ -44,6 +47,22 @@ def _is_boxed_number(node: Any, value: Any) -> bool:
     return is_scalar and value.dtype == torch.float64 and all(user.target == "item" for user in node.users)
 
 
+def _with_attributes_as_inputs(module: Any) -> tuple[Any, list[Any]]:
+    """Dynamo keeps the weights in the graph where Inductor's freezing is on. They become its first inputs."""
+    held = {
+        node.target: operator.attrgetter(node.target)(module)
+        for node in module.graph.find_nodes(op="get_attr")
+    }
+    if not held or not all(map(_is_plain_tensor, held.values())):
+        return module, []
+    graph = copy.deepcopy(module.graph)
+    with graph.inserting_before(next(iter(graph.nodes))):
+        inputs = {name: graph.placeholder(f"attribute_{place}") for place, name in enumerate(held)}
+    for node in graph.find_nodes(op="get_attr"):
+        nodes.replace(node, inputs[node.target])
+    return torch.fx.GraphModule(module, graph), list(held.values())
+
+
 def compile_graph(
     module: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
@@ -53,12 +72,14 @@ def compile_graph(
     if others:
         raise ValueError(f'options may have only "fastmath" for the backend "numcol"; got {sorted(others)}')
     served = [*filter(training.is_served, module.graph.nodes)]
-    if not served or not all(map(_is_plain, example_inputs)):
+    if not served or not all(isinstance(each, _NUMBERS) or _is_plain_tensor(each) for each in example_inputs):
         return module.forward
-    forward = training.with_our_convolutions(module)
     if _tracks_gradients(module.graph) or any(map(_has_other_effects, module.graph.nodes)):
-        return forward
-    inputs = list(zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
-    weights = [place for place, each in enumerate(inputs) if _is_weight(*each)]
+        return training.with_our_convolutions(module)
+    module, attributes = _with_attributes_as_inputs(module)
+    inputs = list(zip(module.graph.find_nodes(op="placeholder"), [*attributes, *example_inputs], strict=True))
+    weights = [place for place, each in enumerate(inputs) if place < len(attributes) or _is_weight(*each)]
     numbers = [place for place, each in enumerate(inputs) if place not in weights and _is_boxed_number(*each)]
-    return Inference(module, weights, numbers, example_of(served[0]).device, bool(fastmath), forward)
+    other = training.with_our_convolutions(module)
+    run = Inference(module, weights, numbers, example_of(served[0]).device, bool(fastmath), other)
+    return functools.partial(run, *attributes) if attributes else run

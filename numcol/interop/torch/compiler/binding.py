@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from numcol.core.window import Shape
 from numcol.internals.torch_storage import address_of
-from numcol.interop.torch.compiler import layouts
-from numcol.interop.torch.compiler.nodes import Kernel, Value
-from numcol.ops.operation import Placed, checked
+from numcol.interop.torch.compiler import layouts, nodes
+from numcol.interop.torch.compiler.nodes import Kernel, Node, kernel_of, value_of
+from numcol.interop.torch.compiler.tracing import Traced
+from numcol.ops.operation import Compiler, Operation, Placed, checked
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Program
 from numcol.runtime import transfer
 from numcol.runtime.arrays import HOST
@@ -31,12 +32,26 @@ def device_number(device: Any) -> int:
 
 
 def alignment_of(tensor: Tensor) -> int:
-    bits: int = address_of(tensor) | FRESH_ALIGNMENT
+    bits: int = (0 if tensor.is_meta else address_of(tensor)) | FRESH_ALIGNMENT
     return bits & -bits
 
 
-def result_strides(kernel: Kernel, value: Value, inputs: Sequence[Tensor]) -> Shape:
+def mark_leaving(traced: Traced) -> None:
+    """The kernels whose results leave the graph get new memory in each call, and eager's strides if known."""
+    for node, value in zip(traced.results, traced.layouts, strict=True):
+        strides = value.strides
+        while nodes.is_rearrangement(node):
+            is_permutation = strides and node.target is nodes.aten.permute.default
+            strides = tuple(strides[axis] for axis in nodes.inverse(node.args[1])) if is_permutation else ()
+            node = node.args[0]
+        node.meta.setdefault("leaves", strides)
+
+
+def result_strides(node: Node, inputs: Sequence[Tensor]) -> Shape:
     """With the channels last; or in the order of the largest input, and of equals, one that has them last."""
+    kernel, value, share = kernel_of(node), value_of(node), node.meta.get("share")
+    if given := share.strides if share else node.meta.get("leaves"):
+        return tuple(given)
     if kernel.channel_axis is not None:
         return layouts.innermost(value.shape, kernel.channel_axis)
     rank = len(value.shape)
@@ -50,19 +65,26 @@ def result_strides(kernel: Kernel, value: Value, inputs: Sequence[Tensor]) -> Sh
     return layouts.dense_strides(value.shape, layouts.order_of(model.shape, model.stride()))
 
 
-def bind(kernel: Kernel, inputs: Sequence[Tensor], result: Tensor, backend: Backend) -> Bound:
+def plan(
+    kernel: Kernel, inputs: Sequence[Tensor], result: Tensor, compiler: Compiler
+) -> tuple[Operation, Program]:
     types = tuple(
         each if each is None else (tuple(each.shape), dtype_of(each, "input"), False) for each in inputs
     )
     operation = checked(kernel.kind, kernel.spec, types, dtype_of(result, "result"))
     if operation.shape != result.shape:
         raise RuntimeError(f"numcol's {operation.name} gives shape {operation.shape}, not {result.shape}")
-    given, device = [each for each in inputs if each is not None], device_number(result.device)
     placed = [
         Placed(tuple(step * each.itemsize for step in each.stride()), alignment_of(each))
-        for each in (*given, result)
+        for each in (*inputs, result)
+        if each is not None
     ]
-    program = operation.program(BackendCompiler(backend, device), tuple(placed))
+    return operation, operation.program(compiler, tuple(placed))
+
+
+def bind(kernel: Kernel, inputs: Sequence[Tensor], result: Tensor, backend: Backend) -> Bound:
+    given, device = [each for each in inputs if each is not None], device_number(result.device)
+    operation, program = plan(kernel, inputs, result, BackendCompiler(backend, device))
     addresses, keeps = [*map(address_of, given)], None
     if operation.constant(None) is not None:
         addresses.append((keeps := transfer.constant(operation, None).on(device)).address)

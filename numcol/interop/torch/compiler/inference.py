@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from numcol.internals.torch import is_autocasting, stream_reader, without_autocast
-from numcol.internals.torch_storage import address_of
+from numcol.internals.torch_storage import addresses_of
 from numcol.interop.torch.compiler import (
     arena,
     binding,
@@ -27,6 +27,7 @@ from numcol.interop.torch.compiler.constants import Constants, Cookbook
 from numcol.interop.torch.compiler.replay import LayoutChanged, Recorder, may_be_view
 from numcol.interop.torch.compiler.tracing import Output, Traced, Untraceable, trace
 from numcol.interop.torch.compiler.training import allows_tf32
+from numcol.interop.torch.compiler.watching import picker
 from numcol.runtime import selector
 from numcol.runtime.arrays import NUMPY, Array
 
@@ -58,7 +59,7 @@ class _Model:
     """One set of weights. Dynamo gives a graph to all the modules of a class that are alike."""
 
     def __init__(self, weights: Sequence[Any], on_death: Callable[[Any], None]) -> None:
-        self.addresses = [*map(address_of, weights)]
+        self.identities = tuple(map(id, weights))
         self.references = [weakref.ref(each, on_death) for each in weights]
         self.constants, self.lock = Constants(), threading.Lock()
         self.runners: dict[Any, dict[arena.Arena, _Runner]] = {}  # by signature
@@ -84,6 +85,7 @@ class Inference:
         count = sum(node.op == "placeholder" for node in module.graph.nodes)
         self._others = [place for place in range(count) if place not in weights]
         self._where = Array(None, NUMPY, 0, (), (), np.dtype(np.float32), self._number)
+        self._weights_of = picker(weights)
         self._models: dict[tuple[int, ...], _Model] = {}
         self._graphs: dict[Any, Traced | None] = {}
         self._cookbook, self._lock = Cookbook(), threading.Lock()
@@ -101,16 +103,16 @@ class Inference:
             return self._other(*arguments)
         return self._call(arguments, stream_reader(self._number)(self._number), allows_tf32())
 
-    def _model_of(self, weights: list[Any]) -> _Model:
-        model = self._models.get(key := tuple(map(id, weights)))
-        if model is None or model.addresses != [*map(address_of, weights)]:
-            models = weakref.ref(self)
+    def _new_model(self, weights: Sequence[Any], key: Any) -> _Model:
+        owner = weakref.ref(self)
 
-            def forget(_: Any) -> None:
-                if owner := models():
-                    owner._models.pop(key, None)
+        def forget(_: Any) -> None:
+            if alive := owner():
+                alive._models.pop(key, None)
 
-            model = self._models[key] = _Model(weights, forget)
+        model = _Model(weights, forget)
+        kept = {at: each for at, each in self._models.copy().items() if each.identities != model.identities}
+        self._models = kept | {key: model}  # without the one for these parameters' former memory
         return model
 
     def _signature(self, arguments: Sequence[Any]) -> list[Any]:
@@ -125,7 +127,8 @@ class Inference:
         backend = selector.select(None, self._where)
         if backend.on_host != (self._device.type == "cpu"):  # it would copy every tensor there and back
             return self._other(*arguments)
-        model = self._model_of([*map(arguments.__getitem__, self._weights)])
+        key = addresses_of(weights := self._weights_of(arguments))
+        model = self._models.get(key) or self._new_model(weights, key)
         signature = backend, tf32, *self._signature(arguments)
         idle = arena.idle[self._device, stream]
         try:
@@ -185,6 +188,11 @@ class Inference:
         arguments: Sequence[Any],
         stream: int,
     ) -> tuple[_Runner, list[Any]]:
+        if not backend.on_host:
+            from numcol.cuda.backend import limits
+            from numcol.interop.torch.compiler import rehearsal
+
+            rehearsal.precompile(traced.graph, model.constants, arguments, limits(self._number))
         recorder = Recorder(traced, model.constants, backend, memory, stream)
         results, replay, weights = recorder.record(arguments), recorder.replay, {*self._weights}
         if capture.can_capture(traced.graph, self._device) and capture.pays(replay, arguments, weights):
@@ -220,5 +228,6 @@ class Inference:
         for rewrite in folding.fold, fusion.fuse, concatenation.join_in_place:
             rewrite(traced.graph, self._device)
         _mark_constants(traced, self._cookbook)
+        binding.mark_leaving(traced)
         _log.debug("torch.compile: lowered a graph to\n%s", traced.graph)
         return traced

@@ -118,19 +118,7 @@ class Recorder:
         self.values, self.fixed = self.replay.values, set[Node]()
         self.read: dict[Node, Any] = {}  # the fixed values that steps look up
         self.holders: collections.Counter[int] = collections.Counter()  # of each block, among the live values
-        *self.nodes, output = traced.graph.nodes
-        self.outputs = output.args[0]
-        # The kernels whose results leave get new memory in each call, and eager's strides if they can.
-        self.leaving: dict[Node, Any] = {}
-        for node, value in zip(self.outputs, traced.layouts, strict=True):
-            strides = value.strides
-            while nodes.is_rearrangement(node):
-                is_permutation = strides and node.target is nodes.aten.permute.default
-                strides = (
-                    tuple(strides[axis] for axis in nodes.inverse(node.args[1])) if is_permutation else ()
-                )
-                node = node.args[0]
-            self.leaving.setdefault(node, strides)
+        self.nodes, self.outputs = [*traced.graph.nodes][:-1], traced.results
 
     def record(self, arguments: Sequence[Any]) -> list[Tensor]:
         """Returns the results of this first call."""
@@ -217,8 +205,8 @@ class Recorder:
                 self._in_arena(share.whole, layouts.innermost(value_of(share.whole).shape, 1))
             self._fix(node, self.values[share.whole].as_strided(value.shape, share.strides, share.offset))
             return None
-        strides = self.leaving.get(node) or binding.result_strides(kernel_of(node), value, inputs)
-        if node not in self.leaving:
+        strides = binding.result_strides(node, inputs)
+        if "leaves" not in node.meta:
             self._in_arena(node, strides)
             return None
         fresh = functools.partial(

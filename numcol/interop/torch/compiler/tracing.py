@@ -32,6 +32,10 @@ class Traced(NamedTuple):
     outputs: list[Any]  # an `Output`, or a number
     layouts: list[Value]  # of the results
 
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return tuple(next(iter(reversed(self.graph.nodes))).args[0])
+
 
 def _instance_norm(
     input: Any, running_mean: Any = None, running_var: Any = None, weight: Any = None, bias: Any = None,

@@ -61,9 +61,8 @@ def is_served(node: Any) -> bool:
 
 def with_our_convolutions(module: Any) -> Any:
     graph = copy.deepcopy(module.graph)
-    for node, original in zip(graph.nodes, module.graph.nodes, strict=True):
-        if is_served(original):
-            node.target, rank = CONVOLUTIONS[node.target]
-            # The model may view the result as it could PyTorch's.
-            node.args = rank, bool(example_of(original).is_contiguous()), *node.args
+    for node in filter(is_served, graph.nodes):
+        node.target, rank = CONVOLUTIONS[node.target]
+        # The model may view the result as it could PyTorch's.
+        node.args = rank, bool(example_of(node).is_contiguous()), *node.args
     return torch.fx.GraphModule(module, graph).forward

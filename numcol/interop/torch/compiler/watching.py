@@ -5,6 +5,7 @@ copy-on-write, with no other owner. The first write then copies nothing, and tak
 cannot be marked, or that NumPy may write behind PyTorch's back, is compared with a digest or a copy.
 """
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -33,6 +34,11 @@ def _marking_of(tensor: Tensor) -> int | None:
         return _markings[storage]
 
 
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """As `operator.itemgetter`, which returns no sequence for fewer than two."""
+    return operator.itemgetter(*places) if len(places) > 1 else lambda values: [values[at] for at in places]
+
+
 def _spanned_bytes(tensor: Tensor) -> int:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return int(last + 1) * tensor.itemsize if tensor.numel() else 0
@@ -51,14 +57,14 @@ class Watch:
         self._find_changes: Callable[[], set[int]] = set
         self._undigested: list[int] = []
         self._copies: dict[int, Tensor] = {}
-        self._seen = -1
+        self._seen, self._pick_marked = -1, picker([])  # as of that marking
 
     def add(self, places: Iterable[int], arguments: Sequence[Any]) -> None:
         """Those that the present call reads. `settle` must follow before it returns."""
         for place in {*places}.difference(self._marked, self._digested, self._undigested, self._copies):
             tensor = arguments[place]
             if (marking := _marking_of(tensor)) is not None:
-                self._marked[place] = marking
+                self._marked[place], self._seen = marking, -1
             elif tensor.is_cpu:
                 self._undigested.append(place)
             else:
@@ -73,9 +79,9 @@ class Watch:
 
     def _unmarked(self, arguments: Sequence[Any]) -> list[int]:
         latest = _latest
-        if latest == self._seen and all(map(is_marked, map(arguments.__getitem__, self._marked))):
+        if latest == self._seen and all(map(is_marked, self._pick_marked(arguments))):
             return []
-        self._seen = latest
+        self._seen, self._pick_marked = latest, picker([*self._marked])
         return [
             place
             for place, marking in self._marked.items()

@@ -107,6 +107,15 @@ def test_writes_behind_pytorchs_back_show(memory):
         assert not torch.allclose(agree(ours, model, image), before)
 
 
+def test_inductors_freezing_changes_nothing(model, image):
+    import torch._inductor.config
+
+    with torch._inductor.config.patch(freezing=True):
+        ours = check(model, image, whole=image.is_cpu)
+        model.first.weight.data.mul_(2)
+        agree(ours, model, image)
+
+
 def test_two_graphs_both_see_a_change(model, image):
     whole, part = compiled(model), compiled(model.stem)
     for _ in range(2):
