@@ -1,6 +1,7 @@
 """What lies between a network's convolutions, beside PyTorch's eager calls and a copy of as many bytes.
 
 A compiled network runs these operations' programs itself, so that is what is timed.
+The norms of large images get only a share of the batch: a 64th for volumes, and a 16th or a 4th for groups.
 """
 
 import argparse

@@ -37,18 +37,12 @@ def _shared(table: dict[str, Any], batch: int) -> list[FastPath]:
         without("mean", "mean of 196 x 480"),
         without("normalize", "layer norm of 384"),
         _with("rows in one pass", operation, "_LONGEST_ROW", 0, _case("layer norm of 96", batch)),
-        _with(
-            "statistics by channel",
-            steps,
-            "_LEAST_SPREAD",
-            2**62,
-            _case("group norm of 4096 x 32 x 2", batch),
-        ),
     ]
 
 
 ON_CPU = [
     *_shared(backend.PATHS, 32),
+    _with("statistics by channel", steps, "_LEAST_RUN", 0, _case("group norm of 4096 x 32 x 2", 32)),
     _with("short loops unrolled", cpu_vectors, "_MOST_MEMBERS", 0, _case("3 channels to last", 32)),
     _with("short runs to transpose", cpu_vectors, "_CROSSING_RUN", 4096, _case("256 channels to first", 32)),
 ]

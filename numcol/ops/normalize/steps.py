@@ -11,8 +11,7 @@ from numcol.ops.pointwise.operation import Pointwise
 from numcol.ops.pointwise.plan import Buffer, PointwisePlan, in_order_of, input_slot, size_of
 from numcol.ops.program import IMAGE, RESULT, Chain, Program, aligned
 
-# On a CPU, and on a GPU. Groups of fewer neighbouring channels would make the pointwise pass's runs short.
-_LEAST_RUN = {False: 128, True: 8}
+_LEAST_RUN = 128  # groups of fewer neighbouring channels would make the CPU's pointwise runs short
 _LEAST_SPREAD = 8  # elements that must share each statistic even once it is repeated for a group's channels
 
 
@@ -51,7 +50,7 @@ def program(
 
     channels, *pixels = reduced
     is_grouped = kept[0].steps[0] == channels.extent * channels.steps[0] and size_of(pixels) >= _LEAST_SPREAD
-    if is_grouped and channels.extent < _LEAST_RUN[compile.is_gpu]:
+    if is_grouped and channels.extent < _LEAST_RUN and not compile.is_gpu:
         kept, reduced = (channels, *kept), pixels
         narrow, steps, wide = [0, *steps], _dense(kept), aligned(FLOAT32.itemsize * size_of(kept))
         dims = [LoopDim(dim.extent, (*both,)) for dim, *both in zip(kept, narrow, steps, strict=True)]
