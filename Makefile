@@ -9,7 +9,7 @@
 #   make lint                                ruff, mypy and import-linter
 #   make docs                                the manual, in build/html; a warning is an error
 #   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, layers, geometries, corners,
-#                                            autograd, places, windows, filters, patches, chunked, clblast,
+#                                            autograd, places, windows, filters, patches, chunked, clblast, jax,
 #                                            pointwise, conv.low_precision, fast_paths with ARGS=PART, or compare with
 #                                            ARGS=OTHER_CHECKOUT
 

@@ -18,6 +18,7 @@ _PACKAGES = (
     "numba-cuda",
     "scipy",
     "torch",
+    "jax",
     "onnxruntime",
     "opencv-python-headless",
     "bottleneck",

@@ -6,7 +6,7 @@ from numpy import ndarray
 
 from numcol.core import dtypes, indexmath
 from numcol.core.arguments import as_number, value_of, whole_shape
-from numcol.core.errors import check_choice
+from numcol.core.errors import Traced, check_choice
 from numcol.core.pad_modes import PadMode
 from numcol.core.window import Padding, Sizes, checked_window, integers
 from numcol.interop import pickles, routing
@@ -182,7 +182,10 @@ class Conv:
         if type(image) is ndarray and out is None and not operands and not routing.is_compiling():
             return layer.call_on_numpy(image)
         if routing.is_direct(image, operands):
-            return layer.call_directly(image, operands, out)
+            try:
+                return layer.call_directly(image, operands, out)
+            except Traced:  # an operand is, by JAX
+                pass
         return call_layer(image, handle=layer.handle, operands=operands, out=out)
 
     def __getstate__(self) -> tuple[dict[str, Any], int, dict[str, Any]]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from numcol.core.arguments import as_number, check_flag, check_options, fixed
+from numcol.core import dtypes
+from numcol.core.arguments import as_number, check_flag, check_options, fixed, item
 from numcol.core.errors import check_choice
 from numcol.core.window import ByName, Padding, Sizes, integer
 from numcol.interop import routing, xarray
@@ -37,7 +38,7 @@ def _footprint(given: Any) -> Any:
 
 
 def _real(name: str, value: Any, most: float) -> float:
-    number = value.item() if getattr(value, "ndim", None) == 0 else fixed(value)
+    number = value if type(value) is int else item(name, value)
     if not isinstance(number, numbers.Real) or isinstance(number, bool):
         raise TypeError(f"{name} must be one real number; got {value!r}")
     if not 0 <= number <= most:  # type: ignore[operator]
@@ -165,8 +166,8 @@ def reduce_windows(
     if reduce not in ("min", "max"):
         raise ValueError(f'return_indices applies to reduce="min" and "max"; got reduce={reduce!r}')
     # First, since `out` may overwrite the image. An index has no gradient.
-    source = image.detach() if arrays.is_tensor(image) else image
-    indices = routing.call(ReduceWindows, spec._replace(output=INDEX), (source,), np.int64, None, backend)
+    source, wide = routing.without_gradient(image), arrays.own_dtype(image, dtypes.INT64)
+    indices = routing.call(ReduceWindows, spec._replace(output=INDEX), (source,), wide, None, backend)
     return routing.call(ReduceWindows, spec, (image,), dtype, out, backend), indices
 
 
@@ -314,11 +315,11 @@ def map_windows(
     count = min(counts)
     if len(counts) > 1 or not count or not (out is None or type(out) is tuple):
         raise ValueError("out and dtype must each have one entry for each number that func returns")
-    outs, dtypes = (each if type(each) is tuple else (each,) * count for each in (out, dtype))
+    outs, wanted = (each if type(each) is tuple else (each,) * count for each in (out, dtype))
     given = _apart_from(outs[:-1], given)
     return tuple(
         routing.call(
-            MapWindows, spec._replace(output=at, outputs=count), given, dtypes[at], outs[at], backend
+            MapWindows, spec._replace(output=at, outputs=count), given, wanted[at], outs[at], backend
         )
         for at in range(count)
     )

@@ -2,12 +2,14 @@
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from numcol.core.errors import Traced
 from numcol.core.layout import check_pattern
 from numcol.core.pad_modes import PadModes, as_pad_modes
 from numcol.core.window import Shape, integers
@@ -53,6 +55,18 @@ def fixed(value: Any) -> Any:
     return int(value) if type(value).__name__ == "SymInt" else float(value)
 
 
+def is_tracer(value: Any) -> bool:
+    """Whether it is JAX's stand-in for an array."""
+    return isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ()))
+
+
+def item(name: str, value: Any) -> Any:
+    """The number in an array of no axes, or in a symbol. A tracer's would come without its gradient."""
+    if is_tracer(value):
+        raise Traced.of(name, "pass a Python number, or make it a static argument")
+    return value.item() if getattr(value, "ndim", None) == 0 else fixed(value)
+
+
 def whole_shape(name: str, shape: Any) -> Shape:
     """Its symbols stay symbols."""
     if type(shape) is tuple and shape:
@@ -86,7 +100,7 @@ def as_number(name: str, value: Any) -> Number:
         return value
     if isinstance(value, np.generic):
         return ExactNumber(value, (type(value), value.tobytes()))
-    number = value.item() if getattr(value, "ndim", None) == 0 else fixed(value)
+    number = value if type(value) is float else item(name, value)
     if not isinstance(number, numbers.Complex):
         raise TypeError(f"{name} must be a number; got {value!r}")
     return ExactNumber(

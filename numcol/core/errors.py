@@ -34,3 +34,13 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
         raise ValueError(f"{name} {value!r} is called {ours!r} here: pass {name}={ours!r}")
     error = ValueError if isinstance(value, str) else TypeError
     raise error(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+class Traced(TypeError):
+    """Values are asked of one of JAX's tracers, which has none."""
+
+    @classmethod
+    def of(cls, name: str, remedy: str) -> "Traced":
+        return cls(
+            f"{name} is being traced by jax.jit, grad or vmap, but its values are needed now: {remedy}"
+        )

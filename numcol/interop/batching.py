@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from numcol.ops.operation import NEW_AXIS, Operation, stacked_shape
+from numcol.ops.operation import Operation
+from numcol.ops.stacking import NEW_AXIS, stacked_shape
 
 
 def as_one_call(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from numcol.core import dtypes
+from numcol.core.arguments import is_tracer
 from numcol.core.window import MAX_RANK, Shape, is_sequence
 from numcol.jit.arithmetic import promote
 from numcol.runtime import arrays, transfer
@@ -30,12 +31,22 @@ def _tensors(parts: dict[str, Any]) -> Any:
     return sys.modules["torch"].cat([tensor.to(device, dtype) for tensor in tensors.values()])
 
 
+def _traced(parts: dict[str, Any]) -> Any:
+    from numcol.interop.jax.route import as_array
+
+    found = list(map(as_array, parts.values(), parts))
+    dtype = arrays.own_dtype(found[0], functools.reduce(promote, (each.dtype for each in found)))
+    return sys.modules["jax.numpy"].concatenate([each.astype(dtype) for each in found])
+
+
 def _concatenated(parts: dict[str, Any]) -> Any:
     first, *others = given = list(parts.values())
     if not others:
         return first
     if any(map(arrays.is_tensor, given)):
         return _tensors(parts)
+    if any(map(is_tracer, given)):
+        return _traced(parts)
     is_cupy = isinstance(first, getattr(sys.modules.get("cupy"), "ndarray", ()))
     if is_cupy and all(type(part) is type(first) for part in others):
         return np.concatenate(given)  # which NumPy hands to CuPy

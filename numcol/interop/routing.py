@@ -1,7 +1,7 @@
 """Looks at the kind of a call's first array, and takes the call to that library's route.
 
-Dask arrays get a lazy result, and tensors that PyTorch watches get an operator. All else goes straight to the
-dispatcher.
+Dask arrays get a lazy result, tensors that PyTorch watches get an operator, and JAX's tracers a primitive.
+All else goes straight to the dispatcher.
 """
 
 import functools
@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from numcol.core import dtypes, floors
+from numcol.core.arguments import is_tracer
+from numcol.core.errors import Traced
 from numcol.ops.operation import Operation
 from numcol.runtime import arrays, dispatch
 
@@ -24,6 +26,13 @@ def _on_data(kind: type[Operation], spec: Any, given: Sequence[Any], *options: A
     return call(kind, spec, (arrays.data_of(given[0], kind.arrays[0]), *given[1:]), *options)
 
 
+def _on_tracers(*arguments: Any) -> Any:
+    floors.require("jax")
+    from numcol.interop.jax import route
+
+    return route.call(*arguments)
+
+
 class _Routes(dict[type, Callable[..., Any]]):
     """By an array's class. A library is imported only once one of its arrays has been seen."""
 
@@ -33,6 +42,8 @@ class _Routes(dict[type, Callable[..., Any]]):
             if issubclass(kind, getattr(modules.get(library), base, ())):
                 floors.require(library.partition(".")[0])
                 route = importlib.import_module(f"numcol.interop.{ours}").call
+        if issubclass(kind, getattr(modules.get("jax.core"), "Tracer", ())):
+            route = _on_tracers
         return self.setdefault(kind, route)
 
 
@@ -48,9 +59,18 @@ def call(
     backend: Any = None,
 ) -> Any:
     """What every public function ends in. `given` has the inputs as the user passed them."""
-    return _routes[type(given[0])](
-        kind, spec, given, dtype if dtype is None else dtypes.as_dtype(dtype), out, backend
-    )
+    dtype = dtype if dtype is None else dtypes.as_dtype(dtype)
+    try:
+        return _routes[type(given[0])](kind, spec, given, dtype, out, backend)
+    except Traced:  # another array is a tracer, which costs the usual call nothing to find out
+        pass
+    return _on_tracers(kind, spec, given, dtype, out, backend)
+
+
+def without_gradient(array: Any) -> Any:
+    if is_tracer(array):
+        return modules["jax"].lax.stop_gradient(array)
+    return array.detach() if arrays.is_tensor(array) else array
 
 
 def is_compiling() -> bool:

@@ -12,23 +12,14 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from numcol.core.arguments import recent
-from numcol.core.layout import PLAIN_LETTERS
 from numcol.core.window import Shape, WindowDim
 from numcol.jit import epilogue
 from numcol.jit.epilogue import snapshot
 from numcol.ops.halo import Halo, Region
 from numcol.ops.program import Program
+from numcol.ops.stacking import NEW_AXIS, Stacked
 
 OPERATIONS: dict[str, type["Operation"]] = {}
-NEW_AXIS = -1
-
-
-class Stacked(NamedTuple):
-    """Many calls as one. Their arrays are concatenated along an axis, or stacked on a first, `NEW_AXIS`."""
-
-    spec: Any
-    axes: Sequence[int | None]  # for each input; None for one that the calls share
-    result_axis: int
 
 
 class Compiler(Protocol):
@@ -235,19 +226,6 @@ class Operation:
     def block_spec(spec: Any, shape: Shape, regions: Mapping[Any, Region]) -> Any:
         """The spec for one block, from that of the halo. `shape` is that of the block's result."""
         return spec
-
-
-def with_batch_axis(layout: str, letters: str = PLAIN_LETTERS) -> tuple[str, int]:
-    """For `stacked`: a layout that has one of these letters, and the axis along which its images join."""
-    found = [at for at, letter in enumerate(layout) if letter in letters]
-    if "N" not in layout and found[:1] != [0]:  # where images lie one after the other, none is moved
-        return "N" + layout, NEW_AXIS
-    return layout, found[0]
-
-
-def stacked_shape(shape: Shape, axis: int, count: int) -> Shape:
-    """Of `count` arrays that are joined along an axis."""
-    return (count, *shape) if axis == NEW_AXIS else (*shape[:axis], count * shape[axis], *shape[axis + 1 :])
 
 
 def broadcast_axes(name: str, shape: Shape, result: Shape) -> tuple[int | None, ...]:

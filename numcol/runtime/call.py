@@ -131,6 +131,19 @@ class Call:
                 _launch(program, inputs, target, constant, stream)
         return target
 
+    def plan_ahead(self, spec: Any, inputs: list[Any], target: Array) -> int:
+        """Compiles what `fill` will run on arrays like these, and returns the bytes of its workspace."""
+        if not self._reaches_inputs:
+            return 0
+        found = [
+            NUMPY.view(self.operation.number(index, each), "number") if index in self._numbers else each
+            for index, each in enumerate(inputs[: len(inputs) - self._reads_on_host])
+            if each is not None
+        ]
+        found += [NUMPY.view(number, "number") for number in self.operation.captured(spec)]
+        self._program = self._program or self._planned(found, target)
+        return self._program.workspace_bytes
+
     def repeatable(self, keeps_weights: bool = False) -> Program | None:
         """Once it has run, its program, if more calls need nothing but a launch."""
         program = self._program

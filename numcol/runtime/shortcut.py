@@ -49,6 +49,17 @@ class Shortcut:
         target.library.mark_written(target)
         return out
 
+    def run_at(self, inputs: Sequence[int], result: int, workspace: int, stream: int) -> None:
+        """For a caller that has all the memory. `inputs` are the addresses of those that do not stay."""
+        addresses = self._addresses.copy()
+        addresses[IMAGE], addresses[RESULT], addresses[WORKSPACE] = inputs[0], result, workspace
+        if addresses[WEIGHT]:
+            addresses += inputs[1:]
+        elif len(inputs) > 1:
+            addresses[WEIGHT] = inputs[1]
+            addresses += inputs[2:]
+        self._run(addresses, stream)
+
     def run_on_numpy(self, address: int, *others: int) -> np.ndarray | None:
         """For NumPy's arrays at these addresses. Making `Array`s would show in a small call's time."""
         addresses = self._addresses.copy()

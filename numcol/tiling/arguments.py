@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numcol.core import dtypes, floors
-from numcol.core.arguments import as_number, check_flag
-from numcol.core.errors import check_choice
+from numcol.core.arguments import as_number, check_flag, is_tracer
+from numcol.core.errors import Traced, check_choice
 from numcol.core.window import MAX_LENGTH, Steps, integer
 from numcol.interop.xarray import unloaded
 from numcol.ops.columns import weights as tapers
@@ -30,6 +30,10 @@ def images(image: Any, operands: Any) -> list[Array | Store]:
         raise TypeError(f"operands must be a tuple of images; got {type(operands).__name__}: pass (operand,)")
     found, names = [], ["image", *(f"operands[{at}]" for at in range(len(operands)))]
     for value, name in zip((image, *operands), names, strict=True):
+        if is_tracer(value):
+            raise Traced.of(
+                name, "map_patches is a loop in Python, so jit its func, or use im2col and col2im"
+            )
         if arrays.is_dask(value := unloaded(value, name)):
             floors.require("dask")
             from numcol.interop.dask.inputs import outline

@@ -119,12 +119,3 @@ def test_jax_arrays_on_every_backend(backend, call):
         result = call(arrays, backend=backend)
         assert result.devices() == {cpu}
         assert_same_values(np.asarray(result), expected)
-
-
-def test_jax_tracers_are_refused(call_at):
-    jax = pytest.importorskip("jax")
-    call = call_at("usual")
-    values = call.draw()
-    for name in values:
-        with pytest.raises(TypeError, match=f"{name}.*jit"):
-            jax.jit(lambda traced, name=name: call(values | {name: traced}))(values[name])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.core import dtypes
-from numcol.core.arguments import fixed
+from numcol.core.arguments import item
 from numcol.core.window import Shape
 from numcol.runtime import arrays, transfer
 
@@ -41,7 +41,7 @@ def number(name: str, value: Any, may_be_complex: bool = False) -> Any:
     """Python's own. An integer stays one, so that all 64 bits count."""
     if arrays.is_tensor(value):
         arrays.view(value, name)  # which refuses one that requires grad
-    plain = value.item() if getattr(value, "ndim", None) == 0 else fixed(value)
+    plain = item(name, value)
     if not isinstance(plain, numbers.Complex if may_be_complex else numbers.Real):
         raise TypeError(f"{name} must be a {'' if may_be_complex else 'real '}number; got {value!r}")
     return plain if isinstance(plain, int | complex) else float(plain)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import cmath
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numcol.compat.ndimage.arrangement import Arrangement, arranged
 from numcol.compat.ndimage.precision import Task
 from numcol.compat.ndimage.steps import Step
 from numcol.core import dtypes
-from numcol.core.arguments import as_number
+from numcol.core.arguments import as_number, is_tracer
 from numcol.core.layout import spatial_letters
 from numcol.cuda.runtime import driver
 from numcol.interop import routing
@@ -76,8 +77,10 @@ class _SkippingZeros:
             if self._pads_finite
             else _conv(self._arrangement, self._weights, 0, self.dtype, False)
         )
-        plain, exact = conv(image.nan_to_num(0, 0, 0), None), self._other_taps(image.detach(), None)
-        result = plain.where(exact.isfinite(), exact)
+        xp = sys.modules["jax.numpy" if is_tracer(image) else "torch"]
+        plain = conv(xp.nan_to_num(image, nan=0, posinf=0, neginf=0), None)
+        exact = self._other_taps(routing.without_gradient(image), None)
+        result = xp.where(xp.isfinite(exact), plain, exact)
         return result if out is None else out.copy_(result)
 
     def __call__(self, image: Any, out: Any, live: Any) -> Any:
@@ -87,7 +90,8 @@ class _SkippingZeros:
             image
         ):  # `map_windows` needs the CPU for these
             return self._all_taps(image, out)
-        if arrays.is_tensor(image) and not routing.is_direct(image, ()):
+        is_traced = is_tracer(image) and out is None and not dtypes.is_integer(self.dtype)
+        if is_traced or (arrays.is_tensor(image) and not routing.is_direct(image, ())):
             return self._differentiable(image, out)
         return self._other_taps(image, out)
 

@@ -12,6 +12,7 @@ from numcol.compat.ndimage import steps
 from numcol.compat.ndimage.precision import Task
 from numcol.compat.ndimage.steps import Step
 from numcol.core import dtypes
+from numcol.core.arguments import is_tracer
 from numcol.core.dtypes import FLOAT64
 from numcol.core.window import Shape
 from numcol.interop import routing
@@ -48,6 +49,8 @@ def _described(value: Any, name: str) -> tuple[Any, Shape, np.dtype, np.dtype]:
         array = outline(value, name)
     elif arrays.is_tensor(value):
         return value, tuple(map(int, value.shape)), dtypes.as_dtype(value.dtype), FLOAT64
+    elif is_tracer(value):
+        return value, value.shape, value.dtype, arrays.own_dtype(value, FLOAT64)
     elif (array := arrays.view(value, name)).library is arrays.NUMPY:
         value = array.owner
     return value, array.shape, array.dtype, array.library.default_dtype(FLOAT64)

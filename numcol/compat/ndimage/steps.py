@@ -1,5 +1,6 @@
 """A filter is a few *steps*: calls of numcol's operations, with all but the image settled."""
 
+import sys
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,7 +9,7 @@ from numcol.compat.ndimage import precision
 from numcol.compat.ndimage.arguments import Spans
 from numcol.compat.ndimage.arrangement import Arrangement, arranged
 from numcol.compat.ndimage.precision import Task
-from numcol.core.arguments import as_number
+from numcol.core.arguments import as_number, is_tracer
 from numcol.core.window import Shape
 from numcol.internals.numpy import address_of
 from numcol.interop import routing
@@ -72,11 +73,11 @@ class Call:
             return ()
         if arrays.is_dask(image):
             return self.weights, None
-        if not routing.is_direct(image, ()):
+        if not routing.is_direct(image, ()) and not is_tracer(image):
             from numcol.runtime.arrays.torch import as_tensor
 
             return as_tensor(self.weights, "weights").to(image.device), None
-        device = HOST if type(image) is np.ndarray else arrays.view(image, "input").device
+        device = HOST if type(image) is np.ndarray or is_tracer(image) else arrays.view(image, "input").device
         if device not in self._copies:
             self._copies[device] = Weights(NUMPY.view(self.weights, "weights"), "weights", device)
         return self._copies[device], None
@@ -86,7 +87,12 @@ def runs_on_gpu(image: Any) -> bool:
     """Or on its simulator."""
     if routing.is_direct(image, ()):
         return selector.select(None, arrays.view(image, "input")).is_gpu
-    return getattr(image, "is_cuda", False) or selector.select(None, dispatch.ON_HOST).is_gpu
+    on_gpu = (
+        sys.modules["jax"].default_backend() == "gpu"
+        if is_tracer(image)
+        else getattr(image, "is_cuda", False)
+    )
+    return on_gpu or selector.select(None, dispatch.ON_HOST).is_gpu
 
 
 def reduction(
@@ -109,7 +115,7 @@ class Empty(NamedTuple):
     dtype: np.dtype
 
     def __call__(self, image: Any, out: Any, live: Any) -> Any:
-        if arrays.is_dask(image):
+        if arrays.is_dask(image) or is_tracer(image):
             return image.astype(self.dtype)
         if arrays.is_tensor(image):
             from numcol.runtime.arrays.torch import torch_dtype

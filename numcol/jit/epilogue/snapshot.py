@@ -214,7 +214,7 @@ def _take(value: Any, name: str, names: tuple[str, ...], outer: tuple[Any, ...],
         if value.__name__ in _STABLE and outer and not isinstance(outer[-1], types.ModuleType):
             return _stable_module(value, name, names, len(vars(value)))
         return _module(value, name, names, outer, arrays)
-    elif complaint := activations.complaint(value):
+    elif callable(value) and (complaint := activations.complaint(value)):
         raise Uncapturable(complaint)
     else:
         keywords = {}

@@ -18,17 +18,9 @@ from numcol.ops.columns import weights as tapers
 from numcol.ops.columns.geometry import Geometry, MakeGeometry, Windows, geometry_of_cols
 from numcol.ops.columns.plan import Col2imPlan, Im2colPlan
 from numcol.ops.halo import FromPixels, FromWindows, Halo, Region
-from numcol.ops.operation import (
-    NEW_AXIS,
-    Compiler,
-    Namespace,
-    Operation,
-    Placed,
-    Stacked,
-    stacked_shape,
-    with_batch_axis,
-)
+from numcol.ops.operation import Compiler, Namespace, Operation, Placed
 from numcol.ops.program import IMAGE, RESULT, WEIGHT, Chain, Program
+from numcol.ops.stacking import NEW_AXIS, Stacked, stacked_shape, with_batch_axis
 
 
 class Im2colSpec(NamedTuple):

@@ -19,20 +19,9 @@ from numcol.ops.conv import padding
 from numcol.ops.conv.geometry import ConvGeometry
 from numcol.ops.conv.plan import ConvPlan, Pass, View
 from numcol.ops.conv.spec import Options
-from numcol.ops.operation import (
-    NEW_AXIS,
-    Compiler,
-    Namespace,
-    Operation,
-    Placed,
-    Stacked,
-    Typed,
-    UserFunction,
-    broadcast_axes,
-    stacked_shape,
-    with_batch_axis,
-)
+from numcol.ops.operation import Compiler, Namespace, Operation, Placed, Typed, UserFunction, broadcast_axes
 from numcol.ops.program import Program
+from numcol.ops.stacking import NEW_AXIS, Stacked, stacked_shape, with_batch_axis
 
 
 def _scalar_dtype(kind: Any, beside: np.dtype) -> np.dtype:
@@ -276,7 +265,7 @@ class Convolution(Operation):
 
     def stacked(self, count: int, varying: Sequence[bool]) -> Stacked | None:
         """As a larger batch where the weight and the bias are shared, and otherwise as more groups."""
-        *roles, result = self.roles
+        roles, result = self.roles[:-1], self.roles[-1]
         found = self._stacked_roles(count, result == "i" and not any(varying[1:3]))
         has_one_bias = self.bias is not None and not self.bias.shape
         if not found or (has_one_bias and varying[2]):

@@ -26,11 +26,12 @@ from numcol.ops.conv.geometry import shortened
 from numcol.ops.conv.plan import View
 from numcol.ops.conv.spec import as_epilogue
 from numcol.ops.halo import FromPixels, Halo, Region
-from numcol.ops.operation import Compiler, Namespace, Placed, Stacked, broadcast_axes, with_batch_axis
+from numcol.ops.operation import Compiler, Namespace, Placed, broadcast_axes
 from numcol.ops.program import Program
 from numcol.ops.separable import derivatives, passes
 from numcol.ops.separable.plan import Axis, SeparablePlan
 from numcol.ops.separable.spec import Options, SeparableSpec
+from numcol.ops.stacking import Stacked, with_batch_axis
 
 
 def _short(dim: WindowDim, border: int) -> WindowDim:

@@ -20,8 +20,9 @@ from numcol.core.window import (
     without_idle_steps,
 )
 from numcol.ops.halo import FromPixels, Halo
-from numcol.ops.operation import Operation, Placed, Stacked, with_batch_axis
+from numcol.ops.operation import Operation, Placed
 from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT
+from numcol.ops.stacking import Stacked, with_batch_axis
 from numcol.ops.windows.plan import Axis, Strided, WindowsPlan, plain_axis
 
 MOST_TAPS = 2**31 - 1  # kernels count them in 32 bits

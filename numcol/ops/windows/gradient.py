@@ -11,8 +11,9 @@ from numcol.core.window import Shape, WindowDim, explicit_window
 from numcol.jit import arithmetic
 from numcol.ops import halo
 from numcol.ops.halo import FromWindows, Halo, Region
-from numcol.ops.operation import Compiler, Namespace, Operation, Placed, Stacked
+from numcol.ops.operation import Compiler, Namespace, Operation, Placed
 from numcol.ops.program import Program
+from numcol.ops.stacking import Stacked
 from numcol.ops.windows import derivatives, gathering
 from numcol.ops.windows.base import Sliding
 from numcol.ops.windows.reduce import ReduceSpec, ReduceWindows

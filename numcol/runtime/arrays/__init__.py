@@ -18,6 +18,7 @@ _KNOWN = (
     ("torch", "Tensor", "torch", "LIBRARY"),
     ("cupy", "ndarray", "cupy", "LIBRARY"),
     ("jax", "Array", "jax", "LIBRARY"),
+    ("jax.core", "Tracer", "jax", "LIBRARY"),
     (*SIMULATED_ARRAY, "numba", "SIMULATED"),
 )
 
@@ -64,6 +65,12 @@ def register(kind: type, library: Library) -> None:
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def own_dtype(value: Any, dtype: np.dtype) -> np.dtype:
+    """What an array's library has in place of a dtype: in JAX's 32-bit mode, a narrower one."""
+    is_jax = isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+    return _library_of(value, "image").default_dtype(dtype) if is_jax else dtype
 
 
 def is_dask(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """JAX's arrays. Imported only once one has been seen.
 
 JAX shows its stream to nobody, so a call waits for its input, and for its own work before it returns.
+Its tracers take another way: see `interop.jax`.
 """
 
 from typing import Any
@@ -9,11 +10,24 @@ import jax
 import numpy as np
 
 from numcol.core.axes import contiguous_strides
-from numcol.core.errors import on_amd
+from numcol.core.errors import Traced, on_amd
 from numcol.cuda.runtime import driver
 from numcol.internals.numpy import address_of
 from numcol.runtime.arrays.base import HOST, Array, Library
 from numcol.runtime.arrays.numpy import NUMPY, empty_aligned
+
+
+def check_elements(value: Any, name: str, is_packed: bool) -> None:
+    if not isinstance(value.dtype, np.dtype) or value.dtype == jax.dtypes.float0:
+        raise TypeError(f"{name} must hold numbers; got dtype {value.dtype}")
+    if is_packed and jax.dtypes.itemsize_bits(value.dtype) < 8:
+        raise TypeError(f"{name} must have whole bytes as elements; JAX packs {value.dtype} in its buffers")
+
+
+def check_dtype(dtype: np.dtype) -> None:
+    """Of a result."""
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise TypeError(f"dtype {dtype} needs JAX's 64-bit mode: set jax_enable_x64")
 
 
 class Jax(Library):
@@ -21,20 +35,20 @@ class Jax(Library):
 
     def view(self, value: Any, name: str) -> Array:
         if isinstance(value, jax.core.Tracer):
-            raise TypeError(f"{name} is being traced by jax.jit, grad or vmap; numcol needs a concrete array")
-        if not isinstance(value.dtype, np.dtype):
-            raise TypeError(f"{name} must hold numbers; got dtype {value.dtype}")
+            raise Traced.of(name, "pass a concrete array, or make this call outside of the transformation")
         device, *others = value.devices()
+        check_elements(value, name, device.platform != "cpu")
         if others or device.platform not in ("cpu", "gpu"):
-            raise ValueError(f"{name} must be on one CPU or CUDA device; got {value.devices()}")
+            raise ValueError(
+                f"{name} must be on one CPU or CUDA device; got {value.devices()}. "
+                "For an array on several, call this under jax.shard_map or jax.jit"
+            )
         value.block_until_ready()
         if device.platform == "cpu":
             host = NUMPY.view(np.asarray(value), name)
             return Array((value, host.owner), self, host.address, host.shape, host.strides, host.dtype, HOST)
         if "rocm" in device.client.platform_version.lower():
             raise on_amd(name, f"numpy.asarray({name})")
-        if jax.dtypes.itemsize_bits(value.dtype) < 8:
-            raise TypeError(f"{name} must have whole bytes as elements; JAX packs {value.dtype} on a GPU")
         order = value.format.layout.major_to_minor
         steps = contiguous_strides([value.shape[axis] for axis in order], value.dtype.itemsize)
         strides = tuple(steps[order.index(axis)] for axis in range(value.ndim))
@@ -42,8 +56,7 @@ class Jax(Library):
         return Array((value,), self, address, value.shape, strides, value.dtype, device.local_hardware_id)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, like: Array) -> Array:
-        if self.default_dtype(dtype) != dtype:
-            raise TypeError(f"dtype {dtype} needs JAX's 64-bit mode: set jax_enable_x64")
+        check_dtype(dtype)
         (device,) = like.owner[0].devices()
         if like.device != HOST:
             try:

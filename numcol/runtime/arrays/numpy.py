@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from numcol.core.errors import Traced
 from numcol.internals.numpy import address_of
 from numcol.jit.host import LINE
 from numcol.runtime.arrays.base import HOST, Array, Library
@@ -33,6 +34,8 @@ def _converted(value: Any, name: str) -> np.ndarray:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be an array; NumPy cannot make one of it: {error}") from None
+    except getattr(sys.modules.get("jax.errors"), "TracerArrayConversionError", ()):  # in a list
+        raise Traced.of(name, "pass concrete numbers") from None
 
 
 class NumPy(Library):
