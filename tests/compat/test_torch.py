@@ -61,6 +61,14 @@ def test_autocast_and_channels_last(random, device):
     assert_same_with_gradients(result, expected, [image, weight], atol=0.15, rtol=0.02)
 
 
+@pytest.mark.parametrize(("name", "shape"), [("conv1d", (2, 4, 5)), ("conv2d", (4, 5, 6))])
+def test_a_permuted_signal_or_lone_image_gives_a_contiguous_result(name, shape, random):
+    channels = int(name == "conv1d")
+    image = random(*shape).movedim(channels, -1).contiguous().movedim(-1, channels)
+    weight = random(3, 4, *[2] * (2 - channels))
+    assert getattr(ours, name)(image, weight).stride() == getattr(F, name)(image, weight).stride()
+
+
 def test_a_small_network_trains_to_the_same_losses(device):
     def losses(module):
         torch.manual_seed(1)

@@ -51,9 +51,9 @@ def checked_tensors(rank: int, input: Tensor, weight: Tensor, bias: Tensor) -> t
     return image, weight, bias
 
 
-def puts_channels_last(image: Tensor, weight: Tensor) -> bool:
-    """Whether the result has its channels last in memory. PyTorch first makes a signal contiguous."""
-    return has_channels_last(weight) or (image.ndim > 3 and has_channels_last(image))
+def puts_channels_last(input: Tensor, weight: Tensor) -> bool:
+    """Whether the result has them last in memory. PyTorch takes no hint from a signal, or a lone image."""
+    return has_channels_last(weight) or (input.ndim == weight.ndim > 3 and has_channels_last(input))
 
 
 def padding_of(padding: Sizes | str, kernel: Sequence[int], stride: Steps, dilation: Steps) -> Steps:

@@ -24,14 +24,17 @@ _conv, _grad_image = operator_of(Conv), operator_of(GradImage)
 
 
 def _by_operator(
-    operator: Any, image: Tensor, weight: Tensor, third: Any, window: Any, backend: str | None, tf32: bool
+    operator: Any,
+    image: Tensor,
+    weight: Tensor,
+    third: Any,
+    window: Any,
+    last: bool,
+    backend: Any,
+    tf32: bool,
 ) -> Tensor:
     """`third` is the bias, or a transpose's shape. An operator's result is contiguous in its layout."""
-    spatial, last, weight_last = (
-        SPATIAL[image.ndim - 2],
-        puts_channels_last(image, weight),
-        has_channels_last(weight),
-    )
+    spatial, weight_last = SPATIAL[image.ndim - 2], has_channels_last(weight)
     layouts = f"N{spatial}C" if last else f"NC{spatial}", f"O{spatial}I" if weight_last else f"OI{spatial}"
     if last and isinstance(third, tuple):
         third = third[0], *third[2:], third[1]
@@ -51,7 +54,9 @@ def convolve(
         return result
     image, weight, bias = checked_tensors(rank, input, weight, bias)
     window = *steps_of(weight, stride, padding, dilation), groups
-    result = _by_operator(_conv, image, weight, bias, window, backend, tf32)
+    result = _by_operator(
+        _conv, image, weight, bias, window, puts_channels_last(input, weight), backend, tf32
+    )
     return result if input.ndim == image.ndim else result.squeeze(0)
 
 
@@ -73,7 +78,8 @@ def convolve_transposed(
     if max(more):
         image = torch.nn.functional.pad(image, more)
     weight = weight.conj() if weight.is_complex() else weight  # which a gradient would conjugate
-    result = _by_operator(_grad_image, image, weight, shape, (*steps, groups), backend, tf32)
+    last = puts_channels_last(input, weight)
+    result = _by_operator(_grad_image, image, weight, shape, (*steps, groups), last, backend, tf32)
     if bias is not None:
         result = result + bias.reshape(-1, *[1] * rank)
     return result if input.ndim == image.ndim else result.squeeze(0)

@@ -37,13 +37,13 @@ class _Layer:
         """`extras` is the output padding of a transpose, or else None."""
         self.options, self.is_transposed, self.backend = options, extras is not None, backend
         self._bias_dtype = None if bias is None else bias.dtype
-        self._weight_form = torch.empty_like(weight, device="meta").stride(), weight.dtype
+        self._weight_form = torch.empty_like(weight).stride(), weight.dtype
         self.cast: dict[str, Any] | None = None
         if weight.dtype != input.dtype:  # a GPU's kernels read channels-last weights in place
             order = _CHANNELS_LAST.get(weight.ndim) if weight.is_cuda else None
             self.cast = {"dtype": input.dtype, "memory_format": order or torch.preserve_format}
         self._is_batched = input.ndim == weight.ndim
-        self._is_last = conv_arguments.puts_channels_last(input if self._is_batched else input[None], weight)
+        self._is_last = conv_arguments.puts_channels_last(input, weight)
         self._all_but_channels = [axis for axis in range(input.ndim) if axis != self._is_batched]
         kind, spec = (
             (Conv, ConvSpec(options)) if extras is None else (Transpose, TransposeSpec(options, None, extras))
@@ -53,11 +53,9 @@ class _Layer:
         self.backwards = dispatch.Plans()  # by the descriptions of the gradient and of the saved tensors
 
     def _strides(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return (
-            dense_strides(shape, self._is_last)
-            if self._is_batched
-            else dense_strides((1, *shape), self._is_last)[1:]
-        )
+        if self._is_batched:
+            return dense_strides(shape, self._is_last)
+        return dense_strides((1, *shape), self._is_last)[1:]
 
     def prepare_backward(
         self, grad: Tensor, image: Tensor, weight: Tensor
@@ -69,18 +67,10 @@ class _Layer:
             if self.is_transposed
             else (GradImage, GradImageSpec(shapes[0], options))
         )
-        return (
-            not runs_like(grad, self.forward.strides),
-            Prepared(kind, spec, shapes[0], self._strides(shapes[0]), image.dtype, self.backend, grad),
-            Prepared(
-                GradWeight,
-                GradWeightSpec(shapes[1], options),
-                shapes[1],
-                *self._weight_form,
-                self.backend,
-                grad,
-            ),
-        )
+        of_image = Prepared(kind, spec, shapes[0], self._strides(shapes[0]), image.dtype, self.backend, grad)
+        weight_spec = GradWeightSpec(shapes[1], options)
+        of_weight = Prepared(GradWeight, weight_spec, shapes[1], *self._weight_form, self.backend, grad)
+        return not runs_like(grad, self.forward.strides), of_image, of_weight
 
     def bias_gradient(self, grad: Tensor) -> Tensor:
         return grad.sum(self._all_but_channels, dtype=self._bias_dtype)
@@ -114,7 +104,7 @@ class Convolution(torch.autograd.Function):
     def forward(ctx: Any, image: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> Tensor:
         ctx.layer = layer
         if layer.cast:
-            ctx.leaf, weight = weight, weight.to(**layer.cast)
+            ctx.leaf, weight = weight if weight.requires_grad else None, weight.to(**layer.cast)
         ctx.save_for_backward(image, weight)
         return layer.forward(image, weight, bias)
 
@@ -129,7 +119,7 @@ class Convolution(torch.autograd.Function):
             else (described(grad), described(image), described(weight))
         )
         if None in key:
-            if layer.cast and torch.is_grad_enabled():
+            if layer.cast and needed[1] and torch.is_grad_enabled():
                 weight = _CastOf.apply(ctx.leaf, weight)
             return *layer.by_operators(grad, image, weight, needed), of_bias, None
         copies, of_image, of_weight = layer.backwards.get(key) or layer.backwards.keep(
@@ -150,13 +140,7 @@ _tracked = quick_apply(Convolution)
 
 
 def _prepare(
-    rank: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    window: Sequence[Any],
-    backend: str | None,
-    tf32: bool,
+    rank: int, input: Tensor, weight: Tensor, bias: Tensor, window: Any, backend: str, tf32: bool
 ) -> _Layer | None:
     stride, padding, dilation, groups, *output_padding = window
     if not (is_served(input) and are_builtin(window) and type(groups) is int):
