@@ -38,11 +38,12 @@ from numcol.compat.torch_pools import (
     max_pool2d,
     max_pool3d,
 )
+from numcol.core.window import Sizes
 from numcol.interop.torch import (
     opaque,  # noqa: F401 (a saved graph may name its operator)
     prepared_windows,
 )
-from numcol.interop.torch.arguments import SPATIAL, Sizes, Tensor, both_sides, each_axis, fx_node, is_batched
+from numcol.interop.torch.arguments import SPATIAL, Tensor, both_sides, each_axis, fx_node, is_batched
 from numcol.interop.torch.operators import operator_of, spec_of
 from numcol.interop.torch.prepared_windows import Declared
 from numcol.ops.columns.operation import Col2im, Im2col
@@ -105,12 +106,12 @@ def _folding(input: Tensor, given: tuple[Sizes, ...]) -> tuple[bool, tuple[int, 
     )  # tracing makes tensors
 
 
-def _declared_unfold(input: Tensor, given: tuple[Sizes, ...]) -> Declared | None:
+def _declared_unfold(input: Tensor, given: tuple[Sizes, ...]) -> "Declared | None":
     batched, windows = _unfolding(input, given)
     return Declared(Im2col, spec_of(Im2col, 0, *windows)) if batched else None
 
 
-def _declared_fold(input: Tensor, given: tuple[Sizes, ...]) -> Declared | None:
+def _declared_fold(input: Tensor, given: tuple[Sizes, ...]) -> "Declared | None":
     batched, shape, windows = _folding(input, given)
     return Declared(Col2im, spec_of(Col2im, shape, "sum", *windows)) if batched else None
 

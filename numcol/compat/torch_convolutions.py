@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from numcol.interop.torch.arguments import Sizes, Tensor, fx_node
+from numcol.core.window import Sizes
+from numcol.interop.torch.arguments import Tensor, fx_node
 from numcol.interop.torch.convolutions import convolve, convolve_transposed
 
 _Proxy = torch.fx.Proxy

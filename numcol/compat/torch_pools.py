@@ -9,10 +9,10 @@ import torch
 from numcol.compat.torch_modules import WithBackend
 from numcol.core import dtypes, indexmath
 from numcol.core.arguments import as_number, check_flag, is_plain, recent
-from numcol.core.window import integer
+from numcol.core.window import Sizes, integer
 from numcol.interop import routing
 from numcol.interop.torch import prepared_windows, sizes
-from numcol.interop.torch.arguments import SPATIAL, Sizes, Tensor, each_axis, has_channels_last
+from numcol.interop.torch.arguments import SPATIAL, Tensor, each_axis, has_channels_last
 from numcol.interop.torch.observers import check_dense
 from numcol.interop.torch.operators import Namespace
 from numcol.interop.torch.prepared_windows import Declared

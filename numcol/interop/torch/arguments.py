@@ -1,12 +1,12 @@
 """How PyTorch's functions read their arguments."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from numcol.core.window import Sizes
+
 Tensor = Any
-Sizes = int | Sequence[int]
 SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
 
 

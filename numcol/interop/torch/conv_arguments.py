@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from numcol.core.window import Sizes
 from numcol.interop.torch.arguments import (
-    Sizes,
     Tensor,
     both_sides,
     each_axis,

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from numcol.core.window import Sizes
 from numcol.interop.torch import prepared_conv
-from numcol.interop.torch.arguments import SPATIAL, Sizes, Tensor, each_axis, has_channels_last
+from numcol.interop.torch.arguments import SPATIAL, Tensor, each_axis, has_channels_last
 from numcol.interop.torch.conv_arguments import (
     checked_tensors,
     puts_channels_last,
