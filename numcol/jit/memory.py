@@ -120,11 +120,13 @@ def _ptx_operands(size: int) -> tuple[str, int, Any, str]:
     return f"v{size // 4}.u32" if size > 4 else "u32", size // 4, I32, "r"
 
 
-def emit_load_if(builder: Any, address: Value, size: int, wanted: Value, otherwise: Value = None) -> Value:
+def emit_load_if(
+    builder: Any, address: Value, size: int, wanted: Value, otherwise: Value = None, merges: bool = False
+) -> Value:
     """A vector of words, or of one narrower integer; zeros by default if it is not wanted.
 
     The GPU's load is predicated, so no branch holds up the next one. It must be of memory that no other
-    thread writes meanwhile: the assembler may start it early.
+    thread writes meanwhile: the assembler may start it early. If it `merges`, equal loads become one.
     """
     suffix, count, register, letter = _ptx_operands(size)
     kind = ir.VectorType(ir.IntType(min(32, 8 * size)), count)
@@ -133,7 +135,7 @@ def emit_load_if(builder: Any, address: Value, size: int, wanted: Value, otherwi
     text = f"{{.reg .pred p; setp.ne.u32 p, ${count + 1}, 0; {load}}}"
     constraints = f"={letter}," * count + "l,r" + "".join(f",{index}" for index in range(count))
     operands = address, builder.zext(wanted, I32), *(resize(builder, old, register.width) for old in before)
-    values = assembly(builder, text, constraints, [register] * count, *operands, pure=True)
+    values = assembly(builder, text, constraints, [register] * count, *operands, pure=True, merges=merges)
     return pack(builder, [resize(builder, value, kind.element.width) for value in values])
 
 

@@ -107,15 +107,23 @@ def call(builder: Any, name: str, result: Any, *args: Value) -> Value:
 
 
 def assembly(
-    builder: Any, text: str, constraints: str, result: Any, *args: Value, pure: bool = False
+    builder: Any,
+    text: str,
+    constraints: str,
+    result: Any,
+    *args: Value,
+    pure: bool = False,
+    merges: bool = False,
 ) -> Value:
-    """`result` is a type, or a list of any number of them, for which it returns a list."""
+    """`result` is a type, or a list of any number of them, for which it returns a list. If it `merges`, its
+    result depends on its arguments alone."""
     if isinstance(result, list):
         joint = ir.LiteralStructType(result) if result[1:] else result[0] if result else ir.VoidType()
-        value = assembly(builder, text, constraints, joint, *args, pure=pure)
+        value = assembly(builder, text, constraints, joint, *args, pure=pure, merges=merges)
         return cgutils.unpack_tuple(builder, value) if result[1:] else [value] * len(result)
     kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.asm(kind, text, constraints, args, side_effect=not pure)
+    code = ir.InlineAsm(kind, text, constraints, side_effect=not pure)
+    return builder.call(code, args, attrs=("readnone", "nounwind") * merges)
 
 
 def operand_list(first: int, count: int) -> str:

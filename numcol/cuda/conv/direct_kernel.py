@@ -33,6 +33,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
     read_header = reader(DirectHeader, Int32, at)
     read_axis = reader(DirectAxis, Int32, at + words_in(DirectHeader))
     first_target, arrays = storing.targets_at, len(storing.access)
+    fixed = sum(1 << array for array in storing.per_column)
     new_offsets, find_row, finish, *_ = writer(storing)
     load_pixels = vectors.accesses(product.image.itemsize, pixel_lanes).load
     load_weights = vectors.accesses(product.weight.itemsize, lanes).load
@@ -143,6 +144,7 @@ def build(product: Product, form: DirectForm, storing: Storing) -> Any:
                 sums[lane] = totals[output * lanes + lane]
             finish(table, offsets, column, first + output < along.outputs, sums)
             for array in unrolled(arrays):
-                offsets[array] += read_target(table, first_target + array * TARGET_WORDS).strip_step
+                if fixed >> array & 1 == 0:
+                    offsets[array] += read_target(table, first_target + array * TARGET_WORDS).strip_step
 
     return jit(kernel, 128, 4)

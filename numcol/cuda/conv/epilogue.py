@@ -21,13 +21,24 @@ from numcol.jit import tables
 from numcol.jit.tables import divisor
 from numcol.ops.algorithm import encode, indices
 from numcol.ops.conv import algorithm
-from numcol.ops.conv.plan import ConvPlan, Pass
+from numcol.ops.conv.plan import ConvPlan, Pass, View
 from numcol.ops.program import RESULT
 
 
 def access_to(where: Space, array: int, itemsize: int, alignment: int, lanes: int) -> str:
     whole = lanes > 1 and where.vector_length(array, itemsize, alignment, lanes) == lanes
     return VECTOR if whole else STRIDED
+
+
+def per_column(where: Space, operands: Sequence[View]) -> tuple[int, ...]:
+    """For `Storing`. With outer columns or cropped ones, a column's index does not tell whether it exists."""
+    if where.columns[1:] or any(dim.steps[where.counter] for dim in (*where.columns, where.groups)):
+        return ()
+    return tuple(
+        array
+        for array, view in enumerate(operands, 1)
+        if not (view.scalar or any(dim.steps[array] for dim in where.rows))
+    )
 
 
 def target_records(where: Space, arrays: Sequence[int], slot: int, split_step: int, strip: int) -> list[Any]:
@@ -75,6 +86,7 @@ def finished(
     form, general = _recomputing(plan, dims) if recomputes else (None, [])
     cropped, count = bool(where.bounds.grains), len(views)
     storing = Storing(plan.output_stage, lanes, access, form, cropped, len(where.columns) - 1)
+    storing = storing._replace(per_column=per_column(where, plan.operands))
     arrays = [*range(count + cropped), *[count + 1, count + 2] * recomputes, *more]
     records = target_records(where, arrays, RESULT, 0, strip)
     records.insert(len(records) - len(more), general)

@@ -13,7 +13,9 @@ from numba import types
 from numcol.cuda.conv.bounds import is_inside
 from numcol.cuda.conv.records import (
     BY_VALUE,
+    FETCHED,
     MOST_DIMS,
+    SHARED,
     STRIDED,
     TARGET_WORDS,
     VECTOR,
@@ -25,6 +27,7 @@ from numcol.cuda.conv.records import (
 from numcol.cuda.primitives import vectors
 from numcol.cuda.primitives.int32 import Int32, i32
 from numcol.cuda.primitives.loops import no_op, pick, registers, rolled, unrolled
+from numcol.cuda.runtime.launch import SECTOR
 from numcol.jit import kahan, memory, scalars, tables
 from numcol.jit.arguments import unpacker
 from numcol.jit.arithmetic import OutputStage, working
@@ -66,11 +69,20 @@ def running_sums(dtype: np.dtype, count: int, compensated: bool, step_additions:
 
 
 @functools.cache
-def row_finder(at: int, first: int, count: int) -> Callable[[Table, int, int, int, list[int]], None]:
-    """For the `Outputs` at `at`, and `count` targets from the word `first` on."""
-    divisors = at + tables.words_in(Outputs)
+def row_finder(
+    at: int, first: int, count: int, per_column: tuple[int, ...] = ()
+) -> Callable[[Table, int, int, int, list[int]], None]:
+    """For the `Outputs` at `at`, and `count` targets from the word `first` on. The compiler sees that those
+    `per_column` have one offset in all rows, and loads them once."""
+    divisors, fixed = at + tables.words_in(Outputs), sum(1 << array for array in per_column)
 
-    @inlined(at, first, count)
+    @inlined(first, count, fixed)
+    def advance(table: Table, index: int, value: int, offsets: list[int]) -> None:
+        for array in unrolled(count):
+            if fixed >> array & 1 == 0:
+                offsets[array] += value * word(table, first + array * TARGET_WORDS + _ROW_STEPS + index)
+
+    @inlined(at, first, count, fixed)
     def find_row(table: Table, row: int, group: int, split: int, offsets: list[int]) -> None:
         last = read_outputs(table, at).row_dims - 1
         for array in unrolled(count):
@@ -78,23 +90,21 @@ def row_finder(at: int, first: int, count: int) -> Callable[[Table, int, int, in
             offsets[array] = target.start + group * target.group_step + split * target.split_step
         for index in rolled(last):
             row, value = divide(row, _read_divisor(table, divisors + index * _DIVISOR_WORDS))
-            for array in unrolled(count):
-                offsets[array] += value * word(table, first + array * TARGET_WORDS + _ROW_STEPS + index)
-        for array in unrolled(count):
-            offsets[array] += row * word(table, first + array * TARGET_WORDS + _ROW_STEPS + last)
+            advance(table, index, value, offsets)
+        advance(table, last, row, offsets)
 
     return find_row
 
 
 @functools.cache
 def mover(
-    itemsize: int, lanes: int, vector: bool, stores: bool, at: int, target_at: int
+    itemsize: int, lanes: int, vector: bool, stores: bool, at: int, target_at: int, merges: bool = False
 ) -> Callable[..., None]:
     """Its function loads or stores a vector of columns of one array, up to the last column."""
-    access = vectors.accesses(itemsize, lanes if vector else 1)
+    access = vectors.accesses(itemsize, lanes if vector else 1, merges=merges)
     move = access.store if stores else access.load
 
-    @inlined(itemsize, lanes, vector, stores, at, target_at)
+    @inlined(itemsize, lanes, vector, stores, at, target_at, merges)
     def move_vector(table: Table, units: vectors.Units, row: int, column: int, wanted: bool) -> None:
         step = itemsize if vector else read_target(table, target_at).column_step
         for lane in unrolled(1 if vector else lanes):
@@ -161,19 +171,39 @@ def _link(storing: Storing, index: int) -> Callable[..., None]:
     decode = scalars.decoder(dtype, working(dtype))
     from_table, by_value = memory.units(dtype.itemsize).from_table, access == BY_VALUE
     target_at = storing.targets_at + array * TARGET_WORDS
-    load = mover(dtype.itemsize, lanes, access == VECTOR, False, storing.first_record, target_at)
+    in_all_rows, given_at = array in storing.per_column, lanes * storing.access[: array + 1].count(FETCHED)
+    load = mover(dtype.itemsize, lanes, access == VECTOR, False, storing.first_record, target_at, in_all_rows)
+    load_shared = vectors.accesses(dtype.itemsize, lanes).load_shared
 
-    @inlined(storing, index)
+    def with_shared(
+        table: Table, offsets: list[int], column: int, wanted: bool, totals: Any, results: Any, held: Any
+    ) -> None:
+        numbers, units = new_numbers(), new_units()
+        load_shared(units, 0, i32(offsets[array]))
+        for lane in unrolled(lanes):
+            numbers[lane] = decode(units[lane])
+        following(table, offsets, column, wanted, totals, results, held + (numbers,))  # noqa: RUF005
+
+    def with_fetched(
+        table: Table, offsets: list[int], column: int, wanted: bool, totals: Any, results: Any, held: Any
+    ) -> None:
+        numbers = new_numbers()
+        for lane in unrolled(lanes):
+            numbers[lane] = decode(results[given_at + lane])
+        following(table, offsets, column, wanted, totals, results, held + (numbers,))  # noqa: RUF005
+
     def with_operand(
         table: Table, offsets: list[int], column: int, wanted: bool, totals: Any, results: Any, held: Any
     ) -> None:
         numbers, units = new_numbers(), new_units()
-        load(table, units, word(table, slot) + offsets[array], column, wanted & (not by_value))
+        load(
+            table, units, word(table, slot) + offsets[array], column, (wanted | in_all_rows) & (not by_value)
+        )
         for lane in unrolled(lanes):
             numbers[lane] = decode(from_table(table, slot) if by_value else units[lane])
         following(table, offsets, column, wanted, totals, results, held + (numbers,))  # noqa: RUF005
 
-    return with_operand
+    return inlined(storing, index)({FETCHED: with_fetched, SHARED: with_shared}.get(access, with_operand))
 
 
 @functools.cache
@@ -199,7 +229,9 @@ class Writer(NamedTuple):
     new_offsets: Callable[[], list[int]]
     find_row: Callable[[Table, int, int, int, list[int]], None]  # (row, group, split, offsets)
     finish: Callable[..., None]  # (offsets, column, wanted, sums): `encode`, and then store
-    encode: Callable[..., None]  # (offsets, column, wanted, sums, results, ()): applies the epilogue
+    # (offsets, column, wanted, sums, results, ()) applies the epilogue. The caller puts a vector of each
+    # `FETCHED` operand after that of the results. The offset of a `SHARED` one is the place of its vector.
+    encode: Callable[..., None]
     is_output: Callable[[Table, list[int], int], bool]  # (offsets, column)
 
 
@@ -227,8 +259,30 @@ def _writer(storing: Storing) -> Writer:
         encode(table, offsets, column, wanted, totals, results, ())
         store(table, results, word(table, read_outputs(table, at).slot) + offsets[0], column, wanted)
 
-    find_row = row_finder(at, targets_at, storing.arrays)
+    find_row = row_finder(at, targets_at, storing.arrays, storing.per_column)
     return Writer(registers(types.int64, storing.arrays), find_row, finish, encode, is_output)
+
+
+@functools.cache
+def column_prefetcher(storing: Storing, count: int) -> Callable[[Table, int, int, int], None]:
+    """Its function (group, first column, thread) asks for so many columns of the operands that are
+    `per_column`. The epilogue would otherwise wait for one sector after another."""
+    if not storing.per_column:
+        return no_op
+    array, at = storing.per_column[0], storing.first_record
+    others = column_prefetcher(storing._replace(per_column=storing.per_column[1:]), count)
+    slot, target_at = address_count(array - 1), storing.targets_at + array * TARGET_WORDS
+    each = SECTOR // storing.output_stage.operands[array - 1].itemsize
+
+    @inlined(storing, count)
+    def prefetch(table: Table, group: int, left: int, thread: int) -> None:
+        target, column = read_target(table, target_at), left + thread * each
+        if (thread * each < count) & (column < read_outputs(table, at).columns):
+            first = word(table, slot) + target.start + group * target.group_step
+            vectors.prefetch(first + column * target.column_step)
+        others(table, group, left, thread)
+
+    return prefetch
 
 
 def recomputer(storing: Storing) -> Callable[[Table, int, int, int], None]:

@@ -25,6 +25,7 @@ WARP, WARPGROUP_ROWS = 32, 64
 FILTER_BLOCK = 32  # filters that are interleaved as TMA loads them
 MOST_DIMS = MAX_RANK + 3  # of the rows and the outer ones of the columns, together
 VECTOR, STRIDED, BY_VALUE = "vector", "strided", "by value"
+FETCHED, SHARED = "fetched", "shared"  # operands in shared memory: a tile from TMA, or one row for all
 ALONG_ROWS, ALONG_COLUMNS = "along rows", "along columns"
 BY_ROWS, BY_PAIRS = "a lane for each row", "a lane for each pair"
 EXCHANGED = {
@@ -120,6 +121,7 @@ class Storing(NamedTuple):
     cropped: bool = False  # whether some sums are no outputs. The target after the operands' counts for that
     outer_columns: int = 0  # dimensions of the columns besides the innermost, whose extent `lanes` divides
     exchange: str = ""  # along what a warp regroups its results, through shared memory, before it stores them
+    per_column: tuple[int, ...] = ()  # the arrays that are the same in every row, as a bias is
 
     @property
     def first_record(self) -> int:
@@ -162,6 +164,13 @@ class Grid(NamedTuple):
     ring: int  # stages that the TMA kernel uses
     weights_at: int  # in its shared memory
     resident: int  # whether a block loads the weights of every step once, and keeps them
+
+
+class Fetching(NamedTuple):
+    """When the TMA kernel loads a tile of the operands."""
+
+    step: int  # of the depth, by which the last tile has probably left the buffer
+    prefetches: int  # whether it also asks the L2 cache for the next tile
 
 
 class LiveTaps(NamedTuple):
@@ -249,6 +258,8 @@ class GemmConfig(NamedTuple):
     compensated: bool = False  # see `running_sums`
     interleaved: bool = False  # see `loader_device.interleaved`
     stores_in_bulk: bool = False  # by TMA
+    fetches: int = 0  # operands that TMA then loads
+    column_bytes: int = 0  # of the operands that are then `SHARED`
     skips: bool = False  # see `LiveTaps`
 
     @property

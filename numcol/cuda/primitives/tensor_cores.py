@@ -33,18 +33,26 @@ def _types(factors: Factors) -> tuple[mma.Types, Any, str]:
 
 
 @functools.cache
-def matrix_loader(transposed: bool, as_units: bool = False) -> Callable[[list[Any], int, int], None]:
-    """`ldmatrix`: each eight lanes address an 8x8 matrix, and every lane gets a word of all four."""
+def matrix_loader(transposed: bool, itemsize: int = 0) -> Callable[[list[Any], int, int], None]:
+    """`ldmatrix`: each eight lanes address an 8x8 matrix, and every lane gets a word of all four. With an
+    `itemsize`, it gets them as units."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {operand_list(0, 4)}, [$4];"
 
     def emit(builder: Any, words: Value, at: Value, place: Value) -> None:
-        address = shared.shared_address(builder, place)
-        write(builder, words, at, assembly(builder, text, "=r,=r,=r,=r,r", [I32] * 4, address))
+        loaded = assembly(builder, text, "=r,=r,=r,=r,r", [I32] * 4, shared.shared_address(builder, place))
+        if itemsize == 2:
+            loaded = unpack(builder, builder.bitcast(pack(builder, loaded), ir.VectorType(I16, 8)))
+        write(builder, words, at, loaded)
 
-    @primitive(typed(types.none, _UNITS if as_units else _WORDS, Int32, Int32), emit)
+    kind = {0: _WORDS, 2: Registers(Opaque(I16)), 4: _UNITS}[itemsize]
+
+    @primitive(typed(types.none, kind, Int32, Int32), emit)
     def load_blocks(words: list[Any], at: int, place: int) -> None:
-        loaded = mma.load_matrices(place, transposed)
-        words[at : at + 4] = [each.to_bytes(4, "little") for each in loaded] if as_units else loaded
+        loaded: list[Any] = mma.load_matrices(place, transposed)
+        if itemsize:
+            data = b"".join(each.to_bytes(4, "little") for each in loaded)
+            loaded = [data[start : start + itemsize] for start in range(0, len(data), itemsize)]
+        words[at : at + len(loaded)] = loaded
 
     return load_blocks
 

@@ -69,8 +69,9 @@ def number_registers(dtype: np.dtype, count: int) -> Callable[[], list[Any]]:
 
 
 @functools.cache
-def accesses(itemsize: int, count: int, keeps: bool = False) -> Vectors:
-    """If it `keeps`, a load of up to 16 bytes that is not wanted leaves the units as they were."""
+def accesses(itemsize: int, count: int, keeps: bool = False, merges: bool = False) -> Vectors:
+    """If it `keeps`, a load of up to 16 bytes that is not wanted leaves the units as they were. If it
+    `merges`, equal loads become one."""
     unit, total = unit_type(itemsize), itemsize * count
     size, array = min(total, CHUNK), Registers(Opaque(unit))
     starts, in_shared = range(0, total, size), typed(types.none, array, Int32, Int32)
@@ -81,7 +82,10 @@ def accesses(itemsize: int, count: int, keeps: bool = False) -> Vectors:
 
     def emit_load(builder: Any, units: Value, at: Value, address: Value, wanted: Value) -> None:
         old = _words(builder, read(builder, units, at, count)) if keeps else ()
-        pieces = [emit_load_if(builder, builder.add(address, I64(s)), size, wanted, *old) for s in starts]
+        pieces = [
+            emit_load_if(builder, builder.add(address, I64(s)), size, wanted, *old, merges=merges)
+            for s in starts
+        ]
         write(builder, units, at, _split(builder, pieces, unit))
 
     @primitive(in_global, emit_load)
@@ -117,6 +121,14 @@ def accesses(itemsize: int, count: int, keeps: bool = False) -> Vectors:
         block.store_shared(place, b"".join(units[at : at + count]))
 
     return Vectors(load, store, load_shared, store_shared)
+
+
+@primitive(
+    typed(types.none, types.int64),
+    lambda builder, address: assembly(builder, "prefetch.global.L1 [$0];", "l", [], address),
+)
+def prefetch(address: int) -> None:
+    memory.check_readable(address, 1)
 
 
 def _units(elements: np.ndarray) -> Units:

@@ -74,7 +74,7 @@ _EMITTERS: dict[str, Callable[..., Floats]] = {
     "sin": sines.sin,
     "cos": sines.cos,
     "relu": lambda x: x.at_least(0),
-    "relu6": lambda x: x.at_least(0).at_most(6),
+    "relu6": lambda x: x.at_most(6).at_least(0),  # a GPU rectifies as it rounds to 16 bits
     "gelu": _gelu,
     "gelu_tanh": lambda x: x.over(_one_plus_exp(x * (x * x).fma(-TWICE_SLOPE * CUBIC, -TWICE_SLOPE))),
     "silu": lambda x: x.at_least(-EXP_RANGE[1]).over(_one_plus_exp(-x)),

@@ -44,6 +44,7 @@ def simulate_small_gpu(capability, monkeypatch):
 def _gemm_features(gemm, image, weights, storing):
     found = {gemm.op_class, gemm.factors[0].name, f"box={gemm.widths[0]}", f"columns={gemm.tile.columns}"}
     found |= {f"filled={gemm.filled}", f"taps={gemm.taps}", f"exchange={_EXCHANGES[storing.exchange]}"}
+    found |= {f"rows={gemm.tile.rows}", f"fetches={gemm.fetches}"}
     found |= {flag for flag in ("tf32x3", "interleaved", "stores_in_bulk", "skips") if getattr(gemm, flag)}
     for name, feed, transposed in zip(("image", "weights"), (image, weights), gemm.transposed, strict=True):
         found.add(f"{name}={getattr(feed, 'mode', 'threads')}{'.T' * transposed}")

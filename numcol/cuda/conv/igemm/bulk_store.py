@@ -1,27 +1,48 @@
-"""Plans the stores of a tile by TMA, which go on while the next tile is multiplied."""
+"""Plans the stores of a tile by TMA, which go on while the next tile is multiplied.
 
+An operand that lies as the result does, such as a residual, comes the same way: TMA *fetches* its tile.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from numcol.core.axes import LoopDim, coalesce
 from numcol.core.indexmath import round_up
+from numcol.cuda.conv.epilogue import per_column
 from numcol.cuda.conv.igemm.tensor_maps import TensorMap
-from numcol.cuda.conv.records import ALONG_COLUMNS, ALONG_ROWS, LINE, WARPGROUP_ROWS, Source, Tile
+from numcol.cuda.conv.records import (
+    ALONG_COLUMNS,
+    ALONG_ROWS,
+    LINE,
+    WARPGROUP_ROWS,
+    Fetching,
+    GemmConfig,
+    Source,
+    Tile,
+)
 from numcol.cuda.conv.space import Space
 from numcol.cuda.runtime.launch import CHUNK
 from numcol.jit.tables import Divisor, divisor
+from numcol.ops.algorithm import address_count
 from numcol.ops.conv.plan import View
 from numcol.ops.program import RESULT
 
 PANEL = LINE // 2  # 16-bit results in a line
+_MOST_FETCHED = 3  # operands: each takes a tile of shared memory
+_MOST_SHARED = 4
+_LEAD_STEPS, _DRAIN_STEPS = 3, 2  # that hide a load from the L2 cache, and the last tile's stores
+_SHORT_STEPS = 12  # with more, they also hide a load from memory
 
 
 class BulkStore(NamedTuple):
     """The result as three axes: columns, rows and groups; or a run of rows, columns, and the runs."""
 
     along: str
-    start: int
+    source: Source
     axes: tuple[tuple[int, int], ...]  # sizes and steps
     run: Divisor  # rows, with those past the result's size
+    fetched: tuple[tuple[int, "BulkStore"], ...] = ()  # operands, by their index among the arrays
+    shared: tuple[tuple[int, int], ...] = ()  # likewise, those of one row, with their itemsizes
 
     def takes(self, tile: Tile) -> bool:
         """A box must not reach into the next tile."""
@@ -30,24 +51,49 @@ class BulkStore(NamedTuple):
     def tensor_map(self, tile: Tile) -> TensorMap:
         sizes, (_, *steps) = zip(*self.axes, strict=True)
         box = PANEL, tile.columns if self.along == ALONG_ROWS else WARPGROUP_ROWS, 1
-        return TensorMap(Source(RESULT, self.start), 2, sizes, tuple(steps), box, (1, 1, 1))
+        return TensorMap(self.source, 2, sizes, tuple(steps), box, (1, 1, 1))
+
+    def applied_to(self, gemm: GemmConfig) -> GemmConfig:
+        column_bytes = sum(itemsize for _, itemsize in self.shared)
+        return gemm._replace(stores_in_bulk=True, fetches=len(self.fetched), column_bytes=column_bytes)
+
+    def tensor_maps(self, tile: Tile) -> list[TensorMap]:
+        return [each.tensor_map(tile) for each in (self, *dict(self.fetched).values())]
+
+    def records(self, steps: int) -> list[Divisor | Fetching]:
+        return [self.run, Fetching(max(min(steps - _LEAD_STEPS, _DRAIN_STEPS), 0), steps <= _SHORT_STEPS)]
 
 
-def of(where: Space, result: View) -> BulkStore | None:
+def of(where: Space, result: View, operands: Sequence[View] = ()) -> BulkStore | None:
+    if not (stored := _of_array(where, 0, result, RESULT)):
+        return None
+
+    def form(bulk: BulkStore | None) -> object:
+        return bulk and (bulk.along, bulk.run, [size for size, _ in bulk.axes])
+
+    fetched = [
+        (array, found)
+        for array, view in enumerate(operands, 1)
+        if not view.scalar
+        and (found := _of_array(where, array, view, address_count(array - 1)))
+        and form(found) == form(stored)
+    ]
+    sizes = [(array, operands[array - 1].dtype.itemsize) for array in per_column(where, operands)]
+    shared = [(array, size) for array, size in sizes if size < CHUNK and array not in dict(fetched)]
+    return stored._replace(fetched=tuple(fetched[:_MOST_FETCHED]), shared=tuple(shared[:_MOST_SHARED]))
+
+
+def _of_array(where: Space, array: int, view: View, slot: int) -> BulkStore | None:
     """The only sums that are no outputs may be those at the end of each run of rows."""
     counter, (columns, *outer), size = where.counter, where.columns, where.bounds.fields.sizes
-    rows = coalesce(LoopDim(extent, (steps[0], steps[counter])) for extent, steps in where.rows)
-    if (
-        result.dtype.itemsize != 2
-        or outer
-        or not 0 < len(rows) <= 2
-        or (result.alignment | where.starts[0]) % CHUNK
-    ):
+    source = Source(slot, where.starts[array])
+    rows = coalesce(LoopDim(extent, (steps[array], steps[counter])) for extent, steps in where.rows)
+    if view.dtype.itemsize != 2 or outer or not 0 < len(rows) <= 2 or (view.alignment | source.start) % CHUNK:
         return None
     (run, (step, counted)), (runs, (run_step, also_counted)) = [*rows, LoopDim(1, (0, 0))][:2]
-    across, groups = (columns.extent, columns.steps[0]), (where.groups.extent, where.groups.steps[0])
-    if columns.steps[0] == 2 and runs == 1 and not size:
-        found = BulkStore(ALONG_COLUMNS, where.starts[0], (across, (run, step), groups), divisor(run))
+    across, groups = (columns.extent, columns.steps[array]), (where.groups.extent, where.groups.steps[array])
+    if columns.steps[array] == 2 and runs == 1 and not size:
+        found = BulkStore(ALONG_COLUMNS, source, (across, (run, step), groups), divisor(run))
     elif (
         step == 2
         and groups[0] == 1
@@ -56,7 +102,7 @@ def of(where: Space, result: View) -> BulkStore | None:
     ):
         found = BulkStore(
             ALONG_ROWS,
-            where.starts[0],
+            source,
             ((size or run, 2), across, (runs, run_step)),
             divisor(round_up(run, WARPGROUP_ROWS)),
         )

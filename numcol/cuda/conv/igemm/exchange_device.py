@@ -77,9 +77,7 @@ def _storer(storing: Storing) -> Callable[..., None]:
     (new_offsets, *_, is_output), (_, find_column, join) = writer(storing), row_keeper(storing)
     itemsize, count = (2, 8) if by_rows else (4, 4)  # of the units that a thread takes at once
     take = (
-        tensor_cores.matrix_loader(True, True)
-        if along_rows
-        else vectors.accesses(itemsize, count).load_shared
+        tensor_cores.matrix_loader(True, 4) if along_rows else vectors.accesses(itemsize, count).load_shared
     )
     new_units, store_units = (
         vectors.unit_registers(itemsize, 2 * count),

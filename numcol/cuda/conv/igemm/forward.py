@@ -1,6 +1,7 @@
 """Plans a convolution as implicit GEMMs: one for each pass, and for each slice of a staged batch."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 from numcol.core.indexmath import ceil_div, round_up
@@ -17,10 +18,16 @@ from numcol.cuda.conv.igemm.tiles import Choice
 from numcol.cuda.conv.records import FILTER_BLOCK
 from numcol.cuda.conv.split_k import Partials, filled
 from numcol.cuda.runtime.launch import Launch, Limits, Schedule
-from numcol.ops.conv.plan import ConvPlan, bytes_in
+from numcol.ops.conv.plan import ConvPlan, View, bytes_in
 from numcol.ops.program import aligned
 
 _LEAST_LIVE_SHARE = 0.65
+
+
+def _distinct_bytes(view: View) -> int:
+    return view.dtype.itemsize * math.prod(
+        size for size, step in zip(view.shape, view.strides, strict=True) if step
+    )
 
 
 class _Candidate:
@@ -47,6 +54,7 @@ class _Candidate:
         self.room = max(room - self.packed_bytes - self.staged_bytes, LEAST_ROOM)
         slices = ceil_div(self.batch, self.slice)
         repeats, moved = slices * len(self.products), bytes_in(plan.image, plan.weight, plan.result)
+        moved += sum(map(_distinct_bytes, plan.operands))
         self.around = Around(repeats, slices, self.staged_bytes, self.packed_bytes, False, moved // repeats)
 
     def _loaded(self, image: Factor) -> Factor:

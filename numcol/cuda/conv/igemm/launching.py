@@ -19,8 +19,10 @@ from numcol.cuda.conv.records import (
     BY_PAIRS,
     BY_ROWS,
     EXCHANGED,
+    FETCHED,
     FILTER_BLOCK,
     MOST_FAR_COLUMNS,
+    SHARED,
     SIMT,
     WGMMA,
     GemmConfig,
@@ -78,15 +80,21 @@ def finished(
     plan: ConvPlan, dims: Pass, where: Space, choice: Choice, may_interleave: bool, recomputes: bool
 ) -> tuple[Choice, Stored, BulkStore | None]:
     """To store through the epilogue."""
-    bulk = bulk_store.of(where, plan.result) if choice.gemm.stores_in_bulk else None
+    bulk = bulk_store.of(where, plan.result, plan.operands) if choice.gemm.stores_in_bulk else None
+    if bulk and bulk.applied_to(choice.gemm) != choice.gemm:  # a slice of the batch may have no room for them
+        bulk = bulk._replace(fetched=(), shared=())
     whole = choice.gemm.tile.columns % FILTER_BLOCK == 0
     lanes, interleaved, exchange = arrangement(where, plan.result, choice.gemm, may_interleave and whole)
     exchange *= choice.ring.exchanges  # a slice of the batch may be better aligned than the whole
     if bulk:
         lanes, interleaved, exchange = PAIR, False, bulk.along
     storing, records = epilogue.finished(plan, dims, where, lanes, recomputes)
-    gemm = choice.gemm._replace(interleaved=interleaved, stores_in_bulk=bool(bulk))
-    return choice._replace(gemm=gemm), (storing._replace(exchange=exchange), records), bulk
+    gemm = choice.gemm._replace(interleaved=interleaved, stores_in_bulk=False, fetches=0, column_bytes=0)
+    access = storing.access
+    if bulk:
+        kinds = {array: FETCHED for array, _ in bulk.fetched} | {array: SHARED for array, _ in bulk.shared}
+        gemm, access = bulk.applied_to(gemm), tuple(kinds.get(*each) for each in enumerate(access))
+    return choice._replace(gemm=gemm), (storing._replace(exchange=exchange, access=access), records), bulk
 
 
 def launch(
@@ -109,7 +117,15 @@ def launch(
         divisor(max(steps // problem.taps, 1)), ring.stages, weights_at, ring.resident,
     )  # fmt: skip
     unused = [LiveTaps(0, 0, 0)] * (MOST_FAR_COLUMNS - len(live)) * gemm.skips
-    records = [records, grid, live, unused, image.records, weight.records, bulk.run if bulk else ()]
+    records = [
+        records,
+        grid,
+        live,
+        unused,
+        image.records,
+        weight.records,
+        bulk.records(steps) if bulk else (),
+    ]
     constants = gemm, image.loading, weight.loading, storing
     if not (image.tensor_map and weight.tensor_map):
         shared = tile.stages * gemm.stage_bytes
@@ -119,7 +135,7 @@ def launch(
     made = epilogue.launch(
         ".conv.igemm.tma_kernel", constants, records, tiles, tile.threads + LOADER_THREADS, shared
     )
-    maps = image.tensor_map, weight.tensor_map, *([bulk.tensor_map(tile)] if bulk else [])
+    maps = image.tensor_map, weight.tensor_map, *(bulk.tensor_maps(tile) if bulk else [])
     variant = made.variant._replace(
         table_words=tensor_maps.maps_at(made.variant.table_words) + len(maps) * MAP_WORDS
     )

@@ -153,7 +153,8 @@ class Product:
             launching.arrangement(self.where, loop.plan.result, self.gemm, self.may_interleave).exchange
         )
         where = self.of_images(0, images)
-        bulk = bulk_store.of(where, loop.plan.result) if loop.by_tma and not self.recomputes else None
+        in_bulk = loop.by_tma and not self.recomputes
+        bulk = bulk_store.of(where, loop.plan.result, loop.plan.operands) if in_bulk else None
         in_phases = (
             isinstance(weights, Tiled)
             and self.gemm.transposed[1]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from numcol.core.indexmath import ceil_div
+from numcol.core.indexmath import ceil_div, round_up
 from numcol.cuda.conv.records import (
     EXCHANGE_BYTES,
     LINE,
@@ -16,6 +16,8 @@ from numcol.cuda.runtime.launch import Limits
 
 MOST_STAGES = 12
 EMPTY_AT, BARRIER_BYTES = 8 * MOST_STAGES, SWIZZLE_PERIOD  # the full barriers come first
+FETCHED_AT = 2 * EMPTY_AT  # a barrier for each warpgroup
+COLUMNS_AT = FETCHED_AT + 64  # and for each, a row of the operands that are the same in all rows
 _LEAST_STAGES, _LEAST_RING_SHARE = 3, 3.5  # to hide the latency of loads: one part in so many of the room
 _USUAL_STAGES = 8  # with more, blocks that load the same lines drift apart
 _PAIRED_SUMS = 48  # of a thread, if the registers are to hold two blocks of two warpgroups
@@ -27,11 +29,22 @@ def bulk_bytes(tile: Tile) -> int:
     return ceil_div(tile.columns * 2, LINE) * LINE * WARPGROUP_ROWS
 
 
+def bulk_buffers(gemm: GemmConfig) -> int:
+    """Of a warpgroup. The first fetched operand has those of the results, one for each 64 rows."""
+    return gemm.fetches * gemm.tile.fragments[0] or 1
+
+
+def buffers_at(gemm: GemmConfig) -> int:
+    return round_up(
+        COLUMNS_AT + gemm.tile.warps_down // 4 * gemm.tile.columns * gemm.column_bytes, SWIZZLE_PERIOD
+    )
+
+
 def images_at(gemm: GemmConfig, exchanges: bool) -> int:
     warps = gemm.tile.warps_down
-    return BARRIER_BYTES + (
-        warps // 4 * bulk_bytes(gemm.tile) if gemm.stores_in_bulk else exchanges * warps * EXCHANGE_BYTES
-    )
+    if gemm.stores_in_bulk:
+        return buffers_at(gemm) + warps // 4 * bulk_buffers(gemm) * bulk_bytes(gemm.tile)
+    return BARRIER_BYTES + exchanges * warps * EXCHANGE_BYTES
 
 
 class Ring(NamedTuple):

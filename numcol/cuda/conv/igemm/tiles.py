@@ -176,9 +176,10 @@ def choices(gemm: GemmConfig, problem: Problem, most_splits: int, limits: Limits
         kinds, tiled = ceil_div(problem.columns, tile.columns) * problem.groups, gemm._replace(tile=tile)
         tiles = ceil_div(problem.rows, tile.rows) * kinds
         for splits, compensated in _splits(tiled, problem, tiles, most_splits, limits).items():
-            may_store = splits == 1 and problem.bulk and problem.bulk.takes(tile)
-            for in_bulk in (False, True) if may_store else (False,):
-                made = tiled._replace(compensated=compensated, stores_in_bulk=in_bulk)
+            plain, bulk = tiled._replace(compensated=compensated), problem.bulk
+            for made in (
+                [plain, bulk.applied_to(plain)] if splits == 1 and bulk and bulk.takes(tile) else [plain]
+            ):
                 yield from _with_rings(made, problem, splits, tiles, kinds, limits)
 
 

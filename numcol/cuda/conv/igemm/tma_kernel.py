@@ -8,17 +8,18 @@ and *empty*, at which each multiplying warp arrives.
 import functools
 from typing import Any
 
-from numcol.cuda.conv.epilogue_device import running_sums
-from numcol.cuda.conv.igemm import bulk_store_device, wgmma_device
+from numcol.cuda.conv.epilogue_device import column_prefetcher, running_sums
+from numcol.cuda.conv.igemm import wgmma_device
+from numcol.cuda.conv.igemm.bulk_store_device import bulk_writer, fetching
 from numcol.cuda.conv.igemm.loader_device import grid_words, matrix_places, read_grid, tile_finder
 from numcol.cuda.conv.igemm.producer_device import following, producer
-from numcol.cuda.conv.igemm.ring import BARRIER_BYTES, EMPTY_AT, MOST_STAGES, images_at
+from numcol.cuda.conv.igemm.ring import BARRIER_BYTES, EMPTY_AT, FETCHED_AT, MOST_STAGES, images_at
 from numcol.cuda.conv.igemm.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
 from numcol.cuda.conv.igemm.tile_writer_device import tile_writer
-from numcol.cuda.conv.records import Feed, GemmConfig, Storing
+from numcol.cuda.conv.records import Feed, Fetching, GemmConfig, Storing
 from numcol.cuda.primitives import dependent_launch, tensor_cores, tma
 from numcol.cuda.primitives.int32 import i32
-from numcol.cuda.primitives.loops import rolled
+from numcol.cuda.primitives.loops import no_op, rolled
 from numcol.cuda.runtime.toolchain import cuda, jit
 from numcol.jit.tables import Divisor, Table, words_in
 
@@ -34,14 +35,18 @@ def build(gemm: GemmConfig, image: Feed, weight: Feed, storing: Storing) -> Any:
     weight_at = matrix_places(image_at, image.rank)[2]
     run_at = matrix_places(weight_at, weight.rank)[2]
     in_bulk = gemm.stores_in_bulk
-    first_map = maps_at(run_at + in_bulk * words_in(Divisor))
+    first_map = maps_at(run_at + in_bulk * (words_in(Divisor) + words_in(Fetching)))
     produce_image, of_image = producer(gemm, 0, image, grid_at, image_at, first_map, first_image)
     produce_weights, of_weights = producer(gemm, 1, weight, grid_at, weight_at, first_map + MAP_WORDS, 0)
     find_tile = tile_finder(gemm.skips)[0]
     if in_bulk:
-        write_tile = bulk_store_device.tile_writer(storing, gemm.tile, run_at, first_map + 2 * MAP_WORDS)
+        fetch, prefetch, write_in_bulk = bulk_writer(storing, gemm, run_at, first_map + 2 * MAP_WORDS)
+        write_tile = no_op
     else:
+        fetch = prefetch = write_in_bulk = no_op
         write_tile = tile_writer(storing, gemm, BARRIER_BYTES)
+    fetches, columns, skips = gemm.fetches > 0, gemm.tile.columns, gemm.skips
+    prefetch_columns = column_prefetcher(storing, columns)
     multiply, drain = (
         wgmma_device.multiplier(gemm),
         wgmma_device.drainer(gemm.accumulator, gemm.tile.sums_per_thread),
@@ -58,6 +63,8 @@ def build(gemm: GemmConfig, image: Feed, weight: Feed, storing: Storing) -> Any:
         if thread < MOST_STAGES:
             tma.create(thread * 8, 2)
             tma.create(thread * 8 + EMPTY_AT, warps)
+            if fetches:
+                tma.create(thread * 8 + FETCHED_AT, 1)
             tensor_cores.proxy_fence()
         cuda.syncthreads()
         index, blocks, stage, phase = i32(cuda.blockIdx.x), i32(cuda.gridDim.x), i32(0), i32(0)
@@ -70,8 +77,11 @@ def build(gemm: GemmConfig, image: Feed, weight: Feed, storing: Storing) -> Any:
 
         if not dependent_launch.await_earlier_kernels():
             return
+        parity, sends = i32(0), fetches & (thread & 127 == 0)
         while index < grid.tiles:
-            top, left, group, split, _, steps, _ = find_tile(table, grid_at, index)
+            tile = find_tile(table, grid_at, index)
+            top, left, group, split, _, steps, _ = tile
+            prefetch_columns(table, group, left * columns, thread)
             totals, earlier, last = new_totals(), new_earlier(), stage
             drain(totals)
             for step in rolled(steps):
@@ -81,6 +91,10 @@ def build(gemm: GemmConfig, image: Feed, weight: Feed, storing: Storing) -> Any:
                 tensor_cores.wait_for_earlier()
                 if (lane == 0) & ((step > 0) | (not overlaps)):
                     tma.arrive((last if overlaps else stage) * 8 + EMPTY_AT)
+                if sends and step == min(fetching(table, run_at).step, steps - 1):
+                    if (fetching(table, run_at).prefetches != 0) & (index + blocks < grid.tiles):
+                        prefetch(table, warp, find_tile(table, grid_at, index + blocks))
+                    fetch(table, warp, tile)
                 if compensated and (step + 1) % period == 0:
                     drain(totals)
                     compensate(totals, earlier)
@@ -89,9 +103,12 @@ def build(gemm: GemmConfig, image: Feed, weight: Feed, storing: Storing) -> Any:
             drain(totals)
             if (lane == 0) & overlaps & (steps > 0):
                 tma.arrive(last * 8 + EMPTY_AT)
+            if skips & sends & (steps == 0):
+                fetch(table, warp, tile)
             conclude(totals, earlier)
             write_tile(table, totals, warp, lane, top, left, group, split)
-            index += blocks
+            write_in_bulk(table, totals, warp, lane, tile, parity)
+            index, parity = index + blocks, 1 - parity
         if in_bulk:
             tma.wait_for_stores()
 
