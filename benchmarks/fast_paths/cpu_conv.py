@@ -249,8 +249,8 @@ PATHS = [
         _needs("avx512bw"),
     ),
     FastPath(
-        "bias and ReLU in registers",
-        _setting(epilogue, "split", lambda stage, outputs, axes: (epilogue.UNFUSED, stage, outputs)),
+        "bias and clamp in registers",
+        _setting(epilogue, "split", lambda plan, outputs, *_: (epilogue.UNFUSED, plan.output_stage, outputs)),
         [_conv("depthwise", operation="relu"), _conv(_EXPAND_SMALL, operation="relu")],
     ),
     FastPath(

@@ -12,7 +12,7 @@ from numba.core import event
 
 import numcol
 from numcol.jit import epilogue
-from tests.support import conv_reference
+from tests.support import conv_reference, formulas
 from tests.support.cases import Guarded, assert_same_values, whole_numbers
 from tests.support.conv_checks import assert_close
 from tests.support.conv_problems import Problem, draw
@@ -20,13 +20,6 @@ from tests.support.conv_problems import Problem, draw
 EPSILON = float(np.finfo(np.float32).eps)
 ONE = np.float32([1])
 SMALL = Problem("NHWC", (2, 3), (1, 2), channels=1, filters=3, batch=2, padding=(0, (1, 0)))
-ACTIVATIONS = {
-    "relu": lambda x: np.maximum(x, 0),
-    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "tanh": np.tanh,
-}
 
 
 def applied(epilogue, values, backend, *operands, **options):
@@ -97,21 +90,40 @@ def test_a_python_number_as_the_bias(backend):
     assert_same_values(numcol.conv(np.float32([1, 2]), ONE, 0.5, backend=backend), np.float32([1.5, 2.5]))
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_named_activations(backend, simulated, name):
-    values = np.float32(
-        [np.nan, np.inf, -1e30, 1e30, -200, 200, 1e-6, *np.linspace(-9, 9, 7 if simulated else 999)]
-    )
-    with np.errstate(over="ignore"):
-        exact = ACTIVATIONS[name](values.astype(np.float64))
-    slack = 0 if name == "relu" else 4 * EPSILON * np.nan_to_num(np.abs(exact)).clip(1, 1e30)
-    assert_close(applied(name, values, backend), exact, slack)
+@pytest.mark.parametrize("name", formulas.NAMED)
+def test_named_activations_are_pytorchs(backend, simulated, name):
+    spread = np.linspace(-24, 24, 9 if simulated else 999)
+    values = np.float32([np.nan, np.inf, -np.inf, -1e30, 1e30, -200, 200, 1e-6, -1, 1, *spread])
+    exact = formulas.by_torch(name, values)
+    exact[1:3] = {"gelu": (np.inf, 0), "silu": (np.inf, 0)}.get(name, exact[1:3])  # the limits
+    for data in np.float32, np.float64:
+        slack = 4 * np.finfo(data).eps * np.nan_to_num(np.abs(exact)).clip(1, 1e30) * ("relu" not in name)
+        result = applied(name, values, backend, data=data)
+        assert result.dtype == data
+        assert_close(result, exact, slack)
 
 
-def test_an_activation_follows_the_bias_and_keeps_float64s_accuracy(backend):
+def test_an_activation_follows_the_bias(backend):
     values = np.linspace(-3, 3, 7)
     result = applied("gelu", values, backend, data=np.float64, bias=0.25)
-    assert_close(result, ACTIVATIONS["gelu"](values + 0.25), 16 * np.finfo(np.float64).eps)
+    assert_close(result, formulas.by_torch("gelu", values + 0.25), 16 * np.finfo(np.float64).eps)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("relu6", None), ("relu6", "uint8"), ("hardswish", "float32")])
+def test_activations_of_integers(backend, name, dtype):
+    values = np.int8([-128, -4, -1, 0, 2, 6, 7, 127])
+    exact = formulas.by_torch(name, values).astype(dtype or np.int32)
+    assert_same_values(applied(name, values, backend, data=np.int8, dtype=dtype), exact)
+
+
+@pytest.mark.parametrize("name", formulas.NAMED)
+def test_named_activations_have_pytorchs_gradients(name):
+    torch = pytest.importorskip("torch")
+    image = torch.linspace(-4.1, 4.1, 24, dtype=torch.float64, requires_grad=True)
+    weight = torch.tensor([2.0], dtype=torch.float64, requires_grad=True)
+    results = numcol.conv(image, weight, epilogue=name), formulas.torch_function(name)(image * weight)
+    ours, theirs = ([each, *torch.autograd.grad(each.sum(), (image, weight))] for each in results)
+    torch.testing.assert_close(ours, theirs)
 
 
 def softplus(x):
@@ -317,13 +329,21 @@ def test_a_captured_float_keeps_the_digits_and_the_range_that_the_value_has():
 @pytest.mark.parametrize(
     ("library", "source", "offer"),
     [
-        *(("torch", f"torch.nn.functional.{name}", f'"{name}"') for name in ACTIVATIONS),
+        *(
+            ("torch", f"torch.nn.functional.{name}", f'"{name}"')
+            for name in formulas.NAMED
+            if "_" not in name
+        ),
+        ("torch", "torch.nn.GELU('tanh')", '"gelu_tanh"'),
+        ("torch", "torch.nn.ReLU6()", '"relu6"'),
         *(("torch", source, '"relu"') for source in ("torch.relu_", "torch.nn.ReLU()", "torch.Tensor.relu")),
         ("torch", "lambda v: torch.nn.functional.relu(v)", '"relu"'),
         ("torch", "functools.partial(torch.nn.functional.silu, inplace=True)", '"silu"'),
         ("torch", "torch.special.expit", '"sigmoid"'),
         ("torch", "torch.nn.functional.leaky_relu", "one of 'relu'.*one number"),
         ("jax", "jax.nn.relu", '"relu"'),
+        ("jax", "jax.nn.hard_swish", '"hardswish"'),
+        ("jax", "jax.nn.hard_sigmoid", '"hardsigmoid"'),
         ("jax", "jax.nn.swish", '"silu"'),
         ("jax", "jax.numpy.tanh", '"tanh"'),
         ("scipy", "scipy.special.expit", '"sigmoid"'),

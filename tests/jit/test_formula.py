@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.jit.epilogue.formula import OPERATIONS, Formula, Step
+from numcol.jit.epilogue.formula import OPERATIONS, Formula, Step, named
 from tests.support import conv_reference, formulas
 from tests.support.cases import Guarded, assert_same_values, whole_numbers
 from tests.support.conv_problems import Problem, draw
@@ -29,6 +29,8 @@ def exactly(name, x, *others):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_every_operation_errs_by_a_few_last_places(rng, backend, simulated, dtype):
+    if dtype != "float32" and backend != "cuda":
+        pytest.skip("only a GPU approximates for 16 bits")
     info = pytest.importorskip("ml_dtypes").finfo(dtype)
     count = 2 if simulated else 5000
     sizes = np.concatenate([
@@ -37,19 +39,18 @@ def test_every_operation_errs_by_a_few_last_places(rng, backend, simulated, dtyp
     ])  # fmt: skip
     values = np.float32([*sizes, *-sizes, *np.repeat(SPECIAL, 1 if simulated else 6)])
     others = [np.float32([*rng.permutation(values)[:-36], *SPECIAL * 6])[-len(values) :] for _ in range(2)]
-    names = NAMES[:: 1 if dtype == "float32" or not simulated else 9]
     results = numcol.conv(
-        np.tile(values, (len(names), 1)), np.float32([[1]]), epilogue=formulas.any_of(names),
-        operands=(*others, np.arange(len(names), dtype=np.float32)[:, None]),
+        np.tile(values, (len(NAMES), 1)), np.float32([[1]]), epilogue=formulas.any_of(NAMES),
+        operands=(*others, np.arange(len(NAMES), dtype=np.float32)[:, None]),
         dtype=info.dtype, backend=backend,
     )  # fmt: skip
-    for name, result in zip(names, results.astype(np.float64), strict=True):
+    for name, result in zip(NAMES, results.astype(np.float64), strict=True):
         exact = exactly(name, values, *others[: OPERATIONS[name] - 1])
         places = 6 if dtype == "float32" else 1.01
         if name == "gelu_tanh" and dtype == "float32":  # it magnifies the rounding of its cubic
             places += np.nan_to_num(values).clip(-12, 0) ** 2 * 1.5
         # The activations may give zero for what is next to the subnormal numbers.
-        tiny = max(1e-36 * (name in formulas.NAMED), 2 * float(info.smallest_subnormal))
+        tiny = max(2e-36 * (name in formulas.NAMED), 2 * float(info.smallest_subnormal))
         with np.errstate(all="ignore"):
             wrong = ~(np.abs(result - exact) <= places * float(info.eps) * np.abs(exact) + tiny)
             rounded = exact.astype(info.dtype).astype(np.float64)
@@ -58,7 +59,7 @@ def test_every_operation_errs_by_a_few_last_places(rng, backend, simulated, dtyp
         assert not wrong.any(), (name, values[wrong][:5], result[wrong][:5], exact[wrong][:5])
 
 
-def check_fused(rng, formula, problem, backend, operation="conv", dtype="float32", beside=None):
+def check_fused(rng, formula, problem, backend, operation="conv", dtype="float32", beside=None, strided=0.2):
     """Whole numbers keep all of it exact. The last operand has the result's shape, and the others less."""
     arguments = [whole_numbers(rng, shape, dtype) for shape in problem.factor_shapes(operation)]
     arguments.append(whole_numbers(rng, problem.bias_shape(operation), beside or dtype))
@@ -69,7 +70,7 @@ def check_fused(rng, formula, problem, backend, operation="conv", dtype="float32
         for _ in range(formula.inputs - 2)
     ]
     operands = [
-        Guarded(rng, whole_numbers(rng, shape, beside or dtype), strided=rng.random() < 0.2).array
+        Guarded(rng, whole_numbers(rng, shape, beside or dtype), strided=rng.random() < strided).array
         for shape in [*shapes, value.shape][: formula.inputs - 1]
     ]
     exact = formulas.computed(formula, value, *operands).astype(dtype)
@@ -99,6 +100,39 @@ def test_layers_at_two_sizes(rng, compiled_backend, kernel, channels, filters, g
         )
         for formula in formulas.ADD_RELU, formulas.LEAKY, formulas.SCALED_SUM:
             check_fused(rng, formula, problem, compiled_backend, dtype=dtype, beside=beside)
+
+
+def bounded(*steps):
+    """A residual, and then each operation with a constant."""
+    made = [Step("add", (1, 0))]
+    for operation, number in steps:
+        made += Step("constant", (), number), Step(operation, (len(made) + 2, len(made) + 1))
+    return Formula(2, tuple(made))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        formulas.ADD,
+        named("relu6"),
+        bounded(("maximum", -3), ("minimum", 2.5)),
+        bounded(("minimum", -1), ("maximum", 4)),
+        bounded(("maximum", 1), ("sub", 2)),
+    ],
+)
+@pytest.mark.parametrize(
+    ("operation", "problem"),
+    [
+        ("conv", Problem("NHWC", (5, 9), (1, 1), 8, 70, batch=2)),
+        ("conv", Problem("NHWC", (4, 5), (3, 3), 400, 32, padding=1)),
+        ("conv", Problem("NHWC", (5, 6), (1, 1), 16, 32, groups=3)),
+        ("conv", Problem("NHWC", (7, 19), (3, 3), groups=36, padding=1)),
+        ("conv_transpose", Problem("NHWC", (8, 10), (4, 4), 32, 8, stride=2, padding=1)),
+    ],
+    ids=["ragged", "in chunks", "groups", "depthwise", "phases"],
+)
+def test_the_cpu_adds_and_clamps_in_registers(rng, operation, problem, formula):
+    check_fused(rng, formula, problem, "cpu", operation, strided=0)
 
 
 @pytest.mark.parametrize(

@@ -81,10 +81,9 @@ def accesses(itemsize: int, count: int, keeps: bool = False, merges: bool = Fals
         units[at : at + count] = [data[start : start + itemsize] for start in range(0, total, itemsize)]
 
     def emit_load(builder: Any, units: Value, at: Value, address: Value, wanted: Value) -> None:
-        old = _words(builder, read(builder, units, at, count)) if keeps else ()
+        old = next(_words(builder, read(builder, units, at, count))) if keeps else None
         pieces = [
-            emit_load_if(builder, builder.add(address, I64(s)), size, wanted, *old, merges=merges)
-            for s in starts
+            emit_load_if(builder, builder.add(address, I64(s)), size, wanted, old, merges) for s in starts
         ]
         write(builder, units, at, _split(builder, pieces, unit))
 

@@ -68,7 +68,6 @@ ACTIVATIONS: dict[str, Callable[[float], float]] = {
         relu, relu6, gelu, gelu_tanh, silu, hardswish, hardsigmoid, elu, mish, softplus, sigmoid, tanh,
     )
 }  # fmt: skip
-CLAMPS = {"relu": math.inf, "relu6": 6}  # with the upper bound of each. They keep an integer an integer.
 
 
 # Their activations take arrays, so no kernel can call them, but most have a name here.

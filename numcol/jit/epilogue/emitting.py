@@ -12,36 +12,46 @@ from llvmlite import ir
 
 from numcol.jit.epilogue import elementary, sines
 from numcol.jit.epilogue.activations import ACTIVATIONS, CUBIC, SOFTPLUS_IS_LINEAR, TWICE_SLOPE
-from numcol.jit.epilogue.elementary import EXP_RANGE, TAIL_IS_ZERO, fitted, normal_exp
+from numcol.jit.epilogue.elementary import EXP_RANGE, LOG2_E, TAIL_IS_ZERO, fitted, normal_exp
 from numcol.jit.epilogue.formula import Formula
 from numcol.jit.floats import Floats
 from numcol.jit.primitives import Value, on_gpu, pack, primitive, typed, unpack
 
+_SIGMOID_IS_ZERO = -EXP_RANGE[1]
+# The binary logarithm of the normal distribution's tail, as a minimax polynomial. The tail errs by 0.3 last
+# places of a float16 as far as a GELU is one, and beyond that by as many of a bfloat16.
+_ROUGH_TAIL = (
+    -1.0004305, -1.146095, -0.46848971, -0.046645227, 0.0059649598, -0.00047534869, 2.086114e-05,
+    -3.8168114e-07,
+)  # fmt: skip
 
-def _one_plus_exp(x: Floats) -> Floats:
+
+def _times_sigmoid(factor: Floats, x: Floats) -> Floats:
+    """Unless it is rough, x must be at least `_SIGMOID_IS_ZERO`."""
     if x.rough:
-        return normal_exp(x) + 1
-    power, rest = elementary.exp_parts(x)
-    return power.fma(rest + 1, 1)
+        return factor.over((x * -LOG2_E).ptx("ex2.approx.ftz") + 1)
+    power, rest = elementary.exp_parts(x.at_most(-EXP_RANGE[0]), -1)
+    return factor / power.fma(rest, 1)
 
 
-def _log2_of_tail(size: float) -> float:
-    return math.log2(math.erfc(size / math.sqrt(2)) / 2)
+def _bounded_below(x: Floats) -> Floats:
+    return x if x.rough else x.at_least(_SIGMOID_IS_ZERO)
 
 
-@functools.cache
-def _rough_tail() -> list[float]:
-    """A polynomial for `_log2_of_tail`. Past 5.5, a float16 result is zero, and a bfloat16 needs less."""
-    sizes = np.linspace(0, TAIL_IS_ZERO, 512)
-    logs, weights = [*map(_log2_of_tail, sizes)], np.interp(sizes, (0, 4.2, 5.5), (1, 1, 1 / 8))
-    return list(np.polynomial.polynomial.polyfit(sizes, logs, 7, w=weights))
+def _silu(x: Floats) -> Floats:
+    x = x.at_least(_SIGMOID_IS_ZERO)
+    return _times_sigmoid(x, x)
 
 
 def _gelu(x: Floats) -> Floats:
     size = abs(x).at_most(TAIL_IS_ZERO)
     if x.rough:
-        return (-size).fma(size.polynomial(_rough_tail()).ptx("ex2.approx.ftz"), x.at_least(0))
-    return x.at_least(0) - elementary.normal_tail(size, size)
+        return (-size).fma(size.polynomial(_ROUGH_TAIL).ptx("ex2.approx.ftz"), x.at_least(0))
+    return elementary.less_normal_tail(x.at_least(0), size, size)
+
+
+def _gelu_tanh(x: Floats) -> Floats:
+    return _times_sigmoid(x, _bounded_below(x * (x * x).fma(TWICE_SLOPE * CUBIC, TWICE_SLOPE)))
 
 
 def _hardsigmoid(x: Floats) -> Floats:
@@ -76,14 +86,14 @@ _EMITTERS: dict[str, Callable[..., Floats]] = {
     "relu": lambda x: x.at_least(0),
     "relu6": lambda x: x.at_most(6).at_least(0),  # a GPU rectifies as it rounds to 16 bits
     "gelu": _gelu,
-    "gelu_tanh": lambda x: x.over(_one_plus_exp(x * (x * x).fma(-TWICE_SLOPE * CUBIC, -TWICE_SLOPE))),
-    "silu": lambda x: x.at_least(-EXP_RANGE[1]).over(_one_plus_exp(-x)),
+    "gelu_tanh": _gelu_tanh,
+    "silu": _silu,
     "hardswish": lambda x: x * _hardsigmoid(x),
     "hardsigmoid": _hardsigmoid,
     "elu": lambda x: elementary.expm1_of_negative(x).where(x > 0, x),
     "mish": _mish,
     "softplus": _softplus,
-    "sigmoid": lambda x: x.full(1).over(_one_plus_exp(-x)),
+    "sigmoid": lambda x: _times_sigmoid(x.full(1), _bounded_below(x)),
     "div": operator.truediv,
     "maximum": Floats.at_least,
     "minimum": Floats.at_most,

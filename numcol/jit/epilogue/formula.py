@@ -1,5 +1,6 @@
 """A chain of pointwise operations as data, which a kernel applies in float32 without Numba's front end."""
 
+import math
 from typing import NamedTuple
 
 # With the number of arguments of each. They are PyTorch's functions of these names, NaNs included. A
@@ -12,6 +13,7 @@ OPERATIONS = {
     **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "lt", "le", "eq", "ne"), 2),
     "where": 3,
 }
+CLAMPS = {"relu": math.inf, "relu6": 6}  # with the upper bound of each. They keep an integer an integer.
 
 
 class Step(NamedTuple):
@@ -25,6 +27,36 @@ class Formula(NamedTuple):
 
     inputs: int
     steps: tuple[Step, ...]
+
+
+class Clamp(NamedTuple):
+    """The commonest formulas: perhaps a residual is added, and then the value is bounded."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    adds: bool = False
+
+    def then(self, low: float, high: float) -> "Clamp":
+        return Clamp(min(max(self.low, low), high), min(max(self.high, low), high), self.adds)
+
+
+def as_clamp(formula: Formula) -> Clamp | None:
+    """None if it is any other."""
+    clamps = {0: Clamp()}
+    numbers: dict[int, float] = {}
+    for place, (operation, arguments, number) in enumerate(formula.steps, formula.inputs):
+        earlier = [clamps[each] for each in arguments if each in clamps]
+        given = [numbers[each] for each in arguments if each in numbers]
+        if operation == "constant":
+            numbers[place] = number
+        elif operation == "add" and sorted(arguments) == [0, 1] and formula.inputs == 2:
+            clamps[place] = Clamp(adds=True)
+        elif operation in CLAMPS and earlier:
+            clamps[place] = earlier[0].then(0, CLAMPS[operation])
+        elif operation in ("maximum", "minimum") and earlier and given:
+            bounds = (given[0], math.inf) if operation == "maximum" else (-math.inf, given[0])
+            clamps[place] = earlier[0].then(*bounds)
+    return clamps.get(formula.inputs + len(formula.steps) - 1)
 
 
 def named(activation: str) -> Formula:

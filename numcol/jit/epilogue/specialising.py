@@ -17,10 +17,10 @@ from numcol.core.errors import check_choice
 from numcol.internals.numba import cause_of, raises_or_allocates
 from numcol.jit import cache
 from numcol.jit.epilogue import captured, division, formula, snapshot
-from numcol.jit.epilogue.activations import ACTIVATIONS, CLAMPS
+from numcol.jit.epilogue.activations import ACTIVATIONS
 from numcol.jit.epilogue.building import Builder, compile_as
 from numcol.jit.epilogue.captured import WithNumbers
-from numcol.jit.epilogue.formula import Formula
+from numcol.jit.epilogue.formula import CLAMPS, Formula
 from numcol.jit.unpatched import unpatched
 
 _FAILED = b"failed"  # in the disk cache, in place of the name of the result's dtype
@@ -77,8 +77,10 @@ class Epilogue:
         self._digest = hashlib.sha256(repr((taken, arguments, rough)).encode()).hexdigest()[:24]
         self._recipe = taken, arguments, rough
         self.formula = taken if type(taken) is Formula else None
-        if self.formula or (self.name and arguments == (FLOAT32,)):
-            self._set_formula(self.formula or formula.named(taken), rough)
+        chain = formula.named(taken) if self.name else self.formula
+        self.clamp = chain and formula.as_clamp(chain)
+        if chain and (self.formula or arguments == (FLOAT32,)):
+            self._set_formula(chain, rough)
             return
         single = arguments[0] == FLOAT32 and not {FLOAT64, np.dtype(np.complex128)} & {*arguments}
         builder = Builder(f"epilogue_{self._digest}", single)

@@ -45,10 +45,12 @@ class Conversion(NamedTuple):
 
 
 def sweep(
-    builder: Any, loops: Loops, cursors: list[Value], kinds: Sequence[np.dtype], compute: Compute, widest: int
-) -> None:
+    builder: Any, loops: Loops, cursors: list[Value], kinds: Sequence[np.dtype], compute: Compute,
+    widest: int, together: int = 1,
+) -> None:  # fmt: skip
     """Whole vectors, then narrow ones, then single elements: none twice, so the target may be a source.
-    `kinds` are the dtypes of the target and of the sources."""
+    `kinds` are the dtypes of the target and of the sources. Dense runs start with so many vectors
+    `together`: a core cannot look past the long chain of one, to overlap it with the next."""
     (run, *steps), *outer = loops
 
     def cover(first: list[Value], start: Value, lanes: int, packed: bool) -> Value:
@@ -72,7 +74,8 @@ def sweep(
     packed = all_hold(builder, [(step, "==", kind.itemsize) for step, kind in zip(steps, kinds, strict=True)])
     with nest(builder, outer, cursors) as first:
         with builder.if_then(packed):
-            cover(first, I64(0), widest, True)
+            start = cover(first, I64(0), together * widest, True) if together > 1 else I64(0)
+            cover(first, start, widest, True)
         start = builder.select(packed, builder.and_(run, I64(-widest)), I64(0))
         start = cover(first, start, widest, False)
         with builder.if_then(builder.icmp_signed("!=", start, run)):

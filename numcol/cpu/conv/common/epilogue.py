@@ -1,7 +1,7 @@
 """The epilogue: from sums to the result, through the bias, any activation and one rounding.
 
-A kernel that writes the result itself applies a bias and a ReLU in registers (`Fused`). The rest runs on a
-tile that is still in the cache. A formula is vector code that takes any strides. A user's function
+A kernel that writes the result itself applies a bias, a residual and a clamp in registers (`Fused`). The rest
+runs on a tile that is still in the cache. A formula is vector code that takes any strides. A user's function
 gets its operands gathered into dense arrays, so that Numba sees one flat loop, which LLVM can vectorise.
 """
 
@@ -20,15 +20,18 @@ from numcol.cpu.conv.common.elementwise import SIDE, Conversion
 from numcol.cpu.conv.common.interpreter import microkernel
 from numcol.cpu.conv.common.schedule import Box, Commands, Run, Strided, TileGrid, split_axes
 from numcol.cpu.primitives.indexing import indexing
+from numcol.cpu.primitives.loops import changed_if
 from numcol.cpu.primitives.simd import fence, store_streamed
 from numcol.cpu.runtime.compiler import Compiled, compile_function
 from numcol.jit import host, memory, scalars
 from numcol.jit.arithmetic import OutputStage, working
 from numcol.jit.epilogue import emitting
-from numcol.jit.primitives import I64, Value, compiled_only, inlined, rename, resize, splat, typed
+from numcol.jit.epilogue.formula import Clamp
+from numcol.jit.primitives import I64, Value, compiled_only, constant, inlined, rename, resize, splat, typed
 from numcol.jit.tables import word, words_at
-from numcol.ops.conv.plan import ConvPlan, PassDim
+from numcol.ops.conv.plan import ConvPlan, PassDim, View
 
+_TOGETHER = 4  # vectors that go through a formula side by side
 _TILE_NUMBERS = 4096  # where the epilogue runs on its own: a tile stays in the first-level cache
 
 
@@ -36,37 +39,68 @@ class Fused(NamedTuple):
     """The part of an epilogue that a kernel applies in registers."""
 
     bias: Strided | None = None  # its vectors lie as the sums' do
-    relu: bool = False
+    clamp: Clamp = Clamp()
     non_temporal: bool = False  # whole lines go to memory, past the cache
+    residual: Strided | None = None  # it lies as the sums do, and its offset counts from theirs
 
-    def floor(self, dtype: np.dtype) -> int:
-        """The bits of the lower bound on a result: zero for a ReLU, and else the dtype's least."""
-        if self.relu or dtypes.is_complex(dtype):
-            return 0
-        least = dtypes.integer_range(dtype)[0] if dtypes.is_integer(dtype) else -np.inf
-        return int(np.array(least, dtype).view(f"i{dtype.itemsize}"))
+    def bounds(self, dtype: np.dtype) -> list[int]:
+        """The words of a `Bounds`."""
+        if dtypes.is_complex(dtype):
+            return [0] * len(Bounds._fields)
+        low, high, _ = self.clamp
+        least, most = dtypes.integer_range(dtype) if dtypes.is_integer(dtype) else (-np.inf, np.inf)
+        with np.errstate(over="ignore"):
+            bits = np.array([max(low, least), min(high, most)], dtype).view(f"i{dtype.itemsize}")
+        return [low > -np.inf, high < np.inf, *bits.tolist()]
 
 
 UNFUSED = Fused()
 
 
+class Bounds(NamedTuple):
+    """As constants, LLVM would take two instructions for each."""
+
+    has_low: Any
+    has_high: Any
+    low: Any
+    high: Any
+
+    def applied(self, builder: Any, sums: list[Value], dtype: np.dtype) -> list[Value]:
+        def bounded(beyond: str, bits: Value, sums: list[Value]) -> list[Value]:
+            kind = vectors.number_type(dtype, vectors.lanes_of(dtype))
+            number = builder.bitcast(resize(builder, bits, 8 * dtype.itemsize), kind.element)
+            bound = splat(builder, number, kind.count)
+            return [
+                vectors.bounded(builder, s, beyond, vectors.cut_to(builder, bound, s), dtype) for s in sums
+            ]
+
+        for beyond, flag, bits in zip("<>", self[:2], self[2:], strict=True):
+            wanted = builder.icmp_signed("!=", flag, I64(0))
+            sums = changed_if(builder, wanted, sums, functools.partial(bounded, beyond, bits, sums))
+        return sums
+
+
+def _lies_as_result(plan: ConvPlan, operand: View) -> bool:
+    axes = zip(plan.result.shape, plan.result.strides, operand.strides, strict=True)
+    return operand.dtype == plan.result.dtype and all(size == 1 or a == b for size, a, b in axes)
+
+
 def split(
-    stage: OutputStage, outputs: Sequence[Strided], axes: Sequence[int]
+    plan: ConvPlan, outputs: Sequence[Strided], axes: Sequence[int], may_add: bool = False
 ) -> tuple[Fused, OutputStage, Sequence[Strided]]:
-    """The part that a kernel with vectors along `axes` can fuse; then the rest, and its outputs."""
+    """The part that a kernel with vectors along `axes` can fuse; then the rest, and its outputs. A residual
+    is fused only if the kernel `may_add` one."""
+    stage = plan.output_stage
     result, bias = outputs[0], outputs[1] if stage.biased else None
     if bias and (stage.operands[0] != stage.result or any(bias.steps[a] != result.steps[a] for a in axes)):
         return UNFUSED, stage, outputs
-    relu = bool(stage.epilogue and stage.epilogue.name == "relu")
-    rest = OutputStage(stage.result, stage.result, stage.operands[stage.biased :])
-    rest = rest._replace(epilogue=None if relu else stage.epilogue)
-    return Fused(bias, relu), rest, [result, *outputs[1 + stage.biased :]]
-
-
-def floor_vector(builder: Any, word: Value, dtype: np.dtype) -> Value:
-    kind = vectors.number_type(dtype, vectors.lanes_of(dtype))
-    number = builder.bitcast(resize(builder, word, 8 * dtype.itemsize), kind.element)
-    return splat(builder, number, kind.count)
+    clamp, rest = stage.epilogue and stage.epilogue.clamp, OutputStage(stage.result, stage.result)
+    if clamp and not clamp.adds:
+        return Fused(bias, clamp), rest, [result]
+    if clamp and may_add and _lies_as_result(plan, plan.operands[-1]):
+        return Fused(bias, clamp, residual=outputs[-1].shifted(-result.offset)), rest, [result]
+    rest = rest._replace(operands=stage.operands[stage.biased :], epilogue=stage.epilogue)
+    return Fused(bias), rest, [result, *outputs[1 + stage.biased :]]
 
 
 def can_bypass_cache(builder: Any, flag: Value, address: Value) -> Value:
@@ -92,7 +126,7 @@ def fence_if(builder: Any, flag: Value) -> None:
 
 
 def is_vector_code(stage: OutputStage) -> bool:
-    return stage.epilogue is None or stage.epilogue.formula is not None or stage.epilogue.name == "relu"
+    return stage.epilogue is None or bool(stage.epilogue.formula or stage.epilogue.clamp)
 
 
 def changes_nothing(stage: OutputStage) -> bool:
@@ -111,12 +145,17 @@ def vector_epilogue(builder: Any, record: Value, cursors: Value, stage: OutputSt
             value = vectors.add(builder, value, others.pop(0))
         if stage.epilogue and stage.epilogue.formula:
             value = emitting.emit(builder, stage.epilogue.formula, [value, *others], gpu=False, rough=False)
-        elif stage.epilogue:
-            value = vectors.at_least(builder, value, value.type(None), stage.value)
+        elif stage.epilogue and stage.epilogue.clamp:
+            for beyond, bound in zip("<>", stage.epilogue.clamp[:2], strict=True):
+                if math.isfinite(bound):
+                    value = vectors.bounded(builder, value, beyond, constant(value.type, bound), stage.value)
         return vectors.encode(builder, value, stage.value, stage.result)
 
     operands = elementwise.read_operands(builder, record, cursors, 1 + len(kinds))
-    elementwise.sweep(builder, *operands, (stage.result, *kinds), compute, vectors.lanes_of(stage.value))
+    together = _TOGETHER if stage.epilogue and not stage.epilogue.clamp else 1
+    elementwise.sweep(
+        builder, *operands, (stage.result, *kinds), compute, vectors.lanes_of(stage.value), together
+    )
 
 
 @inlined()

@@ -55,10 +55,10 @@ def multiply_add(builder: Any, first: Value, second: Value, total: Value) -> Val
     return intrinsic(builder, "fmuladd", first, second, total)
 
 
-def at_least(builder: Any, numbers: Value, floor: Value, dtype: np.dtype) -> Value:
-    """The maximum, which keeps a NaN."""
+def bounded(builder: Any, numbers: Value, beyond: str, bound: Value, dtype: np.dtype) -> Value:
+    """The bound for those that are `beyond` it, "<" or ">". A NaN stays."""
     compare = {"f": builder.fcmp_ordered, "i": builder.icmp_signed, "u": builder.icmp_unsigned}[dtype.kind]
-    return builder.select(compare("<", numbers, floor), floor, numbers)
+    return builder.select(compare(beyond, numbers, bound), bound, numbers)
 
 
 def _conjugate(builder: Any, vector: Value) -> Value:

@@ -66,7 +66,7 @@ class _Record(NamedTuple):
     first_row: Any
     rows: Any
     row: Any
-    floor: Any
+    bounds: Any
     non_temporal: Any
     repeats: Any  # of each block
     repeat_steps: Any  # in the pixels, the weights, the sums and the bias
@@ -81,7 +81,7 @@ class Block(NamedTuple):
     ahead: Value  # from a place to what it prefetches
     inside: Value  # a bit for each place that is not padding; None for a whole block without padding
     windows: Value  # that the row has left
-    floor: Value
+    bounds: epilogue.Bounds
     non_temporal: Value
 
 
@@ -125,8 +125,9 @@ def over_blocks(
     builder: Any, address: Value, cursors: Value, window: WindowShape, emit: Callable[..., None]
 ) -> None:
     """A kernel's loops, round `emit(builder, window, block)`."""
-    words = words_at(builder, address, len(Row._fields) + 9)
-    record = _Record._make([*words[:2], Row(*words[2:-7]), *words[-7:-4], words[-4:]])
+    words = words_at(builder, address, len(Row._fields) + 12)
+    bounds = epilogue.Bounds(*words[-10:-6])
+    record = _Record._make([*words[:2], Row(*words[2:-10]), bounds, *words[-6:-4], words[-4:]])
     (pixels, weights, sums, bias, table), row = words_at(builder, cursors, 5), record.row
 
     def each_vector(
@@ -162,11 +163,8 @@ def over_blocks(
 
 def _store(builder: Any, window: WindowShape, block: Block, sums: list[Value]) -> None:
     *_, target, bias = block.starts
-    bias, floor = (
-        emit_load(builder, bias, window.kind),
-        epilogue.floor_vector(builder, block.floor, window.dtype),
-    )
-    sums = [vectors.at_least(builder, vectors.add(builder, s, bias), floor, window.dtype) for s in sums]
+    bias = emit_load(builder, bias, window.kind)
+    sums = block.bounds.applied(builder, [vectors.add(builder, total, bias) for total in sums], window.dtype)
     places = [target]
     for _ in sums[1:]:
         places.append(following(builder, places[-1], block.row.sums_step))
@@ -251,7 +249,7 @@ class Multiplier(indirection.Multiplier):
             loops, fused = self._loops(piece), piece.fused
             requests = ceil_div(row.windows, BLOCK) * self.window.advance
             commands.prefetch_slots += len(table) * turns(loops) * requests
-            record = *rows, fused.floor(self.shape.dtype), fused.non_temporal, *loop_words(loops[:1], 4)
+            record = *rows, *fused.bounds(self.shape.dtype), fused.non_temporal, *loop_words(loops[:1], 4)
             operands = (
                 piece.access.first,
                 piece.weights,

@@ -112,10 +112,9 @@ def _kernel(
     builder: Any, record: Value, cursors: Value, transform: Transform, side: int, fuses: bool
 ) -> None:
     kind = vectors.number_type(FLOAT32, vectors.lanes_of(FLOAT32))
-    words = words_at(builder, record, 5 + _OWN_LOOPS * (1 + _OPERANDS))
-    target_down, target_across, down, across, least = words[:5]
-    loops = loops_in(words[5:], _OPERANDS)
-    floor = epilogue.floor_vector(builder, least, FLOAT32)
+    words = words_at(builder, record, 8 + _OWN_LOOPS * (1 + _OPERANDS))
+    target_down, target_across, down, across = words[:4]
+    bounds, loops = epilogue.Bounds(*words[4:8]), loops_in(words[8:], _OPERANDS)
 
     def load(address: Value) -> Floats:
         return Floats(builder, emit_load(builder, address, kind))
@@ -128,10 +127,11 @@ def _kernel(
         tops = vectors.spaced(builder, target, target_across, len(rows[0]))
         for top, *column in zip(tops, *rows, strict=True):
             places = vectors.spaced(builder, top, target_down, len(tops))
-            for at, number in zip(places, transform(*column), strict=True):
-                if fuses:
-                    value = vectors.at_least(builder, (number + load(bias)).value, floor, FLOAT32)
-                emit_store(builder, at, value if fuses else number.value)
+            values = [(number + load(bias) if fuses else number).value for number in transform(*column)]
+            for at, value in zip(
+                places, bounds.applied(builder, values, FLOAT32) if fuses else values, strict=True
+            ):
+                emit_store(builder, at, value)
 
 
 def apply(
@@ -142,9 +142,9 @@ def apply(
 
     A source patch has `side` by `side` elements, each a run of `size` bytes.
     """
-    bias, floor = (fused.bias, fused.floor(FLOAT32)) if fused else (None, 0)
+    bias, bounds = fused and fused.bias, (fused or epilogue.UNFUSED).bounds(FLOAT32)
     along = LoopDim(ceil_div(size, host.VECTOR_BYTES), (host.VECTOR_BYTES,) * (3 if bias else 2))
     loops = [along, *loops, *[ONCE] * _OWN_LOOPS]
-    record = *arrays[0].steps, *arrays[1].steps, floor, *loop_words(loops[:_OWN_LOOPS], _OPERANDS)
+    record = *arrays[0].steps, *arrays[1].steps, *bounds, *loop_words(loops[:_OWN_LOOPS], _OPERANDS)
     kernel = _kernel(transform, side, fused is not None)
     commands.call(kernel, [*arrays, bias or zeros(0)], record, loops[_OWN_LOOPS:])
