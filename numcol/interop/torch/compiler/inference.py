@@ -28,8 +28,9 @@ from numcol.interop.torch.compiler.replay import LayoutChanged, Recorder, may_be
 from numcol.interop.torch.compiler.tracing import Output, Traced, Untraceable, trace
 from numcol.interop.torch.compiler.training import allows_tf32
 from numcol.interop.torch.compiler.watching import picker
+from numcol.interop.torch.threads import on_pytorchs_threads
 from numcol.runtime import selector
-from numcol.runtime.arrays import NUMPY, Array
+from numcol.runtime.arrays import HOST, NUMPY, Array
 
 Forward = Callable[..., Any]
 _log = logging.getLogger("numcol")
@@ -92,8 +93,8 @@ class Inference:
         self._sightings: collections.Counter[Any] = collections.Counter()
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._device.type != "cuda":
-            return self._call(arguments, 0, ())
+        if self._number == HOST:
+            return on_pytorchs_threads(self._call, arguments, 0, ())
         if torch.cuda.current_device() != self._number:
             with torch.cuda.device(self._number):
                 return self(*arguments)
