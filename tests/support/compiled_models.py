@@ -53,17 +53,18 @@ class Residual(nn.Module):
         return self.head(self.pool(self.relu(branch)).flatten(1))
 
 
-def assert_agrees(found, expected, dtype=None):
-    """In values, dtypes and the order of memory. `dtype` is the narrowest that the model computes in."""
+def assert_agrees(found, expected, exact_strides=True):
+    """In values, dtypes and the order of memory. Fake tensors can miss that one is channels-last."""
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         if not torch.is_tensor(theirs) or not theirs.is_floating_point():
             torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
             continue
         largest = theirs.nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
-        bound = TOLERANCES.get(dtype or theirs.dtype, 1e-12) * max(largest, 1e-3)
+        bound = TOLERANCES.get(theirs.dtype, 1e-12) * max(largest, 1e-3)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=bound, equal_nan=True)
         steps = zip(theirs.shape, ours.stride(), theirs.stride(), strict=True)
-        assert all(size < 2 or own == other for size, own, other in steps) or not theirs.numel()
+        is_alike = all(size < 2 or own == other for size, own, other in steps)
+        assert is_alike or not theirs.numel() or (not exact_strides and not theirs.is_contiguous())
         assert ours.requires_grad == theirs.requires_grad
 
 
@@ -91,12 +92,12 @@ def pytorchs_operators(call):
     return collections.Counter(name for name in names if name not in idle and not name.startswith(idle[:-1]))
 
 
-def check(model, *inputs, whole=True, dtype=None, **options):
+def check(model, *inputs, whole=True, exact_strides=True, **options):
     """The first call, which records, and a replay on other values. If `whole`, PyTorch computes nothing."""
     ours = compiled(model, **options)
     with torch.no_grad():
         for _ in range(2):
-            assert_agrees(ours(*inputs), model(*inputs), dtype)
+            assert_agrees(ours(*inputs), model(*inputs), exact_strides)
             inputs = [
                 torch.empty_like(each).copy_(each.flip(-1) * 0.9) if _is_float(each) else each
                 for each in inputs

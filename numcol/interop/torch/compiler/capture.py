@@ -1,5 +1,6 @@
 """A replay as a CUDA graph, for calls whose launches take longer than their kernels."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -14,24 +15,17 @@ Tensor = Any
 # A graph copies its inputs and results. It pays where a step moves less than this, in about 40 µs.
 _MOST_BYTES_A_STEP = 64 << 20
 _FEWEST_STEPS = 5  # the graph's own launch and its copies cost the host as much
-_NEVER_WAIT = frozenset(  # for the GPU, which a capture forbids. Nor do those that take any strides
-    [
-        "_scaled_dot_product_cudnn_attention",
-        "_scaled_dot_product_efficient_attention",
-        "_scaled_dot_product_flash_attention",
-        "baddbmm",
-        "cumsum",
-        "embedding",
-        "grid_sampler_2d",
-        "grid_sampler_3d",
-        "native_group_norm",
-    ]
+# These never wait for the GPU, which a capture forbids. Nor do those that take any strides.
+_NEVER_WAIT = re.compile(
+    r"_scaled_dot_product_\w+|baddbmm|cumsum|embedding|grid_sampler_.d|native_group_norm"
 )
 
 
 def can_capture(graph: Any, device: Any) -> bool:
     for node in filter(nodes.is_needed, graph.nodes):
-        is_safe = nodes.is_view(node) or layouts.takes_any_strides(node) or name_of(node) in _NEVER_WAIT
+        is_safe = (
+            nodes.is_view(node) or layouts.takes_any_strides(node) or _NEVER_WAIT.fullmatch(name_of(node))
+        )
         if hasattr(node.target, "tags") and not (is_safe or "stored" in node.meta):
             return False
         if value_of(node) and value_of(node).device != device:

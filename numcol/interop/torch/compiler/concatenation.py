@@ -14,7 +14,7 @@ _ALIGNMENT = 16  # bytes. Kernels are slower on channels that start anywhere els
 
 
 class Share(NamedTuple):
-    """Where a kernel's result lies in a concatenation, in elements."""
+    """Where a result lies in a concatenation, in elements."""
 
     whole: Node
     offset: int
@@ -46,11 +46,20 @@ def _join(node: Node) -> None:
     value, parts = value_of(node), list(node.args[0])
     whole = torch.empty_strided(value.shape, layouts.innermost(value.shape, 1), device="meta")
     for at, share in enumerate(whole.split([value_of(part).shape[1] for part in parts], 1)):
-        if not _claim(parts[at], node, share):
-            copy = Kernel(Pointwise, PointwiseSpec(IDENTITY))
-            parts[at] = Builder(node).kernel(copy, (parts[at],), value_of(parts[at]))
+        if not _claim(part := parts[at], node, share):
+            after = part.next  # so that the copy is there for an earlier concatenation too
+            while after.op == "placeholder":
+                after = after.next
+            parts[at] = Builder(after).kernel(
+                Kernel(Pointwise, PointwiseSpec(IDENTITY)), (part,), value_of(part)
+            )
             _claim(parts[at], node, share)
     node.target, node.args, node.kwargs = joined, tuple(parts), {}
+
+
+def _join_within(node: Node, whole: Node) -> None:
+    node.target, node.args, node.kwargs = joined, whole.args[: len(node.args[0])], {}
+    node.meta["share"] = Share(whole, 0, layouts.innermost(value_of(whole).shape, 1))
 
 
 def _joins_channels(node: Node, device: Any) -> bool:
@@ -68,6 +77,13 @@ def _joins_channels(node: Node, device: Any) -> bool:
 
 
 def join_in_place(graph: Any, device: Any) -> None:
-    for node in list(graph.nodes):
-        if _joins_channels(node, device):
+    """One that only begins a later one, as in a DenseNet, is a slice of that."""
+    wholes: dict[tuple[Node, ...], Node] = {}  # by their first parts
+    for node in reversed(list(graph.nodes)):
+        if not _joins_channels(node, device):
+            continue
+        if (parts := tuple(node.args[0])) in wholes:
+            _join_within(node, wholes[parts])
+        else:
+            wholes |= {parts[:count]: node for count in range(1, len(parts) + 1)}
             _join(node)

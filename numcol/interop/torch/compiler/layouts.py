@@ -1,5 +1,6 @@
 """Where elements lie. A replay lays tensors out as it likes; operators that could tell get eager's order."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,93 +12,18 @@ from numcol.interop.torch.compiler import nodes
 from numcol.interop.torch.compiler.nodes import Builder, Node, name_of, value_of
 
 # Beside the pointwise ones. The others may count on the copy that their Python function would have made.
-_TAKE_ANY_STRIDES = frozenset(
-    [
-        "_adaptive_avg_pool2d",
-        "_adaptive_avg_pool3d",
-        "_log_softmax",
-        "_prelu_kernel",
-        "_softmax",
-        "_to_copy",
-        "_unsafe_view",
-        "_upsample_nearest_exact1d",
-        "_upsample_nearest_exact2d",
-        "_upsample_nearest_exact3d",
-        "addmm",
-        "alias",
-        "amax",
-        "amin",
-        "argmax",
-        "argmin",
-        "as_strided",
-        "avg_pool2d",
-        "avg_pool3d",
-        "bmm",
-        "cat",
-        "constant_pad_nd",
-        "convolution",
-        "copy",
-        "cudnn_batch_norm",
-        "detach",
-        "expand",
-        "flip",
-        "gelu",
-        "glu",
-        "hardsigmoid",
-        "hardswish",
-        "hardtanh",
-        "index",
-        "index_select",
-        "leaky_relu",
-        "linalg_vector_norm",
-        "max",
-        "max_pool2d_with_indices",
-        "max_pool3d_with_indices",
-        "mean",
-        "min",
-        "mm",
-        "native_batch_norm",
-        "native_layer_norm",
-        "permute",
-        "pixel_shuffle",
-        "pixel_unshuffle",
-        "reflection_pad1d",
-        "reflection_pad2d",
-        "reflection_pad3d",
-        "repeat",
-        "replication_pad1d",
-        "replication_pad2d",
-        "replication_pad3d",
-        "reshape",
-        "roll",
-        "select",
-        "select_scatter",
-        "slice",
-        "slice_scatter",
-        "split",
-        "split_with_sizes",
-        "squeeze",
-        "stack",
-        "sum",
-        "t",
-        "transpose",
-        "unbind",
-        "unsqueeze",
-        "upsample_bicubic2d",
-        "upsample_bilinear2d",
-        "upsample_linear1d",
-        "upsample_nearest1d",
-        "upsample_nearest2d",
-        "upsample_nearest3d",
-        "upsample_trilinear3d",
-        "var",
-        "var_mean",
-    ]
+_TAKE_ANY_STRIDES = re.compile(
+    r"(_adaptive_)?avg_pool.d|max_pool.d_with_indices|upsample_[a-z]+.d|_upsample_nearest_exact.d|convolution"
+    r"|(reflection|replication)_pad.d|constant_pad_nd|pixel_(un)?shuffle|(_log)?_softmax|native_layer_norm"
+    r"|gelu|glu|hard(sigmoid|swish|tanh)|leaky_relu|_prelu_kernel|_to_copy|copy|addmm|b?mm"
+    r"|(a|arg)?(max|min)|mean|sum|var(_mean)?|linalg_vector_norm|cat|stack|flip|roll|repeat|index(_select)?"
+    r"|alias|as_strided|detach|expand|permute|reshape|(select|slice)(_scatter)?|split(_with_sizes)?"
+    r"|(un)?squeeze|t|transpose|unbind|_unsafe_view"
 )
 
 
 def takes_any_strides(node: Node) -> bool:
-    is_known = name_of(node) in _TAKE_ANY_STRIDES or nodes.has_tag(node, torch.Tag.pointwise)
+    is_known = bool(_TAKE_ANY_STRIDES.fullmatch(name_of(node))) or nodes.has_tag(node, torch.Tag.pointwise)
     return is_known and not nodes.is_random(node)  # which draws in the order of memory
 
 

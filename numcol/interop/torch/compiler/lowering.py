@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from numcol.core import indexmath
-from numcol.interop.torch.compiler import layouts, nodes, pointwise
+from numcol.interop.torch.compiler import layouts, nodes, own_operators, pointwise
 from numcol.interop.torch.compiler.nodes import (
     Builder,
     Kernel,
@@ -53,6 +53,8 @@ def _view(node: Node) -> Node | None:
     if before[1:3] != after[1:3]:
         return None
     if name in _COPIES or (name in ("_to_copy", "expand", "slice") and before.shape == after.shape):
+        return node.args[0]
+    if name.partition("_pad")[0] in _PAD_MODES and not any(node.args[1]):
         return node.args[0]
     if name in _RESHAPES:
         return build.reshape(node.args[0], after.shape)
@@ -158,7 +160,7 @@ class _Lowering:
         self, image: Node, weight: Node, bias: Node, mean: Node, variance: Node, training: bool,
         momentum: float, eps: float,
     ) -> Node | None:  # fmt: skip
-        if not all(map(is_constant, (weight, bias, mean, variance))):
+        if training or not all(map(is_constant, (weight, bias, mean, variance))):
             return None
         each = Value(self.result.shape[1:2], torch.float32, self.result.device)
         scale = self.build.call(_scale, (weight, variance, eps), each)
@@ -283,4 +285,6 @@ def lower(graph: Any, settings: Settings) -> None:
     for node in list(graph.nodes):
         if name_of(node) in _RULES:
             _lower(node, settings)
+        else:
+            own_operators.lower(node, settings.device, settings.fastmath)
     nodes.remove_unused(graph)

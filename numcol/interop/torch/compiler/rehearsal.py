@@ -34,9 +34,9 @@ def _survey(graph: Any, constants: Constants, arguments: Sequence[Any], survey: 
         elif nodes.is_rearrangement(node) or nodes.name_of(node) in ("expand", "slice", "select"):
             values[node] = node.target(*map_arg(node.args, values.get), **node.kwargs)
         elif value := value_of(node):
-            values[node] = _hollow(
-                node, layouts.innermost(value.shape, 1) if node.target is joined else value.strides
-            )
+            whole = value_of(node.meta["share"].whole) if "share" in node.meta else value
+            strides = layouts.innermost(whole.shape, 1) if node.target is joined else value.strides
+            values[node] = _hollow(node, strides)
 
 
 def precompile(graph: Any, constants: Constants, arguments: Sequence[Any], limits: Limits) -> None:

@@ -154,6 +154,8 @@ class Recorder:
             self._add_kernel(node)
         elif node.target is not joined:
             self._add_call(node)
+        elif "share" in node.meta:
+            self._place_result(node, [])
         return list(node.all_input_nodes)
 
     def _fix(self, node: Node, value: Any) -> None:

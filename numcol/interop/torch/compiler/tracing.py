@@ -51,9 +51,19 @@ def _instance_norm(
     return torch.native_group_norm(input.contiguous(), weight, bias, *sizes, eps)[0].to(input.dtype)
 
 
+def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    """Always one product of matrices. PyTorch's own makes a batch of them for some strides."""
+    if input.ndim < 3 or not input.numel():
+        return functional.linear(input, weight, bias)
+    return functional.linear(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
+
+
+_STAND_INS = {functional.instance_norm: _instance_norm, functional.linear: _linear}
+
+
 class _Interpreter(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return (_instance_norm if target is functional.instance_norm else target)(*args, **kwargs)
+        return _STAND_INS.get(target, target)(*args, **kwargs)
 
 
 def _functional_graph(module: Any, arguments: Sequence[Any]) -> Any:
@@ -85,17 +95,19 @@ def _check(node: Node) -> None:
     if not (hasattr(node.target, "namespace") and hasattr(node.target, "tags")):
         if node.target is not operator.getitem:
             raise Untraceable(f"it calls {node.target}")
-    elif _IN_PLACE.fullmatch(name) or ("batch_norm" in name and not is_frozen_batch_norm(node)):
+    elif _IN_PLACE.fullmatch(name) or ("batch_norm" in name and not _keeps_statistics(node)):
         raise Untraceable(f"{node.target} may change an input")
-    elif name.startswith("as_strided") and not is_same_view(node):
+    elif name.startswith("as_strided") and not _is_same_view(node):
         raise Untraceable(f"{node.target} depends on where elements lie in memory")
 
 
-def is_frozen_batch_norm(node: Node) -> bool:
-    return name_of(node) in ("native_batch_norm", "cudnn_batch_norm") and not node.args[5]
+def _keeps_statistics(node: Node) -> bool:
+    """Batch norm changes its running ones in training, though its schema does not say so."""
+    is_known = name_of(node) in ("native_batch_norm", "cudnn_batch_norm")
+    return is_known and (not node.args[5] or node.args[3] is node.args[4] is None)
 
 
-def is_same_view(node: Node) -> bool:
+def _is_same_view(node: Node) -> bool:
     """Of `as_strided`, with which pools choose the strides of their axes of length 1."""
     before, after = value_of(node.args[0]), value_of(node)
     steps = zip(before.shape, before.strides, after.strides, strict=False)

@@ -10,6 +10,7 @@ import torch
 
 from numcol.internals.torch_storage import example_of
 from numcol.interop.torch import convolutions
+from numcol.interop.torch.compiler import own_operators
 from numcol.interop.torch.compiler.nodes import FLOATS
 
 Tensor = Any
@@ -54,14 +55,20 @@ CONVOLUTIONS = {
 
 
 def is_served(node: Any) -> bool:
-    if node.op != "call_function" or node.target not in CONVOLUTIONS or (result := example_of(node)) is None:
+    """Whether it is a convolution, PyTorch's or numcol's own, of a dtype and on a device that numcol has."""
+    is_known = node.op == "call_function" and (
+        node.target in CONVOLUTIONS or own_operators.is_convolution(node)
+    )
+    if not is_known or (result := example_of(node)) is None:
         return False
     return result.dtype in FLOATS and (result.is_cpu or (result.is_cuda and not torch.version.hip))
 
 
 def with_our_convolutions(module: Any) -> Any:
     graph = copy.deepcopy(module.graph)
-    for node in filter(is_served, graph.nodes):
+    for node in graph.nodes:
+        if not is_served(node) or own_operators.is_convolution(node):
+            continue
         node.target, rank = CONVOLUTIONS[node.target]
         # The model may view the result as it could PyTorch's.
         node.args = rank, bool(example_of(node).is_contiguous()), *node.args

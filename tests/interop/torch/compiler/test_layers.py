@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
+from numcol.compat import torch as compat  # noqa: E402
 from tests.support.compiled_models import Lambda, Residual, check, pytorchs_operators, randomised  # noqa: E402
 
 
@@ -34,6 +35,18 @@ def vocoder(self, x):
     x = self.up(F.leaky_relu(x.transpose(1, 2), 0.1))
     first, second = (layer(F.leaky_relu(x, 0.1)) + x for layer in (self.first, self.second))
     return torch.tanh(self.last((first + second) / 2)).squeeze(1)
+
+
+def dense(self, x):
+    features = [x]
+    for layer in self.layers:
+        features.append(layer(torch.cat(features, 1).relu()))
+    return torch.cat(features, 1)
+
+
+def standardised(self, x):
+    weight = F.batch_norm(self.weight.view(1, 8, -1), None, None, training=True)
+    return F.conv2d(x, weight.view_as(self.weight))
 
 
 def two_results(self, x):
@@ -105,6 +118,18 @@ MODELS = {
         nn.Sequential(conv(), nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(3, 2, 1, ceil_mode=True)),
         IMAGE,
     ),
+    "dense": lambda: (Lambda(dense, layers=nn.ModuleList(conv(n, 8, 3) for n in (8, 16, 24))), IMAGE),
+    "standardised weights": lambda: (Lambda(standardised, weight=conv().weight), IMAGE),
+    "numcol's modules": lambda: (
+        nn.Sequential(
+            compat.Conv2d(8, 8, 3, padding=1),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+            compat.MaxPool2d(2),
+            compat.ConvTranspose2d(8, 4, 3, 2, 1, 1, groups=2),
+        ),
+        IMAGE,
+    ),
     "several results": lambda: (Lambda(two_results, conv=conv(), norm=nn.BatchNorm2d(8)), IMAGE),
     "a scale of pixels": lambda: (
         Lambda(
@@ -133,8 +158,9 @@ def test_narrow_floats_on_a_gpu(name, dtype, gpu):
     check(randomised(model).to("cuda", dtype), image, whole=False)
 
 
-def test_channels_last_stays(device):
-    model, shape = MODELS["several results"]()
+@pytest.mark.parametrize("name", ["several results", "numcol's modules"])
+def test_channels_last_stays(name, device):
+    model, shape = MODELS[name]()
     image = torch.randn(shape, device=device).contiguous(memory_format=torch.channels_last)
     check(randomised(model).to(device), image, whole=False)
 
