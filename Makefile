@@ -1,6 +1,6 @@
 # Each target installs what it needs into $(VENV), once, and again when the packaging files change.
 #
-#   make demo [IMAGE=photo.jpg]              cut a photograph into patches and put it back
+#   make demo [IMAGE=photo.jpg]              patches, filters and a compiled network, on a photograph
 #   make test                                the tests, then some of them under Numba's simulator
 #   make test-gpu [SWEEP=10000]              the tests on a GPU, then so many calls at real sizes
 #   make sanitize                            each family of GPU kernels under NVIDIA's compute-sanitizer
@@ -49,7 +49,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-env test-gpu sanitize test-range test-arm lint docs bench
 .NOTPARALLEL:  # two installs must not share the environment
 
-demo: $(VENV)/.installed-demo$(GPU_EXTRA)
+demo: $(VENV)/.installed-demo+torch$(GPU_EXTRA)
 	$(BIN)/python -m numcol demo $(if $(IMAGE),"$(IMAGE)")
 
 test-env: $(VENV)/.installed-test

@@ -1,4 +1,5 @@
-"""Cuts a photograph into overlapping patches and puts it back, on every backend that works."""
+"""Cuts a photograph into overlapping patches and puts it back, on every backend that works. Then it filters
+the photograph, and runs a network on it."""
 
 import importlib
 from collections.abc import Callable
@@ -6,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numcol.cli import CommandError, info, stopwatch
+from numcol.cli import CommandError, demo_jobs, info, stopwatch
 from numcol.columns import col2im, im2col
 from numcol.core.errors import BackendError
 from numcol.runtime import selector
@@ -92,5 +93,8 @@ def run(path: str | None) -> bool:
         except BackendError as error:
             print(f"  FAILED: {error}")
             correct = False
+    if "cpu" in names:
+        with selector.use_backend("cpu"):
+            correct &= demo_jobs.run(image)
     info.mention_absent(names, before="\n")
     return correct

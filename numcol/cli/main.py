@@ -12,11 +12,11 @@ from numcol.core.errors import BackendError
 def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status is 1 for a wrong result, and 2 for a command that could not start."""
     parser = argparse.ArgumentParser(
-        prog="python -m numcol", description="im2col, col2im and convolution, on CPU and GPU."
+        prog="python -m numcol", description="Sliding windows, filters and convolution, on CPU and GPU."
     )
     add = parser.add_subparsers(dest="command", required=True).add_parser
     add("info", help="show versions, which backends work and why the others do not")
-    add("demo", help="cut a photograph into patches and put it back", description=demo.__doc__).add_argument(
+    add("demo", help="show each job on a photograph", description=demo.__doc__).add_argument(
         "image", nargs="?", metavar="IMAGE", help="a file that Pillow reads; by default a sample photograph"
     )
     verify.add_arguments(add("verify", help="check and time every operation", description=verify.__doc__))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import numcol
-from numcol.cli import demo
+from numcol.cli import demo, demo_jobs
 from numcol.cli.main import main
 from numcol.runtime import selector
 
@@ -29,6 +29,7 @@ def photo(tmp_path):
 @pytest.fixture
 def cpu_alone(monkeypatch):
     monkeypatch.setattr(selector, "available_backends", lambda: ["cpu"])
+    monkeypatch.setattr(demo_jobs, "run", lambda image: True)
 
 
 def command(*arguments, **variables):
@@ -81,6 +82,18 @@ def test_demo_runs_on_cpu_cuda_and_simulator_where_they_work(capsys):
     assert all(f"\n{name}: " in out for name in names)
     assert out.count("equal to NumPy's") == out.count("back exactly") == len(names)
     assert "16x16 crop" in out
+    assert out.count("the speed of NumPy") == 3
+    assert out.count("the speed of eager") == 2 or "With PyTorch installed" in out
+
+
+@pytest.mark.parametrize("pixels", [noise((1, 1, 1)), noise((300, 9, 4), np.uint16), np.zeros((5, 5, 2))])
+def test_the_demos_jobs_take_any_image_and_notice_a_wrong_result(capsys, monkeypatch, pixels):
+    monkeypatch.setattr(demo_jobs, "_networks", lambda image: [])
+    monkeypatch.setattr(demo_jobs.stopwatch, "least_seconds", lambda call: 1.0)
+    assert demo_jobs.run(pixels)
+    monkeypatch.setattr(demo_jobs, "reduce_windows", lambda image, *rest, **options: image + 1)
+    assert not demo_jobs.run(pixels)
+    assert capsys.readouterr().out.count("MISMATCH with NumPy") == 1
 
 
 @pytest.mark.parametrize(
