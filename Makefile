@@ -8,10 +8,10 @@
 #   make test-arm                            the CPU's kernels on an emulated 64-bit Arm; needs Debian or Ubuntu
 #   make lint                                ruff, mypy and import-linter
 #   make docs                                the manual, in build/html; a warning is an error
-#   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, networks, layers, geometries, corners,
-#                                            autograd, places, windows, filters, patches, chunked, clblast, jax,
-#                                            pointwise, conv.low_precision, fast_paths with ARGS=PART, or compare with
-#                                            ARGS=OTHER_CHECKOUT
+#   make bench [SUITE=conv] [ARGS=--help]    the benchmarks: columns, conv, models, networks, layers, geometries,
+#                                            corners, autograd, places, windows, filters, patches, chunked, clblast,
+#                                            jax, pointwise, conv.low_precision, fast_paths with ARGS=PART, or compare
+#                                            with ARGS=OTHER_CHECKOUT
 
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11

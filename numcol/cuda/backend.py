@@ -1,11 +1,9 @@
 """The GPU backend. It launches through the driver, which takes a fifth of the time of a `cuda.jit` call."""
 
-import contextlib
 import ctypes
 import functools
-import gc
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from numcol.cuda import paths
@@ -16,24 +14,13 @@ from numcol.cuda.runtime.driver import check
 from numcol.cuda.runtime.launch import Bound, Launch, Limits, Runtime, Variant, limits_of
 from numcol.internals.numba import compiler_lock
 from numcol.jit import cache
+from numcol.jit.collection import no_garbage_collection
 from numcol.ops.algorithm import Algorithm
 from numcol.ops.program import Program
 
 # Streams, and sets of addresses, for which a kernel keeps its launch: allocators reuse theirs, and a deep
 # network has dozens of layers that share a kernel.
 _MOST_READY = 64
-
-
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """A compile makes so many objects that collecting meanwhile takes an eighth of its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def cache_key(variant: Variant, capability: tuple[int, int]) -> str:
@@ -44,7 +31,7 @@ def machine_code(variant: Variant, capability: tuple[int, int]) -> bytes:
     key = cache_key(variant, capability)
     code = cache.read(key) if variant.cached else None
     if code is None:
-        with compiler_lock, _no_garbage_collection():
+        with compiler_lock, no_garbage_collection():
             from numcol.cuda.runtime import toolchain
 
             ptx = toolchain.to_ptx(variant.build(), capability, variant.table_words)

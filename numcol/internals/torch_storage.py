@@ -70,3 +70,8 @@ def is_of_module(value: Any) -> bool:
 def is_traced_state(function: Any) -> bool:
     """Whether a function changes nothing that outlasts a trace, or that the trace would not show."""
     return getattr(function, "__name__", "") in ("_set_grad_enabled", "_log_api_usage_once")
+
+
+def leaves_context(function: Any) -> bool:
+    """Whether it ends a `with` block in Dynamo's graph. Its argument is the node that began the block."""
+    return getattr(function, "__name__", "") in ("_exit_autocast", "_exit_inference_mode")

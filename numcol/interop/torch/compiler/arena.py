@@ -58,5 +58,21 @@ class Allotment:
         self._free[address] = self.used[address]
 
 
-# By device and stream. A call pops one, so that threads never share.
-idle: defaultdict[tuple[Any, int], list[Arena]] = defaultdict(list)
+_idle: defaultdict[tuple[Any, int], list[Arena]] = defaultdict(list)  # by device and stream
+
+
+class Borrowed:
+    """An arena that no other thread is using."""
+
+    def __init__(self, device: Any, stream: int) -> None:
+        self._idle = _idle[device, stream]
+        try:
+            self._arena = self._idle.pop()
+        except IndexError:
+            self._arena = Arena(device)
+
+    def __enter__(self) -> Arena:
+        return self._arena
+
+    def __exit__(self, *error: Any) -> None:
+        self._idle.append(self._arena)

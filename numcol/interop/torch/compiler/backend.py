@@ -11,7 +11,7 @@ import torch
 from numcol.core.arguments import check_flag
 from numcol.internals.torch_storage import example_of, is_of_module, is_traced_state
 from numcol.interop.torch.compiler import nodes, training
-from numcol.interop.torch.compiler.inference import Inference
+from numcol.interop.torch.compiler.inference import Inference, Source
 from numcol.interop.torch.observers import is_dispatched
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
@@ -80,6 +80,6 @@ def compile_graph(
     inputs = list(zip(module.graph.find_nodes(op="placeholder"), [*attributes, *example_inputs], strict=True))
     weights = [place for place, each in enumerate(inputs) if place < len(attributes) or _is_weight(*each)]
     numbers = [place for place, each in enumerate(inputs) if place not in weights and _is_boxed_number(*each)]
-    other = training.with_our_convolutions(module)
-    run = Inference(module, weights, numbers, example_of(served[0]).device, bool(fastmath), other)
+    unfused = training.with_our_convolutions(module)
+    run = Inference(Source(module, numbers, example_of(served[0]).device, bool(fastmath), unfused), weights)
     return functools.partial(run, *attributes) if attributes else run

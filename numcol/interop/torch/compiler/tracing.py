@@ -10,6 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
+from numcol.internals.torch_storage import leaves_context
 from numcol.interop.torch.compiler import nodes
 from numcol.interop.torch.compiler.nodes import Node, Value, is_view, name_of, value_of
 
@@ -58,12 +59,21 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     return functional.linear(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
 
 
-_STAND_INS = {functional.instance_norm: _instance_norm, functional.linear: _linear}
+_STAND_INS: dict[Any, Any] = {functional.instance_norm: _instance_norm, functional.linear: _linear}
 
 
 class _Interpreter(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return _STAND_INS.get(target, target)(*args, **kwargs)
+
+    def run_node(self, node: Node) -> Any:
+        try:
+            return super().run_node(node)
+        except BaseException:
+            for later in node.graph.nodes:  # or autocast would stay on
+                if later > node and leaves_context(later.target) and later.args[0] in self.env:
+                    super().run_node(later)
+            raise
 
 
 def _functional_graph(module: Any, arguments: Sequence[Any]) -> Any:

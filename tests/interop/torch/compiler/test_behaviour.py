@@ -116,6 +116,32 @@ def test_inductors_freezing_changes_nothing(model, image):
         agree(ours, model, image)
 
 
+def test_a_state_that_is_replaced_in_every_call_is_no_weight():
+    def forward(self, x):
+        self.state = self.body(x + self.state).tanh()
+        return self.state
+
+    model = Lambda(forward, body=nn.Sequential(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)))
+    model.state = image = torch.randn(2, 8, 9, 10)
+    twin, ours = copy.deepcopy(model), compiled(model)
+    for _ in range(6):
+        agree(ours, twin, image)
+    with torch.no_grad():
+        assert not pytorchs_operators(lambda: ours(image))
+
+
+@pytest.mark.parametrize("is_traceable", [True, False])
+def test_autocast_inside_a_model(is_traceable):
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            y = self.layer(x)
+            return y.relu() if is_traceable else y + y.nonzero().sum() * 0
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(Lambda(forward, layer=nn.Conv2d(3, 8, 3)), torch.randn(2, 3, 9, 10), whole=is_traceable)
+    assert not torch.is_autocast_enabled("cpu")
+
+
 def test_two_graphs_both_see_a_change(model, image):
     whole, part = compiled(model), compiled(model.stem)
     for _ in range(2):

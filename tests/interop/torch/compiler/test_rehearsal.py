@@ -7,7 +7,7 @@ pytest.importorskip("numba_cuda")
 
 from numcol.cuda import backend, precompiling  # noqa: E402
 from numcol.cuda.runtime.launch import Limits  # noqa: E402
-from numcol.interop.torch.compiler import binding, inference, rehearsal  # noqa: E402
+from numcol.interop.torch.compiler import binding, rehearsal, replay  # noqa: E402
 from numcol.jit import cache  # noqa: E402
 from tests.support.compiled_models import check  # noqa: E402
 
@@ -15,7 +15,7 @@ HOPPER = Limits(512, 32, 26 << 10, 132, (9, 0), 227 << 10)
 
 
 def test_the_cache_gets_each_kernel(monkeypatch):
-    needed, record, bind = precompiling.Survey(HOPPER), inference.Recorder.record, binding.bind
+    needed, record, bind = precompiling.Survey(HOPPER), replay.Recorder.record, binding.bind
 
     def rehearse_and_record(self, arguments):
         rehearsal.precompile(self.traced.graph, self.constants, arguments, HOPPER)
@@ -25,7 +25,7 @@ def test_the_cache_gets_each_kernel(monkeypatch):
         binding.plan(kernel, inputs, result, needed)
         return bind(kernel, inputs, result, backend)
 
-    monkeypatch.setattr(inference.Recorder, "record", rehearse_and_record)
+    monkeypatch.setattr(replay.Recorder, "record", rehearse_and_record)
     monkeypatch.setattr(binding, "bind", note_and_bind)
     monkeypatch.setattr(precompiling, "_FEWEST_PROCESSES", 1)
     monkeypatch.setattr(precompiling, "_LEAST_KERNELS", 1)
