@@ -332,6 +332,12 @@ _CONV = [
         _needs_hopper,
     ),
     FastPath(
+        "TMA: residuals",
+        _off((bulk_store, "_MOST_FETCHED", 0)),
+        [_half(_WIDEN, operation="fused")],
+        _needs_hopper,
+    ),
+    FastPath(
         "exchanged stores",
         _off(_gives(launching, "_exchange", "")),
         [_half("resnet56", channels_last=False), _half(_ODD, channels_last=False), _half(_RAGGED)],

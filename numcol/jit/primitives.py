@@ -196,6 +196,8 @@ def splat(builder: Any, scalar: Value, lanes: int) -> Value:
 def _emit_multiply_high(builder: Any, a: Value, b: Value) -> Value:
     if on_gpu(builder) and a.type == I32:
         return call(builder, "llvm.nvvm.mulhi.ui", I32, a, b)
+    if on_gpu(builder):  # there, the second may be an `Int32` that was widened with its sign
+        b = builder.and_(b, b.type(2**32 - 1))
     product = builder.mul(resize(builder, a, 64), resize(builder, b, 64))
     return resize(builder, builder.lshr(product, I64(32)), a.type.width)
 

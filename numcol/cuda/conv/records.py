@@ -166,13 +166,6 @@ class Grid(NamedTuple):
     resident: int  # whether a block loads the weights of every step once, and keeps them
 
 
-class Fetching(NamedTuple):
-    """When the TMA kernel loads a tile of the operands."""
-
-    step: int  # of the depth, by which the last tile has probably left the buffer
-    prefetches: int  # whether it also asks the L2 cache for the next tile
-
-
 class LiveTaps(NamedTuple):
     """Of some tiles, whose other taps have only zero weights. One for each far column follows the `Grid`."""
 

@@ -108,17 +108,6 @@ def store(map_at: int, place: int, first: int, middle: int, last: int) -> None:
     tma.store(place, map_at, (first, middle, last))
 
 
-def _emit_prefetch_box(builder: Any, map_at: Value, *start: Value) -> None:
-    text = f"cp.async.bulk.prefetch.tensor.3d.L2.global [map, {operand_list(1, 3)}];"
-    assembly(builder, f"{{{_map_address(0)} {text}}}", "r,r,r,r", [], map_at, *start)
-
-
-@primitive(typed(types.none, *[Int32] * 4), _emit_prefetch_box)
-def prefetch_box(map_at: int, first: int, middle: int, last: int) -> None:
-    """Asks the L2 cache for a box of three axes."""
-    tma.prefetch(map_at, (first, middle, last))
-
-
 commit_stores = shared.statement("cp.async.bulk.commit_group;", tma.commit_stores)
 # Until this thread's committed stores have read shared memory.
 wait_for_stores = shared.statement("cp.async.bulk.wait_group.read 0;", tma.wait_for_stores)

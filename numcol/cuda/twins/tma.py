@@ -212,10 +212,6 @@ def copy(at: int, map_word: int, start: Numbers, barrier: int, offsets: Numbers 
     find_barrier(barrier).track(land)
 
 
-def prefetch(map_word: int, start: Numbers) -> None:
-    _checked_box(0, map_word, start, False)
-
-
 class _Stores:
     """One thread's stores. They read shared memory when it waits for them."""
 

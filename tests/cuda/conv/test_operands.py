@@ -42,14 +42,17 @@ def pointwise(channels, filters, size, layout="NHWC", **options):
     [
         (pointwise(64, 72, (9, 17)), formulas.ADD_RELU, "w", "rows=128 columns=96 fetches=1"),
         (pointwise(256, 24, (10, 15)), formulas.ADD_RELU, "s", "rows=256 fetches=1"),
-        (pointwise(16, 40, (10, 12), "NCHW"), WEIGHED, "cww", "exchange=rows fetches=2"),
+        (pointwise(16, 40, (13, 24), "NCHW"), WEIGHED, "cww", "exchange=rows fetches=2"),
         (pointwise(64, 32, (5, 7), groups=2), WEIGHED, "wcs", "exchange=columns fetches=2"),
         (pointwise(16, 24, (5, 7)), WEIGHED, "fpw", "stores_in_bulk fetches=1"),
+        (layer(32, 24, (318,), "NWC", batch=2), WEIGHED, "cww", "taps=3 cropped fetches=2"),
+        (layer(32, 24, (70,), "NWC", batch=1), formulas.ADD, "w", "taps=3 cropped fetches=1"),
     ],
-    ids=["residual", "tall tiles", "planes", "groups", "operands that are not fetched"],
+    ids=["residual", "tall tiles", "planes", "groups", "not all fetched", "padded rows", "one padded row"],
 )
 def test_fetched_operands(rng, hopper, monkeypatch, problem, formula, kinds, has):
-    """An operand is whole, a slice of a wider array, float32, or the same for all channels or all pixels."""
+    """An operand is whole, a slice of a wider array, float32, or the same for all channels or all pixels.
+    Runs of 320 rows have a divisor whose multiplier takes all 32 bits."""
     factors = [whole_numbers(rng, shape, "float16") for shape in problem.factor_shapes("conv")]
     bias, keywords = whole_numbers(rng, problem.bias_shape("conv")), problem.keywords("conv")
     value = conv_reference.conv(*factors, bias, **keywords)

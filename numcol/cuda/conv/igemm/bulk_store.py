@@ -15,7 +15,6 @@ from numcol.cuda.conv.records import (
     ALONG_ROWS,
     LINE,
     WARPGROUP_ROWS,
-    Fetching,
     GemmConfig,
     Source,
     Tile,
@@ -30,12 +29,12 @@ from numcol.ops.program import RESULT
 PANEL = LINE // 2  # 16-bit results in a line
 _MOST_FETCHED = 3  # operands: each takes a tile of shared memory
 _MOST_SHARED = 4
-_LEAD_STEPS, _DRAIN_STEPS = 3, 2  # that hide a load from the L2 cache, and the last tile's stores
-_SHORT_STEPS = 12  # with more, they also hide a load from memory
+_ONE_RUN = divisor(2**31 - 1)
 
 
 class BulkStore(NamedTuple):
-    """The result as three axes: columns, rows and groups; or a run of rows, columns, and the runs."""
+    """The result as three axes: columns, rows and groups; columns, a run of rows, and the runs; or a run of
+    rows, columns, and the runs."""
 
     along: str
     source: Source
@@ -59,9 +58,6 @@ class BulkStore(NamedTuple):
 
     def tensor_maps(self, tile: Tile) -> list[TensorMap]:
         return [each.tensor_map(tile) for each in (self, *dict(self.fetched).values())]
-
-    def records(self, steps: int) -> list[Divisor | Fetching]:
-        return [self.run, Fetching(max(min(steps - _LEAD_STEPS, _DRAIN_STEPS), 0), steps <= _SHORT_STEPS)]
 
 
 def of(where: Space, result: View, operands: Sequence[View] = ()) -> BulkStore | None:
@@ -92,20 +88,16 @@ def _of_array(where: Space, array: int, view: View, slot: int) -> BulkStore | No
         return None
     (run, (step, counted)), (runs, (run_step, also_counted)) = [*rows, LoopDim(1, (0, 0))][:2]
     across, groups = (columns.extent, columns.steps[array]), (where.groups.extent, where.groups.steps[array])
+    in_runs = groups[0] == 1 and (runs == 1 or run % WARPGROUP_ROWS == 0)
+    first = where.starts[counter] - where.bounds.fields.guards  # of the position that is bounded
+    in_runs &= (counted, also_counted, columns.steps[counter], first) == (bool(size), 0, 0, 0)
+    whole_run, others = divisor(round_up(run, WARPGROUP_ROWS)), (runs, run_step)
     if columns.steps[array] == 2 and runs == 1 and not size:
-        found = BulkStore(ALONG_COLUMNS, source, (across, (run, step), groups), divisor(run))
-    elif (
-        step == 2
-        and groups[0] == 1
-        and (runs == 1 or run % WARPGROUP_ROWS == 0)
-        and (counted, also_counted) == (bool(size), 0)
-    ):
-        found = BulkStore(
-            ALONG_ROWS,
-            source,
-            ((size or run, 2), across, (runs, run_step)),
-            divisor(round_up(run, WARPGROUP_ROWS)),
-        )
+        found = BulkStore(ALONG_COLUMNS, source, (across, (run, step), groups), _ONE_RUN)
+    elif columns.steps[array] == 2 and in_runs:
+        found = BulkStore(ALONG_COLUMNS, source, (across, (size or run, step), others), whole_run)
+    elif step == 2 and in_runs:
+        found = BulkStore(ALONG_ROWS, source, ((size or run, 2), across, others), whole_run)
     else:
         return None
     return (

@@ -24,7 +24,6 @@ from numcol.cuda.conv.records import (
     SHARED,
     TARGET_WORDS,
     WARPGROUP_ROWS,
-    Fetching,
     GemmConfig,
     Storing,
 )
@@ -32,12 +31,12 @@ from numcol.cuda.primitives import tensor_cores, tma, vectors
 from numcol.cuda.primitives.int32 import Int32, constants, i32
 from numcol.cuda.primitives.loops import no_op, registers, repeated, unrolled
 from numcol.jit.primitives import inlined
-from numcol.jit.tables import Divisor, Table, divide, reader, word, words_in
+from numcol.jit.tables import Divisor, Table, divide, reader, word
 from numcol.ops.algorithm import address_count
 
-_read_divisor, _read_fetching = reader(Divisor, Int32), reader(Fetching, Int32)
+_read_divisor = reader(Divisor, Int32)
 _THREADS = 128  # of a warpgroup
-_PANEL_BYTES, _DIVISOR_WORDS = WARPGROUP_ROWS * LINE, words_in(Divisor)
+_PANEL_BYTES = WARPGROUP_ROWS * LINE
 
 
 @functools.cache
@@ -128,21 +127,13 @@ def _putter(storing: Storing, size: int, count: int) -> Callable[[int, Any], Non
 
 
 class BulkWriter(NamedTuple):
-    fetch: Callable[..., None]  # (table, warp, tile): starts to load a warpgroup's operands. One thread calls
-    prefetch: Callable[..., None]  # likewise, into the L2 cache
-    write: Callable[
-        ..., None
-    ]  # (table, totals, warp, lane, tile, parity): that of the count of earlier tiles
-
-
-@inlined()
-def fetching(table: Table, run_at: int) -> Fetching:
-    return _read_fetching(table, run_at + _DIVISOR_WORDS)
+    fetch: Callable[..., None]  # (table, warp, tile): one thread starts to load its warpgroup's operands
+    write: Callable[..., None]  # (table, totals, warp, lane, tile, the parity of the count of earlier tiles)
 
 
 @functools.cache
 def bulk_writer(storing: Storing, gemm: GemmConfig, run_at: int, map_at: int) -> BulkWriter:
-    """`BulkStore.records` are at `run_at`. The maps of the fetched operands follow that of the result."""
+    """`BulkStore.run` is at `run_at`. The maps of the fetched operands follow that of the result."""
     tile, fetches, along_rows = gemm.tile, gemm.fetches, storing.exchange == ALONG_ROWS
     (down, across), columns, size = tile.fragments, tile.columns, bulk_bytes(tile)
     put = repeated(_putter(storing, size, across // 2), across // 2)
@@ -163,10 +154,10 @@ def bulk_writer(storing: Storing, gemm: GemmConfig, run_at: int, map_at: int) ->
     @inlined(*name)
     def box_at(table: Table, warp: int, at: TileAt, turn: int, panel: int) -> tuple[int, int, int]:
         row = at.row * its_shape().rows + turn * its_shape().apart + warp * 16
+        run, within = divide(i32(row), _read_divisor(table, run_at))
         if along_rows:
-            run, within = divide(row, _read_divisor(table, run_at))
             return within, at.column * columns, run
-        return at.column * columns + panel * PANEL, row, at.group
+        return at.column * columns + panel * PANEL, within, run + at.group
 
     @inlined(*name)
     def buffer_of(warp: int, turn: int) -> int:
@@ -178,17 +169,10 @@ def bulk_writer(storing: Storing, gemm: GemmConfig, run_at: int, map_at: int) ->
         tma.wait_for_stores()
         tma.expect(barrier, i32(buffers * panels * box_bytes))
         for box in unrolled(buffers * panels):
-            turn, operand, panel = box // (fetches * panels), box // panels % fetches, box % panels
+            turn, operand, panel = box // panels // fetches, box // panels % fetches, box % panels
             first, middle[0], last = box_at(table, warp, at, turn, panel)
             target = buffer_of(warp, turn) + operand * size + panel * _PANEL_BYTES
             copy((operand + 1) * MAP_WORDS + map_at, target, barrier, first, middle, last, middle)
-
-    @inlined(*name)
-    def prefetch(table: Table, warp: int, at: TileAt) -> None:
-        for box in unrolled(buffers * panels):
-            turn, operand, panel = box // (fetches * panels), box // panels % fetches, box % panels
-            first, middle, last = box_at(table, warp, at, turn, panel)
-            tma.prefetch_box((operand + 1) * MAP_WORDS + map_at, first, middle, last)
 
     @inlined(*name)
     def write_rows(turn: int, arguments: Any) -> None:
@@ -222,4 +206,4 @@ def bulk_writer(storing: Storing, gemm: GemmConfig, run_at: int, map_at: int) ->
             tma.wait((warp >> 2) * 8 + FETCHED_AT, parity)
         write_all(i32(0), (table, totals, warp, lane, at))
 
-    return BulkWriter(fetch if fetches else no_op, prefetch if fetches else no_op, write)
+    return BulkWriter(fetch if fetches else no_op, write)

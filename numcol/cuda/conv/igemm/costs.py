@@ -16,14 +16,23 @@ from numcol.cuda.conv.records import (
     MMA,
     MOST_FAR_COLUMNS,
     SIMT,
+    WARP,
     WARPGROUP_ROWS,
     WGMMA,
     GemmConfig,
     LiveTaps,
 )
 from numcol.cuda.runtime.launch import Limits
+from numcol.jit.arithmetic import OutputStage
 
 _SUMS_PER_CYCLE = {WGMMA: 32, MMA: 20, SIMT: 3}  # that advance by one step
+_CACHED_BYTES = 40 << 20  # that stay in the L2 cache
+# Instructions, of the operations that take more than one. A special function counts for several.
+_COSTLY = {"constant": 0, "relu": 0, "hardsigmoid": 4, "hardswish": 5}
+_COSTLY |= dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "expm1", "elu"), 6)
+_COSTLY |= dict.fromkeys(("gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "mish", "softplus"), 12)
+_COSTLY |= dict.fromkeys(("log", "log1p", "erf", "sin", "cos"), 24)
+_UNKNOWN_OPERATIONS = 4  # of a user's function
 
 
 class Around(NamedTuple):
@@ -62,6 +71,8 @@ class Problem(NamedTuple):
     live_taps: tuple[frozenset[int], ...] = ()  # of equal shares of the columns, if they may skip the others
     taps: int = 1
     panel_columns: int = 0  # if a panel of transposed weights must not straddle two shares so wide
+    operations: int = 0  # of the epilogue, for each sum
+    residuals: int = 0  # operands that differ from row to row
 
 
 class Boxed(NamedTuple):
@@ -94,45 +105,67 @@ class Work(NamedTuple):
     exchanges: bool
     bulk_sums: int  # that TMA stores while the warps go on
     partials: int  # bytes
+    operations: int  # of the epilogue, for each sum
+    loads: int  # residuals that threads load
+    fetches: int  # and those that TMA does
+    warps: int  # that store, in all its blocks
 
 
 class Rates(NamedTuple):
     """Cycles for each of something, or else shares."""
 
-    product: float = 1.09
-    byte: float = 0.00836  # loaded, when no other multiprocessor does
-    busy_byte: float = 0.00585  # more, when all do
-    crossing_bytes: float = 112.0  # that such a line loads in vain
-    shared_byte: float = 0.00544
-    line: float = 1.31
-    ragged_line: float = 0.785
-    empty_line: float = 1.6
-    padding_line: float = 4.04
-    latency: float = 1100.0  # of a load, which the stages share
-    two_stages: float = 0.288  # a share: how much slower they are
+    product: float = 1.1
+    byte: float = 0.0087  # loaded, when no other multiprocessor does
+    busy_byte: float = 0.00499  # more, when all do
+    crossing_bytes: float = 136.0  # that such a line loads in vain
+    shared_byte: float = 0.00552
+    line: float = 1.32
+    ragged_line: float = 0.858
+    empty_line: float = 1.87
+    padding_line: float = 4.02
+    latency: float = 1370.0  # of a load, which the stages share
+    far_latency: float = 376.0  # more, if the arrays outgrow the L2 cache
+    two_stages: float = 0.21  # a share: how much slower they are
     by_threads: float = 0.45  # likewise, than by TMA
-    uneven: float = 0.212  # likewise, since blocks that start early may share a multiprocessor
-    gather: float = 0.08
-    window_gather: float = 0.132
-    gather_latency: float = 0.217  # which other blocks hide, as they do the next
-    thread_latency: float = 559.0
-    tile: float = 261.0
-    sum: float = 0.0995
-    exchanged_sum: float = 0.0264  # more
-    partial_sum: float = 0.139  # more
-    bulk_sum: float = 0.0199  # less, unless it is the last tile
-    overlap: float = 0.152  # the share of a block's stores that another's products hide
-    moved_byte: float = 0.0488
-    launch: float = 2780.0
-    early: float = 744.0  # less
-    reduction: float = 1870.0
-    partial_byte: float = 0.077
-    copy: float = 3830.0
-    staged_byte: float = 0.136
-    packed_byte: float = 0.135
+    uneven: float = 0.11  # likewise, since blocks that start early may share a multiprocessor
+    gather: float = 0.0559
+    window_gather: float = 0.147
+    gather_latency: float = 0.227  # which other blocks hide, as they do the next
+    thread_latency: float = 690.0
+    tile: float = 385.0
+    sum: float = 0.0593
+    exchanged_sum: float = 0.0287  # more
+    partial_sum: float = 0.124  # more
+    bulk_sum: float = 0.0154  # less, unless it is the last tile
+    operation: float = 0.00843  # more, for each of the epilogue's
+    loaded_sum: float = 0.136  # more, for each residual that threads load
+    load_latency: float = 79.1  # of a tile with such sums
+    fetched_sum: float = 0.0338  # more, for each that TMA does
+    paired_operation: float = 0.00234  # more for each, where two small blocks share a multiprocessor
+    # These two are for arrays that outgrow the L2 cache.
+    refill: float = 1190.0  # after a tile that has more steps than its ring of three stages
+    drained_sum: float = 0.0179  # until TMA has taken it, and the next tile may use its place
+    second_turn: float = 238.0  # if a warpgroup's further rows wait for that place
+    warp_latency: float = 0.264  # warps: with so many, waiting for results doubles the time of the stores
+    overlap: float = 0.249  # the share of a block's stores that another's products hide
+    moved_byte: float = 0.056
+    launch: float = 3250.0
+    early: float = 482.0  # less
+    reduction: float = 1610.0
+    partial_byte: float = 0.0864
+    copy: float = 3820.0
+    staged_byte: float = 0.135
+    packed_byte: float = 0.147
 
 
 RATES = Rates()
+
+
+def operations(stage: OutputStage) -> int:
+    """For `Problem`."""
+    if stage.epilogue and stage.epilogue.formula:
+        return stage.biased + sum(_COSTLY.get(step.operation, 1) for step in stage.epilogue.formula.steps)
+    return stage.biased + bool(stage.epilogue) * _UNKNOWN_OPERATIONS
 
 
 def _boxed(gemm: GemmConfig, problem: Problem, factor: int, laps: int) -> Boxed:
@@ -195,6 +228,10 @@ def work(
         * problem.columns
         * problem.groups
         * gemm.accumulator.itemsize,
+        operations=problem.operations * (not reduces),
+        loads=(problem.residuals - gemm.fetches) * (not reduces),
+        fetches=gemm.fetches,
+        warps=gemm.tile.threads // WARP * blocks,
     )
 
 
@@ -203,7 +240,7 @@ def _slowest(*times: float) -> float:
     return float(sum(time**6 for time in times) ** (1 / 6))
 
 
-def _step_cycles(done: Work, rates: Rates) -> float:
+def _step_cycles(done: Work, is_far: bool, rates: Rates) -> float:
     lines, ragged, empty, padding, crossing = done.boxed
     step = _slowest(
         done.products * rates.product,
@@ -213,7 +250,7 @@ def _step_cycles(done: Work, rates: Rates) -> float:
         + ragged * rates.ragged_line
         + empty * rates.empty_line
         + padding * rates.padding_line,
-        rates.latency / done.stages,
+        (rates.latency + is_far * rates.far_latency) / done.stages,
     )
     slower = (
         (done.stages == 2) * rates.two_stages
@@ -225,16 +262,27 @@ def _step_cycles(done: Work, rates: Rates) -> float:
     return step * (1 + slower) + gathering + waiting / done.blocks
 
 
+def _tile_cycles(done: Work, rates: Rates) -> float:
+    """Of its epilogue and its stores."""
+    storing = rates.sum + done.exchanges * rates.exchanged_sum + (done.partials > 0) * rates.partial_sum
+    epilogue = (
+        done.operations * rates.operation + done.loads * rates.loaded_sum + done.fetches * rates.fetched_sum
+    )
+    waits = (done.bulk_sums > 0) * (done.bulk_sums < done.sums) * (done.fetches == 0) * rates.second_turn
+    waits += (done.loads > 0) * rates.load_latency
+    return rates.tile + waits + done.sums * (storing + epilogue) * (1 + rates.warp_latency / done.warps)
+
+
 def cycles(done: Work, around: Around, multiprocessors: int, rates: Rates = RATES) -> float:
     """Of the whole call."""
-    reduces = done.partials > 0
-    tile = rates.tile + done.sums * (
-        rates.sum + done.exchanges * rates.exchanged_sum + reduces * rates.partial_sum
-    )
-    earlier = (
-        (done.tiles - 1) * (tile - done.bulk_sums * rates.bulk_sum) * (1 - (done.blocks > 1) * rates.overlap)
-    )
-    computing = done.steps * _step_cycles(done, rates) + earlier + tile
+    reduces, is_far = done.partials > 0, around.moved > _CACHED_BYTES
+    step, tile = _step_cycles(done, is_far, rates), _tile_cycles(done, rates)
+    products = done.steps / done.tiles * step
+    stores = (tile - done.bulk_sums * rates.bulk_sum) * (1 - (done.blocks > 1) * rates.overlap)
+    stores += is_far * (done.stages <= 3) * (done.steps > done.tiles * done.stages) * rates.refill
+    stores += (done.blocks > 1) * done.sums * done.operations * rates.paired_operation
+    drained = is_far * done.bulk_sums * (1 + done.fetches) * rates.drained_sum
+    computing = products + tile + (done.tiles - 1) * (_slowest(products, drained) + stores)
     gemm = _slowest(computing, around.moved * rates.moved_byte / multiprocessors)
     gemm += (
         rates.launch - done.starts_early * rates.early + done.partials * rates.partial_byte / multiprocessors

@@ -124,7 +124,7 @@ def launch(
         unused,
         image.records,
         weight.records,
-        bulk.records(steps) if bulk else (),
+        bulk.run if bulk else (),
     ]
     constants = gemm, image.loading, weight.loading, storing
     if not (image.tensor_map and weight.tensor_map):

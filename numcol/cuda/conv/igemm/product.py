@@ -7,6 +7,7 @@ from numcol.core.indexmath import round_up
 from numcol.core.tiles import Unsuitable
 from numcol.cuda.conv.igemm import (
     bulk_store,
+    costs,
     factors,
     filters,
     launching,
@@ -20,7 +21,15 @@ from numcol.cuda.conv.igemm.filters import Filters
 from numcol.cuda.conv.igemm.mainloop import CHANNELS_FIRST, CHANNELS_LAST, WINDOWS, Mainloop
 from numcol.cuda.conv.igemm.tiled import End, Tiled
 from numcol.cuda.conv.packing import Job
-from numcol.cuda.conv.records import ALONG_ROWS, EXCHANGED, FILTER_BLOCK, LINE, GemmConfig, Source
+from numcol.cuda.conv.records import (
+    ALONG_ROWS,
+    EXCHANGED,
+    FILTER_BLOCK,
+    LINE,
+    WARPGROUP_ROWS,
+    GemmConfig,
+    Source,
+)
 from numcol.cuda.conv.space import Space
 from numcol.cuda.runtime.launch import CHUNK
 from numcol.jit.scalars import Conversion
@@ -28,6 +37,7 @@ from numcol.ops.program import PACKED
 
 # With no more than these, threads gather the weights as quickly as a kernel could pack them.
 _FEW_WEIGHTS, _FEW_RESULTS = 1 << 15, 3 << 20
+_CHEAP_PADDING = 32  # one part in so many of a row
 
 
 class Product:
@@ -87,6 +97,8 @@ class Product:
             exchanged = where.rows[0].steps[0] == self.loop.plan.result.dtype.itemsize == 2
             multiple = EXCHANGED[ALONG_ROWS] if exchanged and last.windows % EXCHANGED[ALONG_ROWS] == 0 else 1
             length = row_reuse.row_length(last, way.taps, multiple)
+            if -length % WARPGROUP_ROWS * _CHEAP_PADDING <= length:  # then TMA can store the results
+                length = round_up(length, WARPGROUP_ROWS)
             self.where, self.walked = (
                 where.lengthened(0, length),
                 factors.over_rows(self.walked, way.taps, length),
@@ -165,7 +177,8 @@ class Product:
             where.row_count, loop.columns, loop.groups, self.taps * self.channels,
             op_classes.longest_sum(loop.plan), loop.by_tma, gathers, around, self.lines, exchanges, bulk,
             self.cells.live_taps() if loop.way.taps == 1 else (), self.taps,
-            loop.columns // self.cells.phases if in_phases else 0,
+            loop.columns // self.cells.phases if in_phases else 0, costs.operations(loop.plan.output_stage),
+            sum(any(dim.steps[array] for dim in where.rows) for array in range(1, where.counter)),
         )  # fmt: skip
 
     @property

@@ -16,8 +16,8 @@ from numcol.cuda.runtime.launch import Limits
 
 MOST_STAGES = 12
 EMPTY_AT, BARRIER_BYTES = 8 * MOST_STAGES, SWIZZLE_PERIOD  # the full barriers come first
-FETCHED_AT = 2 * EMPTY_AT  # a barrier for each warpgroup
-COLUMNS_AT = FETCHED_AT + 64  # and for each, a row of the operands that are the same in all rows
+FETCHED_AT = 2 * EMPTY_AT  # barriers of the warpgroups
+COLUMNS_AT = 3 * EMPTY_AT  # for each of them, a row of the operands that are the same in all rows
 _LEAST_STAGES, _LEAST_RING_SHARE = 3, 3.5  # to hide the latency of loads: one part in so many of the room
 _USUAL_STAGES = 8  # with more, blocks that load the same lines drift apart
 _PAIRED_SUMS = 48  # of a thread, if the registers are to hold two blocks of two warpgroups

@@ -28,6 +28,12 @@ from numcol.jit.primitives import inlined
 from numcol.jit.tables import Table
 
 
+@inlined()
+def _row_at(shape: Shape, corner: Corner, lane: int, half: int) -> int:
+    """A thread has two rows in each of its fragments."""
+    return row_of(shape, corner, (lane >> 2) + (half >> 1) * shape.apart + (half & 1) * 8)
+
+
 @functools.cache
 def _vector_writer(storing: Storing, down: int, held: int) -> Callable[[int, Any], None]:
     """A thread holds so many neighbouring columns. Its function stores one vector of each of its rows."""
@@ -41,10 +47,11 @@ def _vector_writer(storing: Storing, down: int, held: int) -> Callable[[int, Any
         start, of_column, offsets, vector = index * lanes, new_offsets(), new_offsets(), new_vector()
         column = corner.left + (start // held * 4 + (lane & 3)) * held + start % held
         inner, exists = find_column(table, column, of_column)
-        for half in unrolled(i32(down) * 2):
-            row = row_of(shape, corner, (lane >> 2) + (half >> 1) * shape.apart + (half & 1) * 8)
+        for half in unrolled(i32(down) * 2):  # first all of them: no load moves past their loops
             if index == 0:
-                keep_row(table, row, corner, kept, half)
+                keep_row(table, _row_at(shape, corner, lane, half), corner, kept, half)
+        for half in unrolled(i32(down) * 2):
+            row = _row_at(shape, corner, lane, half)
             for own in unrolled(lanes):
                 fragment = (half >> 1) * shape.across + (start + own >> 1)
                 vector[own] = totals[fragment * 4 + (half & 1) * 2 + (start + own & 1)]
@@ -85,7 +92,7 @@ def _tile_writer(storing: Storing, tile: Tile, held: int, taps: int, scratch: in
         if recomputes and checksum != checksum:
             for output in rolled(i32(down) * across * 4):
                 half, index = output // across >> 1, output % (i32(across) * 2)
-                row = row_of(shape, corner, (lane >> 2) + (half >> 1) * shape.apart + (half & 1) * 8)
+                row = _row_at(shape, corner, lane, half)
                 recompute(
                     table, row, group, corner.left + (index // held * 4 + (lane & 3)) * held + index % held
                 )

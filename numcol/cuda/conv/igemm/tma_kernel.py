@@ -10,13 +10,13 @@ from typing import Any
 
 from numcol.cuda.conv.epilogue_device import column_prefetcher, running_sums
 from numcol.cuda.conv.igemm import wgmma_device
-from numcol.cuda.conv.igemm.bulk_store_device import bulk_writer, fetching
+from numcol.cuda.conv.igemm.bulk_store_device import bulk_writer
 from numcol.cuda.conv.igemm.loader_device import grid_words, matrix_places, read_grid, tile_finder
 from numcol.cuda.conv.igemm.producer_device import following, producer
 from numcol.cuda.conv.igemm.ring import BARRIER_BYTES, EMPTY_AT, FETCHED_AT, MOST_STAGES, images_at
 from numcol.cuda.conv.igemm.tensor_maps import LOADER_THREADS, MAP_WORDS, maps_at
 from numcol.cuda.conv.igemm.tile_writer_device import tile_writer
-from numcol.cuda.conv.records import Feed, Fetching, GemmConfig, Storing
+from numcol.cuda.conv.records import Feed, GemmConfig, Storing
 from numcol.cuda.primitives import dependent_launch, tensor_cores, tma
 from numcol.cuda.primitives.int32 import i32
 from numcol.cuda.primitives.loops import no_op, rolled
@@ -35,15 +35,15 @@ def build(gemm: GemmConfig, image: Feed, weight: Feed, storing: Storing) -> Any:
     weight_at = matrix_places(image_at, image.rank)[2]
     run_at = matrix_places(weight_at, weight.rank)[2]
     in_bulk = gemm.stores_in_bulk
-    first_map = maps_at(run_at + in_bulk * (words_in(Divisor) + words_in(Fetching)))
+    first_map = maps_at(run_at + in_bulk * words_in(Divisor))
     produce_image, of_image = producer(gemm, 0, image, grid_at, image_at, first_map, first_image)
     produce_weights, of_weights = producer(gemm, 1, weight, grid_at, weight_at, first_map + MAP_WORDS, 0)
     find_tile = tile_finder(gemm.skips)[0]
     if in_bulk:
-        fetch, prefetch, write_in_bulk = bulk_writer(storing, gemm, run_at, first_map + 2 * MAP_WORDS)
+        fetch, write_in_bulk = bulk_writer(storing, gemm, run_at, first_map + 2 * MAP_WORDS)
         write_tile = no_op
     else:
-        fetch = prefetch = write_in_bulk = no_op
+        fetch = write_in_bulk = no_op
         write_tile = tile_writer(storing, gemm, BARRIER_BYTES)
     fetches, columns, skips = gemm.fetches > 0, gemm.tile.columns, gemm.skips
     prefetch_columns = column_prefetcher(storing, columns)
@@ -77,7 +77,7 @@ def build(gemm: GemmConfig, image: Feed, weight: Feed, storing: Storing) -> Any:
 
         if not dependent_launch.await_earlier_kernels():
             return
-        parity, sends = i32(0), fetches & (thread & 127 == 0)
+        parity, is_first = i32(0), thread & 127 == 0  # of its warpgroup
         while index < grid.tiles:
             tile = find_tile(table, grid_at, index)
             top, left, group, split, _, steps, _ = tile
@@ -91,9 +91,7 @@ def build(gemm: GemmConfig, image: Feed, weight: Feed, storing: Storing) -> Any:
                 tensor_cores.wait_for_earlier()
                 if (lane == 0) & ((step > 0) | (not overlaps)):
                     tma.arrive((last if overlaps else stage) * 8 + EMPTY_AT)
-                if sends and step == min(fetching(table, run_at).step, steps - 1):
-                    if (fetching(table, run_at).prefetches != 0) & (index + blocks < grid.tiles):
-                        prefetch(table, warp, find_tile(table, grid_at, index + blocks))
+                if fetches & is_first & (step == steps - 1 >> 1):  # the last tile has had time to leave
                     fetch(table, warp, tile)
                 if compensated and (step + 1) % period == 0:
                     drain(totals)
@@ -103,7 +101,7 @@ def build(gemm: GemmConfig, image: Feed, weight: Feed, storing: Storing) -> Any:
             drain(totals)
             if (lane == 0) & overlaps & (steps > 0):
                 tma.arrive(last * 8 + EMPTY_AT)
-            if skips & sends & (steps == 0):
+            if skips & fetches & is_first & (steps == 0):
                 fetch(table, warp, tile)
             conclude(totals, earlier)
             write_tile(table, totals, warp, lane, top, left, group, split)
