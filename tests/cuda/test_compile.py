@@ -294,3 +294,14 @@ def test_every_operation_of_a_formula_is_inline_code(gpu, dtype):
     ptx = toolchain.to_ptx(launch.variant.build(), GPUS[gpu].capability, launch.variant.table_words)
     assert toolchain.assemble(ptx, GPUS[gpu].capability).startswith(b"\x7fELF")
     assert not re.search(r"\bcall\b|\.local", ptx) and ("ex2.approx" in ptx) == (dtype == "float16")
+
+
+def test_a_residual_is_fetched_by_tma():
+    from numcol.cuda.runtime import toolchain
+
+    shape, weight, bias = (64, 28, 28, 64), np.ones((64, 1, 1, 64), np.float16), np.ones(64, np.float32)
+    options = {"epilogue": formulas.ADD_RELU, "operands": (np.empty(shape, np.float16),), "dtype": np.float16}
+    (launch,) = launches_of(numcol.conv, shape, "float16", weight, bias, layout="NHWC", **options)
+    ptx = to_ptx(launch.variant, HOPPER)
+    assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")
+    assert "cp.async.bulk.tensor.3d.shared" in ptx and ptx.count("ld.global") == 1  # of the bias
