@@ -34,7 +34,6 @@ from numcol.cpu.conv.weight_gradient import tiles as gradient_tiles
 from numcol.cpu.conv.winograd import planner as winograd
 from numcol.cpu.conv.winograd import transforms
 from numcol.jit import host
-from numcol.jit.epilogue.formula import Formula, Step
 from numcol.ops.conv.plan import ConvPlan
 
 Off = Callable[[], AbstractContextManager[object]]
@@ -140,19 +139,6 @@ def _custom(
 
     words = [chosen.name, np.dtype(dtype).name, *["new size"] * new_size, *["infinite"] * infinite]
     return Case(" ".join(["Conv", *words, *(f"{k}={v}" for k, v in options.items())]), make, measure)
-
-
-def _with_residual(layer: Layer) -> Case:
-    """Of a pointwise layer."""
-
-    def make(device: Device) -> Call:
-        direct._layers.clear()
-        image, weight = _arrays(layer, np.float32)
-        add_relu = Formula(2, (Step("add", (0, 1)), Step("relu", (2,))))
-        conv = numcol.Conv(weight, layout="NHWC", epilogue=add_relu)
-        return functools.partial(conv, image, np.ones((*image.shape[:-1], len(weight)), np.float32))
-
-    return Case(f"Conv {layer.name} with a residual", make, TIME)
 
 
 def _without_amx(case: Case) -> Case:
@@ -264,18 +250,13 @@ PATHS = [
     ),
     FastPath(
         "bias and clamp in registers",
-        _setting(epilogue, "split", lambda plan, outputs, *_: (epilogue.UNFUSED, plan.output_stage, outputs)),
+        _setting(epilogue, "split", lambda stage, outputs, axes: (epilogue.UNFUSED, stage, outputs)),
         [_conv("depthwise", operation="relu"), _conv(_EXPAND_SMALL, operation="relu")],
-    ),
-    FastPath(
-        "residuals in registers",
-        _setting(epilogue, "_lies_as_result", lambda plan, operand: False),
-        [_with_residual(Layer("bottleneck's end", 8, 64, 256, (56, 56), 1)), _with_residual(_EXPAND_SMALL)],
     ),
     FastPath(
         "vectorised activations",
         _setting(epilogue, "is_vector_code", lambda stage: stage.epilogue is None),
-        [_custom(_EXPAND_SMALL, epilogue="gelu")],
+        [_custom(_EXPAND_SMALL, epilogue=name) for name in ("silu", "gelu")],
     ),
     FastPath(
         "load balance",

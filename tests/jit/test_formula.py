@@ -103,11 +103,11 @@ def test_layers_at_two_sizes(rng, compiled_backend, kernel, channels, filters, g
 
 
 def bounded(*steps):
-    """A residual, and then each operation with a constant."""
-    made = [Step("add", (1, 0))]
+    """Each operation with a constant."""
+    made = []
     for operation, number in steps:
-        made += Step("constant", (), number), Step(operation, (len(made) + 2, len(made) + 1))
-    return Formula(2, tuple(made))
+        made += Step("constant", (), number), Step(operation, (len(made) + 1, len(made)))
+    return Formula(1, tuple(made))
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def bounded(*steps):
     ],
     ids=["ragged", "in chunks", "groups", "depthwise", "phases"],
 )
-def test_the_cpu_adds_and_clamps_in_registers(rng, operation, problem, formula):
+def test_clamps_and_residuals_on_each_kind_of_tile(rng, operation, problem, formula):
     check_fused(rng, formula, problem, "cpu", operation, strided=0)
 
 

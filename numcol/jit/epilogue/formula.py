@@ -30,14 +30,13 @@ class Formula(NamedTuple):
 
 
 class Clamp(NamedTuple):
-    """The commonest formulas: perhaps a residual is added, and then the value is bounded."""
+    """The commonest formulas only bound their first input."""
 
     low: float = -math.inf
     high: float = math.inf
-    adds: bool = False
 
     def then(self, low: float, high: float) -> "Clamp":
-        return Clamp(min(max(self.low, low), high), min(max(self.high, low), high), self.adds)
+        return Clamp(min(max(self.low, low), high), min(max(self.high, low), high))
 
 
 def as_clamp(formula: Formula) -> Clamp | None:
@@ -49,8 +48,6 @@ def as_clamp(formula: Formula) -> Clamp | None:
         given = [numbers[each] for each in arguments if each in numbers]
         if operation == "constant":
             numbers[place] = number
-        elif operation == "add" and sorted(arguments) == [0, 1] and formula.inputs == 2:
-            clamps[place] = Clamp(adds=True)
         elif operation in CLAMPS and earlier:
             clamps[place] = earlier[0].then(0, CLAMPS[operation])
         elif operation in ("maximum", "minimum") and earlier and given:

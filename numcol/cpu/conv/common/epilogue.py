@@ -1,7 +1,7 @@
 """The epilogue: from sums to the result, through the bias, any activation and one rounding.
 
-A kernel that writes the result itself applies a bias, a residual and a clamp in registers (`Fused`). The rest
-runs on a tile that is still in the cache. A formula is vector code that takes any strides. A user's function
+A kernel that writes the result itself applies a bias and a clamp in registers (`Fused`). The rest runs on a
+tile that is still in the cache. A formula is vector code that takes any strides. A user's function
 gets its operands gathered into dense arrays, so that Numba sees one flat loop, which LLVM can vectorise.
 """
 
@@ -29,7 +29,7 @@ from numcol.jit.epilogue import emitting
 from numcol.jit.epilogue.formula import Clamp
 from numcol.jit.primitives import I64, Value, compiled_only, constant, inlined, rename, resize, splat, typed
 from numcol.jit.tables import word, words_at
-from numcol.ops.conv.plan import ConvPlan, PassDim, View
+from numcol.ops.conv.plan import ConvPlan, PassDim
 
 _TOGETHER = 4  # vectors that go through a formula side by side
 _TILE_NUMBERS = 4096  # where the epilogue runs on its own: a tile stays in the first-level cache
@@ -41,13 +41,12 @@ class Fused(NamedTuple):
     bias: Strided | None = None  # its vectors lie as the sums' do
     clamp: Clamp = Clamp()
     non_temporal: bool = False  # whole lines go to memory, past the cache
-    residual: Strided | None = None  # it lies as the sums do, and its offset counts from theirs
 
     def bounds(self, dtype: np.dtype) -> list[int]:
         """The words of a `Bounds`."""
         if dtypes.is_complex(dtype):
             return [0] * len(Bounds._fields)
-        low, high, _ = self.clamp
+        low, high = self.clamp
         least, most = dtypes.integer_range(dtype) if dtypes.is_integer(dtype) else (-np.inf, np.inf)
         with np.errstate(over="ignore"):
             bits = np.array([max(low, least), min(high, most)], dtype).view(f"i{dtype.itemsize}")
@@ -80,25 +79,16 @@ class Bounds(NamedTuple):
         return sums
 
 
-def _lies_as_result(plan: ConvPlan, operand: View) -> bool:
-    axes = zip(plan.result.shape, plan.result.strides, operand.strides, strict=True)
-    return operand.dtype == plan.result.dtype and all(size == 1 or a == b for size, a, b in axes)
-
-
 def split(
-    plan: ConvPlan, outputs: Sequence[Strided], axes: Sequence[int], may_add: bool = False
+    stage: OutputStage, outputs: Sequence[Strided], axes: Sequence[int]
 ) -> tuple[Fused, OutputStage, Sequence[Strided]]:
-    """The part that a kernel with vectors along `axes` can fuse; then the rest, and its outputs. A residual
-    is fused only if the kernel `may_add` one."""
-    stage = plan.output_stage
+    """The part that a kernel with vectors along `axes` can fuse; then the rest, and its outputs."""
     result, bias = outputs[0], outputs[1] if stage.biased else None
     if bias and (stage.operands[0] != stage.result or any(bias.steps[a] != result.steps[a] for a in axes)):
         return UNFUSED, stage, outputs
     clamp, rest = stage.epilogue and stage.epilogue.clamp, OutputStage(stage.result, stage.result)
-    if clamp and not clamp.adds:
+    if clamp:
         return Fused(bias, clamp), rest, [result]
-    if clamp and may_add and _lies_as_result(plan, plan.operands[-1]):
-        return Fused(bias, clamp, residual=outputs[-1].shifted(-result.offset)), rest, [result]
     rest = rest._replace(operands=stage.operands[stage.biased :], epilogue=stage.epilogue)
     return Fused(bias), rest, [result, *outputs[1 + stage.biased :]]
 
@@ -146,7 +136,7 @@ def vector_epilogue(builder: Any, record: Value, cursors: Value, stage: OutputSt
         if stage.epilogue and stage.epilogue.formula:
             value = emitting.emit(builder, stage.epilogue.formula, [value, *others], gpu=False, rough=False)
         elif stage.epilogue and stage.epilogue.clamp:
-            for beyond, bound in zip("<>", stage.epilogue.clamp[:2], strict=True):
+            for beyond, bound in zip("<>", stage.epilogue.clamp, strict=True):
                 if math.isfinite(bound):
                     value = vectors.bounded(builder, value, beyond, constant(value.type, bound), stage.value)
         return vectors.encode(builder, value, stage.value, stage.result)

@@ -86,7 +86,6 @@ class _Record(NamedTuple):
     vector_step: Any  # in the sums
     adds: Any  # to the stored sums
     biased: Any
-    has_residual: Any
     non_temporal: Any
     bounds: Any  # four words
     repeats: Any  # of each row block
@@ -186,27 +185,12 @@ def _add_compensated(builder: Any, places: Values, sums: Values) -> Values:
 
 
 def _store(
-    builder: Any,
-    shape: KernelShape,
-    record: _Record,
-    cursors: Value,
-    places: Values,
-    bias: Value,
-    sums: Values,
+    builder: Any, shape: KernelShape, record: _Record, places: Values, bias: Value, sums: Values
 ) -> None:
-    def with_residual() -> Values:
-        _, _, target, _, _, residual = words_at(builder, cursors, 6)
-        distance = builder.sub(residual, target)
-        return _plus_if(builder, I64(1), sums, [builder.add(at, distance) for at in places])
-
     if not shape.resumes:
         sums = _plus_if(builder, I64(1) if shape.compensated else record.adds, sums, places)
     biases = _vector_addresses(builder, shape, record, [bias]) * (len(sums) // shape.vectors)
     sums = _plus_if(builder, record.biased, sums, biases)
-    if shape.dtype == dtypes.FLOAT32:
-        sums = changed_if(
-            builder, builder.icmp_signed("!=", record.has_residual, I64(0)), sums, with_residual
-        )
     if not dtypes.is_complex(shape.dtype):
         sums = record.bounds.applied(builder, sums, shape.dtype)
     epilogue.store(builder, epilogue.can_bypass_cache(builder, record.non_temporal, places[0]), places, sums)
@@ -248,7 +232,7 @@ def _row_block(
                     emit_store(builder, at, zero)
         run_bytes = 8 * (RUN_WORDS + shape.compensated)
         _, *sums = fold(builder, *runs, run_bytes, [builder.add(right, ahead), *sums], add_run)
-        _store(builder, shape, record, cursors, places(), bias, sums)
+        _store(builder, shape, record, places(), bias, sums)
 
 
 @microkernel
@@ -313,13 +297,10 @@ class RowBlocks(NamedTuple):
         """
         commands.prefetch_slots += self.runs * turns(loops)
         vector_step = operands[-1].steps[1] if self.shape.lanewise else host.VECTOR_BYTES
-        flags = adds, fused.bias is not None, fused.residual is not None, fused.non_temporal
+        flags = adds, fused.bias is not None, fused.non_temporal
         record = *self.record, vector_step, *flags, *fused.bounds(self.shape.dtype), *loop_words(loops[:1], 4)
-        operands, outer = [*operands, fused.bias or Strided(TABLE, 0), Strided(TABLE, 0)], loops[1:]
-        if fused.residual:
-            operands.append(fused.residual.shifted(operands[2].offset))
-            outer = [LoopDim(extent, (*steps, 0, steps[2])) for extent, steps in outer]
-        (call or commands.call)(_kernel(self.shape), operands, record, outer)
+        operands = *operands, fused.bias or Strided(TABLE, 0), Strided(TABLE, 0)
+        (call or commands.call)(_kernel(self.shape), operands, record, loops[1:])
 
 
 def _run_edges(region: Region, terms: KLoop) -> np.ndarray:

@@ -18,14 +18,12 @@ from numcol.cpu.conv.common.configs import (
     ALONG_GROUPS,
     ALONG_PIXELS,
     AMX,
-    IGEMM,
     product_cycles,
 )
 from numcol.cpu.conv.common.geometry import CHANNEL, GROUP, PassView, Phases
-from numcol.cpu.conv.common.schedule import Split, Strided, even_extent
+from numcol.cpu.conv.common.schedule import Split, even_extent
 from numcol.cpu.conv.direct import selection
 from numcol.cpu.runtime import threads
-from numcol.jit.arithmetic import OutputStage
 from numcol.ops.conv.plan import ConvPlan, bytes_in
 from numcol.ops.program import IMAGE, PACKED, WEIGHT
 
@@ -159,14 +157,11 @@ class Tiling:
             groups = even_extent(panels.groups, most, groups)
         return groups, most_groups, filters
 
-    def _split(self, outputs: Sequence[Strided]) -> tuple[epilogue.Fused, OutputStage, Sequence[Strided]]:
-        return epilogue.split(self.plan, outputs, self.vector_axes, self.config.kernel == IGEMM)
-
     def _is_small(self) -> bool:
         """Whether tiles may be large, since they copy nothing, prefetch nothing and read nothing twice."""
-        plan = self.plan
+        plan, stage = self.plan, self.plan.output_stage
         writes = self.config.can_write(plan, self.view.outputs[0], self.overlaps)
-        rest = self._split(self.view.outputs)[1]
+        rest = epilogue.split(stage, self.view.outputs, self.vector_axes)[1]
         direct = self.reads_in_place and writes and epilogue.changes_nothing(rest)
         return direct and take_turns(self.panels) and schedule.stays_cached(plan)
 

@@ -131,7 +131,7 @@ class Planner(sizing.Tiling):
         written, outputs = self._outputs(box)
         sums = outputs[0]
         if in_place := config.can_write(self.plan, sums, self.overlaps):
-            fused, stage, outputs = self._split(outputs)
+            fused, stage, outputs = epilogue.split(stage, outputs, self.vector_axes)
             fused = fused._replace(non_temporal=self._bypasses_cache() and epilogue.changes_nothing(stage))
         # The pixels or sums that a sequence of tiles shares come first, so that they lie in one place.
         shared = self._read(commands, box, channels) if self.channels == total else None
@@ -141,8 +141,6 @@ class Planner(sizing.Tiling):
         access = shared or self._read(commands, box, channels)
         if not fused.non_temporal and channels.start == 0 and not self._streams_rows(outputs[0]):
             commands.prefetch(outputs[0], [*map(len, written)])
-        if fused.residual and channels.stop == total:
-            commands.prefetch(fused.residual.shifted(sums.offset), [*map(len, written)])
         sums = self._multiply(commands, access, box, channels, sums, fused)
         if channels.stop == total:
             epilogue.apply(commands, stage, [*map(len, written)], sums, outputs)
@@ -161,7 +159,7 @@ class Planner(sizing.Tiling):
         plan, config, view, channels = self.plan, self.config, self.view, range(self.panels.channels)
         sizes, (result, *operands), how = (groups, filters, *windows), view.outputs, self.how
         reads = self.reads_in_place and invariant_steps(view.image)  # both mean: in place
-        _, rest, _ = self._split(view.outputs)
+        _, rest, _ = epilogue.split(plan.output_stage, view.outputs, self.vector_axes)
         writes = invariant_steps(result) and config.can_write(plan, result) and epilogue.changes_nothing(rest)
 
         def write(commands: Commands, box: Box) -> None:
@@ -178,7 +176,7 @@ class Planner(sizing.Tiling):
             if not (writes or config.joins_rows):
                 sums = config.scratch_sums(commands, box, sums)
             if config.can_write(plan, sums):
-                fused, stage, (_, *biases) = self._split([sums, *biases])
+                fused, stage, (_, *biases) = epilogue.split(stage, [sums, *biases], self.vector_axes)
             stored = sums = self._multiply(commands, access, box, channels, sums, fused)
             if view.taps == self.panels.taps:
                 self.panels.prefetch(commands, [*box[:FIRST_PIXEL], channels])

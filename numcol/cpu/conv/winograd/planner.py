@@ -190,7 +190,7 @@ class _Planner:
         commands.prefetch(outputs[0], [*map(len, written)])
         sums, fused, stage = outputs[0], epilogue.UNFUSED, plan.output_stage
         if whole == windows and config.can_write(plan, sums):
-            fused, stage, outputs = epilogue.split(plan, outputs, [CHANNEL])
+            fused, stage, outputs = epilogue.split(stage, outputs, [CHANNEL])
         else:
             sums = config.scratch_sums(commands, [groups, filters, *whole], sums)
         arrays = sums.with_steps(*sums.steps[-2:]), products
