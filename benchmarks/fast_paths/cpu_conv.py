@@ -121,6 +121,7 @@ def _custom(
     measure: Measure = TIME,
     new_size: bool = False,
     infinite: bool = False,
+    biased: bool = False,
     **options: Any,
 ) -> Case:
     """A `Conv` with these `options`. It may have an `infinite` weight, or have met another size before."""
@@ -132,7 +133,8 @@ def _custom(
         if infinite:
             weight.flat[0] = np.inf
         geometry = {name: getattr(chosen, name) for name in ("stride", "padding", "groups")}
-        conv = numcol.Conv(weight, layout=f"N{'DHW'[-chosen.rank :]}C", **geometry | options)
+        bias = np.ones(len(weight), dtype) if biased else None
+        conv = numcol.Conv(weight, bias, layout=f"N{'DHW'[-chosen.rank :]}C", **geometry | options)
         for crop in (2, 1) * new_size:
             conv(image[:, crop:].copy())
         return functools.partial(conv, image)
@@ -256,7 +258,7 @@ PATHS = [
     FastPath(
         "vectorised activations",
         _setting(epilogue, "is_vector_code", lambda stage: stage.epilogue is None),
-        [_custom(_EXPAND_SMALL, epilogue=name) for name in ("silu", "gelu")],
+        [_custom(_EXPAND_SMALL, biased=True, epilogue=name) for name in ("silu", "gelu")],
     ),
     FastPath(
         "load balance",
