@@ -36,3 +36,8 @@ def test_importing_numcol_imports_nothing_heavy():
     program = f"import sys, numcol, numcol.compat; sys.exit(sorted({heavy} & set(sys.modules)) or None)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_gpus_planners_need_no_compiler(python):
+    """A process whose kernels are all in the cache is spared its import."""
+    assert python("import numcol.cuda.backend; print('numba.cuda' in sys.modules)").strip() == "False"

@@ -8,7 +8,8 @@ import numpy as np
 
 from numcol.core.dtypes import FLOAT32, FLOAT64, INT64
 from numcol.cuda.normalize.moments import LOADS, RADIX, RESIDENT, Form
-from numcol.cuda.pointwise.access import Cursor, first_record, unravelled
+from numcol.cuda.pointwise.access import first_record
+from numcol.cuda.pointwise.cursor_device import Cursor, unravelled
 from numcol.cuda.separable.block_graph import BlockGraph, divide
 from numcol.jit.graph.nodes import Node
 from numcol.jit.tables import Divisor

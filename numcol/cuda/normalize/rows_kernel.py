@@ -6,7 +6,8 @@ from typing import Any
 
 from numcol.core.dtypes import FLOAT32
 from numcol.cuda.normalize.rows import Form
-from numcol.cuda.pointwise.access import Cursor, first_record, unravelled
+from numcol.cuda.pointwise.access import first_record
+from numcol.cuda.pointwise.cursor_device import Cursor, unravelled
 from numcol.cuda.separable.block_graph import BlockGraph
 from numcol.cuda.twins import block
 from numcol.jit.casts import F32

@@ -4,7 +4,8 @@ import functools
 import itertools
 from typing import Any
 
-from numcol.cuda.pointwise.access import Cursor, first_record, unravelled
+from numcol.cuda.pointwise.access import first_record
+from numcol.cuda.pointwise.cursor_device import Cursor, unravelled
 from numcol.cuda.pointwise.vectors import Form
 from numcol.cuda.separable.block_graph import BlockGraph
 from numcol.jit.graph.nodes import BOOL, Node
