@@ -9,7 +9,7 @@ import pytest
 import numcol
 from numcol.core import indexmath
 from numcol.core.dtypes import Reduction, named
-from numcol.cuda import paths, simulator
+from numcol.cuda import digest, paths, simulator
 from numcol.cuda.columns import (
     col2im_boxes,
     col2im_elements,
@@ -18,7 +18,7 @@ from numcol.cuda.columns import (
     im2col_gather,
     im2col_staged,
 )
-from numcol.cuda.runtime.launch import Variant
+from numcol.cuda.runtime.launch import Variant, limits_of
 from numcol.cuda.twins.gpus import GPUS
 from numcol.jit import epilogue
 from numcol.jit.arithmetic import OutputStage, Product
@@ -305,3 +305,11 @@ def test_a_residual_is_fetched_by_tma():
     ptx = to_ptx(launch.variant, HOPPER)
     assert toolchain.assemble(ptx, HOPPER).startswith(b"\x7fELF")
     assert "cp.async.bulk.tensor.3d.shared" in ptx and ptx.count("ld.global") == 1  # of the bias
+
+
+def test_the_digest_assembles_with_wide_loads():
+    from numcol.cuda.runtime import toolchain
+
+    variant = digest.launch(1, limits_of(GPUS["9.0"])).variant
+    ptx = toolchain.to_ptx(variant.build(), HOPPER, variant.table_words)
+    assert re.search(r"ld\.global\S*\.v2\.[ub]64", ptx) and toolchain.assemble(ptx, HOPPER)

@@ -8,6 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
+from numcol.interop.torch.compiler import training  # noqa: E402
 from tests.support.compiled_models import Lambda, compiled, randomised  # noqa: E402
 
 SIDES = {1: 3000, 2: 60, 3: 20}
@@ -60,7 +61,8 @@ def test_a_random_block(index, device, request):
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_tf32_follows_pytorchs_switch(gpu, trains):
+def test_tf32_follows_pytorchs_switch(gpu, trains, monkeypatch):
+    monkeypatch.setattr(training, "_LEAST_RESULT_BYTES", 0)
     layer, image = nn.Conv2d(64, 64, 3).cuda(), torch.randn(4, 64, 30, 30, device="cuda")
     ours, expected, errors = compiled(layer), copy.deepcopy(layer).double()(image.double()), []
     for allowed in True, False:

@@ -14,6 +14,7 @@ from numcol.interop.torch.compiler import nodes, training
 from numcol.interop.torch.compiler.inference import Inference, Source
 from numcol.interop.torch.observers import is_dispatched
 
+_CPU = torch.device("cpu")
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
 
 
@@ -74,7 +75,13 @@ def compile_graph(
     served = [*filter(training.is_served, module.graph.nodes)]
     if not served or not all(isinstance(each, _NUMBERS) or _is_plain_tensor(each) for each in example_inputs):
         return module.forward
-    if _tracks_gradients(module.graph) or any(map(_has_other_effects, module.graph.nodes)):
+    devices = {getattr(example_of(node), "device", _CPU) for node in module.graph.nodes} - {_CPU}
+    has_one_device = devices <= {example_of(served[0]).device}
+    if (
+        _tracks_gradients(module.graph)
+        or any(map(_has_other_effects, module.graph.nodes))
+        or not has_one_device
+    ):
         return training.with_our_convolutions(module)
     module, attributes = _with_attributes_as_inputs(module)
     inputs = list(zip(module.graph.find_nodes(op="placeholder"), [*attributes, *example_inputs], strict=True))

@@ -35,7 +35,7 @@ def can_capture(graph: Any, device: Any) -> bool:
 
 def pays(replay: Replay, arguments: Sequence[Any], weights: Collection[int]) -> bool:
     inputs = [arguments[place] for place in replay.inputs.values() if place not in weights]
-    are_plain = all(layouts.is_dense(each.shape, each.stride()) for each in inputs)
+    are_plain = all(each.numel() and layouts.is_dense(each.shape, each.stride()) for each in inputs)
     steps = len(replay.steps)
     return are_plain and steps >= _FEWEST_STEPS and replay.moved_bytes < steps * _MOST_BYTES_A_STEP
 

@@ -55,7 +55,7 @@ class Graphs:
         try:
             traced = trace(self._module, arguments, self._weights)
         except Untraceable as reason:
-            _log.info("torch.compile: only the convolutions of a graph are numcol's, since %s", reason)
+            _log.info("torch.compile: a graph is not fused, since %s", reason)
             return None
         lowering.lower(traced.graph, settings)
         for rewrite in folding.fold, fusion.fuse, concatenation.join_in_place:

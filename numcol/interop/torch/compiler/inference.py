@@ -110,10 +110,9 @@ class Inference:
         model = self._models.get(addresses) or self._new_model(arguments, addresses)
         with arena.Borrowed(source.device, stream) as memory:
             key = (backend, tf32, *self._signature(arguments)), memory
-            _bare(model.refresh, arguments, stream)
             if runner := model.runners.get(key):
                 try:
-                    return runner.returned(arguments, _bare(runner.run, arguments, stream))
+                    return runner.returned(arguments, _bare(model.run, runner, arguments, stream))
                 except LayoutChanged:
                     del model.runners[key]
             given = [

@@ -14,10 +14,12 @@ from numcol.interop.torch.compiler import own_operators
 from numcol.interop.torch.compiler.nodes import FLOATS
 
 Tensor = Any
+# For the mean convolution on a GPU. Below it the host sets the pace, and PyTorch's own nodes are quicker.
+_LEAST_RESULT_BYTES = 24 << 20
 
 
 def _uses_tf32(image: Tensor) -> bool:
-    return image.is_cuda and allows_tf32()[0]
+    return image.dtype is torch.float32 and image.is_cuda and allows_tf32()[0]
 
 
 def allows_tf32() -> tuple[bool, bool]:
@@ -64,11 +66,25 @@ def is_served(node: Any) -> bool:
     return result.dtype in FLOATS and (result.is_cpu or (result.is_cuda and not torch.version.hip))
 
 
+def _gains(convolutions: list[Any]) -> bool:
+    results = [*map(example_of, convolutions)]
+    if not results or not all(type(size) is int for each in results for size in each.shape[1:]):
+        return False  # each new size of image would be planned, and on a GPU perhaps compiled
+    if results[0].is_cpu or not all(type(each.shape[0]) is int for each in results):
+        return True
+    return sum(each.numel() * each.itemsize for each in results) >= len(results) * _LEAST_RESULT_BYTES
+
+
+def _replaceable(graph: Any) -> list[Any]:
+    return [node for node in graph.nodes if is_served(node) and not own_operators.is_convolution(node)]
+
+
 def with_our_convolutions(module: Any) -> Any:
+    """Where they are faster."""
+    if not _gains(_replaceable(module.graph)):
+        return module.forward
     graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
-        if not is_served(node) or own_operators.is_convolution(node):
-            continue
+    for node in _replaceable(graph):
         node.target, rank = CONVOLUTIONS[node.target]
         # The model may view the result as it could PyTorch's.
         node.args = rank, bool(example_of(node).is_contiguous()), *node.args

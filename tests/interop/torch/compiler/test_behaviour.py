@@ -12,6 +12,7 @@ import pytest
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
+from numcol.interop.torch.compiler import training  # noqa: E402
 from tests.support.compiled_models import (  # noqa: E402
     Lambda,
     Residual,
@@ -67,6 +68,7 @@ CHANGES = {
     "assign": lambda model, image: model.load_state_dict(
         Residual().to(image.device).state_dict(), assign=True
     ),
+    "foreach": lambda model, _: torch._foreach_mul_([each.data for each in model.parameters()], 1.1),
     "an optimizer": train_a_step,
     "statistics": update_statistics,
     "eps": lambda model, _: setattr(model.norm, "eps", 1.0),
@@ -78,6 +80,7 @@ def test_every_change_of_weights_shows(model, image):
     before = agree(ours, model, image)
     for name, change in CHANGES.items():
         change(model, image)
+        print(name)  # for a failure's report
         after = agree(ours, model, image)
         assert not torch.allclose(before, after), name
         before = agree(ours, model, image)
@@ -218,12 +221,14 @@ def test_train_and_eval(model, image):
 
 
 @pytest.mark.parametrize("is_training", [False, True])
-def test_gradients_are_eagers(model, image, is_training):
+def test_gradients_are_eagers(model, image, is_training, monkeypatch):
+    monkeypatch.setattr(training, "_LEAST_RESULT_BYTES", 0)
     twin, found = copy.deepcopy(model.train(is_training)), []
-    for forward in compiled(model), twin:
+    for forward in (ours := compiled(model)), twin:
         forward(given := image.clone().requires_grad_()).square().sum().backward()
         found.append([given.grad, *(each.grad for each in forward.parameters())])
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
+    assert "convolution" not in pytorchs_operators(lambda: ours(given))
 
 
 def test_autocast(model, image, device):
@@ -303,6 +308,18 @@ def test_streams_and_a_users_cuda_graph(gpu):
             result = ours(image)
         image.add_(1), model.first.weight.mul_(1.5), graph.replay()
         assert_agrees(result, model(image))
+
+
+def test_a_cuda_graph_that_writes_the_weights_shows(gpu):
+    model, image = randomised(Residual()).cuda(), torch.randn(2, 3, 9, 10, device="cuda")
+    ours, graph = compiled(model), torch.cuda.CUDAGraph()
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.cuda.graph(graph):
+            model.second.weight[-1, -1, -1, -1].add_(3)
+        for replays in 0, 0, 1, 1, 0, 0, 1:
+            for _ in range(replays):
+                graph.replay()
+            agree(ours, model, image)
 
 
 def test_the_backend_needs_no_import():
