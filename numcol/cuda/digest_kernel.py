@@ -23,10 +23,8 @@ def build(threads: int) -> Any:
     size = size.astype(INT32)
 
     def add_chunk(at: Node, state: list[Node]) -> list[Node]:
-        words = graph.read(start + at.astype(INT64), _UINT64, 2)
-        return [
-            sum((mixed(word, (at + 8 * half).astype(_UINT64)) for half, word in enumerate(words)), *state)
-        ]
+        low, high = graph.read(start + at.astype(INT64), _UINT64, 2)
+        return [state[0] + mixed(low, at.astype(_UINT64)) + mixed(high, (at + 8).astype(_UINT64))]
 
     def add_byte(at: Node, state: list[Node]) -> list[Node]:
         (byte,) = graph.read(start + at.astype(INT64), _BYTE)
