@@ -100,6 +100,17 @@ def _functional_graph(module: Any, arguments: Sequence[Any]) -> Any:
     return traced
 
 
+def _respell(node: Node) -> None:
+    """Older releases of PyTorch have further operators for batch norm."""
+    name, given, usual = name_of(node), node.args, nodes.aten.native_batch_norm.default
+    if name == "as_strided_" and given[0].op != "placeholder":  # on a pool's new result
+        node.target = nodes.aten.as_strided.default
+    elif name == "_native_batch_norm_legit_no_training":
+        node.target, node.args = usual, (*given[:5], False, *given[5:])
+    elif name == "_native_batch_norm_legit" and isinstance(given[3], bool):  # without running statistics
+        node.target, node.args = usual, (*given[:3], None, None, *given[3:])
+
+
 def _check(node: Node) -> None:
     name = name_of(node)
     if not (hasattr(node.target, "namespace") and hasattr(node.target, "tags")):
@@ -179,8 +190,7 @@ def trace(module: Any, arguments: Sequence[Any], weights: Collection[int]) -> Tr
             node.op, node.target, node.args = "call_function", literal, (tensor,)
             node.meta = {"value": Value(tuple(tensor.shape), tensor.dtype, tensor.device), "constant": True}
         elif node.op == "call_function":
-            if name_of(node) == "as_strided_" and node.args[0].op != "placeholder":  # on a pool's new result
-                node.target = nodes.aten.as_strided.default
+            _respell(node)
             _describe(node, False)
             _check(node)
     return _split_off_views(traced.graph, inputs)

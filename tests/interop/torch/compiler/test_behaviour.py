@@ -90,7 +90,12 @@ def test_nothing_is_remade_while_the_weights_stay(model, image):
     ours = check(model, image, whole=False)
     with torch.no_grad():
         model(image), model.state_dict()
-        assert not pytorchs_operators(lambda: ours(image)).keys() & {"mul", "rsqrt", "convolution", "relu"}
+        assert not pytorchs_operators(lambda: ours(image)).keys() & {
+            "mul",
+            "rsqrt",
+            "convolution",
+            "batch_norm",
+        }
 
 
 @pytest.mark.parametrize("memory", ["viewed before", "viewed after", "NumPy's", "shared"])
@@ -236,7 +241,7 @@ def test_autocast(model, image, device):
     for is_on in True, False, True:
         with torch.no_grad(), torch.autocast(device, dtype, enabled=is_on):
             assert_agrees(ours(image), model(image))
-            assert "relu" not in pytorchs_operators(lambda: ours(image))
+            assert "batch_norm" not in pytorchs_operators(lambda: ours(image))
 
 
 def test_inference_mode(image):
