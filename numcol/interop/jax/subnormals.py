@@ -1,26 +1,33 @@
 """XLA has the CPU flush subnormal numbers to zero, in a callback too. numcol's kernels count on them."""
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 _Environment = ctypes.c_uint64 * 8  # room for any system's fenv_t
-_C = ctypes.PyDLL("ucrtbase" if sys.platform == "win32" else None)  # its calls keep the GIL
-_get, _set = _C.fegetenv, _C.fesetenv
-_usual = _Environment()
-_get(_usual)  # a tracer has brought this import about, so XLA is not running on this thread
+
+
+@functools.cache
+def _usual() -> tuple[Any, Any]:
+    """C's library, and the environment. A tracer has led here, so XLA is not running on this thread."""
+    library = ctypes.PyDLL("ucrtbase" if sys.platform == "win32" else None)  # its calls keep the GIL
+    library.fegetenv(environment := _Environment())
+    return library, environment
 
 
 def keeping(function: Callable[..., None]) -> Callable[..., None]:
     """Runs it in the floating-point environment that the user's own code has."""
+    library, usual = _usual()
+    get, put = library.fegetenv, library.fesetenv
 
     def kept(*arguments: Any) -> None:
-        _get(theirs := _Environment())
-        _set(_usual)
+        get(theirs := _Environment())
+        put(usual)
         try:
             function(*arguments)
         finally:
-            _set(theirs)
+            put(theirs)
 
     return kept
