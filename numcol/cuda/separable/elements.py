@@ -15,9 +15,17 @@ from numcol.jit.graph.nodes import INT32, UINT32, Instruction, Node, bits_dtype
 # The assembler makes one instruction of these two, unless the conversion rounds to nearest. It is exact.
 _FIELD = Instruction("bfe.u32", lambda word, start, bits: int(word) >> int(start) & (1 << int(bits)) - 1)
 _TO_FLOAT = Instruction("cvt.rm.f32.u32", lambda whole: np.float32(whole).view(UINT32))
+_ADD = Instruction("add.rn.f32", lambda first, second: first + second)
 _ROUND = Instruction(
     "cvt.rni.s32.f32", lambda bits: casts.encoded(np.array([bits]).view(FLOAT32), None, INT32)[0]
 )
+
+
+def after_epilogue(number: Node, dtype: np.dtype) -> Node:
+    """Adds zero to what will be packed into bytes. Otherwise the assembler joins a ReLU, however it is spelt,
+    with the packing, and an H200 has stopped at a kernel with that F2IP.U8.RELU as an illegal instruction."""
+    is_packed = number.dtype == FLOAT32 and dtype.kind in "iu" and dtype.itemsize == 1
+    return number.ptx(_ADD, 0.0) if is_packed else number
 
 
 def _packing(dtype: np.dtype) -> Instruction:

@@ -203,7 +203,8 @@ class Tile:
         for at, total in enumerate(sums):
             lanes = [at % access.lanes if access.lanes else 0 for access in form.arrays[_RESULT + 1 :]]
             given = [operand(array, at - lane)[lane] for array, lane in enumerate(lanes, _RESULT + 1)]
-            numbers.append(graph.activated(form.stage, total, given))
+            number = graph.activated(form.stage, total, given)
+            numbers.append(elements.after_epilogue(number, result.dtype) if form.stage.epilogue else number)
 
         def store(wanted: Node) -> None:
             for at in range(0, len(sums), result.lanes):
