@@ -28,3 +28,9 @@ def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return tuple(strides)
+
+
+def ordered_strides(shape: Sequence[int], order: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:
+    """Of an array without gaps. `order` has its axes as they lie in memory, the outermost first."""
+    steps = dict(zip(order, contiguous_strides([shape[axis] for axis in order], itemsize), strict=True))
+    return tuple(steps[axis] for axis in range(len(shape)))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from numcol.core import dtypes
+from numcol.core.axes import ordered_strides
 from numcol.internals.torch import is_profiling, stream_reader
 from numcol.interop.torch.registry import Tensor
 from numcol.interop.torch.threads import on_pytorchs_threads
@@ -62,10 +63,8 @@ def is_served(tensor: Tensor) -> bool:
 
 def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[int, ...]:
     """Where the channels come last, they are the second axis."""
-    axes, strides, step = [*range(len(shape))], [0] * len(shape), 1
-    for axis in reversed([0, *axes[2:], 1] if channels_last else axes):
-        strides[axis], step = step, step * max(shape[axis], 1)
-    return tuple(strides)
+    axes = range(len(shape))
+    return ordered_strides([max(size, 1) for size in shape], [0, *axes[2:], 1] if channels_last else axes)
 
 
 def runs_like(tensor: Tensor, strides: Sequence[int]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.core import indexmath
-from numcol.core.axes import contiguous_strides
+from numcol.core.axes import ordered_strides
 from numcol.jit.arithmetic import OutputStage, Product
 
 
@@ -38,9 +38,8 @@ class View(NamedTuple):
 
     def dense(self, shape: tuple[int, ...], dtype: np.dtype) -> "View":
         """An array without gaps, whose axes lie in the order of this one's."""
-        order = self.inward
-        steps = dict(zip(order, contiguous_strides([shape[a] for a in order], dtype.itemsize), strict=True))
-        return View(shape, tuple(steps[axis] * (size > 1) for axis, size in enumerate(shape)), dtype)
+        steps = ordered_strides(shape, self.inward, dtype.itemsize)
+        return View(shape, tuple(step * (size > 1) for step, size in zip(steps, shape, strict=True)), dtype)
 
     def transposed(self, *plain: int) -> "View":
         """With the three plain axes in another order."""

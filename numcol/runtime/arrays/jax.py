@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from numcol.core.axes import contiguous_strides
+from numcol.core.axes import ordered_strides
 from numcol.core.errors import Traced, on_amd
 from numcol.cuda.runtime import driver
 from numcol.internals.numpy import address_of
@@ -49,9 +49,7 @@ class Jax(Library):
             return Array((value, host.owner), self, host.address, host.shape, host.strides, host.dtype, HOST)
         if "rocm" in device.client.platform_version.lower():
             raise on_amd(name, f"numpy.asarray({name})")
-        order = value.format.layout.major_to_minor
-        steps = contiguous_strides([value.shape[axis] for axis in order], value.dtype.itemsize)
-        strides = tuple(steps[order.index(axis)] for axis in range(value.ndim))
+        strides = ordered_strides(value.shape, value.format.layout.major_to_minor, value.dtype.itemsize)
         address = value.unsafe_buffer_pointer()
         return Array((value,), self, address, value.shape, strides, value.dtype, device.local_hardware_id)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from numcol.core.axes import ordered_strides
 from numcol.core.window import Shape
 from numcol.internals.torch_storage import address_of
 from numcol.interop.torch.compiler import layouts, nodes
@@ -60,9 +61,9 @@ def result_strides(node: Node, inputs: Sequence[Tensor]) -> Shape:
         each for each in spread if each.ndim == rank and (each.numel() > value.size or all(each.stride()))
     ]
     if not whole:
-        return layouts.dense_strides(value.shape, range(rank))
+        return ordered_strides(value.shape, range(rank))
     model = next((each for each in whole if rank > 2 and each.stride(1) == 1), whole[0])
-    return layouts.dense_strides(value.shape, layouts.order_of(model.shape, model.stride()))
+    return ordered_strides(value.shape, layouts.order_of(model.shape, model.stride()))
 
 
 def plan(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from numcol.core.axes import contiguous_strides
+from numcol.core.axes import ordered_strides
 from numcol.core.window import Shape
 from numcol.interop.torch.compiler import nodes
 from numcol.interop.torch.compiler.nodes import Builder, Node, name_of, value_of
@@ -32,14 +32,9 @@ def order_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1))
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:
-    steps = dict(zip(order, contiguous_strides([shape[axis] for axis in order], 1), strict=True))
-    return tuple(steps[axis] for axis in range(len(shape)))
-
-
 def innermost(shape: Sequence[int], axis: int) -> Shape:
     """The strides of an array that is contiguous, but for one axis that comes last."""
-    return dense_strides(shape, [*range(axis), *range(axis + 1, len(shape)), axis])
+    return ordered_strides(shape, [*range(axis), *range(axis + 1, len(shape)), axis])
 
 
 def has_strides(shape: Sequence[int], strides: Sequence[int], wanted: Sequence[int]) -> bool:
@@ -47,14 +42,14 @@ def has_strides(shape: Sequence[int], strides: Sequence[int], wanted: Sequence[i
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return has_strides(shape, strides, dense_strides(shape, order_of(shape, strides)))
+    return has_strides(shape, strides, ordered_strides(shape, order_of(shape, strides)))
 
 
 def copied(tensor: Any, strides: Sequence[int]) -> Any:
     """With these strides; or if they leave gaps or overlap, in their order."""
     if not is_dense(tensor.shape, strides):
         steps = [step or max(strides) + 1 for step in strides]
-        strides = dense_strides(tensor.shape, order_of(tensor.shape, steps))
+        strides = ordered_strides(tensor.shape, order_of(tensor.shape, steps))
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
+from numcol.core.axes import ordered_strides
 from numcol.cuda import precompiling
 from numcol.cuda.runtime.launch import Limits
 from numcol.interop.torch.compiler import binding, layouts, nodes
@@ -17,7 +18,7 @@ from numcol.jit import cache
 
 def _hollow(node: Node, strides: Sequence[int]) -> Any:
     value = value_of(node)
-    strides = strides or layouts.dense_strides(value.shape, range(len(value.shape)))
+    strides = strides or ordered_strides(value.shape, range(len(value.shape)))
     return torch.empty_strided(value.shape, strides, dtype=value.dtype, device="meta")
 
 
