@@ -179,9 +179,13 @@ def operator_of(kind: type[Operation]) -> Callable[..., Tensor]:
     return _define(kind).call
 
 
+def constants_of(kind: type[Operation]) -> Constants:
+    return _define(kind).constants
+
+
 def spec_of(kind: type[Operation], *constants: Any) -> Any:
     """From its operator's arguments between the tensors and the backend."""
-    return _define(kind).constants.rebuild((*constants, None))[0]
+    return constants_of(kind).rebuild((*constants, None))[0]
 
 
 for _kind in list(declared.OPERATIONS.values()):  # now, since a saved graph may name them

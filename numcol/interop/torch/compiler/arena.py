@@ -6,11 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
-from numcol.ops.program import WORKSPACE_ALIGNMENT, aligned
-from numcol.runtime.arrays.numpy import empty_aligned
+from numcol.ops.program import aligned
+from numcol.runtime import workspace
 
 Tensor = Any
 
@@ -27,8 +26,8 @@ def allocate(size: int, device: Any) -> Tensor:
     with lasting():
         if device.type != "cpu":
             return torch.empty(aligned(size), dtype=torch.uint8, device=device)
-        block = empty_aligned((aligned(size) + WORKSPACE_ALIGNMENT,), np.dtype(np.uint8))
-        return torch.from_numpy(block[-block.ctypes.data % WORKSPACE_ALIGNMENT :][: aligned(size)])
+        block, address = workspace.on_host(aligned(size))
+        return torch.from_numpy(block[address - block.ctypes.data :][: aligned(size)])
 
 
 class Arena:

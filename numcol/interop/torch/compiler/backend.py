@@ -26,7 +26,7 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 def _tracks_gradients(graph: Any) -> bool:
-    results = next(iter(reversed(graph.nodes))).all_input_nodes
+    results = nodes.output_of(graph).all_input_nodes
     return any(getattr(example_of(each), "requires_grad", False) for each in results)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from numcol.core import indexmath
+from numcol.interop.torch.arguments import SPATIAL, each_axis
 from numcol.interop.torch.compiler import layouts, nodes, own_operators, pointwise
 from numcol.interop.torch.compiler.nodes import (
     Builder,
@@ -25,7 +26,6 @@ from numcol.ops.normalize.operation import Mean, MeanSpec, Normalize, NormalizeS
 from numcol.ops.windows.base import Sliding
 from numcol.ops.windows.reduce import ReduceSpec, ReduceWindows
 
-_SPATIAL = "DHW"
 _PAD_MODES = {"constant": "constant", "reflection": "reflect", "replication": "edge"}
 _COPIES = "clone", "alias", "detach", "lift_fresh_copy", "as_strided"
 _RESHAPES = "view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"
@@ -39,11 +39,6 @@ class Settings(NamedTuple):
     fastmath: bool
     tf32_convolutions: bool  # PyTorch's own switches, on a GPU
     tf32_products: bool
-
-
-def _each_axis(values: Any, rank: int) -> tuple[int, ...]:
-    values = [values] if isinstance(values, int) else values
-    return tuple(values) * (rank // len(values))
 
 
 def _view(node: Node) -> Node | None:
@@ -104,12 +99,12 @@ class _Lowering:
         transposed: bool, output_padding: Any, groups: int,
     ) -> Node | None:  # fmt: skip
         rank = len(self.result.shape) - 2
-        if not (is_constant(weight) and is_constant(bias) and 1 <= rank <= len(_SPATIAL)):
+        if not (is_constant(weight) and is_constant(bias) and rank in SPATIAL):
             return None
-        stride, padding, dilation = (_each_axis(each, rank) for each in (stride, padding, dilation))
+        stride, padding, dilation = (each_axis("window", each, rank) for each in (stride, padding, dilation))
         mode, spatial, rounding = (
             "constant",
-            _SPATIAL[-rank:],
+            SPATIAL[rank],
             self._rounding(self.settings.tf32_convolutions),
         )
         if not transposed:
@@ -120,7 +115,9 @@ class _Lowering:
         )
         kernel = Kernel(Conv, ConvSpec(options), 1)
         if transposed:
-            kernel = Kernel(Transpose, TransposeSpec(options, None, _each_axis(output_padding, rank)), 1)
+            kernel = Kernel(
+                Transpose, TransposeSpec(options, None, each_axis("output_padding", output_padding, rank)), 1
+            )
         return self.build.kernel(kernel, (image, weight, bias), self.result)
 
     def _is_worth_fusing(self, depth: int) -> bool:
@@ -198,7 +195,7 @@ class _Lowering:
 
     def _pool(self, image: Node, window: Sequence[Any], reduce: str, counts_padding: bool) -> Node | None:
         rank, (batch, channels, *pixels) = 3 if "3d" in name_of(self.node) else 2, self.result.shape
-        kernel, stride, padding, dilation = (_each_axis(each, rank) for each in window)
+        kernel, stride, padding, dilation = (each_axis("window", each, rank) for each in window)
         sizes = value_of(image).shape[2:]
         if len(sizes) != rank or any(map(operator.gt, map(indexmath.span, kernel, dilation), sizes)):
             return None
@@ -206,7 +203,7 @@ class _Lowering:
         pads = tuple(
             (pad, max(pad, end - pad - size)) for pad, end, size in zip(padding, reaches, sizes, strict=True)
         )
-        sliding = Sliding(kernel, stride, pads, dilation, f"N{_SPATIAL[-rank:]}C", "constant")
+        sliding = Sliding(kernel, stride, pads, dilation, f"N{SPATIAL[rank]}C", "constant")
         spec = ReduceSpec(sliding, reduce, None, None, False, 1, padding * counts_padding, False)
         value, image = Value((batch, *pixels, channels), *self.result[1:3]), self.build.channels_last(image)
         return self.build.channels_first(
@@ -229,7 +226,7 @@ class _Lowering:
         if (
             tuple(kernel) == pixels
             and str(len(pixels)) in name_of(self.node)
-            and not any(_each_axis(padding, 3))
+            and not any(each_axis("padding", padding, len(pixels)))
         ):
             return self.mean(image, range(2, len(self.result.shape)))
         return self._pool(image, (kernel, stride or kernel, padding, 1), "mean", count_include_pad)

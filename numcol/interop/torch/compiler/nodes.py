@@ -83,6 +83,10 @@ def inverse(axes: Sequence[int]) -> list[int]:
     return sorted(range(len(axes)), key=axes.__getitem__)
 
 
+def output_of(graph: Any) -> Node:
+    return next(iter(reversed(graph.nodes)))
+
+
 def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 

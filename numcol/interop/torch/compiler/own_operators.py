@@ -1,6 +1,5 @@
 """Lowers the operators that `numcol.compat.torch` leaves in a graph, to be fused like PyTorch's."""
 
-import functools
 from typing import Any
 
 from numcol.core import indexmath
@@ -8,13 +7,12 @@ from numcol.core.layout import spatial_letters
 from numcol.interop.torch.compiler import nodes
 from numcol.interop.torch.compiler.layouts import unprotected
 from numcol.interop.torch.compiler.nodes import Builder, Kernel, Node, Value, value_of
-from numcol.interop.torch.schema import Constants
+from numcol.interop.torch.operators import constants_of
 from numcol.ops.conv.operation import Conv, GradImage, Transpose
 from numcol.ops.conv.spec import TransposeSpec
 from numcol.ops.windows.reduce import ReduceWindows
 
 _KINDS: dict[str, Any] = {f"numcol.{kind.name}.default": kind for kind in (Conv, GradImage, ReduceWindows)}
-_constants = functools.cache(lambda kind: Constants(kind.Spec, kind.keywords))
 
 
 def is_convolution(node: Node) -> bool:
@@ -55,7 +53,7 @@ def lower(node: Node, device: Any, fastmath: bool) -> None:
     count = len(kind.arrays + kind.optional)
     tensors, (spec, backend) = (
         [*map(unprotected, node.args[:count])],
-        _constants(kind).rebuild(node.args[count:]),
+        constants_of(kind).rebuild(node.args[count:]),
     )
     if backend or not all(nodes.is_served(each, device) for each in (node, *filter(None, tensors))):
         return

@@ -124,8 +124,9 @@ class Recorder:
         """Returns the results of this first call."""
         unread = {node: len(node.users) for node in self.nodes}
         for node in self.nodes:
-            sources = self._add(node, arguments) if nodes.is_needed(node) else node.all_input_nodes
-            for source in sources:
+            if nodes.is_needed(node):
+                self._add(node, arguments)
+            for source in (sources := node.all_input_nodes):
                 unread[source] -= 1
             self._release([each for each in (*sources, node) if not unread[each] and each in self.values])
         taken = set().union(*map(_storages, arguments))
@@ -145,7 +146,7 @@ class Recorder:
     def _will_read(self, sources: Sequence[Node]) -> None:
         self.read |= {each: self.values[each] for each in sources if each in self.fixed}
 
-    def _add(self, node: Node, arguments: Sequence[Any]) -> list[Node]:
+    def _add(self, node: Node, arguments: Sequence[Any]) -> None:
         if node.op == "placeholder":
             self.values[node] = arguments[self.replay.inputs.setdefault(node, node.meta["place"])]
         elif "stored" in node.meta:
@@ -156,12 +157,11 @@ class Recorder:
             self._add_call(node)
         elif "share" in node.meta:
             self._place_result(node, [])
-        return list(node.all_input_nodes)
 
     def _fix(self, node: Node, value: Any) -> None:
         self.values[node] = value
         self.fixed.add(node)
-        self.holders.update(_storages(value) & self.memory.used.keys())
+        self.holders.update(self._blocks_of(node))
 
     def _release(self, dead: list[Node]) -> None:
         for node in dead:

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from numcol.internals.torch_storage import leaves_context
-from numcol.interop.torch.compiler import nodes
+from numcol.interop.torch.compiler import layouts, nodes
 from numcol.interop.torch.compiler.nodes import Node, Value, is_view, name_of, value_of
 
 _IN_PLACE = re.compile(r"__i\w+__|\w*[^_]_")
@@ -35,7 +35,7 @@ class Traced(NamedTuple):
 
     @property
     def results(self) -> tuple[Node, ...]:
-        return tuple(next(iter(reversed(self.graph.nodes))).args[0])
+        return tuple(nodes.output_of(self.graph).args[0])
 
 
 def _instance_norm(
@@ -101,7 +101,7 @@ def _functional_graph(module: Any, arguments: Sequence[Any]) -> Any:
 
 
 def _respell(node: Node) -> None:
-    """Older releases of PyTorch have further operators for batch norm."""
+    """Gives the other passes one operator where PyTorch, or an older release of it, has several."""
     name, given, usual = name_of(node), node.args, nodes.aten.native_batch_norm.default
     if name == "as_strided_" and given[0].op != "placeholder":  # on a pool's new result
         node.target = nodes.aten.as_strided.default
@@ -131,8 +131,7 @@ def _keeps_statistics(node: Node) -> bool:
 def _is_same_view(node: Node) -> bool:
     """Of `as_strided`, with which pools choose the strides of their axes of length 1."""
     before, after = value_of(node.args[0]), value_of(node)
-    steps = zip(before.shape, before.strides, after.strides, strict=False)
-    same = before.shape == after.shape and all(size == 1 or old == new for size, old, new in steps)
+    same = before.shape == after.shape and layouts.has_strides(before.shape, before.strides, after.strides)
     return same and name_of(node) == "as_strided" and node.args[3:] in ((), (None,))
 
 
@@ -155,7 +154,7 @@ def _describe(node: Node, is_weight: bool) -> None:
 
 
 def _split_off_views(graph: Any, inputs: list[Node]) -> Traced:
-    last = next(iter(reversed(graph.nodes)))
+    last = nodes.output_of(graph)
     sources, outputs = list(inputs), []
     for node in last.args[0]:
         views: list[Any] = []
