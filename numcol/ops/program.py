@@ -29,6 +29,11 @@ class Program(NamedTuple):
     on_fault: Callable[[int], None] | None = None
 
 
+def input_slot(index: int) -> int:
+    """The place of an input's address, from its place among the inputs."""
+    return (IMAGE, WEIGHT)[index] if index < 2 else FIRST_OPERAND + index - 2
+
+
 def aligned(size: int) -> int:
     return size + -size % WORKSPACE_ALIGNMENT
 

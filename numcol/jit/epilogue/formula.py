@@ -64,7 +64,7 @@ def check(formula: Formula) -> Formula:
     for place, (operation, arguments, _) in enumerate(formula.steps, formula.inputs):
         if OPERATIONS.get(operation) != len(arguments) or not all(0 <= each < place for each in arguments):
             raise ValueError(
-                f"a formula's step must be one of its operations, on earlier values; got {operation!r} of "
-                f"{arguments} as value {place}"
+                "formula has a step that cannot be computed: a formula's step must be one of its operations, "
+                f"on earlier values; got {operation!r} of {arguments} as value {place}"
             )
     return formula

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from numcol.core import indexmath
-from numcol.core.axes import contiguous_strides
+from numcol.core.axes import ordered_strides
 from numcol.core.indexmath import CONSTANT, EDGE, ceil_div
 from numcol.ops.columns.operation import Im2col
 from numcol.ops.columns.plan import Axis, Im2colPlan, Plan, plain_axes, plain_axis
@@ -148,8 +148,7 @@ def _with_copy(plan: ConvPlan, borders: Sequence[int], pad: bytes) -> tuple[Im2c
     """The im2col that pads, the offset of its first pixel, and the convolution of its result."""
     image, itemsize = plan.image, plan.image.dtype.itemsize
     shape = *image.shape[:3], *map(_copied_length, plan.passes[0])
-    order = image.inward
-    dense = dict(zip(order, contiguous_strides([shape[axis] for axis in order], itemsize), strict=True))
+    dense = ordered_strides(shape, image.inward, itemsize)
     steps = tuple(dense[axis] * (length > 1) for axis, length in enumerate(shape))
 
     start, axes, dims = 0, [], []

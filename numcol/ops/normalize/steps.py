@@ -8,8 +8,8 @@ from numcol.jit.epilogue.formula import Formula, Step
 from numcol.ops.normalize.plan import MomentsPlan
 from numcol.ops.operation import Compiler, Operation
 from numcol.ops.pointwise.operation import Pointwise
-from numcol.ops.pointwise.plan import Buffer, PointwisePlan, in_order_of, input_slot, size_of
-from numcol.ops.program import IMAGE, RESULT, Chain, Program, aligned
+from numcol.ops.pointwise.plan import Buffer, PointwisePlan, in_order_of, size_of
+from numcol.ops.program import IMAGE, RESULT, Chain, Program, aligned, input_slot
 
 _LEAST_RUN = 128  # groups of fewer neighbouring channels would make the CPU's pointwise runs short
 _LEAST_SPREAD = 8  # elements that must share each statistic even once it is repeated for a group's channels

@@ -8,10 +8,10 @@ import numpy as np
 from numcol.core.axes import LoopDim
 from numcol.core.dtypes import FLOAT32
 from numcol.core.window import Shape
-from numcol.jit.epilogue.formula import OPERATIONS, Formula
+from numcol.jit.epilogue.formula import Formula, check
 from numcol.ops.operation import Operation, Placed, broadcast_axes
-from numcol.ops.pointwise.plan import Buffer, PointwisePlan, in_order_of, input_slot
-from numcol.ops.program import RESULT
+from numcol.ops.pointwise.plan import Buffer, PointwisePlan, in_order_of
+from numcol.ops.program import RESULT, input_slot
 
 MOST_INPUTS = 8
 _DTYPES = "float32", "float16", "bfloat16"
@@ -39,10 +39,7 @@ class OnFloats(Operation):
                 f"formula must have an input for each of the {len(self.inputs)} arrays, and at most "
                 f"{MOST_INPUTS}; got {formula.inputs}"
             )
-        for known, step in enumerate(formula.steps, formula.inputs):
-            is_ready = all(0 <= place < known for place in step.arguments)
-            if OPERATIONS.get(step.operation) != len(step.arguments) or not is_ready:
-                raise ValueError(f"formula has a step that cannot be computed: {step}")
+        check(formula)
 
     def loops(self, shape: Shape, placed: Sequence[Placed]) -> list[LoopDim]:
         """One for each axis of `shape`, with the steps of the inputs and then of the result."""

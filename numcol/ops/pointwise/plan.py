@@ -9,7 +9,7 @@ import numpy as np
 from numcol.core.axes import LoopDim, coalesce
 from numcol.jit.epilogue.formula import Formula
 from numcol.ops.algorithm import Array, in_threes
-from numcol.ops.program import FIRST_OPERAND, IMAGE, WEIGHT
+from numcol.ops.program import FIRST_OPERAND
 
 Dims = tuple[LoopDim, ...]  # innermost first
 
@@ -48,10 +48,6 @@ class PointwisePlan(NamedTuple):
             if abs(steps[0]) > buffer.dtype.itemsize and buffer.dtype.itemsize in steps:
                 return at, steps.index(buffer.dtype.itemsize)
         return None
-
-
-def input_slot(index: int) -> int:
-    return (IMAGE, WEIGHT)[index] if index < 2 else FIRST_OPERAND + index - 2
 
 
 def size_of(dims: Iterable[LoopDim]) -> int:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numcol.core import dtypes, indexmath
-from numcol.core.axes import LoopDim, coalesce, contiguous_strides
+from numcol.core.axes import LoopDim, coalesce, ordered_strides
 from numcol.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64
 from numcol.core.indexmath import BORDERS, CONSTANT
 from numcol.core.pad_modes import unified
@@ -182,12 +182,8 @@ class Gathering:
 
     def _scratch(self, shape: Shape, dtype: np.dtype) -> _Array:
         """Its axes lie in the result's order."""
-        outward = self.order[::-1]
-        steps = dict(
-            zip(outward, contiguous_strides([shape[at] for at in outward], dtype.itemsize), strict=True)
-        )
         place = self.chain.scratch(math.prod(shape) * dtype.itemsize)
-        return _Array(place, shape, dtype, tuple(steps[at] for at in range(len(shape))))
+        return _Array(place, shape, dtype, ordered_strides(shape, self.order[::-1], dtype.itemsize))
 
     def _resized(self, shape: Shape, sizes: Sequence[int]) -> Shape:
         """With those sizes along the spatial axes."""

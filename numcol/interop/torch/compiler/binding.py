@@ -10,7 +10,7 @@ from numcol.interop.torch.compiler import layouts, nodes
 from numcol.interop.torch.compiler.nodes import Kernel, Node, kernel_of, value_of
 from numcol.interop.torch.compiler.tracing import Traced
 from numcol.ops.operation import Compiler, Operation, Placed, checked
-from numcol.ops.program import FIRST_OPERAND, IMAGE, RESULT, WEIGHT, Program
+from numcol.ops.program import FIRST_OPERAND, RESULT, Program, input_slot
 from numcol.runtime import transfer
 from numcol.runtime.arrays import HOST
 from numcol.runtime.arrays.torch import dtype_of
@@ -24,7 +24,6 @@ Tensor = Any
 class Bound(NamedTuple):
     program: Program
     addresses: list[int]  # without those of the workspace and the packed weights
-    slots: list[int]  # among the addresses, of each input that is not None
     keeps: Any  # what the addresses need alive, beside the tensors
 
 
@@ -86,9 +85,11 @@ def plan(
 def bind(kernel: Kernel, inputs: Sequence[Tensor], result: Tensor, backend: Backend) -> Bound:
     given, device = [each for each in inputs if each is not None], device_number(result.device)
     operation, program = plan(kernel, inputs, result, BackendCompiler(backend, device))
-    addresses, keeps = [*map(address_of, given)], None
+    read, keeps = [*map(address_of, given)], None
     if operation.constant(None) is not None:
-        addresses.append((keeps := transfer.constant(operation, None).on(device)).address)
-    slots = [IMAGE, WEIGHT, *range(FIRST_OPERAND, FIRST_OPERAND + len(addresses) - 2)][: len(addresses)]
-    by_slot = {**dict.fromkeys(range(FIRST_OPERAND), 0), **dict(zip(slots, addresses, strict=True))}
-    return Bound(program, [*(by_slot | {RESULT: address_of(result)}).values()], slots[: len(given)], keeps)
+        read.append((keeps := transfer.constant(operation, None).on(device)).address)
+    addresses = [0] * max(FIRST_OPERAND, input_slot(len(read) - 1) + 1)
+    addresses[RESULT] = address_of(result)
+    for index, address in enumerate(read):
+        addresses[input_slot(index)] = address
+    return Bound(program, addresses, keeps)

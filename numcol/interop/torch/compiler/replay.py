@@ -20,7 +20,7 @@ from numcol.interop.torch.compiler.concatenation import joined
 from numcol.interop.torch.compiler.constants import Constants
 from numcol.interop.torch.compiler.nodes import Node, kernel_of, value_of
 from numcol.interop.torch.compiler.tracing import Traced
-from numcol.ops.program import PACKED, RESULT, WORKSPACE
+from numcol.ops.program import PACKED, RESULT, WORKSPACE, input_slot
 from numcol.runtime.selector import Backend
 
 Tensor = Any
@@ -220,9 +220,7 @@ class Recorder:
     def _add_kernel(self, node: Node) -> None:
         inputs = [*map(self.values.get, node.args)]
         fresh = self._place_result(node, inputs)
-        program, addresses, slots, keeps = binding.bind(
-            kernel_of(node), inputs, self.values[node], self.backend
-        )
+        program, addresses, keeps = binding.bind(kernel_of(node), inputs, self.values[node], self.backend)
         if program.workspace_bytes:
             addresses[WORKSPACE] = self.memory.take(program.workspace_bytes).data_ptr()
             self.memory.give_back(addresses[WORKSPACE])
@@ -231,8 +229,13 @@ class Recorder:
             addresses[PACKED] = self.constants.packed(weight, program.packing, addresses, self.stream)
         program.run(addresses, self.stream)
         moving = [
-            (slot, source, self.values[source].stride(), binding.alignment_of(self.values[source]))
-            for slot, source in zip(slots, filter(None, node.args), strict=True)
+            (
+                input_slot(index),
+                source,
+                self.values[source].stride(),
+                binding.alignment_of(self.values[source]),
+            )
+            for index, source in enumerate(filter(None, node.args))
             if source not in self.fixed
         ]
         step: Step = functools.partial(program.run, addresses)
