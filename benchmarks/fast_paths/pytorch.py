@@ -12,7 +12,7 @@ from benchmarks.devices import Device
 from benchmarks.fast_paths import HOST_TIME, Case, FastPath
 from benchmarks.timing import Call
 from numcol.compat import torch as ours
-from numcol.interop.torch import prepared, prepared_conv, prepared_windows
+from numcol.interop.torch import lookup, prepared, prepared_conv, prepared_windows
 
 
 def _tensors(device: Device, size: int) -> list[torch.Tensor]:
@@ -46,12 +46,12 @@ def _shares_openmp() -> str | None:
     return "Numba's pool is OpenMP too" if numba.threading_layer() == "omp" else None
 
 
+_SMALL = [Case("conv2d on 4x4", _small_conv, HOST_TIME), Case("max_pool2d on 4x4", _small_pool, HOST_TIME)]
 ON_GPU = [
+    FastPath("compat.torch: prepared calls", _unprepared, _SMALL),
     FastPath(
-        "compat.torch: prepared calls",
-        _unprepared,
-        [Case("conv2d on 4x4", _small_conv, HOST_TIME), Case("max_pool2d on 4x4", _small_pool, HOST_TIME)],
-    )
+        "compat.torch: guards", lambda: mock.patch.object(lookup, "guard_of", lambda tensors: None), _SMALL
+    ),
 ]
 ON_CPU = [
     *ON_GPU,

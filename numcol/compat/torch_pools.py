@@ -250,51 +250,63 @@ def avg_pool3d(
     return _avg_pool(3, input, window, ceil_mode, count_include_pad, divisor_override, backend)
 
 
+# The modules try the prepared call first, since the function's own checks take a sixth of its time.
 class _MaxPool(WithBackend):
+    _rank: int
+
     def forward(self, input: Tensor) -> Any:
-        return self._function(
-            input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode,
-            self.return_indices, backend=self.backend,
-        )  # fmt: skip
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        if self.return_indices is False:
+            options = self._rank, window, self.ceil_mode, "max"
+            if (values := prepared_windows.call(_declared, input, options, self.backend)) is not None:
+                return values
+        return self._function(input, *window, self.ceil_mode, self.return_indices, backend=self.backend)
 
 
 class _AvgPool(WithBackend):
+    _rank: int
+
     def forward(self, input: Tensor) -> Any:
-        options = {name: getattr(self, name) for name in self.__constants__}  # PyTorch's list of them
-        return self._function(input, **options, backend=self.backend)
+        if self._rank == 1 or self.divisor_override is None:
+            window = self.kernel_size, self.stride, self.padding, 1
+            options = self._rank, window, self.ceil_mode, "mean", self.count_include_pad
+            if (means := prepared_windows.call(_declared, input, options, self.backend)) is not None:
+                return means
+        named = {name: getattr(self, name) for name in self.__constants__}  # PyTorch's list of them
+        return self._function(input, **named, backend=self.backend)
 
 
 class MaxPool1d(_MaxPool, torch.nn.MaxPool1d):
     """`torch.nn.MaxPool1d`, through `max_pool1d`."""
 
-    _function = staticmethod(max_pool1d)
+    _function, _rank = staticmethod(max_pool1d), 1
 
 
 class MaxPool2d(_MaxPool, torch.nn.MaxPool2d):
     """`torch.nn.MaxPool2d`, through `max_pool2d`."""
 
-    _function = staticmethod(max_pool2d)
+    _function, _rank = staticmethod(max_pool2d), 2
 
 
 class MaxPool3d(_MaxPool, torch.nn.MaxPool3d):
     """`torch.nn.MaxPool3d`, through `max_pool3d`."""
 
-    _function = staticmethod(max_pool3d)
+    _function, _rank = staticmethod(max_pool3d), 3
 
 
 class AvgPool1d(_AvgPool, torch.nn.AvgPool1d):
     """`torch.nn.AvgPool1d`, through `avg_pool1d`."""
 
-    _function = staticmethod(avg_pool1d)
+    _function, _rank = staticmethod(avg_pool1d), 1
 
 
 class AvgPool2d(_AvgPool, torch.nn.AvgPool2d):
     """`torch.nn.AvgPool2d`, through `avg_pool2d`."""
 
-    _function = staticmethod(avg_pool2d)
+    _function, _rank = staticmethod(avg_pool2d), 2
 
 
 class AvgPool3d(_AvgPool, torch.nn.AvgPool3d):
     """`torch.nn.AvgPool3d`, through `avg_pool3d`."""
 
-    _function = staticmethod(avg_pool3d)
+    _function, _rank = staticmethod(avg_pool3d), 3

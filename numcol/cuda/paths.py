@@ -88,7 +88,7 @@ def _scheduled(
         def run(addresses: Addresses, stream: int) -> None:
             if gradient:
                 addresses = addresses[IMAGE], addresses[RESULT], addresses[WEIGHT], *addresses[RESULT + 1 :]
-            words = address_words(operands, addresses)
+            words = address_words(operands, addresses) if operands else addresses
             for kernel in kernels:
                 kernel(words, stream)
 

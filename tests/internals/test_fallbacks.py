@@ -6,6 +6,7 @@ had renamed them.
 
 import dis
 import importlib
+import sys
 import types
 from unittest import mock
 
@@ -95,6 +96,19 @@ with pytest.raises(TypeError, match="while PyTorch traces"):
 print(len(numcol.internals.failed_probes))
 """
 
+WITHOUT_GUARDS = """
+import types
+import numcol, torch
+from numcol.compat import torch as ours
+
+guards = torch._C._dynamo.guards
+guards.TensorGuards = lambda *tensors, **options: types.SimpleNamespace(check=lambda *tensors: True)
+guards._empty_strided_cpu = lambda shape, strides, dtype: torch.empty(shape, dtype=dtype)
+for image in [torch.rand(1, 2, 3, 4), torch.rand(1, 2, 4, 3)] * 2:
+    assert torch.equal(ours.unfold(image, 2), torch.nn.functional.unfold(image, 2))
+print(*sorted(name.rpartition(".")[2] for name in numcol.internals.failed_probes))
+"""
+
 
 def test_without_the_private_parts_of_numba_and_numpy(python, tmp_path):
     assert python(WITHOUT_NUMBAS, NUMCOL_CACHE_DIR=tmp_path).split() == [
@@ -115,9 +129,14 @@ def test_without_the_private_parts_of_pytorch(python):
     assert python(WITHOUT_PYTORCHS) == "9"
 
 
+def test_without_pytorchs_guards_and_allocator(python):
+    pytest.importorskip("torch")
+    assert python(WITHOUT_GUARDS).split() == ["_guards_tell_tensors_apart", "allocator_agrees"]
+
+
 def test_no_probe_fails_with_the_installed_libraries():
     if importlib.util.find_spec("torch"):
-        importlib.import_module("numcol.internals.torch")
+        importlib.import_module("numcol.compat.torch").unfold(sys.modules["torch"].ones(1, 1, 2, 2), 2)
     for backend in "cpu", "simulator":
         numcol.im2col(np.arange(3), 2, backend=backend)
     numcol.map_windows(lambda window: window[0], [1], 1, backend="simulator")

@@ -1,5 +1,6 @@
 """An eager convolution or transpose as prepared calls, under a single node of autograd's graph."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,23 +9,16 @@ import torch
 from numcol.internals.torch import is_autocasting, quick_apply
 from numcol.interop.torch import conv_arguments, operators
 from numcol.interop.torch.arguments import SPATIAL, Tensor, each_axis
+from numcol.interop.torch.lookup import PLAIN, Store, are_builtin, fingerprint
 from numcol.interop.torch.observers import is_watched
-from numcol.interop.torch.prepared import (
-    Prepared,
-    are_builtin,
-    dense_strides,
-    described,
-    fingerprint,
-    is_served,
-    runs_like,
-)
+from numcol.interop.torch.prepared import Prepared, dense_strides, is_served, runs_like
 from numcol.interop.torch.registry import untraced
 from numcol.ops.conv.operation import Conv, GradImage, GradWeight, Transpose
 from numcol.ops.conv.spec import ConvSpec, GradImageSpec, GradWeightSpec, Options, TransposeSpec
-from numcol.runtime import dispatch, selector
+from numcol.runtime import selector
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes
-_layers = dispatch.Plans()
+_layers = Store()
 
 
 class _Layer:
@@ -50,7 +44,7 @@ class _Layer:
         )
         shape = operators.checked(kind, spec, (input, weight, bias), None).shape
         self.forward = Prepared(kind, spec, shape, self._strides(shape), input.dtype, backend, input)
-        self.backwards = dispatch.Plans()  # by the descriptions of the gradient and of the saved tensors
+        self.backwards = Store()  # by the gradient and the saved tensors
 
     def _strides(self, shape: Sequence[int]) -> tuple[int, ...]:
         if self._is_batched:
@@ -106,31 +100,29 @@ class Convolution(torch.autograd.Function):
         if layer.cast:
             ctx.leaf, weight = weight if weight.requires_grad else None, weight.to(**layer.cast)
         ctx.save_for_backward(image, weight)
-        return layer.forward(image, weight, bias)
+        return layer.forward.run(image, weight, bias)
 
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         (image, weight), layer, needed = ctx.saved_tensors, ctx.layer, ctx.needs_input_grad
         of_bias = layer.bias_gradient(grad) if needed[2] else None
-        key = (
-            (None,)
-            if torch.is_grad_enabled() or is_watched()
-            else (described(grad), described(image), described(weight))
-        )
-        if None in key:
+        tensors, found = (grad, image, weight), None
+        if not (torch.is_grad_enabled() or is_watched()):
+            found = layer.backwards.find(None, tensors) or layer.backwards.add(
+                None, tensors, functools.partial(layer.prepare_backward, *tensors)
+            )
+        if not found:
             if layer.cast and needed[1] and torch.is_grad_enabled():
                 weight = _CastOf.apply(ctx.leaf, weight)
             return *layer.by_operators(grad, image, weight, needed), of_bias, None
-        copies, of_image, of_weight = layer.backwards.get(key) or layer.backwards.keep(
-            key, layer.prepare_backward(grad, image, weight)
-        )
+        copies, of_image, of_weight = found
         if copies:
             grad = grad.new_empty_strided(layer.forward.shape, layer.forward.strides).copy_(grad)
         factors = (image, grad) if layer.is_transposed else (grad, image)
         return (
-            of_image(grad, weight) if needed[0] else None,
-            of_weight(*factors) if needed[1] else None,
+            of_image.run(grad, weight) if needed[0] else None,
+            of_weight.run(*factors) if needed[1] else None,
             of_bias,
             None,
         )
@@ -171,25 +163,23 @@ def call(
 
     `window` has the stride, padding, dilation and groups, and a transpose's output padding.
     """
-    if is_watched():
+    if is_watched() or (options := fingerprint(window)) is None:
         return None
-    tensors = described(input), described(weight), bias is None or described(bias)
-    if None in tensors or (options := fingerprint(window)) is None:
-        return None
-    low = is_autocasting() and conv_arguments.autocast_dtype(input)
-    if low and input.dtype is not low:
-        input = input.to(low)
-        tensors = described(input), *tensors[1:]
-    if low and not weight.is_leaf:  # the node would keep it past the backward pass
-        weight = conv_arguments.autocast(weight)
-        tensors = tensors[0], described(weight), tensors[2]
+    if low := is_autocasting() and type(input) in PLAIN and conv_arguments.autocast_dtype(input):
+        if input.dtype is not low:
+            input = input.to(low)
+        if type(weight) in PLAIN and not weight.is_leaf:  # the node would keep it past the backward pass
+            weight = conv_arguments.autocast(weight)
+    tensors = (input, weight) if bias is None else (input, weight, bias)
     backend = selector.in_force(backend)
-    if (layer := _layers.get(key := (rank, tensors, options, backend, tf32, low))) is None:
-        layer = _layers.keep(key, _prepare(rank, input, weight, bias, window, backend, tf32) or False)
+    key = rank, options, backend, tf32, low, bias is None
+    layer = _layers.find(key, tensors) or _layers.add(
+        key, tensors, functools.partial(_prepare, rank, input, weight, bias, window, backend, tf32)
+    )
     if not layer:
         return None
     if torch.is_grad_enabled() and (
         weight.requires_grad or input.requires_grad or (bias is not None and bias.requires_grad)
     ):
         return _tracked(input, weight, bias, layer)
-    return layer.forward(input, weight.to(**layer.cast) if layer.cast else weight, bias)
+    return layer.forward.run(input, weight.to(**layer.cast) if layer.cast else weight, bias)

@@ -1,7 +1,8 @@
 """An eager pool, unfold or fold as prepared calls, under a single node of autograd's graph."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,23 +11,17 @@ import torch
 from numcol.internals.torch import quick_apply
 from numcol.interop.torch import operators
 from numcol.interop.torch.arguments import Tensor
+from numcol.interop.torch.lookup import Store, are_builtin, fingerprint
 from numcol.interop.torch.observers import is_watched
-from numcol.interop.torch.prepared import (
-    Prepared,
-    are_builtin,
-    dense_strides,
-    described,
-    fingerprint,
-    is_served,
-)
+from numcol.interop.torch.prepared import Prepared, dense_strides, is_served
 from numcol.interop.torch.registry import untraced
 from numcol.ops.operation import Operation
 from numcol.ops.windows import pooling
 from numcol.ops.windows.reduce import ReduceWindows
-from numcol.runtime import dispatch, selector
+from numcol.runtime import selector
 from numcol.runtime.arrays.torch import dtype_of
 
-_layers = dispatch.Plans()
+_layers = Store()
 
 
 class Declared(NamedTuple):
@@ -35,6 +30,9 @@ class Declared(NamedTuple):
     kind: type[Operation]
     spec: Any
     channels_last: bool = False  # in the memory of the result, and of the gradient
+
+
+Declare = Callable[[Tensor, Any], Declared | None]
 
 
 def _keeps_taps(kind: type[Operation], spec: Any, image: Tensor) -> bool:
@@ -48,30 +46,39 @@ def _keeps_taps(kind: type[Operation], spec: Any, image: Tensor) -> bool:
     )
 
 
-class _Layer(operators.Namespace):
-    """It is also the `xp` of its operation's adjoint, which makes a single call."""
+class _SingleCall(operators.Namespace):
+    """The `xp` of an adjoint that makes a single call. It gives that call's arguments for its result."""
 
+    def apply(self, kind: type[Operation], spec: Any, *inputs: Tensor) -> Any:
+        return kind, spec, *inputs
+
+
+class _Layer:
     def __init__(self, input: Tensor, declared: Declared, backend: str) -> None:
-        super().__init__(backend)
-        self.kind, self.spec, self._is_last = kind, spec, _ = declared
+        self._kind, self._spec, self._is_last = kind, spec, _ = declared
         self.backend, self.keeps_input = backend, bool(kind.inputs_to_keep(spec))
-        self.shaped = SimpleNamespace(shape=tuple(input.shape))  # for an input that is not kept
+        self._shaped = SimpleNamespace(shape=tuple(input.shape))  # for an input that is not kept
         shape = operators.checked(kind, spec, (input,), dtype_of(input, "input")).shape
         strides, rest = dense_strides(shape, self._is_last), (input.dtype, backend, input)
         self.forward, self.with_taps = Prepared(kind, spec, shape, strides, *rest), None
         if _keeps_taps(kind, spec, input):
             stacked = (2, *shape), (math.prod(shape), *strides)
             self.with_taps = Prepared(pooling.MaxPoolWithTaps, spec, *stacked, *rest)
-        self._backwards = dispatch.Plans()
+        self.backwards = Store()  # by the gradient and the saved tensors
 
-    def apply(self, kind: type[Operation], spec: Any, *inputs: Tensor) -> Tensor:
-        if (prepared := self._backwards.get(key := (kind, *map(described, inputs)))) is None:
-            shape, grad = self.shaped.shape, inputs[0]
-            prepared = Prepared(
-                kind, spec, shape, dense_strides(shape, self._is_last), grad.dtype, self.backend, grad
-            )
-            self._backwards.keep(key, prepared)
-        return prepared(*inputs)
+    def adjoint(self, xp: Any, grad: Tensor, saved: Sequence[Tensor]) -> Any:
+        return self._kind.adjoint(xp, self._spec, grad, saved[:1] or (self._shaped,), (True,))[0]
+
+    def prepare_backward(self, grad: Tensor, saved: Sequence[Tensor]) -> tuple[Prepared, list[Tensor]]:
+        """The call, and what it takes after the gradient and any saved tensor: a placeholder, or nothing."""
+        shape, placeholders = self._shaped.shape, []
+        if self.with_taps:
+            kind, spec = pooling.GradFromTaps, (self._spec, shape)
+        else:
+            kind, spec, _, *others = self.adjoint(_SingleCall(self.backend), grad, saved)
+            placeholders = others[len(saved) :]
+        strides = dense_strides(shape, self._is_last)
+        return Prepared(kind, spec, shape, strides, grad.dtype, self.backend, grad), placeholders
 
 
 class Windows(torch.autograd.Function):
@@ -79,36 +86,46 @@ class Windows(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, layer: _Layer) -> Tensor:
         ctx.layer = layer
         if layer.with_taps:  # as PyTorch's keeps the indices
-            values, taps = layer.with_taps(input).unbind()
+            values, taps = layer.with_taps.run(input).unbind()
             ctx.save_for_backward(input, taps)
             return values.data  # no view of the taps' tensor, so that it may be changed in place
         if layer.keeps_input:
             ctx.save_for_backward(input)
-        return layer.forward(input)
+        return layer.forward.run(input)
 
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         saved, layer = ctx.saved_tensors, ctx.layer
-        xp: Any = layer
-        if torch.is_grad_enabled() or is_watched() or not all(map(described, (grad, *saved))):
-            xp = operators.Namespace(layer.backend)  # only the operators have derivatives and batches
-        elif layer.with_taps:
-            return layer.apply(pooling.GradFromTaps, (layer.spec, layer.shaped.shape), grad, saved[1]), None
-        return layer.kind.adjoint(xp, layer.spec, grad, saved[:1] or (layer.shaped,), (True,))[0], None
+        tensors, found = (grad, saved[-1]) if saved else (grad,), None
+        if not (torch.is_grad_enabled() or is_watched()):
+            found = layer.backwards.find(None, tensors) or layer.backwards.add(
+                None, tensors, functools.partial(layer.prepare_backward, grad, saved)
+            )
+        if not found:  # only the operators have derivatives and batches
+            return layer.adjoint(operators.Namespace(layer.backend), grad, saved), None
+        prepared, placeholders = found
+        return prepared.run(*tensors, *placeholders), None
 
 
 _tracked = quick_apply(Windows)
 
 
-def call(declare: Callable[..., Declared | None], input: Tensor, options: Any, backend: Any) -> Tensor | None:
+def _prepare(declare: Declare, input: Tensor, options: Any, backend: str) -> _Layer | None:
+    declared = is_served(input) and are_builtin(options) and declare(input, options)
+    return _Layer(input, declared, backend) if declared else None
+
+
+def call(declare: Declare, input: Tensor, options: Any, backend: Any) -> Tensor | None:
     """None for a call that must go to the operators. `declare(input, options)` makes the checks, once."""
-    if is_watched() or (tensor := described(input)) is None or (given := fingerprint(options)) is None:
+    if is_watched() or (given := fingerprint(options)) is None:
         return None
     backend = selector.in_force(backend)
-    if (layer := _layers.get(key := (declare, tensor, given, backend))) is None:
-        declared = is_served(input) and are_builtin(options) and declare(input, options)
-        layer = _layers.keep(key, _Layer(input, declared, backend) if declared else False)
+    layer = _layers.find(key := (declare, given, backend), (input,)) or _layers.add(
+        key, (input,), functools.partial(_prepare, declare, input, options, backend)
+    )
     if not layer:
         return None
-    return _tracked(input, layer) if input.requires_grad and torch.is_grad_enabled() else layer.forward(input)
+    if input.requires_grad and torch.is_grad_enabled():
+        return _tracked(input, layer)
+    return layer.forward.run(input)

@@ -1,6 +1,9 @@
 """An eager call is prepared once. Whatever changes between calls, the next one must agree with PyTorch's."""
 
 import functools
+import itertools
+import math
+import weakref
 
 import numpy as np
 import pytest
@@ -125,6 +128,63 @@ def test_a_known_call_still_has_its_checks():
     weight.untyped_storage().resize_(0)
     with pytest.raises(TypeError, match="weight must be a dense tensor"):
         ours.conv2d(image, weight)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("offset", [0, 64])
+def test_freed_memory_is_noticed_in_a_known_call(name, offset, random):
+    function, shapes = CALLS[name]
+    for freed in range(len(shapes)):
+        tensors = [random(offset + math.prod(shape)).detach()[offset:].view(shape) for shape in shapes]
+        for _ in range(3):
+            function(ours, *tensors)
+        tensors[freed].untyped_storage().resize_(0)
+        with pytest.raises(TypeError, match="storage is empty"):
+            function(ours, *tensors)
+
+
+def test_many_forms_with_as_many_elements(random):
+    shapes = [*itertools.permutations((2, 3, 4)), (1, 4, 6), (6, 2, 2), (1, 3, 8), (1, 2, 12)]
+    for shape, mode in itertools.product(shapes * 2, [torch.enable_grad, torch.inference_mode] * 2):
+        with mode():
+            image = random(*shape)
+            for each in image, image.mT, image.detach():
+                result, expected = ours.avg_pool1d(each, 2), F.avg_pool1d(each, 2)
+                assert result.requires_grad == expected.requires_grad
+                assert result.is_inference() == expected.is_inference()
+                close(result, expected)
+
+
+def test_a_tensor_that_is_its_own_weight(random):
+    for _ in range(3):
+        both = random(2, 2, 3)
+        assert_same_with_gradients(ours.conv1d(both, both), F.conv1d(both, both), [both])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("MaxPool2d", {"stride": 1, "padding": 1, "dilation": 2, "ceil_mode": True, "return_indices": True}),
+        ("AvgPool2d", {"padding": 1, "count_include_pad": False, "ceil_mode": True, "divisor_override": 3}),
+    ],
+)
+def test_a_pool_follows_its_attributes(name, changes, random):
+    mine, theirs = (getattr(module, name)(3, 2) for module in (ours, torch.nn))
+    image = random(1, 2, 6, 8).detach()
+    for attribute, value in changes.items():
+        for layer in mine, theirs:
+            layer(image)
+            setattr(layer, attribute, value)
+        close(mine(image), theirs(image))
+
+
+def test_a_prepared_call_keeps_no_tensor(random):
+    tensors = random(1, 2, 7, 3), random(2, 2, 1, 1)
+    for _ in range(2):
+        torch.autograd.grad(ours.avg_pool2d(ours.conv2d(*tensors), 2).sum(), tensors)
+    references = [weakref.ref(each) for each in tensors]
+    del tensors
+    assert all(each() is None for each in references)
 
 
 def test_a_result_too_large_is_refused():
