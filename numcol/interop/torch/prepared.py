@@ -58,8 +58,8 @@ class Prepared:
         backend: str | None, first: Tensor,
     ) -> None:  # fmt: skip
         """`first` is like the first input."""
-        self._kind, self._spec, self._backend = kind, spec, backend
-        self.shape, self.strides, self._dtype = tuple(map(int, shape)), tuple(map(int, strides)), dtype
+        self.kind, self.spec, self._backend = kind, spec, backend
+        self.shape, self.strides, self.dtype = tuple(map(int, shape)), tuple(map(int, strides)), dtype
         self._program: Program | None = None
         self._device = first.get_device()
         self._stream = stream_reader(self._device) if first.is_cuda else None
@@ -71,10 +71,10 @@ class Prepared:
     def run(self, first: Tensor, second: Tensor = None, third: Tensor = None, named: bool = False) -> Tensor:
         """One function, since each further call would show. `named` is for the profiler's own turn."""
         if is_profiling() and not named:
-            with torch.profiler.record_function(f"numcol::{self._kind.name}"):
+            with torch.profiler.record_function(f"numcol::{self.kind.name}"):
                 return self.run(first, second, third, True)
         try:
-            result = self._empty(self.shape, self.strides, self._dtype)
+            result = self._empty(self.shape, self.strides, self.dtype)
             addresses = [bits := first.data_ptr(), 0, result.data_ptr(), 0, 0]
             # A tensor whose memory has been freed has no address, or its offset for one.
             has_memory = bits > WIDEST * first.storage_offset()
@@ -98,10 +98,10 @@ class Prepared:
                     addresses[WORKSPACE] = (start := _block.data_ptr()) + -start % WORKSPACE_ALIGNMENT
                 program.run(addresses, self._stream(self._device))
         except torch.cuda.OutOfMemoryError as error:
-            raise _NoRoom(f"{self._kind.name}, with a result of shape {self.shape}: {error}") from None
+            raise _NoRoom(f"{self.kind.name}, with a result of shape {self.shape}: {error}") from None
         return result
 
     def _dispatch(self, inputs: Sequence[Tensor], result: Tensor) -> Program | None:
-        given = inputs[: len(self._kind.arrays + self._kind.optional)]
-        call = functools.partial(dispatch.run_into, self._kind, self._spec, given, result, self._backend)
+        given = inputs[: len(self.kind.arrays + self.kind.optional)]
+        call = functools.partial(dispatch.run_into, self.kind, self.spec, given, result, self._backend)
         return call() if self._stream else on_pytorchs_threads(call)

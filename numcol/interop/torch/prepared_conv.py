@@ -131,7 +131,7 @@ class Convolution(torch.autograd.Function):
 _tracked = quick_apply(Convolution)
 
 
-def _prepare(
+def prepare(
     rank: int, input: Tensor, weight: Tensor, bias: Tensor, window: Any, backend: str, tf32: bool
 ) -> _Layer | None:
     stride, padding, dilation, groups, *output_padding = window
@@ -174,7 +174,7 @@ def call(
     backend = selector.in_force(backend)
     key = rank, options, backend, tf32, low, bias is None
     layer = _layers.find(key, tensors) or _layers.add(
-        key, tensors, functools.partial(_prepare, rank, input, weight, bias, window, backend, tf32)
+        key, tensors, functools.partial(prepare, rank, input, weight, bias, window, backend, tf32)
     )
     if not layer:
         return None

@@ -4,6 +4,7 @@ It serves what needs gradients, or changes its inputs, as batch norm does in tra
 """
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from numcol.internals.torch_storage import example_of
 from numcol.interop.torch import convolutions
 from numcol.interop.torch.compiler import own_operators
 from numcol.interop.torch.compiler.nodes import FLOATS
+from numcol.interop.torch.observers import is_watched
+from numcol.runtime import selector
 
 Tensor = Any
 # For the mean convolution on a GPU. Below it the host sets the pace, and PyTorch's own nodes are quicker.
@@ -79,6 +82,30 @@ def _replaceable(graph: Any) -> list[Any]:
     return [node for node in graph.nodes if is_served(node) and not own_operators.is_convolution(node)]
 
 
+def _gpu_limits(device: Any) -> Any:
+    """None unless a real GPU will run the kernels."""
+    if (
+        device.type != "cuda"
+        or selector.in_force(None) not in ("auto", "cuda")
+        or selector.is_simulated("cuda")
+    ):
+        return None
+    from numcol.cuda.backend import limits
+
+    return limits(device.index)
+
+
+def _rehearse(graph: Any) -> None:
+    """A step needs dozens of kernels, which would otherwise compile one by one."""
+    ours = [node for node in graph.nodes if node.target in (_convolve, _convolve_transposed)]
+    if is_watched() or (limits := _gpu_limits(device := example_of(ours[0]).device)) is None:
+        return
+    from numcol.interop.torch.compiler import rehearsal
+
+    calls = [rehearsal.eager_call(node, _uses_tf32(example_of(node))) for node in ours]
+    rehearsal.precompile_training([call for call in calls if call and call.device == device], limits)
+
+
 def with_our_convolutions(module: Any) -> Any:
     """Where they are faster."""
     if not _gains(_replaceable(module.graph)):
@@ -88,4 +115,11 @@ def with_our_convolutions(module: Any) -> Any:
         node.target, rank = CONVOLUTIONS[node.target]
         # The model may view the result as it could PyTorch's.
         node.args = rank, bool(example_of(node).is_contiguous()), *node.args
-    return torch.fx.GraphModule(module, graph).forward
+    forward = torch.fx.GraphModule(module, graph).forward
+    rehearse = functools.cache(functools.partial(_rehearse, graph))
+
+    def run(*arguments: Any) -> Any:
+        rehearse()
+        return forward(*arguments)
+
+    return run
