@@ -47,7 +47,7 @@ def are_builtin(options: Any) -> bool:
 
 
 class Store:
-    """A guard tests tensors in a fifth of the time that it takes to describe them, so `find` comes first."""
+    """A guard tests tensors in a quarter of the time that describing them takes, so `find` comes first."""
 
     def __init__(self) -> None:
         self._by_guards, self._by_descriptions = dispatch.Plans(), dispatch.Plans()

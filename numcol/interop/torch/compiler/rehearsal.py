@@ -83,13 +83,15 @@ def precompile(graph: Any, constants: Constants, arguments: Sequence[Any], limit
 
 
 def eager_call(node: Node, tf32: bool) -> EagerCall | None:
-    """Of one of `training`'s convolutions, unless a size is symbolic."""
+    """Of one of `training`'s convolutions, unless a size or a stride is symbolic, or zero."""
     bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
     given, result, forms = bound.arguments, example_of(node), []
     for name in [name for name in ("input", "weight", "bias") if given[name] is not None]:
         fake = example_of(given[name])
-        if fake is None or not all(type(number) is int for number in (*fake.shape, *fake.stride())):
+        if fake is None or not all(
+            type(n) is int and n for n in (*result.shape, *fake.shape, *fake.stride())
+        ):
             return None
         dtype = result.dtype if name == "input" else fake.dtype
         forms.append(
