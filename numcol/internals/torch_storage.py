@@ -13,7 +13,8 @@ _C = torch._C
 
 def _sharers(tensor: Tensor) -> int:
     """The tensors on its storage, beside itself. The storage's Python object counts too."""
-    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 2
+    storage = tensor.untyped_storage()  # in PyTorch 2.5, only while it has a name
+    return int(_C._storage_Use_Count(storage._cdata)) - 2
 
 
 def _mark(tensor: Tensor) -> bool:

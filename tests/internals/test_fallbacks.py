@@ -136,6 +136,7 @@ def test_without_pytorchs_guards_and_allocator(python):
 
 def test_no_probe_fails_with_the_installed_libraries():
     if importlib.util.find_spec("torch"):
+        importlib.import_module("numcol.internals.torch_storage")
         importlib.import_module("numcol.compat.torch").unfold(sys.modules["torch"].ones(1, 1, 2, 2), 2)
     for backend in "cpu", "simulator":
         numcol.im2col(np.arange(3), 2, backend=backend)

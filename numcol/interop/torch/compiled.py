@@ -32,7 +32,8 @@ def _fits_a_graph(value: Any) -> bool:
 
 def call(function: Any, names: tuple[str, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """`names` are those of the function's positional parameters."""
-    named = {**{name: value for name, value in zip(names, arguments, strict=False)}, **options}  # noqa: C416
+    # PyTorch 2.5.0 traces `zip(..., strict=False)` as if it were strict.
+    named = {**{names[at]: value for at, value in enumerate(arguments[: len(names)])}, **options}
     if len(named) == len(arguments) + len(options):
         window = named.get("kernel_size")
         if hasattr(window, "kernel_size") and [named.get(name, unit) for name, unit in _STEPS.items()] == [

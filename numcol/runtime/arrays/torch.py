@@ -101,8 +101,9 @@ def as_tensor(value: Any, name: str) -> Any:
     dtypes.check_summable(name, array.dtype)
     values, dtype = array.numpy().copy(), torch_dtype(array.dtype)
     if dtypes.is_small_float(array.dtype):  # PyTorch reads none of ml_dtypes'
-        return torch.from_numpy(values.astype(np.float32)).to(dtype)
-    return torch.from_numpy(values)
+        values = values.astype(np.float32)
+    # After `from_numpy`, a graph that PyTorch 2.5 exports would hold a fake tensor.
+    return torch.tensor(values, dtype=dtype, device=_CPU)
 
 
 def on_huge_pages(size: int) -> Any:
