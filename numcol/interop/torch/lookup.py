@@ -47,25 +47,24 @@ def are_builtin(options: Any) -> bool:
 
 
 class Store:
-    """A guard tests tensors in a quarter of the time that describing them takes, so `find` comes first."""
+    """A guard tests tensors in a quarter of the time that describing them takes, so guards come first."""
 
     def __init__(self) -> None:
         self._by_guards, self._by_descriptions = dispatch.Plans(), dispatch.Plans()
 
-    def find(self, key: Hashable, tensors: Sequence[Tensor]) -> Any:
-        """None if no guard passes. The tensors that pass one may have had their memory freed."""
+    def get(self, key: Hashable, tensors: Sequence[Tensor], prepare: Callable[..., Any], *given: Any) -> Any:
+        """What `prepare(*given)` returns, once for such tensors. None if it does, or they are not plain.
+
+        The tensors that pass a guard may have had their memory freed.
+        """
         if type(tensors[0]) in PLAIN:
             for passes, found in self._by_guards.get((key, tensors[0].numel()), ()):
                 if passes(*tensors):
                     return found
-        return None
-
-    def add(self, key: Hashable, tensors: Sequence[Tensor], prepare: Callable[[], Any]) -> Any:
-        """What `prepare` gives, once for such tensors. None if it does, or they are not plain."""
         if None in (descriptions := tuple(map(_described, tensors))):
             return None
         if (found := self._by_descriptions.get((key, descriptions))) is None:
-            found = self._by_descriptions.keep((key, descriptions), prepare() or False)
+            found = self._by_descriptions.keep((key, descriptions), prepare(*given) or False)
         if found and (guard := guard_of(tensors)):
             others = self._by_guards.get(place := (key, tensors[0].numel()), ())
             self._by_guards.keep(place, ((guard, found), *others[: _MOST_GUARDS - 1]))

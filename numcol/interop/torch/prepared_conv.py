@@ -1,6 +1,5 @@
 """An eager convolution or transpose as prepared calls, under a single node of autograd's graph."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -109,9 +108,7 @@ class Convolution(torch.autograd.Function):
         of_bias = layer.bias_gradient(grad) if needed[2] else None
         tensors, found = (grad, image, weight), None
         if not (torch.is_grad_enabled() or is_watched()):
-            found = layer.backwards.find(None, tensors) or layer.backwards.add(
-                None, tensors, functools.partial(layer.prepare_backward, *tensors)
-            )
+            found = layer.backwards.get(None, tensors, layer.prepare_backward, grad, image, weight)
         if not found:
             if layer.cast and needed[1] and torch.is_grad_enabled():
                 weight = _CastOf.apply(ctx.leaf, weight)
@@ -173,9 +170,7 @@ def call(
     tensors = (input, weight) if bias is None else (input, weight, bias)
     backend = selector.in_force(backend)
     key = rank, options, backend, tf32, low, bias is None
-    layer = _layers.find(key, tensors) or _layers.add(
-        key, tensors, functools.partial(prepare, rank, input, weight, bias, window, backend, tf32)
-    )
+    layer = _layers.get(key, tensors, prepare, rank, input, weight, bias, window, backend, tf32)
     if not layer:
         return None
     if torch.is_grad_enabled() and (

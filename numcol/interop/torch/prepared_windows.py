@@ -1,6 +1,5 @@
 """An eager pool, unfold or fold as prepared calls, under a single node of autograd's graph."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -99,9 +98,7 @@ class Windows(torch.autograd.Function):
         saved, layer = ctx.saved_tensors, ctx.layer
         tensors, found = (grad, saved[-1]) if saved else (grad,), None
         if not (torch.is_grad_enabled() or is_watched()):
-            found = layer.backwards.find(None, tensors) or layer.backwards.add(
-                None, tensors, functools.partial(layer.prepare_backward, grad, saved)
-            )
+            found = layer.backwards.get(None, tensors, layer.prepare_backward, grad, saved)
         if not found:  # only the operators have derivatives and batches
             return layer.adjoint(operators.Namespace(layer.backend), grad, saved), None
         prepared, placeholders = found
@@ -121,9 +118,7 @@ def call(declare: Declare, input: Tensor, options: Any, backend: Any) -> Tensor 
     if is_watched() or (given := fingerprint(options)) is None:
         return None
     backend = selector.in_force(backend)
-    layer = _layers.find(key := (declare, given, backend), (input,)) or _layers.add(
-        key, (input,), functools.partial(_prepare, declare, input, options, backend)
-    )
+    layer = _layers.get((declare, given, backend), (input,), _prepare, declare, input, options, backend)
     if not layer:
         return None
     if input.requires_grad and torch.is_grad_enabled():
