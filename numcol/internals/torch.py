@@ -97,6 +97,13 @@ def _transforms_are_seen() -> bool:
 are_transforms_active = _C._are_functorch_transforms_active if holds(_transforms_are_seen) else lambda: True
 
 
+def _profiler_answers() -> bool:
+    return type(torch.autograd._profiler_enabled()) is bool
+
+
+is_profiling = torch.autograd._profiler_enabled if holds(_profiler_answers) else lambda: True
+
+
 def _are_ordinary(keys: Any) -> bool:
     bits = keys.raw_repr()
     if bits not in _verdicts:
@@ -112,7 +119,7 @@ def _is_plain_dispatch(tensors: Sequence[Any]) -> bool:
             isinstance(each, torch.Tensor) and _are_ordinary(_C._dispatch_keys(each))
         ):
             return False
-    return not torch.autograd._profiler_enabled() and _are_ordinary(_C._dispatch_tls_local_include_set())
+    return not is_profiling() and _are_ordinary(_C._dispatch_tls_local_include_set())
 
 
 def _keys_are_seen() -> bool:
@@ -122,13 +129,6 @@ def _keys_are_seen() -> bool:
 
 
 is_plain_dispatch = _is_plain_dispatch if holds(_keys_are_seen) else lambda tensors: False
-
-
-def _profiler_answers() -> bool:
-    return type(torch.autograd._profiler_enabled()) is bool
-
-
-is_profiling = torch.autograd._profiler_enabled if holds(_profiler_answers) else lambda: True
 
 
 def _apply_is_inherited() -> bool:

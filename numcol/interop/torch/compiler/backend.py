@@ -12,6 +12,7 @@ from numcol.core.arguments import check_flag
 from numcol.internals.torch_storage import example_of, is_of_module, is_traced_state
 from numcol.interop.torch.compiler import nodes, training
 from numcol.interop.torch.compiler.inference import Inference, Source
+from numcol.interop.torch.lookup import PLAIN
 from numcol.interop.torch.observers import is_dispatched
 
 _CPU = torch.device("cpu")
@@ -19,7 +20,7 @@ _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+    if type(value) not in PLAIN:
         return False
     is_lazy = value.is_neg() or value.is_conj()
     return value.layout == torch.strided and not (value.is_nested or is_lazy or is_dispatched(value))

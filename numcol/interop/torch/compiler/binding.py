@@ -9,7 +9,8 @@ from numcol.internals.torch_storage import address_of
 from numcol.interop.torch.compiler import layouts, nodes
 from numcol.interop.torch.compiler.nodes import Kernel, Node, kernel_of, value_of
 from numcol.interop.torch.compiler.tracing import Traced
-from numcol.ops.operation import Compiler, Operation, Placed, checked
+from numcol.interop.torch.operators import checked
+from numcol.ops.operation import Compiler, Operation, Placed
 from numcol.ops.program import FIRST_OPERAND, RESULT, Program, input_slot
 from numcol.runtime import transfer
 from numcol.runtime.arrays import HOST
@@ -68,10 +69,7 @@ def result_strides(node: Node, inputs: Sequence[Tensor]) -> Shape:
 def plan(
     kernel: Kernel, inputs: Sequence[Tensor], result: Tensor, compiler: Compiler
 ) -> tuple[Operation, Program]:
-    types = tuple(
-        each if each is None else (tuple(each.shape), dtype_of(each, "input"), False) for each in inputs
-    )
-    operation = checked(kernel.kind, kernel.spec, types, dtype_of(result, "result"))
+    operation = checked(kernel.kind, kernel.spec, inputs, dtype_of(result, "result"))
     if operation.shape != result.shape:
         raise RuntimeError(f"numcol's {operation.name} gives shape {operation.shape}, not {result.shape}")
     placed = [

@@ -8,14 +8,15 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("numba_cuda")
 
 from numcol.cuda import backend, precompiling  # noqa: E402
-from numcol.cuda.runtime.launch import Limits  # noqa: E402
+from numcol.cuda.runtime.launch import limits_of  # noqa: E402
+from numcol.cuda.twins.gpus import GPUS  # noqa: E402
 from numcol.interop.torch.compiler import binding, rehearsal, replay, training  # noqa: E402
 from numcol.jit import cache  # noqa: E402
 from numcol.ops.operation import Placed  # noqa: E402
 from numcol.runtime import call, dispatch  # noqa: E402
 from tests.support.compiled_models import check, compiled  # noqa: E402
 
-HOPPER = Limits(512, 32, 26 << 10, 132, (9, 0), 227 << 10)
+HOPPER = limits_of(GPUS["9.0"])
 
 
 def test_the_cache_gets_each_kernel(monkeypatch):
